@@ -1,0 +1,64 @@
+"""What a comparison is made of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+MIB = 1 << 20
+
+
+class BenchmarkError(Exception):
+    """A figure could not be measured, or cannot be trusted."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """An operation that is repeated and timed."""
+
+    op: Literal["write", "stream", "fetch-add", "idle"]
+    """A `write` completes before the next starts; a `stream` keeps many writes in flight."""
+    size: int = 8
+
+
+Sampler = Callable[[Work, Path], float]
+"""Takes the work and the peers' directory. Returns a cost, so lower is better: seconds per
+operation, or for `idle` the share of one core."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One side of a comparison."""
+
+    name: str
+    forms: Mapping[str, Sampler]
+    """The fair ways to run it, by name. The fastest one is reported."""
+    needs_peers: bool = True
+
+
+@dataclass(frozen=True)
+class Unit:
+    """How a cost is shown."""
+
+    symbol: str
+    convert: Callable[[float, Work], float]
+
+
+MICROSECONDS = Unit("µs", lambda cost, work: cost * 1e6)
+GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
+MILLIONS_PER_SECOND = Unit("M/s", lambda cost, work: 1e-6 / cost)
+PERCENT_OF_CORE = Unit("% of a core", lambda cost, work: cost * 100)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the report."""
+
+    name: str
+    work: Work
+    ours: Contender
+    peer: Contender | None
+    unit: Unit
+    target: float | None
+    """With a peer, the least ratio that meets it; without, the figure to stay under."""
+    method: str

@@ -1,0 +1,91 @@
+"""The comparisons, and how each is made like for like."""
+
+from benchmarks.contenders import mooncake, openmpi, softub_idle, softub_ops, ucx
+from benchmarks.model import (
+    GB_PER_SECOND,
+    MIB,
+    MICROSECONDS,
+    MILLIONS_PER_SECOND,
+    PERCENT_OF_CORE,
+    Row,
+    Work,
+)
+
+_MPI_PUT = (
+    "Blocking `write` against `Put` and `Flush` on a `Win.Allocate` window that stays locked. "
+    "Both are called from Python, and both have their bytes checked."
+)
+_MPI_FETCH_ADD = (
+    "Blocking `fetch_add` against `Fetch_and_op` and `Flush` on a `Win.Allocate` window that "
+    "stays locked. Both are called from Python, and both have their sums checked."
+)
+_UCX_POSIX = (
+    "Blocking `write` from Python against `ucx_perftest -t ucp_put_bw` from C. A put over posix "
+    "is a copy that has ended when the call returns, so each side has one in flight. "
+    "`ucx_perftest` cannot check bytes."
+)
+_MOONCAKE = (
+    "Blocking `write` against `transfer_sync_write`, so each side has one in flight. "
+    "Both are called from Python, and both have their bytes checked."
+)
+_UCX_FETCH_ADD = (
+    "Blocking `fetch_add` from Python against `ucx_perftest -t ucp_fadd -O 1` from C: the mean "
+    "of whole round trips, one at a time. UCX's target polls; softub's makes no call."
+)
+_UCX_STREAM = (
+    "Both pipelined, because `ucx_perftest -t ucp_put_bw` flushes only after its last put. "
+    "softub uses `post_write` from Python and collects every completion. Each clock stops when "
+    "the last write has completed at the target. `ucx_perftest` cannot check bytes, and over "
+    "tcp it never fills its source, so it reads the kernel's zero page."
+)
+_MPI_STREAM = (
+    "Both pipelined: `post_write` against `Isend` to a rank that posts `Irecv` and acknowledges "
+    "the last message. Both are called from Python, and both have their bytes checked."
+)
+_LOSS = (
+    "Blocking `write` with both devices dropping 1 % of the packets they send, against the same "
+    "with no faults. The counters must show losses and retransmissions during the timed writes."
+)
+_IDLE = (
+    "One process holds a device on each path, uses each against its own Home, and then all are "
+    f"left alone for {softub_idle.SECONDS:g} s. The figure is the CPU time of the busiest of "
+    "the three processes."
+)
+
+_DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
+_US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
+
+# fmt: off
+ROWS = (
+    Row("direct 8 B write", Work("write", 8),
+        _DIRECT, openmpi.RMA, _US, 3, _MPI_PUT),
+    Row("direct 8 B fetch-add", Work("fetch-add", 8),
+        _DIRECT, openmpi.RMA, _US, 3, _MPI_FETCH_ADD),
+    Row("direct 1 MiB write", Work("write", MIB),
+        _DIRECT, ucx.POSIX, _GBS, 0.9, _UCX_POSIX),
+    Row("direct 64 MiB write", Work("write", 64 * MIB),
+        _DIRECT, ucx.POSIX, _GBS, 1.5, _UCX_POSIX),
+    Row("wire 8 B write", Work("write", 8),
+        _WIRE, mooncake.TCP, _US, 3, _MOONCAKE),
+    Row("wire 8 B fetch-add", Work("fetch-add", 8),
+        _WIRE, ucx.TCP, _US, 1, _UCX_FETCH_ADD),
+    Row("wire 1 MiB write", Work("write", MIB),
+        _WIRE, mooncake.TCP, _GBS, 1.5, _MOONCAKE),
+    Row("wire 64 MiB write", Work("write", 64 * MIB),
+        _WIRE, mooncake.TCP, _GBS, 1.5, _MOONCAKE),
+    Row("wire 8 B write, pipelined", Work("stream", 8),
+        _WIRE, ucx.TCP, _MOPS, 10, _UCX_STREAM),
+    Row("wire 1 MiB write, pipelined", Work("stream", MIB),
+        _WIRE, ucx.TCP, _GBS, 1, _UCX_STREAM),
+    Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),
+        _WIRE, ucx.TCP, _GBS, 1, _UCX_STREAM),
+    Row("wire 64 MiB write, 1 % loss", Work("write", 64 * MIB),
+        _LOSSY, softub_ops.LOSSLESS, _GBS, 0.5, _LOSS),
+    Row("idle device", Work("idle"),
+        softub_idle.IDLE, None, PERCENT_OF_CORE, 1, _IDLE),
+    Row("wire 1 MiB write, pipelined", Work("stream", MIB),
+        _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
+    Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),
+        _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
+)
+# fmt: on
