@@ -1,0 +1,43 @@
+# What unmodified URMA programs compile against and load.
+
+enable_language(C)
+find_package(Threads REQUIRED)
+
+add_library(softub_urma_headers INTERFACE)
+target_include_directories(softub_urma_headers INTERFACE include)
+install(DIRECTORY include/ DESTINATION softub/include)
+
+function(softub_add_c_library name)
+  add_library(${name} SHARED ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    C_STANDARD 11 C_EXTENSIONS ON C_VISIBILITY_PRESET default)
+  target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
+  target_compile_options(${name} PRIVATE -Wall -Wextra)
+  target_link_options(${name} PRIVATE LINKER:--as-needed)
+  target_link_libraries(${name} PRIVATE softub_urma_headers)
+endfunction()
+
+# A wheel cannot hold symlinks, so both names are copies. A process that opens both loads the
+# library twice, which is harmless only if it keeps no state that callers share.
+function(softub_install_with_soname name)
+  set_target_properties(${name} PROPERTIES SOVERSION 0)
+  foreach(suffix IN ITEMS so so.0)
+    install(PROGRAMS $<TARGET_FILE:${name}> DESTINATION softub/lib RENAME lib${name}.${suffix})
+  endforeach()
+endfunction()
+
+softub_add_c_library(urma_common common/clock.c common/huge_pages.c common/parse.c)
+target_link_libraries(urma_common PRIVATE Threads::Threads)
+softub_install_with_soname(urma_common)
+
+softub_add_c_library(tpsa tpsa/path_set.c)
+softub_install_with_soname(tpsa)
+
+softub_add_c_library(softub_preload
+  preload/asan.c preload/libnl.c preload/netlink.c preload/realpath.c preload/topology.c)
+set_target_properties(softub_preload PROPERTIES C_VISIBILITY_PRESET hidden)
+target_link_libraries(softub_preload PRIVATE ${CMAKE_DL_LIBS})
+# Every child process loads the shim, so even a sanitized build must not bring a runtime with it.
+target_compile_options(softub_preload PRIVATE -fno-sanitize=all)
+target_link_options(softub_preload PRIVATE -fno-sanitize=all)
+install(TARGETS softub_preload LIBRARY DESTINATION softub/lib)
