@@ -1,0 +1,104 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+#include <unordered_map>
+
+#include "protocol/base/random.hpp"
+#include "protocol/peer.hpp"
+
+namespace softub {
+
+inline constexpr std::size_t max_channels = 16384;
+
+// The protocol of one device, with no socket, thread, lock or clock. A carrier gives it packets
+// and the time, pulls packets when a port can send, and calls tick() at its deadline.
+class Endpoint final : public Context {
+ public:
+  Endpoint(Eid own_eid, const Profile& own_profile, Host& own_host, std::uint64_t seed)
+      : Context(own_eid, own_profile, own_host), random_(seed) {}
+
+  // Ports are numbered in the order they are added. A channel may send `burst` packets in a row.
+  std::uint16_t add_port(Address address, std::uint32_t burst);
+
+  // Nothing is sent until a request needs the peer.
+  std::shared_ptr<Peer> peer(Eid remote, Transport transport, const std::vector<Route>& routes);
+
+  void receive(std::uint16_t port, const Packet& packet, Instant now);
+  // `packet` must be fresh. Its payload is valid until the next call on this endpoint.
+  bool pull(std::uint16_t port, Instant now, Packet& packet);
+  bool may_send(std::uint16_t port) const {
+    return !ports_[port].paths.empty() || !ports_[port].notices.empty();
+  }
+
+  void tick(Instant now);
+  Deadline deadline() const { return timers_.empty() ? Deadline{} : timers_.begin()->first.first; }
+
+  // Fails all work that depends on `route`.
+  void lose_route(const Route& route, Loss loss, Instant now);
+  // Closes every channel and tells the other ends.
+  void close_all(Instant now);
+  // Fails the messages that are half-way into `inbox`.
+  void drop_receives(std::uint32_t inbox);
+
+  // Whether some response has yet to be sent or acknowledged.
+  bool owes_replies() const;
+  std::size_t channel_count() const { return paths_.size(); }
+
+  void activate(Peer& peer, Instant now) override;
+  void wake(Path& path) override;
+  void schedule(Peer& peer) override;
+
+ private:
+  struct Notice {
+    Address to = 0;
+    Eid eid;
+    SetupMessage message;
+  };
+  struct Port {
+    Address address = 0;
+    std::uint32_t burst = 1;
+    std::uint32_t sent_in_burst = 0;
+    Fifo<Path*> paths;
+    Fifo<Notice> notices;
+  };
+
+  void receive_reliable(const Route& from, const Packet& packet, Instant now);
+  void receive_datagram(const Route& from, const Packet& packet, Instant now);
+  void pull_notice(Port& port, Packet& packet);
+  void tick(Peer& peer, Instant now);
+  Deadline deadline_of(Peer& peer) const;
+
+  // Channel set-up and closing: endpoint_setup.cpp.
+  void open(Peer& peer, Instant now);
+  void enrol(Peer& peer, Peer::State state, Instant now);
+  Path& add_path(Peer& peer, const Route& route);
+  void send_hellos(Peer& peer, Instant now);
+  void on_setup(const Route& from, const EntityHeader& entity, const SetupMessage& message,
+                Instant now);
+  SetupMessage answer_hello(const Route& from, const EntityHeader& entity,
+                            const SetupMessage& hello, Instant now);
+  void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
+  void notify(const Route& route, Eid remote, const SetupMessage& message);
+  void say_goodbye(Peer& peer, Loss reason);
+  void close(Peer& peer, Loss loss, Instant now);
+
+  Random random_;
+  std::vector<Port> ports_;
+  std::array<std::byte, SetupMessage::size> notice_bytes_{};
+
+  // Peers that this end names, whether open or not.
+  std::map<std::tuple<Eid, Transport, Route>, std::weak_ptr<Peer>> named_;
+  std::size_t next_sweep_ = 64;
+  // Peers that opened channels to this end, by EID and group.
+  std::map<std::pair<Eid, std::uint64_t>, Peer*> accepted_;
+  // Every peer that is not closed, by serial number.
+  std::map<std::uint64_t, std::shared_ptr<Peer>> active_;
+  std::uint64_t next_serial_ = 0;
+  std::unordered_map<std::uint32_t, Path*> paths_;
+  // A peer's entry may be earlier than its true deadline, which saves moving it for each packet.
+  std::map<std::pair<Instant, std::uint64_t>, Peer*> timers_;
+};
+
+}  // namespace softub

@@ -1,0 +1,235 @@
+// How an endpoint opens and closes channels. The end that needs a peer sends a hello for each
+// route until it gets a welcome, and closes the channels when they have long been idle.
+#include <algorithm>
+
+#include "protocol/endpoint.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::uint32_t max_notices = 4096;
+constexpr std::size_t max_group_size = 64;
+constexpr Duration max_silence = 24h * 7;
+
+SetupMessage refusal(const SetupMessage& hello, Loss reason) {
+  return {.kind = SetupMessage::close, .reason = reason, .receiver_tpn = hello.sender_tpn};
+}
+
+}  // namespace
+
+void Endpoint::activate(Peer& peer, Instant now) {
+  if (peer.state == Peer::State::closing) return;
+  // After a long stop, the other end may have forgotten channels that look fine from here.
+  if (peer.state == Peer::State::open && peer.transport == Transport::rtp &&
+      now - peer.quiet_since >= profile.idle_timeout) {
+    close(peer, Loss::idle, now);
+  }
+  if (peer.state == Peer::State::closed) {
+    open(peer, now);
+  } else if (peer.state == Peer::State::open) {
+    peer.next_probe = now + profile.timeout / 8;
+  }
+  peer.quiet_since = now;
+}
+
+void Endpoint::enrol(Peer& peer, Peer::State state, Instant now) {
+  peer.state = state;
+  peer.serial = next_serial_++;
+  peer.quiet_since = now;
+  active_.emplace(peer.serial, peer.shared_from_this());
+}
+
+void Endpoint::open(Peer& peer, Instant now) {
+  const bool reliable = peer.transport == Transport::rtp;
+  enrol(peer, reliable ? Peer::State::connecting : Peer::State::open, now);
+  peer.group = random_.next();
+  peer.hellos = 0;
+  for (const Route& route : peer.routes) {
+    Path& path = add_path(peer, route);
+    Route back;
+    if (!reliable) {
+      Terms terms = agree(path.offer, path.offer, {});
+      terms.mode = peer.transport;
+      path.channel.emplace(terms, profile, counters, path);
+    } else if (Endpoint* far = host.instant_setup(route, back)) {
+      const SetupMessage reply = far->answer_hello(back, {true, 0, eid, peer.eid}, path.offer, now);
+      if (reply.kind == SetupMessage::welcome) on_welcome(path, reply, now);
+    }
+  }
+  if (peer.state == Peer::State::connecting) send_hellos(peer, now);
+}
+
+// TPNs are random, so that a packet meant for an earlier channel, or for an earlier process at
+// this address, finds nothing.
+Path& Endpoint::add_path(Peer& peer, const Route& route) {
+  Path& path = *peer.paths.emplace_back(std::make_unique<Path>(peer, route));
+  std::uint32_t tpn = 0;
+  while (tpn == 0 || !paths_.emplace(tpn, &path).second) tpn = random_.next() & psn_mask;
+
+  const RouteLimits limits = host.limits(route);
+  const Duration silence = profile.idle_timeout + 2 * profile.timeout;
+  path.offer = {
+      .sender_tpn = tpn,
+      .psn = static_cast<std::uint32_t>(profile.first_psn.value_or(random_.next()) & psn_mask),
+      .recovery = profile.recovery,
+      .fast_retransmit = profile.fast_retransmit,
+      .mtu = limits.mtu,
+      .reorder_window = profile.reorder_window,
+      .window = limits.window,
+      .silence_ms = static_cast<std::uint32_t>(silence / 1ms),
+      .group = peer.group,
+  };
+  return path;
+}
+
+void Endpoint::send_hellos(Peer& peer, Instant now) {
+  for (const auto& path : peer.paths) {
+    if (!path->channel) notify(path->route, peer.eid, path->offer);
+  }
+  const Duration wait =
+      host.limits(peer.routes.front()).patience * (1 << std::min(peer.hellos, 8U));
+  peer.next_probe = now + std::min(wait, profile.timeout / 16);
+  ++peer.hellos;
+}
+
+void Endpoint::on_setup(const Route& from, const EntityHeader& entity, const SetupMessage& message,
+                        Instant now) {
+  if (message.kind == SetupMessage::hello) {
+    notify(from, entity.source, answer_hello(from, entity, message, now));
+    return;
+  }
+  const auto found = paths_.find(message.receiver_tpn);
+  Path* path = found != paths_.end() ? found->second : nullptr;
+  if (path == nullptr || path->route.address != from.address ||
+      (path->channel && path->channel->terms.remote_tpn != message.sender_tpn)) {
+    if (message.kind != SetupMessage::close) ++counters.unexpected;
+  } else if (message.version != setup_version) {
+    close(path->peer, Loss::version, now);
+  } else if (message.kind == SetupMessage::close) {
+    // What the other end executed before it closed has succeeded, even if its acks were lost.
+    if (message.acknowledges && path->channel) path->channel->sender.acknowledge(message.psn, now);
+    close(path->peer, message.reason, now);
+  } else if (!path->channel) {
+    on_welcome(*path, message, now);
+  }
+}
+
+SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entity,
+                                    const SetupMessage& hello, Instant now) {
+  if (hello.version != setup_version) return refusal(hello, Loss::version);
+  if (entity.destination != eid) return refusal(hello, Loss::unknown_device);
+
+  const auto known = accepted_.find({entity.source, hello.group});
+  Peer* peer = known != accepted_.end() ? known->second : nullptr;
+  if (peer != nullptr) {
+    for (const auto& path : peer->paths) {
+      if (path->channel->terms.remote_tpn == hello.sender_tpn) return path->offer;
+    }
+  }
+  if (paths_.size() >= max_channels || (peer != nullptr && peer->paths.size() >= max_group_size)) {
+    return refusal(hello, Loss::full);
+  }
+  if (peer == nullptr) {
+    const auto fresh =
+        std::make_shared<Peer>(*this, entity.source, Transport::rtp, std::vector{from});
+    peer = fresh.get();
+    peer->group = hello.group;
+    peer->accepted_silence = 1ms * std::min<std::int64_t>(hello.silence_ms, max_silence / 1ms);
+    enrol(*peer, Peer::State::open, now);
+    accepted_.emplace(std::pair(peer->eid, peer->group), peer);
+  }
+
+  Path& path = add_path(*peer, from);
+  path.offer.kind = SetupMessage::welcome;
+  path.offer.receiver_tpn = hello.sender_tpn;
+  path.channel.emplace(agree(path.offer, hello, host.limits(from).patience), profile, counters,
+                       path);
+  ++counters.channels_opened;
+  schedule(*peer);
+  return path.offer;
+}
+
+void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) {
+  const Terms terms = agree(path.offer, welcome, host.limits(path.route).patience);
+  path.channel.emplace(terms, profile, counters, path);
+  ++counters.channels_opened;
+
+  Peer& peer = path.peer;
+  peer.quiet_since = now;
+  const auto is_open = [](const auto& other) { return other->channel.has_value(); };
+  if (std::ssize(peer.routes) != std::count_if(peer.paths.begin(), peer.paths.end(), is_open))
+    return;
+  peer.state = Peer::State::open;
+  peer.next_probe = now + profile.timeout / 8;
+  peer.wake_paths();
+}
+
+void Endpoint::notify(const Route& route, Eid remote, const SetupMessage& message) {
+  Fifo<Notice>& notices = ports_[route.port].notices;
+  if (notices.size() < max_notices) notices.push_back({route.address, remote, message});
+}
+
+void Endpoint::say_goodbye(Peer& peer, Loss reason) {
+  for (const auto& path : peer.paths) {
+    if (!path->channel || peer.transport != Transport::rtp) continue;
+    const Channel& channel = *path->channel;
+    const SetupMessage goodbye{.kind = SetupMessage::close,
+                               .reason = reason,
+                               .sender_tpn = channel.terms.local_tpn,
+                               .receiver_tpn = channel.terms.remote_tpn,
+                               .psn = channel.receiver.expected(),
+                               .acknowledges = true};
+    // Nothing answers a goodbye, so it is repeated instead.
+    constexpr int copies = 3;
+    for (int i = 0; i < copies; ++i) notify(path->route, peer.eid, goodbye);
+  }
+}
+
+void Endpoint::close(Peer& peer, Loss loss, Instant now) {
+  const std::shared_ptr<Peer> keep = peer.shared_from_this();
+  peer.state = Peer::State::closing;
+  if (peer.busy_lanes != 0) ++counters.peers_lost;
+  // Each failure can release requests that its queue was holding back for this same peer.
+  for (auto requests = peer.drain_lanes(); !requests.empty(); requests = peer.drain_lanes()) {
+    for (Request* request : requests) {
+      if (request->status == Status::success) request->status = Status::peer_lost;
+      request->loss = loss;
+      request->queue->complete(*request, now);
+    }
+  }
+
+  for (const auto& path : peer.paths) {
+    path->inbound.execution.abandon(*this);
+    if (path->listed) {
+      ports_[path->route.port].paths.erase_if([&](const Path* p) { return p == path.get(); });
+    }
+    if (path->channel && peer.transport == Transport::rtp) ++counters.channels_closed;
+    paths_.erase(path->offer.sender_tpn);
+  }
+  peer.paths.clear();
+  peer.responder.clear();
+  if (peer.scheduled) timers_.erase({*peer.scheduled, peer.serial});
+  peer.scheduled.reset();
+  if (peer.accepted_silence) accepted_.erase({peer.eid, peer.group});
+  active_.erase(peer.serial);
+  peer.state = Peer::State::closed;
+}
+
+void Endpoint::lose_route(const Route& route, Loss loss, Instant now) {
+  std::vector<std::shared_ptr<Peer>> affected;
+  for (const auto& [serial, peer] : active_) {
+    const auto& routes = peer->routes;
+    if (std::find(routes.begin(), routes.end(), route) != routes.end()) affected.push_back(peer);
+  }
+  for (const auto& peer : affected) close(*peer, loss, now);
+}
+
+void Endpoint::close_all(Instant now) {
+  while (!active_.empty()) {
+    Peer& peer = *active_.begin()->second;
+    say_goodbye(peer, Loss::closed);
+    close(peer, Loss::closed, now);
+  }
+}
+
+}  // namespace softub

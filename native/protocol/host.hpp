@@ -1,0 +1,56 @@
+#pragma once
+
+#include "protocol/base/counters.hpp"
+#include "protocol/transaction/request.hpp"
+#include "protocol/ummu/ummu.hpp"
+
+namespace softub {
+
+class Endpoint;
+struct Path;
+struct Peer;
+
+// What the protocol needs from the device around it. These calls may not call back into it.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  virtual void on_complete(Request& request) = 0;
+
+  // Finds a receive for a Send or a Write_with_immediate, after checking the queue's token.
+  virtual Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
+                                Receive& receive) = 0;
+  virtual void on_receive(Receive& receive, const Arrival& arrival) = 0;
+  // The sender gave up in mid-message.
+  virtual void return_receive(Receive& receive) = 0;
+
+  virtual RouteLimits limits(const Route& route) = 0;
+  // A simulation can set channels up in no time, by naming the endpoint at the far end and the
+  // route from there to here.
+  virtual Endpoint* instant_setup(const Route& /*route*/, Route& /*back*/) { return nullptr; }
+};
+
+// What the parts of one endpoint share.
+class Context {
+ public:
+  Context(Eid own_eid, const Profile& own_profile, Host& own_host)
+      : eid(own_eid), profile(own_profile), host(own_host) {}
+  virtual ~Context() = default;
+
+  // The peer has requests to issue, so its channels are needed.
+  virtual void activate(Peer& peer, Instant now) = 0;
+  // The path may have a packet to send.
+  virtual void wake(Path& path) = 0;
+  // The peer's next deadline may have come closer.
+  virtual void schedule(Peer& peer) = 0;
+
+  const Eid eid;
+  const Profile profile;
+  Host& host;
+  Counters counters;
+  Ummu ummu;
+  // Holds the payload of the packet last pulled, when that is not contiguous in memory.
+  std::vector<std::byte> scratch;
+};
+
+}  // namespace softub

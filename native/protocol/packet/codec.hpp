@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/packet/packet.hpp"
+
+namespace softub {
+
+inline constexpr std::uint32_t max_mtu = 8192;
+// The most that RTPH to ICRC adds to a payload: RTPH, UPIH and EIDH, a Write_with_notify, ICRC.
+inline constexpr std::uint32_t max_upper_overhead = 16 + 36 + 56 + 4;
+inline constexpr std::uint32_t ip_udp_size = 28;
+inline constexpr std::uint32_t max_frame_size = 4 + 6 + ip_udp_size + max_upper_overhead + max_mtu;
+
+enum class Framing : std::uint8_t {
+  // LPH to ICRC.
+  native,
+  // UB over Ethernet: a UDP payload, RTPH or UTPH to ICRC. The ICRC also covers the IP and UDP
+  // headers, which are taken from the packet's addresses with an IPv4 identification of 0.
+  udp,
+  // As `udp` with no ICRC, for memory that two processes share.
+  bare,
+};
+
+enum class DecodeResult : std::uint8_t { ok, malformed, bad_icrc };
+
+std::uint32_t encoded_size(const Packet& packet, Framing framing);
+
+// Writes encoded_size() bytes. A payload without data is sent as zeros.
+std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out);
+
+// `packet` must be fresh, but for its network addresses under Framing::udp. Its payload then
+// refers to `bytes`.
+DecodeResult decode(ByteView bytes, Framing framing, Packet& packet);
+
+}  // namespace softub

@@ -1,0 +1,100 @@
+#include <algorithm>
+
+#include "protocol/peer.hpp"
+
+namespace softub {
+namespace {
+
+// Round robin by segment. A lane that ordering holds back leaves until an answer updates it.
+bool issue_from(Fifo<Lane*>& lanes, Path& path, std::uint32_t msn, Operation& operation) {
+  while (!lanes.empty()) {
+    Lane* lane = lanes.pop_front();
+    const bool issued = lane->issue(path, msn, operation);
+    lane->listed = issued && lane->can_issue();
+    if (lane->listed) lanes.push_back(lane);
+    if (issued) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::uint32_t Path::segment_size() const {
+  return peer.transport == Transport::rtp ? peer.context.profile.segment_size : channel->terms.mtu;
+}
+
+std::uint32_t Path::packets_for(std::uint32_t size) const {
+  if (peer.transport != Transport::rtp || size <= channel->terms.mtu) return 1;
+  return (size + channel->terms.mtu - 1) / channel->terms.mtu;
+}
+
+bool Path::ack_answers(const TransactionHeader& request) const {
+  if (fetches(request.opcode)) return false;
+  if (peer.transport == Transport::rtp) return request.requester == Requester::rol_queue;
+  return peer.transport == Transport::utp || request.no_taack;
+}
+
+bool Path::next_operation(std::uint32_t msn, Operation& operation) {
+  if (!replies.empty()) {
+    operation = replies.pop_front();
+    return true;
+  }
+  if (peer.state != Peer::State::open) return false;
+  return issue_from(lanes, *this, msn, operation) ||
+         issue_from(peer.shared_lanes, *this, msn, operation);
+}
+
+void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet) {
+  TransactionHeader& header = packet.transaction;
+  header = operation.header;
+  const bool last = index + 1 == operation.packets;
+  const std::uint32_t offset = index * channel->terms.mtu;
+  const std::uint32_t size = last ? operation.size - offset : channel->terms.mtu;
+  header.address += offset;
+  header.offset_kib = (header.offset_kib + offset / 1024) & psn_mask;
+  if (!last && is_write(header.opcode)) header.opcode = Opcode::write;
+  if (!last && is_send(header.opcode)) header.opcode = Opcode::send;
+  if (size == 0) return;
+
+  const Request* request = operation.request;
+  if (request == nullptr && operation.snapshot.empty() && header.opcode == Opcode::read_response) {
+    // Checked for every packet, so that memory is left alone from the moment it is revoked.
+    if (!read_payload(peer.context, header, size, packet.payload)) {
+      header.response = {Response::error, Response::aborted};
+    }
+  } else if (request == nullptr) {
+    packet.payload = Payload::of(operation.snapshot.view());
+  } else if (!request->own.empty()) {
+    packet.payload = {request->own.data() + operation.offset + offset, size};
+  } else {
+    packet.payload = request->local.gather(operation.offset + offset, size, peer.context.scratch);
+  }
+}
+
+void Path::delivered(const Operation& operation, Response response, Instant now) {
+  if (operation.request == nullptr) return;
+  if (response.succeeded() && !ack_answers(operation.header)) return;
+  Lane& lane = *peer.find_lane(operation.request->queue->id);
+  lane.answer(operation.header.tassn, response, now);
+  peer.update(lane);
+}
+
+Response Path::accept(const Packet& packet, bool placed, Instant now) {
+  if (packet.transport.fake || !is_response(packet.transaction.opcode)) {
+    return peer.responder.accept(*this, packet, placed);
+  }
+  Lane* lane = peer.find_lane(packet.transaction.requester_id);
+  if (lane == nullptr || !lane->on_response(packet, placed, now)) {
+    ++peer.context.counters.unexpected;
+  }
+  if (lane != nullptr) peer.update(*lane);
+  return {};
+}
+
+bool Path::place_early(const Packet& packet) {
+  if (!is_response(packet.transaction.opcode)) return peer.responder.place_early(packet);
+  Lane* lane = peer.find_lane(packet.transaction.requester_id);
+  return lane != nullptr && lane->place_early(packet);
+}
+
+}  // namespace softub

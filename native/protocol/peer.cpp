@@ -1,0 +1,120 @@
+#include "protocol/peer.hpp"
+
+#include <algorithm>
+
+namespace softub {
+
+void Peer::submit(Request& request, Instant now) {
+  if (busy_lanes == 0) context.activate(*this, now);
+  SendQueue& queue = *request.queue;
+  Lane* lane = find_lane(queue.id);
+  if (lane == nullptr) {
+    if (spare_lane_) {
+      spare_lane_.key() = queue.id;
+      lane = &lanes.insert(std::move(spare_lane_)).position->second;
+    } else {
+      lane = &lanes[queue.id];
+    }
+    lane->assign(queue, segments_issued);
+    queue.peers.push_back(this);
+  }
+  lane->add(request);
+  update(*lane);
+}
+
+Lane* Peer::find_lane(std::uint32_t rcid) {
+  const auto found = lanes.find(rcid);
+  return found != lanes.end() ? &found->second : nullptr;
+}
+
+void Peer::update(Lane& lane) {
+  if (lane.has_work() != lane.busy) {
+    lane.busy = !lane.busy;
+    busy_lanes += lane.busy ? 1 : -1;
+    if (lane.busy) context.schedule(*this);
+  }
+  if (!lane.busy && !lane.context()) {
+    remove(lane);
+    return;
+  }
+  if (lane.deadline() && !lane.backing_off) {
+    lane.backing_off = true;
+    backing_off.push_back(&lane);
+    context.schedule(*this);
+  }
+  if (lane.listed || !lane.can_issue()) return;
+  lane.listed = true;
+  if (lane.queue->mode == Mode::rol) {
+    Path& path = *paths[lane.queue->id % paths.size()];
+    path.lanes.push_back(&lane);
+    context.wake(path);
+  } else {
+    shared_lanes.push_back(&lane);
+    wake_paths();
+  }
+}
+
+void Peer::remove(Lane& lane) {
+  if (std::exchange(lane.busy, false)) --busy_lanes;
+  if (std::exchange(lane.backing_off, false)) std::erase(backing_off, &lane);
+  if (std::exchange(lane.listed, false)) {
+    const auto is_it = [&](const Lane* other) { return other == &lane; };
+    shared_lanes.erase_if(is_it);
+    for (const auto& path : paths) path->lanes.erase_if(is_it);
+  }
+  std::erase(lane.queue->peers, this);
+  spare_lane_ = lanes.extract(lane.queue->id);
+}
+
+void Peer::abandon_lane(std::uint32_t rcid) {
+  Lane& lane = lanes.at(rcid);
+  if (lane.context()) {
+    Operation release;
+    release.header.requester = Requester::context;
+    release.header.requester_id = *lane.context();
+    release.header.wants_context = true;
+    paths.front()->replies.push_back(std::move(release));
+    context.wake(*paths.front());
+  }
+  lane.drain();
+  remove(lane);
+  spare_lane_ = {};
+}
+
+std::vector<Request*> Peer::drain_lanes() {
+  // In order of RCID, so that a seed gives one trace whatever the hash table does.
+  std::vector<std::uint32_t> rcids;
+  rcids.reserve(lanes.size());
+  for (const auto& [rcid, lane] : lanes) rcids.push_back(rcid);
+  std::sort(rcids.begin(), rcids.end());
+
+  std::vector<Request*> requests;
+  for (const std::uint32_t rcid : rcids) {
+    Lane& lane = lanes.at(rcid);
+    const std::vector<Request*> more = lane.drain();
+    requests.insert(requests.end(), more.begin(), more.end());
+    remove(lane);
+  }
+  spare_lane_ = {};
+  return requests;
+}
+
+void Peer::wake_paths() {
+  for (const auto& path : paths) context.wake(*path);
+}
+
+void Peer::tick_lanes(Instant now) {
+  for (Lane* lane : std::exchange(backing_off, {})) {
+    lane->backing_off = false;
+    lane->tick(now);
+    update(*lane);
+  }
+}
+
+Deadline Peer::lane_deadline() {
+  Deadline deadline;
+  for (const Lane* lane : backing_off) deadline = earliest(deadline, lane->deadline());
+  return deadline;
+}
+
+}  // namespace softub

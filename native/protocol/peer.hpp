@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+
+#include "protocol/transaction/lane.hpp"
+#include "protocol/transaction/responder.hpp"
+#include "protocol/transport/channel.hpp"
+
+namespace softub {
+
+// The request that is arriving on a channel. Its packets come one after another.
+struct Inbound {
+  enum State : std::uint8_t { idle, executing, parking, abandoned } state = idle;
+  Execution execution;
+};
+
+// One channel to a peer, joined to the transaction layer.
+struct Path final : ChannelUser {
+  Path(Peer& owner, Route way) : peer(owner), route(way) {}
+
+  bool next_operation(std::uint32_t msn, Operation& operation) override;
+  void fill(const Operation& operation, std::uint32_t index, Packet& packet) override;
+  void delivered(const Operation& operation, Response response, Instant now) override;
+  Response accept(const Packet& packet, bool placed, Instant now) override;
+  bool place_early(const Packet& packet) override;
+
+  std::uint32_t segment_size() const;
+  std::uint32_t packets_for(std::uint32_t size) const;
+  // Whether the transport's ack is this request's only answer.
+  bool ack_answers(const TransactionHeader& request) const;
+
+  Peer& peer;
+  const Route route;
+  // What this end offers, or offered, in set-up.
+  SetupMessage offer;
+  // Empty until set-up is done.
+  std::optional<Channel> channel;
+  // ROL lanes, which keep to one channel, waiting for their turn.
+  Fifo<Lane*> lanes;
+  Fifo<Operation> replies;
+  Inbound inbound;
+  bool listed = false;
+};
+
+// Another device, and the channels to it: one, or a TPG of several.
+struct Peer : std::enable_shared_from_this<Peer> {
+  enum class State : std::uint8_t { closed, connecting, open, closing };
+
+  Peer(Context& owner, Eid remote, Transport mode, std::vector<Route> ways)
+      : context(owner), eid(remote), transport(mode), routes(std::move(ways)), responder(owner) {}
+
+  void submit(Request& request, Instant now);
+  Lane* find_lane(std::uint32_t rcid);
+  // Call after anything that may have given the lane work or emptied it.
+  void update(Lane& lane);
+  void abandon_lane(std::uint32_t rcid);
+  // Removes every lane, and returns their requests.
+  std::vector<Request*> drain_lanes();
+  void wake_paths();
+  // Lets lanes that have waited long enough send again.
+  void tick_lanes(Instant now);
+  Deadline lane_deadline();
+
+  Context& context;
+  const Eid eid;
+  const Transport transport;
+  const std::vector<Route> routes;
+
+  State state = State::closed;
+  std::vector<std::unique_ptr<Path>> paths;
+  std::uint64_t group = 0;
+  // Set when the other end opened the channels, and so is the one to close them when idle.
+  std::optional<Duration> accepted_silence;
+
+  std::unordered_map<std::uint32_t, Lane> lanes;
+  // Lanes that any channel may serve, waiting for their turn.
+  Fifo<Lane*> shared_lanes;
+  // Lanes that wait to send a refused segment again.
+  std::vector<Lane*> backing_off;
+  std::uint32_t busy_lanes = 0;
+  // A new lane numbers its segments from here, so that it cannot take an old lane's answers.
+  std::uint16_t segments_issued = 0;
+  Responder responder;
+
+  // When the peer was last heard from, or became needed, whichever is later.
+  Instant quiet_since;
+  Deadline next_probe;
+  std::uint32_t hellos = 0;
+  // Its place among the endpoint's timers. The serial number breaks ties repeatably.
+  Deadline scheduled;
+  std::uint64_t serial = 0;
+
+ private:
+  void remove(Lane& lane);
+  // A lane's node is kept for the next one, since blocking calls make a lane for each request.
+  std::unordered_map<std::uint32_t, Lane>::node_type spare_lane_;
+};
+
+}  // namespace softub

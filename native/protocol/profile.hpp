@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "protocol/base/time.hpp"
+#include "protocol/packet/packet.hpp"
+
+namespace softub {
+
+enum class Recovery : std::uint8_t { go_back_n, selective };
+
+// What the specification leaves to the implementation. The defaults are a live device's.
+struct Profile {
+  // Set-up offers these; a channel gets the lesser of its two ends' offers.
+  Recovery recovery = Recovery::selective;
+  bool fast_retransmit = true;
+  std::uint32_t reorder_window = 1024;
+
+  // A receiver acks when asked to, after this many packets, or after this long.
+  std::uint32_t ack_every = 64;
+  Duration ack_delay = 500us;
+  bool congestion_window = true;
+  // Random when empty.
+  std::optional<std::uint32_t> first_psn;
+
+  // Work toward a peer that stays silent this long fails.
+  Duration timeout = 5s;
+  // Channels that carry nothing this long are closed, and set up again on next use.
+  Duration idle_timeout = 60s;
+
+  std::uint32_t segment_size = 64 * 1024;
+  bool aggregate_taacks = true;
+};
+
+// How to reach a peer: which of this device's ports, and the peer's address there.
+struct Route {
+  std::uint16_t port = 0;
+  Address address = 0;
+  friend auto operator<=>(const Route&, const Route&) = default;
+};
+
+// What a carrier knows about a route.
+struct RouteLimits {
+  std::uint32_t mtu = 4096;
+  // The bytes that this end can buffer on their way in.
+  std::uint32_t window = 1U << 20;
+  // The least time by which an ack may be late before it counts as lost.
+  Duration patience = 10ms;
+};
+
+}  // namespace softub

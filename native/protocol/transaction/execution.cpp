@@ -1,0 +1,229 @@
+#include "protocol/transaction/execution.hpp"
+
+#include <bit>
+
+#include "protocol/packet/codec.hpp"
+#include "protocol/transaction/atomics.hpp"
+
+namespace softub {
+namespace {
+
+constexpr Response aborted{Response::error, Response::aborted};
+constexpr Response unsupported{Response::error, Response::unsupported};
+// Far above any segment size in use; it bounds what one request can make the Home send.
+constexpr std::uint32_t max_read_segment = 16 << 20;
+
+std::optional<std::uint32_t> token_of(const TransactionHeader& header, std::uint32_t value) {
+  return header.has_token ? std::optional(value) : std::nullopt;
+}
+
+Access access_of(const Context& context, const TransactionHeader& header, std::uint64_t length,
+                 Rights right) {
+  return {context.eid,     header.token_id, token_of(header, header.token_value),
+          header.address,  length,          right,
+          header.exclusive};
+}
+
+bool store(Context& context, const Access& access, const std::byte* data, bool last) {
+  return context.ummu.for_each_piece(access, [&](ByteSpan piece, std::uint64_t offset) {
+    if (data == nullptr) return;
+    if (last) {
+      copy_last_byte_last(piece.data(), data + offset, piece.size());
+    } else {
+      std::memcpy(piece.data(), data + offset, piece.size());
+    }
+  }) == Refusal::none;
+}
+
+}  // namespace
+
+bool write_payload(Context& context, const Packet& packet, bool last) {
+  const Access access = access_of(context, packet.transaction, packet.payload.size, may_write);
+  return !packet.transaction.poison && store(context, access, packet.payload.data, last);
+}
+
+bool read_payload(Context& context, const TransactionHeader& header, std::uint32_t length,
+                  Payload& payload) {
+  Buffers pieces;
+  const Refusal refusal = context.ummu.for_each_piece(
+      access_of(context, header, length, may_read),
+      [&](ByteSpan piece, std::uint64_t) { pieces.append(piece.data(), piece.size()); });
+  if (refusal != Refusal::none) return false;
+  payload = pieces.gather(0, length, context.scratch);
+  return true;
+}
+
+void Execution::begin(Eid source, std::uint32_t source_id) {
+  response = {};
+  result = {};
+  arrival_ = {};
+  arrival_.source = source;
+  arrival_.source_id = source_id;
+  first_ = true;
+}
+
+void Execution::run(Context& context, const Packet& packet, bool placed, bool last) {
+  const Opcode op = packet.transaction.opcode;
+  if (!response.succeeded()) return;
+  if (packet.transaction.poison) {
+    response = aborted;
+  } else if (is_send(op)) {
+    send(context, packet, last);
+  } else if (is_write(op) && !is_masked(op)) {
+    write(context, packet, placed, last);
+  } else if (!first_ || !last || op == Opcode::management || is_response(op)) {
+    response = unsupported;
+  } else if (is_masked(op)) {
+    write_masked(context, packet);
+  } else if (op == Opcode::read) {
+    read(context, packet);
+  } else if (is_atomic(op)) {
+    atomic(context, packet);
+  }
+  first_ = false;
+
+  if (response == aborted) ++context.counters.access_denied;
+  if (response.status == Response::not_ready) ++context.counters.receiver_not_ready;
+  if (last || !response.succeeded()) abandon(context);
+}
+
+void Execution::abandon(Context& context) {
+  if (receive_) context.host.return_receive(*receive_);
+  receive_.reset();
+}
+
+void Execution::drop_receive(Context& context, std::uint32_t inbox) {
+  if (!receive_ || receive_->inbox != inbox) return;
+  abandon(context);
+  response = aborted;
+}
+
+bool Execution::allowed(Context& context, const Access& access) {
+  if (context.ummu.translate(access).refusal != Refusal::none) response = aborted;
+  return response.succeeded();
+}
+
+// Every check comes before the first byte that depends on it is stored.
+void Execution::write(Context& context, const Packet& packet, bool placed, bool last) {
+  const TransactionHeader& header = packet.transaction;
+  const bool has_extra =
+      header.opcode == Opcode::write_immediate || header.opcode == Opcode::write_notify;
+  if (has_extra && !last) {
+    response = unsupported;
+    return;
+  }
+  if (first_ && !last && !allowed(context, access_of(context, header, header.length, may_write))) {
+    return;
+  }
+
+  Access notify = access_of(context, header, sizeof header.extra, may_write);
+  if (header.opcode == Opcode::write_notify) {
+    notify.token_id = header.notify_token_id;
+    notify.token_value = token_of(header, header.extra_token_value);
+    notify.address = header.notify_address;
+    if (!allowed(context, notify)) return;
+  } else if (header.opcode == Opcode::write_immediate) {
+    if (!take_receive(context, header, header.extra_token_value)) return;
+  }
+
+  if (!placed && !write_payload(context, packet, last)) {
+    response = aborted;
+  } else if (header.opcode == Opcode::write_notify) {
+    store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
+  } else if (header.opcode == Opcode::write_immediate) {
+    arrival_.length = header.message_length;
+    deliver(context, header);
+  }
+}
+
+// The mask is a big-endian integer whose bit n enables byte n.
+void Execution::write_masked(Context& context, const Packet& packet) {
+  const std::uint32_t mask_size = packet.payload.size / 9;
+  const std::uint32_t length = packet.transaction.length;
+  if (length != 8 * mask_size || packet.payload.size != 9 * mask_size ||
+      !std::has_single_bit(length) || length < 64 || length > 1024) {
+    response = unsupported;
+    return;
+  }
+  const std::byte* mask = packet.payload.data;
+  const Refusal refusal = context.ummu.for_each_piece(
+      access_of(context, packet.transaction, length, may_write),
+      [&](ByteSpan piece, std::uint64_t offset) {
+        for (std::size_t n = offset; mask != nullptr && n < offset + piece.size(); ++n) {
+          if ((std::to_integer<unsigned>(mask[mask_size - 1 - n / 8]) >> (n % 8) & 1U) != 0) {
+            copy_last_byte_last(&piece[n - offset], &mask[mask_size + n], 1);
+          }
+        }
+      });
+  if (refusal != Refusal::none) response = aborted;
+}
+
+void Execution::read(Context& context, const Packet& packet) {
+  const TransactionHeader& header = packet.transaction;
+  // Only RTP can answer with more than one packet.
+  const bool reliable = packet.transport.mode == Transport::rtp;
+  if (header.length > (reliable ? max_read_segment : max_mtu)) {
+    response = unsupported;
+    return;
+  }
+  if (!allowed(context, access_of(context, header, header.length, may_read))) return;
+  Payload payload;
+  if (header.length <= snapshot_size && read_payload(context, header, header.length, payload)) {
+    result = Bytes(payload.view());
+  }
+}
+
+void Execution::atomic(Context& context, const Packet& packet) {
+  const TransactionHeader& header = packet.transaction;
+  const std::uint32_t width = header.length;
+  if (!is_valid_atomic(header.address, width) || packet.payload.size != 2 * width ||
+      header.function > static_cast<std::uint8_t>(AtomicFunction::unsigned_min)) {
+    response = unsupported;
+    return;
+  }
+  const auto [refusal, memory] =
+      context.ummu.translate(access_of(context, header, width, may_atomic));
+  if (refusal != Refusal::none) {
+    response = aborted;
+  } else if (memory.size() != width ||
+             !is_valid_atomic(reinterpret_cast<std::uintptr_t>(memory.data()), width)) {
+    response = unsupported;
+  } else if (packet.payload.data != nullptr) {
+    Bytes old(width);
+    execute_atomic(header.opcode, AtomicFunction{header.function}, memory, packet.payload.data,
+                   old.data());
+    if (header.opcode != Opcode::atomic_store) result = std::move(old);
+  }
+}
+
+void Execution::send(Context& context, const Packet& packet, bool last) {
+  const TransactionHeader& header = packet.transaction;
+  if (!receive_ && !take_receive(context, header, header.token_value)) return;
+  if (packet.payload.size > receive_->local.size() - arrival_.length) {
+    response = unsupported;
+    arrival_.status = Status::local_length;
+  } else {
+    receive_->local.scatter(arrival_.length, packet.payload);
+    arrival_.length += packet.payload.size;
+  }
+  if (last || !response.succeeded()) deliver(context, header);
+}
+
+bool Execution::take_receive(Context& context, const TransactionHeader& header,
+                             std::uint32_t token) {
+  abandon(context);
+  Receive receive;
+  response = context.host.take_receive(header, token_of(header, token), receive);
+  if (response.succeeded()) receive_ = std::move(receive);
+  return response.succeeded();
+}
+
+void Execution::deliver(Context& context, const TransactionHeader& header) {
+  arrival_.opcode = header.opcode;
+  arrival_.solicited = header.solicited;
+  arrival_.immediate = has_immediate(header.opcode) ? header.extra : 0;
+  if (receive_) context.host.on_receive(*receive_, arrival_);
+  receive_.reset();
+}
+
+}  // namespace softub

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+
+#include "protocol/host.hpp"
+
+namespace softub {
+
+// One incoming segment, as the Home carries it out packet by packet. After a failure its
+// remaining packets change nothing.
+class Execution {
+ public:
+  void begin(Eid source, std::uint32_t source_id);
+  void run(Context& context, const Packet& packet, bool placed, bool last);
+  // Gives back any receive that an unfinished Send holds.
+  void abandon(Context& context);
+  // Fails the message if it is for `inbox`, which is going away.
+  void drop_receive(Context& context, std::uint32_t inbox);
+
+  std::uint32_t source_id() const { return arrival_.source_id; }
+
+  Response response;
+  // The old value of an atomic, or the bytes of a short read.
+  Bytes result;
+
+ private:
+  void write(Context& context, const Packet& packet, bool placed, bool last);
+  void write_masked(Context& context, const Packet& packet);
+  void read(Context& context, const Packet& packet);
+  void atomic(Context& context, const Packet& packet);
+  void send(Context& context, const Packet& packet, bool last);
+
+  bool allowed(Context& context, const Access& access);
+  bool take_receive(Context& context, const TransactionHeader& header, std::uint32_t token);
+  void deliver(Context& context, const TransactionHeader& header);
+
+  std::optional<Receive> receive_;
+  Arrival arrival_;
+  bool first_ = true;
+};
+
+// Stores a Write packet's payload, if the UMMU allows it.
+bool write_payload(Context& context, const Packet& packet, bool last);
+
+// Points `payload` at `length` bytes of the memory that `header` names, if the UMMU allows it.
+bool read_payload(Context& context, const TransactionHeader& header, std::uint32_t length,
+                  Payload& payload);
+
+}  // namespace softub

@@ -1,0 +1,111 @@
+#include "protocol/transport/receiver.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace softub {
+
+void Receiver::on_data(const Packet& packet, Instant now) {
+  const std::uint32_t distance = ahead(packet.transport.psn, expected_);
+  const bool held = distance < early_.size() && early_[distance] != nullptr;
+  const bool refused = distance == 0 && !refusal_.succeeded() && !packet.transport.fake;
+  if (is_behind(distance) || held || refused) {
+    ++counters_.duplicates;
+    ack_due_ = true;
+    return;
+  }
+  if (distance >= terms_.reorder_window) {
+    ++counters_.unexpected;
+    return;
+  }
+  if (distance != 0) {
+    keep(packet, distance);
+    return;
+  }
+
+  // Closing a gap is news that the sender is waiting for.
+  ack_due_ = ack_due_ || !early_.empty();
+  take(packet, false, now);
+  while (!early_.empty() && early_.front() != nullptr) {
+    const std::unique_ptr<Early> next = std::move(early_.front());
+    take(next->packet.get(), next->placed, now);
+  }
+}
+
+void Receiver::take(const Packet& packet, bool placed, Instant now) {
+  refusal_ = user_.accept(packet, placed, now);
+  if (!refusal_.succeeded()) {
+    ack_due_ = true;
+    return;
+  }
+  expected_ = (expected_ + 1) & psn_mask;
+  if (!early_.empty()) early_.pop_front();
+  gap_ = Gap::none;
+
+  const TransactionHeader& header = packet.transaction;
+  ack_completes_ = packet.transport.last && header.requester == Requester::rol_queue &&
+                   (is_write(header.opcode) || is_send(header.opcode));
+  if (++unacknowledged_ >= profile_.ack_every || packet.transport.wants_ack) ack_due_ = true;
+  if (!ack_timer_) ack_timer_ = now + profile_.ack_delay;
+}
+
+void Receiver::keep(const Packet& packet, std::uint32_t distance) {
+  ++counters_.out_of_order;
+  if (!terms_.keeps_early()) {
+    if (gap_ == Gap::none) {
+      gap_ = Gap::seen;
+      ack_due_ = true;
+    }
+    return;
+  }
+
+  Packet kept = packet;
+  const bool placed = packet.has_transaction() && user_.place_early(packet);
+  if (placed) {
+    kept.payload.data = nullptr;
+    ++counters_.placed_early;
+  }
+  while (early_.size() <= distance) early_.push_back(nullptr);
+  early_[distance] = std::make_unique<Early>(Early{StoredPacket(kept), placed});
+  ack_due_ = ack_due_ || terms_.recovery == Recovery::selective;
+}
+
+bool Receiver::pull(Packet& packet) {
+  if (!ack_due_) return false;
+  ack_due_ = false;
+  ack_timer_.reset();
+  unacknowledged_ = 0;
+
+  TransportHeader& header = packet.transport;
+  header.opcode = TpOpcode::ack;
+  header.psn = expected_;
+  if (!refusal_.succeeded()) {
+    header.response = refusal_;
+  } else if (gap_ == Gap::seen) {
+    gap_ = Gap::reported;
+    header.response = {Response::error, Response::sequence};
+  } else {
+    header.psn = (expected_ - 1) & psn_mask;
+    if (!early_.empty() && terms_.recovery == Recovery::selective) {
+      describe_early(packet);
+    } else if (ack_completes_) {
+      header.response = {Response::accepted, 2};
+    }
+  }
+  return true;
+}
+
+void Receiver::describe_early(Packet& packet) {
+  if (!bitmap_) bitmap_ = std::make_unique<std::array<std::byte, 128>>();
+  auto& bitmap = *bitmap_;
+  const std::uint32_t bits = std::clamp(std::bit_ceil(early_.size() + 1), 64U, 1024U);
+  bitmap = {std::byte{1}};
+  for (std::uint32_t bit = 1; bit < bits && bit <= early_.size(); ++bit) {
+    if (early_[bit - 1] != nullptr) bitmap[bit / 8] |= std::byte{1} << (bit % 8);
+  }
+  packet.transport.opcode = TpOpcode::sack;
+  packet.transport.max_received_psn = (expected_ + early_.size() - 1) & psn_mask;
+  packet.payload = {bitmap.data(), bits / 8};
+}
+
+}  // namespace softub

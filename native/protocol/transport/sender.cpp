@@ -1,0 +1,287 @@
+#include "protocol/transport/sender.hpp"
+
+#include <algorithm>
+
+namespace softub {
+namespace {
+
+// What headers add to a packet's share of the window.
+constexpr std::uint32_t header_cost = 64;
+// The largest bitmap describes 1024 PSNs, the first of which is already acknowledged.
+constexpr std::uint32_t max_unacknowledged = 1023;
+// A packet is lost once one sent this many transmissions later has arrived.
+constexpr std::uint64_t reorder_allowance = 3;
+
+}  // namespace
+
+Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user)
+    : terms_(terms),
+      profile_(profile),
+      counters_(counters),
+      user_(user),
+      oldest_psn_(terms.send_psn),
+      window_(terms.mtu, terms.window) {}
+
+bool Sender::has_room() const {
+  return bytes_in_flight_ < (profile_.congestion_window ? window_.size() : terms_.window);
+}
+
+bool Sender::pull(Instant now, Packet& packet) {
+  // Not done when the packet was pulled, because the carrier had yet to read its payload.
+  if (!reliable()) acknowledge(next_psn(), now);
+
+  if (lost_packets_ != 0) {
+    if (!has_room() && !may_exceed_window_) return false;
+    may_exceed_window_ = false;
+    while (sent_[first_lost_].state != State::lost) ++first_lost_;
+    --lost_packets_;
+    sent_[first_lost_].resent = true;
+    ++counters_.retransmits;
+    transmit(first_lost_, now, packet);
+    return true;
+  }
+
+  const std::uint32_t limit = std::min(terms_.reorder_window, max_unacknowledged);
+  if (!has_room() || sent_.size() >= limit) return false;
+  if (unsent_packets_ == 0 && !start_operation()) return false;
+  if (sent_.empty()) {
+    last_progress_ = now;
+    restart_timer(now);
+  }
+  --unsent_packets_;
+  sent_.push_back({}).msn = (oldest_msn_ + operations_.size() - 1) & psn_mask;
+  transmit(sent_.size() - 1, now, packet);
+  return true;
+}
+
+bool Sender::start_operation() {
+  Pending next;
+  if (!user_.next_operation((oldest_msn_ + operations_.size()) & psn_mask, next.operation)) {
+    if (!wants_probe_ || !idle()) return false;
+    next.fake = true;
+  }
+  wants_probe_ = false;
+  next.first_psn = next_psn();
+  unsent_packets_ = next.operation.packets;
+  operations_.push_back(std::move(next));
+  return true;
+}
+
+Sender::Pending* Sender::find(std::uint32_t msn) {
+  const std::uint32_t index = ahead(msn, oldest_msn_);
+  return index < operations_.size() ? &operations_[index] : nullptr;
+}
+
+void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
+  Sent& sent = sent_[index];
+  const Pending& pending = *find(sent.msn);
+  TransportHeader& header = packet.transport;
+  header.opcode = terms_.mode == Transport::utp ? TpOpcode::utp_data : TpOpcode::data;
+  header.psn = (oldest_psn_ + index) & psn_mask;
+  header.msn = sent.msn;
+  header.fake = pending.fake;
+  const std::uint32_t position = ahead(header.psn, pending.first_psn);
+  if (!pending.fake) user_.fill(pending.operation, position, packet);
+
+  sent.at = now;
+  sent.serial = ++serial_;
+  sent.cost = packet.payload.size + header_cost;
+  sent.state = State::in_flight;
+  bytes_in_flight_ += sent.cost;
+  if (!reliable()) return;
+
+  // Acks are asked for often enough to keep the window open, and wherever waiting would hurt.
+  header.last = position + 1 == pending.operation.packets;
+  bytes_since_ack_request_ += sent.cost;
+  header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy_)) ||
+                     sent.resent || !has_room() || bytes_since_ack_request_ >= window_.size() / 4;
+  if (header.wants_ack) bytes_since_ack_request_ = 0;
+}
+
+void Sender::on_response(const Packet& packet, Instant now) {
+  const TransportHeader& header = packet.transport;
+  const bool positive = header.response.succeeded();
+  const std::uint32_t next = (header.psn + (positive ? 1 : 0)) & psn_mask;
+  if (ahead(next, oldest_psn_) > sent_.size()) return;  // overtaken by a later response
+
+  acknowledge(next, now);
+  if (sent_.empty()) return;
+  if (header.has_bitmap()) {
+    on_bitmap(packet, now);
+  } else if (header.response == Response{Response::error, Response::sequence}) {
+    reduce_window(sent_.front());
+    mark_all_lost();
+  } else if (!positive) {
+    on_refusal(header.response, now);
+  }
+}
+
+void Sender::acknowledge(std::uint32_t next, Instant now) {
+  const std::uint32_t count = ahead(next, oldest_psn_);
+  if (count == 0 || count > sent_.size()) return;
+  for (std::uint32_t i = 0; i < count; ++i) {
+    note_arrival(sent_.front(), now);
+    sent_.pop_front();
+    oldest_psn_ = (oldest_psn_ + 1) & psn_mask;
+    const Pending& oldest = operations_.front();
+    if (ahead(oldest_psn_, oldest.first_psn) < oldest.operation.packets) continue;
+
+    const Pending done = operations_.pop_front();
+    oldest_msn_ = (oldest_msn_ + 1) & psn_mask;
+    if (!done.fake) user_.delivered(done.operation, {}, now);
+  }
+  first_lost_ -= std::min(first_lost_, count);
+  finish_arrivals(now);
+}
+
+bool Sender::settle(std::uint32_t msn, Instant now) {
+  const Pending* pending = find(msn);
+  if (pending == nullptr) return true;
+  if (pending == &operations_.back() && unsent_packets_ != 0) return false;
+  acknowledge((pending->first_psn + pending->operation.packets) & psn_mask, now);
+  return true;
+}
+
+void Sender::cancel(std::uint32_t msn) {
+  if (Pending* pending = find(msn)) pending->fake = true;
+}
+
+void Sender::note_arrival(Sent& sent, Instant now) {
+  if (sent.state == State::received) return;
+  if (sent.state == State::lost) {
+    --lost_packets_;
+  } else {
+    bytes_in_flight_ -= sent.cost;
+  }
+  sent.state = State::received;
+  arrived_bytes_ += sent.cost;
+
+  // An ack that comes this soon after a resend is for the original.
+  if (sent.resent && now - sent.at < round_trip_.least()) return;
+  if (sent.serial < newest_arrived_) return;
+  newest_arrived_ = sent.serial;
+  newest_arrival_sent_at_ = sent.resent ? Deadline{} : sent.at;
+}
+
+void Sender::finish_arrivals(Instant now) {
+  if (arrived_bytes_ == 0) return;
+  window_.on_delivered(std::exchange(arrived_bytes_, 0));
+  if (newest_arrival_sent_at_) round_trip_.sample(now - *newest_arrival_sent_at_);
+  newest_arrival_sent_at_.reset();
+  last_progress_ = now;
+  timeouts_ = 0;
+  probed_at_ = sent_.empty() ? 0 : probed_at_;
+  restart_timer(now);
+}
+
+// Bit 0 stands for the last acknowledged packet, so bit i + 1 is sent_[i].
+void Sender::on_bitmap(const Packet& packet, Instant now) {
+  const ByteView bitmap = packet.payload.view();
+  for (std::uint32_t bit = 1; bit < 8 * bitmap.size() && bit <= sent_.size(); ++bit) {
+    if ((std::to_integer<unsigned>(bitmap[bit / 8]) >> (bit % 8) & 1U) != 0) {
+      note_arrival(sent_[bit - 1], now);
+    }
+  }
+  finish_arrivals(now);
+  if (terms_.fast_retransmit) detect_losses();
+}
+
+void Sender::detect_losses() {
+  for (std::uint32_t i = 0; i < sent_.size(); ++i) {
+    const Sent& sent = sent_[i];
+    if (sent.state != State::in_flight) continue;
+    const bool before_answered_probe = sent.serial < probed_at_ && probed_at_ <= newest_arrived_;
+    if (sent.serial + reorder_allowance <= newest_arrived_ || before_answered_probe) {
+      reduce_window(sent);
+      mark_lost(i);
+      may_exceed_window_ = true;
+    } else if (!sent.resent) {
+      return;  // every later packet was sent later still
+    }
+  }
+}
+
+// The receiver stops at a refused packet, so that no later ack can pass for its success. A fake
+// packet in its place tells it that the refusal has been heard.
+void Sender::on_refusal(Response response, Instant now) {
+  Pending& refused = operations_.front();
+  if (refused.fake) return;
+  refused.fake = true;
+  if (terms_.keeps_early()) {
+    mark_lost(0);
+  } else {
+    mark_all_lost();
+  }
+  may_exceed_window_ = true;
+  last_progress_ = now;
+  user_.delivered(refused.operation, response, now);
+}
+
+void Sender::mark_lost(std::uint32_t index) {
+  Sent& sent = sent_[index];
+  if (sent.state == State::lost) return;
+  if (sent.state == State::in_flight) bytes_in_flight_ -= sent.cost;
+  sent.state = State::lost;
+  ++lost_packets_;
+  first_lost_ = std::min(first_lost_, index);
+}
+
+// The oldest goes again even if a bitmap showed it: it may since have been refused.
+void Sender::mark_all_lost() {
+  for (std::uint32_t i = 0; i < sent_.size(); ++i) {
+    if (i == 0 || sent_[i].state == State::in_flight) mark_lost(i);
+  }
+}
+
+// Once for all the losses of one window.
+void Sender::reduce_window(const Sent& lost) {
+  lossy_ = true;
+  if (lost.serial <= reduced_at_) return;
+  reduced_at_ = serial_;
+  window_.on_loss();
+  ++counters_.window_reductions;
+}
+
+// A lost tail or ack leaves nothing to trigger recovery. Where loss has been seen, one packet is
+// therefore resent as soon as the ack is overdue, well before the timeout proper.
+void Sender::restart_timer(Instant now) {
+  tail_probe_next_ = lossy_ && terms_.fast_retransmit && timeouts_ == 0;
+  const Duration slack = tail_probe_next_ ? terms_.patience / 128 : terms_.patience;
+  timer_ = now + std::min(round_trip_.overdue(slack), profile_.timeout / 8);
+}
+
+void Sender::tick(Instant now) {
+  if (!is_due(deadline(), now)) return;
+  may_exceed_window_ = true;
+  if (std::exchange(tail_probe_next_, false)) {
+    // A receiver that drops early packets would drop any but the oldest.
+    std::uint32_t probe = terms_.keeps_early() ? sent_.size() - 1 : 0;
+    while (probe > 0 && sent_[probe].state == State::received) --probe;
+    mark_lost(probe);
+    probed_at_ = serial_ + 1;
+    timer_ = now + std::min(round_trip_.overdue(terms_.patience / 8), profile_.timeout / 8);
+    return;
+  }
+
+  ++counters_.timeouts;
+  lossy_ = true;
+  if (timeouts_ == 0) {
+    window_.on_timeout();
+    reduced_at_ = serial_;
+    ++counters_.window_reductions;
+  }
+  mark_all_lost();
+  ++timeouts_;
+  const Duration ceiling = profile_.timeout / 8;
+  Duration wait = round_trip_.overdue(terms_.patience / 2);
+  for (std::uint32_t i = 0; i < timeouts_ && wait < ceiling; ++i) wait *= 2;
+  timer_ = earliest(now + std::min(wait, ceiling), last_progress_ + profile_.timeout);
+}
+
+Deadline Sender::deadline() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }
+
+bool Sender::has_given_up(Instant now) const {
+  return deadline() && now - last_progress_ >= profile_.timeout;
+}
+
+}  // namespace softub

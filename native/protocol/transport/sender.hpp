@@ -1,0 +1,101 @@
+#pragma once
+
+#include "protocol/base/counters.hpp"
+#include "protocol/base/fifo.hpp"
+#include "protocol/transport/operation.hpp"
+#include "protocol/transport/round_trip.hpp"
+#include "protocol/transport/window.hpp"
+
+namespace softub {
+
+// The sending half of a channel. It keeps no payload: a resent packet is built again from its
+// operation. Under CTP and UTP a packet counts as delivered once it has been sent.
+class Sender {
+ public:
+  Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user);
+
+  bool pull(Instant now, Packet& packet);
+  void on_response(const Packet& packet, Instant now);
+  // Everything before `next` has arrived.
+  void acknowledge(std::uint32_t next, Instant now);
+  // An answer to operation `msn` proves that it arrived, so its buffer is never read again. False
+  // if it has not even been sent.
+  bool settle(std::uint32_t msn, Instant now);
+  // Sends fake packets for what remains of operation `msn`, and reports nothing about it.
+  void cancel(std::uint32_t msn);
+  // Makes the peer show that it is alive, with a fake packet.
+  void probe() { wants_probe_ = true; }
+
+  void tick(Instant now);
+  Deadline deadline() const;
+  bool idle() const { return operations_.empty(); }
+  bool has_given_up(Instant now) const;
+
+ private:
+  struct Pending {
+    Operation operation;
+    std::uint32_t first_psn = 0;
+    bool fake = false;
+  };
+  enum class State : std::uint8_t { in_flight, lost, received };
+  struct Sent {
+    Instant at;
+    // Counts transmissions, resends included, so that a lost resend is detected like any loss.
+    std::uint64_t serial = 0;
+    std::uint32_t msn = 0;
+    std::uint16_t cost = 0;
+    State state = State::in_flight;
+    bool resent = false;
+  };
+
+  bool reliable() const { return terms_.mode == Transport::rtp; }
+  std::uint32_t next_psn() const { return (oldest_psn_ + sent_.size()) & psn_mask; }
+  bool has_room() const;
+  bool start_operation();
+  Pending* find(std::uint32_t msn);
+  void transmit(std::uint32_t index, Instant now, Packet& packet);
+
+  void note_arrival(Sent& sent, Instant now);
+  void finish_arrivals(Instant now);
+  void on_bitmap(const Packet& packet, Instant now);
+  void on_refusal(Response response, Instant now);
+  void mark_lost(std::uint32_t index);
+  void mark_all_lost();
+  void detect_losses();
+  void reduce_window(const Sent& lost);
+  void restart_timer(Instant now);
+
+  const Terms& terms_;
+  const Profile& profile_;
+  Counters& counters_;
+  ChannelUser& user_;
+
+  Fifo<Pending> operations_;
+  Fifo<Sent> sent_;
+  std::uint32_t oldest_msn_ = 0;
+  std::uint32_t oldest_psn_;
+  std::uint32_t unsent_packets_ = 0;  // of the newest operation
+  std::uint32_t lost_packets_ = 0;
+  std::uint32_t first_lost_ = 0;  // no packet of sent_ before this one is lost
+  std::uint32_t bytes_in_flight_ = 0;
+  std::uint32_t bytes_since_ack_request_ = 0;
+
+  std::uint64_t serial_ = 0;
+  std::uint64_t newest_arrived_ = 0;
+  std::uint64_t reduced_at_ = 0;
+  std::uint64_t probed_at_ = 0;
+  std::uint64_t arrived_bytes_ = 0;
+  Deadline newest_arrival_sent_at_;
+
+  CongestionWindow window_;
+  RoundTrip round_trip_;
+  Deadline timer_;
+  Instant last_progress_;
+  std::uint32_t timeouts_ = 0;
+  bool lossy_ = false;
+  bool tail_probe_next_ = false;
+  bool wants_probe_ = false;
+  bool may_exceed_window_ = false;
+};
+
+}  // namespace softub

@@ -1,0 +1,62 @@
+// Channel set-up, which the specification leaves open: each message is a UTP Send to Jetty 0.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "protocol/transport/operation.hpp"
+
+namespace softub {
+
+inline constexpr std::uint32_t setup_jetty = 0;
+inline constexpr std::uint8_t setup_version = 1;
+
+// Why work toward a peer failed, or why a channel was closed. The values travel.
+enum class Loss : std::uint8_t {
+  none = 0,
+  silent = 1,
+  unreachable = 2,
+  closed = 3,
+  idle = 4,
+  unknown_channel = 5,
+  unknown_device = 6,
+  version = 7,
+  full = 8,
+  exited = 9,
+  no_direct_path = 10,
+};
+
+struct SetupMessage {
+  enum Kind : std::uint8_t { hello = 1, welcome = 2, close = 3 };
+  static constexpr std::size_t size = 40;
+
+  // Every version begins with these, so that a refusal can be understood by any other.
+  std::uint8_t version = setup_version;
+  Kind kind = hello;
+  Loss reason = Loss::none;
+  std::uint32_t sender_tpn = 0;
+  std::uint32_t receiver_tpn = 0;
+
+  // In a hello or welcome, the sender's first PSN. In a close with `acknowledges`, the next one
+  // that it expected.
+  std::uint32_t psn = 0;
+  bool acknowledges = false;
+  Recovery recovery = Recovery::selective;
+  bool fast_retransmit = true;
+  std::uint32_t mtu = 0;
+  std::uint32_t reorder_window = 0;
+  std::uint32_t window = 0;
+  // How long the sender may leave the channel silent before it has given the channel up.
+  std::uint32_t silence_ms = 0;
+  // Channels that one device opens under one group number form a TPG.
+  std::uint64_t group = 0;
+
+  std::array<std::byte, size> encode() const;
+  // Empty if garbled. Of another version's message only the first fields are read.
+  static std::optional<SetupMessage> decode(ByteView bytes);
+};
+
+// The terms of a channel between the sender of `mine` and the sender of `theirs`.
+Terms agree(const SetupMessage& mine, const SetupMessage& theirs, Duration patience);
+
+}  // namespace softub
