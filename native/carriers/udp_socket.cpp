@@ -1,0 +1,149 @@
+#include "carriers/udp_socket.hpp"
+
+#include <netinet/in.h>
+#include <netinet/udp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+// This one needs <ctime> first.
+#include <linux/errqueue.h>
+
+namespace softub {
+namespace {
+
+constexpr int wanted_buffer = 4 << 20;
+
+sockaddr_in to_sockaddr(Address address) {
+  return {AF_INET, htons(port_of(address)), {htonl(host_of(address))}, {}};
+}
+
+Address from_sockaddr(const sockaddr_in& address) {
+  return ip_address(ntohl(address.sin_addr.s_addr), ntohs(address.sin_port));
+}
+
+int open_socket() { return socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
+
+int bind_to(const Fd& fd, Address address) {
+  const sockaddr_in name = to_sockaddr(address);
+  return bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name);
+}
+
+bool set_option(const Fd& fd, int level, int name, int value) {
+  return setsockopt(fd.get(), level, name, &value, sizeof value) == 0;
+}
+
+int get_option(const Fd& fd, int level, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  return getsockopt(fd.get(), level, name, &value, &size) == 0 ? value : 0;
+}
+
+// A message header with its name, one buffer and room for one control message.
+struct Message {
+  Message(Address peer, const std::byte* data, std::size_t size)
+      : name(to_sockaddr(peer)), buffer{const_cast<std::byte*>(data), size} {}
+
+  template <typename T>
+  std::optional<T> find_control(int level, int type) {
+    for (cmsghdr* c = CMSG_FIRSTHDR(&header); c != nullptr; c = CMSG_NXTHDR(&header, c)) {
+      if (c->cmsg_level != level || c->cmsg_type != type) continue;
+      T value;
+      std::memcpy(&value, CMSG_DATA(c), sizeof value);
+      return value;
+    }
+    return {};
+  }
+
+  sockaddr_in name;
+  iovec buffer;
+  alignas(cmsghdr) std::array<char, 64> control{};
+  msghdr header{&name, sizeof name, &buffer, 1, control.data(), control.size(), 0};
+};
+
+}  // namespace
+
+UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
+  checked(bind_to(fd_, address), "binding the device's address");
+  sockaddr_in name{};
+  socklen_t size = sizeof name;
+  checked(getsockname(fd(), reinterpret_cast<sockaddr*>(&name), &size), "naming a UDP socket");
+  address_ = from_sockaddr(name);
+
+  // Each of these only helps, so a kernel without it is no error.
+  set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
+  set_option(fd_, SOL_SOCKET, SO_SNDBUF, wanted_buffer);
+  set_option(fd_, SOL_IP, IP_RECVERR, 1);
+  set_option(fd_, SOL_UDP, UDP_GRO, 1);
+  segments_ = set_option(fd_, SOL_UDP, UDP_SEGMENT, 0);
+  // The kernel reports twice what it will hold, the rest being for its own bookkeeping.
+  buffer_size_ =
+      std::min(get_option(fd_, SOL_SOCKET, SO_RCVBUF), get_option(fd_, SOL_SOCKET, SO_SNDBUF)) / 2;
+}
+
+// Returns 0 or an errno.
+int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
+  Message message(to, bytes.data(), bytes.size());
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  const auto segment_size = static_cast<std::uint16_t>(segment);
+  *control = {CMSG_LEN(sizeof segment_size), SOL_UDP, UDP_SEGMENT};
+  std::memcpy(CMSG_DATA(control), &segment_size, sizeof segment_size);
+  message.header.msg_controllen = segment < bytes.size() ? CMSG_SPACE(sizeof segment_size) : 0;
+
+  if (sendmsg(fd(), &message.header, 0) >= 0) return 0;
+  // The failure may belong to an earlier datagram, perhaps for another peer.
+  has_errors_ = true;
+  return sendmsg(fd(), &message.header, 0) >= 0 ? 0 : errno;
+}
+
+bool UdpSocket::send(const Run& run) {
+  if (segments_ || run.bytes.size() <= run.segment) {
+    const int error = send_once(run.peer, run.bytes, run.segment);
+    // EIO comes from an interface that cannot checksum the segments.
+    if (error != EIO) return error == 0;
+    segments_ = false;
+  }
+  bool all_sent = true;
+  for (ByteView rest = run.bytes; !rest.empty();) {
+    const std::size_t size = std::min(run.segment, rest.size());
+    all_sent = send_once(run.peer, rest.first(size), size) == 0 && all_sent;
+    rest = rest.subspan(size);
+  }
+  return all_sent;
+}
+
+std::optional<UdpSocket::Run> UdpSocket::receive(ByteSpan buffer) {
+  Message message(0, buffer.data(), buffer.size());
+  const ssize_t size = recvmsg(fd(), &message.header, 0);
+  if (size < 0) {
+    has_errors_ = has_errors_ || errno != EAGAIN;
+    return {};
+  }
+  const auto segment = message.find_control<int>(SOL_UDP, UDP_GRO).value_or(size);
+  return Run{from_sockaddr(message.name), buffer.first(size), static_cast<std::size_t>(segment)};
+}
+
+std::optional<Address> UdpSocket::take_unreachable() {
+  while (has_errors_) {
+    Message message(0, nullptr, 0);
+    has_errors_ = recvmsg(fd(), &message.header, MSG_ERRQUEUE) >= 0;
+    if (!has_errors_) break;
+    const auto error = message.find_control<sock_extended_err>(SOL_IP, IP_RECVERR);
+    if (error && error->ee_errno == ECONNREFUSED) return from_sockaddr(message.name);
+  }
+  return {};
+}
+
+std::uint32_t path_mtu(Address address) {
+  const Fd probe(open_socket());
+  const sockaddr_in name = to_sockaddr(address);
+  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) < 0) return 0;
+  return get_option(probe, SOL_IP, IP_MTU);
+}
+
+bool is_own_host(Address address) {
+  return bind_to(Fd(open_socket()), ip_address(host_of(address), 0)) == 0;
+}
+
+}  // namespace softub

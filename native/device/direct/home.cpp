@@ -1,0 +1,142 @@
+#include "device/direct/home.hpp"
+
+#include <system_error>
+
+namespace softub {
+
+struct DirectHome::HomeLink final : Link {
+  HomeLink(DirectHome& owner, Fd connected, Address number)
+      : Link(std::move(connected), number), home(owner) {}
+
+  bool on_message(const LinkMessage& message, Fd fd) override {
+    if (!reader) return home.greet(*this, message, fd);
+    return message.kind == LinkMessage::attach && home.attach(*this, message);
+  }
+
+  // A user closes its socket only when it has stopped copying, or by dying.
+  void on_close() override {
+    while (!leases.empty()) home.forget(*this, leases.begin()->first);
+  }
+
+  DirectHome& home;
+  // The request behind each slot's lease.
+  std::unordered_map<std::uint32_t, LinkMessage> leases;
+};
+
+DirectHome::DirectHome(Device& device, LinkSet& links, bool willing)
+    : device_(device),
+      links_(links),
+      willing_(willing),
+      listener_(open_link_socket()),
+      beacon_("softub-beacon", sizeof(Beacon)),
+      nonce_(secure_random()) {
+  const LinkName name(device.endpoint().eid);
+  checked(bind(listener_.get(), name.get(), name.size), "binding a Unix socket");
+  checked(listen(listener_.get(), SOMAXCONN), "listening on a Unix socket");
+  links_.watch_listener(listener_, true);
+
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(&beacon().mutex, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+}
+
+void DirectHome::light_beacon() { pthread_mutex_lock(&beacon().mutex); }
+void DirectHome::dim_beacon() { pthread_mutex_unlock(&beacon().mutex); }
+
+void DirectHome::accept(Instant now) {
+  for (int i = 0; i < 64; ++i) {
+    Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!socket && errno == EAGAIN) return;
+    try {
+      checked(socket.get(), "accepting a link");
+      if (!same_user_peer(socket)) continue;
+      links_.add(std::make_shared<HomeLink>(*this, std::move(socket), links_.next_id()));
+    } catch (const std::system_error&) {
+      // Out of descriptors or memory. The listener stays readable, so look away for a while.
+      links_.watch_listener(listener_, false);
+      resume_accepting_ = now + 50ms;
+      return;
+    }
+  }
+}
+
+void DirectHome::tick(Instant now) {
+  if (!is_due(resume_accepting_, now)) return;
+  resume_accepting_.reset();
+  links_.watch_listener(listener_, true);
+}
+
+bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memory) {
+  if (willing_ && hello.version == link_version && hello.kind == LinkMessage::hello) {
+    try {
+      link.map(Mapping(memory, sizeof(LinkMemory), true), true);
+      const auto address = reinterpret_cast<std::uintptr_t>(&nonce_);
+      return link.send({.kind = LinkMessage::welcome, .address = address, .nonce = nonce_},
+                       beacon_.file.get());
+    } catch (const std::system_error&) {
+      ++device_.endpoint().counters.unexpected;
+    }
+  }
+  link.send({.kind = LinkMessage::refusal});
+  return false;
+}
+
+bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
+  if (request.slot >= LinkMemory::lease_slots) return false;
+  // A user reuses a slot only when it has finished with the lease that was there.
+  forget(link, request.slot);
+  LinkMessage reply{.kind = LinkMessage::attached, .slot = request.slot};
+  const auto grant =
+      device_.segments().find(request.token_id, request.token_value, request.address);
+  if (!grant) return link.send(reply);
+
+  link.leases[request.slot] = request;
+  granted_.emplace(request.token_id, &link, request.slot);
+  link.memory().leases[request.slot].store(0);
+  reply.rights = grant->rights;
+  reply.address = grant->base;
+  reply.size = grant->size;
+  if (grant->shared) {
+    reply.file_offset =
+        grant->base - reinterpret_cast<std::uintptr_t>(grant->shared->mapping.data());
+    const bool writes = (grant->rights & (may_write | may_atomic)) != 0;
+    const Fd read_only = writes ? Fd() : grant->shared->read_only();
+    if (link.send(reply, writes ? grant->shared->file.get() : read_only.get())) return true;
+  }
+  return link.send(reply);
+}
+
+void DirectHome::forget(HomeLink& link, std::uint32_t slot) {
+  const auto lease = link.leases.extract(slot);
+  if (!lease) return;
+  link.memory().leases[slot].fetch_or(LinkMemory::ended);
+  granted_.erase({lease.mapped().token_id, &link, slot});
+  ending_.erase({lease.mapped().token_id, &link, slot});
+}
+
+void DirectHome::recheck(std::uint32_t token_id) {
+  auto next = granted_.lower_bound({token_id, nullptr, 0});
+  while (next != granted_.end() && std::get<0>(*next) == token_id) {
+    const Key key = *next++;
+    const auto& [id, link, slot] = key;
+    const LinkMessage& request = link->leases.at(slot);
+    if (device_.segments().find(id, request.token_value, request.address)) continue;
+    granted_.erase(key);
+    const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
+    if ((copies & ~LinkMemory::ended) != 0) ending_.insert(key);
+  }
+}
+
+bool DirectHome::busy(std::optional<std::uint32_t> token_id) {
+  std::erase_if(ending_, [](const Key& key) {
+    return std::get<1>(key)->memory().leases[std::get<2>(key)].load() == LinkMemory::ended;
+  });
+  if (!token_id) return !ending_.empty();
+  const auto first = ending_.lower_bound({*token_id, nullptr, 0});
+  return first != ending_.end() && std::get<0>(*first) == *token_id;
+}
+
+}  // namespace softub

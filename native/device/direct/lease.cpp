@@ -1,0 +1,177 @@
+#include "device/direct/lease.hpp"
+
+#include <sys/uio.h>
+
+#include <system_error>
+
+#include "device/direct/stream_copy.hpp"
+
+namespace softub {
+namespace {
+
+// From here on, a copy would only sweep the cache.
+constexpr std::uint64_t stream_from = 16 << 20;
+// A write with extra data is copied up to a last piece, which goes as a packet and carries it.
+constexpr std::uint64_t split_extra_from = 32 << 10;
+
+#if defined(__x86_64__)
+constexpr bool stores_stay_in_order = true;
+#else
+constexpr bool stores_stay_in_order = false;
+#endif
+
+std::uint64_t direct_length(const Request& request) {
+  const Opcode op = request.header.opcode;
+  if (op != Opcode::write_immediate && op != Opcode::write_notify) return request.length;
+  return request.length < split_extra_from ? 0 : request.length - 1;
+}
+
+}  // namespace
+
+Lease::Lease(std::shared_ptr<UserLink> link, std::uint32_t slot)
+    : word_(link->memory().leases[slot]),
+      beacon_(*reinterpret_cast<const Beacon*>(link->beacon.data())),
+      link_(std::move(link)),
+      slot_(slot) {}
+
+void Lease::begin(const LinkMessage& attached, const Fd& file) {
+  answered_ = true;
+  base_ = attached.address;
+  size_ = attached.size;
+  rights_ = attached.rights;
+  if (!file) return;
+  try {
+    mapping_ =
+        Mapping(file, attached.file_offset + size_, (rights_ & (may_write | may_atomic)) != 0);
+    memory_ = mapping_.data() + attached.file_offset;
+  } catch (const std::system_error&) {
+    mapping_ = {};  // no address space left: the other two ways still work
+  }
+}
+
+const char* Lease::describe() const {
+  if (mapped()) return "same host and user; the segment is mapped into this process";
+  if (rights_ == 0) return "same host and user, but the Home does not accept this ticket";
+  return link_->crosses ? "same host and user; bytes move by process_vm_readv and process_vm_writev"
+                        : "same host and user; process_vm_writev cannot reach the Home, so bytes "
+                          "move as packets on a shared-memory ring";
+}
+
+// The Home ends a lease and then waits for its count to fall, so nothing is touched after that.
+template <typename Action>
+Lease::Outcome Lease::while_granted(Action action) {
+  if ((word_.load(std::memory_order_relaxed) & LinkMemory::ended) != 0) return Outcome::use_packets;
+  const bool granted = (word_.fetch_add(1, std::memory_order_acquire) & LinkMemory::ended) == 0;
+  const Outcome outcome = granted && beacon_.lit() ? action() : Outcome::use_packets;
+  word_.fetch_sub(1, std::memory_order_release);
+  return outcome;
+}
+
+Lease::Outcome Lease::write(std::uint64_t address, const std::byte* data, std::uint64_t size,
+                            bool stream) {
+  if (!covers(address, size, may_write)) return Outcome::use_packets;
+  return while_granted([&] {
+    if (!mapped()) return cross(true, address, const_cast<std::byte*>(data), size);
+    std::byte* to = memory_ + (address - base_);
+    const std::uint64_t body = stream && size > 8 ? size - 8 : 0;
+    if (body != 0) stream_copy(to, data, body);
+    copy_last_byte_last(to + body, data + body, size - body);
+    return Outcome::done;
+  });
+}
+
+Lease::Outcome Lease::read(std::uint64_t address, std::byte* data, std::uint64_t size,
+                           bool stream) {
+  if (!covers(address, size, may_read)) return Outcome::use_packets;
+  return while_granted([&] {
+    if (!mapped()) return cross(false, address, data, size);
+    const std::byte* from = memory_ + (address - base_);
+    if (stream) {
+      stream_copy(data, from, size);
+    } else if (size != 0) {
+      std::memmove(data, from, size);
+    }
+    return Outcome::done;
+  });
+}
+
+Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64_t address,
+                             std::uint32_t width, const std::byte* operands, std::byte* old) {
+  if (!mapped() || width > 8 || !is_valid_atomic(address, width) ||
+      !covers(address, width, may_atomic)) {
+    return Outcome::use_packets;
+  }
+  return while_granted([&] {
+    execute_atomic(opcode, function, {memory_ + (address - base_), width}, operands, old);
+    return Outcome::done;
+  });
+}
+
+Lease::Outcome Lease::cross(bool writing, std::uint64_t address, std::byte* data,
+                            std::uint64_t size) {
+  if (!link_->crosses.load(std::memory_order_relaxed)) return Outcome::use_packets;
+  const auto move = [&](std::span<const iovec> local, std::uint64_t offset, std::uint64_t length) {
+    const iovec remote{reinterpret_cast<void*>(address + offset), length};
+    errno = EFAULT;  // what a short count means
+    return std::cmp_equal(length, (writing ? process_vm_writev : process_vm_readv)(
+                                      link_->pid, local.data(), local.size(), &remote, 1, 0));
+  };
+  // The kernel copies local pieces one after another, which puts the last word after the rest.
+  const std::uint64_t body = writing && size > 8 ? size - 8 : 0;
+  const std::array<iovec, 2> pieces{{{data, body}, {data + body, size - body}}};
+  const std::span local(pieces);
+  if (body == 0 || stores_stay_in_order) {
+    if (move(local.last(body == 0 ? 1 : 2), 0, size)) return Outcome::done;
+  } else if (move(local.first(1), 0, body)) {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (move(local.last(1), body, size - body)) return Outcome::done;
+  }
+  if (errno == EFAULT) {
+    // Packets would only make one of the two processes touch the same bad address itself.
+    return beacon_.lit() ? Outcome::bad_memory : Outcome::use_packets;
+  }
+  link_->crosses = false;
+  return Outcome::use_packets;
+}
+
+bool Lease::serves(const Request& request) const {
+  const TransactionHeader& header = request.header;
+  const Opcode op = header.opcode;
+  if ((word_.load(std::memory_order_relaxed) & LinkMemory::ended) != 0) return false;
+  if (is_atomic(op)) return mapped() && request.length <= 8;
+  if (!mapped() && !link_->crosses.load(std::memory_order_relaxed)) return false;
+  if (op == Opcode::read) return covers(header.address, request.length, may_read);
+  return is_write(op) && !is_masked(op) && covers(header.address, request.length, may_write) &&
+         (op == Opcode::write || request.issued < direct_length(request));
+}
+
+Lease::Outcome Lease::advance(Request& request) {
+  const TransactionHeader& header = request.header;
+  if (is_atomic(header.opcode)) {
+    std::array<std::byte, 8> old{};
+    const Outcome outcome = atomic(header.opcode, AtomicFunction{header.function}, header.address,
+                                   request.length, request.own.data(), old.data());
+    const auto size = static_cast<std::uint32_t>(std::min(request.length, request.local.size()));
+    if (outcome == Outcome::done) request.local.scatter(0, {old.data(), size});
+    return outcome;
+  }
+
+  const std::uint64_t end = direct_length(request);
+  const std::uint64_t length = std::min(end - request.issued, chunk);
+  const std::uint64_t address = header.address + request.issued;
+  const bool stream = request.length >= stream_from;
+  Outcome outcome = length == 0 ? while_granted([] { return Outcome::done; }) : Outcome::done;
+  const Buffers own(request.own.data(), request.own.size());
+  (request.own.empty() ? request.local : own)
+      .for_each(request.issued, length, [&](std::byte* data, std::uint64_t size, std::uint64_t at) {
+        if (outcome != Outcome::done) return;
+        outcome = header.opcode == Opcode::read ? read(address + at, data, size, stream)
+                                                : write(address + at, data, size, stream);
+      });
+  if (outcome != Outcome::done) return outcome;
+  request.issued += length;
+  if (request.issued < end) return Outcome::more;
+  return end == request.length ? Outcome::done : Outcome::use_packets;
+}
+
+}  // namespace softub

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "device/direct/user.hpp"
+#include "protocol/transaction/atomics.hpp"
+
+namespace softub {
+
+// The Home's permission to touch one segment with this process's own CPU. Once it has begun, any
+// thread may use it without the device's lock. Whatever it cannot do is left to packets, so that
+// only the Home's UMMU ever refuses.
+class Lease {
+ public:
+  enum class Outcome : std::uint8_t { done, more, use_packets, bad_memory };
+  // The most that is copied between two checks that the lease stands.
+  static constexpr std::uint64_t chunk = 4 << 20;
+
+  Lease(std::shared_ptr<UserLink> link, std::uint32_t slot);
+  ~Lease() { link_->return_slot(slot_); }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  void begin(const LinkMessage& attached, const Fd& file);
+  bool answered() const { return answered_; }
+  const char* describe() const;
+  bool mapped() const { return memory_ != nullptr; }
+
+  // Whether advance() can do some of the request.
+  bool serves(const Request& request) const;
+  // Does the next chunk, and adds it to `issued`.
+  Outcome advance(Request& request);
+
+  // One piece of at most a chunk. If `stream`, it is part of a copy too large for the cache.
+  Outcome write(std::uint64_t address, const std::byte* data, std::uint64_t size,
+                bool stream = false);
+  Outcome read(std::uint64_t address, std::byte* data, std::uint64_t size, bool stream = false);
+  Outcome atomic(Opcode opcode, AtomicFunction function, std::uint64_t address, std::uint32_t width,
+                 const std::byte* operands, std::byte* old);
+
+ private:
+  bool covers(std::uint64_t address, std::uint64_t size, Rights right) const {
+    const std::uint64_t offset = address - base_;
+    return (rights_ & right) != 0 && offset <= size_ && size <= size_ - offset;
+  }
+  template <typename Action>
+  Outcome while_granted(Action action);
+  Outcome cross(bool writing, std::uint64_t address, std::byte* data, std::uint64_t size);
+
+  std::atomic<std::uint32_t>& word_;
+  const Beacon& beacon_;
+  std::uint64_t base_ = 0;
+  std::uint64_t size_ = 0;
+  std::uint8_t rights_ = 0;
+  bool answered_ = false;
+  std::byte* memory_ = nullptr;  // where base_ is in the mapping
+  Mapping mapping_;
+  std::shared_ptr<UserLink> link_;
+  std::uint32_t slot_;
+};
+
+}  // namespace softub

@@ -1,0 +1,130 @@
+// The connection between two devices on one host: a Unix socket for set-up and wake-ups, and shared
+// memory for packets and leases. The user of memory makes it; the Home accepts it.
+#pragma once
+
+#include <pthread.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "carriers/ring.hpp"
+#include "carriers/system.hpp"
+#include "protocol/endpoint.hpp"
+
+namespace softub {
+
+// Covers LinkMessage, LinkMemory and Beacon. Devices that differ in it use the wire.
+inline constexpr std::uint32_t link_version = 1;
+
+struct LinkMessage {
+  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell };
+
+  std::uint32_t version = link_version;
+  Kind kind = doorbell;
+  // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
+  // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
+  // welcome gives the address and value of a word in the Home's private memory.
+  std::uint32_t slot = 0;
+  std::uint32_t token_id = 0;
+  std::uint32_t token_value = 0;
+  std::uint32_t rights = 0;
+  std::uint64_t address = 0;
+  std::uint64_t size = 0;
+  std::uint64_t file_offset = 0;
+  std::uint64_t nonce = 0;
+};
+
+struct LinkMemory {
+  static constexpr std::uint32_t lease_slots = 16384;
+  // A lease's word counts the copies in progress under it, and has this bit once it has ended.
+  // Both sides change it by read-modify-write, so either the copier sees the bit or whoever set
+  // the bit sees the copier.
+  static constexpr std::uint32_t ended = 1U << 31;
+
+  Ring to_home;
+  Ring to_user;
+  std::array<std::atomic<std::uint32_t>, lease_slots> leases;
+};
+
+// A robust mutex that the Home's controller thread holds for as long as it runs. The kernel marks
+// it when that thread dies or its process execs, so one load tells whether the Home is there.
+struct Beacon {
+  bool lit() const;
+  pthread_mutex_t mutex;
+};
+
+struct Link {
+  Link(Fd connected, Address number) : socket(std::move(connected)), id(number) {}
+  virtual ~Link() = default;
+
+  bool send(const LinkMessage& message, int fd = -1) const;
+  // Maps the link's memory and takes this side's ends of the rings.
+  void map(Mapping shared, bool at_home);
+  LinkMemory& memory() const { return *reinterpret_cast<LinkMemory*>(mapping.data()); }
+
+  // Returns false to close the link.
+  virtual bool on_message(const LinkMessage& message, Fd fd) = 0;
+  virtual void on_close() = 0;
+
+  Fd socket;
+  // Its address on the endpoint's ring port.
+  const Address id;
+  Mapping mapping;
+  std::optional<RingReader> reader;
+  std::optional<RingWriter> writer;
+};
+
+// A name in the abstract namespace, which leaves no file behind.
+struct LinkName {
+  explicit LinkName(Eid eid);
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{AF_UNIX, {}};
+  socklen_t size = 0;
+};
+
+Fd open_link_socket();
+// The process at the other end, if it runs as this user. Its pid is 0 if it cannot be seen.
+std::optional<pid_t> same_user_peer(const Fd& socket);
+
+// All the links of a device, which together are one port of its endpoint.
+class LinkSet {
+ public:
+  explicit LinkSet(Endpoint& endpoint);
+
+  Address next_id() { return ++last_id_; }
+  void add(std::shared_ptr<Link> link);
+  // Makes fd() readable when `socket` is, or stops doing so.
+  void watch_listener(const Fd& socket, bool watch);
+  void close_all(Instant now);
+
+  // Readable when a socket needs serve_sockets(), which returns whether the listener does.
+  int fd() const { return poller_.get(); }
+  bool serve_sockets(Instant now);
+
+  // Each returns whether it moved a packet.
+  bool receive(Instant now);
+  bool transmit(Instant now);
+  // Asks every peer for a wake-up with its next packet. False if one has already come.
+  bool fall_asleep();
+  void wake_up();
+
+  std::uint16_t port() const { return port_; }
+  static RouteLimits limits();
+
+ private:
+  bool receive(Link& link, Instant now);
+  bool read_messages(Link& link);
+  void close(Address id, Instant now);
+
+  Endpoint& endpoint_;
+  std::uint16_t port_;
+  Fd poller_;
+  std::map<Address, std::shared_ptr<Link>> links_;
+  Address last_id_ = 0;
+};
+
+}  // namespace softub

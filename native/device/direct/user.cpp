@@ -1,0 +1,160 @@
+#include "device/direct/user.hpp"
+
+#include <sys/uio.h>
+
+#include <system_error>
+
+#include "carriers/udp_socket.hpp"
+#include "device/direct/lease.hpp"
+
+namespace softub {
+namespace {
+
+// Keeps the socket from filling up in either direction.
+constexpr std::size_t max_attaching = 32;
+
+// A sandbox may forbid either call, and the pid may be another process's by now.
+bool can_cross(pid_t pid, const LinkMessage& welcome) {
+  std::uint64_t word = ~welcome.nonce;
+  const iovec local{&word, sizeof word};
+  const iovec remote{reinterpret_cast<void*>(welcome.address), sizeof word};
+  return process_vm_readv(pid, &local, 1, &remote, 1, 0) == sizeof word && word == welcome.nonce &&
+         process_vm_writev(pid, &local, 1, &remote, 1, 0) == sizeof word;
+}
+
+}  // namespace
+
+bool UserLink::on_message(const LinkMessage& message, Fd fd) {
+  user.device.wake_parked();
+  if (state == State::greeting) return on_welcome(message, fd);
+  const auto lease = attaching.extract(message.slot);
+  if (message.kind != LinkMessage::attached || !lease) return false;
+  lease.mapped()->begin(message, fd);
+  return true;
+}
+
+bool UserLink::on_welcome(const LinkMessage& welcome, const Fd& beacon_file) {
+  state = State::refused;
+  if (welcome.version != link_version || welcome.kind != LinkMessage::welcome) return false;
+  try {
+    beacon = Mapping(beacon_file, sizeof(Beacon), false);
+  } catch (const std::system_error&) {
+    return false;
+  }
+  crosses = can_cross(pid, welcome);
+  state = State::open;
+  return true;
+}
+
+// The Home takes the end of the socket to mean that no copy is in progress, so make it true.
+void UserLink::on_close() {
+  for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
+    std::atomic<std::uint32_t>& word = memory().leases[slot];
+    word.fetch_or(LinkMemory::ended);
+    while (word.load() != LinkMemory::ended) sched_yield();
+  }
+  if (state != State::refused) state = State::closed;
+  attaching.clear();
+  user.homes.erase(eid);
+  user.device.wake_parked();
+}
+
+std::optional<std::uint32_t> UserLink::take_slot() {
+  const std::lock_guard lock(slots_mutex_);
+  if (free_slots_.empty()) {
+    return slots_used_ < LinkMemory::lease_slots ? std::optional(slots_used_++) : std::nullopt;
+  }
+  const std::uint32_t slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
+}
+
+void UserLink::return_slot(std::uint32_t slot) {
+  const std::lock_guard lock(slots_mutex_);
+  free_slots_.push_back(slot);
+}
+
+DirectUser::Reach DirectUser::resolve(Target& target) {
+  if (!target.link) {
+    if (const Reach reach = connect(target); reach != Reach::pending) return reach;
+  }
+  const UserLink& link = *target.link;
+  switch (link.state) {
+    case UserLink::State::greeting:
+      return Reach::pending;
+    case UserLink::State::closed:
+      return Reach::gone;
+    case UserLink::State::refused:
+      target.reason =
+          "the peer declined the direct path: it was opened with path='wire' or with "
+          "faults, or is another version of softub";
+      return Reach::unavailable;
+    case UserLink::State::open:
+      break;
+  }
+  if (target.segment && !attach(target)) return Reach::pending;
+
+  target.routes = {{links_.port(), link.id}};
+  target.reason = target.lease ? target.lease->describe()
+                               : "same host and user; packets go on a shared-memory ring";
+  return Reach::direct;
+}
+
+DirectUser::Reach DirectUser::connect(Target& target) {
+  if (const auto known = homes.find(target.eid); known != homes.end()) {
+    target.link = known->second;
+    return Reach::pending;
+  }
+  try {
+    Fd socket = open_link_socket();
+    const LinkName name(target.eid);
+    const int result = ::connect(socket.get(), name.get(), name.size);
+    if (result < 0 && errno == ECONNREFUSED) {
+      target.reason = "the peer is on another host or in another network namespace";
+      return is_own_host(flat_address(target.eid)) ? Reach::gone : Reach::unavailable;
+    }
+    checked(result, "connecting a Unix socket");
+    const std::optional<pid_t> pid = same_user_peer(socket);
+    if (!pid) {
+      target.reason = "the peer runs as another user";
+      return Reach::unavailable;
+    }
+
+    SharedMemory memory("softub-link", sizeof(LinkMemory));
+    auto link =
+        std::make_shared<UserLink>(*this, target.eid, std::move(socket), links_.next_id(), *pid);
+    link->map(std::move(memory.mapping), false);
+    // The controller may already be asleep, having asked only the older links to wake it.
+    link->reader->fall_asleep();
+    checked(link->send({.kind = LinkMessage::hello}, memory.file.get()) ? 0 : -1,
+            "greeting a peer");
+    links_.add(link);
+    target.link = homes[target.eid] = link;
+    return Reach::pending;
+  } catch (const std::system_error&) {
+    target.reason = "this process is short of descriptors or memory for a link to the peer";
+    return Reach::unavailable;
+  }
+}
+
+// Returns whether the matter is settled, with a lease or without.
+bool DirectUser::attach(Target& target) {
+  UserLink& link = *target.link;
+  if (target.lease) return target.lease->answered();
+  if (link.attaching.size() >= max_attaching) return false;
+  const std::optional<std::uint32_t> slot = link.take_slot();
+  if (!slot || !target.segment) return true;
+
+  auto lease = std::make_shared<Lease>(target.link, *slot);
+  if (!link.send({.kind = LinkMessage::attach,
+                  .slot = *slot,
+                  .token_id = target.segment->token_id,
+                  .token_value = target.segment->token_value,
+                  .address = target.segment->address})) {
+    return true;
+  }
+  target.lease = link.attaching[*slot] = std::move(lease);
+  return false;
+}
+
+}  // namespace softub

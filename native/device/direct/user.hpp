@@ -1,0 +1,64 @@
+#pragma once
+
+#include <mutex>
+
+#include "device/device.hpp"
+#include "device/direct/link.hpp"
+
+namespace softub {
+
+class DirectUser;
+
+// A link as its maker sees it. Leases keep it, and so its memory, alive after it has closed.
+struct UserLink final : Link {
+  enum class State : std::uint8_t { greeting, open, refused, closed };
+
+  UserLink(DirectUser& owner, Eid home_eid, Fd connected, Address number, pid_t home_pid)
+      : Link(std::move(connected), number), user(owner), eid(home_eid), pid(home_pid) {}
+
+  bool on_message(const LinkMessage& message, Fd fd) override;
+  void on_close() override;
+
+  std::optional<std::uint32_t> take_slot();
+  // The one call that needs no device lock.
+  void return_slot(std::uint32_t slot);
+
+  DirectUser& user;
+  const Eid eid;
+  const pid_t pid;
+  State state = State::greeting;
+  Mapping beacon;
+  // Whether process_vm_readv and process_vm_writev reach the Home.
+  std::atomic<bool> crosses{false};
+  // Leases that the Home has not yet answered, by slot.
+  std::map<std::uint32_t, std::shared_ptr<Lease>> attaching;
+
+ private:
+  bool on_welcome(const LinkMessage& welcome, const Fd& beacon_file);
+
+  std::mutex slots_mutex_;
+  std::vector<std::uint32_t> free_slots_;
+  std::uint32_t slots_used_ = 0;
+};
+
+// The user's side of the direct path: it makes links and asks for leases.
+class DirectUser {
+ public:
+  enum class Reach : std::uint8_t { pending, direct, gone, unavailable };
+
+  DirectUser(Device& owner, LinkSet& links) : device(owner), links_(links) {}
+
+  // Sets the target's `reason`, and its route and lease if it is `direct`.
+  Reach resolve(Target& target);
+
+  Device& device;
+  std::map<Eid, std::shared_ptr<UserLink>> homes;
+
+ private:
+  Reach connect(Target& target);
+  static bool attach(Target& target);
+
+  LinkSet& links_;
+};
+
+}  // namespace softub

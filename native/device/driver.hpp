@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+
+#include "device/mutex.hpp"
+#include "device/target.hpp"
+
+namespace softub {
+
+// What moves a device's packets and time: sockets and a thread, or a simulation. Every call is
+// made with the device's lock held.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual Instant now() = 0;
+  virtual RouteLimits limits(const Route& route) = 0;
+  virtual bool carries(Transport transport) const = 0;
+  virtual Endpoint* instant_setup(const Route& /*route*/, Route& /*back*/) { return nullptr; }
+
+  // Works toward the target's routes, or its `loss`. False while that waits for the peer.
+  virtual bool resolve(Target& target) = 0;
+
+  // There are packets to send. Unless `urgent`, they may wait a moment for others to join them.
+  virtual void doorbell(bool urgent) = 0;
+  // Does the device's work on this thread, without blocking.
+  virtual void poll(Guard& guard) = 0;
+  // Does the device's work until done() or the deadline, and returns done().
+  virtual bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline) = 0;
+  // The caller is about to sleep on a descriptor, and will do no more of the work.
+  virtual void hand_over() {}
+  // Something happened that a waiting thread may be waiting for.
+  virtual void notify() {}
+
+  // The UMMU's entries for this TokenID changed, so direct access under them may have to end.
+  virtual void recheck_leases(std::uint32_t /*token_id*/) {}
+  // Whether someone whose access has ended may still be copying. An empty id asks about all.
+  virtual bool leases_busy(std::optional<std::uint32_t> /*token_id*/) { return false; }
+
+  // Sends what is left to send, and releases everything.
+  virtual void stop(Guard& guard) = 0;
+};
+
+}  // namespace softub

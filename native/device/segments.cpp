@@ -1,0 +1,73 @@
+#include "device/segments.hpp"
+
+#include "device/device.hpp"
+
+namespace softub {
+
+Segments::Segments(Device& device, std::uint64_t seed)
+    : device_(device),
+      tct_(device.endpoint().ummu.tect[device.endpoint().eid].tct),
+      last_token_id_(seed % token_id_limit) {}
+
+std::uint32_t Segments::allocate_token_id() {
+  if (tct_.size() >= token_id_limit / 2) {
+    throw Error(Error::limit, "the device already has 524,288 live tickets; revoke some");
+  }
+  do {
+    last_token_id_ = (last_token_id_ + 1) % token_id_limit;
+  } while (last_token_id_ == 0 || !tct_.try_emplace(last_token_id_).second);
+  return last_token_id_;
+}
+
+void Segments::free_token_id(std::uint32_t token_id) {
+  if (tct_.erase(token_id) == 0) return;
+  shared_.erase(token_id);
+  device_.driver().recheck_leases(token_id);
+}
+
+void Segments::grant(std::uint32_t token_id, ByteSpan memory, const Permission& permission,
+                     std::shared_ptr<SharedMemory> shared) {
+  TctEntry& entry = tct_.at(token_id);
+  const auto base = reinterpret_cast<std::uintptr_t>(memory.data());
+  if (!entry.mapt.insert(base, memory.size(), permission)) {
+    throw Error(Error::invalid, "the range is empty, or overlaps another under the same TokenID");
+  }
+  entry.matt.insert(base, memory.size(), {base});
+  if (shared) shared_[token_id] = std::move(shared);
+}
+
+void Segments::set_token_values(std::uint32_t token_id, std::uint64_t base, std::uint32_t primary,
+                                std::uint32_t backup) {
+  Mapt::Range* range = tct_.at(token_id).mapt.find(base);
+  if (range == nullptr) throw Error(Error::invalid, "nothing is granted at that address");
+  range->value.primary = primary;
+  range->value.backup = backup;
+  device_.driver().recheck_leases(token_id);
+}
+
+void Segments::clear() {
+  while (!tct_.empty()) free_token_id(tct_.begin()->first);
+}
+
+bool Segments::wait_until_unused(Guard& guard, std::optional<std::uint32_t> token_id,
+                                 Instant deadline) {
+  Driver& driver = device_.driver();
+  const auto unused = [&] { return !driver.leases_busy(token_id); };
+  // Nothing announces the end of another process's copy, so look again at intervals.
+  while (!driver.wait(guard, unused, std::min(deadline, driver.now() + 2ms))) {
+    if (deadline <= driver.now()) return false;
+  }
+  return true;
+}
+
+std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint32_t token_value,
+                                              std::uint64_t address) {
+  const auto entry = tct_.find(token_id);
+  const Mapt::Range* range = entry != tct_.end() ? entry->second.mapt.find(address) : nullptr;
+  if (range == nullptr || !range->value.accepts(token_value)) return {};
+  const auto shared = shared_.find(token_id);
+  return Grant{range->base, range->size, range->value.rights,
+               shared != shared_.end() ? shared->second : nullptr};
+}
+
+}  // namespace softub

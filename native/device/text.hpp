@@ -1,0 +1,45 @@
+// Reading settings as people type them.
+#pragma once
+
+#include <charconv>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/base/time.hpp"
+
+namespace softub {
+
+// Throws Error::setting.
+[[noreturn]] void reject(const std::string& why);
+
+// In quotes, shortened, and with anything unprintable escaped.
+std::string quoted(const std::string& text);
+
+// The parts, each without the white space around it.
+std::vector<std::string> split(const std::string& text, char separator);
+
+// Reads "key=value,key=value". `example` shows the form when it is not kept.
+std::map<std::string, std::string> parse_pairs(const std::string& text, const char* example);
+
+// A number with a unit, such as "2ms", up to a day.
+Duration parse_duration(const std::string& what, const std::string& text);
+
+template <typename T>
+std::optional<T> parse_number(const std::string& text) {
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value)
+                                                                  : std::nullopt;
+}
+
+// Calls apply() with `text` trimmed and in lower case, unless that leaves nothing. What apply()
+// rejects is reported with the setting's name and text.
+using Apply = std::function<void(const std::string&)>;
+void read_setting(const std::string& name, const std::string& text, const Apply& apply);
+// The same for the environment variable SOFTUB_<NAME>.
+void read_variable(const std::string& name, const Apply& apply);
+
+}  // namespace softub
