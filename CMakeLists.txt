@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.20)
+project(softub LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(SOFTUB_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(SOFTUB_SANITIZE)
+  add_compile_options(-fsanitize=${SOFTUB_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -O1 -g1 -UNDEBUG -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SOFTUB_SANITIZE})
+endif()
+set(SOFTUB_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# One shared library, so that a process holds one copy however it reaches it.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
+     native/protocol/*.cpp native/carriers/*.cpp native/device/*.cpp)
+add_library(softub SHARED ${core_sources})
+target_include_directories(softub PUBLIC native)
+target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
+target_link_options(softub PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
+target_link_libraries(softub PUBLIC Threads::Threads)
+if(NOT SOFTUB_SANITIZE)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT has_lto)
+  set_target_properties(softub PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
+endif()
+
+find_library(ISAL_LIBRARY isal)
+find_path(ISAL_INCLUDE_DIR isa-l/crc.h)
+if(ISAL_LIBRARY AND ISAL_INCLUDE_DIR)
+  target_compile_definitions(softub PRIVATE SOFTUB_HAVE_ISAL)
+  target_include_directories(softub SYSTEM PRIVATE ${ISAL_INCLUDE_DIR})
+  target_link_libraries(softub PRIVATE ${ISAL_LIBRARY})
+else()
+  message(STATUS "ISA-L was not found, so the wire path will use zlib's much slower CRC")
+  find_package(ZLIB REQUIRED)
+  target_link_libraries(softub PRIVATE ZLIB::ZLIB)
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
+target_compile_options(_native PRIVATE ${SOFTUB_WARNINGS})
+target_link_libraries(_native PRIVATE softub)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+
+install(TARGETS softub LIBRARY DESTINATION softub/lib)
+install(TARGETS _native LIBRARY DESTINATION softub)
+
+add_subdirectory(native/abi)

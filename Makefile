@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/release
+BIN := $(VENV)/bin
+NATIVE := $(shell find native -type f)
+CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
+
+.PHONY: demo test bench setup lint tidy format sanitize clean
+
+demo: setup
+	$(BIN)/softub demo
+
+test: setup
+	$(BIN)/pytest -q
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+setup: $(BUILD)/installed
+
+$(VENV)/ready: pyproject.toml
+	scripts/install-system-packages
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(BUILD)/installed: $(VENV)/ready CMakeLists.txt $(NATIVE)
+	@echo "Building the native core (a minute or two the first time)"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -e '.[test]' \
+	  --config-settings=build-dir=$(BUILD) $(BUILD_SETTINGS)
+	touch $@
+
+$(VENV)/linters: $(BUILD)/installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q -r scripts/linters.txt
+	touch $@
+
+lint: $(VENV)/linters
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+tidy: $(VENV)/linters
+	scripts/clang-tidy $(BIN)/clang-tidy $(BUILD) $(filter %.c %.cpp,$(NATIVE))
+
+format: $(VENV)/linters
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The same tests, on a build with ASan and UBSan in an environment of its own. Python itself is not
+# built with them, so the runtime is preloaded and what Python leaks at exit is not reported.
+sanitize:
+	$(MAKE) setup VENV=build/sanitize-venv BUILD=build/sanitize BUILD_SETTINGS="\
+	  --config-settings=cmake.define.SOFTUB_SANITIZE=address,undefined \
+	  --config-settings=cmake.build-type=None --config-settings=install.strip=false"
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q --capture=sys -m "not unsanitized" $(ARGS)
+
+clean:
+	rm -rf build $(VENV)

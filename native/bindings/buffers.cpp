@@ -1,0 +1,62 @@
+#include "bindings/common.hpp"
+
+namespace softub::python {
+namespace {
+
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Buffer& buffer = *nb::inst_ptr<Buffer>(self);
+  return PyBuffer_FillInfo(view, self, buffer.bytes.data(), std::ssize(buffer.bytes),
+                           buffer.writable ? 0 : 1, flags);
+}
+
+Buffer borrow(nb::handle object, bool writable) {
+  Pin pin = Pin::take(object, writable);
+  const ByteSpan bytes(pin.data(), pin.size());
+  return {std::move(pin), nullptr, bytes, writable};
+}
+
+Buffer allocate(std::size_t size) {
+  std::shared_ptr<SharedMemory> shared;
+  {
+    const ReleaseGil unlocked;
+    shared = std::make_shared<SharedMemory>("softub-segment", size);
+  }
+  return {{}, shared, {shared->mapping.data(), size}, true};
+}
+
+// A bytes object that is filled through the Buffer before anyone else sees it, which saves a copy.
+nb::tuple blank_bytes(std::size_t size) {
+  const nb::object bytes =
+      nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+  if (!bytes) throw nb::python_error();
+  Buffer buffer = borrow(bytes, false);
+  buffer.writable = true;
+  return nb::make_tuple(bytes, std::move(buffer));
+}
+
+}  // namespace
+
+Pin Pin::take(nb::handle object, bool writable) {
+  Pin pin;
+  if (pin.try_take(object.ptr(), writable)) return pin;
+  const nb::object converted =
+      nb::module_::import_("softub._buffers").attr("convert")(object, writable);
+  if (!pin.try_take(converted.ptr(), writable)) throw nb::type_error("not a contiguous buffer");
+  return pin;
+}
+
+void bind_buffers(nb::module_& m) {
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
+  nb::class_<Buffer>(m, "Buffer", nb::type_slots(slots.data()))
+      .def_static("borrow", borrow, "object"_a.none(), "writable"_a)
+      .def_static("allocate", allocate)
+      .def_static("blank_bytes", blank_bytes)
+      .def("view", [](nb::handle self) { return nb::steal(PyMemoryView_FromObject(self.ptr())); })
+      .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
+      .def_prop_ro("address", [](const Buffer& self) {
+        return reinterpret_cast<std::uintptr_t>(self.bytes.data());
+      });
+}
+
+}  // namespace softub::python

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "device/device.hpp"
+
+namespace softub::python {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void bind_buffers(nb::module_& m);
+void bind_device(nb::module_& m);
+void bind_remote(nb::module_& m);
+void bind_jetty(nb::module_& m);
+void bind_shortcuts(nb::module_& m);
+void bind_protocol(nb::module_& m);
+void bind_virtual(nb::module_& m);
+
+// Lets other Python threads run. The device's lock may be taken with or without the GIL, but the
+// GIL is never taken with that lock, so declare a Guard after this.
+class ReleaseGil {
+ public:
+  explicit ReleaseGil(bool wanted = true) : state_(wanted ? PyEval_SaveThread() : nullptr) {}
+  ReleaseGil(const ReleaseGil&) = delete;
+  ReleaseGil& operator=(const ReleaseGil&) = delete;
+  ~ReleaseGil() {
+    try {
+      if (state_ != nullptr) PyEval_RestoreThread(state_);
+    } catch (abi::__forced_unwind&) {
+      // Python is exiting and ends this daemon thread. Unwinding through C++ would abort.
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// A copy this long is worth releasing the GIL for.
+inline constexpr std::size_t long_copy = 64 << 10;
+
+// Calls attempt(guard, until) without the GIL until it returns true or `seconds` have passed, in
+// slices between which signal handlers run.
+bool wait_interruptibly(Device& device, std::optional<double> seconds,
+                        const std::function<bool(Guard&, Instant)>& attempt);
+
+// Keeps a contiguous Python buffer in place. It must be destroyed with the GIL.
+class Pin {
+ public:
+  Pin() = default;
+  Pin(Pin&& other) noexcept : view_(std::exchange(other.view_, {})) {}
+  Pin& operator=(Pin other) noexcept {
+    std::swap(view_, other.view_);
+    return *this;
+  }
+  ~Pin() { PyBuffer_Release(&view_); }
+
+  // False, with no Python error left set, if the object has no such buffer.
+  bool try_take(PyObject* object, bool writable) {
+    const int flags = PyBUF_ANY_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(object, &view_, flags) == 0) return true;
+    PyErr_Clear();
+    view_ = {};
+    return false;
+  }
+  // Also takes what softub._buffers can convert, which raises for the rest.
+  static Pin take(nb::handle object, bool writable);
+
+  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  std::size_t size() const { return view_.len; }
+
+ private:
+  Py_buffer view_{};
+};
+
+// Flat bytes that stay in place: someone else's buffer, or new shared memory.
+struct Buffer {
+  Pin pin;
+  std::shared_ptr<SharedMemory> shared;
+  ByteSpan bytes;
+  bool writable = false;
+};
+
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
+};
+
+// An imported segment or Jetty.
+struct Remote {
+  // Throws if it, or its device, is closed.
+  const std::shared_ptr<Target>& open_target() const;
+  bool covers(std::int64_t offset, std::uint64_t length) const {
+    return offset >= 0 && std::cmp_less_equal(offset, size) && length <= size - offset;
+  }
+
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Target> target;
+  // A TokenID or a Jetty id.
+  std::uint32_t id = 0;
+  std::uint32_t token_value = 0;
+  std::uint64_t address = 0;
+  std::uint64_t size = 0;
+  // Set once the import is connected, if it is direct.
+  std::shared_ptr<Lease> lease;
+};
+
+nb::int_ to_int(Eid eid);
+Eid to_eid(nb::handle number);
+
+}  // namespace softub::python

@@ -1,0 +1,81 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings/common.hpp"
+#include "device/flat_driver.hpp"
+
+namespace softub::python {
+namespace {
+
+DeviceHandle open_device(const std::map<std::string, std::string>& given) {
+  const ReleaseGil unlocked;
+  return {open_flat(Settings::read(given))};
+}
+
+bool close_device(DeviceHandle& self) {
+  const ReleaseGil unlocked;
+  return self.device->close();
+}
+
+nb::dict counters(DeviceHandle& self) {
+  Counters copy;
+  {
+    const Guard guard = self.device->lock();
+    copy = self.device->endpoint().counters;
+  }
+  nb::dict result;
+  copy.for_each([&](const char* name, std::uint64_t value) { result[name] = value; });
+  return result;
+}
+
+std::uint32_t grant(DeviceHandle& self, const Buffer& buffer, std::size_t offset, std::size_t size,
+                    std::uint8_t rights, std::uint32_t token_value) {
+  const Guard guard = self.device->lock();
+  Segments& segments = self.device->segments();
+  const std::uint32_t token_id = segments.allocate_token_id();
+  segments.grant(token_id, buffer.bytes.subspan(offset, size),
+                 {.rights = rights, .primary = token_value, .backup = token_value}, buffer.shared);
+  return token_id;
+}
+
+void set_token_values(DeviceHandle& self, std::uint32_t token_id, std::uint64_t address,
+                      std::uint32_t primary, std::uint32_t backup) {
+  const Guard guard = self.device->lock();
+  self.device->segments().set_token_values(token_id, address, primary, backup);
+}
+
+void free_token_id(DeviceHandle& self, std::uint32_t token_id) {
+  const Guard guard = self.device->lock();
+  self.device->segments().free_token_id(token_id);
+}
+
+bool wait_until_unused(DeviceHandle& self, std::uint32_t token_id, double seconds) {
+  return wait_interruptibly(*self.device, seconds, [&](Guard& guard, Instant until) {
+    return self.device->segments().wait_until_unused(guard, token_id, until);
+  });
+}
+
+double timeout(DeviceHandle& self) {
+  return std::chrono::duration<double>(self.device->endpoint().profile.timeout).count();
+}
+
+}  // namespace
+
+void bind_device(nb::module_& m) {
+  m.def("is_on_this_host", [](nb::handle eid) { return is_own_host(flat_address(to_eid(eid))); });
+  m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
+  nb::class_<DeviceHandle>(m, "Device")
+      .def_static("open", open_device)
+      .def("close", close_device)
+      .def("check_open", [](DeviceHandle& self) { self.device->check_open(); })
+      .def("counters", counters)
+      .def("grant", grant)
+      .def("set_token_values", set_token_values)
+      .def("free_token_id", free_token_id)
+      .def("wait_until_unused", wait_until_unused)
+      .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
+      .def_prop_ro("timeout", timeout)
+      .def_prop_ro("eid", [](DeviceHandle& self) { return to_int(self.device->endpoint().eid); });
+}
+
+}  // namespace softub::python

@@ -1,0 +1,70 @@
+#include <cmath>
+#include <system_error>
+
+#include "bindings/common.hpp"
+#include "protocol/packet/crc.hpp"
+
+namespace softub::python {
+namespace {
+
+void raise_error(const char* function, nb::handle code, const char* message) {
+  const nb::object error = nb::module_::import_("softub._errors").attr(function)(code, message);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise_error("from_refusal", nb::int_(static_cast<int>(error.kind)), error.what());
+  } catch (const std::system_error& error) {
+    raise_error("from_errno", nb::int_(error.code().value()), error.what());
+  }
+}
+
+}  // namespace
+
+bool wait_interruptibly(Device& device, std::optional<double> seconds,
+                        const std::function<bool(Guard&, Instant)>& attempt) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr Seconds slice = 50ms;
+  // Counted down, because a deadline could lie beyond what an Instant can tell from the past.
+  Seconds left(seconds.value_or(INFINITY));
+  while (true) {
+    {
+      const ReleaseGil unlocked;
+      Guard guard = device.lock();
+      const Instant start = device.driver().now();
+      if (attempt(guard, start + std::chrono::ceil<Duration>(std::min(left, slice)))) return true;
+      left -= device.driver().now() - start;
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (left <= Duration::zero()) return false;
+  }
+}
+
+nb::int_ to_int(Eid eid) {
+  return nb::int_(nb::int_(eid.high) << nb::int_(64) | nb::int_(eid.low));
+}
+
+Eid to_eid(nb::handle number) {
+  return {nb::cast<std::uint64_t>(number >> nb::int_(64)),
+          PyLong_AsUnsignedLongLongMask(number.ptr())};
+}
+
+}  // namespace softub::python
+
+NB_MODULE(_native, m) {
+  using namespace softub::python;
+  // Objects that a program keeps until it exits are not leaks.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  m.attr("CRC_LIBRARY") = softub::crc_library();
+  bind_buffers(m);
+  bind_device(m);
+  bind_remote(m);
+  bind_jetty(m);
+  bind_shortcuts(m);
+  bind_protocol(m);
+  bind_virtual(m);
+}

@@ -1,0 +1,52 @@
+"""UnifiedBus in software: remote memory between processes and hosts."""
+
+from softub._completion import Completion
+from softub._device import Device, open
+from softub._errors import (
+    AccessDenied,
+    Closed,
+    Error,
+    InvalidSetting,
+    InvalidTicket,
+    LimitReached,
+    OutOfMemory,
+    PathUnavailable,
+    PeerLost,
+    ReceiverNotReady,
+    RequestFailed,
+    Timeout,
+)
+from softub._jetty import Jetty
+from softub._remote import RemoteJetty, RemoteSegment
+from softub._segment import Segment
+from softub._shortcuts import install as _install_shortcuts
+from softub._ticket import Ticket
+
+__all__ = [
+    "AccessDenied",
+    "Closed",
+    "Completion",
+    "Device",
+    "Error",
+    "InvalidSetting",
+    "InvalidTicket",
+    "Jetty",
+    "LimitReached",
+    "OutOfMemory",
+    "PathUnavailable",
+    "PeerLost",
+    "ReceiverNotReady",
+    "RemoteJetty",
+    "RemoteSegment",
+    "RequestFailed",
+    "Segment",
+    "Ticket",
+    "Timeout",
+    "open",
+]
+
+_install_shortcuts(RemoteSegment, Jetty)
+
+# Tracebacks and pickles should name the public place, which will not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,174 @@
+"""Devices."""
+
+import operator
+import weakref
+from ipaddress import IPv6Address
+from typing import Literal
+
+from softub import _host_memory, _native, _opcodes
+from softub._buffers import Data
+from softub._eid import eid_address, eid_host, eid_text
+from softub._errors import InvalidTicket, OutOfMemory, PathUnavailable, Timeout
+from softub._jetty import Jetty
+from softub._opcodes import Mode
+from softub._remote import RemoteJetty, RemoteSegment
+from softub._resource import Resource
+from softub._segment import Segment
+from softub._ticket import Ticket, rights_of
+
+_MAX_SEGMENT = 1 << 46
+
+
+def open(
+    *,
+    path: Literal["auto", "direct", "wire"] | None = None,
+    address: str | None = None,
+    trusted: bool | None = None,
+    faults: str | None = None,
+    timeout: float | None = None,
+) -> "Device":
+    """Make a device in this process. There is nothing else to start.
+
+    An argument left out is read from SOFTUB_PATH, SOFTUB_ADDRESS and so on.
+
+    path: "auto" (the default) takes the direct path to peers of the same host and user, and the
+        wire to others. "direct" and "wire" insist.
+    address: the IPv4 address to listen on, as HOST or HOST:PORT. The default is loopback.
+    trusted: must be true beyond loopback, where anyone on the network can read and forge packets.
+    faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
+    timeout: the seconds of silence after which a peer is lost. The default is 5.
+    """
+    given = {
+        "path": path,
+        "address": address,
+        "trusted": trusted,
+        "faults": faults,
+        "timeout": timeout,
+    }
+    text = {
+        name: str(value).encode("utf-8", "backslashreplace").decode()
+        for name, value in given.items()
+        if value is not None
+    }
+    return Device(_native.Device.open(text))
+
+
+class Device(Resource):
+    """A UB controller. Any thread may use it, and it serves its peers while none does."""
+
+    def __init__(self, native: _native.Device) -> None:
+        self._native = native
+        self._eid = eid_text(native.eid)
+        # The memory of each open segment, and the segment behind each TokenID. Segments go by a
+        # key, since a reference to one would be a cycle that keeps a dropped device running.
+        self._lent: dict[object, _native.Buffer] = {}
+        self._granted_by: dict[int, object] = {}
+        self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
+        self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
+        # What blocking calls post to, one at a time.
+        self._spare_jetties: list[_native.Jetty] = []
+        self._finalizer = weakref.finalize(self, _shut_down, native, self._lent)
+
+    @property
+    def eid(self) -> str:
+        return self._eid
+
+    @property
+    def address(self) -> str:
+        """Where it listens, as HOST:PORT."""
+        return eid_address(self._native.eid)
+
+    @property
+    def timeout(self) -> float:
+        return self._native.timeout
+
+    def alloc(self, size: int, access: str = "rwa") -> Segment:
+        """Make a segment of zeroed memory, which users on this host map and copy into directly."""
+        rights_of(access)
+        if operator.index(size) <= 0:
+            raise ValueError(f"size must be positive, got {size}")
+        self._native.check_open()
+        room = _host_memory.available()
+        room = _MAX_SEGMENT if room is None else room
+        if size > room:
+            raise OutOfMemory(
+                f"cannot allocate {size:,} bytes: only {room:,} are available to this process; "
+                "ask for less, or close other segments"
+            )
+        return Segment(self, _native.Buffer.allocate(size), access)
+
+    def register(self, buffer: Data, access: str = "rwa") -> Segment:
+        """Make a segment of existing memory, which must be writable unless `access` is "r"."""
+        self._native.check_open()
+        memory = _native.Buffer.borrow(buffer, rights_of(access) != rights_of("r"))
+        if memory.size == 0:
+            raise ValueError("cannot register an empty buffer")
+        return Segment(self, memory, access)
+
+    def import_segment(self, ticket: Ticket | str) -> RemoteSegment:
+        """Connect to a segment's Home. The Home checks the ticket at each use, not here."""
+        remote = RemoteSegment(self, self._usable(ticket, "segment"))
+        self._imports.add(remote)
+        return remote
+
+    def import_jetty(self, ticket: Ticket | str) -> RemoteJetty:
+        """Connect to the device of a Jetty, from the ticket that `Jetty.grant` gave."""
+        remote = RemoteJetty(self, self._usable(ticket, "jetty"))
+        self._imports.add(remote)
+        return remote
+
+    def create_jetty(self, *, depth: int = 4096, mode: Mode = "rol") -> Jetty:
+        """Make a Jetty that holds `depth` uncollected requests, and as many receives.
+
+        `mode` says who keeps requests in order: the transport ("rol"), the target ("rot"), this
+        device ("roi"), or nobody ("uno": one unacknowledged packet each).
+        """
+        jetty = Jetty(self, depth, mode)
+        self._jetties.add(jetty)
+        return jetty
+
+    def counters(self) -> dict[str, int]:
+        """Totals since the device was opened."""
+        return self._native.counters()
+
+    def close(self) -> None:
+        """Close the device and everything made from it."""
+        released = _shut_down(self._native, self._lent)
+        first = self._finalizer.detach() is not None
+        for child in (*self._imports, *self._jetties):
+            child.close()
+        self._spare_jetties.clear()
+        if first and not released:
+            raise Timeout(
+                f"close: a process on this host has been stopped in mid-copy for {self.timeout:g} "
+                "s. The device is closed, but its memory stays alive and that copy may yet finish"
+            )
+
+    def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:
+        ticket = Ticket.parse(str(ticket) if isinstance(ticket, Ticket) else ticket)
+        if ticket.kind != kind:
+            raise InvalidTicket(f"that ticket is for a {ticket.kind}; use import_{ticket.kind}()")
+        eid = int(IPv6Address(ticket.eid))
+        home = eid_host(eid)
+        if eid_host(self._native.eid).is_loopback and not _native.is_on_this_host(eid):
+            raise PathUnavailable(
+                f"import of a {kind} on {home}: this device listens on loopback, so it cannot "
+                "reach other hosts; open it with address=<this host's address>, trusted=True"
+            )
+        return ticket
+
+    def _private_jetty(self) -> _native.Jetty:
+        modes = _opcodes.MODES["rol"], _opcodes.TRANSPORTS["rtp"]
+        return _native.Jetty(self._native, 1, *modes, None)
+
+    def __repr__(self) -> str:
+        return f"<Device at {self.address}>"
+
+
+def _shut_down(native: _native.Device, lent: dict[object, _native.Buffer]) -> bool:
+    released = native.close()
+    if not released:
+        # Not even the interpreter's exit may hand this memory to anything else.
+        _native.keep_for_ever(list(lent.values()))
+    lent.clear()
+    return released

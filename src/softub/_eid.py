@@ -1,0 +1,15 @@
+"""EIDs as text. On the flat fabric, the low 48 bits of one are an IPv4 address and a UDP port."""
+
+from ipaddress import IPv4Address, IPv6Address
+
+
+def eid_text(eid: int) -> str:
+    return IPv6Address(eid).exploded
+
+
+def eid_host(eid: int) -> IPv4Address:
+    return IPv4Address(eid >> 16 & 0xFFFF_FFFF)
+
+
+def eid_address(eid: int) -> str:
+    return f"{eid_host(eid)}:{eid & 0xFFFF}"

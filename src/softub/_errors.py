@@ -1,0 +1,83 @@
+"""The exceptions, and how the native core's refusals become them."""
+
+import errno
+
+
+class Error(Exception):
+    """The base of everything that softub raises about itself."""
+
+
+class AccessDenied(Error):
+    """The ticket does not allow the request: its token, range or rights are wrong."""
+
+
+class PeerLost(Error):
+    """The peer exited, closed its device or stopped answering. The request may have partly run."""
+
+
+class PathUnavailable(Error):
+    """The path that the device was opened with cannot reach this peer."""
+
+
+class ReceiverNotReady(Error):
+    """The peer posted no receive for a message within the timeout."""
+
+
+class RequestFailed(Error):
+    """A request could not be carried out, as when a message is longer than its receive."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait reached its deadline."""
+
+
+class Closed(Error):
+    """The handle is closed, or was inherited through fork()."""
+
+
+class LimitReached(Error):
+    """A queue or table is full, or the process is out of descriptors."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """There is not enough memory for a segment."""
+
+
+class InvalidSetting(Error, ValueError):
+    """An argument of open(), or its environment variable, is not valid."""
+
+
+class InvalidTicket(Error, ValueError):
+    """A ticket is damaged, of another kind, or from a later version of softub."""
+
+
+# By Error::Kind in native/device/error.hpp.
+_REFUSALS: tuple[type[Exception], ...] = (
+    Closed,
+    Closed,
+    InvalidSetting,
+    LimitReached,
+    ValueError,
+    ValueError,
+)
+
+_SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
+    errno.ENOMEM: (OutOfMemory, "ask for less, or raise this process's memory limits"),
+    errno.ENOSPC: (OutOfMemory, "ask for less"),
+    errno.EFBIG: (OutOfMemory, "shared memory counts as a file, so raise `ulimit -f`"),
+    errno.EMFILE: (LimitReached, "close some segments or devices, or raise `ulimit -n`"),
+    errno.EADDRINUSE: (InvalidSetting, "choose another port, or leave it out to get a free one"),
+    errno.EADDRNOTAVAIL: (InvalidSetting, "give an address of an interface that is up here"),
+    errno.EACCES: (InvalidSetting, "choose a port above 1023"),
+}
+
+
+def from_refusal(kind: int, message: str) -> Exception:
+    return _REFUSALS[kind](message)
+
+
+def from_errno(code: int, message: str) -> Error:
+    if code not in _SYSTEM_ERRORS:
+        return Error(message)
+    kind, advice = _SYSTEM_ERRORS[code]
+    return kind(f"{message}; {advice}")

@@ -1,0 +1,173 @@
+"""Imported segments and Jetties."""
+
+import operator
+from ipaddress import IPv6Address
+from typing import TYPE_CHECKING, Literal, cast
+
+from softub import _native, _opcodes, _waiting
+from softub._buffers import Data
+from softub._completion import Completion
+from softub._eid import eid_address
+from softub._errors import AccessDenied
+from softub._opcodes import Atomic, as_offset, encode_atomic
+from softub._resource import Resource
+from softub._ticket import Ticket
+
+if TYPE_CHECKING:
+    from softub._device import Device
+
+
+class _Import(_native.Remote):
+    __slots__ = ("_connected", "_device", "_path", "_peer", "_reason", "_ticket")
+
+    def __init__(self, device: "Device", ticket: Ticket) -> None:
+        eid = int(IPv6Address(ticket.eid))
+        super().__init__(
+            device._native, eid, ticket.id, ticket.token_value, ticket.address, ticket.size
+        )
+        self._device = device
+        self._ticket = ticket
+        self._peer = eid_address(eid)
+        self._connected = False
+        # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
+        self._call(_opcodes.WRITE, b"", 0)
+        self._connected = True
+        self._path, self._reason = self._settle()
+
+    @property
+    def path(self) -> Literal["direct", "wire"]:
+        return self._path
+
+    @property
+    def reason(self) -> str:
+        """Why it took that path, and how bytes move on it."""
+        return self._reason
+
+    def close(self) -> None:
+        """Stop using it. Requests already posted go on."""
+        self._release()
+
+    __enter__ = Resource.__enter__
+    __exit__ = Resource.__exit__
+
+    def _call(self, opcode: int, data: Data, offset: int, function: int = 0) -> Completion:
+        device = self._device
+        try:
+            jetty = device._spare_jetties.pop()
+        except IndexError:
+            jetty = device._private_jetty()
+        try:
+            completion = jetty._call(self, opcode, data, offset, function)
+        except BaseException:
+            jetty._close()  # so that nothing touches `data` after an interrupt
+            raise
+        device._spare_jetties.append(jetty)
+        if completion.error is not None:
+            raise completion.error
+        return completion
+
+    async def _call_async(
+        self, opcode: int, data: Data, offset: int, function: int = 0
+    ) -> Completion:
+        jetty = self._device._private_jetty()
+        try:
+            jetty._post(self, opcode, data, offset, None, 0, False, function)
+            (completion,) = await _waiting.completions(jetty, 1)
+        finally:
+            jetty._close()
+        if completion.error is not None:
+            raise completion.error
+        return completion
+
+
+class RemoteJetty(_Import):
+    """Another device's Jetty, to send to. Get one from `Device.import_jetty`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<RemoteJetty {self._ticket.id} on {self._peer}>"
+
+
+class RemoteSegment(_Import):
+    """Another device's memory. Get one from `Device.import_segment`.
+
+    Each call returns when it has taken effect at the Home, and raises PeerLost if the Home is
+    silent for the device's timeout. One that is interrupted or cancelled may have partly run, but
+    never touches its local buffer again.
+    """
+
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        return self._ticket.size
+
+    @property
+    def access(self) -> str:
+        return self._ticket.access
+
+    def write(self, data: Data, offset: int = 0) -> None:
+        """Copy `data` into the segment. Its last byte lands after all the others."""
+        self._call(_opcodes.WRITE, data, as_offset(offset))
+
+    def read(self, nbytes: int, offset: int = 0) -> bytes:
+        """Return `nbytes` of the segment."""
+        result, out = self._blank(nbytes, offset)
+        self._call(_opcodes.READ, out, as_offset(offset))
+        return result
+
+    def read_into(self, out: Data, offset: int = 0) -> None:
+        """Fill `out` from the segment."""
+        self._call(_opcodes.READ, out, as_offset(offset))
+
+    def fetch_add(self, offset: int, value: int) -> int:
+        """Add to the 8 bytes at `offset`, atomically, and return their old value."""
+        return self.atomic("add", offset, value)
+
+    def compare_swap(self, offset: int, expected: int, desired: int) -> int:
+        """Store `desired` in the 8 bytes at `offset` if they hold `expected`; return what they did."""
+        return self.atomic("compare_swap", offset, desired, expected=expected)
+
+    def atomic(
+        self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
+    ) -> int:
+        """Apply any atomic to `width` bytes, low byte first, and return their old value, unsigned."""
+        offset = as_offset(offset)
+        address = self._ticket.address + offset
+        opcode, function, operands = encode_atomic(op, address, value, expected, width)
+        return cast("int", self._call(opcode, operands, offset, function).value)
+
+    async def write_async(self, data: Data, offset: int = 0) -> None:
+        await self._call_async(_opcodes.WRITE, data, as_offset(offset))
+
+    async def read_async(self, nbytes: int, offset: int = 0) -> bytes:
+        result, out = self._blank(nbytes, offset)
+        await self._call_async(_opcodes.READ, out, as_offset(offset))
+        return result
+
+    async def read_into_async(self, out: Data, offset: int = 0) -> None:
+        await self._call_async(_opcodes.READ, out, as_offset(offset))
+
+    async def atomic_async(
+        self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
+    ) -> int:
+        offset = as_offset(offset)
+        address = self._ticket.address + offset
+        opcode, function, operands = encode_atomic(op, address, value, expected, width)
+        return cast("int", (await self._call_async(opcode, operands, offset, function)).value)
+
+    def _blank(self, nbytes: int, offset: int) -> tuple[bytes, _native.Buffer]:
+        if operator.index(nbytes) < 0:
+            raise ValueError(f"nbytes must be 0 or more, got {nbytes}")
+        # Refused here, before that much memory is set aside for it.
+        if nbytes > self.size:
+            self._device._native.check_open()
+            raise AccessDenied(
+                f"read of {nbytes:,} bytes at offset {offset:,} on {self._peer}: that is outside "
+                f"the {self.size:,} bytes that the ticket covers"
+            )
+        return _native.Buffer.blank_bytes(nbytes)
+
+    def __repr__(self) -> str:
+        return f"<RemoteSegment of {self.size:,} bytes, {self.access!r}, on {self._peer}>"
