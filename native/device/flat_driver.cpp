@@ -8,9 +8,6 @@
 namespace softub {
 namespace {
 
-// Waking a thread costs up to about this much.
-constexpr Duration spin_time = 150us;
-constexpr Duration yield_interval = 3us;
 constexpr Duration socket_check_interval = 50us;
 // A caller that has been away this long is not about to come back.
 constexpr Duration caller_gap = 30us;
@@ -37,7 +34,7 @@ FlatDriver::Io::Io(Device& device, const Settings& settings, UdpSocket socket)
       user(device, links) {}
 
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
-    : device_(device), path_(settings.path), last_yield_(now()), last_socket_check_(now()) {
+    : device_(device), path_(settings.path), polled_idle_since_(now()), last_socket_check_(now()) {
   if (settings.faults.any()) wire_reason_ = "this device was opened with faults";
   if (path_ == PathKind::wire) wire_reason_ = "this device was opened with path='wire'";
   io_.emplace(device, settings, std::move(socket));
@@ -122,6 +119,7 @@ Deadline FlatDriver::next_deadline() const {
 void FlatDriver::doorbell(bool urgent) {
   if (!io_) return;
   const Instant now = monotonic_now();
+  polled_idle_since_ = now;
   // A ring costs no system call, so there is nothing to gain by waiting.
   io_->links.transmit(now);
   if (urgent || ++unsent_posts_ >= posts_per_doorbell) transmit(now);
@@ -132,7 +130,8 @@ void FlatDriver::poll(Guard& guard) {
   const Instant now = monotonic_now();
   const bool worked = progress(guard, now);
   leave(now);
-  if (!worked) relax(guard, now);
+  if (worked) polled_idle_since_ = now;
+  spinner_.relax(guard, now, now - polled_idle_since_);
 }
 
 // A caller stops working. The controller must not sleep through what that leaves to do.
@@ -148,14 +147,16 @@ bool FlatDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
   Instant now = monotonic_now();
   bool finished = false;
   ++spinning_callers_;
-  for (Instant idle_since = now;; relax(guard, now)) {
-    const bool worked = progress(guard, now = monotonic_now());
+  for (Instant idle_since = now;;) {
+    const bool worked = progress(guard, now);
     finished = done();
-    if (worked && !finished) idle_since = now = monotonic_now();
-    if (finished || deadline <= now || !(worked || may_spin(idle_since, now))) break;
+    now = monotonic_now();
+    if (worked) idle_since = now;
+    if (finished || deadline <= now || !spinner_.may_spin(now - idle_since)) break;
+    spinner_.relax(guard, now, now - idle_since);
   }
   --spinning_callers_;
-  leave(finished ? monotonic_now() : now);
+  leave(now);
   if (finished || deadline <= now) return finished;
 
   hand_over();
@@ -164,27 +165,6 @@ bool FlatDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
       changed_.wait_for(guard, std::chrono::ceil<std::chrono::nanoseconds>(deadline - now), done);
   --sleeping_callers_;
   return finished;
-}
-
-bool FlatDriver::may_spin(Instant idle_since, Instant now) const {
-  return now - idle_since < spin_time && (!crowded_until_ || is_due(crowded_until_, now));
-}
-
-// Between two rounds of spinning. The peer that is awaited may need this very core.
-void FlatDriver::relax(Guard& guard, Instant now) {
-  const bool yield = now - last_yield_ >= yield_interval;
-  if (yield) last_yield_ = now;
-  guard.unlock();
-  guard.mutex()->let_others_in();
-  const Instant before = yield ? monotonic_now() : now;
-  if (yield) sched_yield();
-  const Instant after = yield ? monotonic_now() : now;
-  guard.lock();
-  if (after - before > 1ms) {
-    crowded_until_ = after + 20ms;
-  } else if (is_due(crowded_until_, after)) {
-    crowded_until_.reset();
-  }
 }
 
 void FlatDriver::hand_over() {
@@ -225,9 +205,9 @@ void FlatDriver::control() {
     if (spinning_callers_ != 0 || last_caller_) {
       rest(guard, Controller::napping, now + nap);
       nap = std::min(2 * nap, longest_nap);
-    } else if (worked || may_spin(idle_since, now)) {
+    } else if (spinner_.may_spin(now - idle_since)) {
       nap = shortest_nap;
-      relax(guard, now);
+      spinner_.relax(guard, now, now - idle_since);
     } else {
       nap = shortest_nap;
       if (io_->links.fall_asleep()) rest(guard, Controller::asleep, next_deadline());

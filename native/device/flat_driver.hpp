@@ -6,6 +6,7 @@
 #include "carriers/udp_carrier.hpp"
 #include "device/direct/home.hpp"
 #include "device/direct/user.hpp"
+#include "device/spinner.hpp"
 
 namespace softub {
 
@@ -51,8 +52,6 @@ class FlatDriver final : public Driver {
   bool transmit(Instant now);
   void serve_sockets(Instant now);
   Deadline next_deadline() const;
-  void relax(Guard& guard, Instant now);
-  bool may_spin(Instant idle_since, Instant now) const;
   void leave(Instant now);
   void wake_controller();
   void control();
@@ -76,10 +75,9 @@ class FlatDriver final : public Driver {
   std::uint32_t spinning_callers_ = 0;
   std::uint32_t sleeping_callers_ = 0;
   std::condition_variable_any changed_;
-  Instant last_yield_;
+  Spinner spinner_;
+  Instant polled_idle_since_;
   Instant last_socket_check_;
-  // While another thread wants this core for itself, sleeping gets it back sooner than spinning.
-  Deadline crowded_until_;
   std::thread thread_;
 };
 
