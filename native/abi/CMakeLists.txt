@@ -41,3 +41,7 @@ target_link_libraries(softub_preload PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(softub_preload PRIVATE -fno-sanitize=all)
 target_link_options(softub_preload PRIVATE -fno-sanitize=all)
 install(TARGETS softub_preload LIBRARY DESTINATION softub/lib)
+
+configure_file(packaging/urma.pc.in urma.pc @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/urma.pc DESTINATION softub/lib/pkgconfig)
+install(FILES packaging/urma-config.cmake DESTINATION softub/lib/cmake/urma)
