@@ -1,0 +1,201 @@
+"""Every command's options. Each imports its implementation only when it runs."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from softub.cli._failure import BadUsage
+from softub.cli._perf_plan import DEFAULT_PORT, Atomic, Test
+from softub.cli._settings import Settings
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Path(StrEnum):
+    auto = "auto"
+    direct = "direct"
+    wire = "wire"
+
+
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+PathOption = Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")]
+AddressOption = Annotated[
+    str | None,
+    Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
+]
+TrustedOption = Annotated[
+    bool | None,
+    Option("--trusted", help="Allow an address where others can read and forge packets."),
+]
+FaultsOption = Annotated[
+    str | None, Option(metavar="SPEC", help="Faults on the wire, as in loss=0.01,seed=1.")
+]
+TimeoutOption = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="The silence after which a peer is lost.  [default: 5]"),
+]
+DevicesOption = Annotated[
+    str | None,
+    Option(metavar="NAMES", help="The devices to list, with commas between.  [default: udma0]"),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"softub {version('softub')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _softub(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """UnifiedBus in software. Start with `softub demo`."""
+
+
+@app.command()
+def demo(as_json: JsonOption = False) -> None:
+    """Lend memory between two processes, and check every byte."""
+    from softub.cli import _demo_report
+
+    _demo_report.show(as_json)
+
+
+@app.command()
+def perf(
+    test: Annotated[Test | None, Argument(metavar="TEST")] = None,
+    size: Annotated[
+        str | None,
+        Option(
+            "--size",
+            "-s",
+            metavar="BYTES",
+            help="As in 512, 64K or 4MiB.  [default: latency 2, bandwidth 64K, atomics 8]",
+        ),
+    ] = None,
+    all_sizes: Annotated[
+        bool, Option("--all", "-a", help="Every power of two from 2 up to --size, or to 64K.")
+    ] = False,
+    iterations: Annotated[
+        int | None,
+        Option(
+            "--iterations",
+            "-n",
+            metavar="N",
+            help="Requests of each size.  [default: latency 10000, bandwidth 50000]",
+        ),
+    ] = None,
+    duration: Annotated[
+        float | None,
+        Option("--duration", "-D", metavar="SECONDS", help="Run each size this long instead."),
+    ] = None,
+    depth: Annotated[
+        int | None,
+        Option("--depth", "-T", metavar="N", help="Requests in flight.  [default: bandwidth 128]"),
+    ] = None,
+    atomic: Annotated[
+        Atomic | None,
+        Option("--atomic", "-A", help="Fetch-add or compare-and-swap.  [default: faa]"),
+    ] = None,
+    heap: Annotated[
+        bool, Option("--heap", help="Target registered heap memory instead of shared memory.")
+    ] = False,
+    listen: Annotated[
+        bool, Option("--listen", help="Wait for one client, and serve the test that it asks for.")
+    ] = False,
+    server: Annotated[
+        str | None, Option("--server", "-S", metavar="HOST", help="The host that runs --listen.")
+    ] = None,
+    port: Annotated[
+        int, Option("--port", "-P", metavar="PORT", min=0, max=65535, help="TCP port for set-up.")
+    ] = DEFAULT_PORT,
+    path: PathOption = None,
+    address: AddressOption = None,
+    trusted: TrustedOption = None,
+    faults: FaultsOption = None,
+    timeout: TimeoutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure latency or bandwidth, on one host or two.
+
+    TEST is write_lat, read_lat, send_lat, atomic_lat, write_bw, read_bw, send_bw or atomic_bw.
+    On one host it starts its own peer. On two, run --listen on one and -S HOST on the other, each
+    with its own --address and --trusted.
+    """
+    from softub.cli import _perf, _perf_plan
+
+    settings = Settings(path, address, trusted, faults, timeout)
+    if listen and server is not None:
+        raise BadUsage("give --listen on one host and -S on the other, not both here")
+    if listen:
+        _perf.listen(test, settings, port, as_json)
+    elif test is None:
+        raise BadUsage(f"name a test: {', '.join(Test)}")
+    else:
+        plan = _perf_plan.plan(test, size, all_sizes, iterations, duration, depth, atomic, heap)
+        _perf.measure(plan, settings, server, port, as_json)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="PROGRAM", help="The program and its arguments.")
+    ],
+    devices: DevicesOption = None,
+    path: PathOption = None,
+    address: AddressOption = None,
+    trusted: TrustedOption = None,
+    faults: FaultsOption = None,
+    timeout: TimeoutOption = None,
+) -> None:
+    """Run an unmodified URMA program on softub.
+
+    Use it as: softub run [OPTIONS] -- PROGRAM [ARGS]...
+
+    The program replaces this process, so signals, stdin and the exit status are its own.
+    """
+    from softub.cli import _run
+
+    _run.execute(command, Settings(path, address, trusted, faults, timeout), devices)
+
+
+@app.command()
+def env(
+    lib_dir: Annotated[bool, Option("--lib-dir", help="Print only the library folder.")] = False,
+    include_dir: Annotated[
+        bool, Option("--include-dir", help="Print only the header folder.")
+    ] = False,
+    devices: DevicesOption = None,
+    path: PathOption = None,
+    address: AddressOption = None,
+    trusted: TrustedOption = None,
+    faults: FaultsOption = None,
+    timeout: TimeoutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the settings for building and running URMA programs.
+
+    Use it as: eval "$(softub env)"
+    """
+    from softub.cli import _environment
+
+    if lib_dir and include_dir:
+        raise BadUsage("give --lib-dir or --include-dir, not both")
+    if lib_dir:
+        _environment.show_folder("lib", as_json)
+    elif include_dir:
+        _environment.show_folder("include", as_json)
+    else:
+        _environment.show(Settings(path, address, trusted, faults, timeout), devices, as_json)

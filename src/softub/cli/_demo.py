@@ -1,0 +1,101 @@
+"""The demo's users: the pooling walkthrough on one path, with a check after every step."""
+
+import secrets
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import softub
+from softub.cli import _child, _demo_home
+from softub.cli._channel import Channel, Message
+from softub.cli._demo_home import COUNTER, LENT, NOTE, WRITTEN, open_device
+from softub.cli._failure import Failure
+from softub.cli._pattern import pattern
+
+ADDS = 1000
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A walkthrough whose every check passed."""
+
+    path: str
+    home_pid: int
+    seconds: dict[str, float]
+
+
+def walk(path: str) -> Walk:
+    with (
+        _child.start(_demo_home.__name__, "the Home") as (home, pid),
+        open_device(path) as alice,
+        open_device(path) as bob,
+    ):
+        return Walk(path, pid, dict(_steps(path, home, alice, bob)))
+
+
+def _steps(
+    path: str, home: Channel, alice_device: softub.Device, bob_device: softub.Device
+) -> Iterator[tuple[str, float]]:
+    def expect(fact: bool, otherwise: str) -> None:
+        if not fact:
+            raise Failure(f"a check failed on the {path} path: {otherwise}")
+
+    def ask(request: str) -> Message:
+        home.send(request)
+        return home.receive("found" if request == "inspect" else "done")
+
+    def note_at_home() -> bytes:
+        return bytes.fromhex(ask("inspect").get("note", str))
+
+    seed = secrets.randbits(32)
+    home.send("lend", path=path, seed=seed)
+    data, back = pattern(seed, WRITTEN), bytearray(WRITTEN)
+    lent = home.receive("lent")
+    yield "lend", lent.get("seconds", float)
+
+    expect(not ask("inspect").get("data", bool), "the Home had the data before it was written")
+    start = time.perf_counter()
+    alice = alice_device.import_segment(lent.get("second", str))
+    yield "import", time.perf_counter() - start
+    bob = bob_device.import_segment(lent.get("first", str))
+    expect(alice.path == bob.path == path, "a connection took the other path")
+    expect(alice.size == bob.size == LENT, "the tickets do not cover what was lent")
+
+    yield "write", _timed(lambda: alice.write(data))
+    expect(ask("inspect").get("data", bool), "the Home's memory differs from what was written")
+
+    yield "read", _timed(lambda: alice.read_into(back))
+    expect(back == data, "what was read back differs from what was written")
+
+    olds: list[int] = []
+    times = [_timed(lambda: olds.append(alice.fetch_add(COUNTER, 1))) for _ in range(ADDS)]
+    yield "fetch_add", statistics.median(times)
+    expect(olds == list(range(ADDS)), "a fetch-add returned the wrong old value")
+    expect(ask("inspect").get("counter", int) == ADDS, "the Home's counter is wrong")
+
+    bob.write(b"from Bob", NOTE)
+    expect(note_at_home() == b"from Bob", "Bob's write did not arrive while he was let in")
+    yield "rotate", ask("rotate").get("seconds", float)
+    expect(_is_denied(bob), "Bob was let in after his TokenValue was replaced")
+    expect(note_at_home() == b"from Bob", "Bob's refused write changed the Home's memory")
+    alice.write(b"by Alice", NOTE)
+    expect(note_at_home() == b"by Alice", "Alice's write did not arrive after the rotation")
+
+    yield "unregister", ask("unregister").get("seconds", float)
+    expect(_is_denied(alice), "Alice was let in after the segment was unregistered")
+    expect(note_at_home() == b"by Alice", "Alice's refused write changed the Home's memory")
+
+
+def _timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _is_denied(user: softub.RemoteSegment) -> bool:
+    try:
+        user.write(b"too late", NOTE)
+    except softub.AccessDenied:
+        return True
+    return False

@@ -1,0 +1,53 @@
+"""The demo's Home: it lends memory, and reports what it finds there."""
+
+import time
+
+import softub
+from softub.cli import _child
+from softub.cli._channel import Channel
+from softub.cli._pattern import holds, pattern
+from softub.cli._settings import LOOPBACK, Settings
+
+LENT = 64 << 20
+WRITTEN = 40 << 20
+# Two words just past the data.
+COUNTER, NOTE = WRITTEN, WRITTEN + 8
+
+
+def open_device(path: str) -> softub.Device:
+    # Explicit, so that SOFTUB_* variables left in a shell cannot change what is shown.
+    return Settings(path=path, address=LOOPBACK, trusted=False, faults="", timeout=5).open()
+
+
+def _lend(channel: Channel) -> None:
+    order = channel.receive("lend")
+    with open_device(order.get("path", str)) as device:
+        start = time.perf_counter()
+        segment = device.alloc(LENT)
+        first = segment.grant()
+        second = segment.rotate(first)
+        seconds = time.perf_counter() - start
+        memory = segment.buffer
+        channel.send("lent", first=str(first), second=str(second), seconds=seconds)
+        data = pattern(order.get("seed", int), WRITTEN)
+
+        while True:
+            request = channel.receive("inspect", "rotate", "unregister")
+            if request.kind == "inspect":
+                channel.send(
+                    "found",
+                    data=holds(memory[:WRITTEN], data),
+                    counter=int.from_bytes(memory[COUNTER:NOTE], "little"),
+                    note=memory[NOTE : NOTE + 8].hex(),
+                )
+                continue
+            start = time.perf_counter()
+            if request.kind == "rotate":
+                segment.rotate(second)
+            else:
+                segment.close()
+            channel.send("done", seconds=time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    _child.serve(_lend)

@@ -1,0 +1,68 @@
+"""The variables with which URMA programs find softub's libraries, and `softub env`."""
+
+import dataclasses
+import json
+import os
+import shlex
+from pathlib import Path
+
+from softub import _native
+from softub.cli._failure import Failure
+from softub.cli._settings import LOOPBACK, Settings
+
+# An editable install keeps what was built apart from the Python sources.
+_PREFIX = Path(_native.__file__).absolute().parent
+_LIB = _PREFIX / "lib"
+_SHIM = "libsoftub_preload.so"
+
+
+def for_running(settings: Settings, devices: str | None) -> dict[str, str]:
+    if ":" in str(_LIB) or ";" in str(_LIB):
+        raise Failure(
+            f"LD_LIBRARY_PATH cannot name {_LIB}, because ':' and ';' separate its entries; "
+            "install softub in a folder without them"
+        )
+    if settings.faults is not None or settings.timeout is not None:
+        # A typing mistake would otherwise surface as the program's own "no device". The address
+        # is not tried, since the program may use it in another network namespace.
+        dataclasses.replace(settings, address=LOOPBACK).open().close()
+    return {
+        "LD_LIBRARY_PATH": _first_in("LD_LIBRARY_PATH", _LIB),
+        "LD_PRELOAD": _preload(),
+        **settings.variables(),
+        **({} if devices is None else {"SOFTUB_DEVICES": devices}),
+    }
+
+
+def show(settings: Settings, devices: str | None, as_json: bool) -> None:
+    variables = for_running(settings, devices) | {
+        "PKG_CONFIG_PATH": _first_in("PKG_CONFIG_PATH", _LIB / "pkgconfig"),
+        "CMAKE_PREFIX_PATH": _first_in("CMAKE_PREFIX_PATH", _PREFIX),
+    }
+    if as_json:
+        print(json.dumps(variables, indent=2))
+    else:
+        for name, value in variables.items():
+            print(f"export {name}={shlex.quote(value)}")
+
+
+def show_folder(name: str, as_json: bool) -> None:
+    folder = str(_PREFIX / name)
+    print(json.dumps({f"{name}_dir": folder}) if as_json else folder)
+
+
+def _first_in(variable: str, folder: Path) -> str:
+    # An empty entry means the working directory, so an empty variable must not leave one.
+    old = os.environ[variable].split(":") if os.environ.get(variable) else []
+    return ":".join([str(folder), *(entry for entry in old if entry != str(folder))])
+
+
+def _preload() -> str:
+    # LD_PRELOAD splits at spaces and has no quoting, but finds a bare name on LD_LIBRARY_PATH.
+    # The full path is better where it works: it survives a script that resets that variable.
+    shim = _SHIM if " " in str(_LIB) else str(_LIB / _SHIM)
+    old = os.environ.get("LD_PRELOAD", "")
+    if shim in old.replace(" ", ":").split(":"):
+        return old
+    # Last, because a sanitizer's runtime must stay first.
+    return f"{old}:{shim}" if old else shim

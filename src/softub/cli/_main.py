@@ -1,0 +1,39 @@
+"""The entry point: it turns failures and signals into one line and an exit status."""
+
+import signal
+import sys
+from types import FrameType
+
+from softub.cli._failure import EXPECTED, Failure, describe
+
+
+class _Stopped(BaseException):
+    """Unwinds a command, so that it ends its children. Typer would swallow KeyboardInterrupt."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _stop(number: int, _frame: FrameType | None) -> None:
+    raise _Stopped(number)
+
+
+def main() -> None:
+    """Run the command that `sys.argv` names, and exit."""
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # A signal that the caller ignores stays ignored, also in what `run` starts.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _stop)
+        from softub.cli._commands import app
+
+        app(prog_name="softub")
+    except _Stopped as stop:
+        signal.signal(stop.number, signal.SIG_DFL)
+        print("softub: interrupted", file=sys.stderr, flush=True)
+        # A shell leaves its loop only if the command died of the signal.
+        signal.raise_signal(stop.number)
+        sys.exit(128 + stop.number)  # process 1 of a container is immune to it
+    except EXPECTED as error:
+        print(f"softub: {describe(error)}", file=sys.stderr)
+        sys.exit(error.status if isinstance(error, Failure) else 1)

@@ -1,0 +1,116 @@
+"""`softub perf`: how its two ends find each other."""
+
+import dataclasses
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import IPv4Address
+
+import softub
+from softub.cli import _child, _perf_report, _perf_server
+from softub.cli._channel import Channel
+from softub.cli._failure import BadUsage, Failure
+from softub.cli._perf_client import Client
+from softub.cli._perf_plan import Plan, Test
+from softub.cli._settings import Settings, host_of
+
+
+def measure(plan: Plan, settings: Settings, server: str | None, port: int, as_json: bool) -> None:
+    with settings.open() as device:
+        peer = _own_peer(device, settings) if server is None else _connect(device, server, port)
+        with peer as channel, channel.sharing_failures():
+            client = Client(device, channel, plan)
+            report = _perf_report.Report(plan, client.remote.path, client.remote.reason, as_json)
+            for size in plan.sizes:
+                report.add(client.measure(size))
+            report.finish(client.finish())
+
+
+def listen(test: Test | None, settings: Settings, port: int, as_json: bool) -> None:
+    with settings.open() as device, _accept(device, port) as (channel, order):
+        with channel.sharing_failures():
+            if test not in (None, order.test):
+                raise Failure(f"the server was started for {test}, and the client for {order.test}")
+            sizes = _perf_server.serve(device, channel, order)
+        if as_json:
+            print(json.dumps({"test": order.test, "sizes": sizes, "verified": True}))
+        else:
+            print(f"Served {order.test} to {channel.peer}, which has the figures. Checks passed.")
+
+
+@contextmanager
+def _own_peer(device: softub.Device, settings: Settings) -> Iterator[Channel]:
+    # The same address without its port, which this end's device holds.
+    variables = dataclasses.replace(settings, address=host_of(device)).variables()
+    with _child.start(_perf_server.__name__, "the peer process", os.environ | variables) as child:
+        yield child[0]
+
+
+@contextmanager
+def _connect(device: softub.Device, server: str, port: int) -> Iterator[Channel]:
+    try:
+        host = socket.gethostbyname(server)
+    except (OSError, UnicodeError):
+        raise BadUsage(
+            f"-S takes an IPv4 address or a known host, not {server!r}; a port goes in -P"
+        ) from None
+    if IPv4Address(host_of(device)).is_loopback and not IPv4Address(host).is_loopback:
+        raise BadUsage(
+            f"this end is on loopback, so it cannot reach {server}; "
+            "add --address with this host's address, and --trusted"
+        )
+    deadline = time.monotonic() + device.timeout
+    while True:
+        try:
+            connection = socket.create_connection(
+                (host, port), device.timeout, (host_of(device), 0)
+            )
+            break
+        except OSError as error:
+            # A script starts both ends at once, and the server may be the slower.
+            if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+                raise Failure(
+                    f"cannot connect to {host}:{port}: {error.strerror or error}; check that "
+                    "`softub perf --listen` runs there, with that address and port"
+                ) from None
+            time.sleep(0.05)
+    with connection:
+        yield _tcp_channel(connection, f"the server at {host}:{port}")
+
+
+@contextmanager
+def _accept(device: softub.Device, port: int) -> Iterator[tuple[Channel, _perf_server.Order]]:
+    host = host_of(device)
+    try:
+        listener = socket.create_server((host, port))
+    except OSError as error:
+        raise Failure(
+            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; "
+            "choose another port with -P"
+        ) from None
+    with listener:
+        print(f"Waiting for a client on {host}:{listener.getsockname()[1]}", file=sys.stderr)
+        while True:
+            connection, (client, _) = listener.accept()
+            with connection:
+                channel = _tcp_channel(connection, f"the client at {client}")
+                try:
+                    with channel.sharing_failures():
+                        hello = channel.receive("hello", patience=device.timeout)
+                        order = _perf_server.Order.read(hello)
+                except Failure as error:
+                    # A port probe must not use up the one turn.
+                    print(f"Still waiting: {error}", file=sys.stderr)
+                    continue
+                listener.close()
+                yield channel, order
+                return
+
+
+def _tcp_channel(connection: socket.socket, peer: str) -> Channel:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Channel(connection, peer)

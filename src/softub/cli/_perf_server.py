@@ -1,0 +1,147 @@
+"""The end of `softub perf` that lends memory or receives messages, and checks what arrived."""
+
+from dataclasses import dataclass
+
+import softub
+from softub.cli import _child
+from softub.cli._channel import Channel, Message
+from softub.cli._failure import Failure
+from softub.cli._pattern import holds, pattern
+from softub.cli._perf_plan import MAX_DEPTH, Test
+
+_ECHO_BUFFERS = 8
+_LEAST_RECEIVES = 512
+# How soon a receiver notices that its client has gone.
+_GLANCE = 0.2
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a client asks for, checked."""
+
+    test: Test
+    largest: int
+    depth: int
+    heap: bool
+    ticket: str
+
+    @classmethod
+    def read(cls, hello: Message) -> "Order":
+        if (name := hello.get("test", str)) not in Test.__members__:
+            raise hello.invalid("test")
+        if (largest := hello.get("largest", int)) not in Test(name).sizes:
+            raise hello.invalid("largest")
+        if not 1 <= (depth := hello.get("depth", int)) <= MAX_DEPTH:
+            raise hello.invalid("depth")
+        return cls(Test(name), largest, depth, hello.get("heap", bool), hello.get("ticket", str))
+
+
+class _Lender:
+    """The target of writes, reads and atomics. It makes no call while they run."""
+
+    def __init__(self, device: softub.Device, order: Order) -> None:
+        self._operation = order.test.operation
+        size = order.largest
+        self._segment = device.register(bytearray(size)) if order.heap else device.alloc(size)
+        self.ticket = self._segment.grant()
+
+    def prepare(self, data: bytes) -> None:
+        self._segment.buffer[: len(data)] = data if self._operation == "read" else bytes(len(data))
+
+    def attend(self, channel: Channel) -> None:
+        pass
+
+    def mistake(self, data: bytes, requests: int) -> str | None:
+        memory = self._segment.buffer[: len(data)]
+        if self._operation == "atomic":
+            word = int.from_bytes(memory, "little")
+            return None if word == requests else f"{requests:,} atomics counted to {word:,}"
+        return None if holds(memory, data) else f"the target's {len(data):,} bytes are wrong"
+
+
+class _Receiver:
+    """The target of sends. In a latency test it sends each message back."""
+
+    def __init__(self, device: softub.Device, order: Order) -> None:
+        if order.test.is_latency:
+            self._echo_to: softub.RemoteJetty | None = device.import_jetty(order.ticket)
+            buffers = [memoryview(bytearray(order.largest)) for _ in range(_ECHO_BUFFERS)]
+        else:
+            self._echo_to = None
+            # One buffer, as for writes, so that both tests meet the same caches.
+            receives = min(max(4 * order.depth, _LEAST_RECEIVES), MAX_DEPTH)
+            buffers = [memoryview(bytearray(order.largest))] * receives
+        self._jetty = device.create_jetty(depth=len(buffers))
+        for buffer in buffers:
+            self._jetty.post_recv(buffer, wr_id=buffer)
+        self.ticket = self._jetty.grant()
+        self.prepare(b"")
+
+    def prepare(self, data: bytes) -> None:
+        self._messages = self._bytes = 0
+        self._last = memoryview(b"")
+
+    def attend(self, channel: Channel) -> None:
+        """Receive until a message with an immediate marks the end."""
+        jetty, echo_to, over = self._jetty, self._echo_to, False
+        while not over:
+            try:
+                completions = jetty.wait(1, _GLANCE)
+            except softub.Timeout:
+                channel.check()
+                continue
+            if echo_to is None:
+                completions += jetty.poll()
+            for completion in completions:
+                if completion.error is not None:
+                    raise completion.error
+                buffer = completion.wr_id
+                if completion.immediate is not None:
+                    over = True
+                elif echo_to is None or completion.operation == "recv":
+                    self._messages += 1
+                    self._bytes += completion.nbytes
+                    self._last = buffer
+                    if echo_to is not None:
+                        # Its buffer becomes a receive again when the echo completes.
+                        jetty.post_send(echo_to, buffer[: completion.nbytes], wr_id=buffer)
+                        continue
+                jetty.post_recv(buffer, wr_id=buffer)
+
+    def mistake(self, data: bytes, requests: int) -> str | None:
+        if (self._messages, self._bytes) != (requests, requests * len(data)):
+            return (
+                f"{requests:,} messages of {len(data):,} bytes were sent, and {self._messages:,} "
+                f"arrived, with {self._bytes:,} bytes in all"
+            )
+        return None if holds(self._last[: len(data)], data) else "the last message is wrong"
+
+
+def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
+    """Serve one client to its end. Returns the sizes that passed their check."""
+    target = (_Receiver if order.test.operation == "send" else _Lender)(device, order)
+    channel.send("welcome", ticket=str(target.ticket))
+    checked = []
+    while (message := channel.receive("begin", "end")).kind == "begin":
+        if not 1 <= (size := message.get("size", int)) <= order.largest:
+            raise message.invalid("size")
+        data = pattern(message.get("seed", int), size)
+        target.prepare(data)
+        channel.send("ready")
+        target.attend(channel)
+        channel.receive("finished")
+        if mistake := target.mistake(data, channel.receive("check").get("requests", int)):
+            raise Failure(f"the check failed: {mistake}")
+        channel.send("checked")
+        checked.append(size)
+    channel.send("counters", counters=device.counters())
+    return checked
+
+
+def _serve_parent(channel: Channel) -> None:
+    with softub.open() as device:
+        serve(device, channel, Order.read(channel.receive("hello")))
+
+
+if __name__ == "__main__":
+    _child.serve(_serve_parent)
