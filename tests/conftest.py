@@ -1,0 +1,28 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from support import namespaces
+from support.processes import Process
+
+# Settings left in a developer's shell would change what every device does.
+for name in list(os.environ):
+    if name.startswith("SOFTUB_") and not name.startswith("SOFTUB_TEST_"):
+        del os.environ[name]
+
+
+@pytest.fixture
+def spawn():
+    """Starts a `Process`, which is killed when the test ends."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(Process())
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by a veth at MTU 1500."""
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with namespaces.joined_hosts() as pair:
+        yield pair

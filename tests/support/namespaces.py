@@ -1,0 +1,98 @@
+"""Test hosts: network namespaces that end with the processes in them, and so leave no trace."""
+
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+from support.processes import Process
+
+MOUNT, NETWORK = 0x0002_0000, 0x4000_0000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result):
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def unshare(kinds):
+    """Move the calling thread, and those it starts later, to new namespaces."""
+    checked(_libc.unshare(kinds))
+
+
+@functools.cache
+def unavailable():
+    """Why namespaces cannot be tested here, or None."""
+    for tool in ("ip", "nft", "ethtool", "nsenter"):
+        if shutil.which(tool) is None:
+            return f"needs {tool}"
+    with Process() as process:
+        try:
+            process.call(unshare, MOUNT | NETWORK)
+        except OSError:
+            return "needs root, with the right to make namespaces"
+    return None
+
+
+class Host:
+    """A network namespace whose one link, eth0, has `address`."""
+
+    def __init__(self, holder, address):
+        holder.call(unshare, NETWORK)
+        self.pid = holder.pid
+        self.address = address
+        # Put this before a command to run it on the host.
+        self.prefix = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
+
+    def adopt(self, process):
+        """Move a `Process` here, before it opens a device."""
+        process.call(_enter, self.pid)
+        return process
+
+    def run(self, command, stdin=None):
+        done = subprocess.run(
+            [*self.prefix, *command.split()], input=stdin, capture_output=True, text=True
+        )
+        assert done.returncode == 0, f"{command}: {done.stderr}"
+        return done.stdout
+
+    def drop_udp(self, percent):
+        """Lose this share of the UDP packets that arrive, from now on."""
+        chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
+        rules = f"""
+            flush ruleset
+            table ip faults {{
+                chain arriving {{
+                    type filter hook input priority 0
+                    meta l4proto udp {chance} counter drop
+                }}
+            }}
+        """
+        self.run("nft -f -", rules)
+
+    def dropped(self):
+        words = self.run("nft list ruleset").split()
+        return int(words[words.index("packets") + 1])
+
+
+@contextmanager
+def joined_hosts(mtu=1500):
+    with Process() as first, Process() as second:
+        a, b = Host(first, "192.0.2.1"), Host(second, "192.0.2.2")
+        a.run(f"ip link add eth0 type veth peer name eth0 netns {b.pid}")
+        for host in (a, b):
+            host.run(f"ip address add {host.address}/24 dev eth0")
+            host.run(f"ip link set eth0 mtu {mtu} up")
+            host.run("ip link set lo up")
+            # Otherwise a burst crosses as one packet, and nftables drops all of it or none.
+            host.run("ethtool -K eth0 tx-udp-segmentation off")
+        yield a, b
+
+
+def _enter(pid):
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        checked(_libc.setns(namespace.fileno(), NETWORK))
