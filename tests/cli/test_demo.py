@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+STEPS = ["lend", "import", "write", "read", "fetch_add", "rotate", "unregister"]
+
+
+def test_it_walks_both_paths_whatever_the_shell_has_set(cli) -> None:
+    cli.env |= {"SOFTUB_PATH": "wire", "SOFTUB_FAULTS": "loss=1"}
+    result = json.loads(cli.output("demo", "--json"))
+    assert (result["bytes_lent"], result["bytes_written"]) == (64 << 20, 40 << 20)
+    assert [walk["path"] for walk in result["paths"]] == ["direct", "wire"]
+    for walk in result["paths"]:
+        assert list(walk["seconds"]) == STEPS
+        assert walk["home_pid"] != result["pid"]
+        assert cli.ends(walk["home_pid"])
+
+
+def test_it_fits_a_plain_terminal(cli) -> None:
+    cli.env |= {"PYTHONIOENCODING": "ascii", "COLUMNS": "200"}
+    text = cli.output("demo")
+    assert "Every check passed" in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("broken", "noticed"),
+    [
+        ("RemoteSegment.write", "the Home's memory differs"),
+        ("RemoteSegment.read_into", "what was read back differs"),
+        ("RemoteSegment.fetch_add", "wrong old value"),
+        ("Segment.close", "Alice was let in"),
+    ],
+)
+def test_it_fails_if_a_step_does_nothing(cli, broken: str, noticed: str) -> None:
+    cli.sabotage(f"softub.{broken} = lambda *args: 0")
+    assert noticed in cli.failure("demo")
+
+
+def test_it_fails_if_rotation_locks_nobody_out(cli) -> None:
+    cli.sabotage("softub.Segment.rotate = lambda self, ticket: ticket")
+    assert "Bob was let in" in cli.failure("demo")

@@ -1,0 +1,38 @@
+import os
+import signal
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+
+def test_the_installed_script_prints_its_version(cli) -> None:
+    cli.command = [str(Path(sys.executable).with_name("softub"))]
+    assert cli.output("--version") == f"softub {version('softub')}\n"
+
+
+def test_a_command_imports_only_what_it_needs(cli) -> None:
+    cli.command[1:1] = ["-X", "importtime"]
+    _, imports = cli.start("env").communicate()
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "softub.cli._environment" in names
+    assert not names & {"numpy", "rich.console", "softub.cli._demo", "softub.cli._perf"}
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [
+        ("demo", signal.SIGINT),
+        ("perf read_bw -D 60 --path wire", signal.SIGINT),
+        ("perf send_lat -D 60", signal.SIGTERM),
+    ],
+)
+def test_a_signal_gives_one_line_and_leaves_no_child(cli, command: str, number: int) -> None:
+    process = cli.start(*command.split())
+    child = cli.child_of(process)
+    if command != "demo":
+        assert process.stdout.readline().startswith("Test")
+    os.killpg(process.pid, number)
+    assert cli.last_words(process, -number) == "softub: interrupted\n"
+    assert cli.ends(child)
