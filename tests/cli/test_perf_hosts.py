@@ -1,40 +1,10 @@
 """`softub perf` with its two ends started apart."""
 
 import json
-import os
-import secrets
-import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack
 
 import pytest
-
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
-
-
-@pytest.fixture
-def hosts() -> Iterator[list[list[str]]]:
-    """The command prefixes that enter two network namespaces, joined by a veth."""
-    if os.geteuid() != 0 or shutil.which("ip") is None:
-        pytest.skip("needs root and iproute2")
-
-    def ip(command: str) -> None:
-        subprocess.run(["ip", *command.split()], check=True)
-
-    names = [f"softub-{secrets.token_hex(4)}" for _ in ADDRESSES]
-    with ExitStack() as stack:
-        for name in names:
-            if subprocess.run(["ip", "netns", "add", name], check=False).returncode != 0:
-                pytest.skip("may not make network namespaces")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"-n {names[0]} link add ub0 type veth peer name ub0 netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip(f"-n {name} address add {address}/24 dev ub0")
-            ip(f"-n {name} link set ub0 up")
-            ip(f"-n {name} link set lo up")
-        yield [["ip", "netns", "exec", name] for name in names]
 
 
 def listen(cli, *args: str, **options: object) -> tuple[subprocess.Popen[str], str, int]:
@@ -46,21 +16,21 @@ def listen(cli, *args: str, **options: object) -> tuple[subprocess.Popen[str], s
 
 
 @pytest.mark.parametrize("test", ["write_bw", "send_lat"])
-def test_between_two_hosts(cli, hosts: list[list[str]], test: str) -> None:
-    server, host, port = listen(
-        cli, "--address", ADDRESSES[0], "--trusted", "--json", inside=hosts[0]
-    )
-    assert host == ADDRESSES[0]
-    options = f"{test} -n 50 -S {host} -P {port} --address {ADDRESSES[1]} --trusted --json"
-    result = json.loads(cli.output("perf", *options.split(), inside=hosts[1]))
+def test_between_two_hosts(cli, hosts, test: str) -> None:
+    a, b = hosts
+    server, host, port = listen(cli, "--address", a.address, "--trusted", "--json", inside=a.prefix)
+    assert host == a.address
+    options = f"{test} -n 50 -S {host} -P {port} --address {b.address} --trusted --json"
+    result = json.loads(cli.output("perf", *options.split(), inside=b.prefix))
     assert (result["path"], result["verified"]) == ("wire", True)
     assert json.loads(server.communicate()[0])["test"] == test
     assert server.returncode == 0
 
 
-def test_leaving_loopback_takes_an_address_and_trust(cli, hosts: list[list[str]]) -> None:
-    assert "trusted" in cli.failure("perf", "--listen", "--address", ADDRESSES[0], inside=hosts[0])
-    message = cli.failure("perf", "read_lat", "-S", ADDRESSES[0], inside=hosts[1], status=2)
+def test_leaving_loopback_takes_an_address_and_trust(cli, hosts) -> None:
+    a, b = hosts
+    assert "trusted" in cli.failure("perf", "--listen", "--address", a.address, inside=a.prefix)
+    message = cli.failure("perf", "read_lat", "-S", a.address, inside=b.prefix, status=2)
     assert "--address" in message
 
 
