@@ -11,6 +11,8 @@ constexpr std::uint32_t header_cost = 64;
 constexpr std::uint32_t max_unacknowledged = 1023;
 // A packet is lost once one sent this many transmissions later has arrived.
 constexpr std::uint64_t reorder_allowance = 3;
+// Loss spoils measurements too. Doubling for each would let heavy loss run the timer away.
+constexpr std::uint32_t spoiled_per_doubling = 4;
 
 }  // namespace
 
@@ -113,6 +115,8 @@ void Sender::on_response(const Packet& packet, Instant now) {
     mark_all_lost();
   } else if (!positive) {
     on_refusal(header.response, now);
+  } else if (!terms_.keeps_early()) {
+    detect_losses();  // the ack of a tail probe shows that the packets behind it were dropped
   }
 }
 
@@ -156,17 +160,23 @@ void Sender::note_arrival(Sent& sent, Instant now) {
   sent.state = State::received;
   arrived_bytes_ += sent.cost;
 
+  // Only the latest transmission can time an ack: earlier ones may have waited for it.
+  if (sent.serial > newest_acknowledged_) {
+    newest_acknowledged_ = sent.serial;
+    newest_arrival_sent_at_ = sent.resent ? Deadline{} : sent.at;
+  }
   // An ack that comes this soon after a resend is for the original.
   if (sent.resent && now - sent.at < round_trip_.least()) return;
-  if (sent.serial < newest_arrived_) return;
-  newest_arrived_ = sent.serial;
-  newest_arrival_sent_at_ = sent.resent ? Deadline{} : sent.at;
+  newest_arrived_ = std::max(newest_arrived_, sent.serial);
 }
 
 void Sender::finish_arrivals(Instant now) {
   if (arrived_bytes_ == 0) return;
   window_.on_delivered(std::exchange(arrived_bytes_, 0));
-  if (newest_arrival_sent_at_) round_trip_.sample(now - *newest_arrival_sent_at_);
+  if (newest_arrival_sent_at_) {
+    round_trip_.sample(now - *newest_arrival_sent_at_);
+    spoiled_samples_ = 0;
+  }
   newest_arrival_sent_at_.reset();
   last_progress_ = now;
   timeouts_ = 0;
@@ -205,8 +215,8 @@ void Sender::detect_losses() {
 // packet in its place tells it that the refusal has been heard.
 void Sender::on_refusal(Response response, Instant now) {
   Pending& refused = operations_.front();
-  if (refused.fake) return;
-  refused.fake = true;
+  if (std::exchange(refused.refused, true)) return;
+  const bool cancelled = std::exchange(refused.fake, true);
   if (terms_.keeps_early()) {
     mark_lost(0);
   } else {
@@ -214,7 +224,7 @@ void Sender::on_refusal(Response response, Instant now) {
   }
   may_exceed_window_ = true;
   last_progress_ = now;
-  user_.delivered(refused.operation, response, now);
+  if (!cancelled) user_.delivered(refused.operation, response, now);
 }
 
 void Sender::mark_lost(std::uint32_t index) {
@@ -242,24 +252,33 @@ void Sender::reduce_window(const Sent& lost) {
   ++counters_.window_reductions;
 }
 
+Duration Sender::overdue(Duration slack, std::uint32_t doublings) const {
+  const Duration ceiling = profile_.timeout / 8;
+  Duration wait = round_trip_.overdue(slack);
+  for (std::uint32_t i = 0; i < doublings && wait < ceiling; ++i) wait *= 2;
+  return std::min(wait, ceiling);
+}
+
 // A lost tail or ack leaves nothing to trigger recovery. Where loss has been seen, one packet is
 // therefore resent as soon as the ack is overdue, well before the timeout proper.
 void Sender::restart_timer(Instant now) {
   tail_probe_next_ = lossy_ && terms_.fast_retransmit && timeouts_ == 0;
   const Duration slack = tail_probe_next_ ? terms_.patience / 128 : terms_.patience;
-  timer_ = now + std::min(round_trip_.overdue(slack), profile_.timeout / 8);
+  // A resent packet measures nothing, so a timer that is too short would stay too short (Karn).
+  timer_ = now + overdue(slack, spoiled_samples_ / spoiled_per_doubling);
 }
 
 void Sender::tick(Instant now) {
   if (!is_due(deadline(), now)) return;
   may_exceed_window_ = true;
+  if (timeouts_ == 0 && !sent_.back().resent) ++spoiled_samples_;
   if (std::exchange(tail_probe_next_, false)) {
     // A receiver that drops early packets would drop any but the oldest.
     std::uint32_t probe = terms_.keeps_early() ? sent_.size() - 1 : 0;
     while (probe > 0 && sent_[probe].state == State::received) --probe;
     mark_lost(probe);
     probed_at_ = serial_ + 1;
-    timer_ = now + std::min(round_trip_.overdue(terms_.patience / 8), profile_.timeout / 8);
+    timer_ = now + overdue(terms_.patience / 8);
     return;
   }
 
@@ -272,10 +291,8 @@ void Sender::tick(Instant now) {
   }
   mark_all_lost();
   ++timeouts_;
-  const Duration ceiling = profile_.timeout / 8;
-  Duration wait = round_trip_.overdue(terms_.patience / 2);
-  for (std::uint32_t i = 0; i < timeouts_ && wait < ceiling; ++i) wait *= 2;
-  timer_ = earliest(now + std::min(wait, ceiling), last_progress_ + profile_.timeout);
+  timer_ =
+      earliest(now + overdue(terms_.patience / 2, timeouts_), last_progress_ + profile_.timeout);
 }
 
 Deadline Sender::deadline() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }

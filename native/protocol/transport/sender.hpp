@@ -36,6 +36,7 @@ class Sender {
     Operation operation;
     std::uint32_t first_psn = 0;
     bool fake = false;
+    bool refused = false;
   };
   enum class State : std::uint8_t { in_flight, lost, received };
   struct Sent {
@@ -63,6 +64,7 @@ class Sender {
   void mark_all_lost();
   void detect_losses();
   void reduce_window(const Sent& lost);
+  Duration overdue(Duration slack, std::uint32_t doublings = 0) const;
   void restart_timer(Instant now);
 
   const Terms& terms_;
@@ -81,6 +83,8 @@ class Sender {
   std::uint32_t bytes_since_ack_request_ = 0;
 
   std::uint64_t serial_ = 0;
+  // The latest transmission of any packet that has arrived, and the latest that itself did.
+  std::uint64_t newest_acknowledged_ = 0;
   std::uint64_t newest_arrived_ = 0;
   std::uint64_t reduced_at_ = 0;
   std::uint64_t probed_at_ = 0;
@@ -92,6 +96,8 @@ class Sender {
   Deadline timer_;
   Instant last_progress_;
   std::uint32_t timeouts_ = 0;
+  // How often the timer has cut a measurement of the round trip short since one last succeeded.
+  std::uint32_t spoiled_samples_ = 0;
   bool lossy_ = false;
   bool tail_probe_next_ = false;
   bool wants_probe_ = false;
