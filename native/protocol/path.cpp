@@ -74,6 +74,8 @@ void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet)
 void Path::delivered(const Operation& operation, Response response, Instant now) {
   if (operation.request == nullptr) return;
   if (response.succeeded() && !ack_answers(operation.header)) return;
+  // Nothing answers UNO, so sending it is all the sign of life that there will be.
+  if (peer.transport != Transport::rtp) peer.quiet_since = now;
   Lane& lane = *peer.find_lane(operation.request->queue->id);
   lane.answer(operation.header.tassn, response, now);
   peer.update(lane);
@@ -87,7 +89,11 @@ Response Path::accept(const Packet& packet, bool placed, Instant now) {
   if (lane == nullptr || !lane->on_response(packet, placed, now)) {
     ++peer.context.counters.unexpected;
   }
-  if (lane != nullptr) peer.update(*lane);
+  if (lane != nullptr) {
+    peer.update(*lane);
+  } else if (packet.transaction.grants_context && packet.ends_operation()) {
+    peer.release_context(packet.transaction.tassn);  // the queue that asked has been closed
+  }
   return {};
 }
 

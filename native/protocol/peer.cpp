@@ -68,17 +68,19 @@ void Peer::remove(Lane& lane) {
 
 void Peer::abandon_lane(std::uint32_t rcid) {
   Lane& lane = lanes.at(rcid);
-  if (lane.context()) {
-    Operation release;
-    release.header.requester = Requester::context;
-    release.header.requester_id = *lane.context();
-    release.header.wants_context = true;
-    paths.front()->replies.push_back(std::move(release));
-    context.wake(*paths.front());
-  }
+  if (const auto scid = lane.context()) release_context(*scid);
   lane.drain();
   remove(lane);
   spare_lane_ = {};
+}
+
+void Peer::release_context(std::uint16_t scid) {
+  Operation release;
+  release.header.requester = Requester::context;
+  release.header.requester_id = scid;
+  release.header.wants_context = true;
+  paths.front()->replies.push_back(std::move(release));
+  context.wake(*paths.front());
 }
 
 std::vector<Request*> Peer::drain_lanes() {

@@ -54,6 +54,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
   // Call after anything that may have given the lane work or emptied it.
   void update(Lane& lane);
   void abandon_lane(std::uint32_t rcid);
+  void release_context(std::uint16_t scid);
   // Removes every lane, and returns their requests.
   std::vector<Request*> drain_lanes();
   void wake_paths();

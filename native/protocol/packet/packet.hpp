@@ -199,6 +199,8 @@ struct Packet {
   Payload payload;
 
   bool has_transaction() const { return transport.carries_data() && !transport.fake; }
+  // Only RTP has operations of several packets.
+  bool ends_operation() const { return transport.last || transport.mode != Transport::rtp; }
 };
 
 // A packet that outlives the buffer it was parsed from or the memory it referred to.

@@ -35,7 +35,7 @@ void fail(Request& request, Status status) {
 
 bool Lane::issue(Path& path, std::uint32_t msn, Operation& operation) {
   std::optional<std::uint32_t> index;
-  if (recovering_ != 0) {
+  if (recovering_) {
     index = next_resend();
     if (index) --refused_;
   } else if (cut_segment(path)) {
@@ -63,6 +63,10 @@ std::optional<std::uint32_t> Lane::next_resend() const {
   return index;
 }
 
+bool Lane::asks_for_context() const {
+  return queue->mode == Mode::rot && !context_ && !context_denied_;
+}
+
 bool Lane::may_start(const Request& request) const {
   if (request.header.order != Order::strong || segments_.empty()) return true;
   if (context_denied_) return false;
@@ -80,8 +84,7 @@ bool Lane::must_hold_final(const Request& request) const {
 
 bool Lane::cut_segment(const Path& path) {
   if (waiting_.empty() || segments_.size() >= max_segments) return false;
-  const bool asking_for_context = queue->mode == Mode::rot && !context_ && !context_denied_;
-  if (asking_for_context && !segments_.empty()) return false;
+  if (asks_for_context() && !segments_.empty()) return false;
 
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
@@ -125,7 +128,7 @@ void Lane::describe(std::uint32_t index, const Path& path, Operation& operation)
                      : queue->mode == Mode::rol ? Requester::rol_queue
                                                 : Requester::queue;
   header.requester_id = context_ ? *context_ : queue->id;
-  header.wants_context = queue->mode == Mode::rot && !context_ && !context_denied_;
+  header.wants_context = asks_for_context();
   header.address += segment.offset;
   header.length = segment.placeholder ? 0 : segment.length;
   header.offset_kib = segment.offset / 1024 & psn_mask;
@@ -182,7 +185,8 @@ bool Lane::place_early(const Packet& packet) {
 bool Lane::on_response(const Packet& packet, bool placed, Instant now) {
   const TransactionHeader& header = packet.transaction;
   // A grant has the SCID where the TASSN would be. Its request was the only one in flight.
-  const std::uint16_t tassn = header.grants_context ? first_tassn_ : header.tassn;
+  const bool granted = header.grants_context && asks_for_context();
+  const std::uint16_t tassn = granted ? first_tassn_ : header.tassn;
   const bool aggregated = header.opcode == Opcode::taack && header.response.succeeded();
   const std::uint16_t count = 1 + (aggregated ? header.response.info : 0);
 
@@ -202,14 +206,14 @@ bool Lane::on_response(const Packet& packet, bool placed, Instant now) {
       if (!placed) request.local.scatter(*position, packet.payload);
       segment->received += packet.payload.size;
     }
-    if (packet.transport.mode == Transport::rtp && !packet.transport.last) return true;
+    if (!packet.ends_operation()) return true;
 
     const Opcode asked = request.header.opcode;
     if (fetches(asked) && asked != Opcode::atomic_store && !segment->placeholder &&
         segment->failure.succeeded() && segment->received != segment->length) {
       fail(request, Status::response_length);
     }
-    if (header.grants_context) context_ = header.tassn;
+    if (granted) context_ = header.tassn;
     answer(next, segment->failure, now);
   }
   return true;
@@ -237,7 +241,7 @@ bool Lane::refuse(Segment& segment, Response response, Instant now) {
       segment.placeholder = true;
     }
   }
-  if (!segment.resent) ++recovering_;
+  recovering_ = true;
   ++refused_;
   segment.resent = true;
   segment.state = State::refused;
@@ -255,12 +259,12 @@ bool Lane::refuse(Segment& segment, Response response, Instant now) {
 
 void Lane::finish(Segment& segment, Instant now) {
   Request& request = *segment.request;
-  if (segment.resent) --recovering_;
   segment.state = State::answered;
   while (!segments_.empty() && segments_.front().state == State::answered) {
     segments_.pop_front();
     ++first_tassn_;
   }
+  if (segments_.empty()) recovering_ = false;
 
   if (request.status != Status::success && !request.fully_issued) {
     request.fully_issued = true;

@@ -61,6 +61,7 @@ class Lane {
     bool placeholder = false;
   };
 
+  bool asks_for_context() const;
   bool may_start(const Request& request) const;
   bool must_hold_final(const Request& request) const;
   bool cut_segment(const Path& path);
@@ -76,8 +77,9 @@ class Lane {
   Fifo<Segment> segments_;
   std::uint16_t first_tassn_ = 0;
   std::uint32_t refused_ = 0;
-  // Segments that have been refused and are not yet answered. New ones wait for them.
-  std::uint32_t recovering_ = 0;
+  // From a refusal until every segment is answered, new ones wait. The target may have refused
+  // any of those, and the answers that say so can come late.
+  bool recovering_ = false;
   std::uint32_t long_reads_ = 0;
   Deadline resend_at_;
   std::optional<std::uint16_t> context_;

@@ -28,7 +28,7 @@ bool extends(const TransactionHeader& taack, const TransactionHeader& next) {
 
 Response Responder::accept(Path& path, const Packet& packet, bool placed) {
   Inbound& inbound = path.inbound;
-  const bool last = packet.transport.last || packet.transport.mode != Transport::rtp;
+  const bool last = packet.ends_operation();
   if (packet.transport.fake) {
     inbound.execution.abandon(context_);
     inbound.state = last ? Inbound::idle : Inbound::abandoned;
@@ -100,7 +100,7 @@ void Responder::park(Path& path, const Packet& packet) {
   parked.packets.emplace_back(packet);
   parked.cost += cost;
   parked_bytes_ += cost;
-  parked.whole = packet.transport.last || packet.transport.mode != Transport::rtp;
+  parked.whole = packet.ends_operation();
 }
 
 void Responder::drop_parked(Sequence& sequence, std::uint16_t tassn) {
