@@ -4,6 +4,7 @@ Time passes only while a device waits, or in `run_for`. Use one network from one
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ class Network:
         start: int = 0,
     ) -> None:
         self._seed = seed
+        self._opened: Counter[int] = Counter()
         self._native = _native.Network(allocation_time, frame_sizes, instant_setup, start)
 
     @property
@@ -73,7 +75,10 @@ class Network:
 
     def open(self, host: int, profile: Profile | None = None) -> Device:
         """Open a device that has one channel to each peer from each of the host's links."""
-        return Device(self._native.open(host, profile or Profile(), self._seed))
+        # A successor on the same host must not get its predecessor's EID and channel numbers.
+        seed = (self._seed + (self._opened[host] << 32)) % 2**64
+        self._opened[host] += 1
+        return Device(self._native.open(host, profile or Profile(), seed))
 
     def tap(self, watcher: Callable[[int, bytes], bool]) -> None:
         """Show `watcher` each frame and the host that sends it. It returns False to drop one."""
