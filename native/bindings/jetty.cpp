@@ -55,7 +55,7 @@ JettyHandle::JettyHandle(std::shared_ptr<Device> owner, Jetty::Options options,
   jetty_ = make_fork_safe<Jetty>(*device_, options, completions_);
   if (!receive_token) return;
   receives_ = make_fork_safe<ReceiveQueue>(ReceiveQueue::Options{options.depth, receive_token});
-  device_->add_inbox(options.id, {receives_, completions_});
+  device_->inboxes().add(options.id, {receives_, completions_});
 }
 
 Guard JettyHandle::lock() const {
@@ -112,7 +112,7 @@ void JettyHandle::post(nb::handle remote_object, Pin data, std::int64_t offset, 
   jetty_->post(*work);
 
   if (will_wait) {
-    device_->schedule(*jetty_);
+    device_->tasks().schedule(*jetty_);
   } else if (length < long_copy) {
     jetty_->ring(guard);
   } else {
@@ -215,7 +215,7 @@ std::shared_ptr<EventChannel> JettyHandle::arm(std::uint32_t count) {
 
 void JettyHandle::close() {
   if (Guard guard = device_->lock_anyway()) {
-    if (!jetty_->closed()) device_->remove_inbox(jetty_->id());
+    if (!jetty_->closed()) device_->inboxes().remove(jetty_->id());
     jetty_->close(guard);
     completions_->fire();
     completions_->channel.reset();

@@ -1,6 +1,7 @@
 #include "carriers/system.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <string>
 #include <system_error>
@@ -60,8 +62,10 @@ Signal::Signal() : fd_(checked(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "creating
 void Signal::set() const { eventfd_write(fd(), 1); }
 
 void Signal::clear() const {
+  // A program that is given the descriptor may make it blocking, or read it itself.
+  pollfd readable{fd(), POLLIN, 0};
   eventfd_t count = 0;
-  eventfd_read(fd(), &count);
+  if (poll(&readable, 1, 0) > 0) eventfd_read(fd(), &count);
 }
 
 Mapping::Mapping(const Fd& file, std::size_t size, bool writable) {
@@ -100,6 +104,15 @@ SharedMemory::SharedMemory(const char* name, std::size_t size)
 
 Fd SharedMemory::read_only() const {
   return Fd(open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDONLY | O_CLOEXEC));
+}
+
+void* process_wide(const char* name, void* (*make)()) {
+  static std::mutex mutex;
+  static auto* const objects = new std::map<std::string, void*>;
+  const std::lock_guard lock(mutex);
+  void*& object = (*objects)[name];
+  if (object == nullptr) object = make();
+  return object;
 }
 
 int checked(int result, const char* what) {

@@ -97,6 +97,10 @@ struct SharedMemory {
   Mapping mapping;
 };
 
+// The one object of this name in the process, made on first use and never destroyed. It is for
+// libraries that a process may load under two names, and so twice.
+void* process_wide(const char* name, void* (*make)());
+
 // Returns `result`, or throws std::system_error if it is negative.
 int checked(int result, const char* what);
 

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <span>
 
-#include "carriers/system.hpp"
-#include "device/mutex.hpp"
-#include "protocol/base/fifo.hpp"
+#include "device/events.hpp"
+#include "device/scheduler.hpp"
 #include "protocol/transaction/request.hpp"
 
 namespace softub {
@@ -22,6 +20,8 @@ struct Completion {
   Opcode opcode = Opcode::write;
   bool is_receive = false;
   bool solicited = false;
+  // The Send revoked the token in `immediate`.
+  bool invalidated = false;
   // The id and user pointer of the Jetty or receive queue that it belongs to.
   std::uint32_t local_id = 0;
   void* user = nullptr;
@@ -34,61 +34,59 @@ struct Completion {
   std::uint64_t immediate = 0;
 };
 
-// A queue whose descriptor is readable exactly while it is not empty.
-template <typename T>
-class PollableQueue {
- public:
-  void push(T item) {
-    if (items_.empty()) signal_.set();
-    items_.push_back(std::move(item));
-  }
-  std::optional<T> pop() {
-    if (items_.empty()) return {};
-    if (items_.size() == 1) signal_.clear();
-    return items_.pop_front();
-  }
-  template <typename Predicate>
-  void erase_if(Predicate unwanted) {
-    if (items_.empty()) return;
-    items_.erase_if(unwanted);
-    if (items_.empty()) signal_.clear();
-  }
-  std::uint32_t size() const { return items_.size(); }
-  int fd() const { return signal_.fd(); }
-
- private:
-  Signal signal_;
-  Fifo<T> items_;
-};
-
 // A JFCE: the completion queues whose event has fired.
 using EventChannel = PollableQueue<CompletionQueue*>;
 
 // A JFC. Every call needs the device's lock.
-class CompletionQueue {
+class CompletionQueue final : Task {
  public:
   CompletionQueue(Device& device, std::uint32_t depth) : device_(device), depth_(depth) {}
 
+  // Past the depth, the completion is lost and jfc_error is raised.
   void push(const Completion& completion);
   // Never blocks. If there is nothing to return, it first does a round of the device's work.
   std::size_t poll(Guard& guard, std::span<Completion> out);
   std::size_t take(std::span<Completion> out);
   std::uint32_t size() const { return completions_.size(); }
-
-  // Asks for one event on `channel`: as soon as `count` completions are waiting, or now.
-  void arm(std::uint32_t count = 1);
-  // Raises the event now, if it was asked for.
-  void fire();
   // Removes what a closing Jetty or receive queue left here.
   void purge(std::uint32_t local_id, bool is_receive);
 
+  // Asks for one event on `channel`, as soon as `count` completions are waiting, or now. With
+  // `solicited_only`, only solicited receives and failures count.
+  void arm(std::uint32_t count = 1, bool solicited_only = false);
+  // Raises the event now, if it was asked for.
+  void fire();
+  // Holds each event back until `count` completions are waiting, or for `period`.
+  void moderate(std::uint32_t count, Duration period);
+  // The next queue of `channel` that has something to show for its event. One that was polled
+  // empty in the meantime is armed again instead.
+  static CompletionQueue* next_event(EventChannel& channel);
+  // Must be called before it is destroyed, if it was ever moderated or shares its channel.
+  void close();
+
+  Identity identity;
   std::shared_ptr<EventChannel> channel;
+  // Scheduled whenever a completion arrives.
+  Task* listener = nullptr;
 
  private:
+  void advance(Guard& /*guard*/) override { consider_event(); }
+  void consider_event();
+  std::uint32_t counted() const { return solicited_only_ ? urgent_ : completions_.size(); }
+
   Device& device_;
   std::uint32_t depth_;
   Fifo<Completion> completions_;
+  std::uint32_t urgent_ = 0;  // solicited or failed
+  bool overflowed_ = false;
+
   std::uint32_t armed_for_ = 0;
+  bool solicited_only_ = false;
+  // The channel that its event is waiting on, which is only compared.
+  const EventChannel* fired_on_ = nullptr;
+  std::uint32_t moderation_count_ = 0;
+  Duration moderation_period_{};
+  Deadline held_until_;
 };
 
 }  // namespace softub

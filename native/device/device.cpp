@@ -1,22 +1,16 @@
 #include "device/device.hpp"
 
-#include "device/jetty.hpp"
+#include "device/ping_responder.hpp"
 
 namespace softub {
-namespace {
-
-// Lower ids are well known, and higher ones do not fit in a packet.
-constexpr std::uint32_t first_id = 1024;
-constexpr std::uint32_t id_limit = 1U << 20;
-
-}  // namespace
-
 Device::Device(Eid eid, const Profile& profile, std::uint64_t seed,
                const DriverFactory& make_driver)
     : endpoint_(eid, profile, *this, seed), segments_(*this, Random(~seed).next()) {
   const Guard guard(mutex_);
   driver_ = make_driver(*this);
 }
+
+Device::~Device() { close(); }
 
 Guard Device::lock() {
   Guard guard = lock_anyway();
@@ -41,7 +35,7 @@ bool Device::close() {
   driver_->notify();
   for (const auto& [id, jetty] : jetties_) jetty->completions().fire();
   while (!jetties_.empty()) jetties_.begin()->second->close(guard);
-  while (!inboxes_.empty()) remove_inbox(inboxes_.begin()->first);
+  inboxes_.clear();
 
   // A peer whose request has executed should hear so, even if the first answer was lost.
   const auto answered = [&] { return !endpoint_.owes_replies(); };
@@ -60,11 +54,20 @@ bool Device::wait(Guard& guard, const std::function<bool()>& done, Instant deadl
   return finished;
 }
 
+// Some programs index tables by id, so ids stay below 65,536 for as long as one there is free.
 std::uint32_t Device::fresh_id() {
-  do {
-    last_id_ = last_id_ + 1 < id_limit ? std::max(last_id_ + 1, first_id) : first_id;
-  } while (jetties_.contains(last_id_) || inboxes_.contains(last_id_));
-  return last_id_;
+  const auto is_free = [&](std::uint32_t id) {
+    return !jetties_.contains(id) && !inboxes_.contains(id);
+  };
+  for (std::uint32_t tried = first_assigned_id; tried < max_queues; ++tried) {
+    last_id_ =
+        last_id_ + 1 < max_queues ? std::max(last_id_ + 1, first_assigned_id) : first_assigned_id;
+    if (is_free(last_id_)) return last_id_;
+  }
+  for (std::uint32_t id = max_queues; id < id_limit; ++id) {
+    if (is_free(id)) return id;
+  }
+  throw Error(Error::limit, "every id of the device is in use");
 }
 
 void Device::add_jetty(std::uint32_t id, Jetty& jetty) {
@@ -76,54 +79,44 @@ void Device::add_jetty(std::uint32_t id, Jetty& jetty) {
   }
 }
 
-bool Device::remove_jetty(Jetty& jetty) {
-  const auto found = jetties_.find(jetty.id());
-  if (found == jetties_.end() || found->second != &jetty) return false;
-  jetties_.erase(found);
-  if (jetty.runnable) runnable_.erase_if([&](const Jetty* other) { return other == &jetty; });
-  if (jetty.parked) std::erase(parked_, &jetty);
-  return true;
+void Device::remove_jetty(Jetty& jetty) {
+  jetties_.erase(jetty.id());
+  tasks_.cancel(jetty);
 }
 
-void Device::add_inbox(std::uint32_t id, Inbox inbox) {
-  if (!inboxes_.emplace(id, std::move(inbox)).second) {
-    throw Error(Error::in_use, "receive queue id " + std::to_string(id) + " is in use");
+Jetty* Device::find_jetty(std::uint32_t id) {
+  const auto found = jetties_.find(id);
+  return found != jetties_.end() ? found->second : nullptr;
+}
+
+void Device::withdraw(Guard& guard, ByteSpan memory) {
+  inboxes_.withdraw(memory);
+  // By id, since a Jetty may let go of the lock and others may come and go meanwhile.
+  for (auto next = jetties_.begin(); next != jetties_.end();) {
+    const std::uint32_t id = next->first;
+    next->second->withdraw(guard, memory);
+    next = jetties_.upper_bound(id);
   }
 }
 
-void Device::remove_inbox(std::uint32_t id) {
-  endpoint_.drop_receives(id);
-  const auto node = inboxes_.extract(id);
-  if (!node) return;
-  node.mapped().completions->purge(id, true);
+void Device::subscribe(const std::shared_ptr<AsyncEvents>& events) {
+  std::erase_if(subscribers_, [](const auto& subscriber) { return subscriber.expired(); });
+  subscribers_.push_back(events);
+  injector_.run_immediate();
 }
 
-void Device::schedule(Jetty& jetty) {
-  if (!std::exchange(jetty.runnable, true)) runnable_.push_back(&jetty);
-}
-
-void Device::park(Jetty& jetty, Instant deadline) {
-  if (!std::exchange(jetty.parked, true)) parked_.push_back(&jetty);
-  parked_deadline_ = earliest(parked_deadline_, deadline);
-}
-
-void Device::wake_parked() {
-  parked_deadline_.reset();
-  for (Jetty* jetty : std::exchange(parked_, {})) {
-    jetty->parked = false;
-    schedule(*jetty);
+bool Device::raise(EventType type) {
+  if (type == EventType::port_down || type == EventType::port_active) {
+    endpoint_.plugged = type == EventType::port_active;
+    segments_.recheck_all();
   }
-}
-
-bool Device::run_jetties(Guard& guard, Instant now) {
-  if (is_due(parked_deadline_, now)) wake_parked();
-  const std::uint32_t count = runnable_.size();
-  for (std::uint32_t i = 0; i < count && !runnable_.empty(); ++i) {
-    Jetty& jetty = *runnable_.pop_front();
-    jetty.runnable = false;
-    jetty.advance(guard);
+  bool heard = false;
+  for (const auto& subscriber : subscribers_) {
+    const Identity listener{.events = subscriber.lock()};
+    listener.raise(type);
+    heard = heard || listener.events != nullptr;
   }
-  return count != 0;
+  return heard;
 }
 
 void Device::on_complete(Request& request) {
@@ -133,32 +126,10 @@ void Device::on_complete(Request& request) {
 
 Response Device::take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                               Receive& receive) {
-  const auto found = inboxes_.find(header.target_id);
-  if (found == inboxes_.end()) return {Response::error, Response::aborted};
-  const Response response = found->second.receives->take(token, receive);
-  receive.inbox = found->first;
-  return response;
-}
-
-void Device::on_receive(Receive& receive, const Arrival& arrival) {
-  const Inbox& inbox = inboxes_.at(receive.inbox);
-  inbox.completions->push({
-      .tag = receive.tag,
-      .length = arrival.length,
-      .status = arrival.status,
-      .opcode = arrival.opcode,
-      .is_receive = true,
-      .solicited = arrival.solicited,
-      .local_id = receive.inbox,
-      .user = inbox.user,
-      .source_id = arrival.source_id,
-      .source = arrival.source,
-      .immediate = arrival.immediate,
-  });
-}
-
-void Device::return_receive(Receive& receive) {
-  inboxes_.at(receive.inbox).receives->give_back(std::move(receive));
+  if (header.target_id == PingResponder::id && !ping_ && !closed_ && jetties_.size() < max_queues) {
+    ping_ = std::make_unique<PingResponder>(*this);
+  }
+  return inboxes_.take_receive(header, token, receive);
 }
 
 }  // namespace softub

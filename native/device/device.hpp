@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <unordered_map>
 
 #include "device/driver.hpp"
 #include "device/error.hpp"
-#include "device/receive_queue.hpp"
+#include "device/inboxes.hpp"
+#include "device/injector.hpp"
 #include "device/segments.hpp"
 #include "protocol/endpoint.hpp"
 
@@ -14,6 +14,11 @@ namespace softub {
 
 inline constexpr std::uint32_t max_queues = 65536;
 inline constexpr std::uint32_t max_queue_depth = 32768;
+// Lower ids are well known, or for programs to choose.
+inline constexpr std::uint32_t first_assigned_id = 1024;
+inline constexpr std::uint32_t id_limit = 1U << 20;
+
+class PingResponder;
 
 // A UB controller: one endpoint, its memory and its queues, under one lock.
 class Device final : Host {
@@ -21,7 +26,7 @@ class Device final : Host {
   using DriverFactory = std::function<std::unique_ptr<Driver>(Device&)>;
 
   Device(Eid eid, const Profile& profile, std::uint64_t seed, const DriverFactory& make_driver);
-  ~Device() override { close(); }
+  ~Device() override;
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
@@ -41,33 +46,33 @@ class Device final : Host {
   Endpoint& endpoint() { return endpoint_; }
   Driver& driver() { return *driver_; }
   Segments& segments() { return segments_; }
+  Inboxes& inboxes() { return inboxes_; }
+  Scheduler& tasks() { return tasks_; }
+  Injector& injector() { return injector_; }
   // Like Driver::wait, but throws if the device is closed meanwhile.
   bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline);
 
-  // An id that no Jetty or receive queue has, and has not had lately.
+  // An id that no Jetty, receive queue or group has, and has not had lately.
   std::uint32_t fresh_id();
   void add_jetty(std::uint32_t id, Jetty& jetty);
-  // False if it was already removed.
-  bool remove_jetty(Jetty& jetty);
-  void add_inbox(std::uint32_t id, Inbox inbox);
-  void remove_inbox(std::uint32_t id);
+  void remove_jetty(Jetty& jetty);
+  Jetty* find_jetty(std::uint32_t id);
+  // Fails the requests and receives whose local buffers reach into `memory`, so it may be freed.
+  void withdraw(Guard& guard, ByteSpan memory);
 
-  // Asks for jetty.advance() at the next run_jetties().
-  void schedule(Jetty& jetty);
-  // The same, but only after the next wake_parked(), or at `deadline`.
-  void park(Jetty& jetty, Instant deadline);
-  void wake_parked();
-  Deadline parked_deadline() const { return parked_deadline_; }
-  bool has_runnable() const { return !runnable_.empty(); }
-  // Returns whether there was anything to do. It may let go of the lock while it copies.
-  bool run_jetties(Guard& guard, Instant now);
+  // `events` gets those that concern the whole device, for as long as it lives.
+  void subscribe(const std::shared_ptr<AsyncEvents>& events);
+  // Raises such an event, and takes the port down or up if it says so. False if nobody listens.
+  bool raise(EventType type);
 
  private:
   void on_complete(Request& request) override;
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                         Receive& receive) override;
-  void on_receive(Receive& receive, const Arrival& arrival) override;
-  void return_receive(Receive& receive) override;
+  void on_receive(Receive& receive, const Arrival& arrival) override {
+    inboxes_.on_receive(receive, arrival);
+  }
+  void return_receive(Receive& receive) override { inboxes_.return_receive(receive); }
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
   Endpoint* instant_setup(const Route& route, Route& back) override {
     return driver_->instant_setup(route, back);
@@ -79,13 +84,14 @@ class Device final : Host {
   bool memory_released_ = false;
   Endpoint endpoint_;
   Segments segments_;
+  Inboxes inboxes_{*this};
+  Scheduler tasks_;
+  Injector injector_{*this};
 
   std::map<std::uint32_t, Jetty*> jetties_;
-  std::unordered_map<std::uint32_t, Inbox> inboxes_;
   std::uint32_t last_id_ = 0;
-  Fifo<Jetty*> runnable_;
-  std::vector<Jetty*> parked_;
-  Deadline parked_deadline_;
+  std::vector<std::weak_ptr<AsyncEvents>> subscribers_;
+  std::unique_ptr<PingResponder> ping_;
 
   std::unique_ptr<Driver> driver_;
 };

@@ -22,9 +22,12 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
   // The random bits keep a restarted process from being taken for the one before it.
   constexpr std::uint64_t prefix = 0x5542;  // "UB"
   const Eid eid{prefix << 48 | secure_random() >> 16, secure_random() << 48 | socket.address()};
-  return make_fork_safe<Device>(eid, settings.profile, secure_random(), [&](Device& device) {
+  auto opened = make_fork_safe<Device>(eid, settings.profile, secure_random(), [&](Device& device) {
     return std::make_unique<FlatDriver>(device, settings, std::move(socket));
   });
+  const Guard guard = opened->lock();
+  opened->injector().add(settings.injection);
+  return opened;
 }
 
 FlatDriver::Io::Io(Device& device, const Settings& settings, UdpSocket socket)
@@ -85,7 +88,7 @@ bool FlatDriver::progress(Guard& guard, Instant now) {
   if (now - last_socket_check_ >= socket_check_interval) serve_sockets(now);
   device_.endpoint().tick(now);
   worked = transmit(now) || worked;
-  if (!device_.run_jetties(guard, now)) return worked;
+  if (!device_.tasks().run(guard, now)) return worked;
   if (io_) transmit(monotonic_now());
   return true;
 }
@@ -108,11 +111,11 @@ void FlatDriver::serve_sockets(Instant now) {
 
 Deadline FlatDriver::next_deadline() const {
   Endpoint& endpoint = device_.endpoint();
-  if (device_.has_runnable() || endpoint.may_send(io_->udp.port()) ||
+  if (device_.tasks().has_runnable() || endpoint.may_send(io_->udp.port()) ||
       endpoint.may_send(io_->links.port())) {
     return monotonic_now();
   }
-  return earliest(earliest(endpoint.deadline(), device_.parked_deadline()),
+  return earliest(earliest(endpoint.deadline(), device_.tasks().deadline()),
                   earliest(io_->udp.deadline(), io_->home.deadline()));
 }
 
@@ -134,9 +137,13 @@ void FlatDriver::poll(Guard& guard) {
   spinner_.relax(guard, now, now - polled_idle_since_);
 }
 
-// A caller stops working. The controller must not sleep through what that leaves to do.
 void FlatDriver::leave(Instant now) {
   last_caller_ = now;
+  keep_controller_informed();
+}
+
+// It must not sleep through what a caller leaves to do.
+void FlatDriver::keep_controller_informed() {
   if (controller_ != Controller::asleep || !io_) return;
   const Deadline needed = next_deadline();
   if (needed && (!controller_wakes_at_ || *needed < *controller_wakes_at_)) wake_controller();
@@ -170,6 +177,7 @@ bool FlatDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
 void FlatDriver::hand_over() {
   last_caller_.reset();
   if (controller_ == Controller::napping && spinning_callers_ == 0) wake_controller();
+  keep_controller_informed();
 }
 
 void FlatDriver::notify() {

@@ -53,6 +53,7 @@ class FlatDriver final : public Driver {
   void serve_sockets(Instant now);
   Deadline next_deadline() const;
   void leave(Instant now);
+  void keep_controller_informed();
   void wake_controller();
   void control();
   void rest(Guard& guard, Controller how, Deadline until);

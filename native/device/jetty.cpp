@@ -15,8 +15,11 @@ constexpr std::uint64_t copy_unlocked_above = 16 << 10;
 Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQueue> completions)
     : device_(device),
       options_(options),
+      identity_{options.id, options.user, options.events},
       completions_(std::move(completions)),
-      queue_(device.endpoint(), options.id, options.mode, options.rnr_retries) {
+      queue_(device.endpoint(), options.id, options.mode == Mode::uno ? Mode::rol : options.mode,
+             options.rnr_retries),
+      datagrams_(device.endpoint(), options.id, Mode::uno, 0) {
   if (!device.driver().carries(options.transport)) {
     throw Error(Error::invalid, "CTP needs lossless links, which the flat fabric does not have");
   }
@@ -41,25 +44,24 @@ void Jetty::post(Work& work) {
     before->successor = &work;
     work.has_predecessor = true;
   }
+  if (options_.injectable) device_.injector().on_post(*this, work);
+  if (state_ == State::reset) work.status = Status::flushed;
   backlog_.push_back(&work);
-}
-
-Work*& Jetty::newest_for(const Work& work) {
-  const Eid key = options_.one_order || !work.target ? Eid{} : work.target->eid;
-  const auto found = std::ranges::find(newest_, key, &std::pair<Eid, Work*>::first);
-  return (found != newest_.end() ? *found : newest_.emplace_back(key, nullptr)).second;
 }
 
 void Jetty::ring(Guard& guard) {
   // Behind requests in flight, a new one can share a system call with the next few.
-  const bool urgent = queue_.idle();
+  const bool urgent = queue_.idle() || options_.mode == Mode::uno;
   advance(guard);
-  if (!queue_.idle() || !backlog_.empty()) device_.driver().doorbell(urgent);
+  if (!no_packets_pending() || !backlog_.empty() || !late_.empty())
+    device_.driver().doorbell(urgent);
 }
 
 void Jetty::advance(Guard& guard) {
-  while (!backlog_.empty() && !copying_ && !closed_) {
+  if (!late_.empty()) release_late(false);
+  while (!backlog_.empty() && !copying_ && interrupters_ == 0 && !closed_) {
     Work& work = *backlog_.front();
+    if (state_ >= State::suspended && work.issued == 0) return;
     const Step step = start(guard, work);
     if (step == Step::later) return;
     backlog_.pop_front();
@@ -81,29 +83,31 @@ Jetty::Step Jetty::start(Guard& guard, Work& work) {
     return Step::done;
   };
 
+  if (!device_.endpoint().plugged) return lose(Loss::port_down);
+  if (work.after_all && !no_packets_pending()) return Step::later;
   if (!driver.resolve(target)) {
     // All that wait now share one deadline, instead of taking the timeout one after another.
     const Instant now = driver.now();
-    for (std::uint32_t i = backlog_.size(); i > 0 && !backlog_[i - 1]->give_up_at; --i) {
-      backlog_[i - 1]->give_up_at = now + device_.endpoint().profile.timeout;
+    for (std::uint32_t i = backlog_.size(); i > 0 && !backlog_[i - 1]->due; --i) {
+      backlog_[i - 1]->due = now + device_.endpoint().profile.timeout;
     }
-    if (is_due(work.give_up_at, now)) return lose(Loss::silent);
-    device_.park(*this, work.give_up_at.value_or(now));
+    if (is_due(work.due, now)) return lose(Loss::silent);
+    device_.tasks().park(*this, work.due.value_or(now));
     return Step::later;
   }
   if (target.loss != Loss::none) return lose(target.loss);
 
-  const bool one_packet = options_.mode == Mode::uno ||
-                          (options_.transport == Transport::ctp && is_send(work.header.opcode));
+  const bool one_packet =
+      is_datagram(work) || (options_.transport == Transport::ctp && is_send(work.header.opcode));
   if (one_packet && work.length > target.mtu) {
     work.status = Status::local_length;
     return Step::done;
   }
-  if (options_.mode == Mode::uno || !target.lease || !target.lease->serves(work)) {
+  if (is_datagram(work) || !target.lease || !target.lease->serves(work)) {
     return Step::packets;
   }
   // It would overtake the packets before it. The last of those schedules this Jetty again.
-  if (!queue_.idle()) return Step::later;
+  if (!no_packets_pending()) return Step::later;
   return copy_directly(guard, work);
 }
 
@@ -120,7 +124,7 @@ Jetty::Step Jetty::copy_directly(Guard& guard, Work& work) {
     case Lease::Outcome::done:
       return Step::done;
     case Lease::Outcome::more:
-      device_.schedule(*this);
+      if (!closed_) device_.tasks().schedule(*this);
       return Step::later;
     case Lease::Outcome::bad_memory:
       work.status = Status::access_denied;
@@ -133,66 +137,12 @@ Jetty::Step Jetty::copy_directly(Guard& guard, Work& work) {
 
 void Jetty::send_packets(Work& work) {
   Target& target = *work.target;
-  std::shared_ptr<Peer>& peer = target.peers[static_cast<int>(options_.transport)];
-  if (!peer) peer = device_.endpoint().peer(target.eid, options_.transport, target.routes);
+  const bool made_reliable = options_.mode == Mode::uno && work.reliable;
+  const Transport transport = made_reliable ? Transport::rtp : options_.transport;
+  std::shared_ptr<Peer>& peer = target.peers[static_cast<int>(transport)];
+  if (!peer) peer = device_.endpoint().peer(target.eid, transport, target.routes);
   work.peer = peer.get();
-  queue_.post(work, device_.driver().now());
-}
-
-void Jetty::finish(Work& work) {
-  work.finished = true;
-  if (work.queue != nullptr && queue_.idle() && !backlog_.empty()) device_.schedule(*this);
-  if (work.has_predecessor) return;
-
-  for (Work* next = &work; next != nullptr && next->finished;) {
-    Work& done = *std::exchange(next, next->successor);
-    if (next != nullptr) {
-      next->has_predecessor = false;
-    } else {
-      std::erase_if(newest_, [&](const auto& entry) { return entry.second == &done; });
-    }
-    report(done);
-  }
-}
-
-void Jetty::report(Work& work) {
-  const bool failed = work.status != Status::success;
-  if (failed) ++device_.endpoint().counters.requests_failed;
-  if (work.signalled || failed) {
-    completions_->push({
-        .tag = work.tag,
-        .length = failed ? 0 : work.length,
-        .status = work.status,
-        .loss = work.loss,
-        .opcode = work.header.opcode,
-        .local_id = options_.id,
-        .user = options_.user,
-        .jetty = this,
-        .slots = 1 + std::exchange(unsignalled_, 0),
-    });
-  } else {
-    ++unsignalled_;
-  }
-  work.target.reset();
-  spare_.push_back(&work);
-}
-
-void Jetty::close(Guard& guard) {
-  closed_ = true;
-  // One chunk of a copy, so a millisecond at most.
-  while (copying_) {
-    guard.unlock();
-    sched_yield();
-    guard.lock();
-  }
-  if (!device_.remove_jetty(*this)) return;
-  backlog_.clear();
-  queue_.abort();
-  completions_->purge(options_.id, false);
-  newest_.clear();
-  spare_.clear();
-  works_.clear();
-  device_.driver().notify();
+  (is_datagram(work) ? datagrams_ : queue_).post(work, device_.driver().now());
 }
 
 }  // namespace softub

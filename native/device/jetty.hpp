@@ -6,13 +6,20 @@ namespace softub {
 
 // A posted request, with what the device keeps beside it.
 struct Work : Request {
+  // Without one it does nothing, and completes in its turn.
   std::shared_ptr<Target> target;
   std::uint64_t tag = 0;
   // Whether it completes visibly even when it succeeds.
   bool signalled = true;
+  // In UNO mode: acknowledged and resent all the same.
+  bool reliable = false;
+  // Starts only when every earlier request has finished, whichever peer that went to.
+  bool after_all = false;
+  // How long its completion is held back.
+  Duration late{};
 
   Jetty* jetty = nullptr;
-  Deadline give_up_at;
+  Deadline due;  // to give up connecting, or to report
   // Its completion is reported after the one before it, and before `successor`'s.
   Work* successor = nullptr;
   bool has_predecessor = false;
@@ -21,7 +28,7 @@ struct Work : Request {
 
 // The sending side of a Jetty (a JFS). It runs requests in posting order, each by copying directly
 // or as packets, and reports their completions. Every call needs the device's lock.
-class Jetty {
+class Jetty final : public Task {
  public:
   struct Options {
     std::uint32_t id = 0;
@@ -32,8 +39,13 @@ class Jetty {
     std::optional<Duration> rnr_patience;
     // Completions keep posting order for each peer, and with this across peers too.
     bool one_order = false;
+    bool suspend_on_error = false;
+    bool injectable = true;
     void* user = nullptr;
+    std::shared_ptr<AsyncEvents> events;
   };
+  // Numbered as URMA numbers them.
+  enum class State : std::uint8_t { reset, ready, suspended, error };
 
   Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQueue> completions);
   Jetty(const Jetty&) = delete;
@@ -44,46 +56,77 @@ class Jetty {
   void post(Work& work);
   // Starts what has been posted. A short direct request has finished when this returns.
   void ring(Guard& guard);
+
+  // False if there is no such move. Suspending lets started requests finish and going to error
+  // cuts them short; either then completes one marker. Going to reset forgets everything.
+  bool set_state(Guard& guard, State state);
+  // After the marker: takes out the requests that never started.
+  std::size_t flush(std::span<Completion> out);
+  // See Device::withdraw.
+  void withdraw(Guard& guard, ByteSpan memory);
   // Cancels everything and removes its completions. Its buffers are never touched again. Must be
   // called before it is destroyed.
   void close(Guard& guard);
 
   std::uint32_t id() const { return options_.id; }
   const Options& options() const { return options_; }
+  const Identity& identity() const { return identity_; }
   CompletionQueue& completions() const { return *completions_; }
+  State state() const { return state_; }
   bool closed() const { return closed_; }
 
   // For the device and the completion queue.
-  void advance(Guard& guard);
+  void advance(Guard& guard) override;
   void finish(Work& work);
   void free_slots(std::uint32_t count) { slots_used_ -= count; }
-  bool runnable = false;
-  bool parked = false;
 
  private:
   enum class Step : std::uint8_t { done, packets, later };
 
+  // Running requests: jetty.cpp.
   Step start(Guard& guard, Work& work);
   Step copy_directly(Guard& guard, Work& work);
   void send_packets(Work& work);
+  bool is_datagram(const Work& work) const { return options_.mode == Mode::uno && !work.reliable; }
+  bool no_packets_pending() const { return queue_.idle() && datagrams_.idle(); }
+
+  // Reporting them: jetty_completion.cpp.
   Work*& newest_for(const Work& work);
-  void report(Work& work);
+  void release(Work& work);
+  void release_late(bool all);
+  Completion retire(Work& work);
+  void send_marker_if_due();
+
+  // Stopping them: jetty_state.cpp.
+  void enter(State state);
+  void wait_for_copy(Guard& guard);
+  void abort_packets();
+  void forget_everything();
 
   Device& device_;
   const Options options_;
+  const Identity identity_;
   std::shared_ptr<CompletionQueue> completions_;
   SendQueue queue_;
+  SendQueue datagrams_;
 
   std::vector<std::unique_ptr<Work>> works_;
   std::vector<Work*> spare_;
-  // Posted and not yet started.
+  // Posted, and not yet finished or handed to a SendQueue.
   Fifo<Work*> backlog_;
+  // Finished, with their completions held back.
+  std::vector<Work*> late_;
   // The newest unreported request of each order of completions.
   std::vector<std::pair<Eid, Work*>> newest_;
   std::uint32_t slots_used_ = 0;
   std::uint32_t unsignalled_ = 0;
+
+  State state_ = State::ready;
+  bool owes_marker_ = false;
   // Some thread is copying for the first of the backlog, without the lock.
   bool copying_ = false;
+  // Threads that wait for that copy, and need no other to start.
+  std::uint32_t interrupters_ = 0;
   bool closed_ = false;
 };
 

@@ -39,10 +39,31 @@ void Segments::grant(std::uint32_t token_id, ByteSpan memory, const Permission& 
 void Segments::set_token_values(std::uint32_t token_id, std::uint64_t base, std::uint32_t primary,
                                 std::uint32_t backup) {
   Mapt::Range* range = tct_.at(token_id).mapt.find(base);
-  if (range == nullptr) throw Error(Error::invalid, "nothing is granted at that address");
+  if (range == nullptr) return;  // a peer has invalidated the TokenID
   range->value.primary = primary;
   range->value.backup = backup;
   device_.driver().recheck_leases(token_id);
+}
+
+void Segments::withdraw(std::uint32_t token_id, std::uint64_t base) {
+  TctEntry& entry = tct_.at(token_id);
+  entry.mapt.erase(base);
+  entry.matt.erase(base);
+  device_.driver().recheck_leases(token_id);
+}
+
+void Segments::invalidate(std::uint32_t token_id, std::uint32_t token_value) {
+  const auto entry = tct_.find(token_id);
+  const auto accepts = [&](const Permission& permission) {
+    return permission.accepts(token_value);
+  };
+  if (entry == tct_.end() || !entry->second.mapt.any_of(accepts)) return;
+  entry->second = {};
+  device_.driver().recheck_leases(token_id);
+}
+
+void Segments::recheck_all() {
+  for (const auto& [token_id, entry] : tct_) device_.driver().recheck_leases(token_id);
 }
 
 void Segments::clear() {
@@ -64,7 +85,8 @@ std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint3
                                               std::uint64_t address) {
   const auto entry = tct_.find(token_id);
   const Mapt::Range* range = entry != tct_.end() ? entry->second.mapt.find(address) : nullptr;
-  if (range == nullptr || !range->value.accepts(token_value)) return {};
+  if (range == nullptr || !range->value.accepts(token_value) || !device_.endpoint().plugged)
+    return {};
   const auto shared = shared_.find(token_id);
   return Grant{range->base, range->size, range->value.rights,
                shared != shared_.end() ? shared->second : nullptr};

@@ -35,7 +35,13 @@ class Segments {
              std::shared_ptr<SharedMemory> shared = {});
   void set_token_values(std::uint32_t token_id, std::uint64_t base, std::uint32_t primary,
                         std::uint32_t backup);
+  // Withdraws the one range at `base`.
+  void withdraw(std::uint32_t token_id, std::uint64_t base);
+  // Withdraws all under a TokenID, if the value is one that it accepts. The id stays allocated.
+  void invalidate(std::uint32_t token_id, std::uint32_t token_value);
   void clear();
+  // Ends the direct access that is no longer allowed, whatever its TokenID.
+  void recheck_all();
 
   // Packets are refused as soon as access is withdrawn, but a direct user may be in mid-copy. This
   // waits for those under one TokenID, or under all.

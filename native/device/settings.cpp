@@ -104,6 +104,7 @@ Settings Settings::read(const std::map<std::string, std::string>& given) {
       reject("faults act on the wire, so they cannot be had with the direct path; use path auto");
     }
   });
+  with("inject", [&](const std::string& text) { settings.injection = parse_injection(text); });
   with("address", [&](const std::string& text) {
     settings.address = parse_address(text);
     if (host_of(settings.address) >> 24 != 127 && !settings.trusted) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "carriers/faults.hpp"
+#include "device/injector.hpp"
 #include "protocol/profile.hpp"
 
 namespace softub {
@@ -20,6 +21,7 @@ struct Settings {
   Address address = ip_address(0x7F000001, 0);
   bool trusted = false;
   Faults faults;
+  std::vector<InjectionRule> injection;
   Profile profile;
 };
 

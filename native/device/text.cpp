@@ -9,8 +9,6 @@
 namespace softub {
 namespace {
 
-constexpr std::size_t max_setting_size = 4096;
-
 std::string trimmed(const std::string& text) {
   constexpr const char* space = " \t\r\n";
   const std::size_t first = text.find_first_not_of(space);

@@ -12,6 +12,8 @@
 
 namespace softub {
 
+inline constexpr std::size_t max_setting_size = 4096;
+
 // Throws Error::setting.
 [[noreturn]] void reject(const std::string& why);
 

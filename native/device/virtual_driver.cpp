@@ -11,7 +11,7 @@ class VirtualDriver final : public Driver {
     network_->attach(node, &device.endpoint(), [this, &device] {
       // There is no direct path here, so the lock is never let go and need not be this device's.
       Guard unused;
-      device.run_jetties(unused, now());
+      device.tasks().run(unused, now());
     });
   }
 

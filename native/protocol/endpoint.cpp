@@ -25,6 +25,7 @@ std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
 }
 
 void Endpoint::receive(std::uint16_t port, const Packet& packet, Instant now) {
+  if (!plugged) return;
   ++counters.packets_received;
   counters.bytes_received += packet.has_transaction() ? packet.payload.size : 0;
   const Route from{port, packet.network.source};

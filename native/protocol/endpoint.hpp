@@ -46,6 +46,9 @@ class Endpoint final : public Context {
   bool owes_replies() const;
   std::size_t channel_count() const { return paths_.size(); }
 
+  // While false, as when the port is down, whatever arrives is lost.
+  bool plugged = true;
+
   void activate(Peer& peer, Instant now) override;
   void wake(Path& path) override;
   void schedule(Peer& peer) override;

@@ -2,6 +2,8 @@
 
 #include <system_error>
 
+#include "device/text.hpp"
+
 namespace softub {
 
 struct DirectHome::HomeLink final : Link {
@@ -9,6 +11,9 @@ struct DirectHome::HomeLink final : Link {
       : Link(std::move(connected), number), home(owner) {}
 
   bool on_message(const LinkMessage& message, Fd fd) override {
+    if (message.version == link_version && message.kind == LinkMessage::inject) {
+      return home.inject(*this, message, fd);
+    }
     if (!reader) return home.greet(*this, message, fd);
     return message.kind == LinkMessage::attach && home.attach(*this, message);
   }
@@ -81,6 +86,20 @@ bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memor
     }
   }
   link.send({.kind = LinkMessage::refusal});
+  return false;
+}
+
+bool DirectHome::inject(HomeLink& link, const LinkMessage& request, const Fd& file) {
+  try {
+    const Mapping text(file, request.size, false);
+    read_setting(
+        "inject",
+        {reinterpret_cast<const char*>(text.data()), std::min(text.size(), max_setting_size + 1)},
+        [&](const std::string& rules) { device_.injector().add(parse_injection(rules)); });
+    link.send({.kind = LinkMessage::welcome});
+  } catch (const std::runtime_error&) {
+    link.send({.kind = LinkMessage::refusal});
+  }
   return false;
 }
 

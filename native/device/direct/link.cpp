@@ -31,7 +31,7 @@ bool Beacon::lit() const {
   return (word & FUTEX_TID_MASK) != 0 && (word & FUTEX_OWNER_DIED) == 0;
 }
 
-bool Link::send(const LinkMessage& message, int fd) const {
+bool send_message(const Fd& socket, const LinkMessage& message, int fd) {
   Envelope envelope(message);
   cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
   *control = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};

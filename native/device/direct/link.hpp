@@ -20,13 +20,14 @@ namespace softub {
 inline constexpr std::uint32_t link_version = 1;
 
 struct LinkMessage {
-  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell };
+  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, inject };
 
   std::uint32_t version = link_version;
   Kind kind = doorbell;
   // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
   // welcome gives the address and value of a word in the Home's private memory.
+  // inject, in place of hello, passes a file of `size` bytes of rules for the device's Injector.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;
@@ -56,11 +57,15 @@ struct Beacon {
   pthread_mutex_t mutex;
 };
 
+bool send_message(const Fd& socket, const LinkMessage& message, int fd);
+
 struct Link {
   Link(Fd connected, Address number) : socket(std::move(connected)), id(number) {}
   virtual ~Link() = default;
 
-  bool send(const LinkMessage& message, int fd = -1) const;
+  bool send(const LinkMessage& message, int fd = -1) const {
+    return send_message(socket, message, fd);
+  }
   // Maps the link's memory and takes this side's ends of the rings.
   void map(Mapping shared, bool at_home);
   LinkMemory& memory() const { return *reinterpret_cast<LinkMemory*>(mapping.data()); }

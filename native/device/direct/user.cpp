@@ -25,7 +25,7 @@ bool can_cross(pid_t pid, const LinkMessage& welcome) {
 }  // namespace
 
 bool UserLink::on_message(const LinkMessage& message, Fd fd) {
-  user.device.wake_parked();
+  user.device.tasks().wake_parked();
   if (state == State::greeting) return on_welcome(message, fd);
   const auto lease = attaching.extract(message.slot);
   if (message.kind != LinkMessage::attached || !lease) return false;
@@ -56,7 +56,7 @@ void UserLink::on_close() {
   if (state != State::refused) state = State::closed;
   attaching.clear();
   user.homes.erase(eid);
-  user.device.wake_parked();
+  user.device.tasks().wake_parked();
 }
 
 std::optional<std::uint32_t> UserLink::take_slot() {

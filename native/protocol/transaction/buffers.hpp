@@ -76,4 +76,13 @@ class Buffers {
   std::uint64_t size_ = 0;
 };
 
+inline bool overlaps(const Buffers& buffers, ByteSpan memory) {
+  bool found = false;
+  buffers.for_each(
+      0, buffers.size(), [&](const std::byte* data, std::uint64_t size, std::uint64_t) {
+        found = found || (data < memory.data() + memory.size() && memory.data() < data + size);
+      });
+  return found;
+}
+
 }  // namespace softub

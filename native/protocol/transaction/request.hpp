@@ -69,6 +69,10 @@ struct Receive {
   std::uint64_t tag = 0;
   // The id of the Jetty or receive queue that took it for a message.
   std::uint32_t inbox = 0;
+  // What it fails with if a message comes, because its buffer may not be used.
+  Status fault = Status::success;
+  // The message that it was taken for also revokes a token.
+  bool invalidates = false;
 };
 
 // What consumed a receive.

@@ -24,6 +24,7 @@ enum class Loss : std::uint8_t {
   full = 8,
   exited = 9,
   no_direct_path = 10,
+  port_down = 11,
 };
 
 struct SetupMessage {

@@ -2,6 +2,7 @@
 // Its tables never cross the wire, so they are maps with the specification's behaviour.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -44,7 +45,11 @@ class RangeMap {
     return it != by_end_.end() && it->second.base <= address ? &it->second : nullptr;
   }
 
-  bool empty() const { return by_end_.empty(); }
+  template <typename Predicate>
+  bool any_of(Predicate wanted) const {
+    return std::ranges::any_of(by_end_,
+                               [&](const auto& entry) { return wanted(entry.second.value); });
+  }
 
  private:
   std::map<std::uint64_t, Range> by_end_;

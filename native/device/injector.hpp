@@ -1,0 +1,57 @@
+// Failures on demand, for testing recovery code. docs/urma.md describes the rules.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "device/events.hpp"
+#include "protocol/transaction/request.hpp"
+
+namespace softub {
+
+class Device;
+class Jetty;
+struct Work;
+
+struct InjectionRule {
+  // What happens.
+  std::optional<Status> status;
+  std::optional<EventType> event;
+  Duration late{};
+  // To what: receives instead of requests, and one Jetty instead of all.
+  bool on_receive = false;
+  std::optional<std::uint32_t> jetty;
+  // How many pass first, and how many it then strikes.
+  std::optional<std::uint64_t> after;
+  std::uint64_t count = 1;
+};
+
+// Rules separated by semicolons, such as "status=ack_timeout,after=100;event=port_down".
+std::vector<InjectionRule> parse_injection(const std::string& text);
+
+// Every call needs the device's lock.
+class Injector {
+ public:
+  explicit Injector(Device& device) : device_(device) {}
+
+  // No rules at all removes those that are waiting.
+  void add(const std::vector<InjectionRule>& rules);
+  // Carries out the rules that wait for no request, if what they are about exists by now.
+  void run_immediate();
+  void on_post(Jetty& jetty, Work& work) {
+    if (!rules_.empty()) strike(jetty, work);
+  }
+  // The status that the receive just taken for `inbox` is to fail with.
+  std::optional<Status> on_receive(std::uint32_t inbox);
+
+ private:
+  void strike(Jetty& jetty, Work& work);
+  template <typename Effect>
+  void for_each_due(bool on_receive, std::uint32_t id, Effect effect);
+  bool raise(EventType type, std::uint32_t id);
+
+  Device& device_;
+  std::vector<InjectionRule> rules_;
+};
+
+}  // namespace softub
