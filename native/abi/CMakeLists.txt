@@ -45,3 +45,14 @@ install(TARGETS softub_preload LIBRARY DESTINATION softub/lib)
 configure_file(packaging/urma.pc.in urma.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/urma.pc DESTINATION softub/lib/pkgconfig)
 install(FILES packaging/urma-config.cmake DESTINATION softub/lib/cmake/urma)
+
+# Its state is in the core library, so its two copies share it. Only the URMA functions are visible.
+file(GLOB urma_sources CONFIGURE_DEPENDS urma/*.cpp)
+add_library(urma SHARED ${urma_sources})
+set_target_properties(urma PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+target_compile_options(urma PRIVATE ${SOFTUB_WARNINGS})
+target_link_options(urma PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+target_link_libraries(urma PRIVATE softub softub_urma_headers)
+softub_install_with_soname(urma)
