@@ -51,7 +51,8 @@ void Responder::begin(Path& path, const Packet& packet) {
   const TransactionHeader& request = packet.transaction;
   Inbound& inbound = path.inbound;
   Execution& execution = inbound.execution;
-  execution.begin(path.peer.eid, request.requester_id);
+  Sequence* sequence = sequence_of(request);
+  execution.begin(path.peer.eid, sequence != nullptr ? sequence->rcid : request.requester_id);
   inbound.state = Inbound::executing;
   const bool strong = request.order == Order::strong;
 
@@ -59,7 +60,6 @@ void Responder::begin(Path& path, const Packet& packet) {
     if (request.retry) stalled_.erase(request.requester_id);
     if (strong && stalled_.contains(request.requester_id)) execution.response = try_again;
   } else if (request.requester == Requester::context) {
-    Sequence* sequence = sequence_of(request);
     if (sequence == nullptr) {
       execution.response = unsupported;
     } else if (request.wants_context) {
@@ -70,9 +70,6 @@ void Responder::begin(Path& path, const Packet& packet) {
     } else if (strong && request.tassn != sequence->next) {
       drop_parked(*sequence, request.tassn);
       inbound.state = Inbound::parking;
-    }
-    if (inbound.state == Inbound::executing && sequence != nullptr) {
-      execution.begin(path.peer.eid, sequence->rcid);
     }
   }
   if (path.replies.size() >= max_replies) {
