@@ -14,6 +14,10 @@ if(SOFTUB_SANITIZE)
   add_link_options(-fsanitize=${SOFTUB_SANITIZE})
 endif()
 set(SOFTUB_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+# By default GCC clears each packet and request with `rep stos`, which is slow to start.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_compile_options(-mstringop-strategy=libcall)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

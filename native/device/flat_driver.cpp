@@ -121,11 +121,17 @@ Deadline FlatDriver::next_deadline() const {
 
 void FlatDriver::doorbell(bool urgent) {
   if (!io_) return;
+  const bool can_wait = !urgent && ++unsent_posts_ < posts_per_doorbell;
+  // A controller that is not asleep comes by soon enough, whether or not it knows of this post.
+  if (can_wait && controller_ != Controller::asleep && unsent_posts_ % 16 != 0 &&
+      !device_.endpoint().may_send(io_->links.port())) {
+    return;
+  }
   const Instant now = monotonic_now();
   polled_idle_since_ = now;
   // A ring costs no system call, so there is nothing to gain by waiting.
   io_->links.transmit(now);
-  if (urgent || ++unsent_posts_ >= posts_per_doorbell) transmit(now);
+  if (!can_wait) transmit(now);
   leave(now);
 }
 

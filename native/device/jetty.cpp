@@ -142,7 +142,9 @@ void Jetty::send_packets(Work& work) {
   std::shared_ptr<Peer>& peer = target.peers[static_cast<int>(transport)];
   if (!peer) peer = device_.endpoint().peer(target.eid, transport, target.routes);
   work.peer = peer.get();
-  (is_datagram(work) ? datagrams_ : queue_).post(work, device_.driver().now());
+  // The time matters only to a peer that had no work, and reading it is a tenth of a post.
+  const Instant now = peer->busy_lanes != 0 ? peer->quiet_since : device_.driver().now();
+  (is_datagram(work) ? datagrams_ : queue_).post(work, now);
 }
 
 }  // namespace softub

@@ -154,6 +154,17 @@ Deadline Endpoint::deadline_of(Peer& peer) const {
 }
 
 void Endpoint::schedule(Peer& peer) {
+  if (!std::exchange(peer.unscheduled, true)) unscheduled_.push_back(&peer);
+}
+
+Deadline Endpoint::deadline() {
+  for (Peer* peer : unscheduled_) set_timer(*peer);
+  unscheduled_.clear();
+  return timers_.empty() ? Deadline{} : timers_.begin()->first.first;
+}
+
+void Endpoint::set_timer(Peer& peer) {
+  peer.unscheduled = false;
   const Deadline deadline = deadline_of(peer);
   if (!deadline || (peer.scheduled && *peer.scheduled <= *deadline)) return;
   if (peer.scheduled) timers_.erase({*peer.scheduled, peer.serial});

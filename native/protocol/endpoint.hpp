@@ -33,7 +33,7 @@ class Endpoint final : public Context {
   }
 
   void tick(Instant now);
-  Deadline deadline() const { return timers_.empty() ? Deadline{} : timers_.begin()->first.first; }
+  Deadline deadline();
 
   // Fails all work that depends on `route`.
   void lose_route(const Route& route, Loss loss, Instant now);
@@ -72,6 +72,7 @@ class Endpoint final : public Context {
   void pull_notice(Port& port, Packet& packet);
   void tick(Peer& peer, Instant now);
   Deadline deadline_of(Peer& peer) const;
+  void set_timer(Peer& peer);
 
   // Channel set-up and closing: endpoint_setup.cpp.
   void open(Peer& peer, Instant now);
@@ -100,6 +101,8 @@ class Endpoint final : public Context {
   std::map<std::uint64_t, std::shared_ptr<Peer>> active_;
   std::uint64_t next_serial_ = 0;
   std::unordered_map<std::uint32_t, Path*> paths_;
+  // Peers whose deadline is worked out when one is next asked for, and not for each packet.
+  std::vector<Peer*> unscheduled_;
   // A peer's entry may be earlier than its true deadline, which saves moving it for each packet.
   std::map<std::pair<Instant, std::uint64_t>, Peer*> timers_;
 };

@@ -210,6 +210,7 @@ void Endpoint::close(Peer& peer, Loss loss, Instant now) {
   peer.responder.clear();
   if (peer.scheduled) timers_.erase({*peer.scheduled, peer.serial});
   peer.scheduled.reset();
+  if (std::exchange(peer.unscheduled, false)) std::erase(unscheduled_, &peer);
   if (peer.accepted_silence) accepted_.erase({peer.eid, peer.group});
   active_.erase(peer.serial);
   peer.state = Peer::State::closed;

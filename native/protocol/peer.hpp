@@ -90,6 +90,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
   // Its place among the endpoint's timers. The serial number breaks ties repeatably.
   Deadline scheduled;
   std::uint64_t serial = 0;
+  bool unscheduled = false;
 
  private:
   void remove(Lane& lane);

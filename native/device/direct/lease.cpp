@@ -1,5 +1,6 @@
 #include "device/direct/lease.hpp"
 
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 #include <system_error>
@@ -11,6 +12,7 @@ namespace {
 
 // From here on, a copy would only sweep the cache.
 constexpr std::uint64_t stream_from = 16 << 20;
+constexpr std::uint64_t prefault_block = 256 << 10;
 // A write with extra data is copied up to a last piece, which goes as a packet and carries it.
 constexpr std::uint64_t split_extra_from = 32 << 10;
 
@@ -43,6 +45,7 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
   try {
     mapping_ =
         Mapping(file, attached.file_offset + size_, (rights_ & (may_write | may_atomic)) != 0);
+    prefaulted_ = std::make_unique<std::atomic<bool>[]>(mapping_.size() / prefault_block + 1);
     memory_ = mapping_.data() + attached.file_offset;
   } catch (const std::system_error&) {
     mapping_ = {};  // no address space left: the other two ways still work
@@ -52,7 +55,8 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
 const char* Lease::describe() const {
   if (mapped()) return "same host and user; the segment is mapped into this process";
   if (rights_ == 0) return "same host and user, but the Home does not accept this ticket";
-  return link_->crosses ? "same host and user; bytes move by process_vm_readv and process_vm_writev"
+  return link_->crosses ? "same host and user; reads and writes use process_vm_readv and "
+                          "process_vm_writev, and atomics a shared-memory ring"
                         : "same host and user; process_vm_writev cannot reach the Home, so bytes "
                           "move as packets on a shared-memory ring";
 }
@@ -72,6 +76,7 @@ Lease::Outcome Lease::write(std::uint64_t address, const std::byte* data, std::u
   if (!covers(address, size, may_write)) return Outcome::use_packets;
   return while_granted([&] {
     if (!mapped()) return cross(true, address, const_cast<std::byte*>(data), size);
+    if (size >= prefault_block) prefault(address, size, true);
     std::byte* to = memory_ + (address - base_);
     const std::uint64_t body = stream && size > 8 ? size - 8 : 0;
     if (body != 0) stream_copy(to, data, body);
@@ -85,6 +90,7 @@ Lease::Outcome Lease::read(std::uint64_t address, std::byte* data, std::uint64_t
   if (!covers(address, size, may_read)) return Outcome::use_packets;
   return while_granted([&] {
     if (!mapped()) return cross(false, address, data, size);
+    if (size >= prefault_block) prefault(address, size, false);
     const std::byte* from = memory_ + (address - base_);
     if (stream) {
       stream_copy(data, from, size);
@@ -105,6 +111,20 @@ Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64
     execute_atomic(opcode, function, {memory_ + (address - base_), width}, operands, old);
     return Outcome::done;
   });
+}
+
+// One call for many pages costs far less than a fault for each. If it fails, they fault as usual.
+void Lease::prefault(std::uint64_t address, std::uint64_t size, bool writing) {
+  constexpr int populate_read = 22;  // MADV_POPULATE_READ and _WRITE, which older headers lack
+  constexpr int populate_write = 23;
+  const std::uint64_t start = memory_ - mapping_.data() + (address - base_);
+  for (std::uint64_t block = start / prefault_block; (block + 1) * prefault_block <= start + size;
+       ++block) {
+    if (prefaulted_[block].load(std::memory_order_relaxed)) continue;
+    prefaulted_[block].store(true, std::memory_order_relaxed);
+    madvise(mapping_.data() + block * prefault_block, prefault_block,
+            writing ? populate_write : populate_read);
+  }
 }
 
 Lease::Outcome Lease::cross(bool writing, std::uint64_t address, std::byte* data,

@@ -43,6 +43,7 @@ class Lease {
   }
   template <typename Action>
   Outcome while_granted(Action action);
+  void prefault(std::uint64_t address, std::uint64_t size, bool writing);
   Outcome cross(bool writing, std::uint64_t address, std::byte* data, std::uint64_t size);
 
   std::atomic<std::uint32_t>& word_;
@@ -53,6 +54,8 @@ class Lease {
   bool answered_ = false;
   std::byte* memory_ = nullptr;  // where base_ is in the mapping
   Mapping mapping_;
+  // For each block of the mapping, whether it has been prefaulted.
+  std::unique_ptr<std::atomic<bool>[]> prefaulted_;
   std::shared_ptr<UserLink> link_;
   std::uint32_t slot_;
 };

@@ -123,7 +123,8 @@ void fill_ip_checksum(std::byte* ip) {
 
 // `frame` runs up to the ICRC. Fields that switches may change count as all ones.
 std::uint32_t icrc(const Packet& packet, Framing framing, ByteView frame) {
-  std::array<std::byte, ip_udp_size> head;
+  // With room for a short frame, since each call of the CRC has a cost of its own.
+  std::array<std::byte, 256> head;
   const auto mask = [&](std::initializer_list<std::size_t> offsets) {
     for (const std::size_t offset : offsets) head[offset] = std::byte{0xFF};
   };
@@ -142,7 +143,9 @@ std::uint32_t icrc(const Packet& packet, Framing framing, ByteView frame) {
   } else {
     mask({size - 4, size - 3, size - 2});  // CCI and LBF
   }
-  return crc32(crc32(0, {head.data(), size}), frame);
+  if (size + frame.size() > head.size()) return crc32(crc32(0, {head.data(), size}), frame);
+  std::ranges::copy(frame, head.begin() + size);
+  return crc32(0, {head.data(), size + frame.size()});
 }
 
 bool has_icrc(const Packet& packet, Framing framing) {
