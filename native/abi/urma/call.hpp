@@ -2,6 +2,7 @@
 // it into that function's kind of return value.
 #pragma once
 
+#include <cerrno>
 #include <string>
 #include <system_error>
 
@@ -42,10 +43,24 @@ void log(urma_vlog_level_t level, const char* function, const std::string& messa
 // Call in a catch block. Logs the exception and gives its status.
 urma_status_t report_exception(const char* function);
 
+// The hardware's data path makes no system call, so programs take any errno after a poll or a post
+// for a failure. Ours leaves EAGAIN there each time it finds a socket empty.
+class KeepErrno {
+ public:
+  KeepErrno() = default;
+  KeepErrno(const KeepErrno&) = delete;
+  KeepErrno& operator=(const KeepErrno&) = delete;
+  ~KeepErrno() { errno = saved_; }
+
+ private:
+  int saved_ = errno;
+};
+
 // Gives 0 or a positive status.
 template <typename Body>
 urma_status_t status_call(const char* function, Body body) noexcept {
   try {
+    const KeepErrno keep;
     body();
     return URMA_SUCCESS;
   } catch (const std::exception&) {
@@ -57,6 +72,7 @@ urma_status_t status_call(const char* function, Body body) noexcept {
 template <typename Result, typename Body>
 Result value_call(const char* function, Result failure, Body body) noexcept {
   try {
+    const KeepErrno keep;
     return body();
   } catch (const std::exception&) {
     const urma_status_t status = report_exception(function);
