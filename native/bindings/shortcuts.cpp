@@ -66,7 +66,7 @@ void install(nb::handle type, const char* name, std::initializer_list<const char
   s->doc = nb::cast<std::string>(
       nb::module_::import_("softub._shortcuts").attr("builtin_doc")(nb::handle(s->fallback)));
   s->method = {s->name.c_str(),
-               reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<attempt>)),
+               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<attempt>)),
                METH_FASTCALL | METH_KEYWORDS, s->doc.c_str()};
   type.attr(name) =
       nb::steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &s->method));

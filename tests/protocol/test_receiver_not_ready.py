@@ -85,3 +85,26 @@ def test_a_message_is_given_up_at_the_timeout_and_the_rest_goes_on(make_pair, mo
     jetty.post_send(target, b"wanted")
     finish(jetty)
     assert out == b"wanted\0\0"
+
+
+@pytest.mark.parametrize("mode", ["rol", "rot"])
+def test_messages_in_a_row_share_one_timeout(pair, mode):
+    _inbox, target = pair.inbox()
+    jetty = pair.jetty(mode)
+    for _ in range(10):
+        jetty.post_send(target, b"unwanted")
+
+    assert [type(done.error) for done in jetty.wait(10)] == [ReceiverNotReady] * 10
+    assert pair.profile.timeout <= pair.network.now < 2 * pair.profile.timeout
+
+
+def test_a_slow_receiver_renews_the_timeout_with_each_message(pair, mode):
+    inbox, target = pair.inbox()
+    jetty = pair.jetty(mode)
+    for _ in range(5):
+        jetty.post_send(target, b"wanted")
+    for _ in range(5):
+        pair.network.run_for(pair.profile.timeout // 2)
+        inbox.post_recv(bytearray(8))
+
+    assert all(done.ok for done in jetty.wait(5))

@@ -222,7 +222,7 @@ SOFTUB_EXPORT urma_status_t urma_query_device(urma_device_t* dev, urma_device_at
   return status_call(__func__, [&] {
     const Control control;
     Device& first = *entity_of(control, dev, 0)->device;
-    given(attr, "dev_attr") = {};
+    std::memset(&given(attr, "dev_attr"), 0, sizeof *attr);
     std::memcpy(attr->guid.raw, to_urma(first.endpoint().eid).raw, sizeof attr->guid.raw);
     describe(attr->dev_cap);
     attr->dev_cap.max_eid_cnt = known(control.state(), dev).eid_count;

@@ -66,9 +66,10 @@ std::string table() {
     for (const std::uint64_t value :
          {series.count, series.total / series.count, series.percentile(0), series.percentile(1),
           series.percentile(0.9), series.percentile(0.99), series.percentile(0.9999)}) {
-      text += " " + std::to_string(value);
+      text += ' ';
+      text += std::to_string(value);
     }
-    text += "\n";
+    text += '\n';
   }
   return text;
 }

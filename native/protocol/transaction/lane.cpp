@@ -231,8 +231,9 @@ void Lane::answer(std::uint16_t tassn, Response response, Instant now) {
 // Schedules a resend. False if there is to be none.
 bool Lane::refuse(Segment& segment, Response response, Instant now) {
   if (response.status == Response::not_ready) {
-    if (segment.not_ready++ == 0) segment.first_refused = now;
-    const bool exhausted = queue->rnr_patience ? now - segment.first_refused >= *queue->rnr_patience
+    ++segment.not_ready;
+    const Instant since = unready_since_.emplace(unready_since_.value_or(now));
+    const bool exhausted = queue->rnr_patience ? now - since >= *queue->rnr_patience
                                                : queue->rnr_retries != SendQueue::retry_for_ever &&
                                                      segment.not_ready > queue->rnr_retries;
     if (exhausted) {
@@ -272,6 +273,8 @@ void Lane::finish(Segment& segment, Instant now) {
   }
   if (--request.unanswered != 0 || !request.fully_issued) return;
   if (is_long_read(request)) --long_reads_;
+  const bool received = request.status == Status::success && takes_receive(request.header.opcode);
+  if (received || !has_work()) unready_since_.reset();
   queue->complete(request, now);
 }
 

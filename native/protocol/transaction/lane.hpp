@@ -50,7 +50,6 @@ class Lane {
     std::uint32_t received = 0;
     std::uint32_t msn = 0;
     std::uint32_t not_ready = 0;
-    Instant first_refused;
     // The first failure among the packets of a read response.
     Response failure;
     State state = State::sent;
@@ -82,6 +81,8 @@ class Lane {
   bool recovering_ = false;
   std::uint32_t long_reads_ = 0;
   Deadline resend_at_;
+  // Since when the target has had no receive. Messages that queue up behind one share its wait.
+  Deadline unready_since_;
   std::optional<std::uint16_t> context_;
   bool context_denied_ = false;
 };
