@@ -2,6 +2,9 @@
 
 The exit status is 1 if a row could not be measured or its bytes were wrong. A missed target
 is only reported, since it depends on the machine.
+
+The rows for the stock urma_perftest are added when SOFTUB_TEST_STOCK names the folder whose bin/
+holds it.
 """
 
 import argparse

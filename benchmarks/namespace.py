@@ -15,6 +15,7 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 # Settings left in the user's shell would silently change what is compared.
 _SETTINGS = ("SOFTUB_", "UCX_", "MC_", "OMPI_", "PMIX_", "PRTE_")
+_KEPT = "SOFTUB_TEST_"
 
 
 def enter() -> None:
@@ -37,5 +38,9 @@ def _restart(outer: str) -> NoReturn:
             f"{error}\nThe benchmarks need a network namespace: run them as root outside a "
             "container, or allow unprivileged user namespaces."
         ) from None
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_KEPT) or not name.startswith(_SETTINGS)
+    }
     os.execvpe("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]], env | {_MARKER: outer})

@@ -54,7 +54,7 @@ class Child:
                 cwd=ROOT,
                 env={**os.environ, **(env or {})},
                 start_new_session=True,
-                preexec_fn=prepare,  # noqa: PLW1509
+                preexec_fn=prepare,
             )
         except OSError as error:
             self._log.close()
@@ -109,10 +109,14 @@ class Child:
             raise self.failure(f"ended with status {self._process.returncode}")
         return self._unread.decode()
 
+    def output(self) -> str:
+        """Return the standard output that no `read_line` took, and then the error output."""
+        log = os.pread(self._log.fileno(), 1 << 24, 0)
+        return (self._unread + log).decode(errors="replace")
+
     def failure(self, what: str) -> BenchmarkError:
         """Return an error that quotes the child's last words."""
-        log = os.pread(self._log.fileno(), 1 << 24, 0)
-        last_words = (self._unread + log).decode(errors="replace").splitlines()[-20:]
+        last_words = self.output().splitlines()[-20:]
         return BenchmarkError("\n  ".join([f"`{shlex.join(self._command)}` {what}", *last_words]))
 
 

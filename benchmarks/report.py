@@ -86,7 +86,7 @@ def _cells(result: Result) -> tuple[str, ...]:
 
     target = "none"
     if row.target is not None:
-        target = f"{row.target:g}x" if row.peer else f"under {row.target:g}"
+        target = f"{row.target:.3g}x" if row.peer else f"under {row.target:g}"
     verdict = "FAILED" if result.error else {True: "met", False: "MISSED", None: ""}[result.met]
     return row.name, figure(result.ours), peer, figure(result.peer), ratio, spread, target, verdict
 

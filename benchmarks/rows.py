@@ -1,6 +1,14 @@
 """The comparisons, and how each is made like for like."""
 
-from benchmarks.contenders import mooncake, openmpi, softub_idle, softub_ops, ucx
+from benchmarks.contenders import (
+    c_programs,
+    mooncake,
+    openmpi,
+    softub_idle,
+    softub_ops,
+    ucx,
+    urma_perftest,
+)
 from benchmarks.model import (
     GB_PER_SECOND,
     MIB,
@@ -23,6 +31,16 @@ _UCX_POSIX = (
     "Blocking `write` from Python against `ucx_perftest -t ucp_put_bw` from C. A put over posix "
     "is a copy that has ended when the call returns, so each side has one in flight. "
     "`ucx_perftest` cannot check bytes."
+)
+_UCX_CMA = (
+    "`urma_post_jfs_wr` and `urma_poll_jfc` against `ucx_perftest -t ucp_put_bw -O 1` with "
+    "`UCX_ALLOC_PRIO=heap`. Both are called from C, between heap buffers. softub's bytes are "
+    "checked, and its Home sleeps; `ucx_perftest` cannot check bytes."
+)
+_STOCK = (
+    "The median that the unmodified `urma_perftest` prints, which is half a round trip, with both "
+    "ends busy-polling on a core each. The peer is the mean of bare 8-byte `process_vm_writev` "
+    "calls, and the target is to take under 3 times as long as one."
 )
 _MOONCAKE = (
     "Blocking `write` against `transfer_sync_write`, so each side has one in flight. "
@@ -56,7 +74,7 @@ _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
 
 # fmt: off
-ROWS = (
+_ALWAYS = (
     Row("direct 8 B write", Work("write", 8),
         _DIRECT, openmpi.RMA, _US, 3, _MPI_PUT),
     Row("direct 8 B fetch-add", Work("fetch-add", 8),
@@ -65,6 +83,12 @@ ROWS = (
         _DIRECT, ucx.POSIX, _GBS, 0.9, _UCX_POSIX),
     Row("direct 64 MiB write", Work("write", 64 * MIB),
         _DIRECT, ucx.POSIX, _GBS, 1.5, _UCX_POSIX),
+    Row("direct 8 B write, registered heap, from C", Work("write", 8),
+        c_programs.URMA, ucx.CMA, _US, 0.9, _UCX_CMA),
+    Row("direct 1 MiB write, registered heap, from C", Work("write", MIB),
+        c_programs.URMA, ucx.CMA, _GBS, 0.9, _UCX_CMA),
+    Row("direct 64 MiB write, registered heap, from C", Work("write", 64 * MIB),
+        c_programs.URMA, ucx.CMA, _GBS, 0.9, _UCX_CMA),
     Row("wire 8 B write", Work("write", 8),
         _WIRE, mooncake.TCP, _US, 3, _MOONCAKE),
     Row("wire 8 B fetch-add", Work("fetch-add", 8),
@@ -88,4 +112,12 @@ ROWS = (
     Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
 )
+_WITH_STOCK = (
+    Row("direct 8 B stock write_lat", Work("write", 8),
+        urma_perftest.WRITE_LAT, c_programs.SYSTEM_CALL, _US, 1 / 3, _STOCK),
+    Row("direct 8 B stock send_lat", Work("write", 8),
+        urma_perftest.SEND_LAT, c_programs.SYSTEM_CALL, _US, 1 / 3, _STOCK),
+)
 # fmt: on
+
+ROWS = _ALWAYS + _WITH_STOCK if urma_perftest.FOLDER else _ALWAYS
