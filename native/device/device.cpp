@@ -28,8 +28,9 @@ void Device::check_open() const {
 }
 
 bool Device::close() {
+  if (inherited()) return true;
+  const std::lock_guard one_at_a_time(close_mutex_);
   Guard guard = lock_anyway();
-  if (!guard) return true;
   if (closed_) return memory_released_;
   closed_ = true;
   driver_->notify();

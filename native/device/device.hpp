@@ -80,6 +80,8 @@ class Device final : Host {
 
   ForkStamp stamp_;
   DeviceMutex mutex_;
+  // Closing lets go of the lock while it waits, and a second closer needs its outcome.
+  std::mutex close_mutex_;
   bool closed_ = false;
   bool memory_released_ = false;
   Endpoint endpoint_;
