@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <system_error>
 
 namespace softub {
 namespace {
@@ -49,7 +50,11 @@ FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socke
   pthread_sigmask(SIG_SETMASK, &all, &before);
   const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
-  thread_ = std::thread([this] { control(); });
+  try {
+    thread_ = std::thread([this] { control(); });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), "starting the device's thread");
+  }
   pthread_setname_np(thread_.native_handle(), "softub");
 }
 

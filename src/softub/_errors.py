@@ -66,6 +66,7 @@ _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
     errno.ENOSPC: (OutOfMemory, "ask for less"),
     errno.EFBIG: (OutOfMemory, "shared memory counts as a file, so raise `ulimit -f`"),
     errno.EMFILE: (LimitReached, "close some segments or devices, or raise `ulimit -n`"),
+    errno.EAGAIN: (LimitReached, "close some devices, or raise `ulimit -u` or `ulimit -v`"),
     errno.EADDRINUSE: (InvalidSetting, "choose another port, or leave it out to get a free one"),
     errno.EADDRNOTAVAIL: (InvalidSetting, "give an address of an interface that is up here"),
     errno.EACCES: (InvalidSetting, "choose a port above 1023"),
