@@ -1,6 +1,7 @@
 #include "bindings/jetty.hpp"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 namespace softub::python {
 namespace {
@@ -39,8 +40,23 @@ TransactionHeader header_for(const Remote& remote, std::int64_t offset, const De
                                 what + " uncollected; poll() or wait() first, or create it deeper");
 }
 
+// One descriptor for any number of a device's Jetties.
 struct Event {
-  std::shared_ptr<EventChannel> channel;
+  explicit Event(const DeviceHandle& handle) : device(handle.device) {}
+
+  // The Jetties that have fired, as arm() numbered them. Some may be gone by now.
+  std::vector<std::uintptr_t> take() const {
+    std::vector<std::uintptr_t> fired;
+    if (const Guard guard = device->lock_anyway()) {
+      while (const auto queue = channel->pop()) {
+        fired.push_back(reinterpret_cast<std::uintptr_t>(*queue));
+      }
+    }
+    return fired;
+  }
+
+  std::shared_ptr<Device> device;
+  std::shared_ptr<EventChannel> channel = std::make_shared<EventChannel>();
 };
 
 }  // namespace
@@ -205,12 +221,11 @@ nb::object JettyHandle::convert(const Completion& c, const Posted& posted) {
   return result;
 }
 
-std::shared_ptr<EventChannel> JettyHandle::arm(std::uint32_t count) {
-  auto channel = std::make_shared<EventChannel>();
+std::uintptr_t JettyHandle::arm(std::uint32_t count, std::shared_ptr<EventChannel> channel) {
   const Guard guard = lock();
-  completions_->channel = channel;
+  completions_->channel = std::move(channel);
   completions_->arm(count);
-  return channel;
+  return reinterpret_cast<std::uintptr_t>(completions_.get());
 }
 
 void JettyHandle::close() {
@@ -230,7 +245,10 @@ void bind_jetty(nb::module_& m) {
   m.def("set_completion_type", [](nb::object type, nb::object explain) {
     kit = new CompletionKit{std::move(type), std::move(explain)};
   });
-  nb::class_<Event>(m, "Event").def("fileno", [](Event& self) { return self.channel->fd(); });
+  nb::class_<Event>(m, "Event")
+      .def(nb::init<const DeviceHandle&>())
+      .def("fileno", [](Event& self) { return self.channel->fd(); })
+      .def("take", &Event::take);
 
   nb::class_<JettyHandle>(m, "Jetty", nb::is_weak_referenceable())
       .def(
@@ -280,7 +298,8 @@ void bind_jetty(nb::module_& m) {
           "buffer"_a.none(), "wr_id"_a.none())
       .def("_poll", &JettyHandle::poll)
       .def("_wait", &JettyHandle::wait, "count"_a, "seconds"_a.none())
-      .def("_arm", [](JettyHandle& self, std::uint32_t count) { return Event{self.arm(count)}; })
+      .def("_arm", [](JettyHandle& self, std::uint32_t count,
+                      const Event& event) { return self.arm(count, event.channel); })
       .def("_close", &JettyHandle::close)
       .def_prop_ro("_id", &JettyHandle::id);
 }

@@ -39,7 +39,8 @@ class JettyHandle {
   nb::list poll(std::uint32_t most);
   // Exactly `count` completions, or none if they do not come in time.
   nb::list wait(std::uint32_t count, std::optional<double> seconds);
-  std::shared_ptr<EventChannel> arm(std::uint32_t count);
+  // Returns the number by which `channel` will name this Jetty.
+  std::uintptr_t arm(std::uint32_t count, std::shared_ptr<EventChannel> channel);
   void close();
 
   std::uint32_t id() const { return jetty_->id(); }

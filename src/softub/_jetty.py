@@ -49,7 +49,7 @@ class Jetty(_native.Jetty):
         self._depth = depth
         self._mode = mode
         self._ticket = Ticket(kind="jetty", eid=device.eid, id=self._id, token_value=token)
-        self._turn: asyncio.Lock | None = None
+        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     def grant(self) -> Ticket:
         """The ticket with which others send to this Jetty, until it is closed."""
@@ -180,10 +180,14 @@ class Jetty(_native.Jetty):
         """As `wait`. Tasks that wait together are served in turn, and cancelling loses nothing."""
         import asyncio
 
-        self._turn = self._turn or asyncio.Lock()
+        count = self._checked_count(count)
+        # A lock belongs to the first loop that waits for it.
+        loop = asyncio.get_running_loop()
+        if self._turn is None or self._turn[0] is not loop:
+            self._turn = loop, asyncio.Lock()
         try:
-            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._turn:
-                return await _waiting.completions(self, self._checked_count(count))
+            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._turn[1]:
+                return await _waiting.completions(self._device._native, self, count)
         except TimeoutError:
             raise self._late(count, timeout) from None
 

@@ -72,7 +72,7 @@ class _Import(_native.Remote):
         jetty = self._device._private_jetty()
         try:
             jetty._post(self, opcode, data, offset, None, 0, False, function)
-            (completion,) = await _waiting.completions(jetty, 1)
+            (completion,) = await _waiting.completions(self._device._native, jetty, 1)
         finally:
             jetty._close()
         if completion.error is not None:

@@ -1,9 +1,13 @@
 """Deadlines, and waiting for completions in asyncio."""
 
 import math
+from typing import TYPE_CHECKING
 
 from softub import _native
 from softub._completion import Completion
+
+if TYPE_CHECKING:
+    import asyncio
 
 DEFAULT_WAIT = 30.0
 
@@ -14,17 +18,39 @@ def checked_timeout(timeout: float | None) -> float | None:
     return timeout
 
 
-async def completions(jetty: _native.Jetty, count: int) -> list[Completion]:
+class _Bell:
+    """Wakes the tasks of one loop that wait on one device, through a descriptor that they share."""
+
+    def __init__(self, device: _native.Device) -> None:
+        self.event = _native.Event(device)
+        self.waiters: dict[int, asyncio.Event] = {}
+
+    def ring(self) -> None:
+        for jetty in self.event.take():
+            if jetty in self.waiters:
+                self.waiters[jetty].set()
+
+
+_bells: dict[tuple["asyncio.AbstractEventLoop", _native.Device], _Bell] = {}
+
+
+async def completions(device: _native.Device, jetty: _native.Jetty, count: int) -> list[Completion]:
     """Wait for `count` completions. Only one task may do so on a Jetty at a time."""
     import asyncio  # which takes longer to import than all of softub
 
     loop = asyncio.get_running_loop()
     while len(done := jetty._wait(count, 0)) < count:
-        event = jetty._arm(count)
-        fired = asyncio.Event()
-        loop.add_reader(event.fileno(), fired.set)
+        bell = _bells.get((loop, device)) or _Bell(device)
+        number = jetty._arm(count, bell.event)
+        if not bell.waiters:
+            loop.add_reader(bell.event.fileno(), bell.ring)
+            _bells[loop, device] = bell
+        fired = bell.waiters[number] = asyncio.Event()
         try:
             await fired.wait()
         finally:
-            loop.remove_reader(event.fileno())
+            del bell.waiters[number]
+            if not bell.waiters:
+                del _bells[loop, device]
+                loop.remove_reader(bell.event.fileno())
     return done
