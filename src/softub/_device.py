@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Literal
 
@@ -135,8 +136,11 @@ class Device(Resource):
         """Close the device and everything made from it."""
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
-        for child in (*self._imports, *self._jetties):
-            child.close()
+        for children in (self._imports, self._jetties):
+            # Iterating would fail if another thread were just adding one.
+            with suppress(KeyError):
+                while True:
+                    children.pop().close()
         self._spare_jetties.clear()
         if first and not released:
             raise Timeout(

@@ -63,7 +63,7 @@ class _Import(_native.Remote):
             raise
         device._spare_jetties.append(jetty)
         if completion.error is not None:
-            raise completion.error
+            raise _take_error(completion)
         return completion
 
     async def _call_async(
@@ -76,8 +76,14 @@ class _Import(_native.Remote):
         finally:
             jetty._close()
         if completion.error is not None:
-            raise completion.error
+            raise _take_error(completion)
         return completion
+
+
+def _take_error(completion: Completion) -> BaseException:
+    # Left in place, it would make a cycle with its traceback that keeps buffers and devices alive.
+    error, completion.error = completion.error, None
+    return cast("BaseException", error)
 
 
 class RemoteJetty(_Import):
