@@ -25,6 +25,8 @@ nb::tuple settle(Remote& self) {
     path = target.path;
     reason = target.reason;
     if (target.lease && target.lease->answered()) self.lease = target.lease;
+    // A sandbox can take process_vm_writev away at any time.
+    if (self.lease) reason = self.lease->describe();
   }
   return nb::make_tuple(path == PathKind::direct ? "direct" : "wire", reason);
 }

@@ -67,6 +67,9 @@ def _cause(
         )
     if status == _PEER_LOST:
         why = _LOSSES.get(loss, _FORGOTTEN).format(timeout=remote._device.timeout)
+        own = remote._device.address
+        if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
+            why += ". If it is on another host, it listens on loopback there: give it address="
         return _errors.PeerLost, f"the peer is lost: {why}"
     if status == _ACCESS_DENIED:
         return _errors.AccessDenied, _denial(completion, remote, offset, length)

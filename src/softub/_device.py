@@ -149,12 +149,15 @@ class Device(Resource):
             )
 
     def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:
+        if isinstance(ticket, Segment | Jetty):
+            raise TypeError(f"expected a Ticket, got {type(ticket).__name__}; call its grant()")
         ticket = Ticket.parse(str(ticket) if isinstance(ticket, Ticket) else ticket)
         if ticket.kind != kind:
             raise InvalidTicket(f"that ticket is for a {ticket.kind}; use import_{ticket.kind}()")
         eid = int(IPv6Address(ticket.eid))
         home = eid_host(eid)
-        if eid_host(self._native.eid).is_loopback and not _native.is_on_this_host(eid):
+        only_here = eid_host(self._native.eid).is_loopback
+        if only_here and not (home.is_loopback or _native.is_on_this_host(eid)):
             raise PathUnavailable(
                 f"import of a {kind} on {home}: this device listens on loopback, so it cannot "
                 "reach other hosts; open it with address=<this host's address>, trusted=True"

@@ -53,7 +53,7 @@ class Jetty(_native.Jetty):
 
     def grant(self) -> Ticket:
         """The ticket with which others send to this Jetty, until it is closed."""
-        self._device._native.check_open()
+        self._wait(0, 0)  # raises if it is closed
         return self._ticket
 
     def post_write(
@@ -80,12 +80,14 @@ class Jetty(_native.Jetty):
         if (immediate is not None) + (notify is not None) + (mask is not None) > 1:
             raise ValueError("a write takes only one of immediate, notify and mask")
         if immediate is not None:
-            if not isinstance(immediate, tuple):
+            if not isinstance(immediate, tuple) or len(immediate) != 2:
                 raise TypeError("a write's immediate is (remote_jetty, value): some Jetty gets it")
             opcode = _opcodes.WRITE_IMMEDIATE
             other = _beside(remote, _expect(RemoteJetty, immediate[0], "the immediate's target"))
             extra = unsigned("the immediate", immediate[1], 8)
         elif notify is not None:
+            if not isinstance(notify, tuple) or len(notify) != 3:
+                raise TypeError("notify is (remote_segment, offset, value): where to store what")
             opcode = _opcodes.WRITE_NOTIFY
             other = _beside(remote, _expect(RemoteSegment, notify[0], "the notify word's target"))
             other_offset = as_offset(notify[1])
@@ -144,7 +146,7 @@ class Jetty(_native.Jetty):
         order: Order = "so",
         fence: bool = False,
     ) -> None:
-        """Send up to 64 KiB into the oldest receive of another Jetty, waiting for it to post one."""
+        """Send up to 64 KiB into the oldest receive of another Jetty, once it has posted one."""
         _expect(RemoteJetty, remote, "remote")
         message = _native.Buffer.borrow(data, False)
         if message.size > MAX_SEND:

@@ -56,7 +56,7 @@ def choose(name: str, choices: dict[str, _T], key: str) -> _T:
 
 def as_offset(offset: int) -> int:
     """Any integer, brought within 64 bits. What lay beyond them still lies beyond any segment."""
-    return max(-(1 << 62), min(operator.index(offset), 1 << 62))
+    return max(-(1 << 63), min(operator.index(offset), (1 << 63) - 1))
 
 
 def unsigned(name: str, value: int, width: int) -> int:

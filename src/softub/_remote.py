@@ -1,6 +1,7 @@
 """Imported segments and Jetties."""
 
 import operator
+from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -8,7 +9,7 @@ from softub import _native, _opcodes, _waiting
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._eid import eid_address
-from softub._errors import AccessDenied
+from softub._errors import AccessDenied, Closed
 from softub._opcodes import Atomic, as_offset, encode_atomic
 from softub._resource import Resource
 from softub._ticket import Ticket
@@ -41,6 +42,8 @@ class _Import(_native.Remote):
     @property
     def reason(self) -> str:
         """Why it took that path, and how bytes move on it."""
+        with suppress(Closed):
+            self._reason = self._settle()[1]
         return self._reason
 
     def close(self) -> None:
@@ -132,13 +135,13 @@ class RemoteSegment(_Import):
         return self.atomic("add", offset, value)
 
     def compare_swap(self, offset: int, expected: int, desired: int) -> int:
-        """Store `desired` in the 8 bytes at `offset` if they hold `expected`; return what they did."""
+        """Store `desired` in the 8 bytes at `offset` if they hold `expected`. Return the old one."""
         return self.atomic("compare_swap", offset, desired, expected=expected)
 
     def atomic(
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
-        """Apply any atomic to `width` bytes, low byte first, and return their old value, unsigned."""
+        """Apply any atomic to `width` bytes, low byte first; return their old value, unsigned."""
         offset = as_offset(offset)
         address = self._ticket.address + offset
         opcode, function, operands = encode_atomic(op, address, value, expected, width)

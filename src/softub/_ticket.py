@@ -18,6 +18,7 @@ _ENCODED_LENGTH = 2 * (_BODY.size + 4)
 _KINDS: tuple[Literal["segment"], Literal["jetty"]] = ("segment", "jetty")
 # The MAPT's permission bits.
 _RIGHTS = {"r": 2, "w": 1, "a": 4}
+_SENSELESS = "the ticket's fields make no sense; ask its Home for a new one"
 
 
 def rights_of(access: str) -> int:
@@ -48,15 +49,18 @@ class Ticket:
     access: str = ""
 
     def __str__(self) -> str:
-        body = _BODY.pack(
-            _KINDS.index(self.kind),
-            rights_of(self.access) if self.access else 0,
-            IPv6Address(self.eid).packed,
-            self.id,
-            self.token_value,
-            self.address,
-            self.size,
-        )
+        try:
+            body = _BODY.pack(
+                _KINDS.index(self.kind),
+                rights_of(self.access) if self.access else 0,
+                IPv6Address(self.eid).packed,
+                self.id,
+                self.token_value,
+                self.address,
+                self.size,
+            )
+        except (struct.error, ValueError):
+            raise InvalidTicket(_SENSELESS) from None
         checked = body + binascii.crc32(body).to_bytes(4)
         return f"{_PREFIX}-{_VERSION}-{checked.hex()}"
 
@@ -74,7 +78,7 @@ class Ticket:
         kind, rights, eid, number, token_value, address, size = _BODY.unpack(body)
         is_segment = kind == 0 and size > 0 and address + size < 1 << 64
         if not (is_segment or (kind == 1 and size == 0)) or number >= 1 << 20:
-            raise InvalidTicket("the ticket's fields make no sense; ask its Home for a new one")
+            raise InvalidTicket(_SENSELESS)
         return cls(
             kind=_KINDS[kind],
             eid=eid_text(int.from_bytes(eid)),
