@@ -15,7 +15,8 @@ def convert(data: Data, writable: bool) -> Data:
             raise TypeError(f"softub moves host memory only, and this tensor is on {data.device}")
         if not data.is_contiguous():
             raise ValueError("the tensor is not contiguous; use tensor.contiguous()")
-        return data.detach().reshape(-1).view(torch.uint8).numpy()
+        # reshape() would keep the stride of a lone element, which view() refuses.
+        return data.detach().as_strided([data.numel()], [1]).view(torch.uint8).numpy()
 
     name = type(data).__name__
     try:
