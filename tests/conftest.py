@@ -2,7 +2,6 @@ import os
 from contextlib import ExitStack
 
 import pytest
-
 from support import namespaces
 from support.processes import Process
 

@@ -1,8 +1,8 @@
 import pytest
-
-import softub
 from support.homes import Home
 from support.processes import PATIENCE
+
+import softub
 
 
 @pytest.fixture(params=["direct", "wire"])

@@ -4,10 +4,10 @@ import time
 import zlib
 
 import pytest
-
-import softub
 from support.homes import Home, pattern
 from support.processes import PATIENCE, wait_until
+
+import softub
 
 KIB, MIB = 1 << 10, 1 << 20
 # Around a word, a cache line, each MTU, a transaction's segment and a direct copy's chunk.

@@ -4,9 +4,9 @@ import time
 import zlib
 
 import numpy as np
+from support.processes import PATIENCE
 
 import softub
-from support.processes import PATIENCE
 
 
 def pattern(size, seed=0):

@@ -3,9 +3,10 @@
 import itertools
 import zlib
 
-import softub
 from support.homes import pattern
 from support.processes import PATIENCE
+
+import softub
 
 
 class User:
