@@ -135,7 +135,7 @@ class RemoteSegment(_Import):
         return self.atomic("add", offset, value)
 
     def compare_swap(self, offset: int, expected: int, desired: int) -> int:
-        """Store `desired` in the 8 bytes at `offset` if they hold `expected`. Return the old one."""
+        """Store `desired` at `offset` if its 8 bytes hold `expected`; return their old value."""
         return self.atomic("compare_swap", offset, desired, expected=expected)
 
     def atomic(
