@@ -5,13 +5,18 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test bench setup lint tidy format sanitize clean
+.PHONY: demo test test-torch bench setup lint tidy format sanitize clean
 
 demo: setup
 	$(BIN)/softub demo
 
 test: setup
 	$(BIN)/pytest -q
+
+# Apart, because torch takes longer to install than the other tests take to run.
+test-torch: setup
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pytest -q tests/live/test_buffers.py
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -65,6 +65,14 @@ class Pin {
   // False, with no Python error left set, if the object has no such buffer.
   bool try_take(PyObject* object, bool writable) {
     const int flags = PyBUF_ANY_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(object, &view_, flags | PyBUF_FORMAT) == 0) {
+      // An array of Python objects holds pointers, not data.
+      if (view_.format == nullptr || view_.format[0] != 'O') return true;
+      PyBuffer_Release(&view_);
+      return false;
+    }
+    // numpy has no format for some of its types, such as datetime64.
+    PyErr_Clear();
     if (PyObject_GetBuffer(object, &view_, flags) == 0) return true;
     PyErr_Clear();
     view_ = {};

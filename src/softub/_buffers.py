@@ -27,6 +27,8 @@ def convert(data: Data, writable: bool) -> Data:
             f"expected a buffer such as bytes, a numpy array or a CPU tensor, got {name}{hint}"
         ) from None
     with view:
+        if view.format == "O":
+            raise TypeError(f"the {name} holds Python objects, not data; give it a numeric dtype")
         if not view.contiguous:
             raise ValueError(f"the {name} is not contiguous; copy it to one that is")
         if writable and view.readonly:

@@ -85,6 +85,7 @@ def test_unusable_data_is_named(device, remote):
         (lambda: remote.write([1, 2]), TypeError, "got list"),
         (lambda: remote.write(np.zeros(8)[::2]), ValueError, "not contiguous"),
         (lambda: remote.read_into(b"fixed"), TypeError, "read-only"),
+        (lambda: remote.read_into(np.zeros(8, object)), TypeError, "Python objects"),
         (lambda: remote.read(-1), ValueError, "0 or more"),
         (lambda: device.register(bytearray()), ValueError, "empty"),
         (lambda: device.alloc(0), ValueError, "positive"),
