@@ -29,8 +29,36 @@ def cases():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("test", "options"), list(cases()))
 def test_gives_figures(sites, test, options, mode):
+    run(sites, test, f"-p {MODES[mode]} {options}")
+
+
+@pytest.mark.parametrize(
+    ("test", "options"),
+    [
+        ("send_lat", "-p 2"),
+        ("send_bw", "--ctp -s 4096"),
+        ("send_bw", "--enable_credit"),
+        ("send_lat", "-I 64 -s 64"),
+        ("send_bw", "--sge_num 2"),
+        ("write_bw", "--sge_num 4"),
+        ("read_bw", "--sge_num 4"),
+        ("write_bw", "--enable_notify"),
+        ("write_bw", "-l 8 -Q 8"),
+        ("write_bw", "--tp_aware"),
+        ("write_bw", "-K 1"),
+        ("write_bw", "-b -f"),
+        ("send_bw", "-b -f"),
+        ("read_bw", "-b"),
+        ("atomic_bw", "-A faa"),
+    ],
+)
+def test_takes_other_options(sites, test, options):
+    run(sites, test, options)
+
+
+def run(sites, test, options):
     here, there = sites
-    command = f"urma_perftest {test} -d udma0 -P {PORT} -n {ITERATIONS} -p {MODES[mode]} {options}"
+    command = f"urma_perftest {test} -d udma0 -P {PORT} -n {ITERATIONS} {options}"
     server = here.start(f"{command} --bind_ip {here.address}")
     server.await_listening(PORT)
     output = there.start(f"{command} -S {here.address}").finish()
