@@ -30,6 +30,23 @@ int bind_to(const Fd& fd, Address address) {
   return bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name);
 }
 
+// A socket that the kernel has routed to `address` without sending anything, or none.
+Fd route_to(Address address) {
+  Fd probe(open_socket());
+  const sockaddr_in name = to_sockaddr(address);
+  const bool routed =
+      connect(probe.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
+  return routed ? std::move(probe) : Fd();
+}
+
+// 0 if it has none.
+Address name_of(const Fd& fd) {
+  sockaddr_in name{};
+  socklen_t size = sizeof name;
+  getsockname(fd.get(), reinterpret_cast<sockaddr*>(&name), &size);
+  return from_sockaddr(name);
+}
+
 bool set_option(const Fd& fd, int level, int name, int value) {
   return setsockopt(fd.get(), level, name, &value, sizeof value) == 0;
 }
@@ -66,10 +83,7 @@ struct Message {
 
 UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
   checked(bind_to(fd_, address), "binding the device's address");
-  sockaddr_in name{};
-  socklen_t size = sizeof name;
-  checked(getsockname(fd(), reinterpret_cast<sockaddr*>(&name), &size), "naming a UDP socket");
-  address_ = from_sockaddr(name);
+  address_ = name_of(fd_);
 
   // Each of these only helps, so a kernel without it is no error.
   set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
@@ -135,15 +149,12 @@ std::optional<Address> UdpSocket::take_unreachable() {
   return {};
 }
 
-std::uint32_t path_mtu(Address address) {
-  const Fd probe(open_socket());
-  const sockaddr_in name = to_sockaddr(address);
-  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) < 0) return 0;
-  return get_option(probe, SOL_IP, IP_MTU);
-}
+std::uint32_t path_mtu(Address address) { return get_option(route_to(address), SOL_IP, IP_MTU); }
 
+// A host reaches its own address from that address. Binding proves nothing with ip_nonlocal_bind.
 bool is_own_host(Address address) {
-  return bind_to(Fd(open_socket()), ip_address(host_of(address), 0)) == 0;
+  return host_of(address) >> 24 == IN_LOOPBACKNET ||
+         host_of(name_of(route_to(address))) == host_of(address);
 }
 
 }  // namespace softub

@@ -84,7 +84,7 @@ void CompletionQueue::consider_event() {
 void CompletionQueue::fire() {
   held_until_.reset();
   if (std::exchange(armed_for_, 0) == 0 || !channel) return;
-  if (fired_on_ != channel.get() || channel->size() == 0) channel->push(this);
+  if (fired_on_ != channel.get() || !channel->contains(this)) channel->push(this);
   fired_on_ = channel.get();
   device_.driver().notify();
 }

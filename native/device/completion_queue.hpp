@@ -82,7 +82,7 @@ class CompletionQueue final : Task {
 
   std::uint32_t armed_for_ = 0;
   bool solicited_only_ = false;
-  // The channel that its event is waiting on, which is only compared.
+  // The channel that its event may still be waiting on, which is only compared.
   const EventChannel* fired_on_ = nullptr;
   std::uint32_t moderation_count_ = 0;
   Duration moderation_period_{};

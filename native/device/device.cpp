@@ -35,7 +35,12 @@ bool Device::close() {
   closed_ = true;
   driver_->notify();
   for (const auto& [id, jetty] : jetties_) jetty->completions().fire();
-  while (!jetties_.empty()) jetties_.begin()->second->close(guard);
+  while (!jetties_.empty()) {
+    // Its owner may drop it while it has let go of the lock.
+    Jetty& jetty = *jetties_.begin()->second;
+    const auto kept = jetty.weak_from_this().lock();
+    jetty.close(guard);
+  }
   inboxes_.clear();
 
   // A peer whose request has executed should hear so, even if the first answer was lost.
@@ -95,6 +100,7 @@ void Device::withdraw(Guard& guard, ByteSpan memory) {
   // By id, since a Jetty may let go of the lock and others may come and go meanwhile.
   for (auto next = jetties_.begin(); next != jetties_.end();) {
     const std::uint32_t id = next->first;
+    const auto kept = next->second->weak_from_this().lock();
     next->second->withdraw(guard, memory);
     next = jetties_.upper_bound(id);
   }

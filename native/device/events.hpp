@@ -29,6 +29,12 @@ class PollableQueue {
     items_.erase_if(unwanted);
     show();
   }
+  bool contains(const T& item) const {
+    for (std::uint32_t i = 0; i < items_.size(); ++i) {
+      if (items_[i] == item) return true;
+    }
+    return false;
+  }
   std::uint32_t size() const { return items_.size(); }
   int fd() const { return signal_.fd(); }
 

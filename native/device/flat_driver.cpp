@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <cstdio>
 #include <system_error>
 
 namespace softub {
@@ -208,13 +209,26 @@ bool FlatDriver::leases_busy(std::optional<std::uint32_t> token_id) {
   return io_ ? io_->home.busy(token_id) : left_busy_;
 }
 
+// There is no caller to throw to. What was half done cannot be finished, so the port goes down:
+// requests then fail at both ends, and the program can still close its device.
+bool FlatDriver::progress_or_fail(Guard& guard) {
+  try {
+    return progress(guard, monotonic_now());
+  } catch (const std::exception& error) {
+    if (std::exchange(device_.endpoint().plugged, false)) {
+      std::fprintf(stderr, "softub: a device has failed and its port is down: %s\n", error.what());
+    }
+    return false;
+  }
+}
+
 void FlatDriver::control() {
   io_->home.light_beacon();
   Guard guard = device_.lock_anyway();
   Instant idle_since = monotonic_now();
   Duration nap = shortest_nap;
   while (!stopping_) {
-    const bool worked = progress(guard, monotonic_now());
+    const bool worked = progress_or_fail(guard);
     const Instant now = monotonic_now();
     if (worked) idle_since = now;
     // A closing device waits for its last acks.

@@ -49,6 +49,7 @@ class FlatDriver final : public Driver {
   enum class Controller : std::uint8_t { awake, napping, asleep };
 
   bool progress(Guard& guard, Instant now);
+  bool progress_or_fail(Guard& guard);
   bool transmit(Instant now);
   void serve_sockets(Instant now);
   Deadline next_deadline() const;

@@ -33,7 +33,7 @@ JettyGroup& Inboxes::add_group(JettyGroup group) {
 void Inboxes::remove(std::uint32_t id) {
   groups_.erase(id);
   if (!inboxes_.contains(id)) return;
-  device_.endpoint().drop_receives(id);
+  device_.endpoint().drop_receives([&](const Receive& receive) { return receive.inbox == id; });
   if (JettyGroup* group = group_of(id)) std::erase(group->members, id);
   const auto node = inboxes_.extract(id);
   node.mapped().receives->unwatch(id);
@@ -56,9 +56,8 @@ JettyGroup* Inboxes::group_of(std::uint32_t member) {
 }
 
 void Inboxes::drop_partial_messages(const ReceiveQueue& queue) {
-  for (const auto& [id, inbox] : inboxes_) {
-    if (inbox.receives.get() == &queue) device_.endpoint().drop_receives(id);
-  }
+  device_.endpoint().drop_receives(
+      [&](const Receive& receive) { return inboxes_.at(receive.inbox).receives.get() == &queue; });
 }
 
 bool Inboxes::set_state(std::uint32_t id, ReceiveQueue::State state) {
@@ -78,6 +77,8 @@ bool Inboxes::set_state(std::uint32_t id, ReceiveQueue::State state) {
 }
 
 void Inboxes::withdraw(ByteSpan memory) {
+  device_.endpoint().drop_receives(
+      [&](const Receive& receive) { return overlaps(receive.local, memory); });
   // Jetties share receive queues, and each queue needs looking through only once.
   std::vector<const ReceiveQueue*> seen;
   for (const auto& [id, inbox] : inboxes_) {

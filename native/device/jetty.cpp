@@ -59,7 +59,13 @@ void Jetty::ring(Guard& guard) {
 
 void Jetty::advance(Guard& guard) {
   if (!late_.empty()) release_late(false);
-  while (!backlog_.empty() && !copying_ && interrupters_ == 0 && !closed_) {
+  for (std::uint64_t copied = 0;
+       !backlog_.empty() && !copying_ && interrupters_ == 0 && !closed_;) {
+    // This thread also has packets to serve, and its caller a deadline.
+    if (copied >= Lease::chunk) {
+      device_.tasks().schedule(*this);
+      return;
+    }
     Work& work = *backlog_.front();
     if (state_ >= State::suspended && work.issued == 0) return;
     const Step step = start(guard, work);
@@ -68,6 +74,7 @@ void Jetty::advance(Guard& guard) {
     if (step == Step::packets) {
       send_packets(work);
     } else {
+      copied += work.issued;
       finish(work);
     }
   }
@@ -86,10 +93,14 @@ Jetty::Step Jetty::start(Guard& guard, Work& work) {
   if (!device_.endpoint().plugged) return lose(Loss::port_down);
   if (work.after_all && !no_packets_pending()) return Step::later;
   if (!driver.resolve(target)) {
-    // All that wait now share one deadline, instead of taking the timeout one after another.
+    // All that wait for this peer share one deadline, instead of taking the timeout in turn.
     const Instant now = driver.now();
-    for (std::uint32_t i = backlog_.size(); i > 0 && !backlog_[i - 1]->due; --i) {
-      backlog_[i - 1]->due = now + device_.endpoint().profile.timeout;
+    const Instant due = work.due.value_or(now + device_.endpoint().profile.timeout);
+    for (std::uint32_t i = backlog_.size(); i > 0; --i) {
+      Work& waiting = *backlog_[i - 1];
+      if (!waiting.target || waiting.target->eid != target.eid) continue;
+      if (waiting.due) break;
+      waiting.due = due;
     }
     if (is_due(work.due, now)) return lose(Loss::silent);
     device_.tasks().park(*this, work.due.value_or(now));

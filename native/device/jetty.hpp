@@ -28,7 +28,7 @@ struct Work : Request {
 
 // The sending side of a Jetty (a JFS). It runs requests in posting order, each by copying directly
 // or as packets, and reports their completions. Every call needs the device's lock.
-class Jetty final : public Task {
+class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
  public:
   struct Options {
     std::uint32_t id = 0;

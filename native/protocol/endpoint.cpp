@@ -214,8 +214,11 @@ void Endpoint::tick(Peer& peer, Instant now) {
   schedule(peer);
 }
 
-void Endpoint::drop_receives(std::uint32_t inbox) {
-  for (const auto& [tpn, path] : paths_) path->inbound.execution.drop_receive(*this, inbox);
+void Endpoint::drop_receives(const std::function<bool(const Receive&)>& unwanted) {
+  for (const auto& [tpn, path] : paths_) {
+    Execution& execution = path->inbound.execution;
+    if (execution.receive() && unwanted(*execution.receive())) execution.drop_receive(*this);
+  }
 }
 
 bool Endpoint::owes_replies() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <tuple>
@@ -39,8 +40,8 @@ class Endpoint final : public Context {
   void lose_route(const Route& route, Loss loss, Instant now);
   // Closes every channel and tells the other ends.
   void close_all(Instant now);
-  // Fails the messages that are half-way into `inbox`.
-  void drop_receives(std::uint32_t inbox);
+  // Fails the messages that are half-way into an unwanted receive, and gives those back.
+  void drop_receives(const std::function<bool(const Receive&)>& unwanted);
 
   // Whether some response has yet to be sent or acknowledged.
   bool owes_replies() const;

@@ -56,9 +56,22 @@ class KeepErrno {
   int saved_ = errno;
 };
 
+// A thread that is cancelled in a system call made here would unwind with a device's lock held.
+class DeferCancellation {
+ public:
+  DeferCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  DeferCancellation(const DeferCancellation&) = delete;
+  DeferCancellation& operator=(const DeferCancellation&) = delete;
+  ~DeferCancellation() { pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = PTHREAD_CANCEL_ENABLE;
+};
+
 // Gives 0 or a positive status.
 template <typename Body>
 urma_status_t status_call(const char* function, Body body) noexcept {
+  const DeferCancellation deferred;
   try {
     const KeepErrno keep;
     body();
@@ -71,6 +84,7 @@ urma_status_t status_call(const char* function, Body body) noexcept {
 // Gives what `body` returns, or `failure` with errno set.
 template <typename Result, typename Body>
 Result value_call(const char* function, Result failure, Body body) noexcept {
+  const DeferCancellation deferred;
   try {
     const KeepErrno keep;
     return body();

@@ -70,7 +70,6 @@ struct JettyKind {
     Device& device = context.device();
     const Guard guard = device.lock();
     const std::uint32_t id = choose_id(device, cfg.id);
-    require(!device.inboxes().contains(id), "jetty_cfg.id is in use", URMA_EEXIST);
     jetty.sender = make_sender(context, cfg.jfs_cfg, id, tagged(&jetty));
     device.inboxes().add(id, {jfr.queue, receive_jfc.queue, tagged(&jetty)});
     jetty.jetty_id = {context.eid, 0, id};
@@ -85,10 +84,10 @@ struct JettyKind {
 
   static void deactivate(Control& control, Handle& jetty) {
     const Config& cfg = jetty.jetty_cfg;
-    require(jetty.remote_jetty == nullptr, "jetty is still bound", URMA_ENOPERM);
-    await_acknowledgements<Public>(control, jetty, cfg.flag.bs.non_blocking != 0);
+    Guard guard = await_acknowledgements<Public>(
+        control, jetty, cfg.flag.bs.non_blocking != 0,
+        [&] { require(jetty.remote_jetty == nullptr, "jetty is still bound", URMA_ENOPERM); });
     Device& device = context_of(jetty).device();
-    Guard guard = device.lock();
     device.inboxes().remove(jetty.jetty_id.id);
     close_sender(guard, jetty.sender, cfg.jfs_cfg);
     --jfr_of(jetty).users;
@@ -193,12 +192,11 @@ SOFTUB_EXPORT urma_status_t urma_delete_jetty_grp(urma_jetty_grp_t* pointer) {
   return status_call(__func__, [&] {
     Control control;
     auto& group = control.live<Group>(pointer, "jetty_grp");
-    require(group.jetty_cnt == 0, "jetty_grp still has members", URMA_ENOPERM);
-    await_acknowledgements<urma_jetty_grp_t>(control, group, false);
+    const Guard guard = await_acknowledgements<urma_jetty_grp_t>(control, group, false, [&] {
+      require(group.jetty_cnt == 0, "jetty_grp still has members", URMA_ENOPERM);
+    });
     Context& context = context_of(group);
-    const Guard guard = context.device().lock();
     context.device().inboxes().remove(group.jetty_grp_id.id);
-    drop_events_about(context, pointer);
     --context.group_count;
     control.destroy<urma_jetty_grp_t>(group);
   });

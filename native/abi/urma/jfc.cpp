@@ -54,11 +54,10 @@ struct JfcKind {
   }
 
   static void deactivate(Control& control, Jfc& jfc) {
-    require(jfc.users == 0, "jfc is still used by a JFS, JFR or Jetty", URMA_FAIL);
-    await_acknowledgements<Public>(control, jfc, jfc.jfc_cfg.flag.bs.non_blocking != 0);
+    const Guard guard = await_acknowledgements<Public>(
+        control, jfc, jfc.jfc_cfg.flag.bs.non_blocking != 0,
+        [&] { require(jfc.users == 0, "jfc is still used by a JFS, JFR or Jetty", URMA_FAIL); });
     Context& context = context_of(jfc);
-    const Guard guard = context.device().lock();
-    drop_events_about(context, static_cast<Public*>(&jfc));
     jfc.queue->close();
     jfc.queue.reset();
     if (jfc.jfc_cfg.jfce != nullptr) --static_cast<Jfce*>(jfc.jfc_cfg.jfce)->users;
@@ -139,13 +138,17 @@ SOFTUB_EXPORT int urma_wait_jfc(urma_jfce_t* pointer, uint32_t jfc_cnt, int time
   const Timed timed(UB_WAIT_JFC);
   // In slices, so that a thread that waits here can be cancelled, as in a real epoll_wait.
   constexpr int slice_ms = 100;
+  // Kept, since programs do delete a JFCE under a thread that waits on it.
+  std::shared_ptr<EventChannel> channel;
+  std::shared_ptr<Device> owner;
   for (int left = timeout_ms;; left -= timeout_ms < 0 ? 0 : slice_ms) {
     const int count = value_call(__func__, -1, [&] {
-      const auto& jfce = as<Jfce>(pointer, "jfce");
       require(jfcs != nullptr && jfc_cnt != 0, "jfc is NULL or jfc_cnt is 0");
-      // Kept, since programs do delete a JFCE under a thread that waits on it.
-      const std::shared_ptr<EventChannel> channel = jfce.channel;
-      Device& device = context_of(jfce).device();
+      if (!channel) {
+        channel = as<Jfce>(pointer, "jfce").channel;
+        owner = context_of(*pointer).entity->device;
+      }
+      Device& device = *owner;
       Guard guard = device.lock();
       std::uint32_t fired = 0;
       const auto collect = [&] {

@@ -67,12 +67,11 @@ struct JfrKind {
   }
 
   static void deactivate(Control& control, Jfr& jfr) {
-    require(jfr.users == 0, "jfr is still used by a Jetty", URMA_FAIL);
-    await_acknowledgements<Public>(control, jfr, jfr.jfr_cfg.flag.bs.non_blocking != 0);
+    const Guard guard = await_acknowledgements<Public>(
+        control, jfr, jfr.jfr_cfg.flag.bs.non_blocking != 0,
+        [&] { require(jfr.users == 0, "jfr is still used by a Jetty", URMA_FAIL); });
     Context& context = context_of(jfr);
-    const Guard guard = context.device().lock();
     context.device().inboxes().remove(jfr.jfr_id.id);
-    drop_events_about(context, static_cast<Public*>(&jfr));
     jfr.queue.reset();
     --static_cast<Jfc*>(jfr.jfr_cfg.jfc)->users;
     --context.jfr_count;

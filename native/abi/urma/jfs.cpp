@@ -131,15 +131,14 @@ struct JfsKind {
     Device& device = context.device();
     const Guard guard = device.lock();
     const std::uint32_t id = choose_id(device, jfs.jfs_id.id);
-    require(!device.inboxes().contains(id), "id is in use", URMA_EEXIST);
     jfs.sender = make_sender(context, jfs.jfs_cfg, id, static_cast<Public*>(&jfs));
     jfs.jfs_id = {context.eid, 0, id};
     device.injector().run_immediate();
   }
 
   static void deactivate(Control& control, Jfs& jfs) {
-    await_acknowledgements<Public>(control, jfs, jfs.jfs_cfg.flag.bs.non_blocking != 0);
-    Guard guard = context_of(jfs).device().lock();
+    Guard guard =
+        await_acknowledgements<Public>(control, jfs, jfs.jfs_cfg.flag.bs.non_blocking != 0);
     close_sender(guard, jfs.sender, jfs.jfs_cfg);
   }
 };

@@ -18,10 +18,18 @@ ByteSpan bytes_of(T& field) {
   return std::as_writable_bytes(std::span(&field, 1));
 }
 
+// Needs the device's lock.
+inline void drop_events_about(const Context& context, const void* handle) {
+  context.events->erase_if([&](const AsyncEvent& event) { return untagged(event.user) == handle; });
+}
+
 // Waits until the program has acknowledged the events that it was given about a handle that is
-// about to go. Those that it has not yet been given are dropped.
+// about to go. Those that it has not yet been given are dropped. Returns the device's lock, so that
+// no more can be given. `check_unused` runs whenever the handle may have gained a user.
 template <typename Public, typename Handle>
-void await_acknowledgements(Control& control, Handle& handle, bool non_blocking) {
+Guard await_acknowledgements(
+    Control& control, Handle& handle, bool non_blocking,
+    const std::function<void()>& check_unused = [] {}) {
   Context& context = context_of(handle);
   Device& device = context.device();
   Public* const pointer = &handle;
@@ -36,7 +44,11 @@ void await_acknowledgements(Control& control, Handle& handle, bool non_blocking)
   const Instant deadline =
       monotonic_now() + (non_blocking ? 0s : device.endpoint().profile.timeout);
   while (true) {
-    if (const Guard guard = device.lock(); acknowledged()) return;
+    check_unused();
+    if (Guard guard = device.lock(); acknowledged()) {
+      drop_events_about(context, pointer);
+      return guard;
+    }
     require(monotonic_now() < deadline, "events that it raised have not been acknowledged",
             URMA_EAGAIN);
     // Whoever must acknowledge may first make control calls of their own.
@@ -45,11 +57,6 @@ void await_acknowledgements(Control& control, Handle& handle, bool non_blocking)
     control.lock();
     control.live<Handle>(pointer, "the handle");
   }
-}
-
-// Needs the device's lock.
-inline void drop_events_about(const Context& context, const void* handle) {
-  context.events->erase_if([&](const AsyncEvent& event) { return untagged(event.user) == handle; });
 }
 
 template <typename Kind>
@@ -199,6 +206,8 @@ inline std::uint32_t choose_id(Device& device, std::uint32_t wanted) {
   constexpr std::uint32_t first_user_id = 32;
   if (wanted == 0) return device.fresh_id();
   require_range("id", wanted, first_user_id, id_limit - 1);
+  require(device.find_jetty(wanted) == nullptr && !device.inboxes().contains(wanted),
+          "id is in use", URMA_EEXIST);
   return wanted;
 }
 

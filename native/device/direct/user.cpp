@@ -50,8 +50,8 @@ bool UserLink::on_welcome(const LinkMessage& welcome, const Fd& beacon_file) {
 void UserLink::on_close() {
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     std::atomic<std::uint32_t>& word = memory().leases[slot];
-    word.fetch_or(LinkMemory::ended);
-    while (word.load() != LinkMemory::ended) sched_yield();
+    // Each time, since the Home clears the bit if it answers an attach just now.
+    while ((word.fetch_or(LinkMemory::ended) & ~LinkMemory::ended) != 0) sched_yield();
   }
   if (state != State::refused) state = State::closed;
   attaching.clear();
@@ -143,7 +143,7 @@ bool DirectUser::attach(Target& target) {
   if (target.lease) return target.lease->answered();
   if (link.attaching.size() >= max_attaching) return false;
   const std::optional<std::uint32_t> slot = link.take_slot();
-  if (!slot || !target.segment) return true;
+  if (!slot) return true;
 
   auto lease = std::make_shared<Lease>(target.link, *slot);
   if (!link.send({.kind = LinkMessage::attach,

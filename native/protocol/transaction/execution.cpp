@@ -92,8 +92,7 @@ void Execution::abandon(Context& context) {
   receive_.reset();
 }
 
-void Execution::drop_receive(Context& context, std::uint32_t inbox) {
-  if (!receive_ || receive_->inbox != inbox) return;
+void Execution::drop_receive(Context& context) {
   abandon(context);
   response = aborted;
 }

@@ -14,8 +14,9 @@ class Execution {
   void run(Context& context, const Packet& packet, bool placed, bool last);
   // Gives back any receive that an unfinished Send holds.
   void abandon(Context& context);
-  // Fails the message if it is for `inbox`, which is going away.
-  void drop_receive(Context& context, std::uint32_t inbox);
+  // The same, and fails that Send.
+  void drop_receive(Context& context);
+  const std::optional<Receive>& receive() const { return receive_; }
 
   std::uint32_t source_id() const { return arrival_.source_id; }
 
