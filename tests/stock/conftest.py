@@ -24,8 +24,6 @@ def stock_environment():
     theirs = os.environ | {
         "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": str(folder / "lib"),
-        # Several fill a gigabyte before they start, which takes seconds in small pages.
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "SOFTUB_LOG": "stderr",
     }
     ours = subprocess.check_output([sys.executable, "-m", "softub", "env", "--json"], env=theirs)
