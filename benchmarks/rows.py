@@ -35,7 +35,12 @@ _UCX_POSIX = (
 _UCX_CMA = (
     "`urma_post_jfs_wr` and `urma_poll_jfc` against `ucx_perftest -t ucp_put_bw -O 1` with "
     "`UCX_ALLOC_PRIO=heap`. Both are called from C, between heap buffers. softub's bytes are "
-    "checked, and its Home sleeps; `ucx_perftest` cannot check bytes."
+    "checked, and its Home sleeps. `ucx_perftest` cannot check bytes, and never fills its source, "
+    "so it reads the kernel's zero page."
+)
+_SYSTEM_CALL = (
+    "`urma_post_jfs_wr` and `urma_poll_jfc` against bare `process_vm_writev` calls between like "
+    "buffers, which shows what softub adds to the kernel's copy. Both have their bytes checked."
 )
 _STOCK = (
     "The median that the unmodified `urma_perftest` prints, which is half a round trip, with both "
@@ -111,6 +116,8 @@ _ALWAYS = (
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
     Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
+    Row("direct 64 MiB write, registered heap, from C", Work("write", 64 * MIB),
+        c_programs.URMA, c_programs.SYSTEM_CALL, _GBS, None, _SYSTEM_CALL),
 )
 _WITH_STOCK = (
     Row("direct 8 B stock write_lat", Work("write", 8),
