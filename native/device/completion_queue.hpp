@@ -48,6 +48,7 @@ class CompletionQueue final : Task {
   std::size_t poll(Guard& guard, std::span<Completion> out);
   std::size_t take(std::span<Completion> out);
   std::uint32_t size() const { return completions_.size(); }
+  const Completion& peek(std::uint32_t index) const { return completions_[index]; }
   // Removes what a closing Jetty or receive queue left here.
   void purge(std::uint32_t local_id, bool is_receive);
 

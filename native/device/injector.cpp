@@ -120,6 +120,11 @@ void Injector::run_immediate() {
   std::erase_if(rules_, [&](const InjectionRule& rule) {
     return rule.event && is_immediate(rule) && raise(*rule.event, rule.jetty.value_or(0));
   });
+  note_activity();
+}
+
+void Injector::note_activity() {
+  active_.store(!rules_.empty() || !device_.endpoint().plugged, std::memory_order_relaxed);
 }
 
 template <typename Effect>
@@ -135,6 +140,7 @@ void Injector::for_each_due(bool on_receive, std::uint32_t id, Effect effect) {
     effect(rule);
   }
   std::erase_if(rules_, [](const InjectionRule& rule) { return rule.count == 0; });
+  note_activity();
 }
 
 void Injector::strike(Jetty& jetty, Work& work) {
@@ -154,6 +160,7 @@ std::optional<Status> Injector::on_receive(std::uint32_t inbox) {
 
 // Returns whether there was anything for the event to be about.
 bool Injector::raise(EventType type, std::uint32_t id) {
+  device_.driver().notify();
   if (is_device_wide(type)) return device_.raise(type);
 
   Jetty* jetty = device_.find_jetty(id);

@@ -1,6 +1,7 @@
 // Failures on demand, for testing recovery code. docs/urma.md describes the rules.
 #pragma once
 
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -43,8 +44,11 @@ class Injector {
   }
   // The status that the receive just taken for `inbox` is to fail with.
   std::optional<Status> on_receive(std::uint32_t inbox);
+  // Whether a request may be made to fail, so that none may go around its Jetty. Needs no lock.
+  bool active() const { return active_.load(std::memory_order_relaxed); }
 
  private:
+  void note_activity();
   void strike(Jetty& jetty, Work& work);
   template <typename Effect>
   void for_each_due(bool on_receive, std::uint32_t id, Effect effect);
@@ -52,6 +56,7 @@ class Injector {
 
   Device& device_;
   std::vector<InjectionRule> rules_;
+  std::atomic<bool> active_{false};
 };
 
 }  // namespace softub

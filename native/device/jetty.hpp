@@ -43,6 +43,8 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
     bool injectable = true;
     void* user = nullptr;
     std::shared_ptr<AsyncEvents> events;
+    // Gets the tags of unsignalled requests that succeed, in the order that completions free them.
+    Fifo<std::uint64_t>* unreported = nullptr;
   };
   // Numbered as URMA numbers them.
   enum class State : std::uint8_t { reset, ready, suspended, error };

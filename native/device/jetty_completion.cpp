@@ -52,6 +52,7 @@ void Jetty::release(Work& work) {
       completions_->push(completion);
     } else {
       ++unsignalled_;
+      if (options_.unreported != nullptr) options_.unreported->push_back(completion.tag);
     }
   }
   send_marker_if_due();
