@@ -15,9 +15,14 @@ namespace softub::python {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+struct DeviceHandle;
+
 void bind_buffers(nb::module_& m);
 void bind_device(nb::module_& m);
 void bind_remote(nb::module_& m);
+void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device);
+void bind_collector(nb::module_& m);
+void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
@@ -97,7 +102,11 @@ struct Buffer {
 };
 
 struct DeviceHandle {
+  // Makes `events`. That takes a descriptor, so a simulated device does it only when asked.
+  const std::shared_ptr<AsyncEvents>& listen();
+
   std::shared_ptr<Device> device;
+  std::shared_ptr<AsyncEvents> events;
 };
 
 // An imported segment or Jetty.

@@ -9,12 +9,20 @@ namespace {
 
 DeviceHandle open_device(const std::map<std::string, std::string>& given) {
   const ReleaseGil unlocked;
-  return {open_flat(Settings::read(given))};
+  DeviceHandle opened{open_flat(Settings::read(given))};
+  opened.listen();
+  return opened;
 }
 
 bool close_device(DeviceHandle& self) {
+  const std::shared_ptr<AsyncEvents> events = self.events;
   const ReleaseGil unlocked;
-  return self.device->close();
+  const bool released = self.device->close();
+  if (const Guard guard = self.device->lock_anyway(); guard && events) {
+    // Closed Jetties still refer to the queue, and must not keep its descriptor open.
+    const AsyncEvents emptied = std::move(*events);
+  }
+  return released;
 }
 
 nb::dict counters(DeviceHandle& self) {
@@ -64,8 +72,9 @@ double timeout(DeviceHandle& self) {
 void bind_device(nb::module_& m) {
   m.def("is_on_this_host", [](nb::handle eid) { return is_own_host(flat_address(to_eid(eid))); });
   m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
-  nb::class_<DeviceHandle>(m, "Device")
-      .def_static("open", open_device)
+  nb::class_<DeviceHandle> device(m, "Device");
+  bind_control(m, device);
+  device.def_static("open", open_device)
       .def("close", close_device)
       .def("check_open", [](DeviceHandle& self) { self.device->check_open(); })
       .def("counters", counters)

@@ -1,22 +1,10 @@
 #include "bindings/jetty.hpp"
 
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/shared_ptr.h>
 
 namespace softub::python {
 namespace {
-
-// What softub._completion gives this module. Never freed.
-struct CompletionKit {
-  nb::object type;
-  // Gives a failed completion its error.
-  nb::object explain;
-  nb::object no_arguments = nb::tuple();
-  nb::object wr_id = nb::steal(PyUnicode_InternFromString("wr_id"));
-  nb::object nbytes = nb::steal(PyUnicode_InternFromString("nbytes"));
-  nb::object opcode = nb::steal(PyUnicode_InternFromString("_opcode"));
-};
-CompletionKit* kit = nullptr;
 
 TransactionHeader header_for(const Remote& remote, std::int64_t offset, const Description& d) {
   TransactionHeader header{.opcode = d.opcode, .order = d.order, .has_token = true};
@@ -26,6 +14,8 @@ TransactionHeader header_for(const Remote& remote, std::int64_t offset, const De
   header.token_value = remote.token_value;
   header.address = remote.address + offset;
   header.extra = d.extra;
+  header.solicited = d.solicited;
+  header.hint = d.hint;
   if (const Remote* other = d.extra_target) {
     other->open_target();
     (d.opcode == Opcode::write_notify ? header.notify_token_id : header.target_id) = other->id;
@@ -35,43 +25,38 @@ TransactionHeader header_for(const Remote& remote, std::int64_t offset, const De
   return header;
 }
 
-[[noreturn]] void refuse_full(const char* what, std::uint32_t depth) {
-  throw Error(Error::limit, "the Jetty already has its depth of " + std::to_string(depth) + " " +
-                                what + " uncollected; poll() or wait() first, or create it deeper");
-}
-
-// One descriptor for any number of a device's Jetties.
-struct Event {
-  explicit Event(const DeviceHandle& handle) : device(handle.device) {}
-
-  // The Jetties that have fired, as arm() numbered them. Some may be gone by now.
-  std::vector<std::uintptr_t> take() const {
-    std::vector<std::uintptr_t> fired;
-    if (const Guard guard = device->lock_anyway()) {
-      while (const auto queue = channel->pop()) {
-        fired.push_back(reinterpret_cast<std::uintptr_t>(*queue));
-      }
-    }
-    return fired;
+JettyGroup& group_with_room(Device& device, std::uint32_t id) {
+  JettyGroup* group = device.inboxes().find_group(id);
+  if (group == nullptr) throw Error(Error::closed, "the Jetty group is closed");
+  if (group->members.size() >= max_group_members) {
+    throw Error(Error::limit, "the group already has its 32 Jetties; close one first");
   }
-
-  std::shared_ptr<Device> device;
-  std::shared_ptr<EventChannel> channel = std::make_shared<EventChannel>();
-};
+  return *group;
+}
 
 }  // namespace
 
-JettyHandle::JettyHandle(std::shared_ptr<Device> owner, Jetty::Options options,
-                         std::optional<std::uint32_t> receive_token)
-    : device_(std::move(owner)),
-      completions_(make_fork_safe<CompletionQueue>(*device_, 2 * options.depth)) {
-  const Guard guard = device_->lock();
+JettyHandle::JettyHandle(const DeviceHandle& device, Jetty::Options options,
+                         std::shared_ptr<Collector> completions, Reception reception)
+    : device_(device.device),
+      completions_(completions ? std::move(completions)
+                               : std::make_shared<Collector>(device, false)),
+      receives_(std::move(reception.queue)) {
+  if (receives_) receives_->lock();
+  const Guard guard = completions_->lock();
+  JettyGroup* group = reception.group ? &group_with_room(*device_, *reception.group) : nullptr;
   options.id = device_->fresh_id();
   options.rnr_patience = device_->endpoint().profile.timeout;
-  jetty_ = make_fork_safe<Jetty>(*device_, options, completions_);
-  if (!receive_token) return;
-  receives_ = make_fork_safe<ReceiveQueue>(ReceiveQueue::Options{options.depth, receive_token});
-  device_->inboxes().add(options.id, {receives_, completions_});
+  options.user = this;
+  options.events = device.events;
+  options.unreported = unreported_.get();
+  jetty_ = make_fork_safe<Jetty>(*device_, options, completions_->queue());
+  if (!completions_->shared()) completions_->queue()->identity.id = id();
+  if (!receives_) return;
+  device_->inboxes().add(id(),
+                         {receives_->attach(id(), reception.token), completions_->queue(), this});
+  if (group != nullptr) group->members.push_back(id());
+  device_->injector().run_immediate();
 }
 
 Guard JettyHandle::lock() const {
@@ -80,25 +65,51 @@ Guard JettyHandle::lock() const {
   return guard;
 }
 
-JettyHandle::Posted& JettyHandle::new_posted() {
-  if (spare_.empty()) return posted_.emplace_back();
-  Posted& posted = *spare_.back();
-  spare_.pop_back();
-  return posted;
+void JettyHandle::refuse_full() const {
+  throw Error(Error::limit,
+              "the Jetty already has its depth of " + std::to_string(jetty_->options().depth) +
+                  " requests uncollected; poll() or wait() first, or create it deeper" +
+                  (unreported_->empty() ? ""
+                                        : ". Unsignalled requests count until a later, signalled "
+                                          "one is collected"));
 }
 
-void JettyHandle::post(nb::handle remote_object, Pin data, std::int64_t offset, nb::handle wr_id,
+void JettyHandle::bind(const Remote* peer) {
+  lock();
+  if (peer == nullptr) {
+    peer_.reset();
+  } else {
+    peer_ = {peer->open_target()->eid, peer->id};
+  }
+}
+
+void JettyHandle::check_peer(const Remote& remote, const Description& description) const {
+  if (!peer_) return;
+  const Remote* receiver = is_send(description.opcode) ? &remote
+                           : description.opcode == Opcode::write_immediate
+                               ? description.extra_target
+                               : nullptr;
+  if (remote.target->eid != peer_->first ||
+      (receiver != nullptr && receiver->id != peer_->second)) {
+    throw Error(Error::invalid, "the Jetty is bound to Jetty " + std::to_string(peer_->second) +
+                                    ", and reaches only that and the segments of its device");
+  }
+}
+
+void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset, nb::handle wr_id,
                        const Description& description, bool will_wait) {
   const Remote& remote = *nb::inst_ptr<Remote>(remote_object);
   const std::shared_ptr<Target>& target = remote.open_target();
   if (remote.device != device_) {
     throw Error(Error::invalid, "that ticket was imported on another device than this Jetty's");
   }
+  check_peer(remote, description);
   const TransactionHeader header = header_for(remote, offset, description);
   const Opcode op = header.opcode;
-  const std::uint64_t length = is_atomic(op)   ? data.size() / 2
-                               : is_masked(op) ? data.size() / 9 * 8
-                                               : data.size();
+  Buffers local = data.buffers();
+  const std::uint64_t length = is_atomic(op)   ? local.size() / 2
+                               : is_masked(op) ? local.size() / 9 * 8
+                                               : local.size();
   // The Home judges each segment alone, so it would execute those before the one that overruns.
   const bool in_range =
       is_send(op) || (remote.covers(offset, length) &&
@@ -107,20 +118,24 @@ void JettyHandle::post(nb::handle remote_object, Pin data, std::int64_t offset, 
 
   Guard guard = lock();
   Work* work = jetty_->prepare();
-  if (work == nullptr) refuse_full("requests", jetty_->options().depth);
-  Posted& posted = new_posted();
+  if (work == nullptr) refuse_full();
+  Posted& posted = posted_.acquire();
   work->target = target;
   work->header = header;
   work->fence = description.fence;
+  work->signalled = description.signalled;
   work->length = length;
-  work->tag = reinterpret_cast<std::uintptr_t>(&posted);
-  work->local = Buffers(is_atomic(op) ? posted.old_value.data() : data.data(), length);
-  if (is_atomic(op) || is_masked(op)) work->own = Bytes(ByteView(data.data(), data.size()));
+  work->tag = posted.tag();
+  if (is_atomic(op) || is_masked(op)) {
+    work->own = Bytes(ByteView(data.first.data(), data.first.size()));
+    local = Buffers(is_atomic(op) ? posted.old_value.data() : data.first.data(), length);
+  }
+  work->local = std::move(local);
   if (!in_range) {
     work->status = Status::access_denied;
     ++device_->endpoint().counters.access_denied;
   }
-  posted.pin = std::move(data);
+  posted.pins = std::move(data);
   posted.wr_id = nb::borrow(wr_id);
   posted.remote = nb::borrow(remote_object);
   posted.offset = offset;
@@ -139,168 +154,124 @@ void JettyHandle::post(nb::handle remote_object, Pin data, std::int64_t offset, 
   }
 }
 
-void JettyHandle::post_receive(Pin buffer, nb::handle wr_id) {
+Posted JettyHandle::claim(const Completion& completion, std::vector<Posted>& unsignalled) {
+  if (completion.is_receive) return receives_->release(completion.tag);
+  const bool is_marker = completion.tag == 0;
+  for (std::uint32_t freed = is_marker ? 0 : 1; freed < completion.slots; ++freed) {
+    unsignalled.push_back(posted_.release(unreported_->pop_front()));
+  }
+  return is_marker ? Posted{} : posted_.release(completion.tag);
+}
+
+Jetty::State JettyHandle::state() const {
   const Guard guard = lock();
-  if (!receives_ || receives_posted_ == jetty_->options().depth) {
-    refuse_full("receives", receives_posted_);
-  }
-  ++receives_posted_;
-  Posted& posted = new_posted();
-  receives_->post(
-      {Buffers(buffer.data(), buffer.size()), reinterpret_cast<std::uintptr_t>(&posted)});
-  posted.length = buffer.size();
-  posted.pin = std::move(buffer);
-  posted.wr_id = nb::borrow(wr_id);
+  return jetty_->state();
 }
 
-nb::list JettyHandle::poll(std::uint32_t most) {
-  nb::list ready = take(1, most);
-  if (ready.size() != 0) return ready;
-  {
-    const ReleaseGil unlocked;
-    Guard guard = lock();
-    device_->driver().poll(guard);
+bool JettyHandle::set_state(Jetty::State state) {
+  PostedPool forgotten;
+  Guard guard = lock();
+  const bool forgets = state == Jetty::State::reset && jetty_->state() != state;
+  if (!jetty_->set_state(guard, state)) return false;
+  if (forgets) {
+    std::swap(forgotten, posted_);
+    *unreported_ = {};
   }
-  return take(1, most);
+  return true;
 }
 
-nb::list JettyHandle::wait(std::uint32_t count, std::optional<double> seconds) {
-  const auto enough = [&] { return jetty_->closed() || completions_->size() >= count; };
-  nb::list ready = take(count, count);
-  // Another thread may take them between the wait and the GIL.
-  while (ready.size() < count &&
-         wait_interruptibly(*device_, seconds, [&](Guard& guard, Instant until) {
-           return device_->wait(guard, enough, until);
-         })) {
-    ready = take(count, count);
-  }
-  return ready;
-}
-
-nb::list JettyHandle::take(std::uint32_t least, std::uint32_t most) {
-  // Python code can run at any allocation below, and close this Jetty, so nothing is left shared.
+nb::list JettyHandle::flush() {
   std::vector<std::pair<Completion, Posted>> taken;
   {
     const Guard guard = lock();
-    if (completions_->size() >= least) taken.resize(std::min(most, completions_->size()));
-    for (auto& [completion, posted] : taken) {
-      completions_->take({&completion, 1});
-      Posted* slot = spare_.emplace_back(reinterpret_cast<Posted*>(completion.tag));
-      posted = std::move(*slot);
-      if (completion.is_receive) --receives_posted_;
+    for (Completion unstarted; jetty_->flush({&unstarted, 1}) != 0;) {
+      taken.emplace_back(unstarted, posted_.release(unstarted.tag));
     }
   }
   nb::list result;
-  for (const auto& [completion, posted] : taken) result.append(convert(completion, posted));
+  for (const auto& [completion, posted] : taken) result.append(to_python(completion, posted));
   return result;
-}
-
-nb::object JettyHandle::convert(const Completion& c, const Posted& posted) {
-  auto* type = reinterpret_cast<PyTypeObject*>(kit->type.ptr());
-  nb::object result = nb::steal(PyBaseObject_Type.tp_new(type, kit->no_arguments.ptr(), nullptr));
-  if (!result) throw nb::python_error();
-  constexpr int receive_flag = 0x80;
-  nb::setattr(result, kit->wr_id, posted.wr_id);
-  nb::setattr(result, kit->nbytes, nb::int_(c.length));
-  nb::setattr(result, kit->opcode,
-              nb::int_(static_cast<int>(c.opcode) | (c.is_receive ? receive_flag : 0)));
-  if (c.status != Status::success) {
-    kit->explain(result, static_cast<int>(c.status), static_cast<int>(c.loss),
-                 posted.remote ? posted.remote : nb::none(), posted.offset, posted.length);
-  } else if (c.is_receive && has_immediate(c.opcode)) {
-    result.attr("immediate") = c.immediate;
-  } else if (is_atomic(c.opcode) && c.opcode != Opcode::atomic_store) {
-    const auto* bytes = reinterpret_cast<const char*>(posted.old_value.data());
-    std::uint64_t narrow = 0;
-    std::memcpy(&narrow, bytes, std::min<std::size_t>(posted.length, 8));
-    result.attr("value") = posted.length <= 8
-                               ? nb::int_(narrow)
-                               : nb::handle(reinterpret_cast<PyObject*>(&PyLong_Type))
-                                     .attr("from_bytes")(nb::bytes(bytes, posted.length), "little");
-  }
-  return result;
-}
-
-std::uintptr_t JettyHandle::arm(std::uint32_t count, std::shared_ptr<EventChannel> channel) {
-  const Guard guard = lock();
-  completions_->channel = std::move(channel);
-  completions_->arm(count);
-  return reinterpret_cast<std::uintptr_t>(completions_.get());
 }
 
 void JettyHandle::close() {
-  if (Guard guard = device_->lock_anyway()) {
-    if (!jetty_->closed()) device_->inboxes().remove(jetty_->id());
+  std::vector<Posted> uncollected;
+  if (Guard guard = device_->lock_anyway(); guard && !jetty_->closed()) {
+    // The receive queue may outlive this Jetty, and gets back the room of what it never collected.
+    const CompletionQueue& queue = *completions_->queue();
+    for (std::uint32_t i = 0; receives_ && i < queue.size(); ++i) {
+      const Completion& c = queue.peek(i);
+      if (c.is_receive && c.user == this) uncollected.push_back(receives_->release(c.tag));
+    }
+    device_->inboxes().remove(id());
     jetty_->close(guard);
-    completions_->fire();
-    completions_->channel.reset();
     // Requests that were cancelled leave fake packets to send.
     if (!device_->closed()) device_->driver().doorbell(true);
   }
-  spare_.clear();
+  if (!completions_->shared()) completions_->close();
+  if (const auto receives = std::exchange(receives_, {})) receives->detach();
   std::exchange(posted_, {});
 }
 
 void bind_jetty(nb::module_& m) {
-  m.def("set_completion_type", [](nb::object type, nb::object explain) {
-    kit = new CompletionKit{std::move(type), std::move(explain)};
-  });
-  nb::class_<Event>(m, "Event")
-      .def(nb::init<const DeviceHandle&>())
-      .def("fileno", [](Event& self) { return self.channel->fd(); })
-      .def("take", &Event::take);
-
   nb::class_<JettyHandle>(m, "Jetty", nb::is_weak_referenceable())
       .def(
           "__init__",
-          [](JettyHandle* self, DeviceHandle& device, std::uint32_t depth, int mode, int transport,
-             std::optional<std::uint32_t> receive_token) {
+          [](JettyHandle* self, const DeviceHandle& device, std::uint32_t depth, int mode,
+             int transport, bool suspend_on_error, bool injectable,
+             std::shared_ptr<Collector> completions, std::shared_ptr<Receives> receives,
+             std::uint32_t token, std::optional<std::uint32_t> group) {
             const Jetty::Options options{.depth = depth,
                                          .mode = static_cast<Mode>(mode),
-                                         .transport = static_cast<Transport>(transport)};
-            new (self) JettyHandle(device.device, options, receive_token);
+                                         .transport = static_cast<Transport>(transport),
+                                         .suspend_on_error = suspend_on_error,
+                                         .injectable = injectable};
+            new (self) JettyHandle(device, options, std::move(completions),
+                                   {std::move(receives), token, group});
           },
-          "device"_a, "depth"_a, "mode"_a, "transport"_a, "receive_token"_a.none())
+          "device"_a, "depth"_a, "mode"_a, "transport"_a, "suspend_on_error"_a = false,
+          "injectable"_a = true, "completions"_a.none() = nb::none(),
+          "receives"_a.none() = nb::none(), "token"_a = 0, "group"_a.none() = nb::none())
       .def(
           "_post",
           [](JettyHandle& self, nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
-             std::int64_t offset, nb::handle wr_id, int order, bool fence, std::uint8_t function,
-             std::uint64_t extra, const Remote* extra_target, std::int64_t extra_offset) {
+             std::int64_t offset, nb::handle wr_id, int order, bool fence, bool signalled,
+             std::uint8_t function, std::uint64_t extra, const Remote* extra_target,
+             std::int64_t extra_offset, bool solicited, std::uint8_t hint) {
             const Description description{static_cast<Opcode>(opcode),
                                           static_cast<Order>(order),
                                           fence,
+                                          signalled,
                                           function,
                                           extra,
                                           extra_target,
-                                          extra_offset};
-            self.post(remote.h, Pin::take(data, description.opcode == Opcode::read), offset, wr_id,
+                                          extra_offset,
+                                          solicited,
+                                          hint};
+            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read), offset, wr_id,
                       description);
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "wr_id"_a.none(), "order"_a,
-          "fence"_a, "function"_a = 0, "extra"_a = 0, "extra_target"_a.none() = nb::none(),
-          "extra_offset"_a = 0)
+          "fence"_a, "signalled"_a, "function"_a = 0, "extra"_a = 0,
+          "extra_target"_a.none() = nb::none(), "extra_offset"_a = 0, "solicited"_a = false,
+          "hint"_a = 0)
       .def(
           "_call",
           [](JettyHandle& self, nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
              std::int64_t offset, std::uint8_t function) -> nb::object {
-            const Description description{static_cast<Opcode>(opcode), Order::none, false,
-                                          function};
-            self.post(remote.h, Pin::take(data, description.opcode == Opcode::read), offset,
+            const Description description{
+                .opcode = static_cast<Opcode>(opcode), .order = Order::none, .function = function};
+            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read), offset,
                       nb::none(), description, true);
-            return self.wait(1, {})[0];
+            return self.completions().wait(1, {})[0];
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "function"_a)
-      .def(
-          "_post_receive",
-          [](JettyHandle& self, nb::handle buffer, nb::handle wr_id) {
-            self.post_receive(Pin::take(buffer, true), wr_id);
-          },
-          "buffer"_a.none(), "wr_id"_a.none())
-      .def("_poll", &JettyHandle::poll)
-      .def("_wait", &JettyHandle::wait, "count"_a, "seconds"_a.none())
-      .def("_arm", [](JettyHandle& self, std::uint32_t count,
-                      const Event& event) { return self.arm(count, event.channel); })
+      .def("_bind", &JettyHandle::bind, "peer"_a.none())
+      .def("_set_state", [](JettyHandle& self,
+                            int state) { return self.set_state(static_cast<Jetty::State>(state)); })
+      .def("_flush", &JettyHandle::flush)
       .def("_close", &JettyHandle::close)
+      .def_prop_ro("_collector", &JettyHandle::completions)
+      .def_prop_ro("_state", [](JettyHandle& self) { return static_cast<int>(self.state()); })
       .def_prop_ro("_id", &JettyHandle::id);
 }
 

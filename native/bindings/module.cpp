@@ -63,6 +63,8 @@ NB_MODULE(_native, m) {
   bind_buffers(m);
   bind_device(m);
   bind_remote(m);
+  bind_collector(m);
+  bind_receives(m);
   bind_jetty(m);
   bind_shortcuts(m);
   bind_protocol(m);

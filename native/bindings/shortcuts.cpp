@@ -9,7 +9,7 @@ namespace softub::python {
 namespace {
 
 // A call's arguments, in the order of the method's parameters. Those not given are null.
-using Arguments = std::array<PyObject*, 4>;
+using Arguments = std::array<PyObject*, 5>;
 // Returns the result, or null to leave the call to Python.
 using Attempt = PyObject* (*)(PyObject* self, const Arguments& arguments);
 
@@ -86,7 +86,8 @@ bool directly(PyObject* self, PyObject* offset_object, std::uint64_t size, Copy 
   const Remote& remote = *nb::inst_ptr<Remote>(self);
   std::int64_t offset = 0;
   if (!remote.lease || size > Lease::chunk || remote.device->inherited() ||
-      !to_integer(offset_object, offset) || !remote.covers(offset, size)) {
+      remote.device->injector().active() || !to_integer(offset_object, offset) ||
+      !remote.covers(offset, size)) {
     return false;
   }
   const std::uint64_t address = remote.address + offset;
@@ -160,12 +161,15 @@ PyObject* post(PyObject* self, const Arguments& a) {
   JettyHandle& jetty = *nb::inst_ptr<JettyHandle>(self);
   std::int64_t offset = 0;
   Pin data;
+  const bool signalled = a[4] != Py_False;
+  if (signalled && a[4] != nullptr && a[4] != Py_True) return nullptr;
   if (!Py_IS_TYPE(a[0], remote_segment_type) || !nb::inst_ready(a[0]) || !jetty.reliable() ||
       !to_integer(a[2], offset) || !data.try_take(a[1], opcode == Opcode::read)) {
     return nullptr;
   }
   try {
-    jetty.post(a[0], std::move(data), offset, a[3] != nullptr ? a[3] : Py_None, {opcode});
+    jetty.post(a[0], {std::move(data)}, offset, a[3] != nullptr ? a[3] : Py_None,
+               {.opcode = opcode, .signalled = signalled});
   } catch (const std::exception&) {
     return nullptr;  // it was not posted, and Python will meet the same refusal
   }
@@ -182,8 +186,10 @@ void bind_shortcuts(nb::module_& m) {
     install<read_into>(remote, "read_into", {"out", "offset"}, 2, 1);
     install<fetch_add>(remote, "fetch_add", {"offset", "value"}, 2, 2);
     install<compare_swap>(remote, "compare_swap", {"offset", "expected", "desired"}, 3, 3);
-    install<post<Opcode::write>>(jetty, "post_write", {"remote", "data", "offset", "wr_id"}, 3, 2);
-    install<post<Opcode::read>>(jetty, "post_read", {"remote", "out", "offset", "wr_id"}, 3, 2);
+    install<post<Opcode::write>>(jetty, "post_write",
+                                 {"remote", "data", "offset", "wr_id", "signalled"}, 3, 2);
+    install<post<Opcode::read>>(jetty, "post_read",
+                                {"remote", "out", "offset", "wr_id", "signalled"}, 3, 2);
   });
 }
 

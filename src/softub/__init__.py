@@ -1,11 +1,13 @@
 """UnifiedBus in software: remote memory between processes and hosts."""
 
 from softub._completion import Completion
+from softub._completion_queue import CompletionQueue
 from softub._device import Device, open
 from softub._errors import (
     AccessDenied,
     Closed,
     Error,
+    Flushed,
     InvalidSetting,
     InvalidTicket,
     LimitReached,
@@ -16,7 +18,10 @@ from softub._errors import (
     RequestFailed,
     Timeout,
 )
+from softub._events import Event
+from softub._group import JettyGroup
 from softub._jetty import Jetty
+from softub._receive_queue import ReceiveQueue
 from softub._remote import RemoteJetty, RemoteSegment
 from softub._segment import Segment
 from softub._shortcuts import install as _install_shortcuts
@@ -26,15 +31,20 @@ __all__ = [
     "AccessDenied",
     "Closed",
     "Completion",
+    "CompletionQueue",
     "Device",
     "Error",
+    "Event",
+    "Flushed",
     "InvalidSetting",
     "InvalidTicket",
     "Jetty",
+    "JettyGroup",
     "LimitReached",
     "OutOfMemory",
     "PathUnavailable",
     "PeerLost",
+    "ReceiveQueue",
     "ReceiverNotReady",
     "RemoteJetty",
     "RemoteSegment",

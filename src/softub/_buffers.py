@@ -3,7 +3,8 @@
 import sys
 from typing import Any, TypeAlias
 
-# Any contiguous buffer or CPU tensor. No one type covers bytes, numpy and torch before 3.12.
+# Any contiguous buffer or CPU tensor, or for a request or a receive a list of them. No one type
+# covers bytes, numpy and torch before 3.12.
 Data: TypeAlias = Any
 
 
@@ -23,6 +24,8 @@ def convert(data: Data, writable: bool) -> Data:
         view = memoryview(data)
     except TypeError:
         hint = "; encode it first" if isinstance(data, str) else ""
+        if isinstance(data, int | float):
+            hint = "; put numbers, even a list of them, in an array"
         raise TypeError(
             f"expected a buffer such as bytes, a numpy array or a CPU tensor, got {name}{hint}"
         ) from None

@@ -1,8 +1,10 @@
 """Completions, and the error that a failed one carries."""
 
+import struct
 from typing import TYPE_CHECKING, Any, Literal
 
 from softub import _errors, _native, _opcodes
+from softub._eid import eid_text
 
 if TYPE_CHECKING:
     from softub._remote import _Import
@@ -15,7 +17,11 @@ class Completion:
     """What it was posted with."""
     nbytes: int
     """The bytes that it moved."""
+    jetty_id: int
+    """The Jetty that it was posted to, or that the message came to."""
     ok: bool = True
+    status: str = "success"
+    """URMA's name for the outcome, as injection rules spell it."""
     error: _errors.Error | None = None
     """What the blocking form would have raised."""
     value: int | None = None
@@ -23,9 +29,20 @@ class Completion:
     immediate: int | None = None
     """The sender's immediate, after a receive."""
     _opcode: int
+    _sender: bytes | None = None
 
     @property
-    def operation(self) -> Literal["write", "read", "atomic", "send", "recv"]:
+    def sender(self) -> tuple[str, int] | None:
+        """After a receive, the EID of the sender's device and the id of its Jetty."""
+        if self._sender is None:
+            return None
+        high, low, jetty_id = struct.unpack("3Q", self._sender)
+        return eid_text(high << 64 | low), jetty_id
+
+    @property
+    def operation(self) -> Literal["write", "read", "atomic", "send", "recv", "marker"]:
+        if self._opcode == _opcodes.MARKER:
+            return "marker"
         if self._opcode & _opcodes.RECEIVED:
             return "recv"
         if self._opcode <= _opcodes.SEND_IMMEDIATE:
@@ -40,11 +57,65 @@ class Completion:
 
 
 # By Status in native/protocol/transaction/request.hpp.
-_LOCAL_LENGTH, _UNSUPPORTED, _ACCESS_DENIED, _PEER_LOST, _NOT_READY = 2, 6, 8, 9, 10
+_STATUSES = (
+    "success",
+    "unsupported_opcode",
+    "loc_len",
+    "loc_operation",
+    "loc_access",
+    "rem_resp_len",
+    "rem_unsupported_req",
+    "rem_operation",
+    "rem_access_abort",
+    "ack_timeout",
+    "rnr_retry_cnt_exc",
+    "wr_flush",
+    "wr_suspend_done",
+    "wr_flush_err_done",
+    "wr_unhandled",
+    "loc_data_poison",
+    "rem_data_poison",
+)
+
+# What a status means when nothing more is known, as when it was injected.
+_MEANINGS: dict[str, tuple[type[_errors.Error], str]] = {
+    "unsupported_opcode": (_errors.RequestFailed, "this device does not support the operation"),
+    "loc_len": (
+        _errors.RequestFailed,
+        "it is too long for this device, or does not fit in the one packet that its mode allows",
+    ),
+    "loc_operation": (_errors.RequestFailed, "this device could not carry it out"),
+    "loc_access": (_errors.RequestFailed, "this device could not access the local buffer"),
+    "rem_resp_len": (_errors.RequestFailed, "the peer's response had the wrong length"),
+    "rem_unsupported_req": (_errors.RequestFailed, "the peer does not support the request"),
+    "rem_operation": (_errors.RequestFailed, "the peer could not carry it out"),
+    "rem_access_abort": (_errors.AccessDenied, "the access was refused or aborted"),
+    "ack_timeout": (_errors.PeerLost, "the peer is lost: no acknowledgement came"),
+    "rnr_retry_cnt_exc": (_errors.ReceiverNotReady, "no receive was ready in time"),
+    "wr_flush": (
+        _errors.Flushed,
+        "the Jetty had failed or been reset, and it may have partly run; reset() and resume() "
+        "the Jetty",
+    ),
+    "wr_suspend_done": (
+        _errors.Flushed,
+        "the Jetty is suspended, and what had started has completed; flush() returns the rest, "
+        "and resume() runs it",
+    ),
+    "wr_flush_err_done": (
+        _errors.Flushed,
+        "the Jetty has failed, and what had started has completed; flush() returns the rest, "
+        "and reset() and resume() make it usable",
+    ),
+    "wr_unhandled": (_errors.Flushed, "it never started; post it again once the Jetty is ready"),
+    "loc_data_poison": (_errors.RequestFailed, "the local memory holds poisoned data"),
+    "rem_data_poison": (_errors.RequestFailed, "the peer's memory holds poisoned data"),
+}
 
 _START_AGAIN = "get a new ticket once it is running again"
 # By Loss in native/protocol/transport/setup.hpp.
 _LOSSES = {
+    0: "no acknowledgement came; check that it is running, and try again",
     1: "it did not answer for {timeout:g} s; check that it is running and that UDP reaches it",
     2: f"nothing listens at its address, so it has exited or closed its device; {_START_AGAIN}",
     3: f"it closed its device; {_START_AGAIN}",
@@ -54,40 +125,46 @@ _LOSSES = {
     9: f"it has exited or closed its device; {_START_AGAIN}",
 }
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
-_NO_DIRECT_PATH = 10
+_NO_DIRECT_PATH, _PORT_DOWN = 10, 11
 
 
 def _cause(
-    completion: Completion, status: int, loss: int, remote: "_Import", offset: int, length: int
+    completion: Completion, loss: int, remote: "_Import", offset: int, length: int
 ) -> tuple[type[_errors.Error], str]:
-    if status == _PEER_LOST and loss == _NO_DIRECT_PATH:
+    status = completion.status
+    if status == "ack_timeout" and loss == _PORT_DOWN:
+        return _errors.PeerLost, (
+            "this device's port is down; try again after its 'port_active' event"
+        )
+    if status == "ack_timeout" and loss == _NO_DIRECT_PATH:
         return _errors.PathUnavailable, (
             f"path='direct' cannot be had, because {remote._settle()[1]}; open the device with "
             "path='auto'"
         )
-    if status == _PEER_LOST:
+    if status == "ack_timeout":
         why = _LOSSES.get(loss, _FORGOTTEN).format(timeout=remote._device.timeout)
         own = remote._device.address
         if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
             why += ". If it is on another host, it listens on loopback there: give it address="
         return _errors.PeerLost, f"the peer is lost: {why}"
-    if status == _ACCESS_DENIED:
+    if status == "rem_access_abort":
         return _errors.AccessDenied, _denial(completion, remote, offset, length)
-    if status == _NOT_READY:
+    if status == "rnr_retry_cnt_exc":
         return _errors.ReceiverNotReady, (
             f"the peer posted no receive for {remote._device.timeout:g} s; it must call post_recv()"
         )
-    if status == _LOCAL_LENGTH:
-        return _errors.RequestFailed, "it does not fit in the one packet that this mode allows"
-    if status == _UNSUPPORTED and completion.operation == "send":
+    if status == "rem_unsupported_req" and completion.operation == "send":
         return _errors.RequestFailed, "the receive that it met is too short; post longer ones"
-    return _errors.RequestFailed, f"the peer could not carry it out (UB status {status})"
+    return _MEANINGS[status]
 
 
 def _denial(completion: Completion, remote: "_Import", offset: int, length: int) -> str:
     ticket = remote._ticket
     if ticket.kind == "jetty":
-        return "the Jetty is closed or the ticket's token is wrong; get a new ticket"
+        return (
+            "the Jetty is closed or the ticket's token is wrong, or the Jetty has failed; "
+            "get a new ticket"
+        )
     if offset < 0 or offset + length > ticket.size:
         return f"that is outside the {ticket.size:,} bytes that the ticket covers"
     if (right := completion.operation[0]) not in ticket.access:
@@ -111,12 +188,17 @@ def _explain(
     length: int,
 ) -> None:
     completion.ok = False
+    completion.status = _STATUSES[status]
     if remote is None:
-        completion.error = _errors.RequestFailed(
-            f"recv into {length:,} bytes: the message is longer than that; post longer receives"
-        )
+        kind, cause = _MEANINGS[completion.status]
+        if completion.status == "loc_len":
+            cause = "the message is longer than that; post longer receives"
+        what = f"recv into {length:,} bytes"
+        if completion.operation == "marker":
+            what = f"marker of Jetty {completion.jetty_id}"
+        completion.error = kind(f"{what}: {cause}")
         return
-    kind, cause = _cause(completion, status, loss, remote, offset, length)
+    kind, cause = _cause(completion, loss, remote, offset, length)
     what = f"{completion.operation} of {length:,} bytes"
     if remote._ticket.kind == "segment":
         what += f" at offset {offset:,}"

@@ -2,18 +2,22 @@
 
 import operator
 import weakref
-from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Literal
 
-from softub import _host_memory, _native, _opcodes
+from softub import _events, _host_memory, _native, _opcodes, _ping, _waiting
 from softub._buffers import Data
+from softub._completion_queue import CompletionQueue
 from softub._eid import eid_address, eid_host, eid_text
 from softub._errors import InvalidTicket, OutOfMemory, PathUnavailable, Timeout
+from softub._events import Event
+from softub._group import JettyGroup
+from softub._injection import checked_rules
 from softub._jetty import Jetty
 from softub._opcodes import Mode
+from softub._receive_queue import ReceiveQueue
 from softub._remote import RemoteJetty, RemoteSegment
-from softub._resource import Resource
+from softub._resource import Resource, close_all
 from softub._segment import Segment
 from softub._ticket import Ticket, rights_of
 
@@ -27,6 +31,7 @@ def open(
     trusted: bool | None = None,
     faults: str | None = None,
     timeout: float | None = None,
+    inject: str | None = None,
 ) -> "Device":
     """Make a device in this process. There is nothing else to start.
 
@@ -38,6 +43,7 @@ def open(
     trusted: must be true beyond loopback, where anyone on the network can read and forge packets.
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is lost. The default is 5.
+    inject: failures on demand, as for `Device.inject`.
     """
     given = {
         "path": path,
@@ -45,6 +51,7 @@ def open(
         "trusted": trusted,
         "faults": faults,
         "timeout": timeout,
+        "inject": inject,
     }
     text = {
         name: str(value).encode("utf-8", "backslashreplace").decode()
@@ -66,6 +73,7 @@ class Device(Resource):
         self._granted_by: dict[int, object] = {}
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
+        self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
         # What blocking calls post to, one at a time.
         self._spare_jetties: list[_native.Jetty] = []
         self._finalizer = weakref.finalize(self, _shut_down, native, self._lent)
@@ -118,15 +126,70 @@ class Device(Resource):
         self._imports.add(remote)
         return remote
 
-    def create_jetty(self, *, depth: int = 4096, mode: Mode = "rol") -> Jetty:
+    def create_jetty(
+        self,
+        *,
+        depth: int = 4096,
+        mode: Mode = "rol",
+        suspend_on_error: bool = False,
+        completions: CompletionQueue | None = None,
+        receives: ReceiveQueue | None = None,
+        group: JettyGroup | None = None,
+    ) -> Jetty:
         """Make a Jetty that holds `depth` uncollected requests, and as many receives.
 
         `mode` says who keeps requests in order: the transport ("rol"), the target ("rot"), this
-        device ("roi"), or nobody ("uno": one unacknowledged packet each).
+        device ("roi"), or nobody ("uno": one unacknowledged packet each). With
+        `suspend_on_error`, a failed request suspends it. `completions` and `receives` take the
+        place of queues of its own, and `group` is one for it to join.
         """
-        jetty = Jetty(self, depth, mode)
+        jetty = Jetty(
+            self,
+            depth,
+            mode,
+            suspend_on_error=suspend_on_error,
+            completions=completions,
+            receives=receives,
+            group=group,
+        )
         self._jetties.add(jetty)
         return jetty
+
+    def create_completion_queue(self) -> CompletionQueue:
+        """Make a queue for Jetties to share, so that one call waits for them all."""
+        queue = CompletionQueue(self)
+        self._queues.add(queue)
+        return queue
+
+    def create_receive_queue(self, *, depth: int = 4096) -> ReceiveQueue:
+        """Make a queue of `depth` uncollected receives, for Jetties to share."""
+        queue = ReceiveQueue(self, depth)
+        self._queues.add(queue)
+        return queue
+
+    def create_jetty_group(self, *, by: Literal["turn", "hint"] = "turn") -> JettyGroup:
+        """Make an empty group, whose members get its messages in turn or by the sender's hint."""
+        return JettyGroup(self, by)
+
+    def events(self, timeout: float | None = 0) -> list[Event]:
+        """Return the asynchronous events so far, waiting up to `timeout` seconds for the first."""
+        taken = self._native.take_events(_waiting.checked_timeout(timeout))
+        return [Event(_events.TYPES[kind], about or None) for kind, about in taken]
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while `events` has something. Do not read it."""
+        return self._native.events_fileno()
+
+    def ping(self, eid: str) -> float:
+        """Have the device `eid` echo a message, and return the seconds that it took."""
+        return _ping.ping(self, eid)
+
+    def inject(self, rules: str) -> None:
+        """Add failures on demand, as in "status=ack_timeout,after=100;event=port_down".
+
+        "none" removes the rules that are waiting.
+        """
+        self._native.inject(checked_rules(rules))
 
     def counters(self) -> dict[str, int]:
         """Totals since the device was opened."""
@@ -136,11 +199,8 @@ class Device(Resource):
         """Close the device and everything made from it."""
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
-        for children in (self._imports, self._jetties):
-            # Iterating would fail if another thread were just adding one.
-            with suppress(KeyError):
-                while True:
-                    children.pop().close()
+        for children in (self._imports, self._jetties, self._queues):
+            close_all(children)
         self._spare_jetties.clear()
         if first and not released:
             raise Timeout(
@@ -149,7 +209,7 @@ class Device(Resource):
             )
 
     def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:
-        if isinstance(ticket, Segment | Jetty):
+        if isinstance(ticket, Segment | Jetty | JettyGroup):
             raise TypeError(f"expected a Ticket, got {type(ticket).__name__}; call its grant()")
         ticket = Ticket.parse(str(ticket) if isinstance(ticket, Ticket) else ticket)
         if ticket.kind != kind:
@@ -164,9 +224,9 @@ class Device(Resource):
             )
         return ticket
 
-    def _private_jetty(self) -> _native.Jetty:
+    def _private_jetty(self, injectable: bool = True) -> _native.Jetty:
         modes = _opcodes.MODES["rol"], _opcodes.TRANSPORTS["rtp"]
-        return _native.Jetty(self._native, 1, *modes, None)
+        return _native.Jetty(self._native, 1, *modes, injectable=injectable)
 
     def __repr__(self) -> str:
         return f"<Device at {self.address}>"

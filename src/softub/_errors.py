@@ -27,6 +27,10 @@ class RequestFailed(Error):
     """A request could not be carried out, as when a message is longer than its receive."""
 
 
+class Flushed(Error):
+    """The Jetty was suspended, failed or reset, so the request was cut short or never started."""
+
+
 class Timeout(Error, TimeoutError):
     """A wait reached its deadline."""
 
@@ -44,7 +48,7 @@ class OutOfMemory(Error, MemoryError):
 
 
 class InvalidSetting(Error, ValueError):
-    """An argument of open(), or its environment variable, is not valid."""
+    """An argument of open(), its environment variable or an injection rule is not valid."""
 
 
 class InvalidTicket(Error, ValueError):

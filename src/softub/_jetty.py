@@ -1,28 +1,31 @@
 """Jetties: queues of requests and receives, and their completions."""
 
 import operator
-import secrets
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 from softub import _native, _opcodes, _waiting
 from softub._buffers import Data
 from softub._completion import Completion
-from softub._errors import Timeout
+from softub._completion_queue import CompletionQueue
+from softub._group import JettyGroup
 from softub._opcodes import ORDERS, Atomic, Order, as_offset, choose, encode_atomic, unsigned
+from softub._receive_queue import ReceiveQueue
 from softub._remote import RemoteJetty, RemoteSegment, _Import
-from softub._resource import Resource
 from softub._ticket import Ticket
 
 if TYPE_CHECKING:
-    import asyncio
-
     from softub._device import Device
 
-MAX_DEPTH = 32_768
 MAX_SEND = 64 << 10
 _MASKED_SIZES = (64, 128, 256, 512, 1024)
 
+State: TypeAlias = Literal["reset", "ready", "suspended", "error"]
+# By Jetty::State in native/device/jetty.hpp.
+_STATES: tuple[State, ...] = ("reset", "ready", "suspended", "error")
+_WAYS_OUT = {"reset": "resume()", "suspended": "resume() or fail()", "error": "reset()"}
+
 _R = TypeVar("_R", bound=_Import)
+_Part = TypeVar("_Part", CompletionQueue, ReceiveQueue, JettyGroup)
 
 
 class Jetty(_native.Jetty):
@@ -30,31 +33,75 @@ class Jetty(_native.Jetty):
 
     A post returns at once, and its buffer must be left alone until `poll` or `wait` has returned
     its Completion. Requests to one peer complete in the order they were posted.
+
+    A request with `signalled=False` has a Completion only if it fails. Otherwise it keeps its
+    buffer and its place in the queue until that of a later request to the same peer is collected.
     """
 
-    __slots__ = ("_depth", "_device", "_mode", "_ticket", "_turn")
+    __slots__ = ("_completions", "_depth", "_device", "_group", "_mode", "_receives", "_ticket")
 
-    def __init__(self, device: "Device", depth: int, mode: str, transport: str | None = None):
-        if not 1 <= operator.index(depth) <= MAX_DEPTH:
-            raise ValueError(f"depth must be from 1 to {MAX_DEPTH:,}, got {depth}")
-        token = secrets.randbits(32)
+    def __init__(
+        self,
+        device: "Device",
+        depth: int,
+        mode: str,
+        transport: str | None = None,
+        *,
+        suspend_on_error: bool = False,
+        completions: CompletionQueue | None = None,
+        receives: ReceiveQueue | None = None,
+        group: JettyGroup | None = None,
+    ) -> None:
+        _opcodes.checked_depth(depth)
+        _check_part("completions", completions, CompletionQueue, device)
+        _check_part("receives", receives, ReceiveQueue, device)
+        _check_part("group", group, JettyGroup, device)
+        if group is not None:
+            group._check_open()
+        self._receives = receives or ReceiveQueue(device, depth, shared=False)
+        self._completions = completions or CompletionQueue(device, depth + self._receives._depth)
+        token = self._receives._token_for(group)
         super().__init__(
             device._native,
             depth,
             choose("mode", _opcodes.MODES, mode),
             _opcodes.TRANSPORTS[transport or ("utp" if mode == "uno" else "rtp")],
-            token,
+            suspend_on_error=bool(suspend_on_error),
+            completions=self._completions,
+            receives=self._receives,
+            token=token,
+            group=None if group is None else group.id,
         )
         self._device = device
         self._depth = depth
         self._mode = mode
+        self._group = group  # which lasts as long as it has members
         self._ticket = Ticket(kind="jetty", eid=device.eid, id=self._id, token_value=token)
-        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        if completions is None:
+            self._completions._name = f"Jetty {self._id}"
+        for shared in (completions, receives):
+            if shared is not None:
+                shared._jetties.add(self)
+
+    @property
+    def id(self) -> int:
+        """What completions, events and injection rules call it."""
+        return self._id
+
+    @property
+    def state(self) -> State:
+        return _STATES[self._state]
 
     def grant(self) -> Ticket:
         """The ticket with which others send to this Jetty, until it is closed."""
-        self._wait(0, 0)  # raises if it is closed
+        _ = self._state  # raises if it is closed
         return self._ticket
+
+    def bind(self, peer: RemoteJetty | None) -> None:
+        """Refuse requests to anything but `peer` and its device's segments (RC). None unbinds."""
+        if peer is not None and _expect(RemoteJetty, peer, "peer")._device is not self._device:
+            raise ValueError("that ticket was imported on another device than this Jetty's")
+        self._bind(peer)
 
     def post_write(
         self,
@@ -68,10 +115,14 @@ class Jetty(_native.Jetty):
         mask: int | None = None,
         order: Order = "so",
         fence: bool = False,
+        signalled: bool = True,
+        solicited: bool = False,
+        hint: int = 0,
     ) -> None:
         """Write `data`, in at most one of three special forms.
 
-        With `immediate=(jetty, value)`, it then completes a receive of that Jetty with `value`.
+        With `immediate=(jetty, value)`, it then completes a receive of that Jetty with `value`;
+        `solicited` and `hint` are then as for `post_send`.
         With `notify=(segment, offset, value)`, it then stores `value` in 8 bytes there.
         With `mask`, it stores byte n only if bit n is set; `data` has 64, 128, ... or 1024 bytes.
         """
@@ -79,6 +130,10 @@ class Jetty(_native.Jetty):
         opcode, extra, other, other_offset = _opcodes.WRITE, 0, None, 0
         if (immediate is not None) + (notify is not None) + (mask is not None) > 1:
             raise ValueError("a write takes only one of immediate, notify and mask")
+        if immediate is None and (solicited or hint):
+            raise ValueError(
+                "solicited and hint concern a receive, so the write needs an immediate"
+            )
         if immediate is not None:
             if not isinstance(immediate, tuple) or len(immediate) != 2:
                 raise TypeError("a write's immediate is (remote_jetty, value): some Jetty gets it")
@@ -94,9 +149,20 @@ class Jetty(_native.Jetty):
             extra = unsigned("the notify value", notify[2], 8)
         elif mask is not None:
             opcode, data = _opcodes.WRITE_MASKED, _masked(data, mask)
-        marks = choose("order", ORDERS, order), bool(fence)
+        marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
         self._post(
-            remote, opcode, data, as_offset(offset), wr_id, *marks, 0, extra, other, other_offset
+            remote,
+            opcode,
+            data,
+            as_offset(offset),
+            wr_id,
+            *marks,
+            0,
+            extra,
+            other,
+            other_offset,
+            bool(solicited),
+            _checked_hint(hint),
         )
 
     def post_read(
@@ -108,10 +174,11 @@ class Jetty(_native.Jetty):
         wr_id: Any = None,
         order: Order = "so",
         fence: bool = False,
+        signalled: bool = True,
     ) -> None:
         """Fill `out` from the segment."""
         self._check_answerable(remote, "a read")
-        marks = choose("order", ORDERS, order), bool(fence)
+        marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
         self._post(remote, _opcodes.READ, out, as_offset(offset), wr_id, *marks)
 
     def post_atomic(
@@ -127,13 +194,14 @@ class Jetty(_native.Jetty):
         wr_id: Any = None,
         order: Order = "so",
         fence: bool = False,
+        signalled: bool = True,
     ) -> None:
         """As `RemoteSegment.atomic`. The Completion's `value` is the old value, if `fetch`."""
         self._check_answerable(remote, "an atomic")
         offset = as_offset(offset)
         address = remote._ticket.address + offset
         opcode, function, operands = encode_atomic(op, address, value, expected, width, fetch)
-        marks = choose("order", ORDERS, order), bool(fence)
+        marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
         self._post(remote, opcode, operands, offset, wr_id, *marks, function)
 
     def post_send(
@@ -145,79 +213,109 @@ class Jetty(_native.Jetty):
         immediate: int | None = None,
         order: Order = "so",
         fence: bool = False,
+        signalled: bool = True,
+        solicited: bool = False,
+        hint: int = 0,
     ) -> None:
-        """Send up to 64 KiB into the oldest receive of another Jetty, once it has posted one."""
+        """Send up to 64 KiB into the oldest receive of another Jetty, once it has posted one.
+
+        `solicited` wakes a receiver that armed for that alone. `hint` picks a member of a group.
+        """
         _expect(RemoteJetty, remote, "remote")
-        message = _native.Buffer.borrow(data, False)
-        if message.size > MAX_SEND:
+        message: _native.Buffer | list[_native.Buffer]
+        if isinstance(data, list):
+            message = [_native.Buffer.borrow(piece, False) for piece in data]
+            size = sum(piece.size for piece in message)
+        else:
+            message = _native.Buffer.borrow(data, False)
+            size = message.size
+        if size > MAX_SEND:
             raise ValueError(
-                f"a message has at most {MAX_SEND:,} bytes, and this one has {message.size:,}; "
+                f"a message has at most {MAX_SEND:,} bytes, and this one has {size:,}; "
                 "write it to a segment with an immediate instead"
             )
         opcode = _opcodes.SEND if immediate is None else _opcodes.SEND_IMMEDIATE
         extra = 0 if immediate is None else unsigned("the immediate", immediate, 8)
-        marks = choose("order", ORDERS, order), bool(fence)
-        self._post(remote, opcode, message, 0, wr_id, *marks, 0, extra)
+        marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
+        hint = _checked_hint(hint)
+        self._post(
+            remote, opcode, message, 0, wr_id, *marks, 0, extra, None, 0, bool(solicited), hint
+        )
 
     def post_recv(self, out: Data, *, wr_id: Any = None) -> None:
         """Offer `out` for one message, or for one write's immediate."""
-        self._post_receive(out, wr_id)
+        self._receives._post(out, wr_id)
 
     def poll(self) -> list[Completion]:
-        """Return the completions that are ready, without waiting."""
-        return self._poll(2 * MAX_DEPTH)
+        """Return the completions that are ready in its completion queue, without waiting."""
+        return self._completions._poll()
 
     def wait(
         self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
     ) -> list[Completion]:
         """Return the next `count` completions, or raise Timeout and leave them all in the queue."""
-        done = self._wait(self._checked_count(count), _waiting.checked_timeout(timeout))
+        # CompletionQueue.wait repeated, since one more call would add a tenth to a short request.
+        queue = self._completions
+        done = queue._wait(queue._checked_count(count), _waiting.checked_timeout(timeout))
         if len(done) < count:
-            raise self._late(count, timeout)
+            raise queue._late(count, timeout)
         return done
 
     async def wait_async(
         self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
     ) -> list[Completion]:
         """As `wait`. Tasks that wait together are served in turn, and cancelling loses nothing."""
-        import asyncio
+        return await self._completions.wait_async(count, timeout)
 
-        count = self._checked_count(count)
-        # A lock belongs to the first loop that waits for it.
-        loop = asyncio.get_running_loop()
-        if self._turn is None or self._turn[0] is not loop:
-            self._turn = loop, asyncio.Lock()
-        try:
-            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._turn[1]:
-                return await _waiting.completions(self._device._native, self, count)
-        except TimeoutError:
-            raise self._late(count, timeout) from None
+    def fileno(self) -> int:
+        """See `CompletionQueue.fileno`."""
+        return self._completions.fileno()
+
+    def arm(self, count: int = 1, *, within: float | None = None, solicited: bool = False) -> None:
+        """See `CompletionQueue.arm`."""
+        self._completions.arm(count, within=within, solicited=solicited)
+
+    def suspend(self) -> None:
+        """Start no more requests. Those that have started complete, and then a marker does."""
+        self._move("suspend", "suspended")
+
+    def resume(self) -> None:
+        """Make a suspended or reset Jetty ready, and start the requests that it holds."""
+        self._move("resume", "ready")
+
+    def fail(self) -> None:
+        """Cut started requests short, complete a marker, and refuse messages from now on."""
+        self._move("fail", "error")
+
+    def reset(self) -> None:
+        """Forget every request and its Completion. Receives stay posted. `resume` comes next."""
+        self._move("reset", "reset")
+
+    def flush(self) -> list[Completion]:
+        """Take out the requests that never started. There are none until the marker completes."""
+        return self._flush()
 
     def close(self) -> None:
         """Cancel what is outstanding. Its buffers are never touched again."""
         self._close()
 
-    __enter__ = Resource.__enter__
-    __exit__ = Resource.__exit__
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _check_answerable(self, remote: RemoteSegment, what: str) -> None:
         _expect(RemoteSegment, remote, "remote")
         if self._mode == "uno":
             raise ValueError(f"nothing is answered in mode 'uno', so {what} needs another mode")
 
-    def _checked_count(self, count: int) -> int:
-        if not 0 <= operator.index(count) <= 2 * self._depth:
+    def _move(self, action: str, state: State) -> None:
+        if not self._set_state(_STATES.index(state)):
             raise ValueError(
-                f"count must be from 0 to {2 * self._depth:,}, the most completions that a Jetty "
-                f"of depth {self._depth:,} holds, got {count}"
+                f"cannot {action} Jetty {self._id} in state {self.state!r}; "
+                f"{_WAYS_OUT[self.state]} it first"
             )
-        return count
-
-    def _late(self, count: int, timeout: float | None) -> Timeout:
-        return Timeout(
-            f"wait on Jetty {self._id}: fewer than {count} completions came in {timeout:g} s; "
-            "poll() returns those that did, or wait again"
-        )
 
     def __repr__(self) -> str:
         return f"<Jetty {self._id}, mode {self._mode!r}, depth {self._depth}>"
@@ -230,6 +328,21 @@ def _expect(kind: type[_R], value: object, name: str) -> _R:
             f"{name} must be a {kind.__name__}, from device.{how}(), got {type(value).__name__}"
         )
     return value
+
+
+def _check_part(name: str, part: _Part | None, kind: type[_Part], device: "Device") -> None:
+    if part is None:
+        return
+    if not isinstance(part, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(part).__name__}")
+    if part._device is not device:
+        raise ValueError(f"that {kind.__name__} belongs to another device")
+
+
+def _checked_hint(hint: int) -> int:
+    if not 0 <= operator.index(hint) <= 255:
+        raise ValueError(f"hint must be from 0 to 255, got {hint}")
+    return hint
 
 
 def _beside(remote: RemoteSegment, other: _Import) -> _Import:

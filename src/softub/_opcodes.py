@@ -16,6 +16,10 @@ FETCH_XOR: Final = 0x0F
 WRITE_MASKED: Final = 0x14
 # Added to the opcode in the completion of a receive.
 RECEIVED: Final = 0x80
+# In its place, in the completion that marks the end of a Jetty's started requests.
+MARKER: Final = 0x40
+
+MAX_DEPTH: Final = 32_768
 
 Order: TypeAlias = Literal["no", "ro", "so"]
 Mode: TypeAlias = Literal["roi", "rot", "rol", "uno"]
@@ -52,6 +56,12 @@ def choose(name: str, choices: dict[str, _T], key: str) -> _T:
         return choices[key]
     except (KeyError, TypeError):
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {key!r}") from None
+
+
+def checked_depth(depth: int) -> int:
+    if not 1 <= operator.index(depth) <= MAX_DEPTH:
+        raise ValueError(f"depth must be from 1 to {MAX_DEPTH:,}, got {depth}")
+    return depth
 
 
 def as_offset(offset: int) -> int:

@@ -3,7 +3,7 @@
 import operator
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from softub import _native, _opcodes, _waiting
 from softub._buffers import Data
@@ -11,7 +11,6 @@ from softub._completion import Completion
 from softub._eid import eid_address
 from softub._errors import AccessDenied, Closed
 from softub._opcodes import Atomic, as_offset, encode_atomic
-from softub._resource import Resource
 from softub._ticket import Ticket
 
 if TYPE_CHECKING:
@@ -31,7 +30,14 @@ class _Import(_native.Remote):
         self._peer = eid_address(eid)
         self._connected = False
         # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
-        self._call(_opcodes.WRITE, b"", 0)
+        # It is not one of the program's requests, so injection rules neither count nor strike it.
+        probe = device._private_jetty(injectable=False)
+        try:
+            completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
+        finally:
+            probe._close()
+        if completion.error is not None:
+            raise _take_error(completion)
         self._connected = True
         self._path, self._reason = self._settle()
 
@@ -50,8 +56,11 @@ class _Import(_native.Remote):
         """Stop using it. Requests already posted go on."""
         self._release()
 
-    __enter__ = Resource.__enter__
-    __exit__ = Resource.__exit__
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _call(self, opcode: int, data: Data, offset: int, function: int = 0) -> Completion:
         device = self._device
@@ -74,8 +83,8 @@ class _Import(_native.Remote):
     ) -> Completion:
         jetty = self._device._private_jetty()
         try:
-            jetty._post(self, opcode, data, offset, None, 0, False, function)
-            (completion,) = await _waiting.completions(self._device._native, jetty, 1)
+            jetty._post(self, opcode, data, offset, None, 0, False, True, function)
+            (completion,) = await _waiting.completions(self._device._native, jetty._collector, 1)
         finally:
             jetty._close()
         if completion.error is not None:

@@ -1,8 +1,13 @@
-from typing import Self
+from contextlib import suppress
+from typing import Any, Self
+from weakref import WeakSet
 
 
 class Resource:
-    """Something with a repeatable close(), which `with` calls."""
+    """Something with a repeatable close(), which `with` calls.
+
+    A class with a native base can have no second one, and repeats these methods instead.
+    """
 
     __slots__ = ()
 
@@ -14,3 +19,10 @@ class Resource:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def close_all(children: WeakSet[Any]) -> None:
+    # Iterating would fail if another thread were just adding one.
+    with suppress(KeyError):
+        while True:
+            children.pop().close()

@@ -22,26 +22,28 @@ class _Bell:
     """Wakes the tasks of one loop that wait on one device, through a descriptor that they share."""
 
     def __init__(self, device: _native.Device) -> None:
-        self.event = _native.Event(device)
+        self.event = _native.Wakeup(device)
         self.waiters: dict[int, asyncio.Event] = {}
 
     def ring(self) -> None:
-        for jetty in self.event.take():
-            if jetty in self.waiters:
-                self.waiters[jetty].set()
+        for queue in self.event.take():
+            if queue in self.waiters:
+                self.waiters[queue].set()
 
 
 _bells: dict[tuple["asyncio.AbstractEventLoop", _native.Device], _Bell] = {}
 
 
-async def completions(device: _native.Device, jetty: _native.Jetty, count: int) -> list[Completion]:
-    """Wait for `count` completions. Only one task may do so on a Jetty at a time."""
+async def completions(
+    device: _native.Device, queue: _native.CompletionQueue, count: int
+) -> list[Completion]:
+    """Wait for `count` completions. Only one task may do so on a queue at a time."""
     import asyncio  # which takes longer to import than all of softub
 
     loop = asyncio.get_running_loop()
-    while len(done := jetty._wait(count, 0)) < count:
+    while len(done := queue._wait(count, 0)) < count:
         bell = _bells.get((loop, device)) or _Bell(device)
-        number = jetty._arm(count, bell.event)
+        number = queue._watch(count, bell.event)
         if not bell.waiters:
             loop.add_reader(bell.event.fileno(), bell.ring)
             _bells[loop, device] = bell

@@ -82,7 +82,7 @@ def test_unusable_data_is_named(device, remote):
     for mistake, kind, cause in (
         (lambda: remote.write("text"), TypeError, "got str; encode it first"),
         (lambda: remote.write(None), TypeError, "got NoneType"),
-        (lambda: remote.write([1, 2]), TypeError, "got list"),
+        (lambda: remote.write([1, 2]), TypeError, "even a list of them"),
         (lambda: remote.write(np.zeros(8)[::2]), ValueError, "not contiguous"),
         (lambda: remote.read_into(b"fixed"), TypeError, "read-only"),
         (lambda: remote.read_into(np.zeros(8, object)), TypeError, "Python objects"),

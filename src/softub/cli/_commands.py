@@ -199,3 +199,20 @@ def env(
         _environment.show_folder("include", as_json)
     else:
         _environment.show(Settings(path, address, trusted, faults, timeout), devices, as_json)
+
+
+@app.command()
+def inject(
+    pid: Annotated[int, Argument(metavar="PID", min=1, help="A C or Python program on softub.")],
+    rules: Annotated[
+        str, Argument(metavar="RULES", help="As in status=ack_timeout,after=100, or none.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Make the devices of a running program fail on demand.
+
+    Rules are separated by semicolons, and add to those that are waiting; none removes those.
+    """
+    from softub.cli import _inject
+
+    _inject.inject(pid, rules, as_json)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from softub import _native
@@ -16,7 +17,9 @@ _LIB = _PREFIX / "lib"
 _SHIM = "libsoftub_preload.so"
 
 
-def for_running(settings: Settings, devices: str | None) -> dict[str, str]:
+def for_running(
+    settings: Settings, devices: str | None, base: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     if ":" in str(_LIB) or ";" in str(_LIB):
         raise Failure(
             f"LD_LIBRARY_PATH cannot name {_LIB}, because ':' and ';' separate its entries; "
@@ -27,8 +30,8 @@ def for_running(settings: Settings, devices: str | None) -> dict[str, str]:
         # is not tried, since the program may use it in another network namespace.
         dataclasses.replace(settings, address=LOOPBACK).open().close()
     return {
-        "LD_LIBRARY_PATH": _first_in("LD_LIBRARY_PATH", _LIB),
-        "LD_PRELOAD": _preload(),
+        "LD_LIBRARY_PATH": _first_in("LD_LIBRARY_PATH", _LIB, base),
+        "LD_PRELOAD": _preload(base),
         **settings.variables(),
         **({} if devices is None else {"SOFTUB_DEVICES": devices}),
     }
@@ -51,17 +54,17 @@ def show_folder(name: str, as_json: bool) -> None:
     print(json.dumps({f"{name}_dir": folder}) if as_json else folder)
 
 
-def _first_in(variable: str, folder: Path) -> str:
+def _first_in(variable: str, folder: Path, base: Mapping[str, str] = os.environ) -> str:
     # An empty entry means the working directory, so an empty variable must not leave one.
-    old = os.environ[variable].split(":") if os.environ.get(variable) else []
+    old = base[variable].split(":") if base.get(variable) else []
     return ":".join([str(folder), *(entry for entry in old if entry != str(folder))])
 
 
-def _preload() -> str:
+def _preload(base: Mapping[str, str]) -> str:
     # LD_PRELOAD splits at spaces and has no quoting, but finds a bare name on LD_LIBRARY_PATH.
     # The full path is better where it works: it survives a script that resets that variable.
     shim = _SHIM if " " in str(_LIB) else str(_LIB / _SHIM)
-    old = os.environ.get("LD_PRELOAD", "")
+    old = base.get("LD_PRELOAD", "")
     if shim in old.replace(" ", ":").split(":"):
         return old
     # Last, because a sanitizer's runtime must stay first.
