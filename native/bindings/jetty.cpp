@@ -195,14 +195,18 @@ nb::list JettyHandle::flush() {
 
 void JettyHandle::close() {
   std::vector<Posted> uncollected;
-  if (Guard guard = device_->lock_anyway(); guard && !jetty_->closed()) {
-    // The receive queue may outlive this Jetty, and gets back the room of what it never collected.
-    const CompletionQueue& queue = *completions_->queue();
-    for (std::uint32_t i = 0; receives_ && i < queue.size(); ++i) {
-      const Completion& c = queue.peek(i);
-      if (c.is_receive && c.user == this) uncollected.push_back(receives_->release(c.tag));
+  if (Guard guard = device_->lock_anyway()) {
+    const Inbox* inbox = device_->inboxes().find(id());
+    if (inbox != nullptr && inbox->user == this) {
+      // The receive queue may outlive this Jetty, and gets back the room of what is uncollected.
+      const CompletionQueue& queue = *completions_->queue();
+      for (std::uint32_t i = 0; i < queue.size(); ++i) {
+        const Completion& c = queue.peek(i);
+        if (c.is_receive && c.user == this) uncollected.push_back(receives_->release(c.tag));
+      }
+      device_->inboxes().remove(id());
     }
-    device_->inboxes().remove(id());
+    // Even if a closing device has begun on it, since a copy may not have ended yet.
     jetty_->close(guard);
     // Requests that were cancelled leave fake packets to send.
     if (!device_->closed()) device_->driver().doorbell(true);
