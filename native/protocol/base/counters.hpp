@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// Every counter of a device. docs/reference.md says what each one means.
+// Every counter of a device. docs/python.md says what each one means.
 #define SOFTUB_COUNTERS(X) \
   X(requests)              \
   X(requests_failed)       \
