@@ -112,6 +112,8 @@ void FlatDriver::serve_sockets(Instant now) {
   if (io_->links.serve_sockets(now) && std::this_thread::get_id() == thread_.get_id()) {
     io_->home.accept(now);
   }
+  // A peer rings once for each sleep, and a caller may just have taken the sleeper's doorbell.
+  if (controller_ == Controller::asleep && !io_->links.fall_asleep()) wake_controller();
   if (!wire_in_use_) wire_in_use_ = io_->udp.receive(now);
 }
 
