@@ -12,6 +12,8 @@ bool is_urgent(const Completion& c) { return c.solicited || c.status != Status::
 void CompletionQueue::push(const Completion& completion) {
   if (completions_.size() >= depth_) {
     if (!std::exchange(overflowed_, true)) identity.raise(EventType::jfc_error);
+    // Nobody will poll it, so its Jetty would be that much shallower for good.
+    if (completion.jetty != nullptr) completion.jetty->free_slots(completion.slots);
   } else {
     completions_.push_back(completion);
     urgent_ += is_urgent(completion) ? 1 : 0;
