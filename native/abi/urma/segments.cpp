@@ -29,6 +29,20 @@ void require_mapped(std::uint64_t address, std::uint64_t length) {
           "seg_cfg->va and len reach memory that is not mapped");
 }
 
+// Segments may overlap, and what another still covers stays usable.
+std::vector<ByteSpan> unregistered_parts(const Entity& entity, ByteSpan memory) {
+  const auto base = reinterpret_cast<std::uint64_t>(memory.data());
+  std::vector<ByteSpan> parts;
+  std::uint64_t next = base;
+  for (const auto& [start, end] : entity.ranges) {
+    if (start >= base + memory.size()) break;
+    if (start > next) parts.push_back(memory.subspan(next - base, start - next));
+    next = std::max(next, end);
+  }
+  if (next - base < memory.size()) parts.push_back(memory.subspan(next - base));
+  return parts;
+}
+
 urma_seg_attr_t attributes_of(const urma_seg_cfg_t& cfg) {
   urma_seg_attr_t attr{};
   attr.bs.token_policy = cfg.flag.bs.token_policy;
@@ -160,8 +174,8 @@ SOFTUB_EXPORT urma_status_t urma_unregister_seg(urma_target_seg_t* pointer) {
       auto range = entity.ranges.lower_bound(start);
       while (range->second != start + segment.seg.len) ++range;
       entity.ranges.erase(range);
-      if (!is_registered(entity, nullptr, start, segment.seg.len))
-        device.withdraw(guard, memory_of(segment.seg));
+      for (const ByteSpan part : unregistered_parts(entity, memory_of(segment.seg)))
+        device.withdraw(guard, part);
     }
     --static_cast<TokenId*>(segment.token_id)->users;
     if (segment.own_token_id) free_token_id(*segment.own_token_id);
