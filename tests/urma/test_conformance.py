@@ -1,0 +1,33 @@
+"""Runs each case of programs/conformance in a process of its own."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import urma_programs
+from support.urma_programs import PROGRAMS, check_passes, on_both_paths
+
+SOURCES = sorted((PROGRAMS / "conformance").glob("*.c"))
+CASES = [
+    pytest.param(
+        name,
+        mode,
+        id=f"{source.stem}-{name}" + (f"-{mode}" if each_mode else ""),
+        # ASan leaves the stack poisoned when a thread is cancelled.
+        marks=[pytest.mark.unsanitized] if "cancelled" in name else [],
+    )
+    for source in SOURCES
+    for each_mode, name in re.findall(r"^CASE(_IN_EACH_MODE)?\((\w+)\)", source.read_text(), re.M)
+    for mode in (("rm", "rc", "um") if each_mode else ("rm",))
+]
+
+
+@pytest.fixture(scope="module")
+def conformance(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return urma_programs.build(tmp_path_factory.mktemp("urma") / "conformance", SOURCES)
+
+
+@on_both_paths
+@pytest.mark.parametrize(("name", "mode"), CASES)
+def test_case(conformance: Path, name: str, mode: str, path: str) -> None:
+    check_passes(path, conformance, name, mode)
