@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-torch bench setup lint tidy format sanitize clean
+.PHONY: demo test test-torch bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -61,6 +61,19 @@ sanitize:
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q --capture=sys -m "not unsanitized" $(ARGS)
+
+# liburma under many threads. Only the C libraries are built, since Python would need TSan too.
+tsan: $(VENV)/ready
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/tsan -G Ninja -DCMAKE_BUILD_TYPE=None \
+	  -DSOFTUB_SANITIZE=thread -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(BIN)/cmake --build build/tsan --target softub urma
+	$(CC) -fsanitize=thread -O1 -g -D_GNU_SOURCE -Inative/abi/include -o build/tsan/threads \
+	  tests/urma/programs/threads.c tests/urma/programs/side.c \
+	  -Lbuild/tsan/native/abi -lurma -Wl,-rpath-link,build/tsan
+	set -e; for path in direct wire; do \
+	  SOFTUB_PATH=$$path SOFTUB_DEVICES=udma0,udma1 SOFTUB_TIMEOUT=30 TSAN_OPTIONS=halt_on_error=1 \
+	  LD_LIBRARY_PATH=build/tsan:build/tsan/native/abi build/tsan/threads stress; done
 
 clean:
 	rm -rf build $(VENV)
