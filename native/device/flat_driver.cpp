@@ -144,8 +144,12 @@ void FlatDriver::doorbell(bool urgent) {
 }
 
 void FlatDriver::poll(Guard& guard) {
-  const Instant now = monotonic_now();
+  Instant now = monotonic_now();
+  // A long copy lets go of the lock, and must not look like the caller's absence.
+  ++spinning_callers_;
   const bool worked = progress(guard, now);
+  --spinning_callers_;
+  if (worked) now = monotonic_now();
   leave(now);
   if (worked) polled_idle_since_ = now;
   spinner_.relax(guard, now, now - polled_idle_since_);
@@ -230,12 +234,13 @@ void FlatDriver::control() {
   Instant idle_since = monotonic_now();
   Duration nap = shortest_nap;
   while (!stopping_) {
+    // Judged before the work, since a caller that shares this core cannot call during it.
+    if (last_caller_ && monotonic_now() - *last_caller_ >= caller_gap) last_caller_.reset();
     const bool worked = progress_or_fail(guard);
     const Instant now = monotonic_now();
     if (worked) idle_since = now;
     // A closing device waits for its last acks.
     if (worked && device_.closed()) notify();
-    if (last_caller_ && now - *last_caller_ >= caller_gap) last_caller_.reset();
 
     if (spinning_callers_ != 0 || last_caller_) {
       rest(guard, Controller::napping, now + nap);
