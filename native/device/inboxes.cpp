@@ -77,8 +77,10 @@ bool Inboxes::set_state(std::uint32_t id, ReceiveQueue::State state) {
 }
 
 void Inboxes::withdraw(ByteSpan memory) {
-  device_.endpoint().drop_receives(
-      [&](const Receive& receive) { return overlaps(receive.local, memory); });
+  device_.endpoint().drop_receives([&](Receive& receive) {
+    if (overlaps(receive.local, memory)) receive.fault = Status::local_access;
+    return receive.fault != Status::success;
+  });
   // Jetties share receive queues, and each queue needs looking through only once.
   std::vector<const ReceiveQueue*> seen;
   for (const auto& [id, inbox] : inboxes_) {
@@ -135,6 +137,10 @@ void Inboxes::on_receive(Receive& receive, const Arrival& arrival) {
 }
 
 void Inboxes::return_receive(Receive& receive) {
+  if (receive.fault != Status::success) {
+    on_receive(receive, {.status = receive.fault});
+    return;
+  }
   inboxes_.at(receive.inbox).receives->receives.push_front(std::move(receive));
 }
 

@@ -214,7 +214,7 @@ void Endpoint::tick(Peer& peer, Instant now) {
   schedule(peer);
 }
 
-void Endpoint::drop_receives(const std::function<bool(const Receive&)>& unwanted) {
+void Endpoint::drop_receives(const std::function<bool(Receive&)>& unwanted) {
   for (const auto& [tpn, path] : paths_) {
     Execution& execution = path->inbound.execution;
     if (execution.receive() && unwanted(*execution.receive())) execution.drop_receive(*this);

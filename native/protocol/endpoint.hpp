@@ -41,7 +41,7 @@ class Endpoint final : public Context {
   // Closes every channel and tells the other ends.
   void close_all(Instant now);
   // Fails the messages that are half-way into an unwanted receive, and gives those back.
-  void drop_receives(const std::function<bool(const Receive&)>& unwanted);
+  void drop_receives(const std::function<bool(Receive&)>& unwanted);
 
   // Whether some response has yet to be sent or acknowledged.
   bool owes_replies() const;

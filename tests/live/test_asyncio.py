@@ -131,3 +131,18 @@ def test_a_call_ends_when_either_device_does(spawn, device, error):
         return await asyncio.gather(*calls, return_exceptions=True)
 
     assert [type(outcome) for outcome in asyncio.run(main())] == [error] * 3
+
+
+def test_tasks_on_different_jetties_each_get_every_wake_up(device, remote):
+    async def rounds():
+        with device.create_jetty() as jetty:
+            for number in range(300):
+                jetty.post_atomic(remote, "add", 0, 1, wr_id=number)
+                (done,) = await jetty.wait_async(timeout=10)
+                assert (done.ok, done.wr_id) == (True, number)
+
+    async def main():
+        await asyncio.gather(*(rounds() for _ in range(4)))
+
+    asyncio.run(main())
+    assert remote.fetch_add(0, 0) == 1200

@@ -16,7 +16,7 @@ class Execution {
   void abandon(Context& context);
   // The same, and fails that Send.
   void drop_receive(Context& context);
-  const std::optional<Receive>& receive() const { return receive_; }
+  std::optional<Receive>& receive() { return receive_; }
 
   std::uint32_t source_id() const { return arrival_.source_id; }
 
