@@ -43,14 +43,14 @@ lint: $(VENV)/linters
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 tidy: $(VENV)/linters
-	scripts/clang-tidy $(BIN)/clang-tidy $(BUILD) $(filter %.c %.cpp,$(NATIVE))
+	@scripts/clang-tidy $(BIN)/clang-tidy $(BUILD) $(filter %.c %.cpp,$(NATIVE))
 
 format: $(VENV)/linters
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 # The same tests, on a build with ASan and UBSan in an environment of its own. Python itself is not
 # built with them, so the runtime is preloaded and what Python leaks at exit is not reported.
