@@ -105,8 +105,23 @@ CASE(a_jfc_stays_until_its_events_are_acknowledged) {
   OK(urma_delete_jfc(jfc));
 }
 
+static atomic_int waiter;
+
+static bool waiter_sleeps(void) {
+  char path[64], state = 0;
+  snprintf(path, sizeof path, "/proc/self/task/%d/stat", waiter);
+  FILE* file = fopen(path, "r");
+  if (file == NULL) return false;
+  EQUAL(fscanf(file, "%*d %*s %c", &state), 1);
+  fclose(file);
+  return state == 'S';
+}
+
 static void* wait_for_ever(void* jfce) {
   urma_jfc_t* fired;
+  // The first call may sleep for other reasons, such as loading.
+  EQUAL(urma_wait_jfc(jfce, 1, 0, &fired), 0);
+  waiter = gettid();
   urma_wait_jfc(jfce, 1, -1, &fired);
   return NULL;
 }
@@ -117,10 +132,10 @@ CASE(a_thread_can_be_cancelled_while_it_waits_on_a_deleted_jfce) {
   pthread_t thread;
   void* result;
   OK(pthread_create(&thread, NULL, wait_for_ever, jfce));
-  // Nothing shows that the thread has begun to wait, so it gets ample time.
-  usleep(500000);
+  while (!waiter_sleeps()) usleep(1000);
   OK(urma_delete_jfce(jfce));
   OK(urma_delete_context(ctx));
+  // Long enough for the wait to go round again.
   usleep(250000);
   OK(pthread_cancel(thread));
   OK(pthread_join(thread, &result));
