@@ -1,23 +1,8 @@
 """Every atomic at every width, against plain arithmetic."""
 
-import operator
-
 import pytest
+from support.arithmetic import SIGNED, UNSIGNED, WIDTHS
 from support.homes import pattern
-
-WIDTHS = (1, 2, 4, 8, 16, 32, 64)
-UNSIGNED = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "clear": lambda old, value: old & ~value,
-    "swap": lambda old, value: value,
-    "umax": max,
-    "umin": min,
-}
-SIGNED = {"max": max, "min": min}
 
 
 @pytest.mark.parametrize("form", ["blocking", "posted", "unfetched"])

@@ -1,31 +1,18 @@
 """Every atomic at every width, against a model."""
 
 import itertools
-import operator
 
 import pytest
 from support import spec_packets as spec
+from support.arithmetic import SIGNED, UNSIGNED, WIDTHS
 from support.virtual_pair import finish, pattern
-
-WIDTHS = [1, 2, 4, 8, 16, 32, 64]
-UNSIGNED = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "clear": lambda old, value: old & ~value,
-    "swap": lambda old, value: value,
-    "umax": max,
-    "umin": min,
-}
 
 
 def model(op, old, value, width):
     limit = 1 << 8 * width
     if op in UNSIGNED:
         return UNSIGNED[op](old, value) % limit
-    return {"max": max, "min": min}[op](old, value, key=lambda n: n - limit * (n >= limit // 2))
+    return SIGNED[op](old, value, key=lambda n: n - limit * (n >= limit // 2))
 
 
 def edges(width):
@@ -43,7 +30,7 @@ def guarded(value, width):
 def test_arithmetic(make_pair, width, fetch):
     pair = make_pair(tapped=False)
     jetty = pair.jetty()
-    for op, old, value in itertools.product([*UNSIGNED, "max", "min"], edges(width), edges(width)):
+    for op, old, value in itertools.product([*UNSIGNED, *SIGNED], edges(width), edges(width)):
         pair.memory[:192] = guarded(old, width)
         jetty.post_atomic(pair.remote, op, 64, value, width=width, fetch=fetch)
         (done,) = finish(jetty)

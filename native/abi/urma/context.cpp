@@ -128,17 +128,23 @@ SOFTUB_EXPORT urma_status_t urma_user_ctl(urma_context_t* ctx, urma_user_ctl_in_
 }
 
 SOFTUB_EXPORT urma_status_t urma_get_async_event(urma_context_t* ctx, urma_async_event_t* event) {
-  // Outside status_call, since a thread may be cancelled while it waits here.
+  // The wait is outside status_call, since a thread may be cancelled in it. The context may be
+  // deleted meanwhile, so its descriptor is kept open and the handle checked each time.
+  std::shared_ptr<AsyncEvents> events;
   while (true) {
     bool taken = false;
-    const urma_status_t status = status_call(
-        __func__, [&] { taken = take_event(as<Context>(ctx, "ctx"), given(event, "event")); });
+    const urma_status_t status = status_call(__func__, [&] {
+      const Control control;
+      auto& context = control.live<Context>(ctx, "ctx");
+      events = context.events;
+      taken = take_event(context, given(event, "event"));
+    });
     if (taken || status != URMA_SUCCESS) return status;
-    if ((fcntl(ctx->async_fd, F_GETFL) & O_NONBLOCK) != 0) {
+    if ((fcntl(events->fd(), F_GETFL) & O_NONBLOCK) != 0) {
       errno = EAGAIN;
       return URMA_FAIL;
     }
-    pollfd readable{ctx->async_fd, POLLIN, 0};
+    pollfd readable{events->fd(), POLLIN, 0};
     if (poll(&readable, 1, -1) < 0) return URMA_FAIL;
   }
 }
