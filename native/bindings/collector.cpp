@@ -85,6 +85,10 @@ nb::object to_python(const Completion& c, const Posted& posted) {
   } else if (is_atomic(c.opcode) && c.opcode != Opcode::atomic_store) {
     result.attr("value") = old_value(posted);
   }
+  // One that holds only numbers can be in no cycle, and a long list of them keeps the collector
+  // busy.
+  const bool plain_id = !posted.wr_id || PyObject_IS_GC(posted.wr_id.ptr()) == 0;
+  if (plain_id && c.status == Status::success) PyObject_GC_UnTrack(result.ptr());
   return result;
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
@@ -38,7 +37,7 @@ class ReleaseGil {
   ~ReleaseGil() {
     try {
       if (state_ != nullptr) PyEval_RestoreThread(state_);
-    } catch (abi::__forced_unwind&) {
+    } catch (...) {
       // Python is exiting and ends this daemon thread. Unwinding through C++ would abort.
       while (true) pause();
     }

@@ -89,6 +89,7 @@ UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UD
   set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
   set_option(fd_, SOL_SOCKET, SO_SNDBUF, wanted_buffer);
   set_option(fd_, SOL_IP, IP_RECVERR, 1);
+  set_option(fd_, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
   set_option(fd_, SOL_UDP, UDP_GRO, 1);
   segments_ = set_option(fd_, SOL_UDP, UDP_SEGMENT, 0);
   // The kernel reports twice what it will hold, the rest being for its own bookkeeping.

@@ -139,6 +139,8 @@ void FlatDriver::doorbell(bool urgent) {
   polled_idle_since_ = now;
   // A ring costs no system call, so there is nothing to gain by waiting.
   io_->links.transmit(now);
+  // A long run of posts would otherwise fill the window and then stand still until it ends.
+  if (!can_wait && !urgent && wire_in_use_) io_->udp.receive(now);
   if (!can_wait) transmit(now);
   leave(now);
 }

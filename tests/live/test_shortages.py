@@ -10,6 +10,9 @@ from support.homes import Home
 from support.users import User
 
 import softub
+
+# UBSan opens a pipe to check an object's type, and reports an error when it cannot.
+exhausts_descriptors = pytest.mark.unsanitized
 from softub import _host_memory
 
 MIB = 1 << 20
@@ -152,6 +155,7 @@ def open_and_allocate(spare):
     return outcome
 
 
+@exhausts_descriptors
 def test_opening_with_too_few_descriptors(spawn):
     process = spawn()
     outcomes = [process.call(open_and_allocate, spare) for spare in range(12)]
@@ -166,12 +170,14 @@ def count_with_few_descriptors(ticket, path, spare):
 
 
 @pytest.mark.parametrize("path", ["auto", "wire"])
+@exhausts_descriptors
 def test_a_user_with_too_few_descriptors_still_gets_through(spawn, home, path):
     process = spawn()
     for spare in range(5):
         assert process.call(count_with_few_descriptors, home.grant(), path, spare) == spare
 
 
+@exhausts_descriptors
 def test_the_direct_path_says_that_it_lacks_descriptors(spawn, home):
     with pytest.raises(softub.PathUnavailable, match="short of descriptors"):
         spawn().call(count_with_few_descriptors, home.grant(), "direct", 0)
@@ -186,6 +192,7 @@ class StarvedHome(Home):
         self.shortage.__exit__(None, None, None)
 
 
+@exhausts_descriptors
 def test_a_home_without_descriptors_serves_on_and_recovers(spawn, memory):
     home, borrower = spawn().make(StarvedHome, memory), spawn()
     earlier = borrower.make(User, home.grant(), path="direct")

@@ -13,6 +13,8 @@ constexpr std::uint32_t max_unacknowledged = 1023;
 constexpr std::uint64_t reorder_allowance = 3;
 // Loss spoils measurements too. Doubling for each would let heavy loss run the timer away.
 constexpr std::uint32_t spoiled_per_doubling = 4;
+// Quick recovery costs extra acks, so it ends after this many packets without a loss.
+constexpr std::uint64_t lossy_span = 2048;
 
 }  // namespace
 
@@ -95,7 +97,7 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   // Acks are asked for often enough to keep the window open, and wherever waiting would hurt.
   header.last = position + 1 == pending.operation.packets;
   bytes_since_ack_request_ += sent.cost;
-  header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy_)) ||
+  header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy())) ||
                      sent.resent || !has_room() || bytes_since_ack_request_ >= window_.size() / 4;
   if (header.wants_ack) bytes_since_ack_request_ = 0;
 }
@@ -245,7 +247,7 @@ void Sender::mark_all_lost() {
 
 // Once for all the losses of one window.
 void Sender::reduce_window(const Sent& lost) {
-  lossy_ = true;
+  lossy_until_ = serial_ + lossy_span;
   if (lost.serial <= reduced_at_) return;
   reduced_at_ = serial_;
   window_.on_loss();
@@ -262,7 +264,7 @@ Duration Sender::overdue(Duration slack, std::uint32_t doublings) const {
 // A lost tail or ack leaves nothing to trigger recovery. Where loss has been seen, one packet is
 // therefore resent as soon as the ack is overdue, well before the timeout proper.
 void Sender::restart_timer(Instant now) {
-  tail_probe_next_ = lossy_ && terms_.fast_retransmit && timeouts_ == 0;
+  tail_probe_next_ = lossy() && terms_.fast_retransmit && timeouts_ == 0;
   const Duration slack = tail_probe_next_ ? terms_.patience / 128 : terms_.patience;
   // A resent packet measures nothing, so a timer that is too short would stay too short (Karn).
   timer_ = now + overdue(slack, spoiled_samples_ / spoiled_per_doubling);
@@ -283,7 +285,7 @@ void Sender::tick(Instant now) {
   }
 
   ++counters_.timeouts;
-  lossy_ = true;
+  lossy_until_ = serial_ + lossy_span;
   if (timeouts_ == 0) {
     window_.on_timeout();
     reduced_at_ = serial_;

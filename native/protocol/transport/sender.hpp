@@ -51,6 +51,7 @@ class Sender {
 
   bool reliable() const { return terms_.mode == Transport::rtp; }
   std::uint32_t next_psn() const { return (oldest_psn_ + sent_.size()) & psn_mask; }
+  bool lossy() const { return serial_ < lossy_until_; }
   bool has_room() const;
   bool start_operation();
   Pending* find(std::uint32_t msn);
@@ -98,7 +99,7 @@ class Sender {
   std::uint32_t timeouts_ = 0;
   // How often the timer has cut a measurement of the round trip short since one last succeeded.
   std::uint32_t spoiled_samples_ = 0;
-  bool lossy_ = false;
+  std::uint64_t lossy_until_ = 0;
   bool tail_probe_next_ = false;
   bool wants_probe_ = false;
   bool may_exceed_window_ = false;
