@@ -10,10 +10,10 @@ from support.homes import Home
 from support.users import User
 
 import softub
+from softub import _host_memory
 
 # UBSan opens a pipe to check an object's type, and reports an error when it cannot.
 exhausts_descriptors = pytest.mark.unsanitized
-from softub import _host_memory
 
 MIB = 1 << 20
 
