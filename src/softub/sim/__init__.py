@@ -1,0 +1,1 @@
+"""Fabrics in virtual time."""
