@@ -1,1 +1,0 @@
-"""Managed fabrics: software switches under a fabric manager."""

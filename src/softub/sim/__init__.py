@@ -1,1 +1,0 @@
-"""Fabrics in virtual time."""
