@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-torch bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -q -m slow
 
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
@@ -60,7 +63,7 @@ sanitize:
 	  --config-settings=cmake.build-type=None --config-settings=install.strip=false"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q --capture=sys -m "not unsanitized" $(ARGS)
+	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q --capture=sys -m "not unsanitized and not slow" $(ARGS)
 
 # liburma under many threads. Only the C libraries are built, since Python would need TSan too.
 tsan: $(VENV)/ready

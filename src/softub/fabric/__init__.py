@@ -1,0 +1,1 @@
+"""Managed fabrics: software switches under a fabric manager."""
