@@ -55,6 +55,14 @@ class InvalidTicket(Error, ValueError):
     """A ticket is damaged, of another kind, or from a later version of softub."""
 
 
+class InvalidTopology(Error, ValueError):
+    """A short form or a topology file has a mistake, or is from a later version of softub."""
+
+
+class NotLeader(Error):
+    """This fabric manager does not lead its fabric, so it may not change the stored state."""
+
+
 # By Error::Kind in native/device/error.hpp.
 _REFUSALS: tuple[type[Exception], ...] = (
     Closed,
