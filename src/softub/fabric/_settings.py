@@ -19,7 +19,7 @@ class Settings:
     weights: tuple[int, ...] = ()
     # The virtual lanes that each service level has, for routes to step up through.
     layers: int = 2
-    flow_control: Literal["credits", "shared", "pfc", "none"] = "credits"
+    flow_control: Literal["credits", "shared", "none"] = "credits"
     # The bytes that a port can hold for each virtual lane.
     buffer: int = 256 << 10
     allocation_time: int = 10_000

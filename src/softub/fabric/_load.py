@@ -1,0 +1,107 @@
+"""Topologies from short forms and TOML files, and back to TOML."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import tomli_w
+
+from softub._errors import InvalidTopology
+from softub.fabric._assembly import assemble
+from softub.fabric._mistakes import Mistake, validated
+from softub.fabric._schema import VERSION, EidSection, File, SettingsSection
+from softub.fabric._shapes import SHAPES
+from softub.fabric._topology import Link, Topology
+from softub.fabric._units import RATE, TIME
+
+
+def load(spec: str | os.PathLike[str] | Topology) -> Topology:
+    """The topology that a short form or a TOML file describes."""
+    if isinstance(spec, Topology):
+        return spec
+    if isinstance(spec, str) and _is_short_form(spec):
+        with _reporting(repr(spec)):
+            return assemble(File(shape=spec), spec.strip())
+
+    path = Path(spec)
+    with _reporting(str(path)):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise Mistake(
+                f"{error.strerror}; give a TOML file or a short form such as star:hosts=4"
+            ) from None
+        except UnicodeDecodeError:
+            raise Mistake("the file is not UTF-8 text; save it as UTF-8") from None
+        return _from_toml(text, path.stem)
+
+
+def parse(text: str) -> Topology:
+    """The topology that this TOML describes."""
+    with _reporting("from TOML"):
+        return _from_toml(text, "fabric")
+
+
+def dump(topology: Topology) -> str:
+    """TOML from which `parse` makes an equal topology."""
+    names = [node.name for node in topology.nodes]
+    settings = SettingsSection.model_construct(**asdict(topology.settings))
+    return tomli_w.dumps(
+        {
+            "version": VERSION,
+            "name": topology.name,
+            "notes": topology.notes,
+            "nodes": [{"name": n.name, "kind": n.kind, "ports": n.ports} for n in topology.nodes],
+            "links": [_written(link, names) for link in topology.links],
+            "settings": settings.model_dump(exclude_none=True),
+            "eids": EidSection.model_construct(**topology.eids._asdict()).model_dump(),
+            "endpoints": {
+                name: {key: value for key, value in rule._asdict().items() if value is not None}
+                for name, rule in topology.endpoints.items()
+            },
+            "parts": {
+                part: {"address": at, "nodes": [n.name for n in topology.nodes if n.part == part]}
+                for part, at in topology.parts.items()
+            },
+        }
+    )
+
+
+def _is_short_form(spec: str) -> bool:
+    kind, colon, _ = spec.partition(":")
+    if os.path.isfile(spec) or spec.endswith(".toml"):
+        return False
+    return kind.strip() in SHAPES or (bool(colon) and "/" not in kind)
+
+
+def _from_toml(text: str, name: str) -> Topology:
+    try:
+        written = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise Mistake(f"it is not valid TOML: {error}") from None
+    # A later version may have any keys, so this comes before them.
+    if isinstance(version := written.get("version"), int) and version > VERSION:
+        raise Mistake(f"version: is {version}, and this softub reads {VERSION}; upgrade softub")
+    return assemble(validated(File, written), name)
+
+
+def _written(link: Link, names: list[str]) -> dict[str, object]:
+    return link._asdict() | {
+        "a": names[link.a],
+        "b": names[link.b],
+        "rate": RATE.write(link.rate),
+        "delay": TIME.write(link.delay),
+    }
+
+
+@contextmanager
+def _reporting(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Mistake as mistake:
+        lines = str(mistake).splitlines()
+        causes = "\n  ".join(["", *lines]) if lines[1:] else f" {mistake}"
+        raise InvalidTopology(f"cannot load topology {source}:{causes}") from None
