@@ -45,3 +45,20 @@ class Table(NamedTuple):
             if ways := self.prefixes.get((cna >> 24 - length << 24 - length, length)):
                 return ways
         return self.exact.get(cna >> ENTITY_BITS << ENTITY_BITS, self.default)
+
+
+def validate(wiring: Wiring) -> None:
+    """Raise ValueError unless the numbers are distinct CNAs and each port has one link at most."""
+    numbers, limit = wiring.numbers, 1 << 24 - ENTITY_BITS
+    if len({n for n in numbers if 0 < n < limit}) != len(numbers):
+        raise ValueError(f"node numbers must be distinct, and from 1 to {limit - 1}")
+    if len(wiring.is_switch) != len(numbers):
+        raise ValueError("is_switch must have one entry for each number")
+    ends: set[tuple[int, int]] = set()
+    for link in wiring.links:
+        for node, port in (link[:2], link[2:]):
+            if not 0 <= node < len(numbers):
+                raise ValueError(f"link {link} names node {node}, and there are {len(numbers)}")
+            if (node, port) in ends:
+                raise ValueError(f"port {port} of node {node} has two links; list each link once")
+            ends.add((node, port))
