@@ -3,6 +3,7 @@
 import fnmatch
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 
 from softub.fabric._cabling import cable_lists, cable_shape
 from softub.fabric._mistakes import Mistake, S, unknown
@@ -58,7 +59,7 @@ def _merged(table: str, in_file: S, in_shape: S) -> S:
 
 def _check_credit(settings: Settings) -> None:
     needed = 2 * math.ceil((settings.mtu + _OVERHEAD) / _CELL) * _CELL
-    if settings.buffer < (least := math.ceil(needed / settings.credit_share)):
+    if settings.buffer < (least := math.ceil(needed / Fraction(str(settings.credit_share)))):
         raise Mistake(
             f"buffer: must be at least {least} bytes, not {settings.buffer}, so that its "
             f"credit_share of {settings.credit_share} holds two packets of mtu {settings.mtu}"

@@ -1,6 +1,7 @@
 """Topologies from short forms and TOML files, and back to TOML."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,7 +82,11 @@ def _from_toml(text: str, name: str) -> Topology:
     try:
         written = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise Mistake(f"it is not valid TOML: {error}") from None
+        # The line is quoted with escapes, since the cause is often a character that cannot be seen.
+        at = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f" in {lines[int(at[1]) - 1]!a:.120}" if at else ""
+        raise Mistake(f"it is not valid TOML: {error}{line}") from None
     # A later version may have any keys, so this comes before them.
     if isinstance(version := written.get("version"), int) and version > VERSION:
         raise Mistake(f"version: is {version}, and this softub reads {VERSION}; upgrade softub")
