@@ -27,6 +27,17 @@ void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
 void bind_virtual(nb::module_& m);
 
+// For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by
+// unwinding, which would abort in a destructor or drop references without the GIL.
+template <typename Call>
+auto or_hang_at_exit(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
 // Lets other Python threads run. The device's lock may be taken with or without the GIL, but the
 // GIL is never taken with that lock, so declare a Guard after this.
 class ReleaseGil {
@@ -35,12 +46,7 @@ class ReleaseGil {
   ReleaseGil(const ReleaseGil&) = delete;
   ReleaseGil& operator=(const ReleaseGil&) = delete;
   ~ReleaseGil() {
-    try {
-      if (state_ != nullptr) PyEval_RestoreThread(state_);
-    } catch (...) {
-      // Python is exiting and ends this daemon thread. Unwinding through C++ would abort.
-      while (true) pause();
-    }
+    if (state_ != nullptr) or_hang_at_exit([&] { PyEval_RestoreThread(state_); });
   }
 
  private:

@@ -38,7 +38,8 @@ struct Shortcut {
   PyObject* fall_back(PyObject* self, PyObject* const* args, std::size_t count,
                       PyObject* keywords) const {
     const nb::object bound = nb::steal(PyMethod_New(fallback, self));
-    return bound ? PyObject_Vectorcall(bound.ptr(), args, count, keywords) : nullptr;
+    if (!bound) return nullptr;
+    return or_hang_at_exit([&] { return PyObject_Vectorcall(bound.ptr(), args, count, keywords); });
   }
 };
 

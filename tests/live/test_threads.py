@@ -148,7 +148,13 @@ def test_the_interpreter_exits_with_daemon_threads_in_calls(home, path):
             except softub.Closed:
                 pass
 
+        class Dawdling:
+            def __index__(self):
+                while True:
+                    time.sleep(0)
+
         for action in (
+            lambda: remote.write(data, Dawdling()),  # Python code, called from native code
             lambda: jetty.wait(timeout=None),
             jetty.poll,
             lambda: remote.write(data),
