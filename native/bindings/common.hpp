@@ -25,7 +25,7 @@ void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
-void bind_virtual(nb::module_& m);
+void bind_network(nb::module_& m);
 
 // For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by
 // unwinding, which would abort in a destructor or drop references without the GIL.
@@ -132,6 +132,17 @@ struct Remote {
   // Set once the import is connected, if it is direct.
   std::shared_ptr<Lease> lease;
 };
+
+inline ByteView view_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
+template <typename CounterSet>
+nb::dict to_dict(const CounterSet& counters) {
+  nb::dict result;
+  counters.for_each([&](const char* name, std::uint64_t value) { result[name] = value; });
+  return result;
+}
 
 nb::int_ to_int(Eid eid);
 Eid to_eid(nb::handle number);

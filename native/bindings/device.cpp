@@ -2,14 +2,14 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
-#include "device/flat_driver.hpp"
+#include "device/open.hpp"
 
 namespace softub::python {
 namespace {
 
 DeviceHandle open_device(const std::map<std::string, std::string>& given) {
   const ReleaseGil unlocked;
-  DeviceHandle opened{open_flat(Settings::read(given))};
+  DeviceHandle opened{open_live(Settings::read(given))};
   opened.listen();
   return opened;
 }
@@ -31,9 +31,7 @@ nb::dict counters(DeviceHandle& self) {
     const Guard guard = self.device->lock();
     copy = self.device->endpoint().counters;
   }
-  nb::dict result;
-  copy.for_each([&](const char* name, std::uint64_t value) { result[name] = value; });
-  return result;
+  return to_dict(copy);
 }
 
 std::uint32_t grant(DeviceHandle& self, const Buffer& buffer, std::size_t offset, std::size_t size,
@@ -78,12 +76,31 @@ void bind_device(nb::module_& m) {
       .def("close", close_device)
       .def("check_open", [](DeviceHandle& self) { self.device->check_open(); })
       .def("counters", counters)
+      .def("charge",
+           [](DeviceHandle& self, std::uint64_t bytes) {
+             const Guard guard = self.device->lock();
+             self.device->segments().charge(bytes);
+           })
+      .def("refund",
+           [](DeviceHandle& self, std::uint64_t bytes) {
+             const Guard guard = self.device->lock();
+             self.device->segments().refund(bytes);
+           })
+      .def("publish",
+           [](DeviceHandle& self, const std::string& label, const std::string& text) {
+             const Guard guard = self.device->lock();
+             self.device->publish(label, text);
+           })
       .def("grant", grant)
       .def("set_token_values", set_token_values)
       .def("free_token_id", free_token_id)
       .def("wait_until_unused", wait_until_unused)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
       .def_prop_ro("timeout", timeout)
+      .def_prop_ro("queue_depth",
+                   [](DeviceHandle& self) { return self.device->tunables.queue_depth; })
+      .def_prop_ro("channels", [](DeviceHandle& self) { return self.device->driver().channels(); })
+      .def_prop_ro("cna", [](DeviceHandle& self) { return self.device->endpoint().address(0); })
       .def_prop_ro("eid", [](DeviceHandle& self) { return to_int(self.device->endpoint().eid); });
 }
 

@@ -68,5 +68,5 @@ NB_MODULE(_native, m) {
   bind_jetty(m);
   bind_shortcuts(m);
   bind_protocol(m);
-  bind_virtual(m);
+  bind_network(m);
 }

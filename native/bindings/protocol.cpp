@@ -1,10 +1,11 @@
 // The packet codec and the UMMU by themselves. A packet is a dict whose keys are named after the
 // fields of Packet, such as "transport.psn".
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
-#include "protocol/link/flits.hpp"
+#include "protocol/link/control_block.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub::python {
@@ -46,8 +47,21 @@ Framing framing_of(const std::string& name) {
   throw nb::value_error("the framing must be native, udp or bare");
 }
 
-ByteView view_of(const nb::bytes& bytes) {
-  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+nb::bytes encode_control_block(std::uint8_t kind,
+                               const std::array<std::uint8_t, virtual_lanes>& grains,
+                               std::uint16_t number, nb::handle guid) {
+  std::vector<std::byte> bytes;
+  const ControlBlock block{.kind = static_cast<ControlBlock::Kind>(kind),
+                           .pointer = number,
+                           .acked_flits = number,
+                           .grains = grains,
+                           .port = number,
+                           .guid = to_eid(guid),
+                           .lanes = all_lanes,
+                           .retry_depth = number,
+                           .credit_grains = 1};
+  block.encode(bytes);
+  return nb::bytes(bytes.data(), bytes.size());
 }
 
 nb::bytes encode_packet(const nb::dict& fields, const std::string& framing) {
@@ -152,6 +166,13 @@ void bind_protocol(nb::module_& m) {
   m.def("decode_packet", decode_packet, "frame"_a, "framing"_a = "native", "source"_a = 0,
         "destination"_a = 0);
   m.def("plength", plength);
+  m.def("flits_of", flits_of);
+  m.def("encode_control_block", encode_control_block);
+  m.def("is_control_block",
+        [](const nb::bytes& bytes) { return ControlBlock::decode(view_of(bytes)).has_value(); });
+  m.def("crc30", [](const nb::bytes& bytes, std::size_t bits) {
+    return crc30(view_of(bytes), std::min(bits, 8 * bytes.size()));
+  });
   bind_ummu(m);
 }
 

@@ -9,8 +9,9 @@
 
 namespace softub {
 
-struct Ring {
-  static constexpr std::uint32_t capacity = 256 << 10;
+template <std::uint32_t Capacity>
+struct BasicRing {
+  static constexpr std::uint32_t capacity = Capacity;
   static constexpr std::uint32_t line = 64;
   // Each frame follows its size and starts on a cache line. This size means "go to the start".
   static constexpr std::uint32_t skip = ~0U;
@@ -30,9 +31,17 @@ struct Ring {
   alignas(line) std::array<std::byte, capacity> data;
 };
 
+template <typename Ring>
 class RingWriter {
  public:
   explicit RingWriter(Ring& ring) : ring_(ring) {}
+
+  // Whether any one frame of up to `size` bytes would fit.
+  bool has_room(std::uint32_t size) {
+    const auto fits = [&] { return written_ + 2 * Ring::stride(size) - read_ <= Ring::capacity; };
+    if (!fits()) read_ = ring_.read.load(std::memory_order_acquire);
+    return fits();
+  }
 
   // Room for one frame, or null if the ring is full. The reader sees it after publish().
   std::byte* reserve(std::uint32_t size) {
@@ -60,6 +69,7 @@ class RingWriter {
   std::uint32_t read_ = 0;
 };
 
+template <typename Ring>
 class RingReader {
  public:
   explicit RingReader(Ring& ring) : ring_(ring) {}

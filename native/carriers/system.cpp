@@ -1,7 +1,6 @@
 #include "carriers/system.hpp"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -10,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <map>
 #include <mutex>
 #include <string>
@@ -129,6 +129,28 @@ std::uint64_t secure_random() {
 Instant monotonic_now() {
   const auto nanoseconds = std::chrono::steady_clock::now().time_since_epoch() / 1ns;
   return {static_cast<std::uint64_t>(nanoseconds) * 1000};
+}
+
+void poll_until(std::span<pollfd> fds, Deadline until) {
+  const Duration length = until ? std::max(*until - monotonic_now(), Duration{}) : Duration{};
+  const timespec timeout{length / 1s, (length % 1s) / 1ns};
+  ppoll(fds.data(), fds.size(), until ? &timeout : nullptr, nullptr);
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
+  try {
+    std::thread thread(std::move(body));
+    pthread_setname_np(thread.native_handle(), name);
+    return thread;
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), "starting the device's thread");
+  }
 }
 
 }  // namespace softub

@@ -1,9 +1,13 @@
 // Descriptors and mappings that behave across fork().
 #pragma once
 
+#include <poll.h>
+
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "protocol/base/bytes.hpp"
@@ -108,5 +112,11 @@ int checked(int result, const char* what);
 std::uint64_t secure_random();
 
 Instant monotonic_now();
+
+// Sleeps until a descriptor is ready, or the deadline.
+void poll_until(std::span<pollfd> fds, Deadline until);
+
+// A thread that takes no signals, since those belong to the program's own.
+std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace softub

@@ -75,20 +75,19 @@ bool UdpCarrier::transmit(Instant now) {
   std::size_t bytes = 0;
   while (is_due(deadline(), now)) {
     const Held held = std::move(held_.extract(held_.begin()).mapped());
-    std::ranges::copy(held.frame.view(), extend_run(held.to, held.frame.size()).begin());
+    std::ranges::copy(held.frame.view(), runs_.add(held.to, held.frame.size()).begin());
     held_bytes_ -= held.frame.size();
     bytes += held.frame.size();
   }
   // Stop only where a run is full, or the next call would start with a short one.
-  while (endpoint_.may_send(port_) &&
-         (bytes < bytes_per_transmit || run_bytes_ + run_segment_ <= UdpSocket::max_run_bytes)) {
+  while (endpoint_.may_send(port_) && (bytes < bytes_per_transmit || runs_.has_room())) {
     Packet packet;
     if (!endpoint_.pull(port_, now, packet)) break;
     send(packet, now);
     bytes += packet.payload.size + 64;
     if (bytes >= 2 * bytes_per_transmit) break;
   }
-  flush();
+  runs_.flush();
   return bytes != 0;
 }
 
@@ -99,7 +98,7 @@ void UdpCarrier::send(const Packet& packet, Instant now) {
   for (int copy = 0; copy < fate.copies; ++copy) {
     ByteSpan frame;
     if (fate.delay == Duration::zero()) {
-      frame = extend_run(to, size);
+      frame = runs_.add(to, size);
     } else if (held_bytes_ + size <= max_held_bytes) {
       frame = held_.emplace(now + fate.delay, Held{to, Bytes(size)})->second.frame.span();
       held_bytes_ += size;
@@ -110,28 +109,6 @@ void UdpCarrier::send(const Packet& packet, Instant now) {
     encode(packet, Framing::udp, frame.data());
     if (fate.corrupt && copy == 0) faults_->flip_a_bit(frame);
   }
-}
-
-ByteSpan UdpCarrier::extend_run(Address to, std::size_t size) {
-  const bool fits = run_bytes_ != 0 && to == run_peer_ && size <= run_segment_ &&
-                    run_bytes_ % run_segment_ == 0 &&
-                    run_bytes_ + size <= UdpSocket::max_run_bytes &&
-                    run_bytes_ / run_segment_ < UdpSocket::max_run_length;
-  if (!fits) {
-    flush();
-    run_peer_ = to;
-    run_segment_ = size;
-  }
-  run_bytes_ += size;
-  return outgoing_.span().subspan(run_bytes_ - size, size);
-}
-
-void UdpCarrier::flush() {
-  if (run_bytes_ == 0) return;
-  if (!socket_.send({run_peer_, outgoing_.view().first(run_bytes_), run_segment_})) {
-    ++endpoint_.counters.send_errors;
-  }
-  run_bytes_ = 0;
 }
 
 }  // namespace softub

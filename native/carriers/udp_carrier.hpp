@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "carriers/faults.hpp"
-#include "carriers/udp_socket.hpp"
+#include "carriers/udp_runs.hpp"
 #include "protocol/endpoint.hpp"
 
 namespace softub {
@@ -32,8 +32,6 @@ class UdpCarrier {
 
   void deliver(Address from, ByteView frame, Instant now);
   void send(const Packet& packet, Instant now);
-  ByteSpan extend_run(Address to, std::size_t size);
-  void flush();
 
   UdpSocket socket_;
   Endpoint& endpoint_;
@@ -43,11 +41,7 @@ class UdpCarrier {
   std::size_t held_bytes_ = 0;
 
   Bytes incoming_{1 << 16};
-  // The run that is being gathered.
-  Bytes outgoing_{UdpSocket::max_run_bytes};
-  Address run_peer_ = 0;
-  std::size_t run_segment_ = 0;
-  std::size_t run_bytes_ = 0;
+  RunWriter runs_{socket_, endpoint_.counters.send_errors};
 };
 
 }  // namespace softub

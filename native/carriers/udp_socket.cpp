@@ -82,7 +82,7 @@ struct Message {
 }  // namespace
 
 UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
-  checked(bind_to(fd_, address), "binding the device's address");
+  checked(bind_to(fd_, address), "binding the address");
   address_ = name_of(fd_);
 
   // Each of these only helps, so a kernel without it is no error.

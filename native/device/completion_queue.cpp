@@ -9,6 +9,9 @@ bool is_urgent(const Completion& c) { return c.solicited || c.status != Status::
 
 }  // namespace
 
+CompletionQueue::CompletionQueue(Device& device, std::uint32_t depth)
+    : device_(device), depth_(depth), moderation_period_(device.tunables.moderation) {}
+
 void CompletionQueue::push(const Completion& completion) {
   if (completions_.size() >= depth_) {
     if (!std::exchange(overflowed_, true)) identity.raise(EventType::jfc_error);
@@ -56,7 +59,8 @@ void CompletionQueue::arm(std::uint32_t count, bool solicited_only) {
 
 void CompletionQueue::moderate(std::uint32_t count, Duration period) {
   moderation_count_ = count;
-  moderation_period_ = period;
+  moderation_period_ =
+      count == 0 && period == Duration::zero() ? device_.tunables.moderation : period;
   held_until_.reset();
   consider_event();
 }
@@ -86,6 +90,7 @@ void CompletionQueue::consider_event() {
 void CompletionQueue::fire() {
   held_until_.reset();
   if (std::exchange(armed_for_, 0) == 0 || !channel) return;
+  ++device_.endpoint().counters.completion_events;
   if (fired_on_ != channel.get() || !channel->contains(this)) channel->push(this);
   fired_on_ = channel.get();
   device_.driver().notify();

@@ -40,7 +40,7 @@ using EventChannel = PollableQueue<CompletionQueue*>;
 // A JFC. Every call needs the device's lock.
 class CompletionQueue final : Task {
  public:
-  CompletionQueue(Device& device, std::uint32_t depth) : device_(device), depth_(depth) {}
+  CompletionQueue(Device& device, std::uint32_t depth);
 
   // Past the depth, the completion is lost and jfc_error is raised.
   void push(const Completion& completion);
@@ -57,7 +57,8 @@ class CompletionQueue final : Task {
   void arm(std::uint32_t count = 1, bool solicited_only = false);
   // Raises the event now, if it was asked for.
   void fire();
-  // Holds each event back until `count` completions are waiting, or for `period`.
+  // Holds each event back until `count` completions are waiting, or for `period`. With
+  // neither, the device's own period applies.
   void moderate(std::uint32_t count, Duration period);
   // The next queue of `channel` that has something to show for its event. One that was polled
   // empty in the meantime is armed again instead.

@@ -1,11 +1,13 @@
 #include "device/device.hpp"
 
-#include "device/ping_responder.hpp"
+#include "device/service_jetty.hpp"
 
 namespace softub {
-Device::Device(Eid eid, const Profile& profile, std::uint64_t seed,
+Device::Device(Eid eid, const Profile& profile, const Tunables& own_tunables, std::uint64_t seed,
                const DriverFactory& make_driver)
-    : endpoint_(eid, profile, *this, seed), segments_(*this, Random(~seed).next()) {
+    : tunables(own_tunables),
+      endpoint_(eid, profile, *this, seed),
+      segments_(*this, Random(~seed).next()) {
   const Guard guard(mutex_);
   driver_ = make_driver(*this);
 }
@@ -126,6 +128,25 @@ bool Device::raise(EventType type) {
   return heard;
 }
 
+void Device::publish(const std::string& label, const std::string& text) {
+  constexpr std::size_t max_published = 65536;
+  if (text.empty()) {
+    published_.erase(label);
+    return;
+  }
+  if (published_.size() >= max_published && !published_.contains(label)) {
+    throw Error(Error::limit, "the device already publishes 65,536 tickets; take some back");
+  }
+  const auto answer = [this](ByteSpan buffer, std::size_t length) -> std::size_t {
+    char* chars = reinterpret_cast<char*>(buffer.data());
+    const auto found = published_.find(std::string_view(chars, length));
+    return found != published_.end() ? found->second.copy(chars, buffer.size()) : 0;
+  };
+  if (!ticket_desk_)
+    ticket_desk_ = std::make_unique<ServiceJetty>(*this, ServiceJetty::tickets, answer);
+  published_[label] = text;
+}
+
 void Device::on_complete(Request& request) {
   Work& work = static_cast<Work&>(request);
   work.jetty->finish(work);
@@ -133,8 +154,10 @@ void Device::on_complete(Request& request) {
 
 Response Device::take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                               Receive& receive) {
-  if (header.target_id == PingResponder::id && !ping_ && !closed_ && jetties_.size() < max_queues) {
-    ping_ = std::make_unique<PingResponder>(*this);
+  if (header.target_id == ServiceJetty::ping && !ping_ && !closed_ &&
+      jetties_.size() < max_queues) {
+    ping_ = std::make_unique<ServiceJetty>(*this, ServiceJetty::ping,
+                                           [](ByteSpan, std::size_t length) { return length; });
   }
   return inboxes_.take_receive(header, token, receive);
 }

@@ -18,14 +18,15 @@ inline constexpr std::uint32_t max_queue_depth = 32768;
 inline constexpr std::uint32_t first_assigned_id = 1024;
 inline constexpr std::uint32_t id_limit = 1U << 20;
 
-class PingResponder;
+class ServiceJetty;
 
 // A UB controller: one endpoint, its memory and its queues, under one lock.
 class Device final : Host {
  public:
   using DriverFactory = std::function<std::unique_ptr<Driver>(Device&)>;
 
-  Device(Eid eid, const Profile& profile, std::uint64_t seed, const DriverFactory& make_driver);
+  Device(Eid eid, const Profile& profile, const Tunables& own_tunables, std::uint64_t seed,
+         const DriverFactory& make_driver);
   ~Device() override;
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -65,6 +66,11 @@ class Device final : Host {
   // Raises such an event, and takes the port down or up if it says so. False if nobody listens.
   bool raise(EventType type);
 
+  // Has Jetty 1 answer `label` with `text`. An empty text takes that back.
+  void publish(const std::string& label, const std::string& text);
+
+  const Tunables tunables;
+
  private:
   void on_complete(Request& request) override;
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
@@ -74,6 +80,7 @@ class Device final : Host {
   }
   void return_receive(Receive& receive) override { inboxes_.return_receive(receive); }
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
+  std::uint16_t egress(const Route& route) override { return driver_->egress(route); }
   Endpoint* instant_setup(const Route& route, Route& back) override {
     return driver_->instant_setup(route, back);
   }
@@ -93,7 +100,9 @@ class Device final : Host {
   std::map<std::uint32_t, Jetty*> jetties_;
   std::uint32_t last_id_ = 0;
   std::vector<std::weak_ptr<AsyncEvents>> subscribers_;
-  std::unique_ptr<PingResponder> ping_;
+  std::unique_ptr<ServiceJetty> ping_;
+  std::map<std::string, std::string, std::less<>> published_;
+  std::unique_ptr<ServiceJetty> ticket_desk_;
 
   std::unique_ptr<Driver> driver_;
 };

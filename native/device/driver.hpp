@@ -15,7 +15,12 @@ class Driver {
 
   virtual Instant now() = 0;
   virtual RouteLimits limits(const Route& route) = 0;
-  virtual bool carries(Transport transport) const = 0;
+  // Whether it can carry CTP and TP bypass, which resend nothing.
+  virtual bool is_lossless() const = 0;
+  // In the TPG to each peer.
+  virtual std::size_t channels() const { return 1; }
+  // See Host.
+  virtual std::uint16_t egress(const Route& /*route*/) { return 0; }
   virtual Endpoint* instant_setup(const Route& /*route*/, Route& /*back*/) { return nullptr; }
 
   // Works toward the target's routes, or its `loss`. False while that waits for the peer.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/direct/lease.hpp"
+#include "protocol/network/address.hpp"
 
 namespace softub {
 namespace {
@@ -20,15 +21,21 @@ Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQ
       queue_(device.endpoint(), options.id, options.mode == Mode::uno ? Mode::rol : options.mode,
              options.rnr_retries),
       datagrams_(device.endpoint(), options.id, Mode::uno, 0) {
-  if (!device.driver().carries(options.transport)) {
-    throw Error(Error::invalid, "CTP needs lossless links, which the flat fabric does not have");
+  const bool needs_lossless =
+      options.transport == Transport::ctp || options.transport == Transport::bypass;
+  if (needs_lossless && !device.driver().is_lossless()) {
+    throw Error(Error::invalid,
+                "CTP and TP bypass need lossless links, which only a managed fabric has");
   }
   queue_.rnr_patience = options.rnr_patience;
   device.add_jetty(options.id, *this);
 }
 
 Work* Jetty::prepare() {
-  if (slots_used_ >= options_.depth) return nullptr;
+  if (slots_used_ >= options_.depth) {
+    ++device_.endpoint().counters.queue_full;
+    return nullptr;
+  }
   if (spare_.empty()) spare_.push_back(works_.emplace_back(std::make_unique<Work>()).get());
   Work* work = spare_.back();
   std::destroy_at(work);
@@ -108,12 +115,8 @@ Jetty::Step Jetty::start(Guard& guard, Work& work) {
   }
   if (target.loss != Loss::none) return lose(target.loss);
 
-  const bool one_packet =
-      is_datagram(work) || (options_.transport == Transport::ctp && is_send(work.header.opcode));
-  if (one_packet && work.length > target.mtu) {
-    work.status = Status::local_length;
-    return Step::done;
-  }
+  work.status = check_fit(work);
+  if (work.status != Status::success) return Step::done;
   if (is_datagram(work) || !target.lease || !target.lease->serves(work)) {
     return Step::packets;
   }
@@ -146,13 +149,33 @@ Jetty::Step Jetty::copy_directly(Guard& guard, Work& work) {
   }
 }
 
+Status Jetty::check_fit(const Work& work) const {
+  const Target& target = *work.target;
+  const Opcode op = work.header.opcode;
+  if (options_.transport == Transport::bypass) {
+    const Address cnas = target.routes.front().address | device_.endpoint().address(0);
+    if ((op != Opcode::write && op != Opcode::read) || cnas > max_short_cna) {
+      return Status::unsupported_opcode;
+    }
+    const bool whole = work.length != 0 && (work.length | work.header.address) % bypass_unit == 0;
+    return whole ? Status::success : Status::local_length;
+  }
+  const bool one_packet =
+      is_datagram(work) || (options_.transport == Transport::ctp && is_send(op));
+  return one_packet && work.length > target.mtu ? Status::local_length : Status::success;
+}
+
 void Jetty::send_packets(Work& work) {
-  Target& target = *work.target;
+  Endpoint& endpoint = device_.endpoint();
+  const bool managed = endpoint.profile.managed;
   const bool made_reliable = options_.mode == Mode::uno && work.reliable;
-  const Transport transport = made_reliable ? Transport::rtp : options_.transport;
-  std::shared_ptr<Peer>& peer = target.peers[static_cast<int>(transport)];
-  if (!peer) peer = device_.endpoint().peer(target.eid, transport, target.routes);
-  work.peer = peer.get();
+  // UTP has no form with CNAs, and CTP without TAACKs does the same.
+  const Transport transport = made_reliable ? Transport::rtp
+                              : managed && options_.transport == Transport::utp
+                                  ? Transport::ctp
+                                  : options_.transport;
+  Peer* peer = work.peer =
+      &work.target->peer(endpoint, transport, managed ? options_.service_level : 0);
   // The time matters only to a peer that had no work, and reading it is a tenth of a post.
   const Instant now = peer->busy_lanes != 0 ? peer->quiet_since : device_.driver().now();
   (is_datagram(work) ? datagrams_ : queue_).post(work, now);

@@ -35,6 +35,8 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
     std::uint32_t depth = 0;
     Mode mode = Mode::rol;
     Transport transport = Transport::rtp;
+    // Only a managed fabric has classes of service.
+    std::uint8_t service_level = 0;
     std::uint8_t rnr_retries = SendQueue::retry_for_ever;
     std::optional<Duration> rnr_patience;
     // Completions keep posting order for each peer, and with this across peers too.
@@ -88,6 +90,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   // Running requests: jetty.cpp.
   Step start(Guard& guard, Work& work);
   Step copy_directly(Guard& guard, Work& work);
+  Status check_fit(const Work& work) const;
   void send_packets(Work& work);
   bool is_datagram(const Work& work) const { return options_.mode == Mode::uno && !work.reliable; }
   bool no_packets_pending() const { return queue_.idle() && datagrams_.idle(); }

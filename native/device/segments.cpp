@@ -9,6 +9,23 @@ Segments::Segments(Device& device, std::uint64_t seed)
       tct_(device.endpoint().ummu.tect[device.endpoint().eid].tct),
       last_token_id_(seed % token_id_limit) {}
 
+void Segments::charge(std::uint64_t bytes) {
+  Counters& counters = device_.endpoint().counters;
+  const std::uint64_t cap = device_.tunables.max_registered;
+  if (bytes > cap - counters.registered_bytes) {
+    ++counters.registrations_refused;
+    throw Error(Error::limit,
+                "cannot register " + std::to_string(bytes) + " bytes: the device has " +
+                    std::to_string(counters.registered_bytes) + " of the " + std::to_string(cap) +
+                    " that max_registered allows; close some segments, or raise it");
+  }
+  counters.registered_bytes += bytes;
+}
+
+void Segments::refund(std::uint64_t bytes) {
+  device_.endpoint().counters.registered_bytes -= bytes;
+}
+
 std::uint32_t Segments::allocate_token_id() {
   if (tct_.size() >= token_id_limit / 2) {
     throw Error(Error::limit, "the device already has 524,288 live tickets; revoke some");

@@ -26,6 +26,10 @@ class Segments {
 
   Segments(Device& device, std::uint64_t seed);
 
+  // Counts memory toward the cap on what is registered, or throws if that would be passed.
+  void charge(std::uint64_t bytes);
+  void refund(std::uint64_t bytes);
+
   // TokenIDs go round from a random start, so a freed one is not soon valid again.
   std::uint32_t allocate_token_id();
   // Withdraws whatever is still granted under it.

@@ -3,7 +3,9 @@
 #include <netdb.h>
 #include <netinet/in.h>
 
-#include "device/error.hpp"
+#include <algorithm>
+
+#include "device/device.hpp"
 #include "device/text.hpp"
 
 namespace softub {
@@ -49,9 +51,30 @@ Address parse_address(const std::string& text) {
   return ip_address(host, *port);
 }
 
+Duration parse_seconds(const std::string& what, const std::string& text) {
+  return parse_duration(what, parse_number<double>(text) ? text + "s" : text);
+}
+
+std::uint32_t parse_count(const std::string& text, std::uint32_t most) {
+  const auto count = parse_number<std::uint32_t>(text);
+  if (!count || *count < 1 || *count > most) {
+    reject("use a whole number from 1 to " + std::to_string(most));
+  }
+  return *count;
+}
+
+std::string parse_fabric(const std::string& text) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '.' || c == '_' || c == '@' || c == '-';
+  };
+  if (text.size() > 48 || !std::ranges::all_of(text, plain)) {
+    reject("a fabric's name has up to 48 letters, digits and the signs . _ @ -");
+  }
+  return text;
+}
+
 Duration parse_timeout(const std::string& text) {
-  const Duration timeout =
-      parse_duration("the timeout", parse_number<double>(text) ? text + "s" : text);
+  const Duration timeout = parse_seconds("the timeout", text);
   if (timeout < 1ms) reject("the timeout must be at least 1 ms");
   return timeout;
 }
@@ -85,27 +108,67 @@ Faults parse_faults(const std::string& text) {
   return faults;
 }
 
-Settings Settings::read(const std::map<std::string, std::string>& given) {
+void Settings::override(Duration& own_timeout, Tunables& tunables) const {
+  own_timeout = timeout.value_or(own_timeout);
+  tunables = {max_registered.value_or(tunables.max_registered),
+              moderation.value_or(tunables.moderation), queue_depth.value_or(tunables.queue_depth),
+              eid_cache.value_or(tunables.eid_cache)};
+}
+
+Settings Settings::read(const std::map<std::string, std::string>& given, bool use_environment) {
   Settings settings;
-  const auto with = [&](const std::string& name, auto apply) {
+  const auto with = [&](const std::string& name, const Apply& apply, Case letters = Case::lower) {
     const auto found = given.find(name);
     if (found != given.end()) {
-      read_setting(name, found->second, apply);
-    } else {
-      read_variable(name, apply);
+      read_setting(name, found->second, apply, letters);
+    } else if (use_environment) {
+      read_variable(name, apply, letters);
     }
   };
-  with("path", [&](const std::string& text) { settings.path = parse_path(text); });
+  const auto only_flat = [&](bool wanted, const std::string& why) {
+    if (wanted && !settings.fabric.empty()) reject("on a managed fabric " + why);
+  };
+
+  with(
+      "fabric", [&](const std::string& text) { settings.fabric = parse_fabric(text); }, Case::kept);
+  for (const char* key : {"node", "name", "partition"}) {
+    const auto place = [&](const std::string& text) {
+      // A variable is left over harmlessly, where fabric="" asks for the flat fabric.
+      if (settings.fabric.empty() && (given.contains(key) || !given.contains("fabric"))) {
+        reject("only a managed fabric has that; name one with fabric= or SOFTUB_FABRIC");
+      }
+      if (text.size() > 256 || text.find('\n') != std::string::npos) {
+        reject("it must be one line of up to 256 characters");
+      }
+      settings.placement[key] = text;
+    };
+    with(key, place, Case::kept);
+  }
+  with("path", [&](const std::string& text) {
+    settings.path = parse_path(text);
+    only_flat(settings.path == PathKind::direct,
+              "every packet goes through the switches; use path auto");
+  });
   with("trusted", [&](const std::string& text) { settings.trusted = parse_flag(text); });
-  with("timeout", [&](const std::string& text) { settings.profile.timeout = parse_timeout(text); });
+  with("timeout", [&](const std::string& text) { settings.timeout = parse_timeout(text); });
+  with("max_registered",
+       [&](const std::string& text) { settings.max_registered = parse_size(text); });
+  with("moderation",
+       [&](const std::string& text) { settings.moderation = parse_seconds("it", text); });
+  with("queue_depth",
+       [&](const std::string& text) { settings.queue_depth = parse_count(text, max_queue_depth); });
+  with("eid_cache",
+       [&](const std::string& text) { settings.eid_cache = parse_count(text, 1U << 20); });
   with("faults", [&](const std::string& text) {
     settings.faults = parse_faults(text);
+    only_flat(settings.faults.any(), "faults belong to links; give them an error_rate, or cut one");
     if (settings.faults.any() && settings.path == PathKind::direct) {
       reject("faults act on the wire, so they cannot be had with the direct path; use path auto");
     }
   });
   with("inject", [&](const std::string& text) { settings.injection = parse_injection(text); });
   with("address", [&](const std::string& text) {
+    only_flat(true, "a device has a CNA, and listens on no address; leave it out");
     settings.address = parse_address(text);
     if (host_of(settings.address) >> 24 != 127 && !settings.trusted) {
       reject(

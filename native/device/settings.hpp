@@ -12,17 +12,39 @@ namespace softub {
 
 enum class PathKind : std::uint8_t { automatic, direct, wire };
 
+// What operators tune in a device.
+struct Tunables {
+  std::uint64_t max_registered = UINT64_MAX;
+  // For how long a completion event is held back, where its queue does not say.
+  Duration moderation{};
+  // Of a Jetty, where its maker does not say.
+  std::uint32_t queue_depth = 4096;
+  std::uint32_t eid_cache = 1024;
+};
+
 struct Settings {
   // Takes each setting from `given`, else from its SOFTUB_* variable, else its default. Throws an
   // Error that names the setting, where it came from and what would be valid.
-  static Settings read(const std::map<std::string, std::string>& given);
+  static Settings read(const std::map<std::string, std::string>& given,
+                       bool use_environment = true);
+  // Replaces those of the fabric's values that were given here.
+  void override(Duration& own_timeout, Tunables& tunables) const;
 
   PathKind path = PathKind::automatic;
   Address address = ip_address(0x7F000001, 0);
   bool trusted = false;
   Faults faults;
   std::vector<InjectionRule> injection;
-  Profile profile;
+
+  // Empty for the flat fabric. `placement` has whichever of node, name and partition were given.
+  std::string fabric;
+  std::map<std::string, std::string> placement;
+
+  std::optional<Duration> timeout;
+  std::optional<std::uint64_t> max_registered;
+  std::optional<Duration> moderation;
+  std::optional<std::uint32_t> queue_depth;
+  std::optional<std::uint32_t> eid_cache;
 };
 
 Faults parse_faults(const std::string& text);

@@ -72,22 +72,39 @@ Duration parse_duration(const std::string& what, const std::string& text) {
   reject(what + " must be a time from 0 to a day, such as 200us, 5ms or 2s, not " + quoted(text));
 }
 
-void read_setting(const std::string& name, const std::string& text, const Apply& apply) {
+std::uint64_t parse_size(const std::string& text) {
+  const std::map<std::string, double> units = {
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto count = parse_number<double>(text.substr(0, digits));
+  const auto unit = units.find(trimmed(text.substr(digits)));
+  if (!count || unit == units.end() || *count * unit->second > 0x1p62) {
+    reject("give a number of bytes, such as 1048576 or 64GiB");
+  }
+  return static_cast<std::uint64_t>(*count * unit->second);
+}
+
+void read_setting(const std::string& name, const std::string& text, const Apply& apply,
+                  Case letters) {
   try {
     if (text.size() > max_setting_size) reject("it is longer than 4096 characters");
     if (text.find('\0') != std::string::npos) reject("it has a NUL character");
     std::string clean = trimmed(text);
-    std::ranges::transform(clean, clean.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (letters == Case::lower) {
+      std::ranges::transform(clean, clean.begin(), [](unsigned char c) { return std::tolower(c); });
+    }
     if (!clean.empty()) apply(clean);
   } catch (const Error& error) {
     reject(name + "=" + quoted(text) + ": " + error.what());
   }
 }
 
-void read_variable(const std::string& name, const Apply& apply) {
+void read_variable(const std::string& name, const Apply& apply, Case letters) {
   std::string variable = "SOFTUB_";
   for (const unsigned char c : name) variable += static_cast<char>(std::toupper(c));
-  if (const char* text = std::getenv(variable.c_str())) read_setting(variable, text, apply);
+  if (const char* text = std::getenv(variable.c_str()))
+    read_setting(variable, text, apply, letters);
 }
 
 }  // namespace softub

@@ -29,6 +29,9 @@ std::map<std::string, std::string> parse_pairs(const std::string& text, const ch
 // A number with a unit, such as "2ms", up to a day.
 Duration parse_duration(const std::string& what, const std::string& text);
 
+// A number of bytes, with or without a unit such as MiB or GB, in lower case.
+std::uint64_t parse_size(const std::string& text);
+
 template <typename T>
 std::optional<T> parse_number(const std::string& text) {
   T value{};
@@ -37,11 +40,13 @@ std::optional<T> parse_number(const std::string& text) {
                                                                   : std::nullopt;
 }
 
-// Calls apply() with `text` trimmed and in lower case, unless that leaves nothing. What apply()
+// Calls apply() with `text` trimmed, unless that leaves nothing. What apply()
 // rejects is reported with the setting's name and text.
 using Apply = std::function<void(const std::string&)>;
-void read_setting(const std::string& name, const std::string& text, const Apply& apply);
+enum class Case : std::uint8_t { lower, kept };
+void read_setting(const std::string& name, const std::string& text, const Apply& apply,
+                  Case letters = Case::lower);
 // The same for the environment variable SOFTUB_<NAME>.
-void read_variable(const std::string& name, const Apply& apply);
+void read_variable(const std::string& name, const Apply& apply, Case letters = Case::lower);
 
 }  // namespace softub

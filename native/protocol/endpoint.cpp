@@ -4,12 +4,14 @@
 
 namespace softub {
 
-std::uint16_t Endpoint::add_port(Address address, std::uint32_t burst) {
-  Port& port = ports_.emplace_back();
-  port.address = address;
-  port.burst = burst;
-  return ports_.size() - 1;
+namespace {
+
+// These have no idle timeout, since either end may be counting on what the other remembers.
+bool is_permanent(const Peer& peer) {
+  return peer.transport == Transport::ctp || peer.transport == Transport::bypass;
 }
+
+}  // namespace
 
 std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
                                      const std::vector<Route>& routes) {
@@ -17,8 +19,11 @@ std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
     std::erase_if(named_, [](const auto& entry) { return entry.second.expired(); });
     next_sweep_ = 64 + 2 * named_.size();
   }
-  // CTP has no channel numbers, so a packet must find its peer by EID alone.
-  auto& slot = named_[{remote, transport, transport == Transport::ctp ? Route{} : routes.front()}];
+  // Without channel numbers a packet must find its peer by its sender alone, and with TP bypass by
+  // the sender's address.
+  Route key = routes.front();
+  if (transport == Transport::ctp || transport == Transport::bypass) key = {0, key.address, key.sl};
+  auto& slot = named_[{transport == Transport::bypass ? Eid{} : remote, transport, key}];
   std::shared_ptr<Peer> peer = slot.lock();
   if (!peer) slot = peer = std::make_shared<Peer>(*this, remote, transport, routes);
   return peer;
@@ -28,7 +33,7 @@ void Endpoint::receive(std::uint16_t port, const Packet& packet, Instant now) {
   if (!plugged) return;
   ++counters.packets_received;
   counters.bytes_received += packet.has_transaction() ? packet.payload.size : 0;
-  const Route from{port, packet.network.source};
+  const Route from{port, packet.network.source, packet.network.sl, packet.network.lbf};
   if (packet.transport.mode == Transport::rtp) {
     receive_reliable(from, packet, now);
   } else {
@@ -53,6 +58,10 @@ void Endpoint::receive_reliable(const Route& from, const Packet& packet, Instant
     return;
   }
   path->peer.quiet_since = now;
+  // The end that opened the channel has failed over, so the way back may be broken too.
+  if (std::exchange(path->heard_lbf, from.lbf) != from.lbf && path->peer.accepted_silence) {
+    steer(*path, from.lbf);
+  }
   path->channel->receive(packet, now);
   wake(*path);
   schedule(path->peer);
@@ -60,8 +69,7 @@ void Endpoint::receive_reliable(const Route& from, const Packet& packet, Instant
 
 void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant now) {
   const TransactionHeader& header = packet.transaction;
-  const bool usable = packet.has_transaction() && packet.entity.present;
-  if (usable && header.opcode == Opcode::send && header.target_id == setup_jetty) {
+  if (is_setup(packet)) {
     if (const auto message = SetupMessage::decode(packet.payload.view())) {
       on_setup(from, packet.entity, *message, now);
     } else {
@@ -70,17 +78,23 @@ void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant
     return;
   }
 
-  const bool answerable = packet.transport.mode == Transport::ctp && paths_.size() < max_channels;
-  if (!usable || packet.entity.destination != eid || (fetches(header.opcode) && !answerable)) {
+  const Transport mode = packet.transport.mode;
+  const bool answerable = mode != Transport::utp && paths_.size() < max_channels;
+  const bool for_me =
+      mode == Transport::bypass || (packet.entity.present && packet.entity.destination == eid);
+  const bool makes_sense =
+      answerable ? !packet.transport.fake : packet.has_transaction() && !fetches(header.opcode);
+  if (!for_me || !makes_sense) {
     ++counters.unexpected;
   } else if (answerable) {
-    const std::shared_ptr<Peer> source = peer(packet.entity.source, Transport::ctp, {from});
+    const std::shared_ptr<Peer> source = peer(packet.entity.source, mode, {from});
     if (source->state == Peer::State::closed) open(*source, now);
     source->quiet_since = now;
     const auto same_port = std::find_if(source->paths.begin(), source->paths.end(),
                                         [&](const auto& p) { return p->route.port == from.port; });
-    (same_port != source->paths.end() ? *same_port : source->paths[0])
-        ->channel->receive(packet, now);
+    Path& path = same_port != source->paths.end() ? **same_port : *source->paths[0];
+    path.channel->receive(packet, now);
+    if (path.channel->congestion) wake(path);
   } else {
     Execution execution;
     execution.begin(packet.entity.source, header.requester_id);
@@ -88,65 +102,15 @@ void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant
   }
 }
 
-bool Endpoint::pull(std::uint16_t port_number, Instant now, Packet& packet) {
-  Port& port = ports_[port_number];
-  packet.network.source = port.address;
-  if (!port.notices.empty()) {
-    pull_notice(port, packet);
-    return true;
-  }
-
-  while (!port.paths.empty()) {
-    Path& path = *port.paths.front();
-    const bool pulled = path.channel->pull(now, packet);
-    if (!pulled || ++port.sent_in_burst >= port.burst) {
-      port.sent_in_burst = 0;
-      port.paths.pop_front();
-      path.listed = pulled;
-      if (pulled) port.paths.push_back(&path);
-    }
-    if (!pulled) continue;
-
-    packet.network.destination = path.route.address;
-    if (path.peer.transport != Transport::rtp) packet.entity = {true, 0, eid, path.peer.eid};
-    ++counters.packets_sent;
-    counters.bytes_sent += packet.has_transaction() ? packet.payload.size : 0;
-    schedule(path.peer);
-    return true;
-  }
-  return false;
-}
-
-void Endpoint::pull_notice(Port& port, Packet& packet) {
-  const Notice notice = port.notices.pop_front();
-  notice_bytes_ = notice.message.encode();
-  packet.network.destination = notice.to;
-  packet.transport.mode = Transport::utp;
-  packet.transport.opcode = TpOpcode::utp_data;
-  packet.entity = {true, 0, eid, notice.eid};
-  packet.transaction.opcode = Opcode::send;
-  packet.transaction.target_id = setup_jetty;
-  packet.payload = Payload::of(notice_bytes_);
-  ++counters.packets_sent;
-  counters.bytes_sent += packet.payload.size;
-}
-
-void Endpoint::wake(Path& path) {
-  if (path.listed || !path.channel) return;
-  path.listed = true;
-  ports_[path.route.port].paths.push_back(&path);
-}
-
 Deadline Endpoint::deadline_of(Peer& peer) const {
   Deadline deadline = peer.lane_deadline();
   for (const auto& path : peer.paths) {
     if (path->channel) deadline = earliest(deadline, path->channel->deadline());
   }
-  const bool reliable = peer.transport == Transport::rtp;
   if (peer.busy_lanes != 0 || peer.state == Peer::State::connecting) {
     deadline = earliest(deadline, peer.quiet_since + profile.timeout);
-    if (reliable) deadline = earliest(deadline, peer.next_probe);
-  } else if (peer.transport != Transport::ctp) {
+    deadline = earliest(deadline, peer.next_probe);
+  } else if (!is_permanent(peer)) {
     const Duration silence = peer.accepted_silence.value_or(profile.idle_timeout);
     deadline = earliest(deadline, peer.quiet_since + silence);
   }
@@ -184,15 +148,18 @@ void Endpoint::tick(Instant now) {
 void Endpoint::tick(Peer& peer, Instant now) {
   const Duration quiet = now - peer.quiet_since;
   const bool needed = peer.busy_lanes != 0 || peer.state == Peer::State::connecting;
-  const bool stuck = std::any_of(peer.paths.begin(), peer.paths.end(), [&](const auto& path) {
-    return path->channel && path->channel->sender.has_given_up(now);
-  });
+  // Without resends, a lost request stays lost however much else the peer answers.
+  const bool stuck = is_permanent(peer)
+                         ? is_due(peer.next_probe, now) && peer.has_stuck_lane(profile.timeout, now)
+                         : std::ranges::any_of(peer.paths, [&](const auto& path) {
+                             return path->channel && path->channel->sender.has_given_up(now);
+                           });
   if (stuck || (needed && quiet >= profile.timeout)) {
     say_goodbye(peer, Loss::silent);
     close(peer, Loss::silent, now);
     return;
   }
-  if (!needed && peer.transport != Transport::ctp &&
+  if (!needed && !is_permanent(peer) &&
       quiet >= peer.accepted_silence.value_or(profile.idle_timeout)) {
     say_goodbye(peer, Loss::idle);
     close(peer, Loss::idle, now);
@@ -201,13 +168,17 @@ void Endpoint::tick(Peer& peer, Instant now) {
 
   if (peer.state == Peer::State::connecting) {
     if (is_due(peer.next_probe, now)) send_hellos(peer, now);
-  } else if (needed && peer.transport == Transport::rtp && is_due(peer.next_probe, now)) {
+  } else if (needed && is_due(peer.next_probe, now)) {
     // An answer may rightly take long, but a live peer acks a fake packet at once.
-    if (quiet >= profile.timeout / 8) peer.paths.front()->channel->sender.probe();
+    if (peer.transport == Transport::rtp && quiet >= profile.timeout / 8) {
+      peer.paths.front()->channel->sender.probe();
+    }
     peer.next_probe = now + profile.timeout / 8;
   }
   for (const auto& path : peer.paths) {
+    const std::uint64_t timeouts = counters.timeouts;
     if (path->channel) path->channel->tick(now);
+    if (counters.timeouts != timeouts) fail_over(*path);
   }
   peer.tick_lanes(now);
   peer.wake_paths();

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "protocol/base/random.hpp"
+#include "protocol/link/lanes.hpp"
 #include "protocol/peer.hpp"
 
 namespace softub {
@@ -23,23 +24,30 @@ class Endpoint final : public Context {
   // Ports are numbered in the order they are added. A channel may send `burst` packets in a row.
   std::uint16_t add_port(Address address, std::uint32_t burst);
 
+  Address address(std::uint16_t port) const { return ports_[port].address; }
+
   // Nothing is sent until a request needs the peer.
   std::shared_ptr<Peer> peer(Eid remote, Transport transport, const std::vector<Route>& routes);
 
+  // With Route::any_port, answers leave by whichever port the route table gives.
   void receive(std::uint16_t port, const Packet& packet, Instant now);
   // `packet` must be fresh. Its payload is valid until the next call on this endpoint.
-  bool pull(std::uint16_t port, Instant now, Packet& packet);
-  bool may_send(std::uint16_t port) const {
-    return !ports_[port].paths.empty() || !ports_[port].notices.empty();
-  }
+  bool pull(std::uint16_t port, Instant now, Packet& packet, std::uint8_t vl = 0);
+  bool may_send(std::uint16_t port) const { return waiting_lanes(port) != 0; }
+  LaneSet waiting_lanes(std::uint16_t port) const { return ports_[port].waiting; }
+  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) const;
+  // A port that has been given work since it was last returned here.
+  std::optional<std::uint16_t> take_woken_port();
+  // Asks the host again for the port of every channel that is free to move.
+  void reroute();
 
   void tick(Instant now);
   Deadline deadline();
 
-  // Fails all work that depends on `route`.
+  // Fails all work that depends on the port and address of `route`.
   void lose_route(const Route& route, Loss loss, Instant now);
   // Closes every channel and tells the other ends.
-  void close_all(Instant now);
+  void close_all(Instant now, Loss loss = Loss::closed);
   // Fails the messages that are half-way into an unwanted receive, and gives those back.
   void drop_receives(const std::function<bool(Receive&)>& unwanted);
 
@@ -56,24 +64,40 @@ class Endpoint final : public Context {
 
  private:
   struct Notice {
-    Address to = 0;
+    Route route;
     Eid eid;
     SetupMessage message;
   };
-  struct Port {
-    Address address = 0;
-    std::uint32_t burst = 1;
+  // What waits for one virtual lane of one port.
+  struct Queue {
     std::uint32_t sent_in_burst = 0;
     Fifo<Path*> paths;
     Fifo<Notice> notices;
   };
+  struct Port {
+    Address address = 0;
+    std::uint32_t burst = 1;
+    LaneSet waiting = 0;
+    bool woken = false;
+    std::array<std::unique_ptr<Queue>, virtual_lanes> queues;
+  };
 
   void receive_reliable(const Route& from, const Packet& packet, Instant now);
   void receive_datagram(const Route& from, const Packet& packet, Instant now);
-  void pull_notice(Port& port, Packet& packet);
   void tick(Peer& peer, Instant now);
   Deadline deadline_of(Peer& peer) const;
   void set_timer(Peer& peer);
+
+  // Which packet leaves next, and by which port: endpoint_ports.cpp.
+  std::uint16_t port_for(const Route& route);
+  Queue& queue_for(std::uint16_t port, std::uint8_t service_level);
+  void unlist(Path& path);
+  void steer(Path& path, std::uint8_t lbf);
+  void fail_over(Path& path);
+  void notify(const Route& route, Eid remote, const SetupMessage& message);
+  bool pull_channel(Port& port, Queue& queue, Instant now, Packet& packet);
+  void pull_notice(Queue& queue, Packet& packet);
+  void stamp(Packet& packet, const Route& route, Eid remote) const;
 
   // Channel set-up and closing: endpoint_setup.cpp.
   void open(Peer& peer, Instant now);
@@ -85,12 +109,12 @@ class Endpoint final : public Context {
   SetupMessage answer_hello(const Route& from, const EntityHeader& entity,
                             const SetupMessage& hello, Instant now);
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
-  void notify(const Route& route, Eid remote, const SetupMessage& message);
   void say_goodbye(Peer& peer, Loss reason);
   void close(Peer& peer, Loss loss, Instant now);
 
   Random random_;
   std::vector<Port> ports_;
+  Fifo<std::uint16_t> woken_;
   std::array<std::byte, SetupMessage::size> notice_bytes_{};
 
   // Peers that this end names, whether open or not.

@@ -7,7 +7,6 @@
 namespace softub {
 namespace {
 
-constexpr std::uint32_t max_notices = 4096;
 constexpr std::size_t max_group_size = 64;
 constexpr Duration max_silence = 24h * 7;
 
@@ -24,11 +23,8 @@ void Endpoint::activate(Peer& peer, Instant now) {
       now - peer.quiet_since >= profile.idle_timeout) {
     close(peer, Loss::idle, now);
   }
-  if (peer.state == Peer::State::closed) {
-    open(peer, now);
-  } else if (peer.state == Peer::State::open) {
-    peer.next_probe = now + profile.timeout / 8;
-  }
+  if (peer.state == Peer::State::closed) open(peer, now);
+  if (peer.state == Peer::State::open) peer.next_probe = now + profile.timeout / 8;
   peer.quiet_since = now;
 }
 
@@ -48,7 +44,7 @@ void Endpoint::open(Peer& peer, Instant now) {
     Path& path = add_path(peer, route);
     Route back;
     if (!reliable) {
-      Terms terms = agree(path.offer, path.offer, {});
+      Terms terms = agree(path.offer, path.offer, host.limits(route));
       terms.mode = peer.transport;
       path.channel.emplace(terms, profile, counters, path);
     } else if (Endpoint* far = host.instant_setup(route, back)) {
@@ -63,6 +59,7 @@ void Endpoint::open(Peer& peer, Instant now) {
 // this address, finds nothing.
 Path& Endpoint::add_path(Peer& peer, const Route& route) {
   Path& path = *peer.paths.emplace_back(std::make_unique<Path>(peer, route));
+  path.port = port_for(route);
   std::uint32_t tpn = 0;
   while (tpn == 0 || !paths_.emplace(tpn, &path).second) tpn = random_.next() & psn_mask;
 
@@ -72,7 +69,8 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
       .sender_tpn = tpn,
       .psn = static_cast<std::uint32_t>(profile.first_psn.value_or(random_.next()) & psn_mask),
       .recovery = profile.recovery,
-      .fast_retransmit = profile.fast_retransmit,
+      .fast_retransmit = profile.fast_retransmit && !profile.spray,
+      .congestion = profile.congestion,
       .mtu = limits.mtu,
       .reorder_window = profile.reorder_window,
       .window = limits.window,
@@ -84,7 +82,9 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
 
 void Endpoint::send_hellos(Peer& peer, Instant now) {
   for (const auto& path : peer.paths) {
-    if (!path->channel) notify(path->route, peer.eid, path->offer);
+    if (path->channel) continue;
+    if (peer.hellos != 0) fail_over(*path);
+    notify(path->route, peer.eid, path->offer);
   }
   const Duration wait =
       host.limits(peer.routes.front()).patience * (1 << std::min(peer.hellos, 8U));
@@ -142,15 +142,14 @@ SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entit
   Path& path = add_path(*peer, from);
   path.offer.kind = SetupMessage::welcome;
   path.offer.receiver_tpn = hello.sender_tpn;
-  path.channel.emplace(agree(path.offer, hello, host.limits(from).patience), profile, counters,
-                       path);
+  path.channel.emplace(agree(path.offer, hello, host.limits(from)), profile, counters, path);
   ++counters.channels_opened;
   schedule(*peer);
   return path.offer;
 }
 
 void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) {
-  const Terms terms = agree(path.offer, welcome, host.limits(path.route).patience);
+  const Terms terms = agree(path.offer, welcome, host.limits(path.route));
   path.channel.emplace(terms, profile, counters, path);
   ++counters.channels_opened;
 
@@ -162,11 +161,6 @@ void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) 
   peer.state = Peer::State::open;
   peer.next_probe = now + profile.timeout / 8;
   peer.wake_paths();
-}
-
-void Endpoint::notify(const Route& route, Eid remote, const SetupMessage& message) {
-  Fifo<Notice>& notices = ports_[route.port].notices;
-  if (notices.size() < max_notices) notices.push_back({route.address, remote, message});
 }
 
 void Endpoint::say_goodbye(Peer& peer, Loss reason) {
@@ -200,14 +194,13 @@ void Endpoint::close(Peer& peer, Loss loss, Instant now) {
 
   for (const auto& path : peer.paths) {
     path->inbound.execution.abandon(*this);
-    if (path->listed) {
-      ports_[path->route.port].paths.erase_if([&](const Path* p) { return p == path.get(); });
-    }
+    unlist(*path);
     if (path->channel && peer.transport == Transport::rtp) ++counters.channels_closed;
     paths_.erase(path->offer.sender_tpn);
   }
   peer.paths.clear();
   peer.responder.clear();
+  peer.bypass_tags.clear();
   if (peer.scheduled) timers_.erase({*peer.scheduled, peer.serial});
   peer.scheduled.reset();
   if (std::exchange(peer.unscheduled, false)) std::erase(unscheduled_, &peer);
@@ -219,17 +212,19 @@ void Endpoint::close(Peer& peer, Loss loss, Instant now) {
 void Endpoint::lose_route(const Route& route, Loss loss, Instant now) {
   std::vector<std::shared_ptr<Peer>> affected;
   for (const auto& [serial, peer] : active_) {
-    const auto& routes = peer->routes;
-    if (std::find(routes.begin(), routes.end(), route) != routes.end()) affected.push_back(peer);
+    const auto is_it = [&](const Route& r) {
+      return r.port == route.port && r.address == route.address;
+    };
+    if (std::ranges::any_of(peer->routes, is_it)) affected.push_back(peer);
   }
   for (const auto& peer : affected) close(*peer, loss, now);
 }
 
-void Endpoint::close_all(Instant now) {
+void Endpoint::close_all(Instant now, Loss loss) {
   while (!active_.empty()) {
     Peer& peer = *active_.begin()->second;
     say_goodbye(peer, Loss::closed);
-    close(peer, Loss::closed, now);
+    close(peer, loss, now);
   }
 }
 

@@ -25,6 +25,8 @@ class Host {
   virtual void return_receive(Receive& receive) = 0;
 
   virtual RouteLimits limits(const Route& route) = 0;
+  // The port for a route that names none.
+  virtual std::uint16_t egress(const Route& /*route*/) { return 0; }
   // A simulation can set channels up in no time, by naming the endpoint at the far end and the
   // route from there to here.
   virtual Endpoint* instant_setup(const Route& /*route*/, Route& /*back*/) { return nullptr; }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "protocol/peer.hpp"
 
@@ -19,8 +20,11 @@ bool issue_from(Fifo<Lane*>& lanes, Path& path, std::uint32_t msn, Operation& op
 
 }  // namespace
 
-std::uint32_t Path::segment_size() const {
-  return peer.transport == Transport::rtp ? peer.context.profile.segment_size : channel->terms.mtu;
+std::uint32_t Path::segment_size(std::uint64_t left) const {
+  if (peer.transport == Transport::rtp) return peer.context.profile.segment_size;
+  const std::uint32_t mtu = channel->terms.mtu;
+  // A compact header can only give a length that is a power of two.
+  return peer.transport == Transport::bypass && left < mtu ? std::bit_floor(left) : mtu;
 }
 
 std::uint32_t Path::packets_for(std::uint32_t size) const {
@@ -40,6 +44,7 @@ bool Path::next_operation(std::uint32_t msn, Operation& operation) {
     return true;
   }
   if (peer.state != Peer::State::open) return false;
+  if (peer.transport == Transport::bypass && !peer.bypass_tags.has_room()) return false;
   return issue_from(lanes, *this, msn, operation) ||
          issue_from(peer.shared_lanes, *this, msn, operation);
 }
@@ -54,9 +59,10 @@ void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet)
   header.offset_kib = (header.offset_kib + offset / 1024) & psn_mask;
   if (!last && is_write(header.opcode)) header.opcode = Opcode::write;
   if (!last && is_send(header.opcode)) header.opcode = Opcode::send;
+  const Request* request = operation.request;
+  if (peer.transport == Transport::bypass && request != nullptr) peer.bypass_tags.tag(header);
   if (size == 0) return;
 
-  const Request* request = operation.request;
   if (request == nullptr && operation.snapshot.empty() && header.opcode == Opcode::read_response) {
     // Checked for every packet, so that memory is left alone from the moment it is revoked.
     if (!read_payload(peer.context, header, size, packet.payload)) {
@@ -85,6 +91,18 @@ Response Path::accept(const Packet& packet, bool placed, Instant now) {
   if (packet.transport.fake || !is_response(packet.transaction.opcode)) {
     return peer.responder.accept(*this, packet, placed);
   }
+  if (peer.transport != Transport::bypass) {
+    on_response(packet, placed, now);
+  } else if (Packet whole = packet; peer.bypass_tags.restore(whole.transaction)) {
+    on_response(whole, placed, now);
+    peer.wake_paths();
+  } else {
+    ++peer.context.counters.unexpected;
+  }
+  return {};
+}
+
+void Path::on_response(const Packet& packet, bool placed, Instant now) {
   Lane* lane = peer.find_lane(packet.transaction.requester_id);
   if (lane == nullptr || !lane->on_response(packet, placed, now)) {
     ++peer.context.counters.unexpected;
@@ -94,7 +112,6 @@ Response Path::accept(const Packet& packet, bool placed, Instant now) {
   } else if (packet.transaction.grants_context && packet.ends_operation()) {
     peer.release_context(packet.transaction.tassn);  // the queue that asked has been closed
   }
-  return {};
 }
 
 bool Path::place_early(const Packet& packet) {

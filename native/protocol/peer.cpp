@@ -113,6 +113,11 @@ void Peer::tick_lanes(Instant now) {
   }
 }
 
+bool Peer::has_stuck_lane(Duration timeout, Instant now) {
+  return std::ranges::any_of(lanes,
+                             [&](auto& entry) { return entry.second.waited(now) >= timeout; });
+}
+
 Deadline Peer::lane_deadline() {
   Deadline deadline;
   for (const Lane* lane : backing_off) deadline = earliest(deadline, lane->deadline());

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "protocol/transaction/bypass.hpp"
 #include "protocol/transaction/lane.hpp"
 #include "protocol/transaction/responder.hpp"
 #include "protocol/transport/channel.hpp"
@@ -16,7 +17,7 @@ struct Inbound {
 
 // One channel to a peer, joined to the transaction layer.
 struct Path final : ChannelUser {
-  Path(Peer& owner, Route way) : peer(owner), route(way) {}
+  Path(Peer& owner, Route way) : peer(owner), route(way), heard_lbf(way.lbf) {}
 
   bool next_operation(std::uint32_t msn, Operation& operation) override;
   void fill(const Operation& operation, std::uint32_t index, Packet& packet) override;
@@ -24,13 +25,17 @@ struct Path final : ChannelUser {
   Response accept(const Packet& packet, bool placed, Instant now) override;
   bool place_early(const Packet& packet) override;
 
-  std::uint32_t segment_size() const;
+  // Of the next segment, when `left` bytes of a request remain.
+  std::uint32_t segment_size(std::uint64_t left) const;
   std::uint32_t packets_for(std::uint32_t size) const;
   // Whether the transport's ack is this request's only answer.
   bool ack_answers(const TransactionHeader& request) const;
 
   Peer& peer;
-  const Route route;
+  // Its LBF changes when the channel fails over.
+  Route route;
+  std::uint8_t heard_lbf;
+  std::uint16_t port = 0;
   // What this end offers, or offered, in set-up.
   SetupMessage offer;
   // Empty until set-up is done.
@@ -40,6 +45,9 @@ struct Path final : ChannelUser {
   Fifo<Operation> replies;
   Inbound inbound;
   bool listed = false;
+
+ private:
+  void on_response(const Packet& packet, bool placed, Instant now);
 };
 
 // Another device, and the channels to it: one, or a TPG of several.
@@ -61,6 +69,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   // Lets lanes that have waited long enough send again.
   void tick_lanes(Instant now);
   Deadline lane_deadline();
+  // Whether some lane has waited that long for one answer. Call it at intervals.
+  bool has_stuck_lane(Duration timeout, Instant now);
 
   Context& context;
   const Eid eid;
@@ -82,6 +92,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
   // A new lane numbers its segments from here, so that it cannot take an old lane's answers.
   std::uint16_t segments_issued = 0;
   Responder responder;
+  BypassTags bypass_tags;
 
   // When the peer was last heard from, or became needed, whichever is later.
   Instant quiet_since;

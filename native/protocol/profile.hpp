@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "protocol/base/time.hpp"
+#include "protocol/packet/cci.hpp"
 #include "protocol/packet/packet.hpp"
 
 namespace softub {
@@ -16,6 +17,8 @@ struct Profile {
   Recovery recovery = Recovery::selective;
   bool fast_retransmit = true;
   std::uint32_t reorder_window = 1024;
+  // A channel has none unless both ends offer the same.
+  Congestion congestion = Congestion::none;
 
   // A receiver acks when asked to, after this many packets, or after this long.
   std::uint32_t ack_every = 64;
@@ -31,12 +34,26 @@ struct Profile {
 
   std::uint32_t segment_size = 64 * 1024;
   bool aggregate_taacks = true;
+
+  // On a managed fabric, packets have CNAs and a UPI, and links lose nothing.
+  bool managed = false;
+  std::uint32_t upi = 0;
+  // The virtual lanes that each class of service has.
+  std::uint8_t layers = 1;
+  // Whether RTP data may be sprayed over paths, and whether it may take longer ones.
+  bool spray = false;
+  bool detours = false;
 };
 
 // How to reach a peer: which of this device's ports, and the peer's address there.
 struct Route {
+  // Leaves the port to the route table, so that the channel can fail over.
+  static constexpr std::uint16_t any_port = 0xFFFF;
+
   std::uint16_t port = 0;
   Address address = 0;
+  std::uint8_t sl = 0;
+  std::uint8_t lbf = 0;
   friend auto operator<=>(const Route&, const Route&) = default;
 };
 
@@ -47,6 +64,8 @@ struct RouteLimits {
   std::uint32_t window = 1U << 20;
   // The least time by which an ack may be late before it counts as lost.
   Duration patience = 10ms;
+  // In bits per second, for congestion control.
+  double line_rate = 100e9;
 };
 
 }  // namespace softub

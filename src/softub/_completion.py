@@ -4,7 +4,7 @@ import struct
 from typing import TYPE_CHECKING, Any, Literal
 
 from softub import _errors, _native, _opcodes
-from softub._eid import eid_text
+from softub._eid import eid_text, is_flat
 
 if TYPE_CHECKING:
     from softub._remote import _Import
@@ -79,10 +79,15 @@ _STATUSES = (
 
 # What a status means when nothing more is known, as when it was injected.
 _MEANINGS: dict[str, tuple[type[_errors.Error], str]] = {
-    "unsupported_opcode": (_errors.RequestFailed, "this device does not support the operation"),
+    "unsupported_opcode": (
+        _errors.RequestFailed,
+        "this device does not support the operation; "
+        "TP bypass has only reads and writes, between 16-bit CNAs",
+    ),
     "loc_len": (
         _errors.RequestFailed,
-        "it is too long for this device, or does not fit in the one packet that its mode allows",
+        "it is too long for this device, or does not fit in the one packet that its mode allows; "
+        "TP bypass needs an address and a length that are multiples of 64",
     ),
     "loc_operation": (_errors.RequestFailed, "this device could not carry it out"),
     "loc_access": (_errors.RequestFailed, "this device could not access the local buffer"),
@@ -123,7 +128,14 @@ _LOSSES = {
     7: "it speaks another version of channel set-up; run the same softub at both ends",
     8: "it has as many channels as it can hold; try again when it has fewer peers",
     9: f"it has exited or closed its device; {_START_AGAIN}",
+    12: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
+    13: "this device's fabric has stopped; start it again, and open a new device",
 }
+_SILENT = 1
+_SILENT_ON_FABRIC = (
+    "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
+    "device's partition, and that its access list admits this device"
+)
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
 _NO_DIRECT_PATH, _PORT_DOWN = 10, 11
 
@@ -142,7 +154,9 @@ def _cause(
             "path='auto'"
         )
     if status == "ack_timeout":
-        why = _LOSSES.get(loss, _FORGOTTEN).format(timeout=remote._device.timeout)
+        managed = not is_flat(remote._device._native.eid)
+        why = _SILENT_ON_FABRIC if managed and loss == _SILENT else _LOSSES.get(loss, _FORGOTTEN)
+        why = why.format(timeout=remote._device.timeout)
         own = remote._device.address
         if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
             why += ". If it is on another host, it listens on loopback there: give it address="

@@ -2,13 +2,14 @@
 
 import operator
 import weakref
+from collections.abc import Mapping
 from ipaddress import IPv6Address
 from typing import Literal
 
-from softub import _events, _host_memory, _native, _opcodes, _ping, _waiting
+from softub import _events, _host_memory, _native, _opcodes, _services, _waiting
 from softub._buffers import Data
 from softub._completion_queue import CompletionQueue
-from softub._eid import eid_address, eid_host, eid_text
+from softub._eid import eid_address, eid_host, eid_text, is_flat
 from softub._errors import InvalidTicket, OutOfMemory, PathUnavailable, Timeout
 from softub._events import Event
 from softub._group import JettyGroup
@@ -32,6 +33,14 @@ def open(
     faults: str | None = None,
     timeout: float | None = None,
     inject: str | None = None,
+    fabric: str | None = None,
+    node: str | None = None,
+    name: str | None = None,
+    partition: str | None = None,
+    max_registered: int | str | None = None,
+    queue_depth: int | None = None,
+    moderation: float | None = None,
+    eid_cache: int | None = None,
 ) -> "Device":
     """Make a device in this process. There is nothing else to start.
 
@@ -44,21 +53,23 @@ def open(
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is lost. The default is 5.
     inject: failures on demand, as for `Device.inject`.
+    fabric, node: a managed fabric that is running on this host, and the node to open it on.
+    name, partition: there, the name by which it keeps its EID, and who it can talk to.
+    max_registered: the most bytes that its segments may hold together.
+    queue_depth: the depth of a Jetty that is given none. The default is 4096.
+    moderation: the seconds for which completion events are held back, to come in batches.
+    eid_cache: how many peers' addresses it remembers on a managed fabric. The default is 1024.
     """
-    given = {
-        "path": path,
-        "address": address,
-        "trusted": trusted,
-        "faults": faults,
-        "timeout": timeout,
-        "inject": inject,
-    }
-    text = {
+    return Device(_native.Device.open(as_text(locals())))
+
+
+def as_text(settings: Mapping[str, object]) -> dict[str, str]:
+    """Those that are given, as their environment variables would have them."""
+    return {
         name: str(value).encode("utf-8", "backslashreplace").decode()
-        for name, value in given.items()
+        for name, value in settings.items()
         if value is not None
     }
-    return Device(_native.Device.open(text))
 
 
 class Device(Resource):
@@ -84,8 +95,9 @@ class Device(Resource):
 
     @property
     def address(self) -> str:
-        """Where it listens, as HOST:PORT."""
-        return eid_address(self._native.eid)
+        """Where it listens, as HOST:PORT. On a managed fabric, its CNA in hexadecimal."""
+        eid = self._native.eid
+        return eid_address(eid) if is_flat(eid) else f"{self._native.cna:#08x}"
 
     @property
     def timeout(self) -> float:
@@ -129,8 +141,10 @@ class Device(Resource):
     def create_jetty(
         self,
         *,
-        depth: int = 4096,
+        depth: int | None = None,
         mode: Mode = "rol",
+        transport: Literal["rtp", "ctp", "bypass"] | None = None,
+        service_level: int = 0,
         suspend_on_error: bool = False,
         completions: CompletionQueue | None = None,
         receives: ReceiveQueue | None = None,
@@ -142,11 +156,16 @@ class Device(Resource):
         device ("roi"), or nobody ("uno": one unacknowledged packet each). With
         `suspend_on_error`, a failed request suspends it. `completions` and `receives` take the
         place of queues of its own, and `group` is one for it to join.
+
+        On a managed fabric, `service_level` (0 to 15) picks its class of service, and `transport`
+        may be "ctp", which resends nothing, or "bypass", for whole lines of 64 bytes.
         """
         jetty = Jetty(
             self,
-            depth,
+            self._native.queue_depth if depth is None else depth,
             mode,
+            transport,
+            service_level=service_level,
             suspend_on_error=suspend_on_error,
             completions=completions,
             receives=receives,
@@ -161,9 +180,9 @@ class Device(Resource):
         self._queues.add(queue)
         return queue
 
-    def create_receive_queue(self, *, depth: int = 4096) -> ReceiveQueue:
+    def create_receive_queue(self, *, depth: int | None = None) -> ReceiveQueue:
         """Make a queue of `depth` uncollected receives, for Jetties to share."""
-        queue = ReceiveQueue(self, depth)
+        queue = ReceiveQueue(self, self._native.queue_depth if depth is None else depth)
         self._queues.add(queue)
         return queue
 
@@ -182,7 +201,16 @@ class Device(Resource):
 
     def ping(self, eid: str) -> float:
         """Have the device `eid` echo a message, and return the seconds that it took."""
-        return _ping.ping(self, eid)
+        return _services.ping(self, eid)
+
+    def publish(self, label: str, ticket: Ticket | str | None) -> None:
+        """Give `ticket` to any device that can reach this one and asks for `label`. None stops."""
+        text = "" if ticket is None else str(_parsed(ticket))
+        self._native.publish(_services.checked_label(label), text)
+
+    def fetch(self, eid: str, label: str) -> Ticket:
+        """Ask the device `eid` for the ticket that it has published as `label`."""
+        return _services.fetch(self, eid, label)
 
     def inject(self, rules: str) -> None:
         """Add failures on demand, as in "status=ack_timeout,after=100;event=port_down".
@@ -209,14 +237,17 @@ class Device(Resource):
             )
 
     def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:
-        if isinstance(ticket, Segment | Jetty | JettyGroup):
-            raise TypeError(f"expected a Ticket, got {type(ticket).__name__}; call its grant()")
-        ticket = Ticket.parse(str(ticket) if isinstance(ticket, Ticket) else ticket)
+        ticket = _parsed(ticket)
         if ticket.kind != kind:
             raise InvalidTicket(f"that ticket is for a {ticket.kind}; use import_{ticket.kind}()")
         eid = int(IPv6Address(ticket.eid))
+        if is_flat(eid) != is_flat(self._native.eid):
+            raise PathUnavailable(
+                f"import of a {kind} on {eid_address(eid)}: of that device and this one, only "
+                f"{'this' if is_flat(eid) else 'that'} one is on a managed fabric; open both on it"
+            )
         home = eid_host(eid)
-        only_here = eid_host(self._native.eid).is_loopback
+        only_here = is_flat(eid) and eid_host(self._native.eid).is_loopback
         if only_here and not (home.is_loopback or _native.is_on_this_host(eid)):
             raise PathUnavailable(
                 f"import of a {kind} on {home}: this device listens on loopback, so it cannot "
@@ -225,11 +256,19 @@ class Device(Resource):
         return ticket
 
     def _private_jetty(self, injectable: bool = True) -> _native.Jetty:
-        modes = _opcodes.MODES["rol"], _opcodes.TRANSPORTS["rtp"]
+        # ROL keeps to one channel. Where there are several, ROI spreads a long request over them.
+        mode = "rol" if self._native.channels == 1 else "roi"
+        modes = _opcodes.MODES[mode], _opcodes.TRANSPORTS["rtp"]
         return _native.Jetty(self._native, 1, *modes, injectable=injectable)
 
     def __repr__(self) -> str:
         return f"<Device at {self.address}>"
+
+
+def _parsed(ticket: Ticket | str) -> Ticket:
+    if isinstance(ticket, Segment | Jetty | JettyGroup):
+        raise TypeError(f"expected a Ticket, got {type(ticket).__name__}; call its grant()")
+    return Ticket.parse(str(ticket) if isinstance(ticket, Ticket) else ticket)
 
 
 def _shut_down(native: _native.Device, lent: dict[object, _native.Buffer]) -> bool:

@@ -2,9 +2,15 @@
 
 from ipaddress import IPv4Address, IPv6Address
 
+_FLAT_PREFIX = 0x5542
+
 
 def eid_text(eid: int) -> str:
     return IPv6Address(eid).exploded
+
+
+def is_flat(eid: int) -> bool:
+    return eid >> 112 == _FLAT_PREFIX
 
 
 def eid_host(eid: int) -> IPv4Address:
@@ -12,4 +18,5 @@ def eid_host(eid: int) -> IPv4Address:
 
 
 def eid_address(eid: int) -> str:
-    return f"{eid_host(eid)}:{eid & 0xFFFF}"
+    """What messages call its device."""
+    return f"{eid_host(eid)}:{eid & 0xFFFF}" if is_flat(eid) else IPv6Address(eid).compressed

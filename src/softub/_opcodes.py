@@ -29,7 +29,8 @@ Atomic: TypeAlias = Literal[
 
 ORDERS: Final = {"no": 0, "ro": 1, "so": 2}
 MODES: Final = {"roi": 0, "rot": 1, "rol": 2, "uno": 3}
-TRANSPORTS: Final = {"rtp": 0, "ctp": 1, "utp": 2}
+TRANSPORTS: Final = {"rtp": 0, "ctp": 1, "utp": 2, "bypass": 3}
+SERVICE_LEVELS: Final = 16
 
 # The opcode that returns the old value, and the function of Atomic_load and Atomic_store.
 _ATOMICS: Final[dict[str, tuple[int, int | None]]] = {
@@ -62,6 +63,19 @@ def checked_depth(depth: int) -> int:
     if not 1 <= operator.index(depth) <= MAX_DEPTH:
         raise ValueError(f"depth must be from 1 to {MAX_DEPTH:,}, got {depth}")
     return depth
+
+
+def transport_for(mode: str, transport: str | None) -> int:
+    """The number of `transport`, or of the one that `mode` has by default."""
+    allowed = {"uno": ("utp", "ctp"), "rot": ("rtp", "ctp")}.get(mode, ("rtp", "ctp", "bypass"))
+    numbers = {name: TRANSPORTS[name] for name in allowed}
+    return choose(f"the transport of mode {mode!r}", numbers, transport or allowed[0])
+
+
+def checked_service_level(level: int) -> int:
+    if not 0 <= operator.index(level) < SERVICE_LEVELS:
+        raise ValueError(f"service_level must be from 0 to {SERVICE_LEVELS - 1}, got {level}")
+    return level
 
 
 def as_offset(offset: int) -> int:

@@ -31,6 +31,7 @@ class Segment(Resource):
         self._tickets: dict[int, tuple[Ticket, ...]] = {}
         # TokenIDs under which a locked-out user may still be copying.
         self._draining: set[int] = set()
+        device._native.charge(self._size)
         device._lent[self._key] = memory
 
     @property
@@ -118,7 +119,8 @@ class Segment(Resource):
                     self._keep(tickets[0], ())
                 for token_id in list(self._draining):
                     self._drain("close", token_id)
-                self._device._lent.pop(self._key, None)
+                if self._device._lent.pop(self._key, None) is not None:
+                    self._device._native.refund(self._size)
         except Closed:
             pass  # the device is closing, which does the same for all its segments
 

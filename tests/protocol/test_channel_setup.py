@@ -5,10 +5,10 @@ from ipaddress import IPv6Address
 
 import pytest
 from support import spec_packets as spec
+from support.bench import MS, US
 from support.virtual_pair import HOME, UNEVEN_LINKS, USER, finish, pattern
 
 from softub import PeerLost
-from softub._virtual import MS, US
 
 
 def test_set_up_is_a_hello_and_a_welcome_on_jetty_0(make_pair):
@@ -80,6 +80,7 @@ def test_a_hello_with_an_impossible_offer_is_dropped_and_counted(make_pair):
 def test_a_hello_for_another_eid_is_refused_at_once(make_pair):
     pair = make_pair(connect=False)
     other = str(IPv6Address(int(IPv6Address(pair.ticket.eid)) ^ 1 << 100))
+    pair.network.locate(int(IPv6Address(other)), HOME)
     with pytest.raises(PeerLost, match="another device"):
         pair.user.import_segment(dataclasses.replace(pair.ticket, eid=other))
     assert pair.network.now < 1 * US

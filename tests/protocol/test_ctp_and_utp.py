@@ -2,10 +2,10 @@
 
 import pytest
 from support import spec_packets as spec
+from support.bench import US
 from support.virtual_pair import MTU, UNEVEN_LINKS, finish, pattern
 
 from softub import PeerLost, RequestFailed
-from softub._virtual import US
 
 DATA = pattern(3 * MTU + 5)
 

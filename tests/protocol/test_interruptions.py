@@ -1,10 +1,10 @@
 """Revoking and closing while a request is under way."""
 
 import pytest
+from support.bench import MS, US
 from support.virtual_pair import MTU, SEGMENT, UNEVEN_LINKS, finish, pattern
 
 from softub import AccessDenied
-from softub._virtual import MS, US
 
 SIZE = 1 << 20
 

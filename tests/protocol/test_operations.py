@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 from support import spec_packets as spec
+from support.bench import US
 from support.virtual_pair import MTU, SEGMENT, UNEVEN_LINKS, finish, pattern
 
 from softub import AccessDenied, RequestFailed
-from softub._virtual import US
 
 SIZES = [0, 1, 64, 65, MTU - 1, MTU, MTU + 1, SEGMENT, SEGMENT + 1, 3 * SEGMENT - 7]
 

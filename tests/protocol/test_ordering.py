@@ -1,9 +1,8 @@
 """NO, RO, SO and fence, where the network would otherwise reorder."""
 
 import pytest
+from support.bench import US
 from support.virtual_pair import MTU, UNEVEN_LINKS, finish, pattern
-
-from softub._virtual import US
 
 
 @pytest.fixture

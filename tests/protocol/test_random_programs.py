@@ -4,10 +4,9 @@ import os
 import random
 
 import pytest
+from support.bench import MS, NS, US
 from support.random_programs import STEPS, Program
 from support.virtual_pair import RELIABLE_MODES, SCHEMES, UNEVEN_LINKS
-
-from softub._virtual import MS, NS, US
 
 SEEDS = int(os.environ.get("SOFTUB_TEST_SEEDS", "48"))
 

@@ -1,10 +1,10 @@
 """Messages that find no receive."""
 
 import pytest
+from support.bench import MS, US
 from support.virtual_pair import MTU, UNEVEN_LINKS, finish, pattern
 
 from softub import ReceiverNotReady
-from softub._virtual import MS, US
 
 
 def test_a_refused_send_is_resent_after_the_wait_that_the_target_names(pair, mode):

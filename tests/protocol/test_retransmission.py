@@ -3,9 +3,8 @@
 import itertools
 
 import pytest
+from support.bench import NS, US
 from support.virtual_pair import HOME, MTU, SCHEMES, finish, pattern
-
-from softub._virtual import NS, US
 
 DATA = pattern(12 * MTU)
 

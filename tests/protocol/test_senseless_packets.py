@@ -5,9 +5,8 @@ import random
 
 import pytest
 from support import spec_packets as spec
+from support.bench import MS, NS, US
 from support.virtual_pair import HOME, MTU, RELIABLE_MODES, SCHEMES, USER, finish, pattern
-
-from softub._virtual import MS, NS, US
 
 SEEDS = int(os.environ.get("SOFTUB_TEST_SEEDS", "36"))
 GUARD, LENT = 4 * MTU, 40_000

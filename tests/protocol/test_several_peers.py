@@ -3,21 +3,21 @@
 import contextlib
 
 import pytest
+from support.bench import NS, US, Network
 from support.virtual_pair import finish
 
 from softub import PeerLost
-from softub._virtual import NS, US, Network
 
 
 @pytest.fixture
 def star():
     """A user, a distant Home and a near one."""
     network = Network()
-    switch = network.add_switch()
+    switch = network.add_node()
     with contextlib.ExitStack() as stack:
         devices = []
         for delay in (20 * NS, 5 * US, 20 * NS):
-            host = network.add_host()
+            host = network.add_node()
             network.link(host, switch, delay=delay)
             devices.append(stack.enter_context(network.open(host)))
         yield network, *devices

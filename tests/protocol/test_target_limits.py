@@ -1,8 +1,7 @@
 """A target that runs out of room has requests sent again, and loses none."""
 
+from support.bench import US
 from support.virtual_pair import MTU, finish
-
-from softub._virtual import US
 
 
 def test_more_waiting_so_data_than_a_rot_target_holds(make_pair):

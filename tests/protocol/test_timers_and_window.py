@@ -3,10 +3,10 @@
 from itertools import pairwise
 
 import pytest
+from support.bench import MS, US
 from support.virtual_pair import MTU, finish, pattern
 
 from softub import PeerLost
-from softub._virtual import MS, US
 
 
 def first_timeout(pair):

@@ -1,13 +1,12 @@
 """The timing model, and runs that repeat."""
 
+from support.bench import NS, US, Network, Profile
 from support.virtual_pair import finish, pattern
-
-from softub._virtual import NS, US, Network, Profile
 
 
 def test_ns3_ub_takes_138_50_ns_for_a_write_through_one_switch():
     network = Network(frame_sizes=(78, 79, 62), instant_setup=True, allocation_time=10 * NS)
-    a, b, switch = network.add_host(), network.add_host(), network.add_switch()
+    a, b, switch = network.add_node(), network.add_node(), network.add_node()
     for host in (a, b):
         network.link(host, switch, gbps=400, delay=20 * NS)
     profile = Profile(ack_every=1)

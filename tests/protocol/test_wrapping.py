@@ -1,10 +1,10 @@
 """Sequence numbers and the clock pass their limits."""
 
 import pytest
+from support.bench import US
 from support.virtual_pair import finish, pattern
 
 from softub import PeerLost
-from softub._virtual import US
 
 FAULTS = "loss=0.1,reorder=0.2,duplicate=0.1,seed=3"
 DATA = pattern(200_000)

@@ -6,10 +6,10 @@ import mmap
 import random
 
 from support import spec_packets as spec
+from support.bench import NS, US, Network, Profile
 
 from softub import _native
 from softub._jetty import Jetty
-from softub._virtual import NS, US, Network, Profile
 
 USER, HOME = 0, 1
 MTU = 4096
@@ -80,8 +80,8 @@ class Pair:
         **profile,
     ):
         self.network = Network(seed=seed, start=start)
-        self.network.add_host()
-        self.network.add_host()
+        self.network.add_node()
+        self.network.add_node()
         for delay in delays:
             self.network.link(USER, HOME, delay=delay, faults=faults)
         self.profile = Profile(**profile)

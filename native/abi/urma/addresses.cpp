@@ -9,7 +9,13 @@ namespace {
 
 constexpr std::size_t max_tp_attributes = 65536;
 
+// An EID of a managed fabric stands for itself, as an IPv6 address.
 urma_net_addr_t ip_of(Eid eid) {
+  if (!is_flat(eid)) {
+    urma_net_addr_t address{.sin_family = AF_INET6, .prefix_len = 128};
+    std::memcpy(&address.in6, to_urma(eid).raw, sizeof address.in6);
+    return address;
+  }
   urma_net_addr_t address{.sin_family = AF_INET, .prefix_len = 32};
   address.in4.s_addr = htonl(host_of(flat_address(eid)));
   return address;
@@ -66,7 +72,11 @@ SOFTUB_EXPORT urma_status_t urma_get_eid_by_ip(const urma_context_t* ctx,
   return status_call(__func__, [&] {
     const Control control;
     const urma_eid_t own = context_for(control, ctx).eid;
-    require(given(addr, "net_addr").sin_family == AF_INET &&
+    if (given(addr, "net_addr").sin_family == AF_INET6 && !is_flat(to_eid(own))) {
+      std::memcpy(given(eid, "eid").raw, &addr->in6, sizeof addr->in6);
+      return;
+    }
+    require(addr->sin_family == AF_INET && is_flat(to_eid(own)) &&
                 addr->in4.s_addr == ip_of(to_eid(own)).in4.s_addr,
             "net_addr is not this context's own, and many EIDs can share any other");
     given(eid, "eid") = own;

@@ -41,6 +41,7 @@ std::shared_ptr<Jetty> make_sender(const Context& context, const urma_jfs_cfg_t&
               : cfg.flag.bs.order_type == URMA_OT ? Mode::rot
                                                   : Mode::rol,
       .transport = datagrams ? Transport::utp : Transport::rtp,
+      .service_level = cfg.priority,
       .rnr_retries = std::min(cfg.rnr_retry, SendQueue::retry_for_ever),
       .one_order = true,
       .suspend_on_error = cfg.flag.bs.error_suspend != 0,

@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "abi/urma/handles.hpp"
-#include "device/flat_driver.hpp"
+#include "device/open.hpp"
 #include "device/text.hpp"
 
 namespace softub::urma {
@@ -77,7 +77,8 @@ const std::vector<std::unique_ptr<DeviceEntry>>& listed(const Library& state) {
   return state.devices;
 }
 
-// If SOFTUB_ADDRESS has a port, the process's EIDs take that one and those after it.
+// If SOFTUB_ADDRESS has a port, the process's EIDs take that one and those after it. The
+// first takes SOFTUB_NAME, and the others that name with .1, .2 and so on.
 void open_entities(const Library& state, DeviceEntry& device) {
   std::uint32_t number = 0;
   for (auto other = state.devices.begin(); other->get() != &device; ++other)
@@ -85,12 +86,16 @@ void open_entities(const Library& state, DeviceEntry& device) {
   while (device.entities.size() < device.eid_count) {
     loudly([&] {
       Settings settings = Settings::read({});
+      const std::size_t place = number + device.entities.size();
+      if (place != 0 && settings.placement.contains("name")) {
+        settings.placement["name"] += "." + std::to_string(place);
+      }
       if (port_of(settings.address) != 0) {
-        const std::size_t port = port_of(settings.address) + number + device.entities.size();
+        const std::size_t port = port_of(settings.address) + place;
         if (port > 0xFFFF) reject("SOFTUB_ADDRESS leaves too few ports for this process's EIDs");
         settings.address = ip_address(host_of(settings.address), port);
       }
-      device.entities.push_back(std::make_shared<Entity>(Entity{open_flat(settings)}));
+      device.entities.push_back(std::make_shared<Entity>(Entity{open_live(settings)}));
     });
   }
 }

@@ -146,7 +146,17 @@ SOFTUB_EXPORT urma_target_seg_t* urma_register_seg(urma_context_t* ctx, urma_seg
 
     Entity& entity = *context.entity;
     const Guard guard = entity.device->lock();
-    entity.device->segments().grant(token.token_id, memory_of(segment->seg), permission);
+    Segments& segments = entity.device->segments();
+    bool charged = false;
+    try {
+      segments.charge(cfg->len);
+      charged = true;
+      segments.grant(token.token_id, memory_of(segment->seg), permission);
+    } catch (const Error&) {
+      if (charged) segments.refund(cfg->len);
+      if (segment->own_token_id) segments.free_token_id(token.token_id);
+      throw;
+    }
     entity.segments.insert(segment.get());
     entity.ranges.emplace(cfg->va, cfg->va + cfg->len);
     ++token.users;
@@ -170,6 +180,7 @@ SOFTUB_EXPORT urma_status_t urma_unregister_seg(urma_target_seg_t* pointer) {
                   guard, token_id, monotonic_now() + device.endpoint().profile.timeout),
               "a process on this host is stopped in mid-copy; keep the memory and try again",
               URMA_ETIMEOUT);
+      device.segments().refund(segment.seg.len);
       entity.segments.erase(&segment);
       auto range = entity.ranges.lower_bound(start);
       while (range->second != start + segment.seg.len) ++range;

@@ -6,9 +6,9 @@
 
 namespace softub {
 
-struct DirectHome::HomeLink final : Link {
+struct DirectHome::HomeLink final : DirectLink {
   HomeLink(DirectHome& owner, Fd connected, Address number)
-      : Link(std::move(connected), number), home(owner) {}
+      : DirectLink(std::move(connected), number), home(owner) {}
 
   bool on_message(const LinkMessage& message, Fd fd) override {
     if (message.version == link_version && message.kind == LinkMessage::inject) {
@@ -32,10 +32,10 @@ DirectHome::DirectHome(Device& device, LinkSet& links, bool willing)
     : device_(device),
       links_(links),
       willing_(willing),
-      listener_(open_link_socket()),
+      listener_(open_unix_socket()),
       beacon_("softub-beacon", sizeof(Beacon)),
       nonce_(secure_random()) {
-  const LinkName name(device.endpoint().eid);
+  const AbstractName name = link_name(device.endpoint().eid);
   checked(bind(listener_.get(), name.get(), name.size), "binding a Unix socket");
   checked(listen(listener_.get(), SOMAXCONN), "listening on a Unix socket");
   links_.watch_listener(listener_, true);

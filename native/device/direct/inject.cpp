@@ -11,8 +11,8 @@ namespace softub {
 
 bool inject_into(pid_t pid, Eid eid, const std::string& rules) {
   read_setting("inject", rules, [](const std::string& text) { parse_injection(text); });
-  const Fd socket = open_link_socket();
-  const LinkName name(eid);
+  const Fd socket = open_unix_socket();
+  const AbstractName name = link_name(eid);
   if (connect(socket.get(), name.get(), name.size) < 0 || same_user_peer(socket) != pid)
     return false;
 

@@ -14,16 +14,6 @@ namespace {
 
 constexpr Address listener_id = 0;
 
-// A message header for one LinkMessage and at most one descriptor.
-struct Envelope {
-  explicit Envelope(const LinkMessage& message)
-      : buffer{const_cast<LinkMessage*>(&message), sizeof message} {}
-
-  iovec buffer;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr header{nullptr, 0, &buffer, 1, control.data(), control.size(), 0};
-};
-
 }  // namespace
 
 bool Beacon::lit() const {
@@ -31,37 +21,16 @@ bool Beacon::lit() const {
   return (word & FUTEX_TID_MASK) != 0 && (word & FUTEX_OWNER_DIED) == 0;
 }
 
-bool send_message(const Fd& socket, const LinkMessage& message, int fd) {
-  Envelope envelope(message);
-  cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
-  *control = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
-  std::memcpy(CMSG_DATA(control), &fd, sizeof fd);
-  if (fd < 0) envelope.header.msg_controllen = 0;
-  return sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL) >= 0;
-}
-
-void Link::map(Mapping shared, bool at_home) {
+void DirectLink::map(Mapping shared, bool at_home) {
   mapping = std::move(shared);
   reader.emplace(at_home ? memory().to_home : memory().to_user);
   writer.emplace(at_home ? memory().to_user : memory().to_home);
 }
 
-LinkName::LinkName(Eid eid) {
-  const int length = std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1,
-                                   "softub/%016" PRIx64 "%016" PRIx64, eid.high, eid.low);
-  size = offsetof(sockaddr_un, sun_path) + 1 + length;
-}
-
-Fd open_link_socket() {
-  return Fd(checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-                    "opening a Unix socket"));
-}
-
-std::optional<pid_t> same_user_peer(const Fd& socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0) return {};
-  return peer.uid == geteuid() ? std::optional(peer.pid) : std::nullopt;
+AbstractName link_name(Eid eid) {
+  std::array<char, 48> name{};
+  std::snprintf(name.data(), name.size(), "softub/%016" PRIx64 "%016" PRIx64, eid.high, eid.low);
+  return AbstractName(name.data());
 }
 
 LinkSet::LinkSet(Endpoint& endpoint)
@@ -71,10 +40,10 @@ LinkSet::LinkSet(Endpoint& endpoint)
 
 // The window leaves room for acks, so a ring drops nothing while its reader keeps up at all.
 RouteLimits LinkSet::limits() {
-  return {.mtu = max_mtu, .window = Ring::capacity / 2, .patience = 100ms};
+  return {.mtu = max_mtu, .window = LinkMemory::Ring::capacity / 2, .patience = 100ms};
 }
 
-void LinkSet::add(std::shared_ptr<Link> link) {
+void LinkSet::add(std::shared_ptr<DirectLink> link) {
   epoll_event event{EPOLLIN, {.u64 = link->id}};
   checked(epoll_ctl(fd(), EPOLL_CTL_ADD, link->socket.get(), &event), "watching a Unix socket");
   links_.emplace(Address{link->id}, std::move(link));
@@ -98,22 +67,12 @@ bool LinkSet::serve_sockets(Instant now) {
   return has_caller;
 }
 
-bool LinkSet::read_messages(Link& link) {
+bool LinkSet::read_messages(DirectLink& link) {
   for (int i = 0; i < 256; ++i) {
     LinkMessage message;
-    Envelope envelope(message);
-    const ssize_t size = recvmsg(link.socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
-    // A reset only says that the peer left something unread. What it sent is still to come.
-    if (size < 0 && errno == ECONNRESET) continue;
-    if (size <= 0) return size < 0 && errno == EAGAIN;
-
-    int passed = -1;
-    if (const cmsghdr* control = CMSG_FIRSTHDR(&envelope.header)) {
-      if (control->cmsg_len >= CMSG_LEN(sizeof passed)) {
-        std::memcpy(&passed, CMSG_DATA(control), sizeof passed);
-      }
-    }
-    Fd file(passed);
+    Fd file;
+    const auto size = receive_bytes(link.socket, bytes_in(message), file);
+    if (size.value_or(0) == 0) return size.has_value();
     if (size != sizeof message) message.version = 0;
     if (message.version == link_version && message.kind == LinkMessage::doorbell) continue;
     if (!link.on_message(message, std::move(file))) return false;
@@ -122,7 +81,7 @@ bool LinkSet::read_messages(Link& link) {
 }
 
 void LinkSet::close(Address id, Instant now) {
-  const std::shared_ptr<Link> link = links_.at(id);
+  const std::shared_ptr<DirectLink> link = links_.at(id);
   receive(*link, now);
   links_.erase(id);
   link->on_close();
@@ -141,7 +100,7 @@ bool LinkSet::receive(Instant now) {
   return any;
 }
 
-bool LinkSet::receive(Link& link, Instant now) {
+bool LinkSet::receive(DirectLink& link, Instant now) {
   return link.reader && link.reader->drain([&](ByteView frame) {
     Packet packet;
     packet.network.source = link.id;
@@ -159,7 +118,8 @@ bool LinkSet::transmit(Instant now) {
     Packet packet;
     if (!endpoint_.pull(port_, now, packet)) break;
     const auto found = links_.find(packet.network.destination);
-    Link* link = found != links_.end() && found->second->writer ? found->second.get() : nullptr;
+    DirectLink* link =
+        found != links_.end() && found->second->writer ? found->second.get() : nullptr;
     std::byte* frame =
         link != nullptr ? link->writer->reserve(encoded_size(packet, Framing::bare)) : nullptr;
     if (frame == nullptr) {

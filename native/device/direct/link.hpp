@@ -3,15 +3,13 @@
 #pragma once
 
 #include <pthread.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
 #include <map>
 #include <optional>
 #include <vector>
 
 #include "carriers/ring.hpp"
-#include "carriers/system.hpp"
+#include "carriers/unix_socket.hpp"
 #include "protocol/endpoint.hpp"
 
 namespace softub {
@@ -39,6 +37,7 @@ struct LinkMessage {
 };
 
 struct LinkMemory {
+  using Ring = BasicRing<256 << 10>;
   static constexpr std::uint32_t lease_slots = 16384;
   // A lease's word counts the copies in progress under it, and has this bit once it has ended.
   // Both sides change it by read-modify-write, so either the copier sees the bit or whoever set
@@ -57,11 +56,13 @@ struct Beacon {
   pthread_mutex_t mutex;
 };
 
-bool send_message(const Fd& socket, const LinkMessage& message, int fd);
+inline bool send_message(const Fd& socket, const LinkMessage& message, int fd) {
+  return send_bytes(socket, bytes_in(message), fd);
+}
 
-struct Link {
-  Link(Fd connected, Address number) : socket(std::move(connected)), id(number) {}
-  virtual ~Link() = default;
+struct DirectLink {
+  DirectLink(Fd connected, Address number) : socket(std::move(connected)), id(number) {}
+  virtual ~DirectLink() = default;
 
   bool send(const LinkMessage& message, int fd = -1) const {
     return send_message(socket, message, fd);
@@ -78,22 +79,11 @@ struct Link {
   // Its address on the endpoint's ring port.
   const Address id;
   Mapping mapping;
-  std::optional<RingReader> reader;
-  std::optional<RingWriter> writer;
+  std::optional<RingReader<LinkMemory::Ring>> reader;
+  std::optional<RingWriter<LinkMemory::Ring>> writer;
 };
 
-// A name in the abstract namespace, which leaves no file behind.
-struct LinkName {
-  explicit LinkName(Eid eid);
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
-
-  sockaddr_un address{AF_UNIX, {}};
-  socklen_t size = 0;
-};
-
-Fd open_link_socket();
-// The process at the other end, if it runs as this user. Its pid is 0 if it cannot be seen.
-std::optional<pid_t> same_user_peer(const Fd& socket);
+AbstractName link_name(Eid eid);
 
 // All the links of a device, which together are one port of its endpoint.
 class LinkSet {
@@ -101,7 +91,7 @@ class LinkSet {
   explicit LinkSet(Endpoint& endpoint);
 
   Address next_id() { return ++last_id_; }
-  void add(std::shared_ptr<Link> link);
+  void add(std::shared_ptr<DirectLink> link);
   // Makes fd() readable when `socket` is, or stops doing so.
   void watch_listener(const Fd& socket, bool watch);
   void close_all(Instant now);
@@ -121,14 +111,14 @@ class LinkSet {
   static RouteLimits limits();
 
  private:
-  bool receive(Link& link, Instant now);
-  bool read_messages(Link& link);
+  bool receive(DirectLink& link, Instant now);
+  bool read_messages(DirectLink& link);
   void close(Address id, Instant now);
 
   Endpoint& endpoint_;
   std::uint16_t port_;
   Fd poller_;
-  std::map<Address, std::shared_ptr<Link>> links_;
+  std::map<Address, std::shared_ptr<DirectLink>> links_;
   Address last_id_ = 0;
 };
 

@@ -106,8 +106,8 @@ DirectUser::Reach DirectUser::connect(Target& target) {
     return Reach::pending;
   }
   try {
-    Fd socket = open_link_socket();
-    const LinkName name(target.eid);
+    Fd socket = open_unix_socket();
+    const AbstractName name = link_name(target.eid);
     const int result = ::connect(socket.get(), name.get(), name.size);
     if (result < 0 && errno == ECONNREFUSED) {
       target.reason = "the peer is on another host or in another network namespace";

@@ -10,11 +10,11 @@ namespace softub {
 class DirectUser;
 
 // A link as its maker sees it. Leases keep it, and so its memory, alive after it has closed.
-struct UserLink final : Link {
+struct UserLink final : DirectLink {
   enum class State : std::uint8_t { greeting, open, refused, closed };
 
   UserLink(DirectUser& owner, Eid home_eid, Fd connected, Address number, pid_t home_pid)
-      : Link(std::move(connected), number), user(owner), eid(home_eid), pid(home_pid) {}
+      : DirectLink(std::move(connected), number), user(owner), eid(home_eid), pid(home_pid) {}
 
   bool on_message(const LinkMessage& message, Fd fd) override;
   void on_close() override;

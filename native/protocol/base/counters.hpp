@@ -3,47 +3,82 @@
 #include <cstdint>
 
 // Every counter of a device. docs/python.md says what each one means.
-#define SOFTUB_COUNTERS(X) \
-  X(requests)              \
-  X(requests_failed)       \
-  X(access_denied)         \
-  X(receiver_not_ready)    \
-  X(packets_sent)          \
-  X(packets_received)      \
-  X(bytes_sent)            \
-  X(bytes_received)        \
-  X(retransmits)           \
-  X(timeouts)              \
-  X(window_reductions)     \
-  X(duplicates)            \
-  X(out_of_order)          \
-  X(placed_early)          \
-  X(icrc_errors)           \
-  X(malformed)             \
-  X(unexpected)            \
-  X(send_errors)           \
-  X(channels_opened)       \
-  X(channels_closed)       \
-  X(peers_lost)            \
-  X(faults_lost)           \
-  X(faults_reordered)      \
-  X(faults_duplicated)     \
-  X(faults_corrupted)      \
+#define SOFTUB_DEVICE_COUNTERS(X) \
+  X(requests)                     \
+  X(requests_failed)              \
+  X(access_denied)                \
+  X(receiver_not_ready)           \
+  X(packets_sent)                 \
+  X(packets_received)             \
+  X(bytes_sent)                   \
+  X(bytes_received)               \
+  X(retransmits)                  \
+  X(timeouts)                     \
+  X(failovers)                    \
+  X(window_reductions)            \
+  X(congestion_signals)           \
+  X(duplicates)                   \
+  X(out_of_order)                 \
+  X(placed_early)                 \
+  X(icrc_errors)                  \
+  X(malformed)                    \
+  X(unexpected)                   \
+  X(send_errors)                  \
+  X(channels_opened)              \
+  X(channels_closed)              \
+  X(peers_lost)                   \
+  X(registered_bytes)             \
+  X(registrations_refused)        \
+  X(queue_full)                   \
+  X(completion_events)            \
+  X(eid_cache_hits)               \
+  X(eid_cache_misses)             \
+  X(faults_lost)                  \
+  X(faults_reordered)             \
+  X(faults_duplicated)            \
+  X(faults_corrupted)             \
   X(faults_delayed)
+
+// Those of a fabric's ports and nodes, which docs/switches.md explains.
+#define SOFTUB_PORT_COUNTERS(X) \
+  X(packets_sent)               \
+  X(packets_received)           \
+  X(bytes_sent)                 \
+  X(bytes_received)             \
+  X(queued_bytes)               \
+  X(peak_queued_bytes)          \
+  X(credit_stalls)              \
+  X(credit_blocks)              \
+  X(marked)                     \
+  X(link_retries)               \
+  X(link_downs)                 \
+  X(rerouted)                   \
+  X(dropped)
+
+#define SOFTUB_NODE_COUNTERS(X) \
+  X(no_route)                   \
+  X(out_of_layers)              \
+  X(no_entity)                  \
+  X(wrong_partition)            \
+  X(not_allowed)                \
+  X(refused_from_entity)        \
+  X(entity_stalled)
+
+#define SOFTUB_DECLARE(name) std::uint64_t name = 0;
+#define SOFTUB_VISIT(name) visit(#name, name);
+#define SOFTUB_COUNTER_SET(Name, LIST)   \
+  struct Name {                          \
+    LIST(SOFTUB_DECLARE)                 \
+    template <typename Visitor>          \
+    void for_each(Visitor visit) const { \
+      LIST(SOFTUB_VISIT)                 \
+    }                                    \
+  }
 
 namespace softub {
 
-struct Counters {
-#define SOFTUB_DECLARE(name) std::uint64_t name = 0;
-  SOFTUB_COUNTERS(SOFTUB_DECLARE)
-#undef SOFTUB_DECLARE
-
-  template <typename Visitor>
-  void for_each(Visitor visit) const {
-#define SOFTUB_VISIT(name) visit(#name, name);
-    SOFTUB_COUNTERS(SOFTUB_VISIT)
-#undef SOFTUB_VISIT
-  }
-};
+SOFTUB_COUNTER_SET(Counters, SOFTUB_DEVICE_COUNTERS);
+SOFTUB_COUNTER_SET(PortCounters, SOFTUB_PORT_COUNTERS);
+SOFTUB_COUNTER_SET(NodeCounters, SOFTUB_NODE_COUNTERS);
 
 }  // namespace softub

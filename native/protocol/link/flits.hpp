@@ -6,11 +6,14 @@
 namespace softub {
 
 inline constexpr std::uint32_t flit_size = 20;
+inline constexpr std::uint32_t block_flits = 32;
+inline constexpr std::uint32_t cell_flits = 8;
+inline constexpr std::uint32_t cell_size = cell_flits * flit_size;
 inline constexpr std::uint32_t lph_size = 4;
 
 // LPH.PLENGTH for a packet with `size` bytes (1 to 10,142) after its LPH.
 constexpr std::uint16_t plength(std::uint32_t size) {
-  constexpr std::uint32_t block = 32 * flit_size;
+  constexpr std::uint32_t block = block_flits * flit_size;
   constexpr std::uint32_t lbh_size = 2;
   constexpr std::uint32_t bcrc_size = 4;
 
@@ -27,6 +30,15 @@ constexpr std::uint16_t plength(std::uint32_t size) {
   // When the BCRC needs a flit of its own, short tails take the codes 24 to 27.
   const std::uint32_t end_code = flits > data_flits && tail <= 16 ? tail + 11 : tail - 1;
   return static_cast<std::uint16_t>(blocks_before << 10 | (flits - 1) << 5 | end_code);
+}
+
+constexpr std::uint32_t flits_of(std::uint32_t size) {
+  const std::uint16_t length = plength(size);
+  return (length >> 10) * block_flits + (length >> 5 & 31) + 1;
+}
+
+constexpr std::uint32_t cells_of(std::uint32_t flits) {
+  return (flits + cell_flits - 1) / cell_flits;
 }
 
 }  // namespace softub

@@ -203,7 +203,9 @@ std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out) {
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (bytes.size() > max_frame_size) return DecodeResult::malformed;
   BitReader lower(bytes);
-  if (framing == Framing::native) lower_headers(lower, packet, bytes.size());
+  if (framing == Framing::native || framing == Framing::relayed) {
+    lower_headers(lower, packet, bytes.size());
+  }
   if (!lower.ok()) return DecodeResult::malformed;
 
   ByteView rest = lower.rest();
@@ -212,7 +214,8 @@ DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
     rest = rest.first(rest.size() - icrc_size);
     std::uint32_t crc = 0;
     std::memcpy(&crc, bytes.last(icrc_size).data(), icrc_size);
-    if (crc != icrc(packet, framing, bytes.first(bytes.size() - icrc_size))) {
+    if (framing != Framing::relayed &&
+        crc != icrc(packet, framing, bytes.first(bytes.size() - icrc_size))) {
       return DecodeResult::bad_icrc;
     }
   }
@@ -224,6 +227,24 @@ DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (!upper.ok() || rest.size() < lengths.padding) return DecodeResult::malformed;
   packet.payload = Payload::of(rest.first(rest.size() - lengths.padding));
   return fits_its_headers(packet, lengths) ? DecodeResult::ok : DecodeResult::malformed;
+}
+
+bool decode_management(ByteView bytes, Packet& packet) {
+  BitReader reader(bytes);
+  std::uint16_t length = 0;
+  lph(reader, packet.link, length);
+  whole<2>(reader, packet.network.source);
+  whole<2>(reader, packet.network.destination);
+  reserved<4>(reader);
+  return reader.ok() && bytes.size() <= max_management_size;
+}
+
+void restamp(const Packet& packet, ByteSpan bytes, bool marks) {
+  BitWriter link(bytes.data());
+  std::uint16_t length = plength(bytes.size() - lph_size);
+  lph(link, packet.link, length);
+  BitWriter network(link.position() + (packet.link.cfg == Cfg::cna24 ? 6 : 4));
+  if (marks) whole<2>(network, packet.network.cci);
 }
 
 }  // namespace softub

@@ -12,12 +12,17 @@ inline constexpr std::uint32_t max_upper_overhead = 16 + 36 + 56 + 4;
 inline constexpr std::uint32_t ip_udp_size = 28;
 inline constexpr std::uint32_t max_frame_size = 4 + 6 + ip_udp_size + max_upper_overhead + max_mtu;
 
+// Of a management packet, whose Scan Header may hold two paths of 255 ports beside its PDU.
+inline constexpr std::uint32_t max_management_size = 2112;
+
 enum class Framing : std::uint8_t {
   // LPH to ICRC.
   native,
   // UB over Ethernet: a UDP payload, RTPH or UTPH to ICRC. The ICRC also covers the IP and UDP
   // headers, which are taken from the packet's addresses with an IPv4 identification of 0.
   udp,
+  // As `native`, but decoded as a switch does: the ICRC is left for the receiver to check.
+  relayed,
   // As `udp` with no ICRC, for memory that two processes share.
   bare,
 };
@@ -32,5 +37,12 @@ std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out);
 // `packet` must be fresh, but for its network addresses under Framing::udp. Its payload then
 // refers to `bytes`.
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet);
+
+// Reads what a switch needs of a management packet: its LPH and its two CNAs.
+bool decode_management(ByteView bytes, Packet& packet);
+
+// Writes what a link or a switch may have changed into an encoded packet: its LPH, and with
+// `marks` its congestion field.
+void restamp(const Packet& packet, ByteSpan bytes, bool marks);
 
 }  // namespace softub

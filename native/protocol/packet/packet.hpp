@@ -88,6 +88,9 @@ struct TransportHeader {
   std::uint32_t max_received_psn = 0;
 
   bool carries_data() const { return opcode == TpOpcode::data || opcode == TpOpcode::utp_data; }
+  bool has_feedback() const {
+    return opcode == TpOpcode::ack_cc || opcode == TpOpcode::sack_cc || opcode == TpOpcode::cnp;
+  }
   bool has_bitmap() const { return opcode == TpOpcode::sack || opcode == TpOpcode::sack_cc; }
 };
 

@@ -88,7 +88,8 @@ bool Lane::cut_segment(const Path& path) {
 
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
-  const bool final = !is_sliced(request.header.opcode) || left <= path.segment_size();
+  const std::uint32_t size = path.segment_size(left);
+  const bool final = !is_sliced(request.header.opcode) || left <= size;
   if (!request.started && !may_start(request)) return false;
   if (final && must_hold_final(request)) return false;
 
@@ -103,7 +104,7 @@ bool Lane::cut_segment(const Path& path) {
   Segment& segment = segments_.push_back({});
   segment.request = &request;
   segment.offset = request.issued;
-  segment.length = final ? left : path.segment_size();
+  segment.length = final ? left : size;
   segment.final = final;
   request.issued += segment.length;
   ++request.unanswered;
@@ -222,6 +223,7 @@ bool Lane::on_response(const Packet& packet, bool placed, Instant now) {
 void Lane::answer(std::uint16_t tassn, Response response, Instant now) {
   Segment* segment = find(tassn);
   if (segment == nullptr) return;
+  if (segment == &segments_.front()) watched_since_.reset();
   if (response.asks_for_resend() && refuse(*segment, response, now)) return;
   context_denied_ = queue->mode == Mode::rot && !context_;
   fail(*segment->request, status_of(response));
@@ -280,6 +282,11 @@ void Lane::finish(Segment& segment, Instant now) {
 
 void Lane::tick(Instant now) {
   if (is_due(resend_at_, now)) resend_at_.reset();
+}
+
+Duration Lane::waited(Instant now) {
+  if (segments_.empty() || segments_.front().state != State::sent) return {};
+  return now - watched_since_.emplace(watched_since_.value_or(now));
 }
 
 std::vector<Request*> Lane::drain() {

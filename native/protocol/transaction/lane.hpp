@@ -14,6 +14,7 @@ class Lane {
     queue = &owner;
     first_tassn_ = first_tassn;
     context_denied_ = false;
+    watched_since_.reset();
   }
 
   void add(Request& request) { waiting_.push_back(&request); }
@@ -27,6 +28,8 @@ class Lane {
 
   void tick(Instant now);
   Deadline deadline() const { return resend_at_; }
+  // For how long calls of this have found the same segment unanswered.
+  Duration waited(Instant now);
   bool has_work() const { return !waiting_.empty() || !segments_.empty(); }
   bool can_issue() const { return !waiting_.empty() || refused_ != 0; }
   std::optional<std::uint16_t> context() const { return context_; }
@@ -81,6 +84,7 @@ class Lane {
   bool recovering_ = false;
   std::uint32_t long_reads_ = 0;
   Deadline resend_at_;
+  Deadline watched_since_;
   // Since when the target has had no receive. Messages that queue up behind one share its wait.
   Deadline unready_since_;
   std::optional<std::uint16_t> context_;

@@ -181,8 +181,8 @@ void Responder::reply(Path& path, Execution& execution, const TransactionHeader&
     operation.packets = path.packets_for(operation.size);
   }
 
-  if (context_.profile.aggregate_taacks && !path.replies.empty() &&
-      extends(path.replies.back().header, header)) {
+  if (context_.profile.aggregate_taacks && path.peer.transport != Transport::bypass &&
+      !path.replies.empty() && extends(path.replies.back().header, header)) {
     ++path.replies.back().header.response.info;
     return;
   }

@@ -5,30 +5,37 @@
 
 namespace softub {
 
-// One end of a transport channel. CTP and UTP use it too, with no acks and no resends.
+// One end of a transport channel. CTP, UTP and TP bypass use it too, with no acks and no resends.
 class Channel {
  public:
   Channel(const Terms& agreed, const Profile& profile, Counters& counters, ChannelUser& user)
       : terms(agreed),
-        sender(terms, profile, counters, user),
+        congestion(make_congestion_control(terms, counters)),
+        sender(terms, profile, counters, user, congestion.get()),
         receiver(terms, profile, counters, user),
         user_(user) {}
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
 
   void receive(const Packet& packet, Instant now) {
-    if (terms.mode != Transport::rtp) {
-      user_.accept(packet, false, now);
-    } else if (packet.transport.carries_data()) {
-      receiver.on_data(packet, now);
-    } else if (packet.transport.opcode != TpOpcode::cnp) {
-      sender.on_response(packet, now);
+    const bool reliable = terms.mode == Transport::rtp;
+    if (!packet.transport.carries_data()) {
+      if (congestion && packet.transport.has_feedback()) {
+        congestion->on_feedback(packet.transport, sender.round_trip(), now);
+      }
+      if (reliable && packet.transport.opcode != TpOpcode::cnp) sender.on_response(packet, now);
+      return;
+    }
+    if (!reliable) user_.accept(packet, false, now);
+    const bool fresh = !reliable || receiver.on_data(packet, now);
+    if (congestion && fresh && congestion->on_data(packet, Sender::cost_of(packet), now)) {
+      receiver.ack_now();
     }
   }
 
   // Fills in the transport header and all above it. Responses go before data.
   bool pull(Instant now, Packet& packet) {
-    if (!receiver.pull(packet) && !sender.pull(now, packet)) return false;
+    if (!pull_response(packet) && !sender.pull(now, packet)) return false;
     packet.transport.mode = terms.mode;
     packet.transport.source_tpn = terms.local_tpn;
     packet.transport.destination_tpn = terms.remote_tpn;
@@ -42,10 +49,27 @@ class Channel {
   Deadline deadline() const { return earliest(sender.deadline(), receiver.deadline()); }
 
   const Terms terms;
+  const std::unique_ptr<CongestionControl> congestion;
   Sender sender;
   Receiver receiver;
 
  private:
+  bool pull_response(Packet& packet) {
+    if (!congestion) return receiver.pull(packet);
+    TransportHeader& header = packet.transport;
+    if (const auto cnp = congestion->notification()) {
+      header.opcode = TpOpcode::cnp;
+      header.congestion = *cnp;
+      return true;
+    }
+    if (!receiver.pull(packet)) return false;
+    if (const auto report = congestion->report()) {
+      header.opcode = header.has_bitmap() ? TpOpcode::sack_cc : TpOpcode::ack_cc;
+      header.congestion = *report;
+    }
+    return true;
+  }
+
   ChannelUser& user_;
 };
 

@@ -27,6 +27,8 @@ struct Terms {
   std::uint32_t send_psn = 0;
   std::uint32_t receive_psn = 0;
   Duration patience{};
+  Congestion congestion = Congestion::none;
+  double line_rate = 0;
 
   // Only go-back-N with fast retransmission throws early packets away.
   bool keeps_early() const { return recovery == Recovery::selective || !fast_retransmit; }

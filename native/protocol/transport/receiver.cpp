@@ -5,22 +5,22 @@
 
 namespace softub {
 
-void Receiver::on_data(const Packet& packet, Instant now) {
+bool Receiver::on_data(const Packet& packet, Instant now) {
   const std::uint32_t distance = ahead(packet.transport.psn, expected_);
   const bool held = distance < early_.size() && early_[distance] != nullptr;
   const bool refused = distance == 0 && !refusal_.succeeded() && !packet.transport.fake;
   if (is_behind(distance) || held || refused) {
     ++counters_.duplicates;
     ack_due_ = true;
-    return;
+    return false;
   }
   if (distance >= terms_.reorder_window) {
     ++counters_.unexpected;
-    return;
+    return false;
   }
   if (distance != 0) {
     keep(packet, distance);
-    return;
+    return terms_.keeps_early();
   }
 
   // Closing a gap is news that the sender is waiting for.
@@ -30,6 +30,7 @@ void Receiver::on_data(const Packet& packet, Instant now) {
     const std::unique_ptr<Early> next = std::move(early_.front());
     take(next->packet.get(), next->placed, now);
   }
+  return true;
 }
 
 void Receiver::take(const Packet& packet, bool placed, Instant now) {

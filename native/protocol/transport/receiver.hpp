@@ -19,7 +19,9 @@ class Receiver {
         user_(user),
         expected_(terms.receive_psn) {}
 
-  void on_data(const Packet& packet, Instant now);
+  // False if it has been seen before, or makes no sense.
+  bool on_data(const Packet& packet, Instant now);
+  void ack_now() { ack_due_ = true; }
   // The transport response that is due, if any.
   bool pull(Packet& packet);
 

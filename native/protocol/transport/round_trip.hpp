@@ -20,6 +20,7 @@ class RoundTrip {
     smoothed_ += (rtt - smoothed_) / 8;
   }
 
+  Duration smoothed() const { return smoothed_; }
   Duration least() const { return least_; }
   // When an ack is overdue, allowing at least `slack` beyond the usual round trip.
   Duration overdue(Duration slack) const { return smoothed_ + std::max(4 * variation_, slack); }

@@ -5,8 +5,6 @@
 namespace softub {
 namespace {
 
-// What headers add to a packet's share of the window.
-constexpr std::uint32_t header_cost = 64;
 // The largest bitmap describes 1024 PSNs, the first of which is already acknowledged.
 constexpr std::uint32_t max_unacknowledged = 1023;
 // A packet is lost once one sent this many transmissions later has arrived.
@@ -18,21 +16,25 @@ constexpr std::uint64_t lossy_span = 2048;
 
 }  // namespace
 
-Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user)
+Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user,
+               CongestionControl* congestion)
     : terms_(terms),
       profile_(profile),
       counters_(counters),
       user_(user),
+      congestion_(congestion),
       oldest_psn_(terms.send_psn),
       window_(terms.mtu, terms.window) {}
 
 bool Sender::has_room() const {
+  if (congestion_ != nullptr && bytes_in_flight_ >= congestion_->window()) return false;
   return bytes_in_flight_ < (profile_.congestion_window ? window_.size() : terms_.window);
 }
 
 bool Sender::pull(Instant now, Packet& packet) {
   // Not done when the packet was pulled, because the carrier had yet to read its payload.
   if (!reliable()) acknowledge(next_psn(), now);
+  if (paused_until_ && now < *paused_until_) return false;
 
   if (lost_packets_ != 0) {
     if (!has_room() && !may_exceed_window_) return false;
@@ -89,9 +91,10 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
 
   sent.at = now;
   sent.serial = ++serial_;
-  sent.cost = packet.payload.size + header_cost;
+  sent.cost = cost_of(packet);
   sent.state = State::in_flight;
   bytes_in_flight_ += sent.cost;
+  if (congestion_ != nullptr) pace(congestion_->on_send(packet, sent.cost, now), now);
   if (!reliable()) return;
 
   // Acks are asked for often enough to keep the window open, and wherever waiting would hurt.
@@ -100,6 +103,12 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy())) ||
                      sent.resent || !has_room() || bytes_since_ack_request_ >= window_.size() / 4;
   if (header.wants_ack) bytes_since_ack_request_ = 0;
+}
+
+// A packet that left late may be followed that much sooner, by one gap at most.
+void Sender::pace(Duration gap, Instant now) {
+  next_send_ = std::max(now, next_send_.value_or(now) + gap);
+  paused_until_ = now < *next_send_ ? next_send_ : Deadline{};
 }
 
 void Sender::on_response(const Packet& packet, Instant now) {
@@ -271,7 +280,8 @@ void Sender::restart_timer(Instant now) {
 }
 
 void Sender::tick(Instant now) {
-  if (!is_due(deadline(), now)) return;
+  if (is_due(paused_until_, now)) paused_until_.reset();
+  if (!is_due(resend_at(), now)) return;
   may_exceed_window_ = true;
   if (timeouts_ == 0 && !sent_.back().resent) ++spoiled_samples_;
   if (std::exchange(tail_probe_next_, false)) {
@@ -297,10 +307,8 @@ void Sender::tick(Instant now) {
       earliest(now + overdue(terms_.patience / 2, timeouts_), last_progress_ + profile_.timeout);
 }
 
-Deadline Sender::deadline() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }
-
 bool Sender::has_given_up(Instant now) const {
-  return deadline() && now - last_progress_ >= profile_.timeout;
+  return resend_at() && now - last_progress_ >= profile_.timeout;
 }
 
 }  // namespace softub

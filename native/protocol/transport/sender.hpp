@@ -2,6 +2,7 @@
 
 #include "protocol/base/counters.hpp"
 #include "protocol/base/fifo.hpp"
+#include "protocol/transport/congestion/control.hpp"
 #include "protocol/transport/operation.hpp"
 #include "protocol/transport/round_trip.hpp"
 #include "protocol/transport/window.hpp"
@@ -12,7 +13,11 @@ namespace softub {
 // operation. Under CTP and UTP a packet counts as delivered once it has been sent.
 class Sender {
  public:
-  Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user);
+  Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user,
+         CongestionControl* congestion);
+
+  // A packet's share of the window, with an allowance for its headers.
+  static std::uint32_t cost_of(const Packet& packet) { return packet.payload.size + 64; }
 
   bool pull(Instant now, Packet& packet);
   void on_response(const Packet& packet, Instant now);
@@ -27,7 +32,8 @@ class Sender {
   void probe() { wants_probe_ = true; }
 
   void tick(Instant now);
-  Deadline deadline() const;
+  Deadline deadline() const { return earliest(resend_at(), paused_until_); }
+  Duration round_trip() const { return round_trip_.smoothed(); }
   bool idle() const { return operations_.empty(); }
   bool has_given_up(Instant now) const;
 
@@ -52,7 +58,9 @@ class Sender {
   bool reliable() const { return terms_.mode == Transport::rtp; }
   std::uint32_t next_psn() const { return (oldest_psn_ + sent_.size()) & psn_mask; }
   bool lossy() const { return serial_ < lossy_until_; }
+  Deadline resend_at() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }
   bool has_room() const;
+  void pace(Duration gap, Instant now);
   bool start_operation();
   Pending* find(std::uint32_t msn);
   void transmit(std::uint32_t index, Instant now, Packet& packet);
@@ -72,6 +80,7 @@ class Sender {
   const Profile& profile_;
   Counters& counters_;
   ChannelUser& user_;
+  CongestionControl* congestion_;
 
   Fifo<Pending> operations_;
   Fifo<Sent> sent_;
@@ -95,6 +104,9 @@ class Sender {
   CongestionWindow window_;
   RoundTrip round_trip_;
   Deadline timer_;
+  // When the congestion algorithm lets the next packet go, and that again while it is to come.
+  Deadline next_send_;
+  Deadline paused_until_;
   Instant last_progress_;
   std::uint32_t timeouts_ = 0;
   // How often the timer has cut a measurement of the round trip short since one last succeeded.

@@ -20,6 +20,7 @@ void lay_out(Cursor& c, Message& m) {
     f(0, 1, m.acknowledges);
     f(1, 1, m.recovery);
     f(2, 1, m.fast_retransmit);
+    f(3, 2, m.congestion);
     f(8, 24, m.psn);
     f(32, 16, m.mtu);
     f(48, 16, m.reorder_window);
@@ -54,7 +55,7 @@ std::optional<SetupMessage> SetupMessage::decode(ByteView bytes) {
   return m;
 }
 
-Terms agree(const SetupMessage& mine, const SetupMessage& theirs, Duration patience) {
+Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits) {
   return {
       .mode = Transport::rtp,
       .recovery = std::min(mine.recovery, theirs.recovery),
@@ -66,7 +67,9 @@ Terms agree(const SetupMessage& mine, const SetupMessage& theirs, Duration patie
       .remote_tpn = theirs.sender_tpn,
       .send_psn = mine.psn,
       .receive_psn = theirs.psn,
-      .patience = patience,
+      .patience = limits.patience,
+      .congestion = mine.congestion == theirs.congestion ? mine.congestion : Congestion::none,
+      .line_rate = limits.line_rate,
   };
 }
 

@@ -1,4 +1,5 @@
-// Channel set-up, which the specification leaves open: each message is a UTP Send to Jetty 0.
+// Channel set-up, which the specification leaves open: each message is an unacknowledged Send to
+// Jetty 0, over UTP or, where there is none, CTP.
 #pragma once
 
 #include <array>
@@ -10,6 +11,12 @@ namespace softub {
 
 inline constexpr std::uint32_t setup_jetty = 0;
 inline constexpr std::uint8_t setup_version = 1;
+
+inline bool is_setup(const Packet& packet) {
+  return packet.transport.mode != Transport::rtp && packet.has_transaction() &&
+         packet.entity.present && packet.transaction.opcode == Opcode::send &&
+         packet.transaction.target_id == setup_jetty;
+}
 
 // Why work toward a peer failed, or why a channel was closed. The values travel.
 enum class Loss : std::uint8_t {
@@ -25,6 +32,8 @@ enum class Loss : std::uint8_t {
   exited = 9,
   no_direct_path = 10,
   port_down = 11,
+  not_in_fabric = 12,
+  fabric_gone = 13,
 };
 
 struct SetupMessage {
@@ -44,6 +53,7 @@ struct SetupMessage {
   bool acknowledges = false;
   Recovery recovery = Recovery::selective;
   bool fast_retransmit = true;
+  Congestion congestion = Congestion::none;
   std::uint32_t mtu = 0;
   std::uint32_t reorder_window = 0;
   std::uint32_t window = 0;
@@ -58,6 +68,6 @@ struct SetupMessage {
 };
 
 // The terms of a channel between the sender of `mine` and the sender of `theirs`.
-Terms agree(const SetupMessage& mine, const SetupMessage& theirs, Duration patience);
+Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits);
 
 }  // namespace softub

@@ -29,4 +29,4 @@ class Settings:
 
 
 def host_of(device: softub.Device) -> str:
-    return device.address.rpartition(":")[0]
+    return device.address.rpartition(":")[0] or LOOPBACK

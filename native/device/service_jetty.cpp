@@ -1,9 +1,10 @@
-#include "device/ping_responder.hpp"
+#include "device/service_jetty.hpp"
 
 namespace softub {
 
-PingResponder::PingResponder(Device& device)
+ServiceJetty::ServiceJetty(Device& device, std::uint32_t id, Answer answer)
     : device_(device),
+      answer_(std::move(answer)),
       completions_(std::make_shared<CompletionQueue>(device, depth)),
       receives_(std::make_shared<ReceiveQueue>(ReceiveQueue::Options{.depth = depth})),
       jetty_(device, {.id = id, .depth = depth, .rnr_retries = 3, .injectable = false},
@@ -13,17 +14,18 @@ PingResponder::PingResponder(Device& device)
   for (std::uint32_t slot = 0; slot < depth; ++slot) offer(slot);
 }
 
-void PingResponder::offer(std::uint64_t slot) {
+void ServiceJetty::offer(std::uint64_t slot) {
   receives_->post({Buffers(buffer(slot), max_size), slot});
 }
 
 // Each buffer is either posted, or being sent back, so neither queue can fill up.
-void PingResponder::advance(Guard& guard) {
+void ServiceJetty::advance(Guard& guard) {
   Completion done;
   while (!jetty_.closed() && completions_->take({&done, 1}) != 0) {
-    const bool is_ping = done.is_receive && done.status == Status::success && is_send(done.opcode);
-    // Answering another responder would never end.
-    if (!is_ping || done.source_id == id) {
+    const bool is_question =
+        done.is_receive && done.status == Status::success && is_send(done.opcode);
+    // Answering another of its kind would never end.
+    if (!is_question || done.source_id == ping || done.source_id == jetty_.id()) {
       offer(done.tag);
       continue;
     }
@@ -31,8 +33,8 @@ void PingResponder::advance(Guard& guard) {
     echo.target = std::make_shared<Target>(done.source);
     echo.header = {.opcode = done.opcode, .has_token = true, .target_id = done.source_id};
     echo.header.extra = done.immediate;
-    echo.length = done.length;
-    echo.local = Buffers(buffer(done.tag), done.length);
+    echo.length = answer_({buffer(done.tag), max_size}, done.length);
+    echo.local = Buffers(buffer(done.tag), echo.length);
     echo.tag = done.tag;
     jetty_.post(echo);
   }

@@ -1,0 +1,307 @@
+// Building a network, and what its management reads and writes.
+#include "bindings/network.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "protocol/packet/codec.hpp"
+
+namespace softub::python {
+namespace {
+
+// The place among `names` of the text in an attribute.
+template <typename Enum>
+Enum choice(nb::handle object, const char* name, std::initializer_list<std::string_view> names) {
+  const auto* found = std::ranges::find(names, attribute<std::string>(object, name));
+  if (found == names.end()) throw nb::value_error(name);
+  return static_cast<Enum>(found - names.begin());
+}
+
+// `settings` is a softub.fabric._settings.Settings.
+FabricTerms read_terms(nb::handle settings, bool live) {
+  const auto timeout = attribute<std::optional<std::int64_t>>(settings, "timeout");
+  const auto cap = attribute<std::optional<std::uint64_t>>(settings, "max_registered");
+  return {
+      .timeout = timeout ? Duration(*timeout)
+                 : live  ? Duration(5s)
+                         : Duration(50ms),
+      .tunables = {.max_registered = cap.value_or(UINT64_MAX),
+                   .moderation = time_attribute(settings, "moderation"),
+                   .queue_depth = attribute<std::uint32_t>(settings, "queue_depth"),
+                   .eid_cache = attribute<std::uint32_t>(settings, "eid_cache")},
+      .mtu = attribute<std::uint32_t>(settings, "mtu"),
+      .layers = attribute<std::uint8_t>(settings, "layers"),
+      .channels = attribute<std::uint8_t>(settings, "channels"),
+      .congestion = choice<Congestion>(settings, "congestion", {"none", "dcqcn", "caqm", "ldcp"}),
+      .spray = attribute<std::string>(settings, "balancing") != "flow",
+      .detours = choice<bool>(settings, "paths", {"shortest", "all"}),
+  };
+}
+
+void init(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool live,
+          std::uint64_t start) {
+  const FabricTerms terms = read_terms(settings, live);
+  Network::Options options{
+      .node = {.scheduling = {terms.layers,
+                              choice<bool>(settings, "scheduler", {"priority", "dwrr"})},
+               .adaptive = attribute<std::string>(settings, "balancing") == "adaptive",
+               .congestion = terms.congestion,
+               .queue_timeout = std::max<Duration>(terms.timeout / 4, live ? 1s : 10ms)},
+      .link = {.flow_control =
+                   choice<FlowControl>(settings, "flow_control", {"none", "credits", "shared"}),
+               .buffer = attribute<std::uint32_t>(settings, "buffer"),
+               .credit_share = attribute<double>(settings, "credit_share"),
+               .mtu = terms.mtu},
+      // Live, the software takes longer than any allocator would.
+      .allocation_time = live ? Duration{} : time_attribute(settings, "allocation_time"),
+      .start = live ? monotonic_now() : Instant{start},
+      .seed = live ? secure_random() : seed};
+  const auto weights = attribute<std::vector<std::uint32_t>>(settings, "weights");
+  for (std::size_t level = 0; level < virtual_lanes; ++level) {
+    options.node.scheduling.quantum[level] =
+        terms.mtu * (level < weights.size() ? weights[level] : 1);
+  }
+  const auto simulation = make_fork_safe<Simulation>(options);
+  new (self) NetworkHandle{
+      simulation, live ? make_fork_safe<LiveNetwork>(simulation->network) : nullptr, terms};
+}
+
+// `link` is a softub.fabric._topology.Link.
+Cable cable_of(nb::handle link) {
+  return {attribute<double>(link, "rate"), time_attribute(link, "delay"),
+          attribute<double>(link, "error_rate")};
+}
+
+void connect(NetworkHandle& self, nb::handle link, bool trained) {
+  const auto a_port = attribute<std::uint16_t>(link, "a_port");
+  const auto b_port = attribute<std::uint16_t>(link, "b_port");
+  Node& a = self.node(attribute<std::uint32_t>(link, "a"), a_port);
+  Node& b = self.node(attribute<std::uint32_t>(link, "b"), b_port);
+  const Cable cable = cable_of(link);
+  const Guard guard = self.lock();
+  self.network().connect(a, a_port, b, b_port, cable, trained);
+}
+
+LiveNetwork& running(const NetworkHandle& self) {
+  if (!self.live) throw Error(Error::closed, "the network is not running live");
+  return *self.live;
+}
+
+void add_trunk(NetworkHandle& self, std::uint32_t number, std::uint32_t node, std::uint16_t port,
+               nb::handle link, Address peer) {
+  const Cable cable = cable_of(link);
+  const Guard guard = self.lock();
+  running(self).trunks().add(number, self.node(node, port), port, cable, peer);
+}
+
+nb::dict port_state(NetworkHandle& self, std::uint32_t node, std::uint16_t port) {
+  static constexpr std::array training = {"Link_Idle", "Probe",          "Discovery",
+                                          "Config",    "Send_NullBlock", "Link_Active"};
+  static constexpr std::array data_link = {"DLL_Disabled", "DLL_Param_Init", "DLL_Credit_Init",
+                                           "DLL_Normal"};
+  struct {
+    Lmsm::State training{};
+    Link::State state{};
+    Link::End neighbour;
+    std::uint32_t granted = 0;
+  } seen;
+  {
+    const Guard guard = self.lock();
+    if (const std::optional<Link>& link = self.node(node, port).port(port).link) {
+      seen = {link->training(), link->state(), link->up() ? link->neighbour() : Link::End{},
+              link->granted()};
+    }
+  }
+  nb::dict result;
+  result["up"] = seen.state == Link::State::normal;
+  result["lmsm"] = training.at(static_cast<std::size_t>(seen.training));
+  result["dll"] = data_link.at(static_cast<std::size_t>(seen.state));
+  result["neighbour"] = to_int(seen.neighbour.guid);
+  result["neighbour_port"] = seen.neighbour.port;
+  result["cell_flits"] = cell_flits;
+  result["credits"] = seen.granted;
+  return result;
+}
+
+nb::list port_counters(NetworkHandle& self, std::uint32_t index) {
+  std::vector<PortCounters> copies;
+  {
+    const Guard guard = self.lock();
+    Node& node = self.node(index);
+    for (int port = 0; port < node.inner_port(); ++port) copies.push_back(node.port(port).counters);
+  }
+  nb::list result;
+  for (const PortCounters& counters : copies) result.append(to_dict(counters));
+  return result;
+}
+
+nb::dict node_counters(NetworkHandle& self, std::uint32_t index) {
+  Guard guard = self.lock();
+  const NodeCounters copy = self.node(index).counters;
+  guard = {};
+  return to_dict(copy);
+}
+
+// `table` is a softub.fabric._tables.Table.
+void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
+  const auto ports = [&](nb::handle numbers) {
+    auto list = nb::cast<PortList>(numbers);
+    for (const std::uint16_t port : list) self.node(index, port);
+    return list;
+  };
+  const auto ways = [&](nb::handle w) { return Ways{ports(w[0]), ports(w[1]), ports(w[2])}; };
+  RouteTable routes;
+  for (const auto [key, value] : attribute<nb::dict>(table, "prefixes")) {
+    routes.add_prefix(nb::cast<std::uint32_t>(key[0]), nb::cast<std::uint32_t>(key[1]),
+                      ways(value));
+  }
+  for (const auto [cna, value] : attribute<nb::dict>(table, "exact")) {
+    routes.add_exact(nb::cast<std::uint32_t>(cna), ways(value));
+  }
+  if (!table.attr("default").is_none()) routes.set_default(ways(table.attr("default")));
+  for (const auto [in, outs] : attribute<nb::dict>(table, "steps")) {
+    for (const std::uint16_t out : ports(outs)) routes.add_step(nb::cast<std::uint16_t>(in), out);
+  }
+  const Guard guard = self.lock();
+  self.node(index).set_routes(std::move(routes));
+}
+
+Node::Registration& registration(Node& node, std::uint8_t entity) {
+  if (entity == 0 || entity >= max_entities) throw nb::index_error("an Entity is from 1 to 63");
+  return node.registration(entity);
+}
+
+void set_entity(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb::handle eid,
+                std::uint32_t upi) {
+  const Eid value = to_eid(eid);
+  const Guard guard = self.lock();
+  Node::Registration& slot = registration(self.node(node), entity);
+  if (std::exchange(slot.eid, value) != value) slot.allowed.reset();
+  slot.upi = upi;
+}
+
+void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb::handle eids) {
+  std::optional<std::set<Eid>> allowed;
+  if (!eids.is_none()) {
+    allowed.emplace();
+    for (const nb::handle eid : eids) allowed->insert(to_eid(eid));
+  }
+  const Guard guard = self.lock();
+  registration(self.node(node), entity).allowed = std::move(allowed);
+}
+
+void send(NetworkHandle& self, std::uint32_t node, const nb::bytes& packet) {
+  const Guard guard = self.lock();
+  if (!self.network().send_management(self.node(node), view_of(packet))) {
+    throw nb::value_error("a management packet has from 8 to 2108 bytes");
+  }
+}
+
+nb::list take_events(NetworkHandle& self) {
+  Guard guard = self.lock();
+  const std::vector<Report> reports =
+      self.live ? self.live->take_reports() : self.network().take_reports();
+  guard = {};
+  nb::list events;
+  for (const Report& r : reports) {
+    if (r.kind == Report::management) {
+      events.append(nb::make_tuple("management", r.node, r.port == Frame::local ? -1 : int{r.port},
+                                   nb::bytes(r.packet.data(), r.packet.size())));
+    } else if (r.kind == Report::detached) {
+      events.append(nb::make_tuple("detached", r.node, r.port));
+    } else if (r.kind == Report::timer) {
+      events.append(nb::make_tuple("timer"));
+    } else {
+      events.append(nb::make_tuple("link", r.node, r.port, r.kind == Report::link_up));
+    }
+  }
+  return events;
+}
+
+void admit(NetworkHandle& self, int fd, std::uint32_t index, std::uint8_t entity) {
+  Fd socket(fd);
+  const Guard guard = self.lock();
+  Node& node = self.node(index);
+  running(self).admit(node, std::move(socket), self.terms_for(node, entity));
+}
+
+}  // namespace
+
+Node& NetworkHandle::node(std::uint32_t index, std::uint16_t port) const {
+  Node& found = node(index);
+  if (port >= found.inner_port()) throw nb::index_error("the node has no such port");
+  return found;
+}
+
+FabricTerms NetworkHandle::terms_for(Node& node, std::uint8_t entity) const {
+  const Node::Registration& slot = registration(node, entity);
+  if (node.cna == 0 || slot.eid == Eid{} || slot.entity != nullptr) {
+    throw Error(Error::invalid, "the Entity is not registered, or has a device already");
+  }
+  FabricTerms own = terms;
+  own.eid = slot.eid;
+  own.cna = node.cna + entity;
+  own.upi = slot.upi;
+  own.line_rate = network().line_rate(node);
+  own.channels = std::clamp<std::uint16_t>(node.inner_port(), 1, terms.channels);
+  return own;
+}
+
+void bind_network(nb::module_& m) {
+  nb::class_<NetworkHandle> network(m, "Network");
+  bind_simulation(network);
+  network.def("__init__", init, "settings"_a, "seed"_a = 0, "live"_a = false, "start"_a = 0)
+      .def("add_node",
+           [](NetworkHandle& self, nb::handle guid, std::uint16_t ports) {
+             const Guid value = to_eid(guid);
+             const Guard guard = self.lock();
+             return self.network().add_node(value, ports).index;
+           })
+      .def("connect", connect, "link"_a, "trained"_a = false)
+      .def("open_trunks",
+           [](NetworkHandle& self, Address address, std::uint32_t count) {
+             const Guard guard = self.lock();
+             running(self).open_trunks(address, count);
+           })
+      .def("add_trunk", add_trunk)
+      .def("plug",
+           [](NetworkHandle& self, std::uint32_t node, std::uint16_t port, bool plugged) {
+             const Guard guard = self.lock();
+             self.network().plug(self.node(node, port), port, plugged);
+           })
+      .def("port", port_state)
+      .def("counters", port_counters)
+      .def("node_counters", node_counters)
+      .def("set_cna",
+           [](NetworkHandle& self, std::uint32_t node, Address cna) {
+             const Guard guard = self.lock();
+             self.node(node).cna = node_cna(cna);
+           })
+      .def("set_routes", set_routes)
+      .def("set_entity", set_entity)
+      .def("set_access", set_access, "node"_a, "entity"_a, "eids"_a.none())
+      .def("set_directory",
+           [](NetworkHandle& self, nb::handle eid, Address cna, std::uint32_t upi) {
+             const Eid value = to_eid(eid);
+             const Guard guard = self.lock();
+             self.network().set_directory(value, cna, upi);
+           })
+      .def("send", send)
+      .def("take_events", take_events)
+      .def("wake_at",
+           [](NetworkHandle& self, std::uint64_t time) {
+             const Guard guard = self.lock();
+             self.network().report_at({time});
+           })
+      .def("fileno", [](NetworkHandle& self) { return running(self).fd(); })
+      .def("admit", admit)
+      .def("close", [](NetworkHandle& self) { self.live.reset(); })
+      .def_prop_ro("now", [](NetworkHandle& self) {
+        return (self.live ? monotonic_now() : self.network().now()).ps;
+      });
+}
+
+}  // namespace softub::python

@@ -1,0 +1,296 @@
+#include "carriers/network.hpp"
+
+#include <cmath>
+
+#include "protocol/packet/codec.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::size_t max_reports = 65536;
+constexpr std::size_t max_hops_traced = 4'000'000;
+constexpr std::uint32_t retry_depth = 32768;
+constexpr Cable inner_cable{.bits_per_second = 3.2e12, .delay = {}};
+
+Duration time_to_send(std::uint32_t size, const Cable& cable) {
+  return Duration(std::llround(size * 8e12 / cable.bits_per_second));
+}
+
+}  // namespace
+
+Network::Network(const Options& settings)
+    : options(settings),
+      shared_{settings.node, *this, pool, directory, Random(settings.seed)},
+      now_(settings.start),
+      report_timer_(add_timer([this] { reports_.push_back({Report::timer}); })) {}
+
+Network::~Network() = default;
+
+Node& Network::add_node(Guid guid, std::uint16_t ports) {
+  Node& added = nodes_.emplace_back(shared_, nodes_.size(), guid, ports);
+  wires_.emplace_back(ports + 1);
+  Wire& inner = lay(added, added.inner_port(), inner_cable, options.link);
+  inner.far = &inner;
+  Link& link = *added.port(inner.port).link;
+  link.join(link);
+  added.check_link(inner.port, now_);
+  return added;
+}
+
+Network::Wire& Network::lay(Node& node, std::uint16_t port, const Cable& cable,
+                            const LinkOptions& link) {
+  node.add_link(port, link, cable.bits_per_second);
+  return wire(node, port) = {.node = &node, .port = port, .cable = cable};
+}
+
+void Network::connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_port,
+                      const Cable& cable, bool trained) {
+  LinkOptions link = options.link;
+  link.retry_depth = cable.error_rate > 0 ? retry_depth : 0;
+  // A request and its answer may each wait behind a packet and a retry set.
+  link.retry_timeout = 1us + 2 * (cable.delay + time_to_send(2 * max_frame_size, cable));
+  Wire& near = lay(a, a_port, cable, link);
+  Wire& far = lay(b, b_port, cable, link);
+  near.far = &far;
+  far.far = &near;
+  if (trained && link.retry_depth == 0) a.port(a_port).link->join(*b.port(b_port).link);
+  plug(a, a_port, true);
+}
+
+void Network::connect(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link,
+                      Sink sink) {
+  lay(node, port, cable, link).sink = std::move(sink);
+  plug(node, port, true);
+}
+
+void Network::receive(Node& node, std::uint16_t port, FramePtr frame) {
+  if (frame) {
+    node.receive(port, std::move(frame), now_);
+  } else {
+    node.port(port).link->on_damage();
+    on_sendable(node, port);
+  }
+}
+
+void Network::plug(Node& node, std::uint16_t port, bool plugged) {
+  Wire& near = wire(node, port);
+  for (Wire* end : {&near, near.far}) {
+    if (end == nullptr || end->node == nullptr) continue;
+    Link& link = *end->node->port(end->port).link;
+    plugged ? link.start(now_) : link.stop();
+    end->node->check_link(end->port, now_);
+    make_ready(*end);
+  }
+}
+
+double Network::line_rate(const Node& node) const {
+  double slowest = inner_cable.bits_per_second;
+  for (const Wire& each : wires_[node.index]) {
+    if (each.node != nullptr) slowest = std::min(slowest, each.cable.bits_per_second);
+  }
+  return slowest;
+}
+
+bool Network::send_management(Node& node, ByteView packet) {
+  FramePtr frame = pool.make(Frame::Kind::management);
+  frame->bytes.resize(lph_size);
+  frame->bytes.insert(frame->bytes.end(), packet.begin(), packet.end());
+  if (!decode_management(frame->bytes, frame->packet)) return false;
+  frame->packet.link = {.cfg = Cfg::cna16};
+  frame->encoded = true;
+  frame->measure(frame->bytes.size());
+  node.submit(0, std::move(frame), now_);
+  return true;
+}
+
+void Network::set_directory(Eid eid, Address cna, std::uint32_t upi) {
+  const Address before = directory.set(eid, cna, upi);
+  if (before == cna) return;
+  for (const auto& [place, entity] : entities_) entity->on_move(eid, before, cna, now_);
+}
+
+void Network::attach(Node& node, std::uint8_t number, Entity& entity) {
+  node.attach(number, &entity);
+  entities_[{node.index, number}] = &entity;
+}
+
+void Network::detach(Node& node, std::uint8_t number) {
+  node.attach(number, nullptr);
+  entities_.erase({node.index, number});
+  reports_.push_back({Report::detached, node.index, number});
+}
+
+void Network::on_link(Node& node, std::uint16_t port, bool up) {
+  if (reports_.size() >= 2 * max_reports) return;
+  reports_.push_back({up ? Report::link_up : Report::link_down, node.index, port});
+}
+
+void Network::on_management(Node& node, std::uint16_t in_port, ByteView packet) {
+  if (reports_.size() >= max_reports) return;
+  reports_.push_back({Report::management, node.index, in_port, {packet.begin(), packet.end()}});
+}
+
+Network::TimerId Network::add_timer(std::function<void()> action) {
+  if (spare_timers_.empty()) {
+    spare_timers_.push_back(timers_.size());
+    timers_.emplace_back();
+  }
+  const TimerId id = spare_timers_.back();
+  spare_timers_.pop_back();
+  timers_[id].action = std::move(action);
+  return id;
+}
+
+void Network::remove_timer(TimerId id) {
+  timers_[id] = {};
+  spare_timers_.push_back(id);
+}
+
+void Network::arm(TimerId id, Instant time) {
+  Deadline& due = timers_[id].due;
+  if (due && *due <= std::max(time, now_)) return;
+  due = std::max(time, now_);
+  events_.push({.time = *due, .serial = serial_++, .timer_id = id, .kind = Event::timer});
+}
+
+void Network::report_at(Instant time) {
+  Deadline& due = timers_[report_timer_].due;
+  if (due != time) due.reset();
+  arm(report_timer_, time);
+}
+
+void Network::schedule(Instant time, Event::Kind kind, Wire& wire, FramePtr frame) {
+  events_.push({time, serial_++, &wire, frame.release(), 0, kind});
+}
+
+Deadline Network::next_event() const {
+  if (!ready_.empty()) return now_;
+  return events_.empty() ? Deadline{} : events_.top().time;
+}
+
+bool Network::step(Instant limit) {
+  if (listener && has_reports() && !listening_) {
+    const auto done = [](bool* flag) { *flag = false; };
+    const std::unique_ptr<bool, decltype(done)> scope(&listening_, done);
+    listening_ = true;
+    const std::size_t before = serial_;
+    listener();
+    if (!has_reports() || serial_ != before) return true;
+  }
+  if (ready_.empty()) {
+    if (events_.empty() || limit < events_.top().time) {
+      now_ = std::max(now_, limit);
+      return false;
+    }
+    const Event event = events_.top();
+    events_.pop();
+    now_ = event.time;
+    run(event);
+  }
+  while (!ready_.empty()) serve(*ready_.pop_front());
+  return true;
+}
+
+void Network::run(const Event& event) {
+  if (event.kind == Event::timer) {
+    Timer& timer = timers_[event.timer_id];
+    if (timer.due != event.time) return;
+    timer.due.reset();
+    timer.action();
+    return;
+  }
+
+  Wire& wire = *event.wire;
+  Node& node = *wire.node;
+  if (event.kind == Event::arrival) {
+    FramePtr frame(event.frame);
+    if (wire.far != nullptr) {
+      wire.far->node->receive(wire.far->port, std::move(frame), now_);
+    } else {
+      wire.sink(*frame);
+    }
+  } else if (event.kind == Event::round) {
+    // The choice is made at the end of a round, so a packet that arrives during it can win it.
+    node.allocate(wire.port, now_);
+    serve(wire);
+    wire.in_round = false;
+    if (std::exchange(wire.wants_round, false)) request_round(wire);
+  } else if (event.kind == Event::sent) {
+    wire.sending = false;
+    on_waiting(node, wire.port);
+    serve(wire);
+  } else if (wire.timer == event.time) {
+    wire.timer.reset();
+    node.tick(wire.port, now_);
+    make_ready(wire);
+  }
+}
+
+void Network::on_waiting(Node& node, std::uint16_t port) {
+  if (node.port(port).egress.empty()) request_round(wire(node, port));
+}
+
+void Network::on_sendable(Node& node, std::uint16_t port) { make_ready(wire(node, port)); }
+
+void Network::request_round(Wire& wire) {
+  if (wire.node == nullptr) return;
+  if (options.allocation_time == Duration::zero()) {
+    // Then the choice can wait until the wire is free.
+    if (!wire.sending) make_ready(wire);
+  } else if (std::exchange(wire.in_round, true)) {
+    wire.wants_round = true;
+  } else {
+    schedule(now_ + options.allocation_time, Event::round, wire);
+  }
+}
+
+void Network::make_ready(Wire& wire) {
+  if (!std::exchange(wire.ready, true)) ready_.push_back(&wire);
+}
+
+void Network::serve(Wire& wire) {
+  Node& node = *wire.node;
+  const FrameQueue& egress = node.port(wire.port).egress;
+  wire.ready = false;
+  if (!wire.sending) {
+    const bool instant = options.allocation_time == Duration::zero();
+    if (instant && egress.empty()) node.allocate(wire.port, now_);
+    const bool had_packets = !egress.empty();
+    if (FramePtr frame = node.transmit(wire.port, now_)) send(wire, std::move(frame));
+    if (had_packets && egress.empty()) request_round(wire);
+  }
+  const Deadline deadline = node.deadline(wire.port);
+  if (!deadline || (wire.timer && *wire.timer <= std::max(*deadline, now_))) return;
+  wire.timer = std::max(*deadline, now_);
+  schedule(*wire.timer, Event::port_timer, wire);
+}
+
+void Network::send(Wire& wire, FramePtr frame) {
+  if (trace && trace->size() < max_hops_traced && wire.far != &wire) {
+    trace->push_back({now_, wire.node->index, frame->size, wire.port, frame->packet.link.vl});
+  }
+  if (wire.cable.error_rate > 0) spoil(*frame, wire.cable.error_rate);
+  wire.sending = true;
+  const Instant sent = now_ + time_to_send(frame->size, wire.cable);
+  schedule(sent, Event::sent, wire);
+  const Instant arrives = sent + wire.cable.delay + std::exchange(frame->extra_delay, {});
+  const std::uint8_t copies = std::exchange(frame->copies, 1);
+  if (copies > 1) schedule(arrives, Event::arrival, wire, pool.copy(*frame));
+  if (copies > 0) schedule(arrives, Event::arrival, wire, std::move(frame));
+}
+
+// A control block is real bytes, so its CRC is left to find the wrong bit.
+void Network::spoil(Frame& frame, double error_rate) {
+  if (frame.kind == Frame::Kind::training) return;
+  const bool is_block = frame.kind == Frame::Kind::control;
+  const auto bits = static_cast<std::uint32_t>(8 * (is_block ? frame.bytes.size() : frame.size));
+  if (!shared_.random.chance(-std::expm1(bits * std::log1p(-error_rate)))) return;
+  if (is_block) {
+    const std::uint32_t bit = shared_.random.below(bits);
+    frame.bytes[bit / 8] ^= std::byte{1} << (bit % 8);
+  } else {
+    frame.damaged = true;
+  }
+}
+
+}  // namespace softub

@@ -1,0 +1,167 @@
+// Nodes and the cables between them, moved by a queue of events. In a simulation time jumps from
+// one event to the next; live, the wall clock sets the pace.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <queue>
+
+#include "protocol/base/fifo.hpp"
+#include "protocol/network/node.hpp"
+
+namespace softub {
+
+struct Cable {
+  double bits_per_second = 400e9;
+  Duration delay = 20ns;
+  // The chance that a bit is wrong.
+  double error_rate = 0;
+};
+
+// What the software that manages a network needs to hear.
+struct Report {
+  enum Kind : std::uint8_t { management, link_up, link_down, detached, timer };
+
+  Kind kind = timer;
+  std::uint32_t node = 0;
+  // Or the Entity.
+  std::uint16_t port = 0;
+  std::vector<std::byte> packet;
+};
+
+class Network final : NodeHost {
+ public:
+  struct Options {
+    NodeOptions node;
+    LinkOptions link;
+    // How long a round of a port's allocator takes.
+    Duration allocation_time = 10ns;
+    Instant start;
+    std::uint64_t seed = 0;
+  };
+  // A frame that was put on a cable.
+  struct Hop {
+    Instant time;
+    std::uint32_t node = 0;
+    std::uint32_t size = 0;
+    std::uint16_t port = 0;
+    std::uint8_t vl = 0;
+  };
+  using Sink = std::function<void(Frame&)>;
+  using TimerId = std::uint32_t;
+
+  explicit Network(const Options& settings);
+  ~Network() override;
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+
+  // Nodes are numbered in the order they are added.
+  Node& add_node(Guid guid, std::uint16_t ports);
+  Node& node(std::uint32_t index) { return nodes_.at(index); }
+  // Unless `trained`, the link goes through training and takes a moment to come up.
+  void connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_port, const Cable& cable,
+               bool trained);
+  // A cable whose far end is elsewhere. `sink` takes what is sent, and receive() what comes back.
+  void connect(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link,
+               Sink sink);
+  // A null frame stands for one that was lost.
+  void receive(Node& node, std::uint16_t port, FramePtr frame);
+  void plug(Node& node, std::uint16_t port, bool plugged);
+  // Of its slowest cable.
+  double line_rate(const Node& node) const;
+
+  // `packet` runs from the network header on. False if it is too short or too long.
+  bool send_management(Node& node, ByteView packet);
+  void set_directory(Eid eid, Address cna, std::uint32_t upi);
+  void attach(Node& node, std::uint8_t number, Entity& entity);
+  void detach(Node& node, std::uint8_t number);
+  // One of the node's Entities has been given work for this port.
+  void on_waiting(Node& node, std::uint16_t port) override;
+
+  TimerId add_timer(std::function<void()> action);
+  void remove_timer(TimerId id);
+  // Has it go off no later than `time`.
+  void arm(TimerId id, Instant time);
+  // Asks for one timer report, in place of any earlier request.
+  void report_at(Instant time);
+  bool has_reports() const { return !reports_.empty(); }
+  std::vector<Report> take_reports() { return std::exchange(reports_, {}); }
+
+  // Runs one event, unless there is none up to `limit`: then time moves on to `limit`.
+  bool step(Instant limit);
+  Deadline next_event() const;
+  Instant now() const { return now_; }
+
+  const Options options;
+  FramePool pool;
+  Directory directory;
+  // Runs between events while there are reports.
+  std::function<void()> listener;
+  // Filled, if it is there, up to a limit.
+  std::optional<std::vector<Hop>> trace;
+
+ private:
+  // One direction of a cable.
+  struct Wire {
+    Node* node = nullptr;
+    std::uint16_t port = 0;
+    Wire* far = nullptr;
+    Sink sink;
+    Cable cable;
+    Deadline timer;
+    bool sending = false;
+    bool in_round = false;
+    bool wants_round = false;
+    bool ready = false;
+  };
+  struct Timer {
+    std::function<void()> action;
+    Deadline due;
+  };
+  struct Event {
+    enum Kind : std::uint8_t { round, sent, arrival, port_timer, timer };
+
+    // Events of one instant run in the order they were scheduled.
+    bool operator>(const Event& other) const {
+      return time != other.time ? time > other.time : serial > other.serial;
+    }
+
+    Instant time;
+    std::uint64_t serial = 0;
+    Wire* wire = nullptr;
+    Frame* frame = nullptr;
+    TimerId timer_id = 0;
+    Kind kind = round;
+  };
+
+  void on_sendable(Node& node, std::uint16_t port) override;
+  void on_link(Node& node, std::uint16_t port, bool up) override;
+  void on_management(Node& node, std::uint16_t in_port, ByteView packet) override;
+
+  Wire& wire(const Node& node, std::uint16_t port) { return wires_[node.index][port]; }
+  Wire& lay(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link);
+  void schedule(Instant time, Event::Kind kind, Wire& wire, FramePtr frame = {});
+  void run(const Event& event);
+  void request_round(Wire& wire);
+  void make_ready(Wire& wire);
+  void serve(Wire& wire);
+  void send(Wire& wire, FramePtr frame);
+  void spoil(Frame& frame, double error_rate);
+
+  Node::Shared shared_;
+  Instant now_;
+  std::deque<Node> nodes_;
+  std::deque<std::vector<Wire>> wires_;
+  std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
+  std::uint64_t serial_ = 0;
+  // Wires with something to do now. Doing it later keeps a node from being entered twice.
+  Fifo<Wire*> ready_;
+  std::deque<Timer> timers_;
+  std::vector<TimerId> spare_timers_;
+  TimerId report_timer_;
+  std::vector<Report> reports_;
+  bool listening_ = false;
+  std::map<std::pair<std::uint32_t, std::uint8_t>, Entity*> entities_;
+};
+
+}  // namespace softub

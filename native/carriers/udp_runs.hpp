@@ -1,0 +1,43 @@
+#pragma once
+
+#include "carriers/udp_socket.hpp"
+
+namespace softub {
+
+// Gathers datagrams into runs, so that many leave in one system call.
+class RunWriter {
+ public:
+  RunWriter(UdpSocket& socket, std::uint64_t& errors) : socket_(socket), errors_(errors) {}
+
+  // Room for one datagram, which is sent by flush() at the latest.
+  ByteSpan add(Address to, std::size_t size) {
+    const bool fits = bytes_ != 0 && to == peer_ && size <= segment_ && bytes_ % segment_ == 0 &&
+                      bytes_ + size <= UdpSocket::max_run_bytes &&
+                      bytes_ / segment_ < UdpSocket::max_run_length;
+    if (!fits) {
+      flush();
+      peer_ = to;
+      segment_ = size;
+    }
+    bytes_ += size;
+    return buffer_.span().subspan(bytes_ - size, size);
+  }
+
+  // Whether the run has room for another datagram like its first.
+  bool has_room() const { return bytes_ + segment_ <= UdpSocket::max_run_bytes; }
+
+  void flush() {
+    if (bytes_ != 0 && !socket_.send({peer_, buffer_.view().first(bytes_), segment_})) ++errors_;
+    bytes_ = 0;
+  }
+
+ private:
+  UdpSocket& socket_;
+  std::uint64_t& errors_;
+  Bytes buffer_{UdpSocket::max_run_bytes};
+  Address peer_ = 0;
+  std::size_t bytes_ = 0;
+  std::size_t segment_ = 0;
+};
+
+}  // namespace softub

@@ -1,0 +1,124 @@
+#include "device/fabric/ring_entity.hpp"
+
+#include "carriers/unix_socket.hpp"
+#include "protocol/packet/codec.hpp"
+
+namespace softub {
+namespace {
+
+// A stopped process would otherwise hold up everyone who shares a link with its senders.
+constexpr Duration max_stall = 500ms;
+constexpr std::uint32_t max_outbox = 1 << 18;
+constexpr int messages_per_turn = 256;
+
+}  // namespace
+
+RingEntity::RingEntity(Network& network, Node& node, Fd socket, const FabricTerms& terms)
+    : network_(network), node_(node), socket_(std::move(socket)), terms_(terms) {
+  const Welcome welcome{.terms = terms};
+  send_bytes(socket_, bytes_in(welcome), shared_.file.get());
+  shared_.file = {};
+  network.attach(node, entity_of(terms.cna), *this);
+}
+
+RingEntity::~RingEntity() {
+  while (!held_.empty()) node_.release(*held_.pop());
+  network_.detach(node_, entity_of(terms_.cna));
+}
+
+bool RingEntity::serve_socket() {
+  for (int i = 0; i < messages_per_turn; ++i) {
+    AttachmentMessage message;
+    Fd unwanted;
+    const auto size = receive_bytes(socket_, bytes_in(message), unwanted);
+    if (size == 0) break;
+    if (size != sizeof message) {
+      receive();
+      return false;
+    }
+    if (message.kind == AttachmentMessage::question) {
+      tell({AttachmentMessage::location, message.eid, 0, network_.directory.find(message.eid)});
+    }
+  }
+  return true;
+}
+
+void RingEntity::tell(const AttachmentMessage& message) {
+  // A device that has missed news cannot go on. It finds that the fabric has gone.
+  if (outbox_.size() < max_outbox) {
+    outbox_.push_back(message);
+  } else {
+    shutdown(socket_.get(), SHUT_RDWR);
+  }
+}
+
+void RingEntity::on_move(Eid eid, Address from, Address to, Instant /*now*/) {
+  tell({AttachmentMessage::location, eid, from, to});
+}
+
+bool RingEntity::receive() {
+  return reader_.drain([&](ByteView bytes) {
+    FramePtr frame = network_.pool.make(Frame::Kind::packet);
+    frame->keep(bytes);
+    frame->encoded = true;
+    const bool parsed = decode(frame->bytes, Framing::relayed, frame->packet) == DecodeResult::ok;
+    frame->in_vl = frame->packet.link.vl;
+    taken_[frame->in_vl] += bytes.size();
+    if (parsed && is_genuine(*frame)) {
+      frame->measure(bytes.size());
+      node_.submit(entity_of(terms_.cna), std::move(frame), network_.now());
+    } else {
+      ++node_.counters.refused_from_entity;
+      on_freed(*frame);
+    }
+  });
+}
+
+// The ICRC covers the UPI and the EIDs, so the device stamps them and the node checks.
+bool RingEntity::is_genuine(const Frame& frame) const {
+  const Packet& packet = frame.packet;
+  const Node::Registration& own = node_.registration(entity_of(terms_.cna));
+  const bool names_sender = packet.link.cfg == Cfg::cna24 && packet.transport.carries_data();
+  const std::uint8_t vl = packet.link.vl;
+  return own.eid == terms_.eid && packet.network.source == terms_.cna &&
+         (packet.link.cfg == Cfg::cna24 || packet.link.cfg == Cfg::bypass) &&
+         (!names_sender || (packet.entity.source == own.eid && packet.entity.upi == own.upi)) &&
+         vl == lane_of(packet.network.sl, terms_.layers) &&
+         packet.payload.size <= std::max(terms_.mtu, max_management_size) &&
+         taken_[vl] - freed_[vl] <= AttachmentMemory::allowance + max_frame_size;
+}
+
+void RingEntity::on_freed(const Frame& frame) {
+  freed_[frame.in_vl] += frame.bytes.size();
+  memory_.freed[frame.in_vl].store(freed_[frame.in_vl], std::memory_order_relaxed);
+}
+
+void RingEntity::deliver(FramePtr frame, Instant /*now*/) {
+  if (!held_.empty() || !write(*frame)) held_.push(std::move(frame));
+}
+
+bool RingEntity::write(Frame& frame) {
+  std::byte* room = writer_.reserve(frame.bytes.size());
+  if (room == nullptr) return false;
+  restamp(frame.packet, frame.bytes, true);
+  std::ranges::copy(frame.bytes, room);
+  node_.release(frame);
+  full_since_.reset();
+  unpublished_ = true;
+  return true;
+}
+
+bool RingEntity::flush(Instant now) {
+  while (!held_.empty() && write(*held_.front())) held_.pop();
+  if (!held_.empty() && now - full_since_.emplace(full_since_.value_or(now)) >= max_stall) {
+    for (; !held_.empty(); ++node_.counters.entity_stalled) node_.release(*held_.pop());
+  }
+  const bool wrote = std::exchange(unpublished_, false);
+  if (wrote && writer_.publish()) tell({});
+  while (!outbox_.empty() && send_bytes(socket_, bytes_in(std::as_const(outbox_.front())))) {
+    outbox_.pop_front();
+  }
+  return wrote;
+}
+
+}  // namespace softub

@@ -1,0 +1,151 @@
+// Which of an endpoint's packets leaves next, and by which port.
+#include "protocol/endpoint.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::uint32_t max_notices = 4096;
+
+}  // namespace
+
+std::uint16_t Endpoint::add_port(Address address, std::uint32_t burst) {
+  Port& port = ports_.emplace_back();
+  port.address = address;
+  port.burst = burst;
+  return ports_.size() - 1;
+}
+
+std::uint16_t Endpoint::port_for(const Route& route) {
+  return route.port == Route::any_port ? host.egress(route) : route.port;
+}
+
+// For work that is about to join it.
+Endpoint::Queue& Endpoint::queue_for(std::uint16_t number, std::uint8_t service_level) {
+  Port& port = ports_[number];
+  const std::uint8_t vl = profile.managed ? lane_of(service_level, profile.layers) : 0;
+  if (!port.queues[vl]) port.queues[vl] = std::make_unique<Queue>();
+  port.waiting |= lane_bit(vl);
+  if (!std::exchange(port.woken, true)) woken_.push_back(number);
+  return *port.queues[vl];
+}
+
+std::optional<std::uint16_t> Endpoint::take_woken_port() {
+  if (woken_.empty()) return {};
+  ports_[woken_.front()].woken = false;
+  return woken_.pop_front();
+}
+
+std::uint32_t Endpoint::waiting_channels(std::uint16_t port, std::uint8_t vl) const {
+  const Queue* queue = ports_[port].queues[vl].get();
+  return queue != nullptr ? queue->paths.size() + queue->notices.size() : 0;
+}
+
+void Endpoint::wake(Path& path) {
+  if (path.listed || !path.channel) return;
+  path.listed = true;
+  queue_for(path.port, path.route.sl).paths.push_back(&path);
+}
+
+void Endpoint::unlist(Path& path) {
+  if (!std::exchange(path.listed, false)) return;
+  queue_for(path.port, path.route.sl).paths.erase_if([&](const Path* p) { return p == &path; });
+}
+
+void Endpoint::notify(const Route& route, Eid remote, const SetupMessage& message) {
+  Fifo<Notice>& notices = queue_for(port_for(route), route.sl).notices;
+  if (notices.size() < max_notices) notices.push_back({route, remote, message});
+}
+
+void Endpoint::steer(Path& path, std::uint8_t lbf) {
+  path.route.lbf = lbf;
+  const std::uint16_t port = port_for(path.route);
+  if (port == path.port) return;
+  unlist(path);
+  path.port = port;
+  wake(path);
+}
+
+// Another LBF hashes to other ports, here and at each switch on the way.
+void Endpoint::fail_over(Path& path) {
+  if (path.route.port != Route::any_port) return;
+  ++counters.failovers;
+  steer(path, path.route.lbf + 1);
+}
+
+void Endpoint::reroute() {
+  for (const auto& [serial, peer] : active_) {
+    for (const auto& path : peer->paths) {
+      const std::uint16_t before = path->port;
+      steer(*path, path->route.lbf);
+      if (path->port != before && peer->busy_lanes != 0) ++counters.failovers;
+    }
+  }
+}
+
+bool Endpoint::pull(std::uint16_t number, Instant now, Packet& packet, std::uint8_t vl) {
+  Port& port = ports_[number];
+  if ((port.waiting & lane_bit(vl)) == 0) return false;
+  Queue& queue = *port.queues[vl];
+  const bool has_notice = !queue.notices.empty();
+  if (has_notice) pull_notice(queue, packet);
+  const bool pulled = has_notice || pull_channel(port, queue, now, packet);
+  if (queue.paths.empty() && queue.notices.empty()) port.waiting &= ~lane_bit(vl);
+  if (!pulled) return false;
+
+  packet.link.vl = vl;
+  packet.network.source = port.address;
+  ++counters.packets_sent;
+  counters.bytes_sent += packet.has_transaction() ? packet.payload.size : 0;
+  return true;
+}
+
+bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packet) {
+  while (!queue.paths.empty()) {
+    Path& path = *queue.paths.front();
+    const bool pulled = path.channel->pull(now, packet);
+    if (!pulled || ++queue.sent_in_burst >= port.burst) {
+      queue.sent_in_burst = 0;
+      queue.paths.pop_front();
+      path.listed = pulled;
+      if (pulled) queue.paths.push_back(&path);
+    }
+    if (!pulled) continue;
+    stamp(packet, path.route, path.peer.eid);
+    schedule(path.peer);
+    return true;
+  }
+  return false;
+}
+
+void Endpoint::pull_notice(Queue& queue, Packet& packet) {
+  const Notice notice = queue.notices.pop_front();
+  notice_bytes_ = notice.message.encode();
+  packet.transport.mode = profile.managed ? Transport::ctp : Transport::utp;
+  packet.transport.opcode = profile.managed ? TpOpcode::data : TpOpcode::utp_data;
+  packet.transaction.opcode = Opcode::send;
+  packet.transaction.no_taack = profile.managed;
+  packet.transaction.target_id = setup_jetty;
+  packet.payload = Payload::of(notice_bytes_);
+  stamp(packet, notice.route, notice.eid);
+}
+
+void Endpoint::stamp(Packet& packet, const Route& route, Eid remote) const {
+  const Transport mode = packet.transport.mode;
+  packet.network.destination = route.address;
+  if (!profile.managed && mode == Transport::rtp) return;
+
+  const bool rtp_data = mode == Transport::rtp && packet.transport.carries_data();
+  if (rtp_data || mode == Transport::ctp || mode == Transport::utp) {
+    packet.entity = {true, profile.upi, eid, remote};
+  }
+  packet.link.cfg = mode == Transport::bypass ? Cfg::bypass
+                    : mode == Transport::utp  ? Cfg::ipv4
+                                              : Cfg::cna24;
+  // Only RTP can put packets back in order.
+  packet.link.per_packet = rtp_data && profile.spray;
+  packet.link.shortest_only = !(rtp_data && profile.detours);
+  packet.network.sl = route.sl;
+  packet.network.lbf = route.lbf;
+}
+
+}  // namespace softub

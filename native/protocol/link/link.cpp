@@ -1,0 +1,300 @@
+#include "protocol/link/link.hpp"
+
+#include "protocol/packet/codec.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::uint32_t max_offer = 65535 / virtual_lanes;
+// Credit goes back in a block of its own once this part of a lane's is owed.
+constexpr std::uint32_t owed_part = 8;
+// A retry set is one Retry_Idle and 32 copies of its block.
+constexpr std::uint32_t retry_set_flits = 33;
+// Packets leave this much of the retry buffer to Crd_Acks, without which it would never drain.
+constexpr std::uint32_t reserved_flits = 512;
+constexpr std::uint32_t signals_per_silence = 8;
+// A lost tail shows only when something follows it.
+constexpr Duration signal_after_packets = 2ms;
+
+std::uint32_t largest_cells(const LinkOptions& options) {
+  const std::uint32_t payload = std::max(options.mtu, max_management_size);
+  return cells_of(flits_of(max_frame_size - max_mtu + payload));
+}
+
+}  // namespace
+
+Link::Link(FramePool& pool, const LinkOptions& options, PortCounters& counters, End self,
+           std::uint32_t first_attempt)
+    : pool_(pool),
+      options_(options),
+      counters_(counters),
+      self_(self),
+      largest_(largest_cells(options)),
+      offer_(
+          std::clamp(static_cast<std::uint32_t>(options.buffer * options.credit_share / cell_size),
+                     2 * largest_, max_offer)),
+      capacity_(std::max(options.buffer / cell_size, offer_)),
+      lmsm_(first_attempt) {}
+
+void Link::start(Instant now) {
+  if (lmsm_.state() != Lmsm::State::idle) return;
+  last_heard_ = next_signal_ = now;
+  train_again();
+}
+
+void Link::stop() {
+  disable();
+  lmsm_.restart(Lmsm::State::idle);
+}
+
+void Link::train_again() {
+  disable();
+  lmsm_.restart(Lmsm::State::probe);
+}
+
+void Link::disable() {
+  if (state_ == State::disabled) return;
+  if (up()) ++counters_.link_downs;
+  state_ = State::disabled;
+  ++epoch_;
+  neighbour_ = {};
+  granted_ = 0;
+  blocks_.clear();
+  retry_.reset();
+  debts_ = {};
+  held_ = {};
+}
+
+void Link::join(Link& far) {
+  const std::array ends{std::pair(this, &far), std::pair(&far, this)};
+  for (const auto& [end, other] : ends) {
+    end->lmsm_.assume_active();
+    end->state_ = State::param_init;
+    end->neighbour_ = other->self_;
+    end->on_init(other->own_init());
+  }
+  for (const auto& [end, other] : ends) {
+    while (!other->blocks_.empty()) end->receive(other->blocks_.pop(), {});
+  }
+}
+
+FramePtr Link::receive(FramePtr frame, Instant now) {
+  last_heard_ = now;
+  if (frame->kind == Frame::Kind::training) {
+    if (const auto signal = Lmsm::Signal::decode(frame->bytes)) on_signal(*signal);
+  } else if (state_ == State::disabled) {
+    counters_.dropped += frame->needs_credit() ? 1 : 0;
+  } else if (frame->needs_credit() && !frame->damaged) {
+    return on_packet(std::move(frame));
+  } else if (const auto block =
+                 frame->damaged ? std::nullopt : ControlBlock::decode(frame->bytes)) {
+    on_block(*block, frame->flits);
+  } else {
+    on_damage();
+  }
+  return {};
+}
+
+void Link::on_damage() {
+  if (retry_ && retry_->requester.on_damage()) ++counters_.link_retries;
+}
+
+void Link::on_signal(const Lmsm::Signal& signal) {
+  lmsm_.receive(signal);
+  if (lmsm_.state() != Lmsm::State::active) disable();
+  if (lmsm_.state() != Lmsm::State::active || state_ != State::disabled) return;
+
+  state_ = State::param_init;
+  if (options_.retry_depth != 0) {
+    retry_ = std::make_unique<Retry>(
+        Retry{RetryBuffer(options_.retry_depth), RetryRequester(options_.retry_timeout)});
+    // The opening handshake fetches whatever came while this end was still training.
+    retry_->requester.on_damage();
+  }
+  blocks_.push(frame_of(own_init()));
+  blocks_.push(frame_of({.kind = ControlBlock::neighbour, .port = self_.port, .guid = self_.guid}));
+}
+
+ControlBlock Link::own_init() const {
+  // The grains in which one Crd_Ack can return all that makes it due.
+  const std::uint32_t least = std::bit_ceil(offer_ / owed_part / ControlBlock::max_grains + 1);
+  return {.kind = ControlBlock::init,
+          .shares_buffer = options_.flow_control == FlowControl::shared,
+          .lanes = all_lanes,
+          .retry_depth = static_cast<std::uint16_t>(options_.retry_depth),
+          .credit_grains = static_cast<std::uint8_t>(~(least - 1))};
+}
+
+void Link::on_block(const ControlBlock& block, std::uint32_t flits) {
+  if (retry_ && block.kept_for_retry()) {
+    if (!retry_->requester.accepts()) return;
+    retry_->requester.count(flits);
+  }
+  switch (block.kind) {
+    case ControlBlock::retry_request:
+      if (retry_ && !retry_->buffer.rewind(block)) train_again();
+      break;
+    case ControlBlock::retry_ack:
+      if (retry_) retry_->requester.on_answer(block);
+      break;
+    case ControlBlock::init:
+      if (state_ == State::param_init) on_init(block);
+      break;
+    case ControlBlock::neighbour:
+      neighbour_ = {block.guid, block.port};
+      break;
+    case ControlBlock::credit_ack:
+      on_credit_ack(block);
+      break;
+  }
+}
+
+void Link::on_init(const ControlBlock& block) {
+  const std::uint8_t common = block.credit_grains & own_init().credit_grains;
+  grain_ = common != 0 ? 1U << std::countr_zero(common) : 1;
+  pools_credit_ = block.shares_buffer;
+  if (retry_ && block.retry_depth != 0) retry_->requester.far_depth = block.retry_depth;
+  state_ = State::credit_init;
+  credits_ = Credits(largest_);
+  debts_ = Debts(std::max(offer_ / owed_part, grain_));
+
+  std::uint32_t left = counts_credit() ? offer_ / grain_ : 0;
+  do {
+    const std::uint32_t grains = std::min(left, ControlBlock::max_grains);
+    left -= grains;
+    ControlBlock grant{.initial = true, .last_initial = left == 0};
+    grant.grains.fill(grains);
+    blocks_.push(frame_of(grant));
+  } while (left != 0);
+}
+
+void Link::on_credit_ack(const ControlBlock& block) {
+  for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) {
+    if (block.grains[vl] != 0) credits_.add(vl, block.grains[vl] * grain_);
+  }
+  if (block.last_initial && state_ == State::credit_init) {
+    state_ = State::normal;
+    granted_ = credits_.available(0);
+    // What stays with a lane must outlast the credit that the far end may be sitting on.
+    if (pools_credit_) credits_.share(granted_ / owed_part + grain_ + 2 * largest_);
+  }
+  acknowledge(block.acked_flits);
+}
+
+void Link::acknowledge(std::uint32_t flits) {
+  if (retry_ && !retry_->buffer.acknowledge(flits)) train_again();
+}
+
+FramePtr Link::on_packet(FramePtr frame) {
+  if (retry_) {
+    if (!retry_->requester.accepts()) return {};
+    retry_->requester.count(frame->flits);
+  }
+  const LinkHeader& header = frame->packet.link;
+  if (header.credit) credits_.add(header.credit_vl, data_credit_grain);
+  if (header.ack) acknowledge(data_ack_grain);
+  if (!up()) return {};
+
+  const bool shared = options_.flow_control == FlowControl::shared;
+  std::uint32_t& held = held_[shared ? 0 : header.vl];
+  if (held + cells_of(frame->flits) > capacity_ * (shared ? virtual_lanes : 1)) {
+    ++counters_.dropped;
+    return {};
+  }
+  held += cells_of(frame->flits);
+  frame->in_port = self_.port;
+  frame->in_vl = header.vl;
+  frame->epoch = epoch_;
+  ++counters_.packets_received;
+  counters_.bytes_received += frame->size;
+  return frame;
+}
+
+void Link::release(const Frame& frame) {
+  if (frame.epoch != epoch_) return;
+  held_[options_.flow_control == FlowControl::shared ? 0 : frame.in_vl] -= cells_of(frame.flits);
+  if (counts_credit()) debts_.add(frame.in_vl, cells_of(frame.flits));
+}
+
+bool Link::owes_credit_ack() const {
+  return debts_.pressing() || (retry_ && retry_->requester.owes_acks());
+}
+
+bool Link::has_control() const {
+  return lmsm_.has_signal() || !blocks_.empty() || owes_credit_ack() ||
+         (retry_ && (retry_->buffer.replaying() || retry_->requester.has_request()));
+}
+
+FramePtr Link::frame_of(const ControlBlock& block) {
+  FramePtr frame = pool_.make(Frame::Kind::control);
+  block.encode(frame->bytes);
+  frame->encoded = true;
+  frame->flits = block.kept_for_retry() ? frame->bytes.size() / flit_size : retry_set_flits;
+  frame->size = frame->flits * flit_size;
+  return frame;
+}
+
+FramePtr Link::pull(FrameQueue& packets, Instant now) {
+  if (retry_ && retry_->requester.has_failed()) train_again();
+  if (lmsm_.has_signal()) {
+    FramePtr frame = pool_.make(Frame::Kind::training);
+    frame->keep(lmsm_.take_signal().encode());
+    frame->size = flit_size;
+    if (options_.max_silence) next_signal_ = now + *options_.max_silence / signals_per_silence;
+    return frame;
+  }
+
+  FramePtr frame = retry_ ? pull_retry(now) : nullptr;
+  if (!frame) {
+    frame = pull_new(packets);
+    if (frame && retry_) retry_->buffer.store(*frame);
+  }
+  if (frame && options_.max_silence) next_signal_ = now + signal_after_packets;
+  return frame;
+}
+
+FramePtr Link::pull_retry(Instant now) {
+  if (const auto answer = retry_->buffer.take_answer()) return frame_of(*answer);
+  if (retry_->requester.has_request()) return frame_of(retry_->requester.take_request(now));
+  return retry_->buffer.replay();
+}
+
+FramePtr Link::pull_new(FrameQueue& packets) {
+  if (!blocks_.empty()) return has_room(blocks_.front()->flits) ? blocks_.pop() : nullptr;
+  if (owes_credit_ack() && has_room(2)) {
+    ControlBlock block;
+    debts_.repay(block, grain_);
+    if (retry_) block.acked_flits = retry_->requester.take_acks(1, UINT16_MAX);
+    ++counters_.credit_blocks;
+    return frame_of(block);
+  }
+  if (!up() || packets.empty() || !has_room(packets.front()->flits + reserved_flits)) return {};
+
+  FramePtr frame = packets.pop();
+  LinkHeader& header = frame->packet.link;
+  debts_.repay(header);
+  header.ack = retry_ && retry_->requester.take_acks(data_ack_grain, data_ack_grain) != 0;
+  ++counters_.packets_sent;
+  counters_.bytes_sent += frame->size;
+  return frame;
+}
+
+void Link::tick(Instant now) {
+  if (retry_) retry_->requester.tick(now);
+  if (!options_.max_silence || lmsm_.state() == Lmsm::State::idle) return;
+  if (lmsm_.state() != Lmsm::State::probe && now - last_heard_ >= *options_.max_silence) {
+    train_again();
+  }
+  if (next_signal_ <= now) {
+    lmsm_.announce();
+    next_signal_ = now + *options_.max_silence / signals_per_silence;
+  }
+}
+
+Deadline Link::deadline() const {
+  const bool signals = options_.max_silence && lmsm_.state() != Lmsm::State::idle;
+  return earliest(retry_ ? retry_->requester.deadline() : Deadline{},
+                  signals ? Deadline(next_signal_) : Deadline{});
+}
+
+}  // namespace softub

@@ -1,0 +1,208 @@
+#include "protocol/network/node.hpp"
+
+namespace softub {
+
+Link& Node::add_link(std::uint16_t number, const LinkOptions& options, double bits_per_second) {
+  Port& port = ports_[number];
+  port.marker = Marker(shared_.options.congestion, options.mtu, bits_per_second);
+  return port.link.emplace(shared_.pool, options, port.counters, Link::End{guid, number},
+                           shared_.random.next());
+}
+
+void Node::check_link(std::uint16_t number, Instant now) {
+  Port& port = ports_[number];
+  const bool lost = std::exchange(port.epoch, port.link->epoch()) != port.link->epoch() && port.up;
+  if (!lost && port.up == port.link->up()) return;
+  port.up = !lost;
+  if (number != inner_port()) shared_.host.on_link(*this, number, port.up);
+  for (Entity* entity : attached_) entity->reroute();
+  if (port.up) {
+    shared_.host.on_waiting(*this, number);
+    return;
+  }
+
+  port.stalled = port.long_stalled = 0;
+  while (!port.egress.empty()) drop(port.egress.pop(), port.counters.dropped);
+  for (FrameQueue stranded = drain(port, all_lanes); !stranded.empty();) {
+    FramePtr frame = stranded.pop();
+    if (frame->kind == Frame::Kind::management) {
+      drop(std::move(frame), port.counters.dropped);
+      continue;
+    }
+    ++port.counters.rerouted;
+    frame->packet.link.vl = frame->in_vl;
+    forward(std::move(frame), now);
+  }
+}
+
+void Node::set_routes(RouteTable table) {
+  routes_ = std::move(table);
+  for (Entity* entity : attached_) entity->reroute();
+}
+
+void Node::attach(std::uint8_t entity, Entity* device) {
+  Registration& slot = entities_[entity];
+  std::erase(attached_, slot.entity);
+  if (device != nullptr) attached_.push_back(device);
+  slot.entity = device;
+  ++slot.epoch;
+}
+
+void Node::receive(std::uint16_t number, FramePtr frame, Instant now) {
+  Port& port = ports_[number];
+  const LaneSet was_open = port.link->open_lanes();
+  const bool is_packet = frame->needs_credit();
+  frame = port.link->receive(std::move(frame), now);
+  check_link(number, now);
+  if ((port.link->open_lanes() & ~was_open) != 0) shared_.host.on_waiting(*this, number);
+  if (!is_packet || !port.egress.empty() || port.link->has_control()) {
+    shared_.host.on_sendable(*this, number);
+  }
+  if (frame) forward(std::move(frame), now);
+}
+
+void Node::submit(std::uint8_t entity, FramePtr frame, Instant now) {
+  frame->in_entity = entity;
+  frame->in_vl = frame->packet.link.vl;
+  frame->epoch = entity != 0 ? entities_[entity].epoch : 0;
+  forward(std::move(frame), now);
+}
+
+void Node::release(Frame& frame) {
+  if (const std::uint16_t number = std::exchange(frame.in_port, Frame::local);
+      number != Frame::local) {
+    Link& link = *ports_[number].link;
+    link.release(frame);
+    if (link.has_control()) shared_.host.on_sendable(*this, number);
+  } else if (const std::uint8_t entity = std::exchange(frame.in_entity, 0); entity != 0) {
+    const Registration& slot = entities_[entity];
+    if (slot.epoch == frame.epoch) slot.entity->on_freed(frame);
+  }
+}
+
+// Turns go by the packet's source and not by its last link, so that the senders behind one link
+// get as much each as a sender next door.
+void Node::enqueue(std::uint16_t number, FramePtr frame) {
+  Port& port = ports_[number];
+  const std::uint8_t vl = frame->packet.link.vl;
+  if (port.lanes.size() <= vl) port.lanes.resize(vl + 1);
+  port.queued |= lane_bit(vl);
+  PortCounters& totals = port.counters;
+  totals.queued_bytes += frame->size;
+  totals.peak_queued_bytes = std::max(totals.peak_queued_bytes, totals.queued_bytes);
+  const auto source = static_cast<std::uint32_t>(frame->packet.network.source);
+  port.lanes[vl].push(source, std::move(frame));
+  shared_.host.on_waiting(*this, number);
+}
+
+FrameQueue Node::drain(Port& port, LaneSet lanes) {
+  FrameQueue frames;
+  for (std::uint32_t vl = 0; vl < port.lanes.size(); ++vl) {
+    if ((lanes & lane_bit(vl)) == 0) continue;
+    port.counters.queued_bytes -= port.lanes[vl].bytes();
+    port.lanes[vl].drain_into(frames);
+  }
+  port.queued &= ~lanes;
+  return frames;
+}
+
+bool Node::allocate(std::uint16_t number, Instant now) {
+  Port& port = ports_[number];
+  if (!port.up) return false;
+  LaneSet waiting = port.queued;
+  for (const Entity* entity : attached_) waiting |= entity->waiting_lanes(number);
+  const LaneSet open = port.link->open_lanes();
+  note_stalls(number, waiting & ~open, now);
+
+  for (LaneSet eligible = waiting & open; eligible != 0;) {
+    const std::uint8_t vl = port.scheduler.pick(eligible, shared_.options.scheduling);
+    FramePtr frame = take(number, vl, now);
+    if (!frame) {
+      eligible &= ~lane_bit(vl);
+      continue;
+    }
+    port.scheduler.charge(frame->size);
+    port.link->pay(*frame);
+    const bool last_hop = is_controller(port.link->neighbour().guid);
+    if (port.marker.pass(*frame, port.lanes[vl].bytes(), last_hop, shared_.random, now)) {
+      ++port.counters.marked;
+    }
+    release(*frame);
+    port.egress.push(std::move(frame));
+    return true;
+  }
+  return false;
+}
+
+// A round is each source with a packet queued, and then each of the node's own channels.
+FramePtr Node::take(std::uint16_t number, std::uint8_t vl, Instant now) {
+  Port& port = ports_[number];
+  if (port.lanes.size() <= vl) port.lanes.resize(vl + 1);
+  LaneQueue& lane = port.lanes[vl];
+  for (int rounds = 0; rounds < 3; ++rounds) {
+    if (lane.local_turns != 0) {
+      --lane.local_turns;
+      if (FramePtr frame = pull_local(number, vl, now)) return frame;
+      lane.local_turns = 0;
+    }
+    if (FramePtr frame = lane.pop_in_turn()) {
+      port.counters.queued_bytes -= frame->size;
+      if (lane.empty()) port.queued &= ~lane_bit(vl);
+      return frame;
+    }
+    for (const Entity* entity : attached_) lane.local_turns += entity->waiting_channels(number, vl);
+    if (lane.empty() && lane.local_turns == 0) break;
+  }
+  return {};
+}
+
+FramePtr Node::pull_local(std::uint16_t number, std::uint8_t vl, Instant now) {
+  for (std::size_t tried = 0; tried < attached_.size(); ++tried) {
+    FramePtr frame = attached_[next_attached_++ % attached_.size()]->pull(number, vl, now);
+    if (!frame) continue;
+    LinkHeader& header = frame->packet.link;
+    if (const Ways* ways =
+            header.shortest_only ? nullptr : routes_.find(frame->packet.network.destination)) {
+      header.shortest_only = std::ranges::count(ways->shortest, number) == 0;
+    }
+    return frame;
+  }
+  return {};
+}
+
+void Node::note_stalls(std::uint16_t number, LaneSet stalled, Instant now) {
+  Port& port = ports_[number];
+  port.counters.credit_stalls += std::popcount<LaneSet>(stalled & ~port.stalled);
+  port.stalled = stalled;
+  port.long_stalled &= stalled;
+  if (stalled == 0 || port.long_stalled != 0) return;
+  port.long_stalled = stalled;
+  port.stalled_at = now;
+  shared_.host.on_sendable(*this, number);
+}
+
+FramePtr Node::transmit(std::uint16_t number, Instant now) {
+  Port& port = ports_[number];
+  FramePtr frame = port.link->pull(port.egress, now);
+  check_link(number, now);
+  return frame;
+}
+
+void Node::tick(std::uint16_t number, Instant now) {
+  Port& port = ports_[number];
+  port.link->tick(now);
+  check_link(number, now);
+  if (port.long_stalled == 0 || now - port.stalled_at < shared_.options.queue_timeout) return;
+  for (FrameQueue stuck = drain(port, std::exchange(port.long_stalled, 0)); !stuck.empty();) {
+    drop(stuck.pop(), port.counters.dropped);
+  }
+  shared_.host.on_waiting(*this, number);
+}
+
+Deadline Node::deadline(std::uint16_t number) const {
+  const Port& port = ports_[number];
+  if (port.long_stalled == 0) return port.link->deadline();
+  return earliest(port.link->deadline(), port.stalled_at + shared_.options.queue_timeout);
+}
+
+}  // namespace softub

@@ -1,0 +1,189 @@
+// Where a node sends each packet.
+#include "protocol/network/node.hpp"
+#include "protocol/packet/bits.hpp"
+#include "protocol/transport/setup.hpp"
+
+namespace softub {
+namespace {
+
+// In a management packet, counted from its LPH.
+constexpr std::size_t next_protocol_at = lph_size + 7;
+constexpr std::size_t scan_header_at = lph_size + 12;
+
+bool is_source_routed(const Frame& frame) {
+  return frame.kind == Frame::Kind::management &&
+         (std::to_integer<unsigned>(frame.bytes[next_protocol_at]) & 7) == 1;
+}
+
+std::uint64_t flow_hash(Address source, Address destination, std::uint64_t salt) {
+  return Random(Random(source << 32 ^ destination).next() + salt).next() >> 1;
+}
+
+// Access lists say who may start something. Answers always come back.
+bool is_request(const Packet& packet) {
+  const TransactionHeader& header = packet.transaction;
+  if (!packet.has_transaction() || is_response(header.opcode)) return false;
+  if (!is_setup(packet)) return true;
+  const auto message = SetupMessage::decode(packet.payload.view());
+  return !message || message->kind == SetupMessage::hello;
+}
+
+}  // namespace
+
+void Node::forward(FramePtr frame, Instant now) {
+  if (is_source_routed(*frame)) {
+    follow_path(std::move(frame));
+    return;
+  }
+  if (cna != 0 && node_cna(frame->packet.network.destination) == cna) {
+    accept(std::move(frame), now);
+    return;
+  }
+  const std::optional<std::uint16_t> out = select(*frame);
+  if (!out) {
+    drop(std::move(frame), counters.no_route);
+    return;
+  }
+  std::uint8_t& vl = frame->packet.link.vl;
+  if (routes_.steps(frame->in_port, *out) &&
+      (++vl % shared_.options.scheduling.layers == 0 || vl == virtual_lanes)) {
+    drop(std::move(frame), counters.out_of_layers);
+    return;
+  }
+  enqueue(*out, std::move(frame));
+}
+
+void Node::follow_path(FramePtr frame) {
+  const ByteSpan bytes = frame->bytes;
+  std::uint32_t type = 0;
+  std::uint32_t hops = 0;
+  std::uint32_t step = 0;
+  BitReader header(bytes.subspan(std::min(scan_header_at, bytes.size())));
+  header.word<4>([&](auto& f) {
+    f(12, 4, type);
+    f(16, 8, hops);
+    f(24, 8, step);
+  });
+  const std::uint32_t entry_bits = 4U << type;
+  header.require(type <= 2 && std::size_t{hops} * entry_bits <= 8 * header.rest().size());
+  if (header.ok() && frame->in_port != Frame::local) {
+    bytes[scan_header_at + 3] = static_cast<std::byte>(++step);
+  }
+  if (header.ok() && step == hops) {
+    shared_.host.on_management(*this, frame->in_port, bytes.subspan(lph_size));
+    release(*frame);
+    return;
+  }
+
+  std::uint32_t out = inner_port();
+  if (header.ok() && step < hops) {
+    out = 0;
+    for (std::uint32_t bit = step * entry_bits; bit < (step + 1) * entry_bits; bit += 4) {
+      out = out << 4 | (std::to_integer<unsigned>(header.rest()[bit / 8]) >> (4 - bit % 8) & 0xF);
+    }
+  }
+  if (out < inner_port() && ports_[out].up) {
+    enqueue(out, std::move(frame));
+  } else {
+    drop(std::move(frame), counters.no_route);
+  }
+}
+
+// Returns how many of them, from the first, are on a shortest path.
+std::size_t Node::gather_candidates(const Ways& ways, bool shortest_only, std::uint16_t in_port) {
+  candidates_.clear();
+  const auto add = [&](const PortList& ports) {
+    for (const std::uint16_t number : ports) {
+      if (number != in_port && ports_[number].up) candidates_.push_back(number);
+    }
+  };
+  add(ways.shortest);
+  const std::size_t shortest = candidates_.size();
+  if (!shortest_only) add(ways.other);
+  if (candidates_.empty()) add(ways.backup);
+  if (candidates_.empty() && std::ranges::count(ways.backup, in_port) != 0 && ports_[in_port].up) {
+    candidates_.push_back(in_port);
+  }
+  return shortest;
+}
+
+std::uint16_t Node::egress(Address source, Address destination, std::uint8_t lbf,
+                           bool shortest_only) {
+  const Ways* ways = node_cna(destination) != cna ? routes_.find(destination) : nullptr;
+  if (ways == nullptr) return inner_port();
+  const std::size_t shortest = gather_candidates(*ways, shortest_only, Frame::local);
+  if (candidates_.empty()) return inner_port();
+  // Shortest paths first, starting at a different one for each pair of devices.
+  const std::size_t turn = lbf % candidates_.size();
+  const std::size_t spread = turn + flow_hash(source, destination, 0);
+  return candidates_[turn < shortest ? spread % shortest
+                                     : shortest + spread % (candidates_.size() - shortest)];
+}
+
+std::optional<std::uint16_t> Node::select(Frame& frame) {
+  LinkHeader& link = frame.packet.link;
+  const NetworkHeader& network = frame.packet.network;
+  Ways* ways = routes_.find(network.destination);
+  if (ways == nullptr) return {};
+  const std::size_t shortest = gather_candidates(*ways, link.shortest_only, frame.in_port);
+  if (candidates_.empty()) return {};
+
+  std::size_t choice = 0;
+  if (!link.per_packet && frame.in_port == Frame::local) {
+    const std::uint16_t out =
+        egress(network.source, network.destination, network.lbf, link.shortest_only);
+    choice = std::ranges::find(candidates_, out) - candidates_.begin();
+  } else if (!link.per_packet) {
+    choice = flow_hash(network.source, network.destination, cna << 8 | network.lbf);
+  } else {
+    choice = ways->turn++;
+  }
+  choice %= candidates_.size();
+  if (link.per_packet && shared_.options.adaptive) {
+    const auto load = [&](std::size_t i) { return ports_[candidates_[i]].counters.queued_bytes; };
+    for (std::size_t i = 0; i < candidates_.size(); ++i)
+      choice = load(i) < load(choice) ? i : choice;
+  }
+  // One detour at most, so that no packet circles.
+  if (choice >= shortest) link.shortest_only = true;
+  return candidates_[choice];
+}
+
+void Node::accept(FramePtr frame, Instant now) {
+  if (frame->kind == Frame::Kind::management) {
+    shared_.host.on_management(*this, frame->in_port, ByteView(frame->bytes).subspan(lph_size));
+    release(*frame);
+    return;
+  }
+  const auto slot = entities_.find(entity_of(frame->packet.network.destination));
+  if (slot == entities_.end() || slot->second.entity == nullptr) {
+    drop(std::move(frame), counters.no_entity);
+  } else if (admits(slot->second, frame->packet)) {
+    slot->second.entity->deliver(std::move(frame), now);
+  } else {
+    release(*frame);
+  }
+}
+
+bool Node::admits(const Registration& target, const Packet& packet) {
+  // An ack names no Entity, and means something only to a channel that was let through.
+  const bool bypass = packet.transport.mode == Transport::bypass;
+  if (!bypass && !packet.transport.carries_data()) return true;
+  const EntityHeader sender =
+      bypass ? shared_.directory.sender(packet.network.source) : packet.entity;
+  if (sender.upi != target.upi) {
+    ++counters.wrong_partition;
+    return false;
+  }
+  if (!target.allowed || target.allowed->contains(sender.source) || !is_request(packet))
+    return true;
+  ++counters.not_allowed;
+  return false;
+}
+
+void Node::drop(FramePtr frame, std::uint64_t& counter) {
+  ++counter;
+  release(*frame);
+}
+
+}  // namespace softub
