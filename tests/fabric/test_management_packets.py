@@ -26,9 +26,9 @@ def sealed(text):
 
 QUERY = Scan(Command.TOPOLOGY, 1, 2, GUID, path=(3, 1), back=(0, 2), queue=5, msn=0x1234)
 WRITE = Config(*msg.write(0x26, 0x140), 0x140, 0x40, 0x00141, 0xABCDE, queue=5, msn=0x1234)
-SCAN_START = "00000000 000000f9 7fff0000"
+SCAN_START = "00000000 00000009 7fff0000"
 WRITE_HEX = (
-    "01400040 000000f8  02 7fff 00141abcde  10101234 00000005  14000010"
+    "01400040 00000008  02 7fff 00141abcde  10101234 00000005  14000010"
     "000000f0 00000026 00000000 00000140"
 )
 LITERALS = {
@@ -46,20 +46,20 @@ LITERALS = {
     ),
     "the response to get CNA": (
         QUERY._replace(command=Command.GET_CNA).answer(0, msg.WORD.pack(0x140)),
-        f"00000000 000000f1 7fff0000 00010200 00020000  01020000 05071234 {GUID_HEX} 00000140",
+        f"00000000 00000001 7fff0000 00010200 00020000  01020000 05071234 {GUID_HEX} 00000140",
     ),
     "CFG0 write": (WRITE, WRITE_HEX),
     "a refusal": (
         WRITE.answer(0x26),
-        "00400140 000000f0  02 7fff abcde00141  10101234 00000005  15260000",
+        "00400140 00000000  02 7fff abcde00141  10101234 00000005  15260000",
     ),
     "link down": (
         Config(Kind.LINK_DOWN, msg.LINK_EVENT.pack(0x80, 3), 0x80, 0x140, management=False),
-        "00800140 000000f0  02 7fff 0000000000  10100000 00000000  12000008  00000080 00000003",
+        "00800140 00000000  02 7fff 0000000000  10100000 00000000  12000008  00000080 00000003",
     ),
     "a vendor message that needs padding": (
         Config(Kind.VENDOR, b"\xaa"),
-        "00000000 000000f8  32 7fff 0000000000  10100000 00000000  f6000001  aa000000",
+        "00000000 00000008  32 7fff 0000000000  10100000 00000000  f6000001  aa000000",
     ),
 }
 
@@ -75,7 +75,7 @@ def test_the_native_codec_agrees_on_configuration_packets():
         "link.cfg": 6,
         "network.source": 0x140,
         "network.destination": 0x40,
-        "network.sl": 15,
+        "network.sl": 0,
         "network.management": 1,
     }
     packet = encode(WRITE)

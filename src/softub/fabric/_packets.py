@@ -6,7 +6,6 @@ from enum import IntEnum
 from typing import NamedTuple
 
 UBFM_UPI = 0x7FFF
-SERVICE_LEVEL = 15
 SHORT_EID = (1 << 20) - 1
 
 _NTH = struct.Struct(">HHHBB")
@@ -115,7 +114,7 @@ class Config(NamedTuple):
 
 
 def encode(message: Scan | Config) -> bytes:
-    flags = SERVICE_LEVEL << 4 | message.management * _MANAGEMENT_BIT
+    flags = message.management * _MANAGEMENT_BIT
     if isinstance(message, Scan):
         packet = _NTH.pack(0, 0, 0, 0, flags | _SOURCE_ROUTED) + _scan_bytes(message)
     else:

@@ -1,0 +1,33 @@
+"""The names of endpoints, partitions and labels, and patterns that match them."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from softub._errors import InvalidSetting
+
+MAX_PATTERNS = 256
+_NAME = re.compile(r"[A-Za-z0-9._@-]{1,48}")
+_PATTERN = re.compile(r"[A-Za-z0-9._@*?-]{1,48}")
+
+
+def matches(name: str | None, patterns: Iterable[str]) -> bool:
+    """An endpoint with no name matches only "*"."""
+    return any(fnmatchcase(name or "", pattern) for pattern in patterns)
+
+
+def checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidSetting(f"{what} must be 1 to 48 letters, digits and . _ @ -, got {name!r}")
+    return name
+
+
+def checked_patterns(patterns: object) -> list[str]:
+    if not isinstance(patterns, list) or len(patterns) > MAX_PATTERNS:
+        raise InvalidSetting(f"expected a list of at most {MAX_PATTERNS} endpoint names")
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not _PATTERN.fullmatch(pattern):
+            raise InvalidSetting(
+                f"expected an endpoint's name, perhaps with * and ? as wildcards, got {pattern!r}"
+            )
+    return patterns

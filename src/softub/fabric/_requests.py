@@ -1,0 +1,61 @@
+"""What may be asked of the UBFM. Requests and replies are JSON objects.
+
+| "op"     | Other keys                                  | Reply                  |
+| attach   | node (a name), entity, name, partition      | eid, cna, partition    |
+| allow    | name, patterns (a list, or null for all)    |                        |
+| publish  | eid, label, ticket, to (a list)             |                        |
+| withdraw | eid, label                                  |                        |
+| fetch    | eid, label                                  | ticket                 |
+| settle   |                                             |                        |
+| describe |                                             | see _description.py    |
+
+A refusal is {"error": the name of a softub error, "message": a sentence}. Requests to publish and
+replies to fetch hold a TokenValue: never log them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from softub._errors import (
+    AccessDenied,
+    Closed,
+    Error,
+    InvalidSetting,
+    InvalidTicket,
+    LimitReached,
+    PathUnavailable,
+    Timeout,
+)
+
+Request = Mapping[str, Any]
+Reply = dict[str, Any]
+
+# What is the asker's problem. Any other error, such as the store's, ends the UBFM.
+REFUSALS = (
+    AccessDenied,
+    Closed,
+    InvalidSetting,
+    InvalidTicket,
+    LimitReached,
+    PathUnavailable,
+)
+
+
+def refusal(error: Error) -> Reply:
+    kind = next(kind for kind in REFUSALS if isinstance(error, kind))
+    return {"error": kind.__name__, "message": str(error)}
+
+
+def checked(reply: Reply) -> Reply:
+    """Raise the error that a refusal stands for."""
+    if "error" in reply:
+        kinds = {kind.__name__: kind for kind in REFUSALS}
+        raise kinds.get(reply["error"], Error)(reply["message"])
+    return reply
+
+
+def no_answer(operation: str) -> Timeout:
+    return Timeout(
+        f"{operation}: the fabric's manager did not answer in time; "
+        "wait longer, or check that one is running"
+    )

@@ -1,0 +1,7 @@
+"""Managed fabrics in virtual time."""
+
+from softub.sim._start import start
+
+__all__ = ["start"]
+
+start.__module__ = __name__

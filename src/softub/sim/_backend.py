@@ -1,0 +1,152 @@
+"""A whole fabric in one thread: the native network calls the agents and the UBFM as time passes."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from softub._device import Device
+from softub.fabric import _hardware, _requests
+from softub.fabric._fabric import DEFAULT_WAIT, SECOND
+from softub.fabric._manager import Manager
+from softub.fabric._part import Part
+from softub.fabric._policy import Policy
+from softub.fabric._requests import Reply, Request
+from softub.fabric._store import MemoryStore, Store
+from softub.fabric._topology import Topology
+
+_WAIT = int(DEFAULT_WAIT * SECOND)
+_LEAST_PATIENCE = SECOND // 10_000
+# What a management packet may have to wait behind at each hop: a window of its kind.
+_QUEUED_BITS = 8 * (40 << 10)
+
+
+def _patience(topology: Topology) -> int:
+    """More than a round trip by the longest way there could be."""
+    hops = (link.delay + int(_QUEUED_BITS * SECOND / link.rate) for link in topology.links)
+    return _LEAST_PATIENCE + 2 * sum(sorted(hops)[-len(topology.nodes) :])
+
+
+class VirtualBackend:
+    def __init__(self, topology: Topology, *, seed: int = 0, trace: bool = False) -> None:
+        self._topology = topology
+        self._seed = seed
+        self._opened = 0
+        self._tracing = trace
+        self._patience = _patience(topology)
+        self.network = _hardware.build(topology, seed=seed)
+        self.part = Part(self.network, topology, patience=self._patience)
+        self._manager: Manager | None = None
+        self._manager_node = 0
+        self._alarm: int | None = None
+        if trace:
+            self.network.record_trace()
+        self._listener = self._pump
+        self.network.set_listener(self._listener)
+        # Devices may outlive the fabric, and go on without a manager.
+        self._stop_listening = weakref.finalize(self, self.network.set_listener, None)
+
+    @property
+    def now(self) -> int:
+        return self.network.now
+
+    def start_manager(
+        self,
+        store: Store | None = None,
+        *,
+        node: int | None = None,
+        policy: Policy | None = None,
+        sweep: int | None = None,
+    ) -> None:
+        """Put a UBFM in the place of any other. By default it is on the first switch."""
+        if store is None:
+            store = MemoryStore()
+            store.lead("the simulation", 0)
+        if node is None:
+            nodes = self._topology.nodes
+            node = next((n for n, each in enumerate(nodes) if each.kind == "switch"), 0)
+        # Otherwise it would compute routes again for each link that comes up.
+        self.await_links(_WAIT)
+        self._manager = Manager(
+            policy or Policy.of(self._topology), store, patience=self._patience, sweep=sweep
+        )
+        self._manager_node = node
+
+    def stop_manager(self) -> None:
+        self._manager = None
+
+    def sleep(self, duration: int) -> None:
+        self._pump()
+        self.network.run_for(duration)
+
+    def ask(self, request: Request, timeout: int) -> Reply | None:
+        replies: list[Reply] = []
+        if self._manager:
+            self._manager.submit(request, replies.append)
+        return replies[0] if self._run_until(lambda: bool(replies), timeout) else None
+
+    def open(
+        self, node: int, name: str | None, partition: str | None, settings: Mapping[str, Any]
+    ) -> Device:
+        # A device that has just closed still holds its Entity until its event is handled.
+        self._pump()
+        entity = self.part.reserve(node)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._pump)
+            on_failure.callback(self.part.release, node, entity)
+            place = {"node": self._topology.nodes[node].name, "entity": entity}
+            reply = self.ask({"op": "attach", **place, "name": name, "partition": partition}, _WAIT)
+            if reply is None:
+                raise _requests.no_answer("open")
+            _requests.checked(reply)
+            # A successor with the same EID must not get its predecessor's channels and tokens.
+            self._opened += 1
+            seed = (self._seed + (self._opened << 32)) % 2**64
+            device = _hardware.open_virtual(
+                self.network, self._topology, node, entity, seed=seed, **settings
+            )
+            on_failure.pop_all()
+        return device
+
+    def set_link(self, a: int, b: int, up: bool) -> None:
+        self.part.set_link(a, b, up)
+        self._pump()
+
+    def set_present(self, node: int, present: bool) -> None:
+        self.part.set_present(node, present)
+        self._pump()
+
+    def await_links(self, timeout: int) -> list[tuple[int, int]]:
+        self._run_until(lambda: not self.part.unsettled_ports(), timeout)
+        return self.part.unsettled_ports()
+
+    def counters(self, node: int) -> dict[str, Any]:
+        return self.part.counters(node)
+
+    def trace(self) -> list[tuple[int, int, int, int, int]] | None:
+        return self.network.trace() if self._tracing else None
+
+    def close(self) -> None:
+        self._stop_listening()
+        self._manager = None
+
+    def _run_until(self, done: Callable[[], bool], timeout: int) -> bool:
+        self._pump()
+        return done() or self.network.run_until(done, timeout)
+
+    def _pump(self) -> None:
+        network, manager, now = self.network, self._manager, self.network.now
+        arrived = self.part.handle(network.take_events(), now)
+        deadlines = [self.part.deadline]
+        if manager:
+            for node, packet in arrived:
+                if node == self._manager_node:
+                    manager.receive(packet)
+            for packet in manager.advance(now):
+                network.send(self._manager_node, packet)
+            deadlines.append(manager.deadline)
+        deadline = min((time for time in deadlines if time is not None), default=None)
+        # An alarm that turns out early costs less than setting one for each packet.
+        if deadline is not None and not (self._alarm is not None and now < self._alarm <= deadline):
+            self._alarm = deadline
+            network.wake_at(deadline)
