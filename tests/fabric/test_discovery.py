@@ -56,6 +56,21 @@ def test_a_node_that_the_manager_has_no_name_for_goes_by_its_guid():
     assert [n["name"] == n["guid"] for n in fabric.describe()["nodes"]] == [True] * 3
 
 
+@pytest.mark.parametrize("slowness", ["delay=1s", "rate=1Mbps", "allocation_time=1ms"])
+def test_the_manager_is_as_patient_as_the_fabric_is_slow(slowness):
+    with softub.sim.start(f"{CLOS},{slowness}") as fabric:
+        fabric.open("host3")
+        assert ubfm_counters(fabric)["retries"] == 0
+
+
+def test_the_managers_own_node_answers_in_no_time():
+    with softub.sim.start("mesh:2") as fabric:
+        fabric.sleep(1)
+        before = fabric.now
+        with fabric.open("host0"):
+            assert fabric.now == before
+
+
 def test_an_idle_fabric_sends_nothing():
     with softub.sim.start(CLOS, trace=True) as fabric:
         fabric.sleep(MILLISECOND)

@@ -8,6 +8,7 @@ from support import managed
 from support.managed import CLOS, assert_bytes_move, endpoints, links, ubfm_counters
 
 import softub
+from softub.fabric._blocks import Staged
 from softub.fabric._store import MemoryStore, SqliteStore
 
 
@@ -22,7 +23,7 @@ def assigned(fabric):
 
 
 @pytest.mark.parametrize("node", [None, 2], ids=["on the same node", "on another"])
-def test_a_successor_takes_over_under_load(tmp_path, node):
+def test_a_successor_takes_over_under_load(tmp_path, monkeypatch, node):
     first = leading(SqliteStore(tmp_path / "state.db"))
     fabric, backend = managed.start(CLOS, store=first)
     fabric.allow("store", "web")
@@ -40,9 +41,11 @@ def test_a_successor_takes_over_under_load(tmp_path, node):
     first.close()
     fabric.sleep(5e-6)
     second = leading(SqliteStore(tmp_path / "state.db"))
-    backend.start_manager(second, node=node)
+    with monkeypatch.context() as patch:
+        patch.setattr(Staged, "install", lambda *_: pytest.fail("a table was written again"))
+        backend.start_manager(second, node=node)
+        fabric.settle()
     assert jetty.poll() == []
-    fabric.settle()
 
     assert [done.ok for done in jetty.wait(1, timeout=1)] == [True]
     assert segment.buffer == data

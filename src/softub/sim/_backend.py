@@ -7,6 +7,7 @@ from typing import Any
 
 from softub._device import Device
 from softub.fabric import _hardware, _requests
+from softub.fabric._exchange import WINDOW
 from softub.fabric._fabric import DEFAULT_WAIT, SECOND
 from softub.fabric._manager import Manager
 from softub.fabric._part import Part
@@ -15,15 +16,15 @@ from softub.fabric._requests import Reply, Request
 from softub.fabric._store import MemoryStore, Store
 from softub.fabric._topology import Topology
 
-_WAIT = int(DEFAULT_WAIT * SECOND)
 _LEAST_PATIENCE = SECOND // 10_000
 # What a management packet may have to wait behind at each hop: a window of its kind.
-_QUEUED_BITS = 8 * (40 << 10)
+_QUEUED_BITS = WINDOW * 8 * 1280
 
 
 def _patience(topology: Topology) -> int:
     """More than a round trip by the longest way there could be."""
-    hops = (link.delay + int(_QUEUED_BITS * SECOND / link.rate) for link in topology.links)
+    switching = WINDOW * topology.settings.allocation_time
+    hops = (k.delay + switching + int(_QUEUED_BITS * SECOND / k.rate) for k in topology.links)
     return _LEAST_PATIENCE + 2 * sum(sorted(hops)[-len(topology.nodes) :])
 
 
@@ -34,6 +35,8 @@ class VirtualBackend:
         self._opened = 0
         self._tracing = trace
         self._patience = _patience(topology)
+        # For starting and opening, which take no timeout and many round trips.
+        self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._patience)
         self.network = _hardware.build(topology, seed=seed)
         self.part = Part(self.network, topology, patience=self._patience)
         self._manager: Manager | None = None
@@ -66,7 +69,7 @@ class VirtualBackend:
             nodes = self._topology.nodes
             node = next((n for n, each in enumerate(nodes) if each.kind == "switch"), 0)
         # Otherwise it would compute routes again for each link that comes up.
-        self.await_links(_WAIT)
+        self.await_links(self.wait)
         self._manager = Manager(
             policy or Policy.of(self._topology), store, patience=self._patience, sweep=sweep
         )
@@ -95,7 +98,9 @@ class VirtualBackend:
             on_failure.callback(self._pump)
             on_failure.callback(self.part.release, node, entity)
             place = {"node": self._topology.nodes[node].name, "entity": entity}
-            reply = self.ask({"op": "attach", **place, "name": name, "partition": partition}, _WAIT)
+            reply = self.ask(
+                {"op": "attach", **place, "name": name, "partition": partition}, self.wait
+            )
             if reply is None:
                 raise _requests.no_answer("open")
             _requests.checked(reply)
@@ -135,8 +140,14 @@ class VirtualBackend:
         return done() or self.network.run_until(done, timeout)
 
     def _pump(self) -> None:
+        # What the UBFM and its own node say to each other takes no time.
+        self._handle(self.network.take_events())
+        while events := self.network.take_events():
+            self._handle(events)
+
+    def _handle(self, events: list[tuple[Any, ...]]) -> None:
         network, manager, now = self.network, self._manager, self.network.now
-        arrived = self.part.handle(network.take_events(), now)
+        arrived = self.part.handle(events, now)
         deadlines = [self.part.deadline]
         if manager:
             for node, packet in arrived:

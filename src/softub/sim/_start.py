@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from softub.fabric import Fabric
 from softub.fabric._discovery import MAX_NODES, too_many_nodes
+from softub.fabric._fabric import SECOND
 from softub.fabric._load import load
 from softub.fabric._topology import Topology
 from softub.sim._backend import VirtualBackend
@@ -31,6 +32,6 @@ def start(
     with ExitStack() as on_failure:
         fabric = on_failure.enter_context(Fabric(loaded, backend))
         backend.start_manager()
-        fabric.settle()
+        fabric.settle(backend.wait / SECOND)
         on_failure.pop_all()
     return fabric
