@@ -117,7 +117,7 @@ void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset,
                        description.extra_target->covers(description.extra_offset, 8)));
 
   Guard guard = lock();
-  Work* work = jetty_->prepare();
+  Work* work = jetty_->prepare(description.is_shortcut);
   if (work == nullptr) refuse_full();
   Posted& posted = posted_.acquire();
   work->target = target;

@@ -20,6 +20,8 @@ struct Description {
   std::int64_t extra_offset = 0;
   bool solicited = false;
   std::uint8_t hint = 0;
+  // If it is refused, Python will ask again.
+  bool is_shortcut = false;
 };
 
 // How messages reach a Jetty.

@@ -170,7 +170,7 @@ PyObject* post(PyObject* self, const Arguments& a) {
   }
   try {
     jetty.post(a[0], {std::move(data)}, offset, a[3] != nullptr ? a[3] : Py_None,
-               {.opcode = opcode, .signalled = signalled});
+               {.opcode = opcode, .signalled = signalled, .is_shortcut = true});
   } catch (const std::exception&) {
     return nullptr;  // it was not posted, and Python will meet the same refusal
   }

@@ -22,7 +22,7 @@ Network::Network(const Options& settings)
     : options(settings),
       shared_{settings.node, *this, pool, directory, Random(settings.seed)},
       now_(settings.start),
-      report_timer_(add_timer([this] { reports_.push_back({Report::timer}); })) {}
+      report_timer_(add_timer([this] { report({Report::timer}); })) {}
 
 Network::~Network() = default;
 
@@ -117,17 +117,22 @@ void Network::attach(Node& node, std::uint8_t number, Entity& entity) {
 void Network::detach(Node& node, std::uint8_t number) {
   node.attach(number, nullptr);
   entities_.erase({node.index, number});
-  reports_.push_back({Report::detached, node.index, number});
+  report({Report::detached, node.index, number});
+}
+
+void Network::report(Report news) {
+  reports_.push_back(std::move(news));
+  news_ = true;
 }
 
 void Network::on_link(Node& node, std::uint16_t port, bool up) {
   if (reports_.size() >= 2 * max_reports) return;
-  reports_.push_back({up ? Report::link_up : Report::link_down, node.index, port});
+  report({up ? Report::link_up : Report::link_down, node.index, port});
 }
 
 void Network::on_management(Node& node, std::uint16_t in_port, ByteView packet) {
   if (reports_.size() >= max_reports) return;
-  reports_.push_back({Report::management, node.index, in_port, {packet.begin(), packet.end()}});
+  report({Report::management, node.index, in_port, {packet.begin(), packet.end()}});
 }
 
 Network::TimerId Network::add_timer(std::function<void()> action) {
@@ -169,13 +174,13 @@ Deadline Network::next_event() const {
 }
 
 bool Network::step(Instant limit) {
-  if (listener && has_reports() && !listening_) {
+  if (news_ && listener && has_reports() && !listening_) {
     const auto done = [](bool* flag) { *flag = false; };
     const std::unique_ptr<bool, decltype(done)> scope(&listening_, done);
     listening_ = true;
-    const std::size_t before = serial_;
+    news_ = false;
     listener();
-    if (!has_reports() || serial_ != before) return true;
+    return true;
   }
   if (ready_.empty()) {
     if (events_.empty() || limit < events_.top().time) {

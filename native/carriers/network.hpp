@@ -95,7 +95,7 @@ class Network final : NodeHost {
   const Options options;
   FramePool pool;
   Directory directory;
-  // Runs between events while there are reports.
+  // Runs between events when there are new reports.
   std::function<void()> listener;
   // Filled, if it is there, up to a limit.
   std::optional<std::vector<Hop>> trace;
@@ -138,6 +138,7 @@ class Network final : NodeHost {
   void on_link(Node& node, std::uint16_t port, bool up) override;
   void on_management(Node& node, std::uint16_t in_port, ByteView packet) override;
 
+  void report(Report news);
   Wire& wire(const Node& node, std::uint16_t port) { return wires_[node.index][port]; }
   Wire& lay(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link);
   void schedule(Instant time, Event::Kind kind, Wire& wire, FramePtr frame = {});
@@ -160,6 +161,7 @@ class Network final : NodeHost {
   std::vector<TimerId> spare_timers_;
   TimerId report_timer_;
   std::vector<Report> reports_;
+  bool news_ = false;
   bool listening_ = false;
   std::map<std::pair<std::uint32_t, std::uint8_t>, Entity*> entities_;
 };

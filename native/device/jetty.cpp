@@ -31,9 +31,9 @@ Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQ
   device.add_jetty(options.id, *this);
 }
 
-Work* Jetty::prepare() {
+Work* Jetty::prepare(bool will_try_again) {
   if (slots_used_ >= options_.depth) {
-    ++device_.endpoint().counters.queue_full;
+    device_.endpoint().counters.queue_full += will_try_again ? 0 : 1;
     return nullptr;
   }
   if (spare_.empty()) spare_.push_back(works_.emplace_back(std::make_unique<Work>()).get());

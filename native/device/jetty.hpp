@@ -55,8 +55,9 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   Jetty(const Jetty&) = delete;
   Jetty& operator=(const Jetty&) = delete;
 
-  // A blank request to fill in and post(), or null if the queue is full.
-  Work* prepare();
+  // A blank request to fill in and post(), or null if the queue is full. That is counted, unless
+  // the same request is about to meet it again.
+  Work* prepare(bool will_try_again = false);
   void post(Work& work);
   // Starts what has been posted. A short direct request has finished when this returns.
   void ring(Guard& guard);

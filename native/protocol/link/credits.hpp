@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "protocol/link/control_block.hpp"
 
@@ -19,7 +18,8 @@ class Credits {
   // Pools what each lane has beyond `reserve`.
   void share(std::uint32_t reserve) {
     reserve_ = std::min(own_[0], static_cast<std::int32_t>(reserve));
-    for (std::int32_t& own : own_) pool_ += own - std::exchange(own, reserve_);
+    for (const std::int32_t own : own_) pool_ += own - reserve_;
+    own_.fill(reserve_);
   }
 
   LaneSet open() const { return pool_ >= largest_ ? all_lanes : open_; }

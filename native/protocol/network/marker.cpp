@@ -12,6 +12,7 @@ struct Ramp {
 };
 constexpr Ramp dcqcn_ramp{5 << 10, 200 << 10, 0.01};
 constexpr Ramp ldcp_ramp{32 << 10, 160 << 10, 1};
+constexpr double recent_packets = 32;
 
 constexpr Duration caqm_period = 500ns;
 constexpr double caqm_gain = 0.5;
@@ -35,7 +36,12 @@ bool Marker::pass(Frame& frame, std::uint64_t queued, bool last_hop, Random& ran
   return marked;
 }
 
-bool Marker::mark_fecn(std::uint16_t& field, std::uint64_t queued, Random& random) const {
+bool Marker::mark_fecn(std::uint16_t& field, std::uint64_t queued, Random& random) {
+  recent_queue_ += (static_cast<double>(queued) - recent_queue_) / recent_packets;
+  // A rate keeps falling for as long as marks come, and is slow to rise. So a queue that is already
+  // draining marks nothing, or the link would stand idle once it was empty.
+  const bool draining = static_cast<double>(queued + mtu_) < recent_queue_;
+  if (algorithm_ == Congestion::dcqcn && draining) return false;
   const Ramp& ramp = algorithm_ == Congestion::dcqcn ? dcqcn_ramp : ldcp_ramp;
   const double depth = (static_cast<double>(queued) - ramp.low) / (ramp.high - ramp.low);
   if (depth < 1 && (cci::has_fecn_mark(field) || !random.chance(depth * ramp.chance))) return false;

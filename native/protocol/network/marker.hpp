@@ -17,7 +17,7 @@ class Marker {
   bool pass(Frame& frame, std::uint64_t queued, bool last_hop, Random& random, Instant now);
 
  private:
-  bool mark_fecn(std::uint16_t& field, std::uint64_t queued, Random& random) const;
+  bool mark_fecn(std::uint16_t& field, std::uint64_t queued, Random& random);
   bool mark_caqm(std::uint16_t& field, Random& random);
   void renew_budget(std::uint64_t queued, Instant now);
 
@@ -25,6 +25,8 @@ class Marker {
   std::uint32_t mtu_ = 0;
   double bytes_per_second_ = 0;
 
+  // FECN: the queue, averaged over the last packets.
+  double recent_queue_ = 0;
   // CAQM: the bytes of window that may still be granted in this period.
   Deadline period_start_;
   double budget_ = 0;

@@ -75,6 +75,8 @@ class Node {
     FramePool& pool;
     Directory& directory;
     Random random;
+    // Decides which flows share a path.
+    std::uint64_t salt = random.next();
   };
 
   Node(Shared& shared, std::uint32_t number, Guid own_guid, std::uint16_t ports)

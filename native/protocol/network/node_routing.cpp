@@ -83,6 +83,8 @@ void Node::follow_path(FramePtr frame) {
     }
   }
   if (out < inner_port() && ports_[out].up) {
+    // It may take a turn that the tables forbid, so it must hold no credit while it waits.
+    release(*frame);
     enqueue(out, std::move(frame));
   } else {
     drop(std::move(frame), counters.no_route);
@@ -115,7 +117,7 @@ std::uint16_t Node::egress(Address source, Address destination, std::uint8_t lbf
   if (candidates_.empty()) return inner_port();
   // Shortest paths first, starting at a different one for each pair of devices.
   const std::size_t turn = lbf % candidates_.size();
-  const std::size_t spread = turn + flow_hash(source, destination, 0);
+  const std::size_t spread = turn + flow_hash(source, destination, shared_.salt);
   return candidates_[turn < shortest ? spread % shortest
                                      : shortest + spread % (candidates_.size() - shortest)];
 }
@@ -134,7 +136,8 @@ std::optional<std::uint16_t> Node::select(Frame& frame) {
         egress(network.source, network.destination, network.lbf, link.shortest_only);
     choice = std::ranges::find(candidates_, out) - candidates_.begin();
   } else if (!link.per_packet) {
-    choice = flow_hash(network.source, network.destination, cna << 8 | network.lbf);
+    // Added, not hashed, so that the channels of a TPG stay apart and a failover always moves.
+    choice = flow_hash(network.source, network.destination, shared_.salt + cna) + network.lbf;
   } else {
     choice = ways->turn++;
   }

@@ -13,6 +13,7 @@ constexpr Duration period = 55us;
 constexpr std::uint64_t bytes_per_increase = 10 << 20;
 constexpr double gain = 1.0 / 256;
 constexpr std::uint32_t fast_recovery_steps = 5;
+constexpr double max_rebound = 8;
 // As parts of the line rate.
 constexpr double additive_step = 40e6 / reference_rate;
 constexpr double hyper_step = 100e6 / reference_rate;
@@ -41,7 +42,10 @@ class Dcqcn final : public CongestionControl {
     if (header.opcode != TpOpcode::cnp) return;
     ++counters_.congestion_signals;
     catch_up(now);
-    target_ = rate_;
+    // CNPs in a row are one episode, as in QCN. While buffers drain they go on coming, and a target
+    // that followed them all down would leave the link idle for long.
+    const bool in_a_row = period_start_ && time_steps_ + byte_steps_ == 0;
+    target_ = in_a_row ? std::min(target_, max_rebound * rate_) : rate_;
     rate_ = std::max(rate_ * (1 - alpha_ / 2), least_rate);
     alpha_ = (1 - gain) * alpha_ + gain;
     period_start_ = now;

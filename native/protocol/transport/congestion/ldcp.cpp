@@ -9,8 +9,8 @@ namespace {
 
 // All in packets of one MTU.
 constexpr double first_window = 16;
-constexpr double increase_per_window = 1;
-constexpr double decrease_per_mark = 0.5;
+constexpr double increase_per_window = 0.25;
+constexpr double decrease_per_mark = 0.25;
 constexpr double least_window = 0.125;
 
 class Ldcp final : public CongestionControl {
