@@ -7,14 +7,24 @@ from typing import TypeVar
 
 from softub.fabric import _packets
 from softub.fabric._packets import Config, Scan
+from softub.fabric._topology import Topology
 
 WINDOW = 32
 TRIES = 5
+# What a management packet may have to wait behind at each hop: a window of its kind.
+_QUEUED_BITS = WINDOW * 8 * 1280
 
 Message = Scan | Config
 T = TypeVar("T")
 # A job yields a batch of requests, and gets their responses, with None for each that had none.
 Job = Generator[Sequence[Message], Sequence[Message | None], T]
+
+
+def round_trip_bound(topology: Topology) -> int:
+    """The picoseconds of a round trip by the longest way there could be."""
+    switching = WINDOW * topology.settings.allocation_time
+    hops = (k.delay + switching + int(_QUEUED_BITS * 10**12 / k.rate) for k in topology.links)
+    return 2 * sum(sorted(hops)[-len(topology.nodes) :])
 
 
 @dataclass

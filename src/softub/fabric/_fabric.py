@@ -25,7 +25,8 @@ _LONGEST_WAIT = 1e6
 class Fabric(Resource):
     """Switches, hosts and their manager, from `softub.fabric.start` or `softub.sim.start`."""
 
-    def __init__(self, topology: Topology, backend: Backend) -> None:
+    def __init__(self, topology: Topology, backend: Backend, name: str | None = None) -> None:
+        self._name = name
         self._topology = topology
         self._running: Backend | None = backend
         self._indexes = {node.name: index for index, node in enumerate(topology.nodes)}
@@ -33,6 +34,11 @@ class Fabric(Resource):
         self._serials = itertools.count()
         # Whether a cable has gone in since the last settle().
         self._recabled = False
+
+    @property
+    def name(self) -> str | None:
+        """What `softub.open`, SOFTUB_FABRIC and `connect` know it by. None in virtual time."""
+        return self._name
 
     @property
     def now(self) -> float:
@@ -67,7 +73,7 @@ class Fabric(Resource):
         """
         index = self._index(node)
         if self._topology.nodes[index].kind != "host":
-            hosts = _listed(n.name for n in self._topology.nodes if n.kind == "host")
+            hosts = listed(n.name for n in self._topology.nodes if n.kind == "host")
             raise InvalidSetting(f"open on {node}: a switch has no devices; the hosts are {hosts}")
         for what, text in (("an endpoint's name", name), ("a partition's name", partition)):
             if text is not None:
@@ -111,7 +117,7 @@ class Fabric(Resource):
         self._recabled = False
         if ports := backend.await_links(max(0, deadline - backend.now)):
             self._recabled = True
-            names = _listed(f"{self._topology.nodes[node].name}:{port}" for node, port in ports)
+            names = listed(f"{self._topology.nodes[node].name}:{port}" for node, port in ports)
             raise Timeout(
                 f"settle: after {timeout:g} s the links at {names} have not come up or gone down; "
                 "wait longer, or check their error rates and that their parts are running"
@@ -163,7 +169,7 @@ class Fabric(Resource):
         ]
 
     def close(self) -> None:
-        """Close the devices that `open` made, and then the fabric."""
+        """Close the devices that `open` made, and then the fabric, unless `connect` gave it."""
         backend, self._running = self._running, None
         if backend is not None:
             with ExitStack() as stack:
@@ -199,7 +205,7 @@ class Fabric(Resource):
 
     def _index(self, node: str) -> int:
         if not isinstance(node, str) or node not in self._indexes:
-            nodes = _listed(self._indexes)
+            nodes = listed(self._indexes)
             raise InvalidSetting(f"the fabric has no node {node!r}; its nodes are {nodes}")
         return self._indexes[node]
 
@@ -208,7 +214,7 @@ class Fabric(Resource):
         links = self._topology.links
         others = {k.b for k in links if k.a == first} | {k.a for k in links if k.b == first}
         if second not in others:
-            names = _listed(self._topology.nodes[other].name for other in sorted(others))
+            names = listed(self._topology.nodes[other].name for other in sorted(others))
             raise InvalidSetting(f"no cable joins {a} and {b}; {a} has cables to {names}")
         return first, second
 
@@ -223,7 +229,7 @@ def _list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     every = list(names)
     if len(every) > 32:
         return f"{', '.join(every[:16])}, ... {', '.join(every[-16:])}"

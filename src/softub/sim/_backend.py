@@ -7,7 +7,7 @@ from typing import Any
 
 from softub._device import Device
 from softub.fabric import _hardware, _requests
-from softub.fabric._exchange import WINDOW
+from softub.fabric._exchange import round_trip_bound
 from softub.fabric._fabric import DEFAULT_WAIT, SECOND
 from softub.fabric._manager import Manager
 from softub.fabric._part import Part
@@ -17,15 +17,6 @@ from softub.fabric._store import MemoryStore, Store
 from softub.fabric._topology import Topology
 
 _LEAST_PATIENCE = SECOND // 10_000
-# What a management packet may have to wait behind at each hop: a window of its kind.
-_QUEUED_BITS = WINDOW * 8 * 1280
-
-
-def _patience(topology: Topology) -> int:
-    """More than a round trip by the longest way there could be."""
-    switching = WINDOW * topology.settings.allocation_time
-    hops = (k.delay + switching + int(_QUEUED_BITS * SECOND / k.rate) for k in topology.links)
-    return _LEAST_PATIENCE + 2 * sum(sorted(hops)[-len(topology.nodes) :])
 
 
 class VirtualBackend:
@@ -34,7 +25,7 @@ class VirtualBackend:
         self._seed = seed
         self._opened = 0
         self._tracing = trace
-        self._patience = _patience(topology)
+        self._patience = _LEAST_PATIENCE + round_trip_bound(topology)
         # For starting and opening, which take no timeout and many round trips.
         self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._patience)
         self.network = _hardware.build(topology, seed=seed)

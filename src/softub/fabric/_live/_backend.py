@@ -1,0 +1,164 @@
+"""A Fabric's way to a part on this host. Each order has a connection of its own."""
+
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import softub
+from softub._errors import InvalidSetting, LimitReached, PeerLost, Timeout
+from softub.fabric import _requests
+from softub.fabric._fabric import SECOND
+from softub.fabric._live import _wire
+from softub.fabric._live._plan import Plan, now
+from softub.fabric._requests import Reply, Request
+
+# The seconds that the part has to say that the UBFM's time ran out.
+_GRACE = 5.0
+_KINDS = {kind.__name__: kind for kind in (*_requests.REFUSALS, Timeout)}
+
+
+class LiveBackend:
+    """`on_close` ends a fabric that is this handle's own."""
+
+    def __init__(self, name: str, on_close: Callable[[], None] = lambda: None) -> None:
+        self._name = name
+        self._on_close = on_close
+        self._run: dict[str, str] = {}
+        try:
+            hello = self._order({"op": "hello"})
+        except PeerLost:
+            raise InvalidSetting(
+                f"no fabric named {name!r} is running for this user on this host; start it with "
+                "`softub fabric up`"
+            ) from None
+        self.plan = Plan.read(hello["plan"])
+        self._run = {"run": hello["run"]}
+        self._started: int = hello["started"]
+
+    @property
+    def now(self) -> int:
+        return now() - self._started
+
+    def sleep(self, duration: int) -> None:
+        time.sleep(duration / SECOND)
+
+    def ask(self, request: Request, timeout: int) -> Reply | None:
+        seconds = timeout / SECOND
+        order = {"op": "ask", "request": request, "seconds": seconds}
+        reply: Reply | None = self._order(order, seconds + _GRACE)["reply"]
+        return reply
+
+    def open(
+        self, node: int, name: str | None, partition: str | None, settings: Mapping[str, Any]
+    ) -> softub.Device:
+        # Empty text keeps a variable that was meant for other devices from applying.
+        try:
+            return softub.open(
+                fabric=self._name,
+                node=self.plan.topology.nodes[node].name,
+                name=name or "",
+                partition=partition or "",
+                path="auto",
+                address="",
+                faults="",
+                **settings,
+            )
+        except InvalidSetting as error:
+            refusal = re.fullmatch(r"(.*) \((\w+)\)", str(error), re.DOTALL)
+            if refusal and refusal[2] in _KINDS:
+                raise _KINDS[refusal[2]](refusal[1]) from None
+            raise
+
+    def set_link(self, a: int, b: int, up: bool) -> None:
+        self._order({"op": "link", "a": a, "b": b, "up": up})
+
+    def set_present(self, node: int, present: bool) -> None:
+        self._order({"op": "presence", "node": node, "present": present})
+
+    def await_links(self, timeout: int) -> list[tuple[int, int]]:
+        deadline = now() + timeout
+        while (ports := self._order({"op": "unsettled"})["ports"]) and now() < deadline:
+            time.sleep(0.01)
+        return [(node, port) for node, port in ports]
+
+    def counters(self, node: int) -> dict[str, Any]:
+        return dict(self._order({"op": "counters", "node": node})["counters"])
+
+    def trace(self) -> None:
+        return None
+
+    def close(self) -> None:
+        self._on_close()
+
+    def detach(self) -> None:
+        """Let the fabric outlive the process that started it."""
+        self._order({"op": "detach"})
+
+    def bring_down(self) -> None:
+        """Stop every part, and wait until the one on this host has gone."""
+        self._order({"op": "down"})
+        deadline = time.monotonic() + _wire.PATIENCE
+        while True:
+            try:
+                self._connect(deadline).close()
+            except ConnectionError:
+                return
+            if time.monotonic() > deadline:
+                raise self._silent("down")
+            time.sleep(0.02)
+
+    def _order(self, order: _wire.Message, seconds: float = _wire.PATIENCE) -> _wire.Message:
+        message = _wire.encode(order | self._run)
+        if len(message) > _wire.MAX_REQUEST:
+            raise LimitReached(
+                f"a request to a fabric has at most {_wire.MAX_REQUEST:,} bytes; give fewer names"
+            )
+        what = order.get("request", order)["op"]
+        deadline = time.monotonic() + seconds
+        answer = bytearray()
+        try:
+            with self._connect(deadline) as connection:
+                connection.send(message)
+                while not answer.endswith(b"\n"):
+                    connection.settimeout(max(deadline - time.monotonic(), 1e-3))
+                    piece = connection.recv(_wire.MAX_REQUEST)
+                    if not piece or len(answer) > _wire.MAX_MESSAGE:
+                        raise ConnectionResetError
+                    answer += piece
+        except ConnectionError:
+            raise PeerLost(
+                f"{what}: the fabric {self._name!r} has stopped on this host; start it again"
+            ) from None
+        except TimeoutError:
+            raise self._silent(what) from None
+        return _requests.checked(_wire.decode(answer))
+
+    def _connect(self, deadline: float) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            connection.settimeout(_wire.PATIENCE)
+            while True:
+                try:
+                    connection.connect(_wire.address_of(self._name))
+                    break
+                except BlockingIOError:
+                    # Its queue of clients is full.
+                    if time.monotonic() > deadline:
+                        raise self._silent("connect") from None
+                    time.sleep(0.01)
+            if not _wire.is_same_user(connection):
+                raise InvalidSetting(
+                    f"the fabric {self._name!r} is another user's; choose another name"
+                )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _silent(self, what: str) -> Timeout:
+        return Timeout(
+            f"{what}: the fabric {self._name!r} did not answer in time; check that its process is "
+            "not stopped"
+        )

@@ -1,0 +1,129 @@
+"""A part's side of its UBFM process, which it replaces whenever it ends."""
+
+import asyncio
+import itertools
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from softub._errors import Error
+from softub.fabric import _requests
+from softub.fabric._live import _wire
+from softub.fabric._live._plan import Plan
+from softub.fabric._requests import Reply, Request
+
+# Beyond this many bytes unread by the UBFM, its packets are dropped and requests stay here.
+_MAX_UNREAD = 4 << 20
+# Seconds: before replacing one that ended without leading, and for one to resign.
+_RESPITE = 1.0
+_FAREWELL = 2.0
+
+
+def spawn() -> _wire.Child:
+    return _wire.spawn("_ubfm_main")
+
+
+class Candidate:
+    """`send` puts one of the UBFM's packets into the fabric."""
+
+    def __init__(self, plan: Plan, first: _wire.Child, send: Callable[[bytes], None]) -> None:
+        self._plan = plan
+        self._child = first
+        self._send = send
+        self._writer: asyncio.StreamWriter | None = None
+        self._leads = False
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Reply | None]] = {}
+        self._first_word: asyncio.Future[Reply] = asyncio.Future()
+        # Why the last one ended, until another works.
+        self.problem: str | None = None
+
+    async def started(self) -> None:
+        """Wait until the first one leads or stands by, or raise what ended it."""
+        _requests.checked(await self._first_word)
+
+    async def keep(self) -> None:
+        """Keep one running, until cancelled."""
+        while True:
+            has_led = await self._attend()
+            self._hear({"error": "Error", "message": self.problem or "the UBFM's process died"})
+            self._child.process.kill()
+            self._child.process.wait()
+            if not has_led:
+                await asyncio.sleep(_RESPITE)
+            # If no process can be had now, the closed socket brings this round again.
+            with suppress(OSError):
+                self._child = spawn()
+
+    def deliver(self, packets: Sequence[bytes]) -> None:
+        if packets:
+            self._tell({"packets": [packet.hex() for packet in packets]})
+
+    async def ask(self, request: Request) -> Reply | None:
+        """None if it does not lead, or ends before it answers."""
+        number = next(self._numbers)
+        if not (self._leads and self._tell({"id": number, "request": request})):
+            return None
+        self._waiting[number] = asyncio.Future()
+        try:
+            return await self._waiting[number]
+        finally:
+            del self._waiting[number]
+
+    def stop(self) -> None:
+        """After `keep` has ended. The end of its socket tells it to resign."""
+        self._child.socket.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._child.process.wait(_FAREWELL)
+        self._child.process.kill()
+        self._child.process.wait()
+
+    async def _attend(self) -> bool:
+        """Serve the process until it ends, and return whether it came to lead."""
+        if self._child.socket.fileno() < 0:
+            return False
+        reader, self._writer = await asyncio.open_unix_connection(
+            sock=self._child.socket, limit=_wire.MAX_MESSAGE
+        )
+        try:
+            self._tell(self._plan.write())
+            while True:
+                self._hear(_wire.decode(await reader.readuntil()))
+        except (OSError, EOFError, asyncio.LimitOverrunError):
+            return self._leads
+        except Error as error:
+            self._hear(_wire.failure(error))
+            return False
+        finally:
+            self._writer.transport.abort()
+            self._writer, self._leads = None, False
+            for number in self._waiting:
+                self._settle(number, None)
+
+    def _hear(self, message: _wire.Message) -> None:
+        match message:
+            case {"packets": packets}:
+                for packet in packets:
+                    self._send(bytes.fromhex(packet))
+                return
+            case {"id": number, "reply": reply}:
+                self._settle(number, reply)
+            case {"leads": leads}:
+                self._leads, self.problem = leads, None
+            case {"message": problem}:
+                self.problem = problem
+        if not self._first_word.done():
+            self._first_word.set_result(message)
+
+    def _settle(self, number: int, reply: Reply | None) -> None:
+        if (future := self._waiting.get(number)) and not future.done():
+            future.set_result(reply)
+
+    def _tell(self, message: _wire.Message) -> bool:
+        writer = self._writer
+        if not writer or writer.is_closing():
+            return False
+        if writer.transport.get_write_buffer_size() > _MAX_UNREAD:
+            return False
+        writer.write(_wire.encode(message))
+        return True

@@ -1,0 +1,134 @@
+"""Calls between the parts of a fabric. A fabric on one host has no others, and no etcd."""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from softub._errors import LimitReached
+from softub.fabric import _requests
+from softub.fabric._live import _wire
+from softub.fabric._live._plan import Plan
+from softub.fabric._live._wire import Message
+from softub.fabric._requests import Reply, Request
+from softub.fabric._store import StoreError
+
+# Tasks in hand for other parts. More go unanswered.
+MAX_TASKS = 1024
+# Seconds.
+_RENEW_EVERY = 1.0
+_LOOK_EVERY = 0.5
+_TASK_WAIT = 60.0
+
+
+class Peers:
+    """`do` carries out a task for another part. Calls to etcd block, so threads make them."""
+
+    def __init__(self, plan: Plan, do: Callable[[Message], Awaitable[Message]]) -> None:
+        self._part = plan.part
+        self._do = do
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._post = None
+        if plan.part is not None:
+            from softub.fabric._live._post import Post
+
+            self._post = Post(plan, plan.part)
+
+    async def join(self) -> None:
+        if self._post is None:
+            return
+        await asyncio.to_thread(self._post.join)
+        loop = asyncio.get_running_loop()
+
+        def deliver(letter: Message) -> None:
+            # The loop may have closed.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._receive, letter)
+
+        threading.Thread(target=self._post.listen, args=(deliver,), daemon=True).start()
+
+    async def stay(self) -> None:
+        """Keep this part on the list of those that run, until cancelled."""
+        while True:
+            await asyncio.sleep(_RENEW_EVERY)
+            if self._post is not None and self._post.mailbox:
+                with suppress(StoreError):
+                    await asyncio.to_thread(self._post.renew)
+
+    async def leave(self) -> None:
+        if self._tasks:
+            # One of them may be answering the order to stop.
+            await asyncio.wait(self._tasks, timeout=_LOOK_EVERY)
+        if self._post is not None:
+            await asyncio.to_thread(self._post.leave)
+
+    async def running(self) -> dict[str, int]:
+        """The mailbox of each other part that runs."""
+        return {} if self._post is None else await asyncio.to_thread(self._post.others)
+
+    async def call(self, part: str, task: Message) -> Message | None:
+        """None if that part is not running, or stops before it answers."""
+        mailbox = (await self.running()).get(part)
+        if self._post is None or mailbox is None:
+            return None
+        number, ours = next(self._numbers), self._post.mailbox
+        answer = self._waiting[number] = asyncio.Future()
+        try:
+            letter = {"id": number, "task": task, "from": [self._part, ours]}
+            await asyncio.to_thread(self._post.send, part, mailbox, letter)
+            while True:
+                await asyncio.wait([answer], timeout=_LOOK_EVERY)
+                gone = not answer.done() and (await self.running()).get(part) != mailbox
+                if answer.done():
+                    return _requests.checked(answer.result())
+                if gone or self._post.mailbox != ours:
+                    return None
+        finally:
+            del self._waiting[number]
+
+    async def call_all(self, task: Message) -> list[Message]:
+        replies = await asyncio.gather(*(self.call(part, task) for part in await self.running()))
+        return [reply for reply in replies if reply is not None]
+
+    async def ask_leader(self, request: Request) -> Reply | None:
+        """None unless another part's UBFM leads, and answers."""
+        if self._post is None or not (holder := await asyncio.to_thread(self._post.leader)):
+            return None
+        call = asyncio.ensure_future(
+            self.call(holder.split()[0], {"op": "ask", "request": request})
+        )
+        try:
+            # A UBFM that hangs loses its lease, while its part goes on waiting for it.
+            while not (await asyncio.wait([call], timeout=_LOOK_EVERY))[0]:
+                if await asyncio.to_thread(self._post.leader) != holder:
+                    return None
+            return (call.result() or {}).get("reply")
+        finally:
+            call.cancel()
+
+    def _receive(self, letter: Message) -> None:
+        match letter:
+            case {"id": int(number), "answer": dict(answer)}:
+                if (future := self._waiting.get(number)) and not future.done():
+                    future.set_result(answer)
+            case {"id": int(number), "task": dict(task), "from": [str(part), int(mailbox)]}:
+                if len(self._tasks) < MAX_TASKS:
+                    serving = asyncio.create_task(self._serve(task, number, part, mailbox))
+                    self._tasks.add(serving)
+                    serving.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, task: Message, number: int, part: str, mailbox: int) -> None:
+        assert self._post is not None
+        # The caller has a deadline of its own.
+        with suppress(StoreError, TimeoutError):
+            answer = await asyncio.wait_for(self._do(task), _TASK_WAIT)
+            try:
+                await asyncio.to_thread(
+                    self._post.send, part, mailbox, {"id": number, "answer": answer}
+                )
+            except LimitReached as error:
+                refusal = {"id": number, "answer": _wire.failure(error)}
+                await asyncio.to_thread(self._post.send, part, mailbox, refusal)

@@ -1,0 +1,216 @@
+"""What a part does for devices, for Fabric handles and for other parts.
+
+A handle sends an order, and the part sends a task to each part that the order concerns.
+
+| "op"      | Other keys       | Reply                        | Is       |
+| hello     |                  | plan, run, started           | an order |
+| ask       | request, seconds | reply, if one came in time   | both     |
+| link      | a, b, up         |                              | both     |
+| presence  | node, present    |                              | both     |
+| unsettled |                  | ports                        | both     |
+| counters  | node             | counters                     | both     |
+| down      |                  |                              | both     |
+| detach    |                  |                              | an order |
+| cabling   |                  | tasks, to pull the same ones | a task   |
+"""
+
+import asyncio
+import os
+import secrets
+import socket
+from contextlib import suppress
+
+from softub._errors import Error, InvalidSetting, PathUnavailable, Timeout
+from softub.fabric._live import _wire
+from softub.fabric._live._candidate import Candidate
+from softub.fabric._live._nodes import Nodes
+from softub.fabric._live._peers import Peers
+from softub.fabric._live._plan import Plan, now
+from softub.fabric._live._wire import Message
+from softub.fabric._requests import Reply, Request
+from softub.fabric._store import StoreError
+
+# Seconds. A device itself waits 30, and a handle waits longer than its order may take.
+_ATTACH_WAIT = 24.0
+_ORDER_WAIT = 20.0
+_LONGEST_WAIT = 1e6
+
+
+class Service:
+    def __init__(self, plan: Plan, ubfm: _wire.Child) -> None:
+        self._plan = plan
+        self._run = secrets.token_hex(8)
+        self._started = now()
+        self.nodes = Nodes(plan, lambda packets: self.candidate.deliver(packets))
+        self.candidate: Candidate = Candidate(plan, ubfm, self.nodes.send)
+        self.peers = Peers(plan, self._do_for_peer)
+        # The tasks that pulled a cable or took a node out, by what they were about.
+        self._pulled: dict[frozenset[int], Message] = {}
+        self.stopping = asyncio.Event()
+        # Whether it is to outlive the process that started it.
+        self.detached = False
+
+    async def join(self) -> None:
+        """Make this part known to the others, and pull the cables that they have pulled."""
+        await self.peers.join()
+        for reply in await self.peers.call_all({"op": "cabling"}):
+            for task in reply.get("tasks", ()):
+                await self._do(task)
+
+    async def serve(self, client: socket.socket, message: bytes) -> bytes | None:
+        if message.startswith(b"attach "):
+            return await self._attach(client, message)
+        try:
+            order = _wire.decode(message)
+            if order.pop("run", self._run) != self._run:
+                raise PathUnavailable(
+                    f"the fabric {self._plan.name!r} has been started anew; connect to it again"
+                )
+            return _wire.encode(await self._obey(order))
+        except Error as error:
+            return _wire.encode(_wire.failure(error))
+
+    async def _attach(self, device: socket.socket, hello: bytes) -> bytes | None:
+        async def ask(request: Request) -> Reply:
+            if (reply := await self._ask(request, _ATTACH_WAIT)) is None:
+                raise Timeout(
+                    f"no UBFM answered in {_ATTACH_WAIT:g} s; look at it with `softub fabric show`"
+                )
+            return reply
+
+        try:
+            await self.nodes.attach(device, hello, ask)
+        except Error as error:
+            # A device takes every refusal for a bad setting. Fabric.open reads the kind.
+            kind = "" if isinstance(error, InvalidSetting) else f" ({type(error).__name__})"
+            return f"refused {error!s:.3000}{kind}".encode()
+        return None
+
+    async def _obey(self, order: Message) -> Message:
+        match order:
+            case {"op": "hello"}:
+                return {"plan": self._plan.write(), "run": self._run, "started": self._started}
+            case {"op": "detach"}:
+                self.detached = True
+                return {}
+            case {"op": "ask", "request": dict(request), "seconds": float(seconds)} if (
+                0 <= seconds <= _LONGEST_WAIT
+            ):
+                reply = await self._ask(request, seconds)
+                if reply is not None and "ubfm" in reply:
+                    reply["pid"] = os.getpid()
+                return {"reply": reply}
+        try:
+            async with asyncio.timeout(_ORDER_WAIT):
+                return await self._share(order)
+        except TimeoutError:
+            raise PathUnavailable(
+                f"{order.get('op')}: another part of the fabric did not answer in {_ORDER_WAIT:g} "
+                "s; check that it and etcd are running"
+            ) from None
+
+    async def _share(self, order: Message) -> Message:
+        nodes = self._plan.topology.nodes
+        match order:
+            case {"op": "link" | "presence"}:
+                # Asked first, so that nothing changes here while the others cannot be told.
+                await self.peers.running()
+                await self._do(order)
+                await self.peers.call_all(order)
+                return {}
+            case {"op": "unsettled"}:
+                replies = [await self._do(order), *await self.peers.call_all(order)]
+                return {"ports": [port for reply in replies for port in reply["ports"]]}
+            case {"op": "counters", "node": int(node)} if self._has(node):
+                if self._plan.runs(node):
+                    return await self._do(order)
+                if (reply := await self.peers.call(nodes[node].part, order)) is None:
+                    raise PathUnavailable(
+                        f"counters of {nodes[node].name}: its part, {nodes[node].part!r}, is not "
+                        "running; start it with `softub fabric up`"
+                    )
+                return reply
+            case {"op": "down"}:
+                try:
+                    await self.peers.call_all(order)
+                except StoreError as error:
+                    raise StoreError(f"only the part on this host has stopped: {error}") from None
+                finally:
+                    self.stopping.set()
+                return {}
+        raise _not_understood()
+
+    async def _do_for_peer(self, task: Message) -> Message:
+        try:
+            return await self._do(task)
+        except Error as error:
+            return _wire.failure(error)
+
+    async def _do(self, task: Message) -> Message:
+        part = self.nodes.part
+        match task:
+            case {"op": "ask", "request": dict(request)}:
+                return {"reply": await self.candidate.ask(request)}
+            case {"op": "link", "a": int(a), "b": int(b), "up": bool(up)} if (
+                a != b and self._has(a) and self._has(b)
+            ):
+                part.set_link(a, b, up)
+                self._recabled({a, b}, None if up else task)
+            case {"op": "presence", "node": int(node), "present": bool(up)} if self._has(node):
+                part.set_present(node, up)
+                self._recabled({node}, None if up else task)
+            case {"op": "cabling"}:
+                return {"tasks": list(self._pulled.values())}
+            case {"op": "unsettled"}:
+                return {"ports": await self._unsettled()}
+            case {"op": "counters", "node": int(node)} if node in part.agents:
+                return {"counters": part.counters(node)}
+            case {"op": "down"}:
+                self.stopping.set()
+            case _:
+                raise _not_understood()
+        return {}
+
+    async def _ask(self, request: Request, seconds: float) -> Reply | None:
+        """Have it answered by whoever leads. A request may be repeated, if a leader dies."""
+        problem = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    try:
+                        reply = await self.candidate.ask(request)
+                        if reply is None:
+                            reply = await self.peers.ask_leader(request)
+                        if reply is not None:
+                            return reply
+                        problem = self.candidate.problem
+                    except StoreError as error:
+                        problem = str(error)
+                    await asyncio.sleep(0.02 if self._plan.part is None else 0.1)
+        if problem:
+            raise PathUnavailable(f"the fabric has no UBFM: {problem}")
+        return None
+
+    async def _unsettled(self) -> list[tuple[int, int]]:
+        """A trunk to a part that is not running has nothing to wait for."""
+        ports = set(self.nodes.part.unsettled_ports())
+        if ports and self._plan.part is not None:
+            running = {self._plan.part, *await self.peers.running()}
+            nodes = self._plan.topology.nodes
+            for link in self._plan.topology.links:
+                if not {nodes[link.a].part, nodes[link.b].part} <= running:
+                    ports -= {(link.a, link.a_port), (link.b, link.b_port)}
+        return sorted(ports)
+
+    def _recabled(self, nodes: set[int], pulled_by: Message | None) -> None:
+        self._pulled.pop(frozenset(nodes), None)
+        if pulled_by:
+            self._pulled[frozenset(nodes)] = pulled_by
+        self.nodes.pump()
+
+    def _has(self, node: int) -> bool:
+        return 0 <= node < len(self._plan.topology.nodes)
+
+
+def _not_understood() -> InvalidSetting:
+    return InvalidSetting("the fabric does not understand that order; use the softub that runs it")

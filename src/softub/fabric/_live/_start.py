@@ -1,0 +1,188 @@
+"""Starting a live fabric, and finding one that runs."""
+
+import atexit
+import os
+import secrets
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from ipaddress import IPv4Address
+
+from softub._errors import Error, InvalidSetting, Timeout
+from softub.fabric import _requests
+from softub.fabric._fabric import Fabric, listed
+from softub.fabric._live import _wire
+from softub.fabric._live._backend import LiveBackend
+from softub.fabric._live._plan import Plan
+from softub.fabric._names import checked_name
+from softub.fabric._store import keep_trying
+from softub.fabric._topology import Topology
+
+DEFAULT_NAME = "default"
+# The seconds that a part has to stop in good order.
+_FAREWELL = 10.0
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True}
+_FLAGS |= {"": False, "0": False, "false": False, "no": False, "off": False}
+
+
+def start(
+    topology: str | os.PathLike[str] | Topology,
+    *,
+    name: str | None = None,
+    state: str | os.PathLike[str] | None = None,
+    part: str | None = None,
+    etcd: str | None = None,
+    trusted: bool | None = None,
+) -> Fabric:
+    """Start a live fabric, and return once its routes are installed.
+
+    It ends with `close`, or with this process.
+
+    topology: a short form, such as "clos:hosts=4,leaves=2,spines=2", or a TOML file.
+    name: what other processes open it by. The default is a new one, or with `part`, "default".
+    state: an SQLite file, with which names keep their EIDs when the fabric is started again.
+    part, etcd: run only this part of the topology, and share state with the others at this URL.
+    trusted: must be true if a part is beyond loopback, where anyone on the network can read and
+        forge packets. The default is SOFTUB_TRUSTED.
+    """
+    return launch(topology, name, state, part, etcd, trusted, background=False)
+
+
+def connect(name: str = DEFAULT_NAME) -> Fabric:
+    """Return a handle on a fabric that runs on this host. Closing it leaves the fabric running."""
+    backend = LiveBackend(checked_name("a fabric's name", name))
+    return Fabric(backend.plan.topology, backend, name)
+
+
+def bring_down(name: str) -> None:
+    LiveBackend(checked_name("a fabric's name", name)).bring_down()
+
+
+def launch(
+    spec: str | os.PathLike[str] | Topology,
+    name: str | None,
+    state: str | os.PathLike[str] | None,
+    part: str | None,
+    etcd: str | None,
+    trusted: bool | None,
+    *,
+    background: bool,
+) -> Fabric:
+    """In the `background`, the fabric outlives the handle and this process once it is ready."""
+    if name is None:
+        name = f"fabric-{secrets.token_hex(6)}" if part is None else DEFAULT_NAME
+    checked_name("a fabric's name", name)
+    if (part is None) != (etcd is None):
+        raise InvalidSetting("a fabric across hosts needs both a part and the URL of etcd")
+    if etcd is not None and state is not None:
+        raise InvalidSetting("a fabric across hosts keeps its state in etcd; leave the file out")
+
+    with ExitStack() as on_failure:
+        # It starts up while this process loads the topology.
+        process = _PartProcess(background)
+        on_failure.callback(process.end)
+        topology = _loaded(spec)
+        if part is not None:
+            _check_part(topology, part, trusted)
+        store, scratch = etcd if state is None else os.path.abspath(state), None
+        if store is None:
+            scratch = tempfile.mkdtemp(prefix="softub-fabric-")
+            store = os.path.join(scratch, "state.db")
+        process.begin(
+            Plan(
+                topology=topology,
+                name=name,
+                starter=os.getpid(),
+                store=store,
+                part=part,
+                scratch=scratch,
+            )
+        )
+        backend = LiveBackend(name) if background else LiveBackend(name, process.end)
+        fabric = Fabric(topology, backend, name)
+        fabric.settle()
+        if background:
+            backend.detach()
+            atexit.unregister(process.end)
+        on_failure.pop_all()
+    return fabric
+
+
+class _PartProcess:
+    def __init__(self, background: bool) -> None:
+        # In a session of its own, neither it nor its UBFM sees Ctrl-C.
+        errors = subprocess.DEVNULL if background else None
+        self._child = _wire.spawn("_part_main", start_new_session=True, stderr=errors)
+        self._starter = os.getpid()
+        self._plan: Plan | None = None
+        atexit.register(self.end)
+
+    def begin(self, plan: Plan) -> None:
+        self._plan = plan
+        with self._child.socket as connection:
+            line = _wire.Line(connection)
+            try:
+                line.send(plan.write())
+                answer = line.receive(_wire.PATIENCE)
+            except ConnectionError:
+                raise Error(f"start of {plan.name!r}: the fabric's process died") from None
+        if answer is None:
+            raise Timeout(
+                f"start of {plan.name!r}: the fabric's processes were not ready in "
+                f"{_wire.PATIENCE:g} s; check the load on this host"
+            )
+        _requests.checked(answer)
+
+    def end(self) -> None:
+        # A forked child has the handle, but not the fabric.
+        if os.getpid() != self._starter:
+            return
+        atexit.unregister(self.end)
+        process = self._child.process
+        self._child.socket.close()
+        if process.returncode is None:
+            # Until it has been waited for, its pid and its group cannot be anyone else's.
+            with suppress(ProcessLookupError, ChildProcessError):
+                if self._plan is not None:
+                    os.kill(process.pid, signal.SIGTERM)
+                    os.killpg(process.pid, signal.SIGCONT)
+                    _await_exit(process.pid)
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if self._plan is not None:
+            self._plan.remove_scratch()
+
+
+def _await_exit(pid: int) -> None:
+    """Leave it to be waited for."""
+    flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+    keep_trying(lambda: os.waitid(os.P_PID, pid, flags) is not None, _FAREWELL, 0.005)
+
+
+def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:
+    from softub.fabric._discovery import MAX_NODES, too_many_nodes
+    from softub.fabric._load import load
+
+    topology = load(spec)
+    if len(topology.nodes) > MAX_NODES:
+        raise too_many_nodes(f"{len(topology.nodes):,}")
+    return topology
+
+
+def _check_part(topology: Topology, part: str, trusted: bool | None) -> None:
+    if part not in topology.parts:
+        raise InvalidSetting(
+            f"the topology has no part {part!r}; its parts are {listed(topology.parts)}"
+        )
+    if trusted is None:
+        text = os.environ.get("SOFTUB_TRUSTED", "")
+        if (trusted := _FLAGS.get(text.strip().lower())) is None:
+            raise InvalidSetting(f"SOFTUB_TRUSTED={text!r}: use 1 or 0")
+    for other, address in topology.parts.items():
+        if not (trusted or IPv4Address(address.rpartition(":")[0]).is_loopback):
+            raise InvalidSetting(
+                f"the part {other!r} is at {address}, and beyond loopback anyone on the network "
+                "can read and forge the fabric's packets; if you trust them all, pass "
+                "trusted=True or --trusted, or set SOFTUB_TRUSTED=1"
+            )

@@ -1,0 +1,111 @@
+"""The UBFM's process: it waits its turn to lead, and then manages the fabric through its part.
+
+| From the part           | To the part                                       |
+| the plan                | "leads": false while it waits, true once it does  |
+| "packets", in hex       | "packets"                                         |
+| "request", with an "id" | "reply", with that "id"                           |
+|                         | an "error", as its last word                      |
+"""
+
+import os
+import secrets
+import socket
+import time
+from contextlib import closing, suppress
+from functools import partial
+
+from softub._errors import Error, InvalidSetting, NotLeader
+from softub.fabric._fabric import SECOND
+from softub.fabric._live import _wire
+from softub.fabric._live._plan import Plan, now
+from softub.fabric._manager import Manager
+from softub.fabric._policy import Policy
+from softub.fabric._requests import Reply
+from softub.fabric._store import SqliteStore, Store, StoreError
+
+# Seconds. A predecessor's lock goes with its process, so only another fabric holds one this long.
+_LOCK_WAIT = 2.0
+_CAMPAIGN_EVERY = 0.5
+# Less than a lease in etcd, so that a deposed UBFM stops before it can undo its successor's work.
+_CONFIRM_EVERY = 1.0
+# Across hosts a report may be lost with its trunk, so the fabric is also surveyed unasked.
+_SWEEP = 10 * SECOND
+
+
+def main() -> None:
+    line = _wire.Line(socket.socket(fileno=0))
+    with suppress(ConnectionError, TimeoutError):
+        if order := line.receive(_wire.PATIENCE):
+            _run(line, Plan.read(order))
+
+
+def _run(line: _wire.Line, plan: Plan) -> None:
+    holder = f"{plan.part or plan.name} {os.getpid()} {secrets.token_hex(4)}"
+    try:
+        with closing(_open_store(plan)) as store:
+            _campaign(line, plan, store, holder)
+            _manage(line, plan, store, holder)
+    except Error as error:
+        line.send(_wire.failure(error))
+    except ConnectionError:
+        plan.remove_scratch()
+
+
+def _open_store(plan: Plan) -> Store:
+    if plan.part is None:
+        return SqliteStore(plan.store)
+    from softub.fabric._etcd import EtcdStore
+
+    return EtcdStore(plan.store, plan.shared_name)
+
+
+def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
+    if plan.part is None:
+        if not store.lead(holder, _LOCK_WAIT):
+            raise InvalidSetting(
+                f"the store {plan.store} is in use by another fabric; stop that one, or choose "
+                "another file"
+            )
+        return
+    while True:
+        with suppress(StoreError):
+            if store.lead(holder, 0):
+                return
+        line.send({"leads": False})
+        line.receive(_CAMPAIGN_EVERY)
+
+
+def _manage(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
+    sweep = None if plan.part is None else _SWEEP
+    manager = Manager(Policy.of(plan.topology), store, patience=plan.patience, sweep=sweep)
+
+    def answer(number: int, reply: Reply) -> None:
+        if "ubfm" in reply:
+            reply["ubfm"] |= {"pid": os.getpid(), "part": plan.part}
+        line.send({"id": number, "reply": reply})
+
+    # Requests stay with the part until the first survey is done, since `describe` does not wait.
+    manager.submit({"op": "settle"}, lambda _: line.send({"leads": True}))
+    confirmed = time.monotonic()
+    while True:
+        if packets := manager.advance(now()):
+            line.send({"packets": [packet.hex() for packet in packets]})
+        wait = _CONFIRM_EVERY
+        if manager.deadline is not None:
+            wait = min(wait, (manager.deadline - now()) / SECOND)
+        message = line.receive(wait)
+        if plan.part is not None and time.monotonic() - confirmed >= _CONFIRM_EVERY:
+            confirmed = time.monotonic()
+            if store.leader() != holder:
+                raise NotLeader("the UBFM lost its lease in etcd")
+        # All that has arrived comes before any timeout.
+        while message is not None:
+            for packet in message.get("packets", ()):
+                manager.receive(bytes.fromhex(packet))
+            if "request" in message:
+                manager.submit(message["request"], partial(answer, message["id"]))
+            message = line.receive(0)
+
+
+if __name__ == "__main__":
+    main()
