@@ -1,12 +1,25 @@
 """Every command's options. Each imports its implementation only when it runs."""
 
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from softub.cli import _fabric_commands
 from softub.cli._failure import BadUsage
+from softub.cli._options import (
+    AddressOption,
+    DevicesOption,
+    FabricOption,
+    FaultsOption,
+    JsonOption,
+    NameOption,
+    NodeOption,
+    PartitionOption,
+    PathOption,
+    TimeoutOption,
+    TrustedOption,
+)
 from softub.cli._perf_plan import DEFAULT_PORT, Atomic, Test
 from softub.cli._settings import Settings
 
@@ -17,35 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class Path(StrEnum):
-    auto = "auto"
-    direct = "direct"
-    wire = "wire"
-
-
-JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
-PathOption = Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")]
-AddressOption = Annotated[
-    str | None,
-    Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
-]
-TrustedOption = Annotated[
-    bool | None,
-    Option("--trusted", help="Allow an address where others can read and forge packets."),
-]
-FaultsOption = Annotated[
-    str | None, Option(metavar="SPEC", help="Faults on the wire, as in loss=0.01,seed=1.")
-]
-TimeoutOption = Annotated[
-    float | None,
-    Option(metavar="SECONDS", help="The silence after which a peer is lost.  [default: 5]"),
-]
-DevicesOption = Annotated[
-    str | None,
-    Option(metavar="NAMES", help="The devices to list, with commas between.  [default: udma0]"),
-]
+app.add_typer(_fabric_commands.app, name="fabric")
 
 
 def _print_version(wanted: bool) -> None:
@@ -126,6 +111,14 @@ def perf(
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
+    fabric: FabricOption = None,
+    node: NodeOption = None,
+    name: NameOption = None,
+    partition: PartitionOption = None,
+    peer_node: Annotated[
+        str | None,
+        Option(metavar="HOST", help="The host of its own peer.  [default: the last other one]"),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure latency or bandwidth, on one host or two.
@@ -136,7 +129,9 @@ def perf(
     """
     from softub.cli import _perf, _perf_plan
 
-    settings = Settings(path, address, trusted, faults, timeout)
+    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+    if peer_node is not None and (listen or server is not None or not settings.managed_by):
+        raise BadUsage("--peer-node goes with --node, and with neither --listen nor -S")
     if listen and server is not None:
         raise BadUsage("give --listen on one host and -S on the other, not both here")
     if listen:
@@ -145,7 +140,7 @@ def perf(
         raise BadUsage(f"name a test: {', '.join(Test)}")
     else:
         plan = _perf_plan.plan(test, size, all_sizes, iterations, duration, depth, atomic, heap)
-        _perf.measure(plan, settings, server, port, as_json)
+        _perf.measure(plan, settings, server, port, peer_node, as_json)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -159,6 +154,10 @@ def run(
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
+    fabric: FabricOption = None,
+    node: NodeOption = None,
+    name: NameOption = None,
+    partition: PartitionOption = None,
 ) -> None:
     """Run an unmodified URMA program on softub.
 
@@ -168,7 +167,8 @@ def run(
     """
     from softub.cli import _run
 
-    _run.execute(command, Settings(path, address, trusted, faults, timeout), devices)
+    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+    _run.execute(command, settings, devices)
 
 
 @app.command()
@@ -183,6 +183,10 @@ def env(
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
+    fabric: FabricOption = None,
+    node: NodeOption = None,
+    name: NameOption = None,
+    partition: PartitionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print the settings for building and running URMA programs.
@@ -198,7 +202,8 @@ def env(
     elif include_dir:
         _environment.show_folder("include", as_json)
     else:
-        _environment.show(Settings(path, address, trusted, faults, timeout), devices, as_json)
+        settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+        _environment.show(settings, devices, as_json)
 
 
 @app.command()

@@ -14,6 +14,8 @@ from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 
 ADDS = 1000
+# On a managed fabric.
+ALICE, BOB, HOME = "host0", "host1", "host3"
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,25 @@ class Walk:
     seconds: dict[str, float]
 
 
-def walk(path: str) -> Walk:
+def walk(path: str, fabric: str = "", look: Callable[[], object] = lambda: None) -> Walk:
+    """On the flat fabric, unless one is named. `look` is called while all the devices are open."""
     with (
         _child.start(_demo_home.__name__, "the Home") as (home, pid),
-        open_device(path) as alice,
-        open_device(path) as bob,
+        open_device(path, fabric, ALICE) as alice,
+        open_device(path, fabric, BOB) as bob,
     ):
-        return Walk(path, pid, dict(_steps(path, home, alice, bob)))
+        seconds = dict(_steps(path, fabric, home, alice, bob))
+        look()
+        return Walk("fabric" if fabric else path, pid, seconds)
 
 
 def _steps(
-    path: str, home: Channel, alice_device: softub.Device, bob_device: softub.Device
+    path: str, fabric: str, home: Channel, alice_device: softub.Device, bob_device: softub.Device
 ) -> Iterator[tuple[str, float]]:
     def expect(fact: bool, otherwise: str) -> None:
         if not fact:
-            raise Failure(f"a check failed on the {path} path: {otherwise}")
+            where = "across the switches" if fabric else f"on the {path} path"
+            raise Failure(f"a check failed {where}: {otherwise}")
 
     def ask(request: str) -> Message:
         home.send(request)
@@ -49,7 +55,7 @@ def _steps(
         return bytes.fromhex(ask("inspect").get("note", str))
 
     seed = secrets.randbits(32)
-    home.send("lend", path=path, seed=seed)
+    home.send("lend", path=path, fabric=fabric, node=HOME, seed=seed)
     data, back = pattern(seed, WRITTEN), bytearray(WRITTEN)
     lent = home.receive("lent")
     yield "lend", lent.get("seconds", float)

@@ -14,14 +14,16 @@ WRITTEN = 40 << 20
 COUNTER, NOTE = WRITTEN, WRITTEN + 8
 
 
-def open_device(path: str) -> softub.Device:
+def open_device(path: str, fabric: str, node: str) -> softub.Device:
+    """`fabric` is empty for the flat one."""
     # Explicit, so that SOFTUB_* variables left in a shell cannot change what is shown.
-    return Settings(path=path, address=LOOPBACK, trusted=False, faults="", timeout=5).open()
+    address, node = ("", node) if fabric else (LOOPBACK, "")
+    return Settings(path, address, False, "", 5, fabric, node, name="", partition="").open()
 
 
 def _lend(channel: Channel) -> None:
     order = channel.receive("lend")
-    with open_device(order.get("path", str)) as device:
+    with open_device(*(order.get(key, str) for key in ("path", "fabric", "node"))) as device:
         start = time.perf_counter()
         segment = device.alloc(LENT)
         first = segment.grant()

@@ -1,4 +1,4 @@
-"""`softub demo`: the walkthrough on both paths, side by side."""
+"""`softub demo`: the walkthrough on both paths and across a fabric, side by side."""
 
 import json
 import os
@@ -9,32 +9,35 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from softub.cli._demo import ADDS, Walk, walk
+from softub.cli._demo import ADDS, ALICE, HOME, Walk, walk
+from softub.cli._demo_fabric import TOPOLOGY, Findings, walk_across
 from softub.cli._demo_home import LENT, WRITTEN
 
 _PATHS = ("direct", "wire")
 # What each step does, and what was checked after it.
 _STEPS = {
-    "lend": (f"The Home lends {LENT >> 20} MiB", "Alice and Bob each hold a ticket to it"),
-    "import": ("Alice imports her ticket", "the connection takes the path asked for"),
+    "lend": (f"The Home lends {LENT >> 20} MiB", "Alice and Bob each hold a ticket"),
+    "import": ("Alice imports her ticket", "it takes the path asked for"),
     "write": (
         f"She writes {WRITTEN >> 20} MiB in one request",
-        "the Home finds it in its own memory",
+        "the Home finds it in its memory",
     ),
     "read": ("She reads it back", "every byte is the same"),
     "fetch_add": (
-        f"She adds atomically (median of {ADDS:,})",
-        f"each old value is right; the Home sees {ADDS:,}",
+        "She adds atomically (median time)",
+        f"all {ADDS:,} old values are right",
     ),
-    "rotate": ("The Home replaces Bob's TokenValue", "Bob is refused, and Alice writes on"),
-    "unregister": ("The Home unregisters the memory", "Alice is refused too, and changes nothing"),
+    "rotate": ("The Home replaces Bob's TokenValue", "Bob is refused; Alice writes on"),
+    "unregister": ("The Home unregisters the memory", "Alice is refused too"),
 }
 _ENDING = """
  [bold cyan]direct[/]  maps the Home's memory and copies straight into it
  [bold cyan]wire[/]    sends UB packets over loopback UDP, and the Home checks each one
+ [bold cyan]fabric[/]  sends them from {alice} to {home} of {topology},
+         whose spines carried {carried:,} of them
 
  [bold green]Every check passed.[/] Alice and Bob were two devices in process {user};
- the Home was process {homes[0]}, then {homes[1]}.
+ the Home was process {homes[0]}, then {homes[1]}, then {homes[2]}.
  The write is timed once, page faults and all. For steady figures, run
  [bold]softub perf write_bw[/] or [bold]softub perf read_lat[/].
 """
@@ -42,26 +45,50 @@ _ENDING = """
 
 def show(as_json: bool) -> None:
     if as_json:
-        walks = [asdict(walk(path)) for path in _PATHS]
+        walks, found = _walk_all()
         sizes = {"bytes_lent": LENT, "bytes_written": WRITTEN}
-        print(json.dumps({"pid": os.getpid(), **sizes, "verified": True, "paths": walks}, indent=2))
+        results = {"paths": [asdict(done) for done in walks], "fabric": asdict(found)}
+        print(json.dumps({"pid": os.getpid(), **sizes, "verified": True, **results}, indent=2))
         return
 
     console = Console(highlight=False)
     console.print("\n [bold]softub demo[/]: one process borrows another's memory, on each path\n")
-    direct, wire = (walk(path) for path in _PATHS)
-    console.print(_table([direct, wire], unicode=not console.options.ascii_only))
-    console.print(_ENDING.format(user=os.getpid(), homes=(direct.home_pid, wire.home_pid)))
+    walks, found = _walk_all()
+    console.print(_table(walks, found, unicode=not console.options.ascii_only))
+    places = {"alice": ALICE, "home": HOME, "topology": TOPOLOGY, "carried": found.spine_packets}
+    homes = [done.home_pid for done in walks]
+    console.print(_ENDING.format(user=os.getpid(), homes=homes, **places))
 
 
-def _table(walks: list[Walk], unicode: bool) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="bold cyan")
+def _walk_all() -> tuple[list[Walk], Findings]:
+    flat = [walk(path) for path in _PATHS]
+    across, found = walk_across()
+    return [*flat, across], found
+
+
+def _table(walks: list[Walk], found: Findings, unicode: bool) -> Table:
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, header_style="bold cyan", collapse_padding=True
+    )
     table.add_column("step")
     for done in walks:
         table.add_column(done.path, justify="right", min_width=10, no_wrap=True)
     tick = "✓" if unicode else "ok:"
-    for number, (step, (action, check)) in enumerate(_STEPS.items(), start=1):
-        cells = [Text.assemble((f"{number} {action}\n", "bold"), (f"  {tick} ", "green"), check)]
+
+    def told(action: str, check: str) -> Text:
+        number = table.row_count + 1
+        return Text.assemble((f"{number} {action}\n", "bold"), (f"  {tick} ", "green"), check)
+
+    links = told(
+        "The links train and exchange credits", f"Link_Active, {found.credits:,} cells a lane"
+    )
+    table.add_row(links, "-", "-", f"{found.links} links")
+    survey = told(
+        "The UBFM walks the fabric", f"{found.cnas} CNAs, {found.routes} routes, {found.eids} EIDs"
+    )
+    table.add_row(survey, "-", "-", f"{found.requests} requests")
+    for step, (action, check) in _STEPS.items():
+        cells = [told(action, check)]
         for done in walks:
             seconds = done.seconds[step]
             cells.append(Text(_duration(seconds, unicode)))

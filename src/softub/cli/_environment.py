@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from softub import _native
-from softub.cli._failure import Failure
+from softub.cli._failure import BadUsage, Failure
 from softub.cli._settings import LOOPBACK, Settings
 
 # An editable install keeps what was built apart from the Python sources.
@@ -25,10 +25,13 @@ def for_running(
             f"LD_LIBRARY_PATH cannot name {_LIB}, because ':' and ';' separate its entries; "
             "install softub in a folder without them"
         )
+    if not settings.managed_by and (settings.name or settings.partition):
+        raise BadUsage("--name and --partition are for a managed fabric; add --node")
     if settings.faults is not None or settings.timeout is not None:
         # A typing mistake would otherwise surface as the program's own "no device". The address
         # is not tried, since the program may use it in another network namespace.
-        dataclasses.replace(settings, address=LOOPBACK).open().close()
+        flat = dataclasses.replace(settings, fabric="", node="", name="", partition="")
+        dataclasses.replace(flat, address=LOOPBACK).open().close()
     return {
         "LD_LIBRARY_PATH": _first_in("LD_LIBRARY_PATH", _LIB, base),
         "LD_PRELOAD": _preload(base),

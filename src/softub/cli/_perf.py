@@ -19,9 +19,19 @@ from softub.cli._perf_plan import Plan, Test
 from softub.cli._settings import Settings, host_of
 
 
-def measure(plan: Plan, settings: Settings, server: str | None, port: int, as_json: bool) -> None:
-    with settings.open() as device:
-        peer = _own_peer(device, settings) if server is None else _connect(device, server, port)
+def measure(
+    plan: Plan,
+    settings: Settings,
+    server: str | None,
+    port: int,
+    peer_node: str | None,
+    as_json: bool,
+) -> None:
+    with _open(settings) as (device, here):
+        if server is None:
+            peer = _own_peer(_peer_settings(device, settings, peer_node))
+        else:
+            peer = _connect(device, here, server, port)
         with peer as channel, channel.sharing_failures():
             client = Client(device, channel, plan)
             report = _perf_report.Report(plan, client.remote.path, client.remote.reason, as_json)
@@ -31,7 +41,7 @@ def measure(plan: Plan, settings: Settings, server: str | None, port: int, as_js
 
 
 def listen(test: Test | None, settings: Settings, port: int, as_json: bool) -> None:
-    with settings.open() as device, _accept(device, port) as (channel, order):
+    with _open(settings) as (device, here), _accept(device, here, port) as (channel, order):
         with channel.sharing_failures():
             if test not in (None, order.test):
                 raise Failure(f"the server was started for {test}, and the client for {order.test}")
@@ -43,22 +53,56 @@ def listen(test: Test | None, settings: Settings, port: int, as_json: bool) -> N
 
 
 @contextmanager
-def _own_peer(device: softub.Device, settings: Settings) -> Iterator[Channel]:
-    # The same address without its port, which this end's device holds.
-    variables = dataclasses.replace(settings, address=host_of(device)).variables()
-    with _child.start(_perf_server.__name__, "the peer process", os.environ | variables) as child:
+def _open(settings: Settings) -> Iterator[tuple[softub.Device, str]]:
+    """Gives the device, and this host's address for set-up."""
+    if not settings.managed_by:
+        with settings.open() as device:
+            yield device, host_of(device)
+        return
+    # A device on a managed fabric has no such address, so a flat one checks and resolves it.
+    flat = Settings(address=settings.address, trusted=settings.trusted, fabric="")
+    with flat.open() as device:
+        here = host_of(device)
+    with dataclasses.replace(settings, address="").open() as device:
+        yield device, here
+
+
+def _peer_settings(device: softub.Device, settings: Settings, node: str | None) -> Settings:
+    if not settings.managed_by:
+        # The same address without its port, which this end's device holds.
+        return dataclasses.replace(settings, address=host_of(device))
+    from softub.fabric import connect
+
+    with connect(settings.managed_by) as fabric:
+        found = fabric.describe()
+    ours = next(each for each in found["endpoints"] if each["eid"] == device.eid)
+    hosts = [
+        each["name"]
+        for each in found["nodes"]
+        if each["kind"] == "host" and each["reachable"] and each["part"] == found["part"]
+    ]
+    node = node or next((host for host in reversed(hosts) if host != ours["node"]), ours["node"])
+    return dataclasses.replace(
+        settings, address="", node=node, name="", partition=ours["partition"]
+    )
+
+
+@contextmanager
+def _own_peer(settings: Settings) -> Iterator[Channel]:
+    variables = os.environ | settings.variables()
+    with _child.start(_perf_server.__name__, "the peer process", variables) as child:
         yield child[0]
 
 
 @contextmanager
-def _connect(device: softub.Device, server: str, port: int) -> Iterator[Channel]:
+def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterator[Channel]:
     try:
         host = socket.gethostbyname(server)
     except (OSError, UnicodeError):
         raise BadUsage(
             f"-S takes an IPv4 address or a known host, not {server!r}; a port goes in -P"
         ) from None
-    if IPv4Address(host_of(device)).is_loopback and not IPv4Address(host).is_loopback:
+    if IPv4Address(here).is_loopback and not IPv4Address(host).is_loopback:
         raise BadUsage(
             f"this end is on loopback, so it cannot reach {server}; "
             "add --address with this host's address, and --trusted"
@@ -66,9 +110,7 @@ def _connect(device: softub.Device, server: str, port: int) -> Iterator[Channel]
     deadline = time.monotonic() + device.timeout
     while True:
         try:
-            connection = socket.create_connection(
-                (host, port), device.timeout, (host_of(device), 0)
-            )
+            connection = socket.create_connection((host, port), device.timeout, (here, 0))
             break
         except OSError as error:
             # A script starts both ends at once, and the server may be the slower.
@@ -83,8 +125,9 @@ def _connect(device: softub.Device, server: str, port: int) -> Iterator[Channel]
 
 
 @contextmanager
-def _accept(device: softub.Device, port: int) -> Iterator[tuple[Channel, _perf_server.Order]]:
-    host = host_of(device)
+def _accept(
+    device: softub.Device, host: str, port: int
+) -> Iterator[tuple[Channel, _perf_server.Order]]:
     try:
         listener = socket.create_server((host, port))
     except OSError as error:

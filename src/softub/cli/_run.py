@@ -20,6 +20,9 @@ def execute(command: list[str], settings: Settings, devices: str | None) -> NoRe
     if not program:
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
     variables = _callers_environment() | _environment.for_running(settings, devices)
+    if settings.managed_by:
+        # A refusal would otherwise surface as the program's own "no device".
+        settings.open().close()
     # Python ignores these two, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

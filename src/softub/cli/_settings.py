@@ -1,10 +1,13 @@
 """The options that stand for the arguments of `softub.open`."""
 
+import os
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import softub
 
 LOOPBACK = "127.0.0.1"
+DEFAULT_FABRIC = "default"
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,30 @@ class Settings:
     trusted: bool | None = None
     faults: str | None = None
     timeout: float | None = None
+    fabric: str | None = None
+    node: str | None = None
+    name: str | None = None
+    partition: str | None = None
+
+    @property
+    def managed_by(self) -> str:
+        """The name of the device's fabric, which is empty for the flat one."""
+        if self.fabric is not None:
+            return self.fabric
+        return os.environ.get("SOFTUB_FABRIC", "").strip() or (DEFAULT_FABRIC if self.node else "")
 
     def open(self) -> softub.Device:
-        return softub.open(**asdict(self))
+        return softub.open(**self._arguments())
 
     def variables(self) -> dict[str, str]:
         return {
             f"SOFTUB_{name.upper()}": str(int(value) if isinstance(value, bool) else value)
-            for name, value in asdict(self).items()
+            for name, value in self._arguments().items()
             if value is not None
         }
+
+    def _arguments(self) -> dict[str, Any]:
+        return asdict(self) | ({"fabric": self.managed_by} if self.node else {})
 
 
 def host_of(device: softub.Device) -> str:

@@ -127,7 +127,10 @@ class Part:
                 names[link.a_port] = self._topology.nodes[link.b].name
             if link.b == node:
                 names[link.b_port] = self._topology.nodes[link.a].name
-        each = [{"to": names.get(number), **port} for number, port in enumerate(ports)]
+        each = [
+            {"to": names.get(n), "credits": self._network.port(node, n)["credits"], **port}
+            for n, port in enumerate(ports)
+        ]
         return totals | self._network.node_counters(node) | {"ports": each}
 
     def _deliver(self, node: int, packet: bytes) -> bool:

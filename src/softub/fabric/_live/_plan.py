@@ -59,7 +59,7 @@ class Plan:
 
     @classmethod
     def read(cls, written: dict[str, Any]) -> Self:
-        fields = dict(written, topology=_read_topology(written["topology"]))
+        fields: dict[str, Any] = written | {"topology": _read_topology(written["topology"])}
         return cls(**fields)
 
 

@@ -98,7 +98,7 @@ class Service:
             ):
                 reply = await self._ask(request, seconds)
                 if reply is not None and "ubfm" in reply:
-                    reply["pid"] = os.getpid()
+                    self._add_processes(reply)
                 return {"reply": reply}
         try:
             async with asyncio.timeout(_ORDER_WAIT):
@@ -201,6 +201,13 @@ class Service:
                 if not {nodes[link.a].part, nodes[link.b].part} <= running:
                     ports -= {(link.a, link.a_port), (link.b, link.b_port)}
         return sorted(ports)
+
+    def _add_processes(self, description: Reply) -> None:
+        """The UBFM knows nodes only by what it finds in-band."""
+        description |= {"pid": os.getpid(), "part": self._plan.part}
+        parts = {node.name: node.part for node in self._plan.topology.nodes}
+        for node in description["nodes"]:
+            node["part"] = self._plan.part and parts.get(node["name"])
 
     def _recabled(self, nodes: set[int], pulled_by: Message | None) -> None:
         self._pulled.pop(frozenset(nodes), None)

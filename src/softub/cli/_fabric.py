@@ -1,0 +1,67 @@
+"""`softub fabric`: what its commands do."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import softub
+from softub.cli import _fabric_report
+from softub.cli._settings import DEFAULT_FABRIC
+from softub.fabric import connect
+from softub.fabric._live import _start
+
+
+def up(
+    topology: str,
+    name: str,
+    state: str | None,
+    part: str | None,
+    etcd: str | None,
+    trusted: bool | None,
+    as_json: bool,
+) -> None:
+    with _start.launch(topology, name, state, part, etcd, trusted, background=True) as fabric:
+        found = fabric.describe()
+    here = [node for node in found["nodes"] if node["reachable"] and node["part"] == part]
+    hosts = [node["name"] for node in here if node["kind"] == "host"]
+    what = f"The fabric {name}" if part is None else f"The part {part} of the fabric {name}"
+    lines = [f"{what} is up, in process {found['pid']}."]
+    if not here:
+        lines.append(f"No trunk joins it yet to the UBFM, in the part {found['ubfm']['part']}.")
+    elif hosts:
+        option = "" if name == DEFAULT_FABRIC else f" --fabric {name}"
+        lines.append(f"Run a program on it with: softub run{option} --node {hosts[0]} -- PROGRAM")
+    result = {"fabric": name, "part": part, "pid": found["pid"], "hosts": hosts}
+    _tell(result, "\n".join(lines), as_json)
+
+
+def show(name: str, as_json: bool) -> None:
+    with connect(name) as fabric:
+        found = fabric.describe()
+        counters = {}
+        for node in found["nodes"]:
+            # Its part may have stopped.
+            with suppress(softub.PathUnavailable):
+                counters[node["name"]] = fabric.counters(node["name"])
+    result = {"fabric": name, **found, "counters": counters}
+    print(json.dumps(result, indent=2) if as_json else _fabric_report.text(result))
+
+
+def link(name: str, a: str, b: str, up: bool, as_json: bool) -> None:
+    with connect(name) as fabric:
+        (fabric.link_up if up else fabric.link_down)(a, b)
+        fabric.settle()
+        lost = [node["name"] for node in fabric.describe()["nodes"] if not node["reachable"]]
+    text = f"The link between {a} and {b} is {'up' if up else 'down'}."
+    if lost:
+        text += f" The UBFM cannot reach {', '.join(lost)}."
+    _tell({"fabric": name, "a": a, "b": b, "up": up, "unreachable": lost}, text, as_json)
+
+
+def down(name: str, as_json: bool) -> None:
+    _start.bring_down(name)
+    _tell({"fabric": name, "stopped": True}, f"The fabric {name} has stopped.", as_json)
+
+
+def _tell(result: dict[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else text)
