@@ -16,7 +16,7 @@ class BenchmarkError(Exception):
 class Work:
     """An operation that is repeated and timed."""
 
-    op: Literal["write", "stream", "fetch-add", "idle"]
+    op: Literal["write", "stream", "fetch-add", "idle", "start"]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight."""
     size: int = 8
 
@@ -45,6 +45,7 @@ class Unit:
 
 
 MICROSECONDS = Unit("µs", lambda cost, work: cost * 1e6)
+SECONDS = Unit("s", lambda cost, work: cost)
 GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
 MILLIONS_PER_SECOND = Unit("M/s", lambda cost, work: 1e-6 / cost)
 PERCENT_OF_CORE = Unit("% of a core", lambda cost, work: cost * 100)

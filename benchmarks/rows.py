@@ -4,6 +4,7 @@ from benchmarks.contenders import (
     c_programs,
     mooncake,
     openmpi,
+    softub_fabric,
     softub_idle,
     softub_ops,
     ucx,
@@ -15,6 +16,7 @@ from benchmarks.model import (
     MICROSECONDS,
     MILLIONS_PER_SECOND,
     PERCENT_OF_CORE,
+    SECONDS,
     Row,
     Work,
 )
@@ -74,6 +76,17 @@ _IDLE = (
     f"left alone for {softub_idle.SECONDS:g} s. The figure is the CPU time of the busiest of "
     "the three processes."
 )
+_SWITCHED = (
+    f"Blocking `write` from `{softub_fabric.ENDS[0]}` to `{softub_fabric.ENDS[1]}` of a live "
+    f"`{softub_fabric.TOPOLOGY}`, against the same on the flat fabric. The switches are a third "
+    "process on the same two cores. Both have their bytes checked."
+)
+_START = "From before `import softub.fabric` until `start` returns, for that Clos."
+_IDLE_FABRIC = (
+    "That Clos with a device on each host, after each has been used, left alone for "
+    f"{softub_fabric.IDLE_SECONDS:g} s. The figure is the CPU time of all its processes and the "
+    "devices together."
+)
 
 _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
@@ -112,6 +125,12 @@ _ALWAYS = (
         _LOSSY, softub_ops.LOSSLESS, _GBS, 0.5, _LOSS),
     Row("idle device", Work("idle"),
         softub_idle.IDLE, None, PERCENT_OF_CORE, 1, _IDLE),
+    Row("fabric 64 MiB write, three switches", Work("write", 64 * MIB),
+        softub_ops.SWITCHED, softub_ops.FLAT, _GBS, 1 / 3, _SWITCHED),
+    Row("fabric start, 16 hosts", Work("start"),
+        softub_fabric.FABRIC, None, SECONDS, 5, _START),
+    Row("fabric idle, 16 hosts", Work("idle"),
+        softub_fabric.FABRIC, None, PERCENT_OF_CORE, 5, _IDLE_FABRIC),
     Row("wire 1 MiB write, pipelined", Work("stream", MIB),
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
     Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),

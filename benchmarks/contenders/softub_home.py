@@ -3,10 +3,10 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from benchmarks import timing
-from benchmarks.processes import Child
+from benchmarks.processes import Child, Command
 
 
 class Home:
@@ -25,9 +25,12 @@ class Home:
 
 
 @contextlib.contextmanager
-def start(path: str, size: int, faults: str | None, cpu: int | None) -> Iterator[Home]:
+def start(
+    path: str, size: int, faults: str | None, cpu: int | None, env: Mapping[str, str] | None = None
+) -> Iterator[Home]:
     """Start a Home with a zeroed segment of `size` bytes, pinned from its first instruction."""
-    with Child([sys.executable, "-m", __name__, path, size, faults or ""], cpu=cpu) as child:
+    command: Command = [sys.executable, "-m", __name__, path, size, faults or ""]
+    with Child(command, cpu=cpu, env=env) as child:
         yield Home(child)
         child.finish()
 

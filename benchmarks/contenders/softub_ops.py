@@ -6,13 +6,14 @@ The process that is started is the initiator, and the Home is its child.
 """
 
 import argparse
+import contextlib
 import sys
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from benchmarks import cores, processes, timing
-from benchmarks.contenders import softub_home
+from benchmarks.contenders import softub_fabric, softub_home
 from benchmarks.model import (
     GB_PER_SECOND,
     MICROSECONDS,
@@ -41,6 +42,8 @@ DIRECT = _contender("softub", "--path", "direct")
 WIRE = _contender("softub", "--path", "wire")
 LOSSY = _contender("softub", "--path", "wire", "--faults", "loss=0.01,seed=1")
 LOSSLESS = _contender("softub with no loss", "--path", "wire")
+FLAT = _contender("softub, flat wire", "--path", "wire")
+SWITCHED = _contender("softub", "--path", "wire", "--fabric", softub_fabric.TOPOLOGY, "--unpinned")
 
 
 class _Write:
@@ -118,13 +121,17 @@ _OPERATIONS: dict[str, type[_Write | _FetchAdd]] = {
 }
 
 
-def _measure(work: Work, path: str, faults: str | None, seconds: float, pinned: bool) -> float:
+def _measure(
+    work: Work, path: str, faults: str | None, seconds: float, pinned: bool, fabric: str | None
+) -> float:
     cpu, home_cpu = cores.pair() if pinned else (None, None)
-    with softub_home.start(path, work.size, faults, home_cpu) as home:
+    node, home_node = softub_fabric.ENDS if fabric else (None, "")
+    place = {"SOFTUB_FABRIC": fabric or "", "SOFTUB_NODE": home_node}
+    with softub_home.start(path, work.size, faults, home_cpu, place) as home:
         cores.pin(cpu)
         import softub
 
-        with softub.open(path=path, faults=faults) as device:
+        with softub.open(path=path, faults=faults, fabric=fabric, node=node) as device:
             remote = device.import_segment(home.ticket)
             if remote.path != path:
                 raise BenchmarkError(f"asked for the {path} path and got {remote.path}")
@@ -156,6 +163,7 @@ def main() -> None:
     )
     parser.add_argument("--size", type=int, default=8, help="bytes per operation")
     parser.add_argument("--faults", help="for both devices, such as loss=0.01,seed=1")
+    parser.add_argument("--fabric", help="a topology to start, with both of softub_fabric.ENDS")
     parser.add_argument("--seconds", type=float, default=timing.SAMPLE_SECONDS)
     parser.add_argument("--unpinned", action="store_true", help="let both sides use any core")
     parser.add_argument("--raw", action="store_true", help="print bare seconds per operation")
@@ -164,9 +172,14 @@ def main() -> None:
     if work.size < 1 or (work.op == "fetch-add" and work.size != 8):
         parser.error("--size must be positive, and 8 for fetch-add")
 
-    cost = _measure(
-        work, arguments.path, arguments.faults, arguments.seconds, not arguments.unpinned
-    )
+    with contextlib.ExitStack() as stack:
+        name = None
+        if arguments.fabric:
+            import softub.fabric
+
+            name = stack.enter_context(softub.fabric.start(arguments.fabric)).name
+        pinned = not arguments.unpinned
+        cost = _measure(work, arguments.path, arguments.faults, arguments.seconds, pinned, name)
     small_unit = MILLIONS_PER_SECOND if work.op == "stream" else MICROSECONDS
     unit = GB_PER_SECOND if work.size >= _BULK else small_unit
     print(cost if arguments.raw else f"{unit.convert(cost, work):.4g} {unit.symbol}")
