@@ -1,5 +1,8 @@
 """UnifiedBus in software: remote memory between processes and hosts."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from softub._completion import Completion
 from softub._completion_queue import CompletionQueue
 from softub._device import Device, open
@@ -12,7 +15,6 @@ from softub._errors import (
     InvalidTicket,
     InvalidTopology,
     LimitReached,
-    NotLeader,
     OutOfMemory,
     PathUnavailable,
     PeerLost,
@@ -44,7 +46,6 @@ __all__ = [
     "Jetty",
     "JettyGroup",
     "LimitReached",
-    "NotLeader",
     "OutOfMemory",
     "PathUnavailable",
     "PeerLost",
@@ -64,3 +65,14 @@ _install_shortcuts(RemoteSegment, Jetty)
 # Tracebacks and pickles should name the public place, which will not move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+if _TYPE_CHECKING:
+    from softub import fabric as fabric
+    from softub import sim as sim
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load `softub.fabric` and `softub.sim` on first use, since they are slow to import."""
+        if name not in ("fabric", "sim"):
+            raise AttributeError(f"module 'softub' has no attribute {name!r}")
+        return _import_module(f"softub.{name}")

@@ -10,6 +10,7 @@ from support.etcd import Etcd, free_ports
 from support.processes import run_script
 
 import softub
+from softub._errors import NotLeader
 from softub.fabric._etcd import EtcdStore
 from softub.fabric._store import MemoryStore, SqliteStore, StoreError
 
@@ -43,7 +44,7 @@ def handle(factory):
 def test_only_a_leader_writes_and_the_state_outlasts_it(handle):
     store = handle()
     assert (store.leader(), store.load()) == (None, {})
-    with pytest.raises(softub.NotLeader):
+    with pytest.raises(NotLeader):
         store.put({"a": "1"})
     assert store.lead("first", 0)
     assert store.lead("first", 0)
@@ -55,7 +56,7 @@ def test_only_a_leader_writes_and_the_state_outlasts_it(handle):
     store.close()
     store.close()
     assert store.leader() is None
-    with pytest.raises(softub.NotLeader):
+    with pytest.raises(NotLeader):
         store.put({"a": "1"})
     assert store.lead("second", 0)
     assert store.load() == {"b": "3", "version": "", "leader/é": "ü\n"}
@@ -68,7 +69,7 @@ def test_one_leads_at_a_time(handle):
     assert not second.lead("same", 0.15)
     assert time.monotonic() - began >= 0.15
     assert second.leader() == "same"
-    with pytest.raises(softub.NotLeader):
+    with pytest.raises(NotLeader):
         second.put({"a": "1"})
     first.close()
     assert second.lead("second", 0)
@@ -109,7 +110,7 @@ def test_deleting_the_lock_file_does_not_make_two_writers(tmp_path):
         assert old.lead("old", 0)
         (tmp_path / "s.lock").unlink()
         assert new.lead("new", 0)
-        with pytest.raises(softub.NotLeader):
+        with pytest.raises(NotLeader):
             old.put({"a": "1"})
         assert not old.lead("old", 0)
     assert (tmp_path / "s").stat().st_mode & 0o077 == 0
@@ -182,7 +183,7 @@ class TestEtcd:
             old.process.stop()
             assert new.lead("same", 10)
             old.process.resume()
-            with pytest.raises(softub.NotLeader):
+            with pytest.raises(NotLeader):
                 old.put({f"key{n}": "old" for n in range(200)})
             assert not old.lead("same", 0)
             old.close()

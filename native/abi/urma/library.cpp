@@ -88,7 +88,7 @@ void open_entities(const Library& state, DeviceEntry& device) {
       Settings settings = Settings::read({});
       const std::size_t place = number + device.entities.size();
       if (place != 0 && settings.placement.contains("name")) {
-        settings.placement["name"] += "." + std::to_string(place);
+        settings.placement["name"].append(".").append(std::to_string(place));
       }
       if (port_of(settings.address) != 0) {
         const std::size_t port = port_of(settings.address) + place;
