@@ -11,6 +11,7 @@ from softub._errors import (
     Closed,
     Error,
     Flushed,
+    InvalidScenario,
     InvalidSetting,
     InvalidTicket,
     InvalidTopology,
@@ -20,6 +21,7 @@ from softub._errors import (
     PeerLost,
     ReceiverNotReady,
     RequestFailed,
+    SimulationStuck,
     Timeout,
 )
 from softub._events import Event
@@ -40,6 +42,7 @@ __all__ = [
     "Error",
     "Event",
     "Flushed",
+    "InvalidScenario",
     "InvalidSetting",
     "InvalidTicket",
     "InvalidTopology",
@@ -55,6 +58,7 @@ __all__ = [
     "RemoteSegment",
     "RequestFailed",
     "Segment",
+    "SimulationStuck",
     "Ticket",
     "Timeout",
     "open",

@@ -59,6 +59,14 @@ class InvalidTopology(Error, ValueError):
     """A short form or a topology file has a mistake, or is from a later version of softub."""
 
 
+class InvalidScenario(Error, ValueError):
+    """A scenario file, a case folder or a workload has a mistake."""
+
+
+class SimulationStuck(Error):
+    """Some tasks of a simulation can never complete."""
+
+
 class NotLeader(Error):
     """This fabric manager does not lead its fabric, so it may not change the stored state."""
 
