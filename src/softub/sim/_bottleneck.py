@@ -1,0 +1,241 @@
+"""What held a run back, in words. Every run pays for this, so it imports nothing heavy."""
+
+from collections import Counter
+
+from softub.sim._loads import BYTE_TIME, Loads
+from softub.sim._phrases import count, duration, percent, rate, size
+from softub.sim._result import Result
+from softub.sim._scenario import Task
+
+# The load from which a link counts as full, and the share of a run from which stalls count.
+FULL = 0.7
+_STALLED = 0.05
+# Loads within this factor of the highest are as good as equal to it.
+_ALIKE = 0.95
+
+
+def bottleneck(result: Result) -> str:
+    """One or two sentences."""
+    return explain(Loads(result), critical_path(result))
+
+
+def critical_path(result: Result) -> list[int]:
+    """The indexes of the last task to complete and of those that it waited for, in order."""
+    tasks, completions = result.scenario.tasks, result.completions
+    last: dict[int, tuple[int, int]] = {}
+    for index, (task, completion) in enumerate(zip(tasks, completions, strict=True)):
+        known = last.get(task.phase)
+        if known is None or completion >= known[0]:
+            last[task.phase] = (completion, index)
+    path = []
+    awaited = list(last.values())
+    while awaited:
+        path.append(max(awaited)[1])
+        awaited = [last[phase] for phase in tasks[path[-1]].after if phase in last]
+    return path[::-1]
+
+
+def data_ends(task: Task) -> tuple[int, int]:
+    """The node that the data leaves, and the node that it reaches."""
+    if task.op in ("read", "load"):
+        return task.destination, task.source
+    return task.source, task.destination
+
+
+def explain(loads: Loads, path: list[int]) -> str:
+    if not path:
+        return "The scenario has no tasks, so nothing limits it."
+    tasks = loads.result.scenario.tasks
+    delays = sum(tasks[index].delay for index in path)
+    computing = (
+        "The run is bound by compute: compute times and start delays take "
+        f"{duration(delays)} of its {duration(loads.end)}."
+    )
+    if not loads.traffic or not loads.end:
+        return computing if delays else "No data crossed a link, so the fabric limits nothing."
+
+    busiest = max(loads.traffic, key=loads.load.__getitem__)
+    load = loads.load[busiest]
+    aside = f"The busiest link, {loads.name(busiest)}, is busy for {percent(load)} of the run."
+    if load < FULL and 2 * delays > loads.end:
+        return f"{computing} {aside}"
+    stalled = [way for way in loads.traffic if loads.stall(way) >= _STALLED]
+    if load * loads.end >= FULL * (loads.end - delays):
+        return _full_link(loads, busiest, stalled, delays)
+    if stalled and (found := _backpressure(loads, stalled)):
+        return found
+    return f"{_no_full_link(loads, path, busiest)} {aside}"
+
+
+def _full_link(loads: Loads, busiest: int, stalled: list[int], delays: int) -> str:
+    least = _ALIKE * loads.load[busiest]
+    alike = [way for way in loads.traffic if loads.load[way] >= least]
+    origin = _origin(loads, stalled) if stalled else None
+    # Of links that are as busy, the one where the backpressure starts is the cause.
+    way = origin if origin is not None and origin in alike else busiest
+
+    first = (
+        f"The bottleneck is the link from {loads.name(way)}, "
+        f"busy for {percent(loads.load[way])} of the run"
+    )
+    if cause := _slow(loads, way) or _incast(loads, way) or _uneven(loads, way):
+        first += f": {cause}"
+    elif len(alike) > 1:
+        first = (
+            f"The run is bound by link bandwidth: {len(alike):,} of the {len(loads.traffic):,} "
+            f"ports in use are about equally busy, such as {loads.name(way)} "
+            f"at {percent(loads.load[way])} of the run"
+        )
+    if origin is not None:
+        where = "there" if origin == way else f"at {loads.name(origin)}"
+        return f"{first}. Backpressure starts {where}, and {_stalls(loads, stalled)}."
+    if delays >= 0.1 * loads.end:
+        return f"{first}. Compute and start delays take {percent(delays / loads.end)} of the run."
+    return f"{first}."
+
+
+def _slow(loads: Loads, way: int) -> str | None:
+    rates = Counter(loads.links[other // 2].rate for other in loads.traffic)
+    usual = max(rates, key=lambda each: (rates[each], each))
+    own, nominal = loads.slowest_rate(way), loads.links[way // 2].rate
+    if own < nominal:
+        return f"a fault slows it from {rate(nominal)} to {rate(own)}"
+    if own < usual:
+        return f"it runs at {rate(own)}, against the usual {rate(usual)}"
+    return None
+
+
+def _incast(loads: Loads, way: int) -> str | None:
+    target = loads.ends(way)[1]
+    if loads.nodes[target].kind != "host":
+        return None
+    senders, sent, received = set(), 0, 0
+    for task in loads.result.scenario.tasks:
+        if task.op != "compute" and target in (task.source, task.destination):
+            sender, receiver = data_ends(task)
+            if receiver != target:
+                sent += task.size
+            elif sender != target:
+                senders.add(sender)
+                received += task.size
+    # In an all-to-all every node has many senders too, but sends as much as it receives.
+    if len(senders) < 2 or received < 2 * sent:
+        return None
+    return f"{len(senders):,} nodes send {size(received)} to {loads.nodes[target].name} (incast)"
+
+
+def _uneven(loads: Loads, way: int) -> str | None:
+    """Whether links that could have shared the way's traffic carried much less."""
+    near, far = loads.ends(way)
+    tiers = loads.tiers
+    lower, upper = (near, far) if tiers[near] <= tiers[far] else (far, near)
+    others = []
+    for outward in loads.ways[lower].values():
+        peer = loads.ends(outward)[1]
+        if outward // 2 != way // 2 and (
+            peer == upper or tiers[peer] == tiers[upper] > tiers[lower]
+        ):
+            others.append(outward if lower == near else outward ^ 1)
+    mean = loads.mean(others)
+    if not others or mean > 0.75 * loads.load[way]:
+        return None
+    spread = f"traffic is spread unevenly, with {percent(mean)} on the {len(others):,} links"
+    spread = f"{spread} beside it" if others[1:] else f"the link beside it is at {percent(mean)}"
+    if tiers[lower] == 0:
+        return spread
+
+    # One flow alone fills a path and leaves the others idle, but then a host's link is full too.
+    edge = max(loads.load[other] for other in loads.traffic if tiers[loads.ends(other)[0]] == 0)
+    if edge >= _ALIKE * loads.load[way]:
+        return None
+    scenario = loads.result.scenario
+    hashed = scenario.topology.settings.balancing == "flow" and not scenario.model.spray
+    if hashed and not any(fault.change == "down" for fault in scenario.faults):
+        return f"{spread}, as when flows hash onto the same path"
+    return spread
+
+
+def _origin(loads: Loads, stalled: list[int]) -> int | None:
+    """Follows the worst stall downstream, to a port that is full and is not itself stalled."""
+    waiting = set(stalled)
+    trail = [max(stalled, key=lambda way: loads.traffic[way].stalled)]
+    visited = set()
+    for way in trail:
+        near, far = loads.ends(way)
+        if far in visited:
+            continue
+        visited.add(far)
+        onward = [
+            other
+            for other in loads.ways[far].values()
+            if other in loads.traffic
+            and loads.ends(other)[1] != near
+            and loads.traffic[other].first < loads.traffic[way].last
+            and loads.traffic[other].last > loads.traffic[way].first
+        ]
+        full = [
+            other
+            for other in onward
+            if other not in waiting
+            and loads.traffic[other].peak_queue
+            and loads.load_in_use(other) >= FULL
+        ]
+        if full:
+            return max(full, key=lambda other: loads.traffic[other].peak_queue)
+        trail += sorted(waiting.intersection(onward), key=loads.stall, reverse=True)
+    return None
+
+
+def _stalls(loads: Loads, stalled: list[int]) -> str:
+    worst = percent(max(map(loads.stall, stalled)))
+    if len(stalled) == 1:
+        return f"1 port stalls for {worst} of the run"
+    return f"{len(stalled):,} ports stall for up to {worst} of the run"
+
+
+def _backpressure(loads: Loads, stalled: list[int]) -> str | None:
+    """For a run in which no link is full throughout."""
+    worst = max(stalled, key=loads.stall)
+    if loads.stall(worst) < 0.25:
+        return None
+    if (origin := _origin(loads, stalled)) is not None:
+        return (
+            f"Backpressure starts at the link from {loads.name(origin)}, which is "
+            f"{percent(loads.load_in_use(origin))} busy while in use and is not itself stalled. "
+            f"In all, {_stalls(loads, stalled)}."
+        )
+    return (
+        f"The run is bound by flow control: {loads.name(worst)} waits for room at the far end for "
+        f"{percent(loads.stall(worst))} of the run, though no link beyond it stays full. "
+        "Check that the buffers cover a link's round trip."
+    )
+
+
+def _no_full_link(loads: Loads, path: list[int], busiest: int) -> str:
+    result = loads.result
+    tasks = result.scenario.tasks
+    transfers = [index for index in path if tasks[index].op != "compute"]
+    taken = sum(result.completions[index] - result.starts[index] for index in transfers)
+    moved = sum(tasks[index].size for index in transfers)
+    on_wire = moved * BYTE_TIME / loads.links[busiest // 2].rate
+    steps = f"the critical path moves {size(moved)} in {count(len(transfers), 'transfer')}"
+
+    faults = sum(fault.at < loads.end for fault in result.scenario.faults)
+    resent = result.counters.get("retransmits", 0)
+    if faults or resent:
+        events = [count(n, noun) for n, noun in [(faults, "fault"), (resent, "retransmit")] if n]
+        return (
+            f"No link stays full in a run with {' and '.join(events)}: "
+            f"{steps} and takes {duration(taken)}."
+        )
+    if loads.load[busiest] < 0.3 and 2 * on_wire < taken:
+        return (
+            f"The run is bound by latency: {steps} and takes {duration(taken)}, "
+            f"though one link could send that in {duration(on_wire)}."
+        )
+    if len(transfers) > 1:
+        return (
+            f"The run is bound by its dependencies: {steps}, each waiting for the one before, "
+            "so the links take turns."
+        )
+    return f"No one link limits the run: {steps} and takes {duration(taken)}."

@@ -1,0 +1,127 @@
+"""How busy each direction of each link was in a run.
+
+A *way* is one direction: twice the link's index from its `a` end, and one more from its `b` end.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+from softub.fabric._topology import Link, Node
+from softub.sim._result import Result, Traffic
+
+# The picoseconds that a byte takes at one bit per second.
+BYTE_TIME = 8e12
+
+
+def tiers_of(nodes: Sequence[Node], links: Sequence[Link]) -> list[int]:
+    """Each node's hops from the nearest host. A switch that reaches none counts as 1."""
+    tiers = [0 if node.kind == "host" else -1 for node in nodes]
+    near: list[list[int]] = [[] for _ in nodes]
+    for link in links:
+        near[link.a].append(link.b)
+        near[link.b].append(link.a)
+    reached = [node for node, tier in enumerate(tiers) if tier == 0]
+    for node in reached:
+        for other in near[node]:
+            if tiers[other] < 0:
+                tiers[other] = tiers[node] + 1
+                reached.append(other)
+    return [abs(tier) for tier in tiers]
+
+
+class Loads:
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self.nodes = result.scenario.topology.nodes
+        self.links = result.scenario.topology.links
+        self.end = max(result.completions, default=0)
+
+        # By node and port.
+        self.ways: list[dict[int, int]] = [{} for _ in self.nodes]
+        for n, link in enumerate(self.links):
+            self.ways[link.a][link.a_port] = 2 * n
+            self.ways[link.b][link.b_port] = 2 * n + 1
+        self.traffic: dict[int, Traffic] = {
+            self.ways[sent.node][sent.port]: sent for sent in result.traffic if sent.bytes
+        }
+
+        self._rate_changes: dict[int, list[tuple[int, float]]] = {}
+        for fault in sorted(result.scenario.faults, key=lambda fault: fault.at):
+            if fault.change == "rate" and fault.at < self.end:
+                self._rate_changes.setdefault(fault.link, []).append((fault.at, fault.value))
+
+        # By way, the share of the run that it spent sending.
+        self.load = [0.0] * (2 * len(self.links))
+        for way, sent in self.traffic.items():
+            self.load[way] = self.share(way, sent.bytes, 0, self.end)
+        if self._rate_changes:
+            self._weigh_rate_changes()
+
+    def _weigh_rate_changes(self) -> None:
+        """A byte keeps a link busy for longer once it has slowed, so when it was sent matters."""
+        busy: dict[int, float] = {}
+        for sample in self.result.samples:
+            way = self.ways[sample.node][sample.port]
+            if way // 2 in self._rate_changes:
+                start, stop = self.interval_before(sample.time), sample.time
+                share = self.share(way, sample.bytes, start, stop)
+                busy[way] = busy.get(way, 0.0) + share * (stop - start)
+        for link in self._rate_changes:
+            for way in self.traffic.keys() & {2 * link, 2 * link + 1}:
+                sent = self.traffic[way]
+                evenly = self.load_in_use(way) * (sent.last - sent.first)
+                self.load[way] = min(1.0, busy.get(way, evenly) / self.end)
+
+    def share(self, way: int, nbytes: int, start: int, stop: int) -> float:
+        """How much of what the way could send between two times these bytes are."""
+        rate, since, capacity = self.links[way // 2].rate, start, 0.0
+        for at, changed in self._rate_changes.get(way // 2, ()):
+            at = min(max(at, start), stop)
+            capacity += rate * (at - since)
+            rate, since = changed, at
+        capacity += rate * (stop - since)
+        return min(1.0, nbytes * BYTE_TIME / capacity) if capacity > 0 else 0.0
+
+    def load_in_use(self, way: int) -> float:
+        """The load between the way's first byte and its last."""
+        sent = self.traffic[way]
+        return self.share(way, sent.bytes, sent.first, sent.last)
+
+    def stall(self, way: int) -> float:
+        """The share of the run for which it waited for room at the far end."""
+        return min(1.0, self.traffic[way].stalled / self.end) if self.end else 0.0
+
+    def mean(self, ways: Iterable[int]) -> float:
+        loads = [self.load[way] for way in ways]
+        return sum(loads) / len(loads) if loads else 0.0
+
+    def slowest_rate(self, way: int) -> float:
+        changes = self._rate_changes.get(way // 2, ())
+        return min([self.links[way // 2].rate, *(rate for _, rate in changes)])
+
+    def ends(self, way: int) -> tuple[int, int]:
+        """The node that sends, and the node that receives."""
+        link = self.links[way // 2]
+        return (link.b, link.a) if way % 2 else (link.a, link.b)
+
+    def name(self, way: int) -> str:
+        link = self.links[way // 2]
+        near, far = self.ends(way)
+        port = link.b_port if way % 2 else link.a_port
+        return f"{self.nodes[near].name} (port {port}) to {self.nodes[far].name}"
+
+    @cached_property
+    def tiers(self) -> list[int]:
+        return tiers_of(self.nodes, self.links)
+
+    @cached_property
+    def _interval(self) -> int:
+        times = sorted({0, *(sample.time for sample in self.result.samples)})
+        gaps = [later - earlier for earlier, later in pairwise(times)]
+        # Idle intervals are missing, and the last may be cut short.
+        return min(gaps[:-1] or gaps, default=1)
+
+    def interval_before(self, time: int) -> int:
+        """The start of the sampling interval that ends at this time."""
+        return max(0, (time - 1) // self._interval * self._interval)
