@@ -1,9 +1,15 @@
 """Managed fabrics: software switches under a fabric manager."""
 
-from softub.fabric._fabric import Fabric
-from softub.fabric._live._start import connect, start
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from softub._lazy import exports as _exports
 
 __all__ = ["Fabric", "connect", "start"]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+if _TYPE_CHECKING:
+    from softub.fabric._fabric import Fabric
+    from softub.fabric._live._start import connect, start
+else:
+    __getattr__, __dir__ = _exports(
+        __name__, {"Fabric": "_fabric", "connect": "_live._start", "start": "_live._start"}
+    )

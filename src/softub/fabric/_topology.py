@@ -5,6 +5,10 @@ from typing import Literal, NamedTuple
 
 from softub.fabric._settings import Settings
 
+MAX_NODES = 65_535
+MAX_PORTS = 1024
+MAX_LINKS = 1 << 20
+
 
 class Node(NamedTuple):
     name: str

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainSerializer
 from pydantic import BaseModel as _BaseModel
 
+from softub.fabric._topology import MAX_LINKS as MAX_LINKS
+from softub.fabric._topology import MAX_NODES as MAX_NODES
+from softub.fabric._topology import MAX_PORTS as MAX_PORTS
 from softub.fabric._units import RATE, SIZE, TIME, Quantity
-
-MAX_NODES = 65_535
-MAX_PORTS = 1024
-MAX_LINKS = 1 << 20
 
 
 class Section(_BaseModel):
