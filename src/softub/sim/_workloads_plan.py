@@ -1,0 +1,108 @@
+"""A growing list of tasks, to which workloads add a phase at a time."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from random import Random
+from typing import NamedTuple
+
+from softub._errors import InvalidScenario
+from softub.collectives._schedules import Algorithm, Collective, extent, most_transfers, schedule
+from softub.sim._scenario import Task
+from softub.sim._workloads_keys import Workload
+
+MAX_TASKS = 1 << 21
+# Below this much for each rank, a ring's many steps cost more than its even load saves.
+_RING_CHUNK = 1 << 20
+
+# The phases that something waits for.
+After = tuple[int, ...]
+# The node that has the data, the node that gets it, and the bytes.
+Move = tuple[int, int, int]
+
+
+class Group(NamedTuple):
+    nodes: Sequence[int]
+    shape: tuple[int, ...]
+
+
+def choose_algorithm(
+    workload: Workload, collective: Collective, shape: tuple[int, ...], size: int
+) -> Algorithm:
+    if workload.algorithm != "auto":
+        return workload.algorithm
+    wanted: Algorithm = "dimensions" if len(shape) > 1 else "ring"
+    too_small = wanted == "ring" and size < _RING_CHUNK * math.prod(shape)
+    too_many = most_transfers(collective, wanted, shape) * workload.repeat > MAX_TASKS
+    return "halving-doubling" if too_small or too_many else wanted
+
+
+class Plan:
+    """Each method that adds tasks returns what their successors must wait for."""
+
+    def __init__(self, workload: Workload, random: Random, *, torus: bool) -> None:
+        self.tasks: list[Task] = []
+        self.random = random
+        self._workload = workload
+        self._phases = 0
+        # The groups of a training step share their schedules.
+        self._schedule = functools.cache(functools.partial(schedule, torus=torus))
+
+    def expect(self, tasks: int, instead: str) -> None:
+        """Refuse, before making any, a workload that has this many tasks each time round."""
+        kind, repeat = self._workload.kind, self._workload.repeat
+        if tasks * repeat > MAX_TASKS:
+            raise InvalidScenario(
+                f"workload {kind} would have up to {tasks * repeat:,} tasks, and the most is "
+                f"{MAX_TASKS:,}; {'lower repeat' if tasks <= MAX_TASKS else instead}"
+            )
+
+    def cost(self, collective: Collective, shape: tuple[int, ...], size: int) -> int:
+        algorithm = choose_algorithm(self._workload, collective, shape, size)
+        return most_transfers(collective, algorithm, shape)
+
+    def phase(self, moves: Iterable[Move], after: After, label: str) -> After:
+        op, priority = self._workload.op, self._workload.priority
+        if op in ("read", "load"):
+            moves = ((b, a, size) for a, b, size in moves)
+        return self._add(
+            [
+                Task(n, a, b, size, op, priority, 0, self._phases, after, label)
+                for n, (a, b, size) in enumerate(moves, len(self.tasks))
+            ],
+            after,
+        )
+
+    def compute(self, node: int, time: int, after: After, label: str) -> After:
+        task = Task(len(self.tasks), node, node, 0, "compute", 0, time, self._phases, after, label)
+        return self._add([task] if time else [], after)
+
+    def all_to_all(self, nodes: Sequence[int], size: int, after: After, label: str) -> After:
+        """Each rank has `size` bytes, of which it keeps one share."""
+        count = len(nodes)
+        shares = [extent(range(n, count, count), count, size) for n in range(count)]
+        pairs = ((a, (a + ahead) % count) for ahead in range(1, count) for a in range(count))
+        return self.phase(((nodes[a], nodes[b], shares[b]) for a, b in pairs), after, label)
+
+    def collective(
+        self, collective: Collective, group: Group, size: int, after: After, label: str
+    ) -> After:
+        nodes, shape = group
+        algorithm = choose_algorithm(self._workload, collective, shape, size)
+        for step in self._schedule(collective, algorithm, shape, root=self._workload.root):
+            moves = (
+                (nodes[a], nodes[b], extent(chunks, len(nodes), size)) for a, b, chunks, _ in step
+            )
+            after = self.phase(moves, after, label)
+        return after
+
+    def _add(self, tasks: list[Task], after: After) -> After:
+        if not tasks:
+            return after
+        self.tasks += tasks
+        self._phases += 1
+        return (self._phases - 1,)
+
+
+def joined(afters: Iterable[After]) -> After:
+    return tuple(sorted({phase for after in afters for phase in after}))

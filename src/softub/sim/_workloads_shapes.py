@@ -1,0 +1,64 @@
+"""The grid in which a topology's hosts lie, which collectives follow one dimension at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from softub.fabric._topology import Topology
+
+
+def shape_of(topology: Topology) -> tuple[int, ...]:
+    """The sides of a mesh or torus, or leaves by hosts on each, or else one line of all hosts."""
+    hosts = [n for n, node in enumerate(topology.nodes) if node.kind == "host"]
+    neighbours = _neighbours(topology)
+
+    sides: list[int] = []
+    while (stride := math.prod(sides)) < len(hosts):
+        line = hosts[::stride]
+        side = 1
+        while side < len(line) and line[side] in neighbours[line[side - 1]]:
+            side += 1
+        if side == 1:
+            break
+        sides.insert(0, side)
+    if sides and math.prod(sides) == len(hosts):
+        return tuple(sides)
+
+    leaves = Counter(len(list(run)) for _, run in groupby(hosts, neighbours.__getitem__))
+    if len(leaves) == 1 and min(shape := leaves.popitem()[::-1]) > 1:
+        return shape
+    return (len(hosts),)
+
+
+def is_torus(topology: Topology, ranks: Sequence[int], shape: tuple[int, ...]) -> bool:
+    """Whether the first rank is cabled only to hosts, and to fewer than a full mesh would give."""
+    first = ranks[0]
+    near = {link.a + link.b - first for link in topology.links if first in (link.a, link.b)}
+    direct = all(topology.nodes[node].kind == "host" for node in near)
+    return direct and len(near) < sum(side - 1 for side in shape)
+
+
+def part_of(shape: tuple[int, ...], stride: int, count: int) -> tuple[int, ...]:
+    """The shape of `count` ranks that are `stride` apart: one line, unless they make a block."""
+    sides: list[int] = []
+    left = count
+    for side in reversed(shape):
+        skipped = math.gcd(stride, side)
+        stride, side = stride // skipped, side // skipped
+        if side == 1 or left == 1:
+            continue
+        taken = min(side, left)
+        if stride > 1 or left % taken:
+            return (count,)
+        sides.insert(0, taken)
+        left //= taken
+    return tuple(sides) if sides and left == 1 else (count,)
+
+
+def _neighbours(topology: Topology) -> list[set[int]]:
+    neighbours: list[set[int]] = [set() for _ in topology.nodes]
+    for link in topology.links:
+        neighbours[link.a].add(link.b)
+        neighbours[link.b].add(link.a)
+    return neighbours
