@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-browser bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -20,6 +20,12 @@ test-slow: setup
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pytest -q tests/live/test_buffers.py
+
+# Apart for the same reason. The browser is Debian's, and Playwright only drives it.
+test-browser: setup
+	APT_OPTIONS=--no-install-recommends scripts/install-system-packages chromium-headless-shell
+	$(BIN)/pip install -q playwright
+	SOFTUB_TEST_BROWSER=chromium-headless-shell $(BIN)/pytest -q tests/sim/test_report_browser.py
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

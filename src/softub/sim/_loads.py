@@ -8,7 +8,9 @@ from functools import cached_property
 from itertools import pairwise
 
 from softub.fabric._topology import Link, Node
+from softub.sim import _phrases
 from softub.sim._result import Result, Traffic
+from softub.sim._scenario import Fault
 
 # The picoseconds that a byte takes at one bit per second.
 BYTE_TIME = 8e12
@@ -46,16 +48,17 @@ class Loads:
             self.ways[sent.node][sent.port]: sent for sent in result.traffic if sent.bytes
         }
 
-        self._rate_changes: dict[int, list[tuple[int, float]]] = {}
+        # By link, the times and the new rates.
+        self.rate_changes: dict[int, list[tuple[int, float]]] = {}
         for fault in sorted(result.scenario.faults, key=lambda fault: fault.at):
             if fault.change == "rate" and fault.at < self.end:
-                self._rate_changes.setdefault(fault.link, []).append((fault.at, fault.value))
+                self.rate_changes.setdefault(fault.link, []).append((fault.at, fault.value))
 
         # By way, the share of the run that it spent sending.
         self.load = [0.0] * (2 * len(self.links))
         for way, sent in self.traffic.items():
             self.load[way] = self.share(way, sent.bytes, 0, self.end)
-        if self._rate_changes:
+        if self.rate_changes:
             self._weigh_rate_changes()
 
     def _weigh_rate_changes(self) -> None:
@@ -63,11 +66,11 @@ class Loads:
         busy: dict[int, float] = {}
         for sample in self.result.samples:
             way = self.ways[sample.node][sample.port]
-            if way // 2 in self._rate_changes:
+            if way // 2 in self.rate_changes:
                 start, stop = self.interval_before(sample.time), sample.time
                 share = self.share(way, sample.bytes, start, stop)
                 busy[way] = busy.get(way, 0.0) + share * (stop - start)
-        for link in self._rate_changes:
+        for link in self.rate_changes:
             for way in self.traffic.keys() & {2 * link, 2 * link + 1}:
                 sent = self.traffic[way]
                 evenly = self.load_in_use(way) * (sent.last - sent.first)
@@ -76,7 +79,7 @@ class Loads:
     def share(self, way: int, nbytes: int, start: int, stop: int) -> float:
         """How much of what the way could send between two times these bytes are."""
         rate, since, capacity = self.links[way // 2].rate, start, 0.0
-        for at, changed in self._rate_changes.get(way // 2, ()):
+        for at, changed in self.rate_changes.get(way // 2, ()):
             at = min(max(at, start), stop)
             capacity += rate * (at - since)
             rate, since = changed, at
@@ -97,7 +100,7 @@ class Loads:
         return sum(loads) / len(loads) if loads else 0.0
 
     def slowest_rate(self, way: int) -> float:
-        changes = self._rate_changes.get(way // 2, ())
+        changes = self.rate_changes.get(way // 2, ())
         return min([self.links[way // 2].rate, *(rate for _, rate in changes)])
 
     def ends(self, way: int) -> tuple[int, int]:
@@ -110,6 +113,16 @@ class Loads:
         near, far = self.ends(way)
         port = link.b_port if way % 2 else link.a_port
         return f"{self.nodes[near].name} (port {port}) to {self.nodes[far].name}"
+
+    def describe(self, fault: Fault) -> str:
+        match fault.change:
+            case "rate":
+                change = f"changes to {_phrases.rate(fault.value)}"
+            case "error_rate":
+                change = f"gets an error rate of {fault.value:g}"
+            case _:
+                change = f"goes {fault.change}"
+        return f"the link from {self.name(2 * fault.link)} {change}"
 
     @cached_property
     def tiers(self) -> list[int]:

@@ -58,8 +58,7 @@ def _events(result: Result) -> Iterator[Event]:
         f"and {len(ways):,} of {len(loads.traffic):,} ports in use",
     )
     for fault in scenario.faults:
-        value = "" if fault.change in ("down", "up") else f" {fault.value:g}"
-        yield _instant(fault.at, f"{loads.name(2 * fault.link)}: {fault.change}{value}")
+        yield _instant(fault.at, loads.describe(fault))
     for node in sorted(by_node.keys() | {loads.ends(way)[0] for way in ways}):
         yield _name("process", _FIRST_NODE + node, _FIRST_NODE + node, loads.nodes[node].name)
 
