@@ -25,6 +25,11 @@ def main() -> None:
             # A signal that the caller ignores stays ignored, also in what `run` starts.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _stop)
+        if sys.argv[1:3] == ["sim", "run"]:
+            from softub.cli._sim_run import run_if_plain
+
+            if run_if_plain(sys.argv[3:]):
+                return
         from softub.cli._commands import app
 
         app(prog_name="softub")

@@ -32,7 +32,7 @@ def assemble(file: File, name: str) -> Topology:
         chosen = _merged("settings", file.settings, form.settings)
 
     settings = Settings(**dict(chosen))
-    _check_credit(settings)
+    check_credit(settings)
     eids = EidPlan(**dict(file.eids))
     if len(nodes) >> eids.node_bits:
         raise Mistake(
@@ -57,7 +57,7 @@ def _merged(table: str, in_file: S, in_shape: S) -> S:
     return in_file.model_copy(update={k: v for k, v in in_shape if k in in_shape.model_fields_set})
 
 
-def _check_credit(settings: Settings) -> None:
+def check_credit(settings: Settings) -> None:
     needed = 2 * math.ceil((settings.mtu + _OVERHEAD) / _CELL) * _CELL
     if settings.buffer < (least := math.ceil(needed / Fraction(str(settings.credit_share)))):
         raise Mistake(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
@@ -78,7 +79,8 @@ def _is_short_form(spec: str) -> bool:
     return kind.strip() in SHAPES or (bool(colon) and "/" not in kind)
 
 
-def _from_toml(text: str, name: str) -> Topology:
+def read_toml(text: str, latest: int) -> dict[str, Any]:
+    """The keys of a file whose version is at most `latest`."""
     try:
         written = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -88,9 +90,13 @@ def _from_toml(text: str, name: str) -> Topology:
         line = f" in {lines[int(at[1]) - 1]!a:.120}" if at else ""
         raise Mistake(f"it is not valid TOML: {error}{line}") from None
     # A later version may have any keys, so this comes before them.
-    if isinstance(version := written.get("version"), int) and version > VERSION:
-        raise Mistake(f"version: is {version}, and this softub reads {VERSION}; upgrade softub")
-    return assemble(validated(File, written), name)
+    if isinstance(version := written.get("version"), int) and version > latest:
+        raise Mistake(f"version: is {version}, and this softub reads {latest}; upgrade softub")
+    return written
+
+
+def _from_toml(text: str, name: str) -> Topology:
+    return assemble(validated(File, read_toml(text, VERSION)), name)
 
 
 def _written(link: Link, names: list[str]) -> dict[str, object]:

@@ -4,9 +4,20 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from softub._lazy import exports as _exports
 
-__all__ = ["start"]
+__all__ = ["PortResult", "Results", "TaskResult", "run", "start"]
 
 if _TYPE_CHECKING:
+    from softub.sim._results import PortResult, Results, TaskResult
+    from softub.sim._run import run
     from softub.sim._start import start
 else:
-    __getattr__, __dir__ = _exports(__name__, {"start": "_start"})
+    __getattr__, __dir__ = _exports(
+        __name__,
+        {
+            "PortResult": "_results",
+            "Results": "_results",
+            "TaskResult": "_results",
+            "run": "_run",
+            "start": "_start",
+        },
+    )

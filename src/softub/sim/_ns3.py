@@ -1,6 +1,7 @@
 """Reading an ns-3-UB case folder."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from softub._errors import InvalidScenario
@@ -13,22 +14,27 @@ from softub.sim._ns3_settings import model_of, not_modelled, settings_of
 from softub.sim._ns3_traffic import MEMORY_OPERATIONS, read_traffic
 from softub.sim._scenario import Scenario
 
-_REQUIRED = (
+REQUIRED = (
     "network_attribute.txt",
     "node.csv",
     "topology.csv",
     "routing_table.csv",
     "traffic.csv",
 )
-_OPTIONAL = ("transport_channel.csv", "fault.csv", "retrans_fault.csv")
+OPTIONAL = ("transport_channel.csv", "fault.csv", "retrans_fault.csv")
 
 
-def load_case(folder: str | os.PathLike[str], *, seed: int = 0) -> Scenario:
-    """`seed` picks a task's channel where it has several and may use only one."""
+def load_case(
+    folder: str | os.PathLike[str], *, seed: int = 0, attributes: Mapping[str, object] | None = None
+) -> Scenario:
+    """`seed` picks a task's channel where it has several and may use only one.
+
+    `attributes` replace those of network_attribute.txt.
+    """
     case = Path(folder)
     warnings: list[str] = []
     present = _files(case, warnings)
-    given = Attributes(case / "network_attribute.txt", warnings)
+    given = Attributes(case / "network_attribute.txt", attributes or {}, warnings)
     warnings += not_modelled(given)
     network = Network(case, warnings)
     routing = RoutingRows(case / "routing_table.csv", network, warnings)
@@ -62,6 +68,7 @@ def load_case(folder: str | os.PathLike[str], *, seed: int = 0) -> Scenario:
         channels=chooser.groups,
         allocation_times=network.allocation_times,
         seed=seed,
+        numbered=True,
         warnings=warnings,
     )
 
@@ -74,11 +81,11 @@ def _files(case: Path, warnings: list[str]) -> list[str]:
     # Windows ignores the case of a name, and hides a second extension.
     misnamed = {
         name: f"{other!r} is not read; rename it to {name}"
-        for name in _REQUIRED + _OPTIONAL
+        for name in REQUIRED + OPTIONAL
         for other in present
         if name not in present and other.lower().split(".")[0] == name.split(".")[0]
     }
-    if missing := [name for name in _REQUIRED if name not in present]:
+    if missing := [name for name in REQUIRED if name not in present]:
         hints = "".join(f"; {misnamed[name]}" for name in missing if name in misnamed)
         raise InvalidScenario(f"{case}: an ns-3-UB case needs {', '.join(missing)}{hints}")
     warnings += misnamed.values()

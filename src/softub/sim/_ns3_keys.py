@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +154,7 @@ _OUTPUT_ONLY = re.compile(
 class Attributes(dict[str, Any]):
     """Every key's value. `changed` has the file and line of each that is not at its default."""
 
-    def __init__(self, path: Path, warnings: list[str]) -> None:
+    def __init__(self, path: Path, changes: Mapping[str, object], warnings: list[str]) -> None:
         super().__init__({key: default for key, (_, default) in _KEYS.items()})
         places: dict[str, str] = {}
         for number, line in enumerate(read_text(path).split("\n"), 1):
@@ -170,6 +170,12 @@ class Attributes(dict[str, Any]):
                     warnings.append(f"{path.name}:{number}: the global {key!r:.60} is not known")
             except ValueError as error:
                 raise InvalidScenario(f"{path}:{number}: {error}") from None
+        for name, value in changes.items():
+            try:
+                key = name if name in _KEYS else _attribute(name)
+                self[key], places[key] = _KEYS[key][0](key, str(value)), "as set"
+            except ValueError as error:
+                raise InvalidScenario(f"cannot set {name} in {path.parent}: {error}") from None
         self.changed = {key: at for key, at in places.items() if self[key] != _KEYS[key][1]}
 
 
@@ -180,13 +186,16 @@ def _split(line: str) -> tuple[str, str]:
             f"quotes, and found {line!a:.120}"
         )
     kind, key, text = match.groups()
-    if kind == "default":
-        key = key.removeprefix("ns3::")
-        key = _OLD_NAMES.get(key, key)
-        if key not in _KEYS or "::" not in key:
-            from softub.fabric._mistakes import unknown
+    return _attribute(key) if kind == "default" else key, text.strip()
 
-            known = [name for name in _KEYS if "::" in name]
-            beside = [name for name in known if name.split("::")[0] == key.split("::")[0]]
-            raise ValueError(unknown("attribute", key, beside or known))
-    return key, text.strip()
+
+def _attribute(written: str) -> str:
+    key = written.removeprefix("ns3::")
+    key = _OLD_NAMES.get(key, key)
+    if key not in _KEYS or "::" not in key:
+        from softub.fabric._mistakes import unknown
+
+        known = [name for name in _KEYS if "::" in name]
+        beside = [name for name in known if name.split("::")[0] == key.split("::")[0]]
+        raise ValueError(unknown("attribute", key, beside or known))
+    return key

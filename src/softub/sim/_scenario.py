@@ -71,5 +71,7 @@ class Scenario:
     allocation_times: Mapping[int, int] = field(default_factory=dict)
     mode: Literal["packet", "flow"] = "packet"
     seed: int = 0
+    # Whether its author knows the nodes by number alone, as in an ns-3-UB case.
+    numbered: bool = False
     # What was asked for and is not modelled.
     warnings: Sequence[str] = ()

@@ -1,0 +1,109 @@
+"""A scenario file's own tasks and its workloads, as one list."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from softub._errors import InvalidScenario
+from softub.fabric._mistakes import Mistake, unknown
+from softub.fabric._topology import Topology
+from softub.sim._document_keys import ScenarioFile, TaskSection, WorkloadSection
+from softub.sim._limits import MAX_TASKS
+from softub.sim._scenario import Task
+from softub.sim._workloads import expand
+
+
+def node_finder(topology: Topology, kind: str = "") -> Callable[[str, str], int]:
+    """A function of a key and a name that gives the node's index. `kind` admits only those."""
+    index = {node.name: n for n, node in enumerate(topology.nodes) if kind in ("", node.kind)}
+
+    def find(key: str, name: str) -> int:
+        if name not in index:
+            raise Mistake(f"{key}: {unknown(kind or 'node', name, index)}")
+        return index[name]
+
+    return find
+
+
+def all_tasks(
+    file: ScenarioFile, topology: Topology, ranks: Sequence[int], shape: tuple[int, ...]
+) -> list[Task]:
+    """The file's tasks keep their phases. Those of each workload follow on."""
+    workloads = {f"workloads[{n}]": workload for n, workload in enumerate(file.workloads)}
+    if "workload" in file.model_fields_set:
+        if workloads:
+            raise Mistake("workload: give one [workload] or several [[workloads]], not both")
+        workloads["workload"] = file.workload
+    if not workloads and not file.tasks:
+        raise Mistake("there is nothing to run; give a [workload], [[workloads]] or [[tasks]]")
+
+    tasks = list(_listed(file.tasks, topology))
+    # By a workload's name, the phases that none of its own tasks waits for.
+    ends: dict[str, tuple[int, ...]] = {}
+    for n, (key, workload) in enumerate(workloads.items()):
+        after = _awaited(key, workload, ends)
+        try:
+            own = expand(workload, topology, ranks, shape, file.seed + n)
+        except InvalidScenario as error:
+            raise Mistake(f"{key}: {error}") from None
+        if len(tasks) + len(own) > MAX_TASKS:
+            raise Mistake(f"{key}: brings the scenario to more than {MAX_TASKS:,} tasks")
+        if tasks or workload.delay or workload.name:
+            own = _appended(own, tasks, workload, after)
+        if workload.name:
+            awaited = {phase for task in own for phase in task.after}
+            ends[workload.name] = tuple(sorted({task.phase for task in own} - awaited))
+        tasks += own
+    return tasks
+
+
+def _listed(sections: Sequence[TaskSection], topology: Topology) -> Iterator[Task]:
+    host_of = node_finder(topology, "host")
+    phases = {task.phase for task in sections}
+    for n, task in enumerate(sections):
+        if missing := set(task.after) - phases:
+            known = [str(phase) for phase in sorted(phases)]
+            raise Mistake(f"tasks[{n}].after: {unknown('phase', str(min(missing)), known)}")
+        source = host_of(f"tasks[{n}].source", task.source)
+        far = task.destination
+        yield Task(
+            id=n,
+            source=source,
+            destination=source if far is None else host_of(f"tasks[{n}].destination", far),
+            size=task.size or 0,
+            op=task.op,
+            priority=task.priority,
+            delay=task.delay,
+            phase=task.phase,
+            after=tuple(dict.fromkeys(task.after)),
+            label=task.label,
+        )
+
+
+def _awaited(
+    key: str, workload: WorkloadSection, ends: dict[str, tuple[int, ...]]
+) -> tuple[int, ...]:
+    if workload.name in ends:
+        raise Mistake(f"{key}.name: an earlier workload is also named {workload.name!r}")
+    for name in workload.after:
+        if not ends:
+            raise Mistake(f"{key}.after: no earlier workload has a name")
+        if name not in ends:
+            raise Mistake(f"{key}.after: {unknown('earlier workload', name, ends)}")
+    return tuple(dict.fromkeys(phase for name in workload.after for phase in ends[name]))
+
+
+def _appended(
+    own: list[Task], earlier: list[Task], workload: WorkloadSection, after: tuple[int, ...]
+) -> list[Task]:
+    """A workload's tasks, numbered on from the earlier ones. Its first tasks wait for `after`."""
+    first_phase = max((task.phase + 1 for task in earlier), default=0)
+    prefix = f"{workload.name}: " if workload.name else ""
+    return [
+        task._replace(
+            id=len(earlier) + task.id,
+            phase=first_phase + task.phase,
+            after=tuple(first_phase + phase for phase in task.after) or after,
+            delay=task.delay if task.after else task.delay + workload.delay,
+            label=prefix + task.label,
+        )
+        for task in own
+    ]

@@ -1,0 +1,172 @@
+"""The results of a simulation, as users get them."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from softub.sim import _csv
+from softub.sim._bottleneck import bottleneck
+from softub.sim._result import Result
+
+SUMMARY_VERSION = 1
+_MICROSECOND = 1e6
+
+
+class TaskResult(NamedTuple):
+    """One task. In a read or load the data moves from `destination` to `source`."""
+
+    id: int
+    source: str
+    destination: str
+    size: int
+    op: str
+    phase: int
+    label: str
+    start_us: float
+    completion_us: float
+
+
+class PortResult(NamedTuple):
+    """What one port sent. `stalled_us` is how long it waited for room at the far end."""
+
+    node: str
+    port: int
+    bytes: int
+    frames: int
+    first_us: float
+    last_us: float
+    stalled_us: float
+    peak_queue_bytes: int
+
+
+class Results:
+    """What `softub.sim.run` found."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+
+    def __repr__(self) -> str:
+        scenario = self._result.scenario
+        return f"<Results of {scenario.name!r}: {len(scenario.tasks)} tasks, {self.makespan_us} us>"
+
+    @property
+    def makespan_us(self) -> float:
+        """When the last task completed."""
+        return max(self._result.completions, default=0) / _MICROSECOND
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was asked for and is not modelled."""
+        return list(self._result.scenario.warnings)
+
+    @cached_property
+    def tasks(self) -> list[TaskResult]:
+        result = self._result
+        nodes = result.scenario.topology.nodes
+        return [
+            TaskResult(
+                task.id,
+                nodes[task.source].name,
+                nodes[task.destination].name,
+                task.size,
+                task.op,
+                task.phase,
+                task.label,
+                start / _MICROSECOND,
+                completion / _MICROSECOND,
+            )
+            for task, start, completion in zip(
+                result.scenario.tasks, result.starts, result.completions, strict=True
+            )
+        ]
+
+    @cached_property
+    def ports(self) -> list[PortResult]:
+        """The ports that sent anything."""
+        nodes = self._result.scenario.topology.nodes
+        return [
+            PortResult(
+                nodes[sent.node].name,
+                sent.port,
+                sent.bytes,
+                sent.frames,
+                sent.first / _MICROSECOND,
+                sent.last / _MICROSECOND,
+                sent.stalled / _MICROSECOND,
+                sent.peak_queue,
+            )
+            for sent in self._result.traffic
+        ]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds."""
+        result, scenario = self._result, self._result.scenario
+        return {
+            "version": SUMMARY_VERSION,
+            "name": scenario.name,
+            "topology": scenario.topology.name,
+            "mode": scenario.mode,
+            "seed": scenario.seed,
+            "nodes": len(scenario.topology.nodes),
+            "links": len(scenario.topology.links),
+            "tasks": len(scenario.tasks),
+            "payload_bytes": sum(task.size for task in scenario.tasks),
+            "makespan_us": self.makespan_us,
+            **_task_times(result),
+            "packet_hops": result.packet_hops,
+            "bottleneck": bottleneck(result),
+            "warnings": self.warnings,
+            "notes": list(scenario.topology.notes),
+            "counters": result.counters,
+        }
+
+    def save(
+        self, folder: str | os.PathLike[str], *, report: bool = True, trace: bool = False
+    ) -> list[Path]:
+        """Write the tables and the summary, with report.html and trace.json if asked.
+
+        Returns the files. Earlier ones are replaced only once all of these are written.
+        """
+        writers: dict[str, Callable[[Result, Path], object]] = {
+            "task_statistics.csv": _csv.write_tasks,
+            "throughput.csv": _csv.write_ports,
+        }
+        if report:
+            from softub.sim._report import write_report
+
+            writers["report.html"] = write_report
+        if trace:
+            from softub.sim._perfetto import write_trace
+
+            writers["trace.json"] = write_trace
+        text = json.dumps(self.summary, indent=2) + "\n"
+        writers["summary.json"] = lambda _, path: path.write_text(text, encoding="ascii")
+
+        os.makedirs(folder, exist_ok=True)
+        drafts = {name: Path(folder, f".{name}.{os.getpid()}") for name in writers}
+        try:
+            for name, write in writers.items():
+                write(self._result, drafts[name])
+            return [draft.replace(Path(folder, name)) for name, draft in drafts.items()]
+        finally:
+            for draft in drafts.values():
+                with suppress(OSError):
+                    draft.unlink()
+
+
+def _task_times(result: Result) -> dict[str, float]:
+    """Statistics of the transfers' durations. Percentiles are by nearest rank."""
+    timed = zip(result.scenario.tasks, result.starts, result.completions, strict=True)
+    times = sorted([end - start for task, start, end in timed if task.op != "compute"]) or [0]
+    found = {
+        "task_mean_us": round(sum(times) / len(times)),
+        "task_p50_us": times[(len(times) - 1) // 2],
+        "task_p99_us": times[(99 * len(times) - 1) // 100],
+        "task_max_us": times[-1],
+    }
+    return {key: time / _MICROSECOND for key, time in found.items()}
