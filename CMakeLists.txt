@@ -25,7 +25,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # One shared library, so that a process holds one copy however it reaches it.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     native/protocol/*.cpp native/carriers/*.cpp native/device/*.cpp)
+     native/protocol/*.cpp native/carriers/*.cpp native/device/*.cpp native/simulator/*.cpp)
 add_library(softub SHARED ${core_sources})
 target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)

@@ -26,6 +26,7 @@ void bind_jetty(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
 void bind_network(nb::module_& m);
+void bind_runner(nb::module_& m);
 
 // For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by
 // unwinding, which would abort in a destructor or drop references without the GIL.

@@ -69,4 +69,5 @@ NB_MODULE(_native, m) {
   bind_shortcuts(m);
   bind_protocol(m);
   bind_network(m);
+  bind_runner(m);
 }

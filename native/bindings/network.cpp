@@ -41,8 +41,48 @@ FabricTerms read_terms(nb::handle settings, bool live) {
   };
 }
 
+// `model` is a softub.sim._model.Model. Its routes are fixed, so a deadlock is for it to report.
+void apply_model(nb::handle model, Network::Options& options) {
+  options.interframe_gap = time_attribute(model, "interframe_gap");
+  options.node.turns_by_port = choice<bool>(model, "turns", {"source", "port"});
+  options.node.murmur = choice<bool>(model, "hash", {"softub", "murmur3"});
+  options.node.queue_timeout = never;
+  if (!model.attr("quanta").is_none()) {
+    const auto quanta = attribute<std::vector<std::uint32_t>>(model, "quanta");
+    std::copy_n(quanta.begin(), std::min<std::size_t>(quanta.size(), virtual_lanes),
+                options.node.scheduling.quantum.begin());
+  }
+
+  LinkOptions& link = options.link;
+  std::uint32_t cell = cell_size;
+  if (const nb::object credits = model.attr("credits"); !credits.is_none()) {
+    const auto number = [&](const char* name) { return attribute<std::uint32_t>(credits, name); };
+    cell = number("cell_size");
+    const std::uint32_t payload = std::max({link.mtu, attribute<std::uint32_t>(model, "store_size"),
+                                            attribute<std::uint32_t>(model, "load_size")});
+    const nb::object sizes = model.attr("frame_sizes");
+    const std::uint32_t largest = sizes.is_none()
+                                      ? flits_of(max_frame_size - max_mtu + payload) * flit_size
+                                      : payload + attribute<std::uint32_t>(sizes, "data");
+    const bool credited = link.flow_control != FlowControl::none && model.attr("pfc").is_none();
+    link.credit_terms = {number("initial"),
+                         number("shared"),
+                         number("data_grain"),
+                         number("control_grain"),
+                         number("threshold"),
+                         (largest + cell - 1) / cell,
+                         credited ? number("initial") + number("shared") : link.buffer / cell};
+  }
+  if (const auto pfc =
+          attribute<std::optional<std::pair<std::uint32_t, std::uint32_t>>>(model, "pfc")) {
+    link.flow_control = FlowControl::pfc;
+    link.pause_at = std::max(pfc->first / cell, 1U);
+    link.resume_at = std::min(pfc->second / cell, link.pause_at - 1);
+  }
+}
+
 void init(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool live,
-          std::uint64_t start) {
+          std::uint64_t start, nb::handle model) {
   const FabricTerms terms = read_terms(settings, live);
   Network::Options options{
       .node = {.scheduling = {terms.layers,
@@ -64,6 +104,7 @@ void init(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool liv
     options.node.scheduling.quantum[level] =
         terms.mtu * (level < weights.size() ? weights[level] : 1);
   }
+  if (!model.is_none()) apply_model(model, options);
   const auto simulation = make_fork_safe<Simulation>(options);
   new (self) NetworkHandle{
       simulation, live ? make_fork_safe<LiveNetwork>(simulation->network) : nullptr, terms};
@@ -253,13 +294,20 @@ FabricTerms NetworkHandle::terms_for(Node& node, std::uint8_t entity) const {
 void bind_network(nb::module_& m) {
   nb::class_<NetworkHandle> network(m, "Network");
   bind_simulation(network);
-  network.def("__init__", init, "settings"_a, "seed"_a = 0, "live"_a = false, "start"_a = 0)
-      .def("add_node",
-           [](NetworkHandle& self, nb::handle guid, std::uint16_t ports) {
-             const Guid value = to_eid(guid);
-             const Guard guard = self.lock();
-             return self.network().add_node(value, ports).index;
-           })
+  network
+      .def("__init__", init, "settings"_a, "seed"_a = 0, "live"_a = false, "start"_a = 0,
+           "model"_a.none() = nb::none())
+      .def(
+          "add_node",
+          [](NetworkHandle& self, nb::handle guid, std::uint16_t ports,
+             std::optional<std::int64_t> time) {
+            const Guid value = to_eid(guid);
+            const Guard guard = self.lock();
+            return self.network()
+                .add_node(value, ports, time ? std::optional(Duration(*time)) : std::nullopt)
+                .index;
+          },
+          "guid"_a, "ports"_a, "allocation_time"_a.none() = nb::none())
       .def("connect", connect, "link"_a, "trained"_a = false)
       .def("open_trunks",
            [](NetworkHandle& self, Address address, std::uint32_t count) {
@@ -271,6 +319,12 @@ void bind_network(nb::module_& m) {
            [](NetworkHandle& self, std::uint32_t node, std::uint16_t port, bool plugged) {
              const Guard guard = self.lock();
              self.network().plug(self.node(node, port), port, plugged);
+           })
+      .def("change_cable",
+           [](NetworkHandle& self, std::uint32_t node, std::uint16_t port, double rate,
+              double errors) {
+             const Guard guard = self.lock();
+             self.network().change_cable(self.node(node, port), port, rate, errors);
            })
       .def("port", port_state)
       .def("counters", port_counters)

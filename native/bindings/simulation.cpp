@@ -1,5 +1,4 @@
 // What only a network in virtual time can do.
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -131,13 +130,6 @@ void bind_simulation(nb::class_<NetworkHandle>& network) {
            "profile"_a.none() = nb::none())
       .def("set_listener", set_listener, "listener"_a.none())
       .def("set_tap", set_tap, "tap"_a.none())
-      .def(
-          "set_model",
-          [](NetworkHandle& self, std::optional<std::array<std::uint32_t, 3>> sizes, bool instant) {
-            if (sizes) self.simulation->frame_sizes = {(*sizes)[0], (*sizes)[1], (*sizes)[2]};
-            self.simulation->instant_setup = instant;
-          },
-          "frame_sizes"_a.none(), "instant_setup"_a)
       .def("inject", inject)
       .def("run_until", run_until)
       .def("run_for", [](NetworkHandle& self,

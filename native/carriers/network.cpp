@@ -26,21 +26,23 @@ Network::Network(const Options& settings)
 
 Network::~Network() = default;
 
-Node& Network::add_node(Guid guid, std::uint16_t ports) {
+Node& Network::add_node(Guid guid, std::uint16_t ports, std::optional<Duration> allocation_time) {
   Node& added = nodes_.emplace_back(shared_, nodes_.size(), guid, ports);
-  wires_.emplace_back(ports + 1);
+  wires_.emplace_back(ports + 1,
+                      Wire{.allocation_time = allocation_time.value_or(options.allocation_time)});
   Wire& inner = lay(added, added.inner_port(), inner_cable, options.link);
   inner.far = &inner;
-  Link& link = *added.port(inner.port).link;
-  link.join(link);
-  added.check_link(inner.port, now_);
+  added.port(inner.port).link->assume_up({guid, inner.port});
+  added.port(inner.port).up = true;
   return added;
 }
 
 Network::Wire& Network::lay(Node& node, std::uint16_t port, const Cable& cable,
                             const LinkOptions& link) {
   node.add_link(port, link, cable.bits_per_second);
-  return wire(node, port) = {.node = &node, .port = port, .cable = cable};
+  Wire& laid = wire(node, port);
+  return laid = {
+             .node = &node, .port = port, .cable = cable, .allocation_time = laid.allocation_time};
 }
 
 void Network::connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_port,
@@ -53,8 +55,13 @@ void Network::connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_po
   Wire& far = lay(b, b_port, cable, link);
   near.far = &far;
   far.far = &near;
-  if (trained && link.retry_depth == 0) a.port(a_port).link->join(*b.port(b_port).link);
-  plug(a, a_port, true);
+  if (!trained) {
+    plug(a, a_port, true);
+    return;
+  }
+  a.port(a_port).link->assume_up({b.guid, b_port});
+  b.port(b_port).link->assume_up({a.guid, a_port});
+  a.port(a_port).up = b.port(b_port).up = true;
 }
 
 void Network::connect(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link,
@@ -81,6 +88,25 @@ void Network::plug(Node& node, std::uint16_t port, bool plugged) {
     end->node->check_link(end->port, now_);
     make_ready(*end);
   }
+}
+
+void Network::change_cable(Node& node, std::uint16_t port, double bits_per_second,
+                           double error_rate) {
+  Wire& near = wire(node, port);
+  for (Wire* end : {&near, near.far}) {
+    if (end != nullptr) end->cable = {bits_per_second, end->cable.delay, error_rate};
+  }
+}
+
+std::vector<Network::PortId> Network::take_busy_ports() {
+  std::vector<PortId> ports;
+  std::erase_if(busy_, [&](Wire* each) {
+    const Node::Port& port = each->node->port(each->port);
+    if (each->far != each) ports.push_back({each->node->index, each->port});
+    each->busy = port.queued != 0 || port.stalled != 0;
+    return !each->busy;
+  });
+  return ports;
 }
 
 double Network::line_rate(const Node& node) const {
@@ -239,13 +265,13 @@ void Network::on_sendable(Node& node, std::uint16_t port) { make_ready(wire(node
 
 void Network::request_round(Wire& wire) {
   if (wire.node == nullptr) return;
-  if (options.allocation_time == Duration::zero()) {
+  if (wire.allocation_time == Duration::zero()) {
     // Then the choice can wait until the wire is free.
     if (!wire.sending) make_ready(wire);
   } else if (std::exchange(wire.in_round, true)) {
     wire.wants_round = true;
   } else {
-    schedule(now_ + options.allocation_time, Event::round, wire);
+    schedule(now_ + wire.allocation_time, Event::round, wire);
   }
 }
 
@@ -257,8 +283,9 @@ void Network::serve(Wire& wire) {
   Node& node = *wire.node;
   const FrameQueue& egress = node.port(wire.port).egress;
   wire.ready = false;
+  if (!std::exchange(wire.busy, true)) busy_.push_back(&wire);
   if (!wire.sending) {
-    const bool instant = options.allocation_time == Duration::zero();
+    const bool instant = wire.allocation_time == Duration::zero();
     if (instant && egress.empty()) node.allocate(wire.port, now_);
     const bool had_packets = !egress.empty();
     if (FramePtr frame = node.transmit(wire.port, now_)) send(wire, std::move(frame));
@@ -277,7 +304,9 @@ void Network::send(Wire& wire, FramePtr frame) {
   if (wire.cable.error_rate > 0) spoil(*frame, wire.cable.error_rate);
   wire.sending = true;
   const Instant sent = now_ + time_to_send(frame->size, wire.cable);
-  schedule(sent, Event::sent, wire);
+  schedule(sent + options.interframe_gap, Event::sent, wire);
+  wire.usage = {wire.usage.bytes + frame->size, wire.usage.frames + 1,
+                wire.usage.frames == 0 ? now_ : wire.usage.first, sent};
   const Instant arrives = sent + wire.cable.delay + std::exchange(frame->extra_delay, {});
   const std::uint8_t copies = std::exchange(frame->copies, 1);
   if (copies > 1) schedule(arrives, Event::arrival, wire, pool.copy(*frame));

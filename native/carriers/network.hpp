@@ -36,6 +36,7 @@ class Network final : NodeHost {
     LinkOptions link;
     // How long a round of a port's allocator takes.
     Duration allocation_time = 10ns;
+    Duration interframe_gap{};
     Instant start;
     std::uint64_t seed = 0;
   };
@@ -47,6 +48,17 @@ class Network final : NodeHost {
     std::uint16_t port = 0;
     std::uint8_t vl = 0;
   };
+  struct PortId {
+    std::uint32_t node = 0;
+    std::uint16_t port = 0;
+  };
+  // What a port has put on its cable, control blocks included.
+  struct Usage {
+    std::uint64_t bytes = 0;
+    std::uint64_t frames = 0;
+    Instant first;
+    Instant last;
+  };
   using Sink = std::function<void(Frame&)>;
   using TimerId = std::uint32_t;
 
@@ -56,7 +68,8 @@ class Network final : NodeHost {
   Network& operator=(const Network&) = delete;
 
   // Nodes are numbered in the order they are added.
-  Node& add_node(Guid guid, std::uint16_t ports);
+  Node& add_node(Guid guid, std::uint16_t ports, std::optional<Duration> allocation_time = {});
+  std::size_t node_count() const { return nodes_.size(); }
   Node& node(std::uint32_t index) { return nodes_.at(index); }
   // Unless `trained`, the link goes through training and takes a moment to come up.
   void connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_port, const Cable& cable,
@@ -67,6 +80,11 @@ class Network final : NodeHost {
   // A null frame stands for one that was lost.
   void receive(Node& node, std::uint16_t port, FramePtr frame);
   void plug(Node& node, std::uint16_t port, bool plugged);
+  // Changes both directions. Bit errors need a cable that was laid with some.
+  void change_cable(Node& node, std::uint16_t port, double bits_per_second, double error_rate);
+  const Usage& usage(PortId id) const { return wires_[id.node][id.port].usage; }
+  // The ports that have sent, queued or stalled since the last call.
+  std::vector<PortId> take_busy_ports();
   // Of its slowest cable.
   double line_rate(const Node& node) const;
 
@@ -108,7 +126,10 @@ class Network final : NodeHost {
     Wire* far = nullptr;
     Sink sink;
     Cable cable;
+    Duration allocation_time{};
     Deadline timer;
+    Usage usage;
+    bool busy = false;
     bool sending = false;
     bool in_round = false;
     bool wants_round = false;
@@ -152,11 +173,12 @@ class Network final : NodeHost {
   Node::Shared shared_;
   Instant now_;
   std::deque<Node> nodes_;
-  std::deque<std::vector<Wire>> wires_;
+  std::vector<std::vector<Wire>> wires_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::uint64_t serial_ = 0;
   // Wires with something to do now. Doing it later keeps a node from being entered twice.
   Fifo<Wire*> ready_;
+  std::vector<Wire*> busy_;
   std::deque<Timer> timers_;
   std::vector<TimerId> spare_timers_;
   TimerId report_timer_;

@@ -81,9 +81,6 @@ class Device final : Host {
   void return_receive(Receive& receive) override { inboxes_.return_receive(receive); }
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
   std::uint16_t egress(const Route& route) override { return driver_->egress(route); }
-  Endpoint* instant_setup(const Route& route, Route& back) override {
-    return driver_->instant_setup(route, back);
-  }
 
   ForkStamp stamp_;
   DeviceMutex mutex_;

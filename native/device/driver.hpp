@@ -21,7 +21,6 @@ class Driver {
   virtual std::size_t channels() const { return 1; }
   // See Host.
   virtual std::uint16_t egress(const Route& /*route*/) { return 0; }
-  virtual Endpoint* instant_setup(const Route& /*route*/, Route& /*back*/) { return nullptr; }
 
   // Works toward the target's routes, or its `loss`. False while that waits for the peer.
   virtual bool resolve(Target& target) = 0;

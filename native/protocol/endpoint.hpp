@@ -13,6 +13,7 @@
 namespace softub {
 
 inline constexpr std::size_t max_channels = 16384;
+inline constexpr std::size_t max_group_size = 1024;
 
 // The protocol of one device, with no socket, thread, lock or clock. A carrier gives it packets
 // and the time, pulls packets when a port can send, and calls tick() at its deadline.
@@ -28,6 +29,9 @@ class Endpoint final : public Context {
 
   // Nothing is sent until a request needs the peer.
   std::shared_ptr<Peer> peer(Eid remote, Transport transport, const std::vector<Route>& routes);
+
+  // This end of the channels that `remote` has opened as `group`, or null.
+  Peer* accepted(Eid remote, std::uint64_t group) const;
 
   // With Route::any_port, answers leave by whichever port the route table gives.
   void receive(std::uint16_t port, const Packet& packet, Instant now);

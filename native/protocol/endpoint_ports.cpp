@@ -111,6 +111,10 @@ bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packe
     }
     if (!pulled) continue;
     stamp(packet, path.route, path.peer.eid);
+    if (packet.link.per_packet) {
+      packet.network.far_port = path.route.far_port;
+      packet.network.spray_count = ++path.packets_sprayed;
+    }
     schedule(path.peer);
     return true;
   }

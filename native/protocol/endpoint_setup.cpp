@@ -7,7 +7,6 @@
 namespace softub {
 namespace {
 
-constexpr std::size_t max_group_size = 64;
 constexpr Duration max_silence = 24h * 7;
 
 SetupMessage refusal(const SetupMessage& hello, Loss reason) {
@@ -114,13 +113,17 @@ void Endpoint::on_setup(const Route& from, const EntityHeader& entity, const Set
   }
 }
 
+Peer* Endpoint::accepted(Eid remote, std::uint64_t group) const {
+  const auto known = accepted_.find({remote, group});
+  return known != accepted_.end() ? known->second : nullptr;
+}
+
 SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entity,
                                     const SetupMessage& hello, Instant now) {
   if (hello.version != setup_version) return refusal(hello, Loss::version);
   if (entity.destination != eid) return refusal(hello, Loss::unknown_device);
 
-  const auto known = accepted_.find({entity.source, hello.group});
-  Peer* peer = known != accepted_.end() ? known->second : nullptr;
+  Peer* peer = accepted(entity.source, hello.group);
   if (peer != nullptr) {
     for (const auto& path : peer->paths) {
       if (path->channel->terms.remote_tpn == hello.sender_tpn) return path->offer;

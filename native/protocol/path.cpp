@@ -20,11 +20,13 @@ bool issue_from(Fifo<Lane*>& lanes, Path& path, std::uint32_t msn, Operation& op
 
 }  // namespace
 
-std::uint32_t Path::segment_size(std::uint64_t left) const {
+std::uint32_t Path::segment_size(Opcode op, std::uint64_t left) const {
   if (peer.transport == Transport::rtp) return peer.context.profile.segment_size;
   const std::uint32_t mtu = channel->terms.mtu;
-  // A compact header can only give a length that is a power of two.
-  return peer.transport == Transport::bypass && left < mtu ? std::bit_floor(left) : mtu;
+  // A compact header can only ask for a length that is a power of two.
+  return peer.transport == Transport::bypass && op == Opcode::read && left < mtu
+             ? std::bit_floor(left)
+             : mtu;
 }
 
 std::uint32_t Path::packets_for(std::uint32_t size) const {
@@ -39,10 +41,26 @@ bool Path::ack_answers(const TransactionHeader& request) const {
 }
 
 bool Path::next_operation(std::uint32_t msn, Operation& operation) {
-  if (!replies.empty()) {
-    operation = replies.pop_front();
+  if (peer.context.profile.segments_held > 1 && peer.transport == Transport::rtp) {
+    if (!rota_) rota_ = std::make_unique<Rota>();
+    rota_->msn = msn;
+    if (rota_->held.empty() && !take_early()) return false;
+    operation = rota_->held.pop_front();
+    ++rota_->msn;
     return true;
   }
+  if (replies.empty()) return issue(msn, operation);
+  operation = replies.pop_front();
+  return true;
+}
+
+bool Path::take_early() {
+  return rota_->take(replies, lanes.size() + peer.shared_lanes.size(), [&](Operation& operation) {
+    return issue((rota_->msn + rota_->held.size()) & psn_mask, operation);
+  });
+}
+
+bool Path::issue(std::uint32_t msn, Operation& operation) {
   if (peer.state != Peer::State::open) return false;
   if (peer.transport == Transport::bypass && !peer.bypass_tags.has_room()) return false;
   return issue_from(lanes, *this, msn, operation) ||
@@ -50,6 +68,9 @@ bool Path::next_operation(std::uint32_t msn, Operation& operation) {
 }
 
 void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet) {
+  // Not with the first packet, so that each channel of a group has had one segment by then.
+  if (rota_ && index != 0 && rota_->held.size() + 1 < peer.context.profile.segments_held)
+    take_early();
   TransactionHeader& header = packet.transaction;
   header = operation.header;
   const bool last = index + 1 == operation.packets;

@@ -5,6 +5,7 @@
 #include "protocol/transaction/bypass.hpp"
 #include "protocol/transaction/lane.hpp"
 #include "protocol/transaction/responder.hpp"
+#include "protocol/transaction/rota.hpp"
 #include "protocol/transport/channel.hpp"
 
 namespace softub {
@@ -26,7 +27,7 @@ struct Path final : ChannelUser {
   bool place_early(const Packet& packet) override;
 
   // Of the next segment, when `left` bytes of a request remain.
-  std::uint32_t segment_size(std::uint64_t left) const;
+  std::uint32_t segment_size(Opcode op, std::uint64_t left) const;
   std::uint32_t packets_for(std::uint32_t size) const;
   // Whether the transport's ack is this request's only answer.
   bool ack_answers(const TransactionHeader& request) const;
@@ -36,6 +37,7 @@ struct Path final : ChannelUser {
   Route route;
   std::uint8_t heard_lbf;
   std::uint16_t port = 0;
+  std::uint16_t packets_sprayed = 0;
   // What this end offers, or offered, in set-up.
   SetupMessage offer;
   // Empty until set-up is done.
@@ -48,6 +50,11 @@ struct Path final : ChannelUser {
 
  private:
   void on_response(const Packet& packet, bool placed, Instant now);
+  bool issue(std::uint32_t msn, Operation& operation);
+  bool take_early();
+
+  // Only if the profile holds segments.
+  std::unique_ptr<Rota> rota_;
 };
 
 // Another device, and the channels to it: one, or a TPG of several.

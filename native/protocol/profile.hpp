@@ -23,6 +23,8 @@ struct Profile {
   // A receiver acks when asked to, after this many packets, or after this long.
   std::uint32_t ack_every = 64;
   Duration ack_delay = 500us;
+  // No ack then stands for two packets that came in order.
+  bool separate_acks = false;
   bool congestion_window = true;
   // Random when empty.
   std::optional<std::uint32_t> first_psn;
@@ -34,6 +36,11 @@ struct Profile {
 
   std::uint32_t segment_size = 64 * 1024;
   bool aggregate_taacks = true;
+  // With more than 1, a channel takes segments early, and responses wait their turn.
+  std::uint32_t segments_held = 1;
+  bool last_byte_last = true;
+  // There is no memory behind the UMMU, so responses have a size and no bytes.
+  bool hollow = false;
 
   // On a managed fabric, packets have CNAs and a UPI, and links lose nothing.
   bool managed = false;
@@ -54,6 +61,8 @@ struct Route {
   Address address = 0;
   std::uint8_t sl = 0;
   std::uint8_t lbf = 0;
+  // Where a simulation has fixed both ends.
+  std::uint16_t far_port = 0;
   friend auto operator<=>(const Route&, const Route&) = default;
 };
 
@@ -67,5 +76,13 @@ struct RouteLimits {
   // In bits per second, for congestion control.
   double line_rate = 100e9;
 };
+
+// In virtual time. Credits hold packets up instead of dropping them, so an ack can be late by
+// several windows.
+inline RouteLimits lossless_limits(std::uint32_t mtu, double line_rate) {
+  constexpr std::uint32_t window = 1 << 20;
+  const std::chrono::duration<double> backlog(16 * 8.0 * window / line_rate);
+  return {mtu, window, std::chrono::ceil<Duration>(backlog), line_rate};
+}
 
 }  // namespace softub

@@ -1,26 +1,6 @@
-"""The timing model, and runs that repeat."""
+"""Runs that repeat."""
 
-from support.bench import NS, US, Network, Profile
-from support.virtual_pair import finish, pattern
-
-
-def test_ns3_ub_takes_138_50_ns_for_a_write_through_one_switch():
-    network = Network(frame_sizes=(78, 79, 62), instant_setup=True, allocation_time=10 * NS)
-    a, b, switch = network.add_node(), network.add_node(), network.add_node()
-    for host in (a, b):
-        network.link(host, switch, gbps=400, delay=20 * NS)
-    profile = Profile(ack_every=1)
-    with network.open(a, profile) as user, network.open(b, profile) as home:
-        memory = bytearray(64)
-        remote = user.import_segment(home.register(memory).grant())
-        network.run_for(10 * US)
-
-        start = network.now
-        jetty = user.create_jetty(mode="roi")
-        jetty.post_write(remote, pattern(64))
-        finish(jetty)
-        assert network.now - start == 138_500
-        assert memory == pattern(64)
+from support.virtual_pair import pattern
 
 
 def test_one_seed_gives_one_trace(make_pair):

@@ -45,23 +45,15 @@ class Profile:
 
 
 class Network:
-    """Nodes and links. Add all the links of a node before opening its device.
+    """Nodes and links. Add all the links of a node before opening its device."""
 
-    `frame_sizes` replaces the real header sizes with those of a data packet, a TAACK and a TPACK.
-    """
-
-    def __init__(
-        self, *, seed=0, allocation_time=10 * NS, frame_sizes=None, instant_setup=False, start=0
-    ):
+    def __init__(self, *, seed=0, start=0):
         self._seed = seed
         self._random = random.Random(seed)
         # For each node and each of its ports: the node at the far end, and the faults.
         self._cables = defaultdict(list)
-        settings = Settings(
-            mtu=8192, flow_control="none", buffer=1 << 30, allocation_time=allocation_time
-        )
+        settings = Settings(mtu=8192, flow_control="none", buffer=1 << 30)
         self._native = _native.Network(settings, seed, start=start)
-        self._native.set_model(frame_sizes, instant_setup)
 
     @property
     def now(self):

@@ -18,7 +18,7 @@ struct FabricTerms {
 
   Eid eid;
   Address cna = 0;
-  double line_rate = 0;
+  double line_rate = 400e9;
   Duration timeout{};
   Tunables tunables;
   std::uint32_t upi = 0;

@@ -6,12 +6,6 @@
 namespace softub {
 namespace {
 
-std::uint32_t modelled_size(const Packet& packet, const FrameSizes& sizes) {
-  if (!packet.transport.carries_data()) return sizes.tpack;
-  const bool taack = packet.transaction.opcode == Opcode::taack;
-  return (taack ? sizes.taack : sizes.data) + packet.payload.size;
-}
-
 std::vector<Route> routes_of(const VirtualDevice& description) {
   if (description.fixed_ports.empty()) return spread_routes(description.terms.channels);
   std::vector<Route> routes(description.fixed_ports.size());
@@ -37,7 +31,6 @@ class VirtualDriver final : public Driver, Entity {
     for (int port = 0; port <= node.inner_port(); ++port) endpoint_.add_port(cna_, 1);
     for (const Faults& faults : description.fixed_ports) faults_.emplace_back(faults, 2us);
     network_.attach(node, entity_of(cna_), *this);
-    simulation_->endpoints[cna_] = &endpoint_;
   }
 
   Instant now() override { return network_.now(); }
@@ -48,14 +41,6 @@ class VirtualDriver final : public Driver, Entity {
 
   std::uint16_t egress(const Route& route) override {
     return node_.egress(cna_, route.address, route.lbf, !endpoint_.profile.detours);
-  }
-
-  Endpoint* instant_setup(const Route& route, Route& back) override {
-    back = route;
-    back.address = cna_;
-    const auto far = simulation_->endpoints.find(route.address);
-    return simulation_->instant_setup && far != simulation_->endpoints.end() ? far->second
-                                                                             : nullptr;
   }
 
   void doorbell(bool /*urgent*/) override { kick(); }
@@ -73,7 +58,6 @@ class VirtualDriver final : public Driver, Entity {
     stopped_ = true;
     network_.remove_timer(timer_);
     network_.detach(node_, entity_of(cna_));
-    simulation_->endpoints.erase(cna_);
   }
 
  private:
@@ -121,12 +105,7 @@ class VirtualDriver final : public Driver, Entity {
 
   void finish(Frame& frame, std::uint16_t port) {
     Packet& packet = frame.packet;
-    if (const auto& sizes = simulation_->frame_sizes) {
-      frame.size = modelled_size(packet, *sizes);
-      frame.flits = (frame.size + flit_size - 1) / flit_size;
-    } else {
-      frame.measure(encoded_size(packet, Framing::native));
-    }
+    frame.measure(encoded_size(packet, Framing::native));
     if (port < faults_.size()) {
       const FaultInjector::Fate fate = faults_[port].draw(endpoint_.counters);
       frame.copies = fate.copies;
@@ -209,13 +188,12 @@ class VirtualDriver final : public Driver, Entity {
 
 }  // namespace
 
-VirtualDevice::VirtualDevice(const FabricTerms& fabric) : terms(fabric), profile(fabric.profile()) {
+VirtualDevice::VirtualDevice(const FabricTerms& fabric)
+    : terms(fabric),
+      profile(fabric.profile()),
+      limits(lossless_limits(fabric.mtu, fabric.line_rate)) {
   profile.ack_every = 16;
   profile.ack_delay = 2us;
-  // Credits hold packets up instead of dropping them, so an ack can be late by several windows.
-  constexpr std::uint32_t window = 1 << 20;
-  const std::chrono::duration<double> backlog(16 * 8.0 * window / fabric.line_rate);
-  limits = {fabric.mtu, window, std::chrono::ceil<Duration>(backlog), fabric.line_rate};
 }
 
 std::shared_ptr<Device> open_virtual(const std::shared_ptr<Simulation>& simulation, Node& node,

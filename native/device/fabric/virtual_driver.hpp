@@ -7,13 +7,6 @@
 
 namespace softub {
 
-// The bytes that headers add on a link, for models that do not use the real encoding.
-struct FrameSizes {
-  std::uint32_t data = 0;
-  std::uint32_t taack = 0;
-  std::uint32_t tpack = 0;
-};
-
 // A network in virtual time. It and its devices must be used from one thread, and time passes only
 // while one of them waits.
 struct Simulation {
@@ -23,10 +16,7 @@ struct Simulation {
   explicit Simulation(const Network::Options& options) : network(options) {}
 
   Network network;
-  std::optional<FrameSizes> frame_sizes;
-  bool instant_setup = false;
   Tap tap;
-  std::unordered_map<Address, Endpoint*> endpoints;
 };
 
 struct VirtualDevice {

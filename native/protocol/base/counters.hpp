@@ -66,13 +66,15 @@
 
 #define SOFTUB_DECLARE(name) std::uint64_t name = 0;
 #define SOFTUB_VISIT(name) visit(#name, name);
-#define SOFTUB_COUNTER_SET(Name, LIST)   \
-  struct Name {                          \
-    LIST(SOFTUB_DECLARE)                 \
-    template <typename Visitor>          \
-    void for_each(Visitor visit) const { \
-      LIST(SOFTUB_VISIT)                 \
-    }                                    \
+#define SOFTUB_ADD(name) name += other.name;
+#define SOFTUB_COUNTER_SET(Name, LIST)                      \
+  struct Name {                                             \
+    LIST(SOFTUB_DECLARE)                                    \
+    void operator+=(const Name& other) { LIST(SOFTUB_ADD) } \
+    template <typename Visitor>                             \
+    void for_each(Visitor visit) const {                    \
+      LIST(SOFTUB_VISIT)                                    \
+    }                                                       \
   }
 
 namespace softub {

@@ -24,6 +24,9 @@ struct Instant {
   friend constexpr bool operator==(Instant, Instant) = default;
 };
 
+// For a timeout that a simulation turns off.
+inline constexpr Duration never = 240h;
+
 // Empty means never.
 using Deadline = std::optional<Instant>;
 

@@ -15,8 +15,9 @@ class Credits {
   Credits() = default;
   explicit Credits(std::uint32_t largest) : largest_(static_cast<std::int32_t>(largest)) {}
 
-  // Pools what each lane has beyond `reserve`.
-  void share(std::uint32_t reserve) {
+  // Pools what each lane has beyond `reserve`, and `more`.
+  void share(std::uint32_t reserve, std::uint32_t more) {
+    pool_ = static_cast<std::int32_t>(more);
     reserve_ = std::min(own_[0], static_cast<std::int32_t>(reserve));
     for (const std::int32_t own : own_) pool_ += own - reserve_;
     own_.fill(reserve_);
@@ -54,7 +55,10 @@ class Credits {
 class Debts {
  public:
   Debts() = default;
-  explicit Debts(std::uint32_t threshold) : threshold_(threshold) {}
+  Debts(std::uint32_t threshold, std::uint32_t data_grain)
+      : threshold_(threshold), data_grain_(data_grain) {}
+
+  std::uint32_t data_grain() const { return data_grain_; }
 
   void add(std::uint8_t vl, std::uint32_t cells) { set(vl, owed_[vl] + cells); }
   // Whether some lane cannot wait for packets to take its credit back.
@@ -64,7 +68,7 @@ class Debts {
   void repay(LinkHeader& header) {
     header.credit = repayable_ != 0;
     header.credit_vl = header.credit ? turn_ = next_lane(repayable_, turn_) : 0;
-    if (header.credit) set(turn_, owed_[turn_] - data_credit_grain);
+    if (header.credit) set(turn_, owed_[turn_] - data_grain_);
   }
 
   void repay(ControlBlock& block, std::uint32_t grain) {
@@ -77,12 +81,13 @@ class Debts {
  private:
   void set(std::uint8_t vl, std::uint32_t cells) {
     owed_[vl] = cells;
-    repayable_ = (repayable_ & ~lane_bit(vl)) | (cells >= data_credit_grain ? lane_bit(vl) : 0);
+    repayable_ = (repayable_ & ~lane_bit(vl)) | (cells >= data_grain_ ? lane_bit(vl) : 0);
     pressing_ = (pressing_ & ~lane_bit(vl)) | (cells >= threshold_ ? lane_bit(vl) : 0);
   }
 
   std::array<std::uint32_t, virtual_lanes> owed_{};
   std::uint32_t threshold_ = 1;
+  std::uint32_t data_grain_ = data_credit_grain;
   LaneSet repayable_ = 0;
   LaneSet pressing_ = 0;
   std::uint8_t turn_ = 0;

@@ -17,8 +17,15 @@ constexpr std::uint32_t signals_per_silence = 8;
 constexpr Duration signal_after_packets = 2ms;
 
 std::uint32_t largest_cells(const LinkOptions& options) {
+  if (options.credit_terms) return options.credit_terms->largest_packet;
   const std::uint32_t payload = std::max(options.mtu, max_management_size);
   return cells_of(flits_of(max_frame_size - max_mtu + payload));
+}
+
+std::uint32_t offered_cells(const LinkOptions& options) {
+  if (options.credit_terms) return options.credit_terms->initial;
+  const auto share = static_cast<std::uint32_t>(options.buffer * options.credit_share / cell_size);
+  return std::clamp(share, 2 * largest_cells(options), max_offer);
 }
 
 }  // namespace
@@ -30,10 +37,9 @@ Link::Link(FramePool& pool, const LinkOptions& options, PortCounters& counters, 
       counters_(counters),
       self_(self),
       largest_(largest_cells(options)),
-      offer_(
-          std::clamp(static_cast<std::uint32_t>(options.buffer * options.credit_share / cell_size),
-                     2 * largest_, max_offer)),
-      capacity_(std::max(options.buffer / cell_size, offer_)),
+      offer_(offered_cells(options)),
+      capacity_(options.credit_terms ? options.credit_terms->capacity
+                                     : std::max(options.buffer / cell_size, offer_)),
       lmsm_(first_attempt) {}
 
 void Link::start(Instant now) {
@@ -63,19 +69,23 @@ void Link::disable() {
   retry_.reset();
   debts_ = {};
   held_ = {};
+  paused_ = pausing_ = announced_ = 0;
 }
 
-void Link::join(Link& far) {
-  const std::array ends{std::pair(this, &far), std::pair(&far, this)};
-  for (const auto& [end, other] : ends) {
-    end->lmsm_.assume_active();
-    end->state_ = State::param_init;
-    end->neighbour_ = other->self_;
-    end->on_init(other->own_init());
-  }
-  for (const auto& [end, other] : ends) {
-    while (!other->blocks_.empty()) end->receive(other->blocks_.pop(), {});
-  }
+void Link::assume_up(const End& far) {
+  lmsm_.assume_active();
+  neighbour_ = far;
+  start_retry();
+  agree(own_init());
+  const std::uint32_t cells = options_.credit_terms ? offer_ : offer_ / grain_ * grain_;
+  for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) credits_.add(vl, cells);
+  come_up();
+}
+
+void Link::start_retry() {
+  if (options_.retry_depth == 0) return;
+  retry_ = std::make_unique<Retry>(
+      Retry{RetryBuffer(options_.retry_depth), RetryRequester(options_.retry_timeout)});
 }
 
 FramePtr Link::receive(FramePtr frame, Instant now) {
@@ -105,12 +115,9 @@ void Link::on_signal(const Lmsm::Signal& signal) {
   if (lmsm_.state() != Lmsm::State::active || state_ != State::disabled) return;
 
   state_ = State::param_init;
-  if (options_.retry_depth != 0) {
-    retry_ = std::make_unique<Retry>(
-        Retry{RetryBuffer(options_.retry_depth), RetryRequester(options_.retry_timeout)});
-    // The opening handshake fetches whatever came while this end was still training.
-    retry_->requester.on_damage();
-  }
+  start_retry();
+  // The opening handshake fetches whatever came while this end was still training.
+  if (retry_) retry_->requester.on_damage();
   blocks_.push(frame_of(own_init()));
   blocks_.push(frame_of({.kind = ControlBlock::neighbour, .port = self_.port, .guid = self_.guid}));
 }
@@ -149,15 +156,32 @@ void Link::on_block(const ControlBlock& block, std::uint32_t flits) {
   }
 }
 
-void Link::on_init(const ControlBlock& block) {
-  const std::uint8_t common = block.credit_grains & own_init().credit_grains;
-  grain_ = common != 0 ? 1U << std::countr_zero(common) : 1;
-  pools_credit_ = block.shares_buffer;
-  if (retry_ && block.retry_depth != 0) retry_->requester.far_depth = block.retry_depth;
-  state_ = State::credit_init;
+void Link::agree(const ControlBlock& init) {
+  const std::optional<CreditTerms>& given = options_.credit_terms;
+  const std::uint8_t common = init.credit_grains & own_init().credit_grains;
+  grain_ = given ? given->control_grain : common != 0 ? 1U << std::countr_zero(common) : 1;
+  pools_credit_ = init.shares_buffer;
+  if (retry_ && init.retry_depth != 0) retry_->requester.far_depth = init.retry_depth;
   credits_ = Credits(largest_);
-  debts_ = Debts(std::max(offer_ / owed_part, grain_));
+  debts_ = Debts(std::max(given ? given->threshold : offer_ / owed_part, grain_),
+                 given ? given->data_grain : data_credit_grain);
+}
 
+void Link::come_up() {
+  state_ = State::normal;
+  granted_ = credits_.available(0);
+  if (!pools_credit_) return;
+  if (options_.credit_terms) {
+    credits_.share(granted_, options_.credit_terms->pooled);
+  } else {
+    // What stays with a lane must outlast the credit that the far end may be sitting on.
+    credits_.share(granted_ / owed_part + grain_ + 2 * largest_, 0);
+  }
+}
+
+void Link::on_init(const ControlBlock& block) {
+  agree(block);
+  state_ = State::credit_init;
   std::uint32_t left = counts_credit() ? offer_ / grain_ : 0;
   do {
     const std::uint32_t grains = std::min(left, ControlBlock::max_grains);
@@ -169,15 +193,14 @@ void Link::on_init(const ControlBlock& block) {
 }
 
 void Link::on_credit_ack(const ControlBlock& block) {
+  // UB has no pause frame, so under PFC a Crd_Ack's counts say which lanes are paused.
+  paused_ = 0;
   for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) {
-    if (block.grains[vl] != 0) credits_.add(vl, block.grains[vl] * grain_);
+    if (block.grains[vl] == 0) continue;
+    paused_ |= lane_bit(vl);
+    if (counts_credit()) credits_.add(vl, block.grains[vl] * grain_);
   }
-  if (block.last_initial && state_ == State::credit_init) {
-    state_ = State::normal;
-    granted_ = credits_.available(0);
-    // What stays with a lane must outlast the credit that the far end may be sitting on.
-    if (pools_credit_) credits_.share(granted_ / owed_part + grain_ + 2 * largest_);
-  }
+  if (block.last_initial && state_ == State::credit_init) come_up();
   acknowledge(block.acked_flits);
 }
 
@@ -191,7 +214,7 @@ FramePtr Link::on_packet(FramePtr frame) {
     retry_->requester.count(frame->flits);
   }
   const LinkHeader& header = frame->packet.link;
-  if (header.credit) credits_.add(header.credit_vl, data_credit_grain);
+  if (header.credit) credits_.add(header.credit_vl, debts_.data_grain());
   if (header.ack) acknowledge(data_ack_grain);
   if (!up()) return {};
 
@@ -202,6 +225,7 @@ FramePtr Link::on_packet(FramePtr frame) {
     return {};
   }
   held += cells_of(frame->flits);
+  update_pause(header.vl);
   frame->in_port = self_.port;
   frame->in_vl = header.vl;
   frame->epoch = epoch_;
@@ -214,10 +238,17 @@ void Link::release(const Frame& frame) {
   if (frame.epoch != epoch_) return;
   held_[options_.flow_control == FlowControl::shared ? 0 : frame.in_vl] -= cells_of(frame.flits);
   if (counts_credit()) debts_.add(frame.in_vl, cells_of(frame.flits));
+  update_pause(frame.in_vl);
+}
+
+void Link::update_pause(std::uint8_t vl) {
+  if (options_.flow_control != FlowControl::pfc) return;
+  if (held_[vl] >= options_.pause_at) pausing_ |= lane_bit(vl);
+  if (held_[vl] <= options_.resume_at) pausing_ &= ~lane_bit(vl);
 }
 
 bool Link::owes_credit_ack() const {
-  return debts_.pressing() || (retry_ && retry_->requester.owes_acks());
+  return debts_.pressing() || pausing_ != announced_ || (retry_ && retry_->requester.owes_acks());
 }
 
 bool Link::has_control() const {
@@ -264,6 +295,8 @@ FramePtr Link::pull_new(FrameQueue& packets) {
   if (owes_credit_ack() && has_room(2)) {
     ControlBlock block;
     debts_.repay(block, grain_);
+    announced_ = pausing_;
+    for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) block.grains[vl] |= pausing_ >> vl & 1;
     if (retry_) block.acked_flits = retry_->requester.take_acks(1, UINT16_MAX);
     ++counters_.credit_blocks;
     return frame_of(block);

@@ -7,7 +7,18 @@
 
 namespace softub {
 
-enum class FlowControl : std::uint8_t { none, credits, shared };
+enum class FlowControl : std::uint8_t { none, credits, shared, pfc };
+
+// A simulation's own figures, in cells, for links that start out trained.
+struct CreditTerms {
+  std::uint32_t initial = 0;
+  std::uint32_t pooled = 0;
+  std::uint32_t data_grain = 0;
+  std::uint32_t control_grain = 0;
+  std::uint32_t threshold = 0;
+  std::uint32_t largest_packet = 0;
+  std::uint32_t capacity = 0;
+};
 
 // Both ends of a link must have the same flow control, and both or neither must retry.
 struct LinkOptions {
@@ -16,6 +27,10 @@ struct LinkOptions {
   std::uint32_t buffer = 256 << 10;
   double credit_share = 0.8;
   std::uint32_t mtu = 4096;
+  std::optional<CreditTerms> credit_terms;
+  // Under PFC, the cells held at which a lane is paused, and those at which it resumes.
+  std::uint32_t pause_at = 0;
+  std::uint32_t resume_at = 0;
   // In flits. It is 0 on a link that damages nothing, which then keeps no copies.
   std::uint32_t retry_depth = 0;
   Duration retry_timeout = 1us;
@@ -38,8 +53,8 @@ class Link {
   // The cable has been plugged in, or pulled.
   void start(Instant now);
   void stop();
-  // Brings both ends up in no time.
-  void join(Link& far);
+  // Comes up in no time. The far end must do the same.
+  void assume_up(const End& far);
 
   // Returns the frame if it is a packet for the node, which must release() it later.
   FramePtr receive(FramePtr frame, Instant now);
@@ -48,7 +63,7 @@ class Link {
   // The packet has left the receive buffer.
   void release(const Frame& frame);
 
-  LaneSet open_lanes() const { return counts_credit() ? credits_.open() : all_lanes; }
+  LaneSet open_lanes() const { return counts_credit() ? credits_.open() : ~paused_; }
   void pay(const Frame& frame) {
     if (counts_credit()) credits_.pay(frame.packet.link.vl, cells_of(frame.flits));
   }
@@ -75,7 +90,10 @@ class Link {
     RetryRequester requester;
   };
 
-  bool counts_credit() const { return options_.flow_control != FlowControl::none; }
+  bool counts_credit() const {
+    return options_.flow_control == FlowControl::credits ||
+           options_.flow_control == FlowControl::shared;
+  }
   bool owes_credit_ack() const;
   bool has_room(std::uint32_t flits) const {
     return !retry_ || retry_->buffer.free_flits() >= flits;
@@ -85,7 +103,11 @@ class Link {
   void on_signal(const Lmsm::Signal& signal);
   FramePtr on_packet(FramePtr frame);
   void on_block(const ControlBlock& block, std::uint32_t flits);
+  void start_retry();
+  void agree(const ControlBlock& init);
   void on_init(const ControlBlock& block);
+  void come_up();
+  void update_pause(std::uint8_t vl);
   void on_credit_ack(const ControlBlock& block);
   void acknowledge(std::uint32_t flits);
   ControlBlock own_init() const;
@@ -116,6 +138,11 @@ class Link {
   Debts debts_;
   // The cells in the receive buffer, by lane, or all under lane 0 if the lanes share it.
   std::array<std::uint32_t, virtual_lanes> held_{};
+
+  // PFC: the lanes that the far end has paused, those that this end wants paused, and as last told.
+  LaneSet paused_ = 0;
+  LaneSet pausing_ = 0;
+  LaneSet announced_ = 0;
 
   Instant last_heard_;
   Instant next_signal_;

@@ -9,6 +9,8 @@ namespace softub {
 // One virtual lane's packets. Each source has a queue, and the sources take turns by packet.
 class LaneQueue {
  public:
+  explicit LaneQueue(std::uint32_t first_source) : next_source_(first_source) {}
+
   bool empty() const { return inputs_.empty(); }
   std::uint64_t bytes() const { return bytes_; }
 

@@ -21,7 +21,7 @@ void Node::check_link(std::uint16_t number, Instant now) {
     return;
   }
 
-  port.stalled = port.long_stalled = 0;
+  note_stalls(number, 0, now);
   while (!port.egress.empty()) drop(port.egress.pop(), port.counters.dropped);
   for (FrameQueue stranded = drain(port, all_lanes); !stranded.empty();) {
     FramePtr frame = stranded.pop();
@@ -80,18 +80,28 @@ void Node::release(Frame& frame) {
   }
 }
 
+LaneQueue& Node::lane_of(std::uint16_t number, std::uint8_t vl) {
+  std::vector<LaneQueue>& lanes = ports_[number].lanes;
+  // Each port starts its turns at another input.
+  const std::uint32_t first =
+      shared_.options.turns_by_port ? (index + number) % std::max<int>(inner_port(), 1) : 0;
+  while (lanes.size() <= vl) lanes.emplace_back(first);
+  return lanes[vl];
+}
+
 // Turns go by the packet's source and not by its last link, so that the senders behind one link
 // get as much each as a sender next door.
 void Node::enqueue(std::uint16_t number, FramePtr frame) {
   Port& port = ports_[number];
   const std::uint8_t vl = frame->packet.link.vl;
-  if (port.lanes.size() <= vl) port.lanes.resize(vl + 1);
   port.queued |= lane_bit(vl);
   PortCounters& totals = port.counters;
   totals.queued_bytes += frame->size;
   totals.peak_queued_bytes = std::max(totals.peak_queued_bytes, totals.queued_bytes);
-  const auto source = static_cast<std::uint32_t>(frame->packet.network.source);
-  port.lanes[vl].push(source, std::move(frame));
+  const std::uint32_t way_in = frame->in_port != Frame::local ? frame->in_port : number;
+  const auto source = static_cast<std::uint32_t>(
+      shared_.options.turns_by_port ? way_in : frame->packet.network.source);
+  lane_of(number, vl).push(source, std::move(frame));
   shared_.host.on_waiting(*this, number);
 }
 
@@ -137,8 +147,7 @@ bool Node::allocate(std::uint16_t number, Instant now) {
 // A round is each source with a packet queued, and then each of the node's own channels.
 FramePtr Node::take(std::uint16_t number, std::uint8_t vl, Instant now) {
   Port& port = ports_[number];
-  if (port.lanes.size() <= vl) port.lanes.resize(vl + 1);
-  LaneQueue& lane = port.lanes[vl];
+  LaneQueue& lane = lane_of(number, vl);
   for (int rounds = 0; rounds < 3; ++rounds) {
     if (lane.local_turns != 0) {
       --lane.local_turns;
@@ -172,7 +181,10 @@ FramePtr Node::pull_local(std::uint16_t number, std::uint8_t vl, Instant now) {
 
 void Node::note_stalls(std::uint16_t number, LaneSet stalled, Instant now) {
   Port& port = ports_[number];
+  if ((stalled | port.stalled) == 0) return;
   port.counters.credit_stalls += std::popcount<LaneSet>(stalled & ~port.stalled);
+  port.stalled_before = port.time_stalled(now);
+  port.stall_began = now;
   port.stalled = stalled;
   port.long_stalled &= stalled;
   if (stalled == 0 || port.long_stalled != 0) return;

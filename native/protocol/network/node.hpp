@@ -16,6 +16,9 @@ struct NodeOptions {
   Scheduling scheduling;
   // Packets that may be sprayed take the shortest queue, instead of each port in turn.
   bool adaptive = false;
+  // As in ns-3-UB: input ports take turns instead of sources, and paths are chosen by its hash.
+  bool turns_by_port = false;
+  bool murmur = false;
   Congestion congestion = Congestion::none;
   // A lane that has had no credit for this long loses what waits in it. Tables are checked one set
   // at a time, so this is what ends a deadlock between an old set and a new one.
@@ -44,6 +47,11 @@ class NodeHost {
 class Node {
  public:
   struct Port {
+    // For how long some lane has had work and no credit.
+    Duration time_stalled(Instant now) const {
+      return stalled_before + (stalled != 0 ? now - stall_began : Duration{});
+    }
+
     std::optional<Link> link;
     PortCounters counters;
     std::vector<LaneQueue> lanes;
@@ -56,6 +64,8 @@ class Node {
     LaneSet stalled = 0;
     LaneSet long_stalled = 0;
     Instant stalled_at;
+    Instant stall_began;
+    Duration stalled_before{};
     // The link's state, as last acted on.
     bool up = false;
     std::uint32_t epoch = 0;
@@ -113,6 +123,7 @@ class Node {
   const Guid guid;
   Address cna = 0;
   NodeCounters counters;
+  Address last_unroutable = 0;
 
  private:
   // Where packets go: node_routing.cpp.
@@ -120,11 +131,13 @@ class Node {
   void follow_path(FramePtr frame);
   std::size_t gather_candidates(const Ways& ways, bool shortest_only, std::uint16_t in_port);
   std::optional<std::uint16_t> select(Frame& frame);
+  std::size_t least_loaded(std::size_t first, std::uint8_t vl) const;
   void accept(FramePtr frame, Instant now);
   bool admits(const Registration& target, const Packet& packet);
   void drop(FramePtr frame, std::uint64_t& counter);
 
   // When they go: node.cpp.
+  LaneQueue& lane_of(std::uint16_t number, std::uint8_t vl);
   void enqueue(std::uint16_t number, FramePtr frame);
   FramePtr take(std::uint16_t number, std::uint8_t vl, Instant now);
   FramePtr pull_local(std::uint16_t number, std::uint8_t vl, Instant now);

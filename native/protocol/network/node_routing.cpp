@@ -1,4 +1,5 @@
 // Where a node sends each packet.
+#include "protocol/network/murmur.hpp"
 #include "protocol/network/node.hpp"
 #include "protocol/packet/bits.hpp"
 #include "protocol/transport/setup.hpp"
@@ -41,6 +42,7 @@ void Node::forward(FramePtr frame, Instant now) {
   }
   const std::optional<std::uint16_t> out = select(*frame);
   if (!out) {
+    last_unroutable = frame->packet.network.destination;
     drop(std::move(frame), counters.no_route);
     return;
   }
@@ -125,13 +127,21 @@ std::uint16_t Node::egress(Address source, Address destination, std::uint8_t lbf
 std::optional<std::uint16_t> Node::select(Frame& frame) {
   LinkHeader& link = frame.packet.link;
   const NetworkHeader& network = frame.packet.network;
-  Ways* ways = routes_.find(network.destination);
+  const NodeOptions& options = shared_.options;
+  const bool at_origin = frame.in_port == Frame::local;
+  Ways* ways = routes_.find(options.murmur && at_origin ? node_cna(network.destination)
+                                                        : network.destination);
   if (ways == nullptr) return {};
   const std::size_t shortest = gather_candidates(*ways, link.shortest_only, frame.in_port);
   if (candidates_.empty()) return {};
 
   std::size_t choice = 0;
-  if (!link.per_packet && frame.in_port == Frame::local) {
+  if (candidates_.size() == 1) {
+    choice = 0;
+  } else if (options.murmur) {
+    choice =
+        options.adaptive ? least_loaded(0, link.vl) : murmur_choice(frame.packet, cna, at_origin);
+  } else if (!link.per_packet && at_origin) {
     const std::uint16_t out =
         egress(network.source, network.destination, network.lbf, link.shortest_only);
     choice = std::ranges::find(candidates_, out) - candidates_.begin();
@@ -139,17 +149,24 @@ std::optional<std::uint16_t> Node::select(Frame& frame) {
     // Added, not hashed, so that the channels of a TPG stay apart and a failover always moves.
     choice = flow_hash(network.source, network.destination, shared_.salt + cna) + network.lbf;
   } else {
-    choice = ways->turn++;
+    choice = ways->turn++ % candidates_.size();
+    if (options.adaptive) choice = least_loaded(choice, link.vl);
   }
   choice %= candidates_.size();
-  if (link.per_packet && shared_.options.adaptive) {
-    const auto load = [&](std::size_t i) { return ports_[candidates_[i]].counters.queued_bytes; };
-    for (std::size_t i = 0; i < candidates_.size(); ++i)
-      choice = load(i) < load(choice) ? i : choice;
-  }
   // One detour at most, so that no packet circles.
   if (choice >= shortest) link.shortest_only = true;
   return candidates_[choice];
+}
+
+// A tie goes to candidate `first`.
+std::size_t Node::least_loaded(std::size_t first, std::uint8_t vl) const {
+  const auto load = [&](std::size_t i) {
+    const Port& port = ports_[candidates_[i]];
+    return (vl < port.lanes.size() ? port.lanes[vl].bytes() : 0) +
+           (port.egress.empty() ? 0 : port.egress.front()->size);
+  };
+  for (std::size_t i = 0; i < candidates_.size(); ++i) first = load(i) < load(first) ? i : first;
+  return first;
 }
 
 void Node::accept(FramePtr frame, Instant now) {

@@ -46,6 +46,9 @@ struct NetworkHeader {
   std::uint8_t lbf = 0;
   std::uint8_t sl = 0;
   bool management = false;
+  // These do not travel as bytes. They stand for the UDP ports by which ns-3-UB sprays.
+  std::uint16_t far_port = 0;
+  std::uint16_t spray_count = 0;
 };
 
 enum class TpOpcode : std::uint8_t {

@@ -46,8 +46,9 @@ bool read_payload(Context& context, const TransactionHeader& header, std::uint32
                   Payload& payload) {
   Buffers pieces;
   const Refusal refusal = context.ummu.for_each_piece(
-      access_of(context, header, length, may_read),
-      [&](ByteSpan piece, std::uint64_t) { pieces.append(piece.data(), piece.size()); });
+      access_of(context, header, length, may_read), [&](ByteSpan piece, std::uint64_t) {
+        pieces.append(context.profile.hollow ? nullptr : piece.data(), piece.size());
+      });
   if (refusal != Refusal::none) return false;
   payload = pieces.gather(0, length, context.scratch);
   return true;

@@ -78,7 +78,7 @@ bool Lane::may_start(const Request& request) const {
 bool Lane::must_hold_final(const Request& request) const {
   const Opcode op = request.header.opcode;
   if (request.unanswered == 0 || op == Opcode::read || context_) return false;
-  if (queue->mode == Mode::rol) return false;
+  if (queue->mode == Mode::rol || !request.peer->context.profile.last_byte_last) return false;
   return op != Opcode::write || request.peer->paths.size() > 1;
 }
 
@@ -88,7 +88,7 @@ bool Lane::cut_segment(const Path& path) {
 
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
-  const std::uint32_t size = path.segment_size(left);
+  const std::uint32_t size = path.segment_size(request.header.opcode, left);
   const bool final = !is_sliced(request.header.opcode) || left <= size;
   if (!request.started && !may_start(request)) return false;
   if (final && must_hold_final(request)) return false;

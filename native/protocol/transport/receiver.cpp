@@ -25,6 +25,7 @@ bool Receiver::on_data(const Packet& packet, Instant now) {
 
   // Closing a gap is news that the sender is waiting for.
   ack_due_ = ack_due_ || !early_.empty();
+  if (profile_.separate_acks) ++separate_acks_;
   take(packet, false, now);
   while (!early_.empty() && early_.front() != nullptr) {
     const std::unique_ptr<Early> next = std::move(early_.front());
@@ -73,7 +74,7 @@ void Receiver::keep(const Packet& packet, std::uint32_t distance) {
 
 bool Receiver::pull(Packet& packet) {
   if (!ack_due_) return false;
-  ack_due_ = false;
+  ack_due_ = separate_acks_ != 0 && --separate_acks_ != 0;
   ack_timer_.reset();
   unacknowledged_ = 0;
 

@@ -50,6 +50,7 @@ class Receiver {
   // Why the packet at expected_ was refused. It stands until a fake packet replaces that one.
   Response refusal_;
   std::uint32_t unacknowledged_ = 0;
+  std::uint32_t separate_acks_ = 0;
   Deadline ack_timer_;
   bool ack_due_ = false;
   bool ack_completes_ = false;

@@ -47,7 +47,9 @@ bool Sender::pull(Instant now, Packet& packet) {
     return true;
   }
 
-  const std::uint32_t limit = std::min(terms_.reorder_window, max_unacknowledged);
+  const std::uint32_t limit = terms_.recovery == Recovery::selective
+                                  ? std::min(terms_.reorder_window, max_unacknowledged)
+                                  : terms_.reorder_window;
   if (!has_room() || sent_.size() >= limit) return false;
   if (unsent_packets_ == 0 && !start_operation()) return false;
   if (sent_.empty()) {

@@ -1,0 +1,41 @@
+"""ns-3-UB's cases give its answers, within the tolerances of its format description."""
+
+import csv
+import statistics
+from pathlib import Path
+
+import pytest
+
+from softub.sim import _packets
+from softub.sim._ns3 import load_case
+
+CASES = Path(__file__).parents[3] / "shared" / "ns3ub" / "cases"
+pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason="needs ../shared beside the repository")
+
+
+def relative_errors(case):
+    """Of each task's duration, and of the makespan."""
+    with (case / "expected.csv").open() as file:
+        rows = list(csv.reader(file))[1:]
+    expected = {int(task): (float(start), float(end)) for task, start, end in rows}
+    result = _packets.run(load_case(case), samples=False)
+    assert sorted(task.id for task in result.scenario.tasks) == sorted(expected)
+    errors = []
+    for task, start, end in zip(result.scenario.tasks, result.starts, result.completions, strict=True):
+        wanted_start, wanted_end = expected[task.id]
+        errors.append(abs((end - start) / 1e6 / (wanted_end - wanted_start) - 1))
+    return errors, abs(max(result.completions) / 1e6 / max(end for _, end in expected.values()) - 1)
+
+
+@pytest.mark.parametrize("case", sorted(CASES.glob("*")), ids=lambda case: case.name)
+def test_a_case_has_the_reference_times(case):
+    errors, makespan = relative_errors(case)
+    if case.name.startswith("clos1024"):
+        assert max(makespan, statistics.mean(errors)) <= 0.05
+    elif "alltoall" in case.name:
+        assert max(makespan, statistics.mean(errors)) <= 0.03
+    elif case.name.startswith("clos") and case.name.endswith("spray"):
+        assert makespan <= 0.03
+        assert max(errors) <= 0.05
+    else:
+        assert max(errors) <= (0.02 if case.name.endswith("adaptive") else 0.01)
