@@ -32,7 +32,7 @@ _NOTES = (
     "Published, but known only from summaries: racks lie 4 x 4; the spare is behind the switches.",
     "Assumed: 100 Gbit/s for a lane; 4 lanes between NPUs; delays of 20 ns in a rack, 50 ns "
     "between racks and 500 ns to the pod switches, which take a rack's other 256 lanes; buffers, "
-    "spraying and the choice of detours. The 18 switches of a plane are one, and CPUs are left out.",
+    "spraying and the choice of detours. A plane's 18 switches are one, and CPUs are left out.",
 )
 
 # For each point of a mesh, by neighbour: the port that leads there.

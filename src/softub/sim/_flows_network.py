@@ -1,0 +1,206 @@
+"""A scenario's links as arrays, and the links that channels cross.
+
+Link n of the topology is wire 2n from `a` to `b`, and wire 2n + 1 back.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from softub.fabric._tables import ENTITY_BITS, Wiring
+from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, sums
+from softub.sim._flows_tables import Lookup
+from softub.sim._scenario import Fault, Scenario
+
+_MOST_CREDIT = 4095 * 160
+# Routing a few channels at a time keeps the arrays in the cache.
+_BATCH = 4096
+
+
+class Senders(NamedTuple):
+    """Channels to be routed."""
+
+    source: Ints
+    destination: Ints
+    # Which of a node's CNAs each end has.
+    entity: Ints
+    lbf: Ints
+    # The port to leave by, or -1 for the table's choice.
+    port: Ints
+    sprays: Flags
+    detours: Flags
+
+
+class Crossings(NamedTuple):
+    """Each is a channel, a wire, and the share of the channel's packets that cross it."""
+
+    channel: Ints
+    wire: Ints
+    share: Reals
+
+
+class Network:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        topology = scenario.topology
+        count = len(topology.nodes)
+        links = np.array([link[:6] for link in topology.links], np.float64).reshape(-1, 6)
+        self.node: Ints = links[:, [0, 2]].astype(np.int64).ravel()
+        self.port: Ints = links[:, [1, 3]].astype(np.int64).ravel()
+        self.far: Ints = links[:, [2, 0]].astype(np.int64).ravel()
+        # Rates are bytes per picosecond.
+        self.rate: Reals = np.repeat(links[:, 4] / 8e12, 2)
+        self.delay: Reals = np.repeat(links[:, 5], 2)
+        self.up = np.ones(len(self.node), bool)
+        self.allocation = np.full(count, float(topology.settings.allocation_time))
+        self.allocation[list(scenario.allocation_times)] = list(scenario.allocation_times.values())
+
+        self.port_counts = np.array([node.ports for node in topology.nodes])
+        self._first_port = np.cumsum(self.port_counts) - self.port_counts
+        self._wire_at = np.full(self.port_counts.sum(), -1)
+        self._wire_at[self._first_port[self.node] + self.port] = np.arange(len(self.node))
+
+        self._numbers = scenario.routes.numbers if scenario.routes else range(1, count + 1)
+        self._cnas = np.array(self._numbers) << ENTITY_BITS
+        self._salt = _mix(np.array([scenario.seed % (1 << 64)], np.uint64))
+        self._lookup = Lookup(scenario.routes.tables) if scenario.routes else self._compute()
+
+    def apply(self, faults: list[Fault]) -> None:
+        before = self.up.copy()
+        for fault in faults:
+            wires = slice(2 * fault.link, 2 * fault.link + 2)
+            if fault.change == "rate":
+                self.rate[wires] = fault.value / 8e12
+            elif fault.change != "error_rate":
+                self.up[wires] = fault.change == "up"
+        if self._scenario.routes is None and (self.up != before).any():
+            self._lookup = self._compute()
+
+    def capacity(self) -> Reals:
+        """A wire's rate, or less where its credit does not cover a round trip."""
+        model, settings = self._scenario.model, self._scenario.topology.settings
+        if model.pfc or settings.flow_control != "credits":
+            return self.rate
+        if model.credits:
+            credit = float(model.credits.initial * model.credits.cell_size)
+        else:
+            credit = min(settings.buffer * settings.credit_share, _MOST_CREDIT) * 7 / 8
+        held: Reals = 2 * self.delay + self.allocation[self.far] + settings.mtu / self.rate
+        return np.minimum(self.rate, credit / held)
+
+    def count_ways(self, source: Ints, destination: Ints, detours: Flags) -> Ints:
+        """The ports by which each source may send."""
+        ways = self._lookup.find(source, self._cnas[destination])
+        rows, _, _ = self._candidates(source, ways, np.full(len(source), -1), detours)
+        return np.bincount(rows, minlength=len(source))
+
+    def route(self, senders: Senders) -> tuple[Crossings, Reals]:
+        """Where their packets go, and the share of each one's that arrives."""
+        crossings, arrived = [Crossings(self.node[:0], self.node[:0], self.rate[:0])], [np.zeros(0)]
+        for first in range(0, len(senders.source), _BATCH):
+            some = Senders._make(column[first : first + _BATCH] for column in senders)
+            hops, share = self._follow(some)
+            crossings += [hop._replace(channel=hop.channel + first) for hop in hops]
+            arrived.append(share)
+        columns = map(np.concatenate, zip(*crossings, strict=True))
+        return Crossings._make(columns), np.concatenate(arrived)
+
+    def _follow(self, senders: Senders) -> tuple[list[Crossings], Reals]:
+        count, wires = len(senders.source), len(self.node)
+        source = self._cnas[senders.source] + senders.entity
+        target = self._cnas[senders.destination] + senders.entity
+        pair = _mix((source << 32 ^ target).astype(np.uint64)) + self._salt
+
+        hops: list[Crossings] = []
+        arrived = np.zeros(count)
+        channel, node, back = np.arange(count), senders.source, np.full(count, -1)
+        share, detours = np.ones(count), senders.detours
+        # Packets that still travel after this many hops are in a loop.
+        for hop in range(2 * len(self._cnas)):
+            if not len(channel):
+                break
+            ways = self._lookup.find(node, target[channel])
+            rows, wire, shortest = self._candidates(node, ways, back, detours)
+            choices = np.bincount(rows, minlength=len(channel))
+            place = fan_out(choices)[1]
+            if hop == 0:
+                best = np.bincount(rows[shortest], minlength=count)
+                taken = place == _first_choice(_hash(pair), senders.lbf, best, choices)[rows]
+                pinned = senders.port[rows]
+                taken = np.where(pinned < 0, taken, self.port[wire] == pinned)
+            else:
+                sprays = senders.sprays[channel]
+                share = share / np.where(sprays, np.maximum(choices, 1), 1)
+                taken = sprays[rows]
+                if not sprays.all():
+                    hashed = _hash(pair[channel] + self._cnas[node].astype(np.uint64))
+                    choice = hashed % np.maximum(choices, 1) + senders.lbf[channel]
+                    taken |= place == choice[rows] % choices[rows]
+
+            # Packets that meet on a wire travel on together.
+            rows = rows[taken]
+            keys = (channel[rows] * wires + wire[taken]) * 2 + (detours[rows] & shortest[taken])
+            keys, merged = np.unique(keys, return_inverse=True)
+            share = sums(merged, share[rows], len(keys))
+            channel, wire = np.divmod(keys >> 1, wires)
+            hops.append(Crossings(channel, wire, share))
+
+            home = self.far[wire] == senders.destination[channel]
+            arrived += sums(channel[home], share[home], count)
+            channel, wire, share, keys = (each[~home] for each in (channel, wire, share, keys))
+            node, back, detours = self.far[wire], wire ^ 1, keys & 1 == 1
+        return hops, arrived
+
+    def _candidates(
+        self, node: Ints, ways: Ints, back: Ints, detours: Flags
+    ) -> tuple[Ints, Ints, Flags]:
+        """For each wire that a packet may take: its row, the wire, and whether it is a shortest."""
+        table = self._lookup
+        first, shortest, other = table.first[ways], table.shortest[ways], table.other[ways]
+        rows, place = fan_out(shortest + other * detours)
+        wire = self._wire_at[self._first_port[node][rows] + table.ports[first[rows] + place]]
+        usable = (wire >= 0) & self.up[wire] & (wire != back[rows])
+        rows, wire, best = rows[usable], wire[usable], (place < shortest[rows])[usable]
+
+        stranded = np.bincount(rows, minlength=len(node)) == 0
+        if not stranded.any():
+            return rows, wire, best
+        more, place = fan_out(table.backup[ways] * stranded)
+        ports = table.ports[(first + shortest + other)[more] + place]
+        backup = self._wire_at[self._first_port[node][more] + ports]
+        usable = (backup >= 0) & self.up[backup]
+        onward = usable & (backup != back[more])
+        usable &= onward | (np.bincount(more[onward], minlength=len(node)) == 0)[more]
+        rows, wire = np.append(rows, more[usable]), np.append(wire, backup[usable])
+        order = np.argsort(rows, kind="stable")
+        return rows[order], wire[order], np.append(best, np.zeros(usable.sum(), bool))[order]
+
+    def _compute(self) -> Lookup:
+        from softub.fabric._routing import compute
+
+        topology = self._scenario.topology
+        working = [link[:4] for link, up in zip(topology.links, self.up[::2], strict=True) if up]
+        switches = [node.kind == "switch" for node in topology.nodes]
+        return Lookup(compute(Wiring(self._numbers, switches, working), topology.settings))
+
+
+def _first_choice(hashed: Ints, lbf: Ints, shortest: Ints, choices: Ints) -> Ints:
+    """As Node::egress: a pair's channels take the shortest ways first."""
+    turn = lbf % np.maximum(choices, 1)
+    among = np.maximum(np.where(turn < shortest, shortest, choices - shortest), 1)
+    place: Ints = (hashed % among + turn) % among
+    return np.where(turn < shortest, place, shortest + place)
+
+
+def _mix(states: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The first output of SplitMix64, from which nodes make their flow hash."""
+    z = states + np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z
+
+
+def _hash(states: NDArray[np.uint64]) -> Ints:
+    return (_mix(states) >> np.uint64(1)).astype(np.int64)

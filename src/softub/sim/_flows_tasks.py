@@ -1,0 +1,121 @@
+"""Tasks as arrays: how each is cut up, and what it puts on the wire."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out
+from softub.sim._model import FrameSizes
+from softub.sim._scenario import Scenario
+
+_SEGMENT = 64 << 10
+_THREADS = 2
+# The headers of the real encoding, before flits.
+_ENCODED = FrameSizes(data=98, taack=90, tpack=40, memory_request=28, memory_response=16)
+_FLIT, _BLOCK, _BLOCK_HEADER = 20, 640, 6
+
+
+class Streams(NamedTuple):
+    """Bytes of a task that `width` of its channels, from number `lbf`, take as they have room."""
+
+    task: Ints
+    lbf: Ints
+    width: Ints
+    left: Reals
+    begun: Reals
+
+
+class Transfers:
+    """By task. Data goes from `source` to `destination`, whichever asked for it."""
+
+    def __init__(self, scenario: Scenario, port_counts: Ints) -> None:
+        tasks, model, settings = scenario.tasks, scenario.model, scenario.topology.settings
+        self._model = model
+        asker = np.array([task.source for task in tasks], np.int64)
+        asked = np.array([task.destination for task in tasks], np.int64)
+        ops = np.array([task.op for task in tasks], "U7")
+        size = np.array([task.size for task in tasks], np.float64)
+        pulls, memory = (ops == "read") | (ops == "load"), (ops == "store") | (ops == "load")
+
+        self.source, self.destination = np.where(pulls, asked, asker), np.where(pulls, asker, asked)
+        self.moves: Flags = (ops != "compute") & (asker != asked)
+        self.memory: Flags = memory
+        lanes = np.array([settings.lane_of(level) for level in range(16)]) // settings.layers
+        self.level: Ints = lanes[np.array([task.priority for task in tasks], np.int64)]
+        sprays = settings.balancing != "flow" if model.spray is None else model.spray
+        self.sprays = np.where(memory, model.memory_spray, sprays)
+        self.detours = np.where(memory, model.memory_detours, settings.paths == "all")
+
+        self._group = np.array([task.channels for task in tasks], np.int64)
+        groups = scenario.channels
+        self._group_a = np.array([group.a for group in groups], np.int64)
+        self._ends = np.array([end for g in groups for end in g.ports], np.int64).reshape(-1, 2)
+        widths = np.array([len(group.ports) for group in groups], np.int64)
+        self._first_end = np.cumsum(widths) - widths
+        self.pinned: Flags = self._group >= 0
+        self.width = np.where(memory, _THREADS, np.minimum(settings.channels, port_counts[asker]))
+        self.width[self.pinned] = widths[self._group[self.pinned]]
+
+        # An empty task still sends a packet.
+        size = np.maximum(size, 1)
+        holds = (ops == "send") | (ops == "write") & (self.width > 1) & model.last_byte_last
+        # What is sent only once the rest has been acknowledged.
+        self.final: Reals = np.where(holds & (size > _SEGMENT), (size - 1) % _SEGMENT + 1, 0)
+        self.body: Reals = size - self.final
+        self._weigh(size, pulls, settings.mtu)
+
+    def cut(self, task: Ints, size: Reals, begun: Reals) -> Streams:
+        """Channels take their first segments at once, so only a long task goes where room is."""
+        width, memory = self.width[task], self.memory[task]
+        segments = np.ceil(size / _SEGMENT).astype(np.int64)
+        pooled = ~memory & (segments > self._model.segments_held * width)
+        counts = np.where(pooled, 1, np.where(memory, width, np.minimum(segments, width)))
+        rows, lbf = fan_out(counts)
+        size, segments, counts = size[rows], segments[rows], counts[rows]
+        dealt = (segments - lbf + counts - 1) // counts * float(_SEGMENT)
+        dealt -= (segments * float(_SEGMENT) - size) * ((segments - 1) % counts == lbf)
+        left = np.where(memory[rows], size / counts, dealt)
+        return Streams(task[rows], lbf, np.where(pooled, width, 1)[rows], left, begun[rows])
+
+    def port(self, task: Ints, lbf: Ints) -> Ints:
+        """The port of each channel where the scenario names it, or else -1."""
+        ports, pinned = np.full(len(task), -1), self.pinned[task]
+        task, lbf = task[pinned], lbf[pinned] % self.width[task[pinned]]
+        group = self._group[task]
+        side = (self._group_a[group] != self.source[task]).astype(np.int64)
+        ports[pinned] = self._ends[self._first_end[group] + lbf, side]
+        return ports
+
+    def _weigh(self, size: Reals, pulls: Flags, mtu: int) -> None:
+        model, memory = self._model, self.memory
+        sizes = model.frame_sizes or _ENCODED
+        request = np.where(pulls, model.load_size, model.store_size)
+        payload = np.minimum(size, np.where(memory, request, mtu))
+        header = np.where(pulls, sizes.memory_response, sizes.memory_request)
+        header = np.where(memory, header, sizes.data)
+        packets, rest = np.divmod(size, payload)
+        self.packet = self._on_wire(payload + header)
+        sent = packets * self.packet + (rest > 0) * self._on_wire(rest + header)
+
+        asking = sizes.memory_request + (sizes.load_payload if model.frame_sizes else 0)
+        answer = np.where(pulls, asking, sizes.memory_response)
+        self.answer = self._on_wire(np.where(memory, answer, sizes.taack))
+        packets += rest > 0
+        tpacks = np.ceil(packets / model.ack_every) * self._on_wire(np.array(sizes.tpack))
+        returned = np.where(
+            memory, packets * self.answer, np.ceil(size / _SEGMENT) * self.answer + tpacks
+        )
+
+        # Bytes on the wire for a byte of payload, and bytes back for each of those.
+        self.cost: Reals = sent / size
+        self.acks: Reals = returned / sent
+        # The payload that a channel may have in flight.
+        outstanding = np.where(pulls, model.loads_outstanding, model.stores_outstanding)
+        self.window = payload * np.where(memory, outstanding, model.max_in_flight or np.inf)
+
+    def _on_wire(self, size: Reals) -> Reals:
+        if self._model.frame_sizes:
+            return size.astype(np.float64)
+        blocks = np.ceil(size / (_BLOCK - _BLOCK_HEADER))
+        flits: Reals = np.ceil((size + blocks * _BLOCK_HEADER) / _FLIT)
+        return flits * _FLIT
