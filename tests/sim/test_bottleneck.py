@@ -6,8 +6,9 @@ import pytest
 from support.results import END, US, incast, link_between, made_up
 
 from softub.fabric._load import load
+from softub.sim import _flows, _packets
 from softub.sim._bottleneck import bottleneck, critical_path
-from softub.sim._scenario import Fault, Task
+from softub.sim._scenario import Fault, Scenario, Task
 
 CLOS = "clos:hosts=8,leaves=2,spines=2"
 STAR = "star:hosts=4"
@@ -31,7 +32,7 @@ def test_incast_names_the_receivers_link_and_the_backpressure():
     assert bottleneck(incast()) == (
         "The bottleneck is the link from leaf0 (port 0) to host0, busy for 98% of the run: "
         "4 nodes send 4.58 MiB to host0 (incast). "
-        "Backpressure starts there, and 8 ports stall for up to 71% of the run."
+        "Backpressure starts there; in all, 8 ports stall for up to 71% of the run."
     )
 
 
@@ -89,6 +90,19 @@ def test_backpressure_is_followed_to_a_link_that_is_full_for_a_while():
     assert said.startswith("Backpressure starts at the link from leaf0 (port 0) to host0")
 
 
+def test_a_full_link_that_the_stalled_traffic_only_passes_is_not_blamed():
+    loads = {"host0>leaf0": 0.3, "leaf0>host1": 0.92, "leaf0>spine0": 0.3, "spine0>leaf1": 1}
+    said = bottleneck(made_up(CLOS, ONE_WRITE, loads, {"host0>leaf0": 0.7, "leaf0>spine0": 0.6}))
+    assert "spine0 (port 1) to leaf1" in said
+    assert "Backpressure starts there" in said
+
+
+def test_links_that_are_full_in_turn():
+    result = made_up(STAR, chain(1, 5 << 20, END), {"host0>switch0": 0.5, "host1>switch0": 0.5})
+    halves = [result.traffic[0]._replace(last=END // 2), result.traffic[1]._replace(first=END // 2)]
+    assert "one or another is full for 100%" in bottleneck(replace(result, traffic=halves))
+
+
 def test_stalls_with_nothing_full_beyond_blame_the_buffers():
     loads = {"host0>leaf0": 0.2, "leaf0>spine0": 0.2}
     said = bottleneck(made_up(CLOS, ONE_WRITE, loads, {"host0>leaf0": 0.8}))
@@ -109,10 +123,11 @@ def test_stalls_in_a_circle_end():
             0.01,
             "bound by latency: the critical path moves 640 B in 10 transfers",
         ),
+        (chain(8, 1 << 20, 300 * US), 0.25, "the longest takes 300 µs from host0 to host1"),
         (chain(4, 1 << 20, 22 * US), 0.25, "bound by its dependencies"),
         (chain(4, 1 << 20, 22 * US, 78 * US), 0.22, "bound by compute"),
         (chain(4, 1 << 20, 60 * US, 40 * US), 0.58, "Compute and start delays take 40% of the run"),
-        (chain(1, 1 << 20, 40 * US), 0.5, "No one link limits the run"),
+        (chain(1, 1 << 20, 40 * US), 0.5, "No link is full throughout"),
     ],
 )
 def test_runs_that_fill_no_link_throughout(tasks, busy, expected):
@@ -141,6 +156,26 @@ def test_the_critical_path_takes_the_last_task_of_the_last_phase_awaited():
         (Task(3, 0, 1, 1, phase=2, after=(0, 1, 77)), 9, 12),
     ]
     assert critical_path(made_up(STAR, tasks, {})) == [1, 3]
+
+
+@pytest.mark.parametrize("mode", ["packet", "flow"])
+def test_simulated_runs(mode):
+    def said(topology, pairs):
+        tasks = [Task(n, a, b, 2 << 20) for n, (a, b) in enumerate(pairs)]
+        scenario = Scenario(name="run", topology=topology, tasks=tasks, mode=mode)
+        return bottleneck((_flows if mode == "flow" else _packets).run(scenario))
+
+    topology = load(CLOS)
+    crowded = said(topology, [(n, 0) for n in range(2, 8)])
+    assert "the link from leaf0 (port 0) to host0" in crowded
+    assert "6 nodes send 12 MiB to host0 (incast)" in crowded
+    assert ("Backpressure starts there" in crowded) == (mode == "packet")
+
+    # Three flows cannot share two spines evenly.
+    assert "hash onto the same path" in said(topology, [(0, 4), (1, 5), (2, 6)])
+
+    slowed = (topology.links[0]._replace(rate=50e9), *topology.links[1:])
+    assert "it runs at 50 Gbps" in said(replace(topology, links=slowed), [(4, 0), (5, 1)])
 
 
 def test_it_imports_nothing_heavy():

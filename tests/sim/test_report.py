@@ -64,7 +64,7 @@ def test_a_report_has_every_part_and_refers_to_nothing_outside(page):
 
 
 def test_names_stay_text(page):
-    hostile, plain = page(with_names(incast(), HOSTILE)), page(with_names(incast(), "plain"))
+    hostile, plain = page(with_names(incast(), HOSTILE)), page(with_names(incast(), "x" * 99))
     assert hostile.tags == plain.tags
     assert HOSTILE in hostile.text
 

@@ -2,16 +2,18 @@
 
 from collections import Counter
 
-from softub.sim._loads import BYTE_TIME, Loads
+from softub.sim._bottleneck_stalls import origins
+from softub.sim._loads import BYTE_TIME, FULL, Loads
 from softub.sim._phrases import count, duration, percent, rate, size
 from softub.sim._result import Result
 from softub.sim._scenario import Task
 
-# The load from which a link counts as full, and the share of a run from which stalls count.
-FULL = 0.7
+# The share of a run from which a port's stalls count.
 _STALLED = 0.05
 # Loads within this factor of the highest are as good as equal to it.
 _ALIKE = 0.95
+# About what a packet spends in a switch, in picoseconds.
+_HOP = 100_000
 
 
 def bottleneck(result: Result) -> str:
@@ -35,7 +37,7 @@ def critical_path(result: Result) -> list[int]:
     return path[::-1]
 
 
-def data_ends(task: Task) -> tuple[int, int]:
+def _data_ends(task: Task) -> tuple[int, int]:
     """The node that the data leaves, and the node that it reaches."""
     if task.op in ("read", "load"):
         return task.destination, task.source
@@ -70,9 +72,9 @@ def explain(loads: Loads, path: list[int]) -> str:
 def _full_link(loads: Loads, busiest: int, stalled: list[int], delays: int) -> str:
     least = _ALIKE * loads.load[busiest]
     alike = [way for way in loads.traffic if loads.load[way] >= least]
-    origin = _origin(loads, stalled) if stalled else None
-    # Of links that are as busy, the one where the backpressure starts is the cause.
-    way = origin if origin is not None and origin in alike else busiest
+    starts = origins(loads, stalled)
+    # Of links that are as busy, one where backpressure starts is the cause.
+    way = next((start for start in starts if loads.load[start] >= least), busiest)
 
     first = (
         f"The bottleneck is the link from {loads.name(way)}, "
@@ -86,23 +88,28 @@ def _full_link(loads: Loads, busiest: int, stalled: list[int], delays: int) -> s
             f"ports in use are about equally busy, such as {loads.name(way)} "
             f"at {percent(loads.load[way])} of the run"
         )
-    if origin is not None:
-        where = "there" if origin == way else f"at {loads.name(origin)}"
-        return f"{first}. Backpressure starts {where}, and {_stalls(loads, stalled)}."
+    else:
+        first += f", against a mean of {percent(loads.mean(loads.traffic))} for the ports in use"
+    if starts:
+        where = "there" if way in starts else f"at {loads.name(starts[0])}"
+        return f"{first}. Backpressure starts {where}; in all, {_stalls(loads, stalled)}."
     if delays >= 0.1 * loads.end:
         return f"{first}. Compute and start delays take {percent(delays / loads.end)} of the run."
     return f"{first}."
 
 
 def _slow(loads: Loads, way: int) -> str | None:
-    rates = Counter(loads.links[other // 2].rate for other in loads.traffic)
+    link, tiers = loads.links[way // 2], loads.tiers
+    own = loads.slowest_rate(way)
+    if own < link.rate:
+        return f"a fault slows it from {rate(link.rate)} to {rate(own)}"
+    # Tiers differ in rate by design, so only links between the same two are compared.
+    between = tiers[link.a] + tiers[link.b]
+    rates = Counter(
+        other.rate for other in loads.links if tiers[other.a] + tiers[other.b] == between
+    )
     usual = max(rates, key=lambda each: (rates[each], each))
-    own, nominal = loads.slowest_rate(way), loads.links[way // 2].rate
-    if own < nominal:
-        return f"a fault slows it from {rate(nominal)} to {rate(own)}"
-    if own < usual:
-        return f"it runs at {rate(own)}, against the usual {rate(usual)}"
-    return None
+    return f"it runs at {rate(own)}, against the usual {rate(usual)}" if own < usual else None
 
 
 def _incast(loads: Loads, way: int) -> str | None:
@@ -112,7 +119,7 @@ def _incast(loads: Loads, way: int) -> str | None:
     senders, sent, received = set(), 0, 0
     for task in loads.result.scenario.tasks:
         if task.op != "compute" and target in (task.source, task.destination):
-            sender, receiver = data_ends(task)
+            sender, receiver = _data_ends(task)
             if receiver != target:
                 sent += task.size
             elif sender != target:
@@ -155,37 +162,6 @@ def _uneven(loads: Loads, way: int) -> str | None:
     return spread
 
 
-def _origin(loads: Loads, stalled: list[int]) -> int | None:
-    """Follows the worst stall downstream, to a port that is full and is not itself stalled."""
-    waiting = set(stalled)
-    trail = [max(stalled, key=lambda way: loads.traffic[way].stalled)]
-    visited = set()
-    for way in trail:
-        near, far = loads.ends(way)
-        if far in visited:
-            continue
-        visited.add(far)
-        onward = [
-            other
-            for other in loads.ways[far].values()
-            if other in loads.traffic
-            and loads.ends(other)[1] != near
-            and loads.traffic[other].first < loads.traffic[way].last
-            and loads.traffic[other].last > loads.traffic[way].first
-        ]
-        full = [
-            other
-            for other in onward
-            if other not in waiting
-            and loads.traffic[other].peak_queue
-            and loads.load_in_use(other) >= FULL
-        ]
-        if full:
-            return max(full, key=lambda other: loads.traffic[other].peak_queue)
-        trail += sorted(waiting.intersection(onward), key=loads.stall, reverse=True)
-    return None
-
-
 def _stalls(loads: Loads, stalled: list[int]) -> str:
     worst = percent(max(map(loads.stall, stalled)))
     if len(stalled) == 1:
@@ -198,10 +174,12 @@ def _backpressure(loads: Loads, stalled: list[int]) -> str | None:
     worst = max(stalled, key=loads.stall)
     if loads.stall(worst) < 0.25:
         return None
-    if (origin := _origin(loads, stalled)) is not None:
+    if starts := origins(loads, stalled):
+        origin = starts[0]
         return (
-            f"Backpressure starts at the link from {loads.name(origin)}, which is "
-            f"{percent(loads.load_in_use(origin))} busy while in use and is not itself stalled. "
+            f"Backpressure starts at the link from {loads.name(origin)}, which queues up to "
+            f"{size(loads.traffic[origin].peak_queue)} and is busy for "
+            f"{percent(loads.load[origin])} of the run. "
             f"In all, {_stalls(loads, stalled)}."
         )
     return (
@@ -228,14 +206,36 @@ def _no_full_link(loads: Loads, path: list[int], busiest: int) -> str:
             f"No link stays full in a run with {' and '.join(events)}: "
             f"{steps} and takes {duration(taken)}."
         )
-    if loads.load[busiest] < 0.3 and 2 * on_wire < taken:
+    # A transfer that took far longer than any round trip was held up by something else.
+    hop = max(link.delay for link in loads.links) + _HOP
+    if loads.load[busiest] < 0.3 and 2 * on_wire < taken <= 50 * hop * len(transfers):
         return (
             f"The run is bound by latency: {steps} and takes {duration(taken)}, "
             f"though one link could send that in {duration(on_wire)}."
         )
     if len(transfers) > 1:
+        longest = max(transfers, key=lambda n: result.completions[n] - result.starts[n])
+        sender, receiver = (loads.nodes[node].name for node in _data_ends(tasks[longest]))
         return (
-            f"The run is bound by its dependencies: {steps}, each waiting for the one before, "
-            "so the links take turns."
+            f"The run is bound by its dependencies: {steps}, one after another, of which the "
+            f"longest takes {duration(result.completions[longest] - result.starts[longest])} "
+            f"from {sender} to {receiver}."
         )
-    return f"No one link limits the run: {steps} and takes {duration(taken)}."
+    if (full := _time_with_a_full_link(loads)) >= FULL * taken:
+        return (
+            "The bottleneck moves from link to link: one or another is full for "
+            f"{percent(min(1.0, full / loads.end))} of the run."
+        )
+    return f"No link is full throughout the run: {steps} and takes {duration(taken)}."
+
+
+def _time_with_a_full_link(loads: Loads) -> int:
+    total = reached = 0
+    for first, last in sorted(
+        (sent.first, sent.last)
+        for way, sent in loads.traffic.items()
+        if loads.load_in_use(way) >= _ALIKE
+    ):
+        total += max(0, last - max(first, reached))
+        reached = max(reached, last)
+    return total

@@ -3,17 +3,19 @@
 A *way* is one direction: twice the link's index from its `a` end, and one more from its `b` end.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 
 from softub.fabric._topology import Link, Node
 from softub.sim import _phrases
-from softub.sim._result import Result, Traffic
+from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault
 
 # The picoseconds that a byte takes at one bit per second.
 BYTE_TIME = 8e12
+# The load from which a link counts as full.
+FULL = 0.7
 
 
 def tiers_of(nodes: Sequence[Node], links: Sequence[Link]) -> list[int]:
@@ -45,7 +47,7 @@ class Loads:
             self.ways[link.a][link.a_port] = 2 * n
             self.ways[link.b][link.b_port] = 2 * n + 1
         self.traffic: dict[int, Traffic] = {
-            self.ways[sent.node][sent.port]: sent for sent in result.traffic if sent.bytes
+            self.ways[sent.node][sent.port]: sent for sent in result.traffic
         }
 
         # By link, the times and the new rates.
@@ -63,18 +65,21 @@ class Loads:
 
     def _weigh_rate_changes(self) -> None:
         """A byte keeps a link busy for longer once it has slowed, so when it was sent matters."""
-        busy: dict[int, float] = {}
+        changed = (way for way in self.traffic if way // 2 in self.rate_changes)
+        for way, kept in self.samples_of(changed).items():
+            sent = self.traffic[way]
+            spans = [(each.bytes, self.interval_before(each.time), each.time) for each in kept]
+            # Flow mode has no samples, and a large fabric's leave out the less loaded ports.
+            spans.append((sent.bytes - sum(each.bytes for each in kept), sent.first, sent.last))
+            busy = sum(self.share(way, n, start, stop) * (stop - start) for n, start, stop in spans)
+            self.load[way] = min(1.0, busy / self.end)
+
+    def samples_of(self, ways: Iterable[int]) -> dict[int, list[Sample]]:
+        samples: dict[int, list[Sample]] = {way: [] for way in ways}
         for sample in self.result.samples:
-            way = self.ways[sample.node][sample.port]
-            if way // 2 in self.rate_changes:
-                start, stop = self.interval_before(sample.time), sample.time
-                share = self.share(way, sample.bytes, start, stop)
-                busy[way] = busy.get(way, 0.0) + share * (stop - start)
-        for link in self.rate_changes:
-            for way in self.traffic.keys() & {2 * link, 2 * link + 1}:
-                sent = self.traffic[way]
-                evenly = self.load_in_use(way) * (sent.last - sent.first)
-                self.load[way] = min(1.0, busy.get(way, evenly) / self.end)
+            if (kept := samples.get(self.ways[sample.node][sample.port])) is not None:
+                kept.append(sample)
+        return samples
 
     def share(self, way: int, nbytes: int, start: int, stop: int) -> float:
         """How much of what the way could send between two times these bytes are."""
@@ -130,10 +135,9 @@ class Loads:
 
     @cached_property
     def _interval(self) -> int:
-        times = sorted({0, *(sample.time for sample in self.result.samples)})
-        gaps = [later - earlier for earlier, later in pairwise(times)]
+        times = sorted({sample.time for sample in self.result.samples})
         # Idle intervals are missing, and the last may be cut short.
-        return min(gaps[:-1] or gaps, default=1)
+        return math.gcd(*(times[:-1] or times)) or 1
 
     def interval_before(self, time: int) -> int:
         """The start of the sampling interval that ends at this time."""

@@ -67,12 +67,8 @@ def _events(result: Result) -> Iterator[Event]:
     for node, indexes in sorted(by_node.items()):
         yield from _slices(result, node, indexes, critical, tids)
 
-    samples: dict[int, list[Sample]] = {way: [] for way in ways}
-    for sample in result.samples:
-        if (kept := samples.get(loads.ways[sample.node][sample.port])) is not None:
-            kept.append(sample)
-    for way in ways:
-        yield from _counters(loads, way, sorted(samples[way]))
+    for way, samples in loads.samples_of(ways).items():
+        yield from _counters(loads, way, sorted(samples))
 
 
 def _chosen_tasks(result: Result, critical: set[int]) -> dict[int, list[int]]:

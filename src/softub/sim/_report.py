@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from softub.sim._bottleneck import critical_path, explain
-from softub.sim._loads import Loads
+from softub.sim._loads import BYTE_TIME, Loads
 from softub.sim._phrases import count, duration, percent, rate, size
 from softub.sim._report_charts import distribution, over_time, under_way
 from softub.sim._report_topology import picture
@@ -61,7 +61,7 @@ def _contents(result: Result) -> dict[str, object]:
     figures = {"Makespan": duration(loads.end), "Tasks": f"{len(tasks):,}", "Data": size(moved)}
     charts = []
     if loads.end:
-        figures["Total throughput"] = rate(8e12 * moved / loads.end)
+        figures["Total throughput"] = rate(BYTE_TIME * moved / loads.end)
     figures["Highest link load"] = percent(max(loads.load, default=0))
     if len(transfers):
         quantiles = np.quantile(durations, [0.5, 0.99, 1], method="inverted_cdf")

@@ -129,7 +129,7 @@ def over_time(loads: Loads) -> list[Chart]:
         series = [_steps("the highest of all ports", x, edges, y, highest)]
         totals = np.bincount(row, values)
         for leader in np.argsort(-totals, kind="stable")[:_PORTS]:
-            if totals[leader]:
+            if totals[leader] > totals.max() / 100:
                 own = row == leader
                 line = np.bincount(column[own], values[own], len(edges) - 1).astype(float)
                 series.append(_steps(loads.name(ways[leader]), x, edges, y, line))

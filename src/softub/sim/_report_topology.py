@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from softub.fabric._topology import Link, Node
-from softub.sim._bottleneck import FULL
-from softub.sim._loads import tiers_of
+from softub.sim._loads import FULL, tiers_of
 from softub.sim._phrases import count, percent
 
 # The most marks in a ring, in the row of hosts and in a row of switches, and the most rows.
 _RING, _HOST_ROW, _SWITCH_ROW, _ROWS = 64, 32, 16, 5
 _BANDS = 4
+# The characters that fit across the picture, on a small laptop and on a phone.
+_WIDE, _NARROW = 96, 42
 
 
 @dataclass
@@ -60,28 +61,37 @@ def picture(nodes: Sequence[Node], links: Sequence[Link], loads: Sequence[float]
     for node, tier in enumerate(tiers_of(nodes, links)):
         tiers.setdefault(min(tier, _ROWS - 1), []).append(node)
     ring = len(tiers) == 1
-    arcs = any(nodes[link.a].kind == nodes[link.b].kind == "host" for link in links)
-
-    marks: list[Mark] = []
-    rows = []
-    for level, (tier, members) in enumerate(sorted(tiers.items())):
-        row = _grouped(nodes, members, _RING if ring else _SWITCH_ROW if tier else _HOST_ROW)
+    rows = {
+        tier: _grouped(nodes, members, _RING if ring else _SWITCH_ROW if tier else _HOST_ROW)
+        for tier, members in sorted(tiers.items())
+    }
+    # Links within the row of hosts hang below it.
+    host_mark = {node: n for n, mark in enumerate(rows.get(0, ())) for node in mark.members}
+    arcs = any(
+        link.a in host_mark and link.b in host_mark and host_mark[link.a] != host_mark[link.b]
+        for link in links
+    )
+    for level, row in enumerate(rows.values()):
+        _label(row, nodes, ring)
         if ring:
             _place_in_ring(row)
         else:
             bottom = 72 if arcs else 90
-            _place_in_row(row, bottom - (bottom - 9) * level / (len(tiers) - 1))
-        marks += row
-        held = count(len(members), "switch", "switches") if tier else count(len(members), "host")
-        held = f"tier {tier}, {held}" if tier else held
-        each = len(row[0].members)
-        rows.append(f"{held} ({each:,} to a mark)" if each > 1 else held)
+            _place_in_row(row, bottom - (bottom - 9) * level / (len(rows) - 1))
 
+    marks = [mark for row in rows.values() for mark in row]
     peak = max(loads, default=0.0)
     lines = _connect(marks, links, loads, peak, ring)
     bands = [f"up to {_fine(peak * band / _BANDS)}" for band in range(1, _BANDS + 1) if peak]
     height = (120 if len(marks) <= 2 else 440) if ring else 130 * len(tiers) + 60 * arcs
-    return Picture(ring, height, marks, lines, bands, peak >= FULL, rows)
+    contents = [_contents(tier, row) for tier, row in rows.items()]
+    return Picture(ring, height, marks, lines, bands, peak >= FULL, contents)
+
+
+def _contents(tier: int, row: list[Mark]) -> str:
+    held, each = sum(len(mark.members) for mark in row), len(row[0].members)
+    what = f"{count(held, 'switch', 'switches')} in tier {tier}" if tier else count(held, "host")
+    return f"{what} ({each:,} to a mark)" if each > 1 else what
 
 
 def _fine(share: float) -> str:
@@ -97,13 +107,18 @@ def _grouped(nodes: Sequence[Node], members: list[int], most: int) -> list[Mark]
         first = nodes[group[0]]
         name = f"{first.name} … {nodes[group[-1]].name}" if group[1:] else first.name
         marks.append(Mark(0, 0, group, name, first.kind == "host"))
-    for n in range(0, len(marks), math.ceil(len(marks) / 8)):
-        name = nodes[marks[n].members[0]].name
-        marks[n].label = name if len(name) <= 14 else f"{name[:5]}…{name[-8:]}"
-    labelled = [mark for mark in marks if mark.label]
-    for mark in labelled[:: math.ceil(len(labelled) / 4)]:
-        mark.narrow = True
     return marks
+
+
+def _label(marks: list[Mark], nodes: Sequence[Node], ring: bool) -> None:
+    """Names as many marks as there is room for, each by its first node."""
+    names = [nodes[mark.members[0]].name for mark in marks]
+    names = [name if len(name) <= 14 else f"{name[:5]}…{name[-8:]}" for name in names]
+    each = max(map(len, names)) + 2
+    wide = math.ceil(len(marks) / (16 if ring else _WIDE // each))
+    narrow = wide * math.ceil(len(marks) / wide / (8 if ring else _NARROW // each))
+    for n in range(0, len(marks), wide):
+        marks[n].label, marks[n].narrow = names[n], n % narrow == 0
 
 
 def _place_in_row(marks: list[Mark], y: float) -> None:
@@ -144,7 +159,9 @@ def _connect(
 def _path(one: Mark, other: Mark, ring: bool, apart: int) -> str:
     if ring:
         # A chord between near neighbours would hide under the marks, so it bends inwards.
-        x, y = ((one.x + other.x) * 0.3 + 20, (one.y + other.y) * 0.3 + 20)
+        pull = min(0.4, math.dist((one.x, one.y), (other.x, other.y)) / 80)
+        x = (one.x + other.x) / 2 * (1 - pull) + 50 * pull
+        y = (one.y + other.y) / 2 * (1 - pull) + 50 * pull
     elif one.y == other.y:
         bend = 6 + 0.42 * abs(one.x - other.x) if one.host else -min(14, 3 + 2 * apart)
         x, y = (one.x + other.x) / 2, one.y + bend
