@@ -62,7 +62,7 @@ class Workload(Section):
     @model_validator(mode="after")
     def _only_its_own_keys(self) -> Self:
         keys = (*_COMMON_KEYS, *_OWN_KEYS.get(self.kind, ()))
-        for key, field in type(self).model_fields.items():
+        for key, field in Workload.model_fields.items():
             if key not in keys and getattr(self, key) != field.default:
                 raise ValueError(f"{self.kind} has no use for {key}; it takes {', '.join(keys)}")
         return self
