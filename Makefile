@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch test-browser bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-ray test-browser bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -20,6 +20,11 @@ test-slow: setup
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pytest -q tests/live/test_buffers.py
+
+# Apart for the same reason.
+test-ray: setup
+	$(BIN)/pip install -q ray==2.61.0
+	SOFTUB_TEST_RAY=1 $(BIN)/pytest -q tests/sim/test_sweep_ray.py
 
 # Apart for the same reason. The browser is Debian's, and Playwright only drives it.
 test-browser: setup
