@@ -41,7 +41,7 @@ def sweep(
         for n, changes in enumerate(grid(several(items)))
     ]
     points = _points(Path(os.path.abspath(case) if ray else case), rows, Path(out), report)
-    if Path(out, "sweep.json").exists() or any(point.folder.exists() for point in points):
+    if any(Path(out).glob("[0-9]" * 4)):
         raise Failure(f"{out} holds an earlier sweep; remove it, or choose another --out")
     prepare(out)
 
