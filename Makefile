@@ -35,7 +35,9 @@ test-browser: setup
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# An editable install has no bytecode, and where Python may write none, every start would compile.
 setup: $(BUILD)/installed
+	@$(BIN)/python -m compileall -q src
 
 $(VENV)/ready: pyproject.toml
 	scripts/install-system-packages
