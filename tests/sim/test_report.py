@@ -15,7 +15,7 @@ from softub.sim._loads import Loads
 from softub.sim._report import write_report
 from softub.sim._report_charts import distribution, over_time, under_way
 from softub.sim._report_topology import picture
-from softub.sim._result import Result, Traffic
+from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault, Scenario, Task
 
 
@@ -61,6 +61,12 @@ def test_a_report_has_every_part_and_refers_to_nothing_outside(page):
     ]:
         assert part in report.text
     assert re.findall(r'(?:href|src)="(.*?)"|url\(|@import', report.html) == ["data:,"]
+
+
+def test_a_report_says_when_ports_are_missing_from_the_samples(page):
+    result = incast()
+    assert "most loaded ports" not in page(result).text
+    assert "most loaded ports" in page(replace(result, samples=result.samples[-10:])).text
 
 
 def test_names_stay_text(page):
@@ -109,6 +115,14 @@ def test_idle_intervals_are_drawn_as_zero():
     kept = [sample for sample in result.samples if sample.time // US in (10, 20, 100)]
     [chart] = over_time(Loads(replace(result, samples=kept)))
     assert [heights(series) for series in chart.series] == [[50, 50, 0, 50]] * 2
+
+
+def test_intervals_shorter_than_a_packet_are_merged():
+    result = made_up("star:hosts=2", [(Task(0, 0, 1, 1), 0, 8 * US)], {"host0>switch0": 0.5})
+    # A packet of 80 ns in every fourth interval of 40 ns.
+    samples = [Sample(40_000 * n, 0, 0, 0, 4000 * (n % 4 == 0), 0) for n in range(1, 201)]
+    [chart] = over_time(Loads(replace(result, samples=samples)))
+    assert set(heights(chart.series[0])) == {50}
 
 
 def test_a_large_picture_groups_nodes_and_keeps_the_busiest_link_on_top():

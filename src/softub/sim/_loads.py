@@ -76,7 +76,7 @@ class Loads:
 
     def samples_of(self, ways: Iterable[int]) -> dict[int, list[Sample]]:
         samples: dict[int, list[Sample]] = {way: [] for way in ways}
-        for sample in self.result.samples:
+        for sample in self.samples:
             if (kept := samples.get(self.ways[sample.node][sample.port])) is not None:
                 kept.append(sample)
         return samples
@@ -137,7 +137,25 @@ class Loads:
     def _interval(self) -> int:
         times = sorted({sample.time for sample in self.result.samples})
         # Idle intervals are missing, and the last may be cut short.
-        return math.gcd(*(times[:-1] or times)) or 1
+        sampled = math.gcd(*(times[:-1] or times)) or 1
+        # A packet counts whole in one interval, so in short ones the load would jump about.
+        slowest = min(map(self.slowest_rate, self.traffic), default=math.inf)
+        packets = 6 * self.result.scenario.topology.settings.mtu * BYTE_TIME / slowest
+        return sampled * max(1, round(min(packets, self.end / 10) / sampled))
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """The result's, merged into intervals that hold several packets."""
+        last = max((sample.time for sample in self.result.samples), default=0)
+        merged: dict[tuple[int, int, int], list[int]] = {}
+        for time, node, port, queue, sent, stalled in self.result.samples:
+            stop = min(last, time + -time % self._interval)
+            totals = merged.setdefault((stop, node, port), [0, 0, 0])
+            if time == stop:
+                totals[0] = queue
+            totals[1] += sent
+            totals[2] += stalled
+        return [Sample._make((*key, *totals)) for key, totals in merged.items()]
 
     def interval_before(self, time: int) -> int:
         """The start of the sampling interval that ends at this time."""

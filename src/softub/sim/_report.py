@@ -87,6 +87,8 @@ def _contents(result: Result) -> dict[str, object]:
         "classes": _link_classes(loads),
         "task_charts": charts,
         "port_charts": over_time(loads),
+        "sampled": sum(each.bytes for each in loads.samples)
+        / max(1, sum(each.bytes for each in result.traffic)),
         "busiest": heapq.nlargest(_ROWS, loads.traffic, key=loads.load.__getitem__),
         "stalled": heapq.nlargest(_ROWS, stalled, key=loads.stall),
         "faults": [

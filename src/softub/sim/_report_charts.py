@@ -107,7 +107,7 @@ def under_way(starts: Floats, completions: Floats, end: int) -> Chart:
 
 def over_time(loads: Loads) -> list[Chart]:
     """Load, queues and backpressure, as far as the samples have any."""
-    samples = loads.result.samples
+    samples = loads.samples
     if not samples:
         return []
     width = len(Sample._fields)
