@@ -10,6 +10,10 @@ from softub.fabric._drawing import draw
 _WIDTH = 100
 # A full mesh has thousands.
 _MOST_ROUTES = 16
+# For a terminal that cannot draw boxes.
+_PLAIN = dict.fromkeys(range(0x2500, 0x2580), "+") | {
+    ord(stroke): plain for stroke, plain in zip("─│┄┆●", "-|.:o", strict=True)
+}
 
 _Row = Sequence[object]
 
@@ -28,8 +32,13 @@ def text(found: dict[str, Any]) -> str:
         _table("Routes", ["node", "to", "shortest", "other", "backup"], _routes(found)),
         _table("Counters", ["node", "those that are not zero"], _counters(found)),
     ]
-    encoding = sys.stdout.encoding
-    return "\n\n".join(sections).encode(encoding, "replace").decode(encoding)
+    return _printable("\n\n".join(sections), sys.stdout.encoding)
+
+
+def _printable(text: str, encoding: str) -> str:
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(_PLAIN)
+    return text.encode(encoding, "replace").decode(encoding)
 
 
 def _heading(found: dict[str, Any]) -> str:

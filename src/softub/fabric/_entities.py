@@ -3,12 +3,23 @@
 from dataclasses import dataclass, field
 
 from softub import _native
+from softub._ticket import Ticket
 from softub.fabric import _images
 from softub.fabric._packets import UBFM_UPI, Refusal, Status
 from softub.fabric._tables import ENTITY_BITS
 
 MAX_ENTITIES = (1 << ENTITY_BITS) - 1
 MAX_TICKETS = 256
+
+
+def padded(ticket: Ticket) -> bytes:
+    """As a slot holds it, in whole words."""
+    text = str(ticket).encode()
+    return text + b" " * (-len(text) % 4)
+
+
+def unpadded(held: bytes) -> str:
+    return held.decode("ascii", "replace").strip()
 
 
 @dataclass
@@ -71,10 +82,10 @@ class Entities:
                 self._network.set_access(self._node, entity, self._access.get(entity))
 
     def hold_ticket(self, entity: int, slot: int, ticket: bytes) -> None:
-        """No bytes empty the slot."""
+        """No bytes empty the slot. Spare slots, past the last, are the part's to make."""
         if entity not in self.registered:
             raise Refusal(Status.NO_SUCH_OBJECT)
-        if slot >= MAX_TICKETS:
+        if slot >= MAX_TICKETS and slot not in self.registered[entity].tickets:
             raise Refusal(Status.OUT_OF_RESOURCES)
         self.registered[entity].tickets[slot] = ticket
 

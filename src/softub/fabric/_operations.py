@@ -8,7 +8,7 @@ from softub._errors import AccessDenied, Closed, InvalidSetting, LimitReached, P
 from softub._ticket import Ticket
 from softub.fabric import _messages as msg
 from softub.fabric._domain import Domain
-from softub.fabric._entities import MAX_ENTITIES, MAX_TICKETS
+from softub.fabric._entities import MAX_ENTITIES, MAX_TICKETS, padded, unpadded
 from softub.fabric._exchange import Job
 from softub.fabric._messages import Vendor
 from softub.fabric._names import checked_name, checked_patterns, matches
@@ -72,7 +72,11 @@ def _allow(domain: Domain, request: Request) -> Job[Reply]:
 def _publish(domain: Domain, request: Request) -> Job[Reply]:
     publisher, label = _asker(domain, request)
     to = checked_patterns(request.get("to"))
-    ticket = str(Ticket.parse(str(request.get("ticket")))).encode()
+    text = str(request.get("ticket"))
+    if (spare := _spare_slot(request)) is not None:
+        _check_reach(domain, "publish", publisher)
+        text = unpadded((yield from _slot(domain, Vendor.FETCH_TICKET, publisher, spare)))
+    ticket = padded(Ticket.parse(text))
     if (yield from _publisher_of(domain, label, publisher)) not in (None, publisher):
         raise AccessDenied(
             f"publish of {label!r}: another endpoint in this partition has published under that "
@@ -88,8 +92,7 @@ def _publish(domain: Domain, request: Request) -> Job[Reply]:
     # Should this be cut short, the new ticket must not go out under the old one's policy.
     if publisher.labels.pop(label, None):
         domain.state.save(publisher)
-    padded = ticket + b" " * (-len(ticket) % 4)
-    yield from _slot(domain, Vendor.HOLD_TICKET, publisher, slot, padded)
+    yield from _slot(domain, Vendor.HOLD_TICKET, publisher, slot, ticket)
     publisher.labels[label] = slot, to
     domain.state.save(publisher)
     return {}
@@ -113,7 +116,11 @@ def _fetch(domain: Domain, request: Request) -> Job[Reply]:
         if matches(user.name, to) and (allowed is None or matches(user.name, allowed)):
             _check_reach(domain, "fetch", publisher)
             if ticket := (yield from _slot(domain, Vendor.FETCH_TICKET, publisher, slot)):
-                return {"ticket": ticket.decode("ascii", "replace").strip()}
+                if (spare := _spare_slot(request)) is None:
+                    return {"ticket": unpadded(ticket)}
+                _check_reach(domain, "fetch", user)
+                yield from _slot(domain, Vendor.HOLD_TICKET, user, spare, ticket)
+                return {}
     # The answer does not give away whether the label exists.
     raise AccessDenied(
         f"fetch of {label!r}: no ticket is published under that label for "
@@ -141,6 +148,13 @@ def _asker(domain: Domain, request: Request) -> tuple[Endpoint, str]:
     return endpoint, label
 
 
+def _spare_slot(request: Request) -> int | None:
+    slot = request.get("slot")
+    if slot is None or (isinstance(slot, int) and MAX_TICKETS <= slot < 1 << 32):
+        return slot
+    raise InvalidSetting(f"a spare slot is from {MAX_TICKETS} to 2**32 - 1, got {slot!r:.40}")
+
+
 def _publisher_of(domain: Domain, label: str, asker: Endpoint) -> Job[Endpoint | None]:
     for endpoint in domain.state.attached():
         if endpoint.partition == asker.partition and label in endpoint.labels:
@@ -159,7 +173,7 @@ def _slot(
     request = endpoint.node, msg.vendor(operation, endpoint.entity, slot, data)
     (answer,) = yield from domain.configure([request], [Status.NO_SUCH_OBJECT])
     if answer.status != Status.SUCCESS and data:
-        raise Closed("publish: the device has been closed")
+        raise Closed("the device was closed while its ticket was on the way")
     return answer.body[msg.VENDOR.size :]
 
 

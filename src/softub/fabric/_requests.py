@@ -10,7 +10,8 @@
 | describe |                                             | see _description.py    |
 
 A refusal is {"error": the name of a softub error, "message": a sentence}. Requests to publish and
-replies to fetch hold a TokenValue: never log them.
+replies to fetch hold a TokenValue: never log them. With a "slot", the ticket goes in-band instead,
+through that spare slot of the asker's Entity.
 """
 
 from collections.abc import Mapping

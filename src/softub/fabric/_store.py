@@ -99,7 +99,9 @@ class SqliteStore:
 
     _PATIENCE = 5.0
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
+        """Unless `durable`, a write outlasts its process but perhaps not the host."""
+        self._durable = durable
         self._path = Path(path).resolve()
         self._lock_path = Path(f"{self._path}.lock")
         self._name = f"the fabric's store {self._path}"
@@ -203,6 +205,8 @@ class SqliteStore:
             closing(sqlite3.connect(uri, self._PATIENCE, uri=True)) as database,
             database,
         ):
+            if not self._durable:
+                database.execute("PRAGMA synchronous = OFF")
             database.execute(f"BEGIN {kind}")
             yield database
 

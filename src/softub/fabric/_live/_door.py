@@ -55,23 +55,31 @@ async def attend(listener: socket.socket, serve: Serve) -> None:
                     for start in range(0, len(answer), _PIECE):
                         await loop.sock_sendall(client, answer[start : start + _PIECE])
 
-    async with asyncio.TaskGroup() as visits:
-        while True:
-            try:
-                client, _ = await loop.sock_accept(listener)
-            except OSError:
-                # Out of descriptors, until a client or a device leaves.
-                await asyncio.sleep(0.1)
-                continue
-            if not _wire.is_same_user(client):
-                client.close()
-                continue
-            await places.acquire()
-            if len(silent) == MAX_SILENT:
-                oldest = next(iter(silent))
-                del silent[oldest]
-                oldest.shutdown(socket.SHUT_RDWR)
-            silent[client] = None
-            visits.create_task(visit(client)).add_done_callback(lambda _: places.release())
-            # Accepting does not yield while clients queue, and this one may have spoken.
-            await asyncio.sleep(0)
+    # Not a TaskGroup: whatever goes wrong with one client must not end the part.
+    visits: set[asyncio.Task[None]] = set()
+
+    def leave(task: asyncio.Task[None]) -> None:
+        visits.remove(task)
+        places.release()
+
+    while True:
+        try:
+            client, _ = await loop.sock_accept(listener)
+        except OSError:
+            # Out of descriptors, until a client or a device leaves.
+            await asyncio.sleep(0.1)
+            continue
+        if not _wire.is_same_user(client):
+            client.close()
+            continue
+        await places.acquire()
+        if len(silent) == MAX_SILENT:
+            oldest = next(iter(silent))
+            del silent[oldest]
+            oldest.shutdown(socket.SHUT_RDWR)
+        silent[client] = None
+        task = asyncio.create_task(visit(client))
+        visits.add(task)
+        task.add_done_callback(leave)
+        # Accepting does not yield while clients queue, and this one may have spoken.
+        await asyncio.sleep(0)

@@ -21,7 +21,7 @@ import socket
 from contextlib import suppress
 
 from softub._errors import Error, InvalidSetting, PathUnavailable, Timeout
-from softub.fabric._live import _wire
+from softub.fabric._live import _courier, _wire
 from softub.fabric._live._candidate import Candidate
 from softub.fabric._live._nodes import Nodes
 from softub.fabric._live._peers import Peers
@@ -94,7 +94,7 @@ class Service:
                 self.detached = True
                 return {}
             case {"op": "ask", "request": dict(request), "seconds": float(seconds)} if (
-                0 <= seconds <= _LONGEST_WAIT
+                0 <= seconds <= _LONGEST_WAIT and _is_flat(request)
             ):
                 reply = await self._ask(request, seconds)
                 if reply is not None and "ubfm" in reply:
@@ -155,10 +155,11 @@ class Service:
                 a != b and self._has(a) and self._has(b)
             ):
                 part.set_link(a, b, up)
-                self._recabled({a, b}, None if up else task)
+                self._recabled({a, b}, None if up else {"op": "link", "a": a, "b": b, "up": up})
             case {"op": "presence", "node": int(node), "present": bool(up)} if self._has(node):
                 part.set_present(node, up)
-                self._recabled({node}, None if up else task)
+                pulled_by = {"op": "presence", "node": node, "present": up}
+                self._recabled({node}, None if up else pulled_by)
             case {"op": "cabling"}:
                 return {"tasks": list(self._pulled.values())}
             case {"op": "unsettled"}:
@@ -179,8 +180,9 @@ class Service:
                 while True:
                     try:
                         reply = await self.candidate.ask(request)
-                        if reply is None:
-                            reply = await self.peers.ask_leader(request)
+                        if reply is None and self._plan.part is not None:
+                            part, ask = self.nodes.part, self.peers.ask_leader
+                            reply = await _courier.ask_afar(part, request, ask)
                         if reply is not None:
                             return reply
                         problem = self.candidate.problem
@@ -217,6 +219,12 @@ class Service:
 
     def _has(self, node: int) -> bool:
         return 0 <= node < len(self._plan.topology.nodes)
+
+
+def _is_flat(request: Request) -> bool:
+    """No request nests, and one that nested deeply enough would end the UBFM."""
+    items = (item for v in request.values() for item in (v if isinstance(v, list) else [v]))
+    return not any(isinstance(item, list | dict) for item in items)
 
 
 def _not_understood() -> InvalidSetting:

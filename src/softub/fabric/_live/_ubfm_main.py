@@ -53,7 +53,7 @@ def _run(line: _wire.Line, plan: Plan) -> None:
 
 def _open_store(plan: Plan) -> Store:
     if plan.part is None:
-        return SqliteStore(plan.store)
+        return SqliteStore(plan.store, durable=plan.scratch is None)
     from softub.fabric._etcd import EtcdStore
 
     return EtcdStore(plan.store, plan.shared_name)
