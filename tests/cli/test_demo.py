@@ -5,11 +5,16 @@ import pytest
 STEPS = ["lend", "import", "write", "read", "fetch_add", "rotate", "unregister"]
 
 
-def test_it_walks_both_paths_whatever_the_shell_has_set(cli) -> None:
+def test_it_walks_both_paths_and_a_fabric_whatever_the_shell_has_set(cli) -> None:
     cli.env |= {"SOFTUB_PATH": "wire", "SOFTUB_FAULTS": "loss=1"}
+    cli.env |= {"SOFTUB_FABRIC": "other", "SOFTUB_NODE": "host2", "SOFTUB_NAME": "one"}
     result = json.loads(cli.output("demo", "--json"))
     assert (result["bytes_lent"], result["bytes_written"]) == (64 << 20, 40 << 20)
-    assert [walk["path"] for walk in result["paths"]] == ["direct", "wire"]
+    assert [walk["path"] for walk in result["paths"]] == ["direct", "wire", "fabric"]
+    fabric = result["fabric"]
+    assert (fabric["links"], fabric["cnas"], fabric["eids"]) == (8, 8, 3)
+    assert min(fabric["credits"], fabric["routes"], fabric["requests"]) >= 8
+    assert fabric["spine_packets"] >= 2 * (40 << 20) // 4096
     for walk in result["paths"]:
         assert list(walk["seconds"]) == STEPS
         assert walk["home_pid"] != result["pid"]

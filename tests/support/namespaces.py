@@ -5,7 +5,7 @@ import functools
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from support.processes import Process
 
@@ -85,12 +85,31 @@ def joined_hosts(mtu=1500):
         a, b = Host(first, "192.0.2.1"), Host(second, "192.0.2.2")
         a.run(f"ip link add eth0 type veth peer name eth0 netns {b.pid}")
         for host in (a, b):
-            host.run(f"ip address add {host.address}/24 dev eth0")
-            host.run(f"ip link set eth0 mtu {mtu} up")
-            host.run("ip link set lo up")
-            # Otherwise a burst crosses as one packet, and nftables drops all of it or none.
-            host.run("ethtool -K eth0 tx-udp-segmentation off")
+            _bring_up(host, mtu)
         yield a, b
+
+
+@contextmanager
+def bridged_hosts(count, mtu=1500):
+    """The bridge's own host, at 192.0.2.254, and then `count` others from 192.0.2.1."""
+    with ExitStack() as stack:
+        hub = Host(stack.enter_context(Process()), "192.0.2.254")
+        hub.run("ip link add eth0 type bridge")
+        hosts = [Host(stack.enter_context(Process()), f"192.0.2.{n + 1}") for n in range(count)]
+        for n, host in enumerate(hosts):
+            hub.run(f"ip link add port{n} type veth peer name eth0 netns {host.pid}")
+            hub.run(f"ip link set port{n} mtu {mtu} master eth0 up")
+        for host in (hub, *hosts):
+            _bring_up(host, mtu)
+        yield hub, *hosts
+
+
+def _bring_up(host, mtu):
+    host.run(f"ip address add {host.address}/24 dev eth0")
+    host.run(f"ip link set eth0 mtu {mtu} up")
+    host.run("ip link set lo up")
+    # Otherwise a burst crosses as one packet, and nftables drops all of it or none.
+    host.run("ethtool -K eth0 tx-udp-segmentation off")
 
 
 def _enter(pid):
