@@ -166,7 +166,7 @@ void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
     for (const std::uint16_t out : ports(outs)) routes.add_step(nb::cast<std::uint16_t>(in), out);
   }
   const Guard guard = self.lock();
-  self.node(index).set_routes(std::move(routes));
+  self.node(index).set_routes(std::move(routes), self.network().now());
 }
 
 Node::Registration& registration(Node& node, std::uint8_t entity) {
@@ -246,6 +246,7 @@ FabricTerms NetworkHandle::terms_for(Node& node, std::uint8_t entity) const {
   own.cna = node.cna + entity;
   own.upi = slot.upi;
   own.line_rate = network().line_rate(node);
+  own.patience = network().patience();
   own.channels = std::clamp<std::uint16_t>(node.inner_port(), 1, terms.channels);
   return own;
 }

@@ -39,7 +39,9 @@ Node& Network::add_node(Guid guid, std::uint16_t ports) {
 
 Network::Wire& Network::lay(Node& node, std::uint16_t port, const Cable& cable,
                             const LinkOptions& link) {
-  node.add_link(port, link, cable.bits_per_second);
+  node.add_link(port, link, cable.bits_per_second, cable.delay);
+  worst_ = {std::min(worst_.bits_per_second, cable.bits_per_second),
+            std::max(worst_.delay, cable.delay)};
   return wire(node, port) = {.node = &node, .port = port, .cable = cable};
 }
 
@@ -89,6 +91,15 @@ double Network::line_rate(const Node& node) const {
     if (each.node != nullptr) slowest = std::min(slowest, each.cable.bits_per_second);
   }
   return slowest;
+}
+
+// Credits hold packets up instead of dropping them, so an ack can be late by several windows, and
+// on a long link each buffer's worth takes a round trip.
+Duration Network::patience() const {
+  constexpr std::uint32_t backlog = 16 << 20;
+  constexpr std::uint32_t most_hops = 16;
+  const std::uint32_t refills = (2 << 20) / options.link.buffer;
+  return time_to_send(backlog, worst_) + 2 * (most_hops + refills) * worst_.delay;
 }
 
 bool Network::send_management(Node& node, ByteView packet) {

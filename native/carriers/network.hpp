@@ -69,6 +69,8 @@ class Network final : NodeHost {
   void plug(Node& node, std::uint16_t port, bool plugged);
   // Of its slowest cable.
   double line_rate(const Node& node) const;
+  // By how much an ack may be late on these cables, with nothing lost.
+  Duration patience() const;
 
   // `packet` runs from the network header on. False if it is too short or too long.
   bool send_management(Node& node, ByteView packet);
@@ -151,6 +153,8 @@ class Network final : NodeHost {
 
   Node::Shared shared_;
   Instant now_;
+  // The lowest rate and the longest delay.
+  Cable worst_{.bits_per_second = 1e15, .delay = {}};
   std::deque<Node> nodes_;
   std::deque<std::vector<Wire>> wires_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;

@@ -20,6 +20,7 @@ struct Header {
       f(8, 1, first);
       f(9, 1, last);
       f(14, 2, kind);
+      f(16, 16, run);
     });
     whole<4>(c, cable);
     whole<4>(c, sequence);
@@ -29,6 +30,7 @@ struct Header {
   bool first = false;
   bool last = false;
   Frame::Kind kind{};
+  std::uint16_t run = 0;
   std::uint32_t cable = 0;
   std::uint32_t sequence = 0;
 };
@@ -81,6 +83,7 @@ void Trunks::send(Trunk& trunk, Frame& frame) {
     Header header{.first = rest.size() == frame.bytes.size(),
                   .last = size == rest.size(),
                   .kind = frame.kind,
+                  .run = run_,
                   .cable = trunk.number,
                   .sequence = trunk.sent++};
     BitWriter writer(runs_.add(trunk.peer, Header::size + size).data());
@@ -116,6 +119,9 @@ void Trunks::on_datagram(Address from, ByteView datagram) {
   Trunk& trunk = found->second;
   if (from != trunk.peer) return;
 
+  // A datagram that comes twice, or late, has been counted already.
+  const bool same_run = std::exchange(trunk.far_run, header.run) == header.run;
+  if (same_run && static_cast<std::int32_t>(header.sequence - trunk.expected) < 0) return;
   if (std::exchange(trunk.expected, header.sequence + 1) != header.sequence) {
     trunk.arriving.reset();
     network_.receive(*trunk.node, trunk.port, {});

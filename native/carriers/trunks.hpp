@@ -32,6 +32,7 @@ class Trunks {
     std::size_t piece = 0;
     std::uint32_t sent = 0;
     std::uint32_t expected = 0;
+    std::optional<std::uint16_t> far_run;
     FramePtr arriving;
   };
 
@@ -42,6 +43,8 @@ class Trunks {
   UdpSocket socket_;
   std::uint64_t send_errors_ = 0;
   RunWriter runs_{socket_, send_errors_};
+  // Tells this process's sequence numbers from those of the one before it.
+  const std::uint16_t run_ = secure_random();
   LinkOptions link_;
   Bytes incoming_{64 << 10};
   std::unordered_map<std::uint32_t, Trunk> trunks_;

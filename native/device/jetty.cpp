@@ -11,6 +11,13 @@ namespace {
 // A shorter copy costs less than letting go of the lock for it.
 constexpr std::uint64_t copy_unlocked_above = 16 << 10;
 
+// Only RTP keeps packets in order when their path changes, so without it this end keeps the order.
+Mode reliable_mode(const Jetty::Options& options) {
+  if (options.mode == Mode::uno) return Mode::rol;
+  return options.mode == Mode::rol && options.transport != Transport::rtp ? Mode::roi
+                                                                          : options.mode;
+}
+
 }  // namespace
 
 Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQueue> completions)
@@ -18,8 +25,7 @@ Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQ
       options_(options),
       identity_{options.id, options.user, options.events},
       completions_(std::move(completions)),
-      queue_(device.endpoint(), options.id, options.mode == Mode::uno ? Mode::rol : options.mode,
-             options.rnr_retries),
+      queue_(device.endpoint(), options.id, reliable_mode(options), options.rnr_retries),
       datagrams_(device.endpoint(), options.id, Mode::uno, 0) {
   const bool needs_lossless =
       options.transport == Transport::ctp || options.transport == Transport::bypass;

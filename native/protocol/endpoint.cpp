@@ -90,16 +90,25 @@ void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant
     const std::shared_ptr<Peer> source = peer(packet.entity.source, mode, {from});
     if (source->state == Peer::State::closed) open(*source, now);
     source->quiet_since = now;
-    const auto same_port = std::find_if(source->paths.begin(), source->paths.end(),
-                                        [&](const auto& p) { return p->route.port == from.port; });
-    Path& path = same_port != source->paths.end() ? **same_port : *source->paths[0];
-    path.channel->receive(packet, now);
-    if (path.channel->congestion) wake(path);
+    deliver(*source, from.port, packet, now);
   } else {
     Execution execution;
     execution.begin(packet.entity.source, header.requester_id);
     execution.run(*this, packet, false, true);
   }
+}
+
+void Endpoint::deliver(Peer& source, std::uint16_t port, const Packet& packet, Instant now) {
+  // A CNP names no channel, and is about all that go to its sender.
+  if (!packet.transport.carries_data()) {
+    for (const auto& path : source.paths) path->channel->receive(packet, now);
+    return;
+  }
+  const auto same_port =
+      std::ranges::find(source.paths, port, [](const auto& p) { return p->route.port; });
+  Path& path = same_port != source.paths.end() ? **same_port : *source.paths.front();
+  path.channel->receive(packet, now);
+  if (path.channel->congestion) wake(path);
 }
 
 Deadline Endpoint::deadline_of(Peer& peer) const {

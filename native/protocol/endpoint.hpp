@@ -84,6 +84,7 @@ class Endpoint final : public Context {
 
   void receive_reliable(const Route& from, const Packet& packet, Instant now);
   void receive_datagram(const Route& from, const Packet& packet, Instant now);
+  void deliver(Peer& source, std::uint16_t port, const Packet& packet, Instant now);
   void tick(Peer& peer, Instant now);
   Deadline deadline_of(Peer& peer) const;
   void set_timer(Peer& peer);

@@ -71,3 +71,15 @@ def test_a_sender_speeds_up_again_when_the_others_have_finished(algorithm):
         )
         brief.finish()
         assert measured.rates[1] > 0.85 * 400e9
+
+
+def test_a_cnp_slows_every_ctp_channel_to_its_sender():
+    with softub.sim.start("star:hosts=5,ports=4,congestion=dcqcn") as fabric:
+        home = fabric.open("host0")
+        streams = [
+            Stream(fabric.open(f"host{n}"), home, 1, 16 << 20, transport="ctp")
+            for n in (1, 2, 3, 4)
+        ]
+        for stream in [stream.start() for stream in streams]:
+            stream.finish()
+        assert jain([port["bytes_sent"] for port in fabric.counters("host1")["ports"]]) > 0.99

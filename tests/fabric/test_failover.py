@@ -146,3 +146,40 @@ def test_programs_do_what_the_model_says_while_cables_come_and_go(seed):
         fabric.settle()
         fabric.sleep(0.1)
         assert total(fabric, "queued_bytes") == 0
+
+
+@pytest.mark.parametrize("transport", ["rtp", "ctp", "bypass"])
+def test_a_cut_never_lets_the_last_byte_land_before_the_rest(transport):
+    with softub.sim.start(CLOS) as fabric:
+        stream = Stream(fabric.open("host0"), fabric.open("host3"), 1, 4 << 20, transport=transport)
+        stream.data = b"\1" * len(stream.data)
+        stream.start()
+        fabric.sleep(4e-5)
+        fabric.link_down("leaf0", busiest_spine(fabric))
+        (done,) = stream.jetty.wait(timeout=1)
+        assert done.ok == (transport == "rtp")
+        assert stream.segment.buffer[-1] == done.ok == (stream.segment.buffer == stream.data)
+
+
+@pytest.mark.parametrize("transport", ["rtp", "ctp", "bypass"])
+@pytest.mark.parametrize("seed", range(3))
+def test_writes_keep_their_order_when_a_shorter_queue_opens(transport, seed):
+    with softub.sim.start(f"{CLOS},rate=10Gbps", seed=seed) as fabric:
+        fabric.link_down("leaf0", "spine0")
+        fabric.settle()
+        load = Stream(fabric.open("host1"), fabric.open("host2"), 8).start()
+        stream = Stream(fabric.open("host0"), fabric.open("host3"), 0, 4096, transport=transport)
+        for number in range(100):
+            stream.jetty.post_write(stream.remote, bytes([number]) * 4096)
+        fabric.sleep(5e-4)
+        fabric.link_up("leaf0", "spine0")
+        assert all(done.ok for done in stream.jetty.wait(100, timeout=1))
+        assert stream.segment.buffer == bytes([99]) * 4096
+        load.finish()
+
+
+def test_a_long_link_is_not_taken_for_a_broken_one():
+    with softub.sim.start("star:hosts=2,delay=100us") as fabric:
+        stream = Stream(fabric.open("host0"), fabric.open("host1"), 4).start()
+        stream.finish()
+        assert stream.user.counters()["retransmits"] == stream.user.counters()["failovers"] == 0

@@ -197,3 +197,13 @@ def test_a_deadlock_between_unchecked_tables_ends_with_the_queue_timeout():
         fabric.sleep(0.005)
         assert total(fabric, "dropped") > 0
         assert total(fabric, "packets_sent") > stuck
+
+
+def test_a_level_that_is_starved_for_long_loses_nothing():
+    with softub.sim.start("clos:hosts=4,leaves=2,spines=1,rate=10Gbps") as fabric:
+        home = fabric.open("host3")
+        urgent = Stream(fabric.open("host2"), home, 24)
+        starved = Stream(fabric.open("host0"), home, 1, transport="ctp", service_level=1)
+        for stream in (urgent.start(), starved.start()):
+            stream.finish()
+        assert total(fabric, "dropped") == 0

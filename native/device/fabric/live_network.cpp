@@ -57,9 +57,8 @@ bool LiveNetwork::catch_up() {
 }
 
 bool LiveNetwork::progress() {
-  // Before the timers, so that a pause of this process is not taken for a trunk's silence.
-  bool worked = trunks_ && trunks_->receive();
-  worked = catch_up() || worked;
+  bool worked = catch_up();
+  if (trunks_) worked = trunks_->receive() || worked;
   for (const auto& entity : entities_) worked = entity->receive() || worked;
   if (worked) catch_up();
 

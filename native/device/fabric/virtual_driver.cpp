@@ -212,10 +212,7 @@ class VirtualDriver final : public Driver, Entity {
 VirtualDevice::VirtualDevice(const FabricTerms& fabric) : terms(fabric), profile(fabric.profile()) {
   profile.ack_every = 16;
   profile.ack_delay = 2us;
-  // Credits hold packets up instead of dropping them, so an ack can be late by several windows.
-  constexpr std::uint32_t window = 1 << 20;
-  const std::chrono::duration<double> backlog(16 * 8.0 * window / fabric.line_rate);
-  limits = {fabric.mtu, window, std::chrono::ceil<Duration>(backlog), fabric.line_rate};
+  limits = {fabric.mtu, 1 << 20, fabric.patience, fabric.line_rate};
 }
 
 std::shared_ptr<Device> open_virtual(const std::shared_ptr<Simulation>& simulation, Node& node,

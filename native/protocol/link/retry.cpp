@@ -58,6 +58,7 @@ bool RetryRequester::on_damage() {
 void RetryRequester::on_answer(const ControlBlock& answer) {
   if (state_ != State::wait || answer.retries != retries_) return;
   state_ = State::normal;
+  if (doublings_ != 0) --doublings_;
   // Nothing was missing, so the link has shown that it works.
   if (answer.pointer == answer.write_pointer) retries_ = retrains_ = 0;
 }
@@ -68,7 +69,7 @@ ControlBlock RetryRequester::take_request(Instant now) {
     ++retrains_;
   }
   state_ = State::wait;
-  until_ = now + timeout_;
+  until_ = now + timeout_ * (1 << doublings_);
   return {.kind = ControlBlock::retry_request,
           .pointer = static_cast<std::uint16_t>(received_ % far_depth),
           .retries = retries_,
@@ -76,7 +77,9 @@ ControlBlock RetryRequester::take_request(Instant now) {
 }
 
 void RetryRequester::tick(Instant now) {
-  if (is_due(deadline(), now)) state_ = State::request;
+  if (!is_due(deadline(), now)) return;
+  state_ = State::request;
+  if (doublings_ < max_doublings) ++doublings_;
 }
 
 std::uint32_t RetryRequester::take_acks(std::uint32_t grain, std::uint32_t most) {

@@ -62,9 +62,12 @@ class RetryRequester {
  private:
   static constexpr std::uint8_t max_retries = 15;
   static constexpr std::uint8_t max_retrains = 4;
+  static constexpr std::uint8_t max_doublings = 5;
   enum class State : std::uint8_t { normal, request, wait };
 
   Duration timeout_;
+  // Only the latest request's answer counts, so the wait must grow to the real round trip.
+  std::uint8_t doublings_ = 0;
   State state_ = State::normal;
   Instant until_;
   std::uint64_t received_ = 0;

@@ -2,8 +2,12 @@
 
 namespace softub {
 
-Link& Node::add_link(std::uint16_t number, const LinkOptions& options, double bits_per_second) {
+Link& Node::add_link(std::uint16_t number, const LinkOptions& options, double bits_per_second,
+                     Duration delay) {
   Port& port = ports_[number];
+  const std::chrono::duration<double> drain(8.0 * options.buffer / bits_per_second);
+  port.queue_timeout =
+      shared_.options.queue_timeout + 4 * (delay + std::chrono::ceil<Duration>(drain));
   port.marker = Marker(shared_.options.congestion, options.mtu, bits_per_second);
   return port.link.emplace(shared_.pool, options, port.counters, Link::End{guid, number},
                            shared_.random.next());
@@ -35,8 +39,12 @@ void Node::check_link(std::uint16_t number, Instant now) {
   }
 }
 
-void Node::set_routes(RouteTable table) {
+void Node::set_routes(RouteTable table, Instant now) {
   routes_ = std::move(table);
+  if (std::exchange(has_routes_, true)) routes_replaced_ = now;
+  for (std::uint16_t number = 0; number < inner_port(); ++number) {
+    if (ports_[number].long_stalled != 0) shared_.host.on_sendable(*this, number);
+  }
   for (Entity* entity : attached_) entity->reroute();
 }
 
@@ -192,17 +200,23 @@ void Node::tick(std::uint16_t number, Instant now) {
   Port& port = ports_[number];
   port.link->tick(now);
   check_link(number, now);
-  if (port.long_stalled == 0 || now - port.stalled_at < shared_.options.queue_timeout) return;
+  if (!is_due(deadlock_deadline(port), now)) return;
   for (FrameQueue stuck = drain(port, std::exchange(port.long_stalled, 0)); !stuck.empty();) {
     drop(stuck.pop(), port.counters.dropped);
   }
   shared_.host.on_waiting(*this, number);
 }
 
+// At any other time a stall is backpressure, however long a more urgent class makes it last.
+Deadline Node::deadlock_deadline(const Port& port) const {
+  if (port.long_stalled == 0 || !routes_replaced_) return {};
+  if (port.stalled_at - *routes_replaced_ > port.queue_timeout) return {};
+  return std::max(port.stalled_at, *routes_replaced_) + port.queue_timeout;
+}
+
 Deadline Node::deadline(std::uint16_t number) const {
   const Port& port = ports_[number];
-  if (port.long_stalled == 0) return port.link->deadline();
-  return earliest(port.link->deadline(), port.stalled_at + shared_.options.queue_timeout);
+  return earliest(port.link->deadline(), deadlock_deadline(port));
 }
 
 }  // namespace softub

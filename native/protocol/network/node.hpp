@@ -17,8 +17,8 @@ struct NodeOptions {
   // Packets that may be sprayed take the shortest queue, instead of each port in turn.
   bool adaptive = false;
   Congestion congestion = Congestion::none;
-  // A lane that has had no credit for this long loses what waits in it. Tables are checked one set
-  // at a time, so this is what ends a deadlock between an old set and a new one.
+  // Tables are checked one set at a time, so an old set and a new one can deadlock. A lane that
+  // stalls about when its node's table is replaced therefore loses its queue after this long.
   Duration queue_timeout = 10ms;
 };
 
@@ -56,6 +56,7 @@ class Node {
     LaneSet stalled = 0;
     LaneSet long_stalled = 0;
     Instant stalled_at;
+    Duration queue_timeout{};
     // The link's state, as last acted on.
     bool up = false;
     std::uint32_t epoch = 0;
@@ -84,11 +85,12 @@ class Node {
 
   std::uint16_t inner_port() const { return ports_.size() - 1; }
   Port& port(std::uint16_t number) { return ports_[number]; }
-  Link& add_link(std::uint16_t number, const LinkOptions& options, double bits_per_second);
+  Link& add_link(std::uint16_t number, const LinkOptions& options, double bits_per_second,
+                 Duration delay);
   // Call after anything that may have brought the port's link up or down.
   void check_link(std::uint16_t number, Instant now);
 
-  void set_routes(RouteTable table);
+  void set_routes(RouteTable table, Instant now);
   Registration& registration(std::uint8_t entity) { return entities_[entity]; }
   // Null detaches it.
   void attach(std::uint8_t entity, Entity* device);
@@ -129,11 +131,14 @@ class Node {
   FramePtr take(std::uint16_t number, std::uint8_t vl, Instant now);
   FramePtr pull_local(std::uint16_t number, std::uint8_t vl, Instant now);
   FrameQueue drain(Port& port, LaneSet lanes);
+  Deadline deadlock_deadline(const Port& port) const;
   void note_stalls(std::uint16_t number, LaneSet stalled, Instant now);
 
   Shared& shared_;
   std::vector<Port> ports_;
   RouteTable routes_;
+  bool has_routes_ = false;
+  Deadline routes_replaced_;
   std::map<std::uint8_t, Registration> entities_;
   std::vector<Entity*> attached_;
   std::size_t next_attached_ = 0;

@@ -79,7 +79,8 @@ bool Lane::must_hold_final(const Request& request) const {
   const Opcode op = request.header.opcode;
   if (request.unanswered == 0 || op == Opcode::read || context_) return false;
   if (queue->mode == Mode::rol) return false;
-  return op != Opcode::write || request.peer->paths.size() > 1;
+  return op != Opcode::write || request.peer->paths.size() > 1 ||
+         request.peer->transport != Transport::rtp;
 }
 
 bool Lane::cut_segment(const Path& path) {
