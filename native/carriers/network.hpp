@@ -87,6 +87,8 @@ class Network final : NodeHost {
   std::vector<PortId> take_busy_ports();
   // Of its slowest cable.
   double line_rate(const Node& node) const;
+  // By how much an ack may be late on these cables, with nothing lost.
+  Duration patience() const;
 
   // `packet` runs from the network header on. False if it is too short or too long.
   bool send_management(Node& node, ByteView packet);
@@ -172,6 +174,8 @@ class Network final : NodeHost {
 
   Node::Shared shared_;
   Instant now_;
+  // The lowest rate and the longest delay.
+  Cable worst_{.bits_per_second = 1e15, .delay = {}};
   std::deque<Node> nodes_;
   std::vector<std::vector<Wire>> wires_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;

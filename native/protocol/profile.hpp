@@ -77,12 +77,4 @@ struct RouteLimits {
   double line_rate = 100e9;
 };
 
-// In virtual time. Credits hold packets up instead of dropping them, so an ack can be late by
-// several windows.
-inline RouteLimits lossless_limits(std::uint32_t mtu, double line_rate) {
-  constexpr std::uint32_t window = 1 << 20;
-  const std::chrono::duration<double> backlog(16 * 8.0 * window / line_rate);
-  return {mtu, window, std::chrono::ceil<Duration>(backlog), line_rate};
-}
-
 }  // namespace softub

@@ -23,10 +23,10 @@ struct StationModel {
   };
 
   Profile profile;
-  // Without `patience`, it follows from each node's links.
+  // Without `patience`, it follows from the network's links.
   std::optional<Duration> patience;
   std::uint32_t mtu = 0;
-  std::uint32_t window = 0;
+  std::uint32_t window = RouteLimits().window;
   std::uint8_t channels = 1;
   std::optional<FrameSizes> frame_sizes;
   std::uint32_t cell_size = 0;

@@ -26,14 +26,12 @@ Station::Station(Network& network, Node& node, Role role, const StationModel& mo
       model_(model),
       owner_(owner),
       cna_(node.cna + static_cast<Address>(role)),
-      limits_(lossless_limits(role == Role::urma ? model.mtu : max_mtu, network.line_rate(node))),
+      limits_{role == Role::urma ? model.mtu : max_mtu, model.window, model.patience.value_or(network.patience()), network.line_rate(node)},
       endpoint_({0, cna_}, model.profile, *this, Random(network.options.seed).next() + cna_),
       timer_(network.add_timer([this] {
         endpoint_.tick(network_.now());
         settle();
       })) {
-  limits_.patience = model.patience.value_or(limits_.patience);
-  limits_.window = model.window != 0 ? model.window : limits_.window;
   const int ports = role == Role::urma ? node.inner_port() + 1 : 1;
   for (int port = 0; port < ports; ++port) endpoint_.add_port(cna_, 1);
   TctEntry& memory = endpoint_.ummu.tect[endpoint_.eid].tct[token_id];

@@ -18,7 +18,8 @@ struct FabricTerms {
 
   Eid eid;
   Address cna = 0;
-  double line_rate = 400e9;
+  double line_rate = 0;
+  Duration patience{};
   Duration timeout{};
   Tunables tunables;
   std::uint32_t upi = 0;

@@ -78,8 +78,9 @@ bool Lane::may_start(const Request& request) const {
 bool Lane::must_hold_final(const Request& request) const {
   const Opcode op = request.header.opcode;
   if (request.unanswered == 0 || op == Opcode::read || context_) return false;
-  if (queue->mode == Mode::rol || !request.peer->context.profile.last_byte_last) return false;
-  return op != Opcode::write || request.peer->paths.size() > 1;
+  const Peer& peer = *request.peer;
+  if (queue->mode == Mode::rol || !peer.context.profile.last_byte_last) return false;
+  return op != Opcode::write || peer.paths.size() > 1 || peer.transport != Transport::rtp;
 }
 
 bool Lane::cut_segment(const Path& path) {
