@@ -59,7 +59,7 @@ def schedule(
             reducing = [step for step in scatter if step[0].reduce]
             return reducing + _backward(reducing)
         case "broadcast":
-            return _from_root(scatter + _backward(scatter), root)
+            return _from_root(scatter, root)
 
 
 def most_transfers(collective: Collective, algorithm: Algorithm, shape: tuple[int, ...]) -> int:
@@ -116,8 +116,8 @@ def _backward(steps: list[Step]) -> list[Step]:
     return [[Transfer(b, a, chunks, False) for a, b, chunks, _ in step] for step in reversed(steps)]
 
 
-def _from_root(steps: list[Step], root: int) -> list[Step]:
-    """Only the transfers that take the root's chunks to a rank that lacks them."""
+def _from_root(scatter: list[Step], root: int) -> list[Step]:
+    """The root's chunks follow a reduce-scatter to their owners, and are then gathered."""
     # Shares nest, so each is known by its step and its first chunk.
     held: dict[int, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     held[root][1].add(0)
@@ -128,15 +128,11 @@ def _from_root(steps: list[Step], root: int) -> list[Step]:
             for step, firsts in held[rank].items()
         )
 
-    kept = []
-    for step in steps:
-        useful = [
-            Transfer(a, b, chunks, False)
-            for a, b, chunks, _ in step
-            if holds(a, chunks) and not holds(b, chunks)
-        ]
-        for _, b, chunks, _ in useful:
-            held[b][chunks.step].add(chunks.start)
-        if useful:
-            kept.append(useful)
-    return kept
+    steps = []
+    for step in scatter:
+        steps.append([t._replace(reduce=False) for t in step if holds(t.source, t.chunks)])
+        for _, rank, chunks, _ in steps[-1]:
+            held[rank][chunks.step].add(chunks.start)
+    for step in _backward(scatter):
+        steps.append([t for t in step if not holds(t.destination, t.chunks)])
+    return [step for step in steps if step]

@@ -17,8 +17,11 @@ from softub.sim._order import check_order
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario
 
-# Rates are found again not at every event, but once one has waited this part of its stream's life.
+# Rates are found again not at every event, but once one has waited this part of its task's life.
+# The part grows with the work of finding them: among many streams, early and late ones cancel out.
 _SLACK = 0.03
+_MOST_SLACK = 0.2
+_SLACK_PER_CROSSING = 1e-6
 _MOST_NAMED = 5
 
 
@@ -58,7 +61,6 @@ class _Simulation:
         # By task: the streams that have yet to end, and the latest ack of those that have.
         self._open = np.zeros(count, np.int64)
         self._acked = np.zeros(count)
-        self._final = self._transfers.final.copy()
         # The tasks whose final segment waits for the acks of the rest.
         self._held = np.zeros(0, np.int64)
 
@@ -78,9 +80,9 @@ class _Simulation:
         is_due = self._acked[self._held] <= self._now
         tasks, self._held = self._held[is_due], self._held[~is_due]
         fresh = phases.take_due(self._now)
-        sizes = np.append(self._final[tasks], transfers.body[fresh])
+        sizes = np.append(self._transfers.final[tasks], transfers.body[fresh])
         times = np.append(self._acked[tasks], phases.starts[fresh])
-        self._final[tasks] = 0
+        self._transfers.final[tasks] = 0
         if len(sizes):
             streams = transfers.cut(np.append(tasks, fresh), sizes, times)
             np.add.at(self._open, streams.task, 1)
@@ -91,8 +93,9 @@ class _Simulation:
         start, latest_start = self.phases.next_start()
         fault = self._faults[0].at if self._faults else math.inf
         times = np.append(ends, self._acked[self._held])
-        begun = np.append(self.in_flight.streams.begun, self.phases.starts[self._held])
-        deadline = (times + _SLACK * (times - begun)).min(initial=min(fault, latest_start))
+        begun = self.phases.starts[np.append(self.in_flight.streams.task, self._held)]
+        slack = min(max(self.in_flight.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
+        deadline = (times + slack * (times - begun)).min(initial=min(fault, latest_start))
         if deadline == math.inf:
             raise self._stuck()
         return float(deadline if min(start, fault) <= deadline else times[times <= deadline].max())
@@ -101,7 +104,7 @@ class _Simulation:
         np.subtract.at(self._open, tasks, 1)
         np.maximum.at(self._acked, tasks, acked)
         tasks = np.unique(tasks[self._open[tasks] == 0])
-        holds = self._final[tasks] > 0
+        holds = self._transfers.final[tasks] > 0
         self._held = np.append(self._held, tasks[holds])
         self.phases.complete(tasks[~holds], self._acked[tasks[~holds]])
 

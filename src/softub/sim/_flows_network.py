@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from softub._errors import InvalidScenario
 from softub.fabric._tables import ENTITY_BITS, Wiring
 from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, sums
 from softub.sim._flows_tables import Lookup
@@ -15,7 +16,9 @@ from softub.sim._scenario import Fault, Scenario
 
 _MOST_CREDIT = 4095 * 160
 # Routing a few channels at a time keeps the arrays in the cache.
-_BATCH = 4096
+_BATCH = 8192
+# Each costs about 100 bytes at the peak.
+_MOST_CROSSINGS = 40_000_000
 
 
 class Senders(NamedTuple):
@@ -98,11 +101,17 @@ class Network:
     def route(self, senders: Senders) -> tuple[Crossings, Reals]:
         """Where their packets go, and the share of each one's that arrives."""
         crossings, arrived = [Crossings(self.node[:0], self.node[:0], self.rate[:0])], [np.zeros(0)]
+        total = 0
         for first in range(0, len(senders.source), _BATCH):
             some = Senders._make(column[first : first + _BATCH] for column in senders)
             hops, share = self._follow(some)
             crossings += [hop._replace(channel=hop.channel + first) for hop in hops]
             arrived.append(share)
+            if (total := total + sum(len(hop.wire) for hop in hops)) > _MOST_CROSSINGS:
+                raise InvalidScenario(
+                    f"tasks that start together cross links more than {_MOST_CROSSINGS:,} times, "
+                    "which is the most in flow mode; use fewer ranks or channels, or more phases"
+                )
         columns = map(np.concatenate, zip(*crossings, strict=True))
         return Crossings._make(columns), np.concatenate(arrived)
 
@@ -114,43 +123,62 @@ class Network:
 
         hops: list[Crossings] = []
         arrived = np.zeros(count)
-        channel, node, back = np.arange(count), senders.source, np.full(count, -1)
-        share, detours = np.ones(count), senders.detours
+        channel, wire, detours = self._leave(senders, target, _hash(pair))
+        share = np.ones(len(channel))
         # Packets that still travel after this many hops are in a loop.
-        for hop in range(2 * len(self._cnas)):
-            if not len(channel):
-                break
-            ways = self._lookup.find(node, target[channel])
-            rows, wire, shortest = self._candidates(node, ways, back, detours)
-            choices = np.bincount(rows, minlength=len(channel))
-            place = fan_out(choices)[1]
-            if hop == 0:
-                best = np.bincount(rows[shortest], minlength=count)
-                taken = place == _first_choice(_hash(pair), senders.lbf, best, choices)[rows]
-                pinned = senders.port[rows]
-                taken = np.where(pinned < 0, taken, self.port[wire] == pinned)
-            else:
-                sprays = senders.sprays[channel]
-                share = share / np.where(sprays, np.maximum(choices, 1), 1)
-                taken = sprays[rows]
-                if not sprays.all():
-                    hashed = _hash(pair[channel] + self._cnas[node].astype(np.uint64))
-                    choice = hashed % np.maximum(choices, 1) + senders.lbf[channel]
-                    taken |= place == choice[rows] % choices[rows]
-
-            # Packets that meet on a wire travel on together.
-            rows = rows[taken]
-            keys = (channel[rows] * wires + wire[taken]) * 2 + (detours[rows] & shortest[taken])
-            keys, merged = np.unique(keys, return_inverse=True)
-            share = sums(merged, share[rows], len(keys))
-            channel, wire = np.divmod(keys >> 1, wires)
+        for _ in range(2 * len(self._cnas)):
             hops.append(Crossings(channel, wire, share))
-
             home = self.far[wire] == senders.destination[channel]
             arrived += sums(channel[home], share[home], count)
-            channel, wire, share, keys = (each[~home] for each in (channel, wire, share, keys))
-            node, back, detours = self.far[wire], wire ^ 1, keys & 1 == 1
+            if home.all():
+                break
+            away = np.flatnonzero(~home)
+            channel, wire, share, detours = channel[away], wire[away], share[away], detours[away]
+
+            node, sprays = self.far[wire], senders.sprays[channel]
+            ways = self._lookup.find(node, target[channel])
+            rows, wire, shortest = self._candidates(node, ways, wire ^ 1, detours)
+            choices = np.bincount(rows, minlength=len(channel))
+            share = share / np.where(sprays, np.maximum(choices, 1), 1)
+            if not sprays.all():
+                hashed = _hash(pair[channel] + self._cnas[node].astype(np.uint64))
+                choice = hashed % np.maximum(choices, 1) + senders.lbf[channel]
+                taken = sprays[rows] | (fan_out(choices)[1] == choice[rows] % choices[rows])
+                rows, wire, shortest = rows[taken], wire[taken], shortest[taken]
+
+            channel, share, detours = channel[rows], share[rows], detours[rows] & shortest
+            keys = (channel * wires + wire) * 2 + detours
+            if (keys[1:] <= keys[:-1]).any():
+                # Packets that meet on a wire travel on together.
+                _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
+                channel, wire, detours = channel[first], wire[first], detours[first]
+                share = sums(merged, share, len(first))
         return hops, arrived
+
+    def _leave(self, senders: Senders, target: Ints, hashed: Ints) -> tuple[Ints, Ints, Flags]:
+        """The channels that have a port, the wire of each, and whether it may still detour."""
+        # Neighbouring channels mostly belong to one task, and have the same candidates.
+        keys = (senders.source << 32 | target) * 2 + senders.detours
+        is_new = np.diff(keys, prepend=-1) != 0
+        row, node = np.cumsum(is_new) - 1, senders.source[is_new]
+        ways, nowhere = self._lookup.find(node, target[is_new]), np.full(len(node), -1)
+        rows, wires, shortest = self._candidates(node, ways, nowhere, senders.detours[is_new])
+        choices = np.bincount(rows, minlength=len(node))
+        best = np.bincount(rows[shortest], minlength=len(node))
+
+        place = _first_choice(hashed, senders.lbf, best[row], choices[row])
+        pinned = np.flatnonzero(senders.port >= 0)
+        channel = np.flatnonzero((choices[row] > 0) & (senders.port < 0))
+        at = (np.cumsum(choices) - choices)[row[channel]] + place[channel]
+        wire, direct = wires[at], shortest[at]
+        if len(pinned):
+            given = self._wire_at[self._first_port[senders.source[pinned]] + senders.port[pinned]]
+            usable = (given >= 0) & self.up[given]
+            pinned, given = pinned[usable], given[usable]
+            listed = np.isin(row[pinned] << 32 | given, (rows << 32 | wires)[shortest])
+            channel, wire = np.append(channel, pinned), np.append(wire, given)
+            direct = np.append(direct, listed)
+        return channel, wire, senders.detours[channel] & direct
 
     def _candidates(
         self, node: Ints, ways: Ints, back: Ints, detours: Flags
@@ -195,11 +223,10 @@ def _first_choice(hashed: Ints, lbf: Ints, shortest: Ints, choices: Ints) -> Int
 
 def _mix(states: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The first output of SplitMix64, from which nodes make their flow hash."""
-    z = states + np.uint64(0x9E3779B97F4A7C15)
+    z: NDArray[np.uint64] = states + np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    z ^= z >> np.uint64(31)
-    return z
+    return z ^ z >> np.uint64(31)
 
 
 def _hash(states: NDArray[np.uint64]) -> Ints:

@@ -5,8 +5,10 @@ import numpy as np
 from softub.sim._flows_arrays import Ints, Reals, least, most, sums
 from softub.sim._flows_network import Crossings
 
-# Shares this close count as equal, which saves most rounds of filling.
-_TIE = 0.005
+# Offers this close count as equal. The margin widens each round, which bounds the rounds at 13;
+# the channels that are left by then are the fastest, and matter least.
+_TIE = 0.01
+_WIDENING = 1.5
 
 
 def fair_rates(crossings: Crossings, weight: Reals, limit: Reals, room: Reals) -> Reals:
@@ -14,26 +16,40 @@ def fair_rates(crossings: Crossings, weight: Reals, limit: Reals, room: Reals) -
 
     A crossing's share is the room that it takes for each unit of its channel's rate.
     """
-    channel, wire, share = crossings
+    (channel, wire, share), room = _distinct(crossings, len(weight), room)
     share = share * weight[channel]
     ceiling = limit / weight
     level = np.zeros(len(weight))
-    room = room.copy()
+    tie = _TIE
     # A wire is full when none of its channels has a tighter place. Each round fills all such.
     while len(channel):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            offer = np.maximum(room, 0) / sums(wire, share, len(room))
+        offer = np.maximum(room, 0) / (sums(wire, share, len(room)) + 1e-30)
         tightest = np.minimum(least(channel, offer[wire], len(level)), ceiling)
-        full = least(wire, tightest[channel], len(room)) >= offer * (1 - _TIE)
+        full = least(wire, tightest[channel], len(room)) >= offer * (1 - tie)
         settled = tightest == ceiling
         settled[channel[full[wire]]] = True
 
-        done = settled[channel]
+        done, rest = np.flatnonzero(settled[channel]), np.flatnonzero(~settled[channel])
         leaving = channel[done]
         level[leaving] = tightest[leaving]
         room -= sums(wire[done], share[done] * level[leaving], len(room))
-        channel, wire, share = channel[~done], wire[~done], share[~done]
+        channel, wire, share = channel[rest], wire[rest], share[rest]
+        tie *= _WIDENING
     return level * weight
+
+
+def _distinct(crossings: Crossings, channels: int, room: Reals) -> tuple[Crossings, Reals]:
+    """One of each set of wires that have the same room and traffic, as spraying makes many do."""
+    channel, wire, share = crossings
+    marks = np.random.default_rng(0).uniform(1, 2, channels)
+    traffic = sums(wire, share * marks[channel], len(room))
+    used = np.flatnonzero(traffic)
+    kept = used[np.unique(traffic[used] * (np.pi + room[used]), return_index=True)[1]]
+    index = np.full(len(room), -1)
+    index[kept] = np.arange(len(kept))
+    wire = index[wire]
+    rows = np.flatnonzero(wire >= 0)
+    return Crossings(channel[rows], wire[rows], share[rows]), room[kept]
 
 
 def rates_by_class(
@@ -68,9 +84,14 @@ def rates_by_class(
 
 def leave_room_for_acks(crossings: Crossings, rates: Reals, acks: Reals, room: Reals) -> Reals:
     """Slow each channel by what acks take of its wires. They are taken to retrace its path."""
-    returning = load(crossings, rates * acks, len(room)).reshape(-1, 2)[:, ::-1].ravel()
+    returning = opposite(load(crossings, rates * acks, len(room)))
     excess = (load(crossings, rates, len(room)) + returning) / room
     return rates / np.maximum(most(crossings.channel, excess[crossings.wire], len(rates)), 1)
+
+
+def opposite(by_wire: Reals) -> Reals:
+    """For each wire, the value of the one that runs the other way."""
+    return by_wire.reshape(-1, 2)[:, ::-1].ravel()
 
 
 def load(crossings: Crossings, rates: Reals, wires: int) -> Reals:

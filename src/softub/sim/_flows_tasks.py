@@ -8,7 +8,9 @@ from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out
 from softub.sim._model import FrameSizes
 from softub.sim._scenario import Scenario
 
-_SEGMENT = 64 << 10
+SEGMENT = 64 << 10
+_WINDOW = 1 << 20
+_FIRST_WINDOW_PACKETS = 32
 _THREADS = 2
 # The headers of the real encoding, before flits.
 _ENCODED = FrameSizes(data=98, taack=90, tpack=40, memory_request=28, memory_response=16)
@@ -52,30 +54,29 @@ class Transfers:
         self._ends = np.array([end for g in groups for end in g.ports], np.int64).reshape(-1, 2)
         widths = np.array([len(group.ports) for group in groups], np.int64)
         self._first_end = np.cumsum(widths) - widths
-        self.pinned: Flags = self._group >= 0
-        self.width = np.where(memory, _THREADS, np.minimum(settings.channels, port_counts[asker]))
+        self.pinned: Flags = (self._group >= 0) & ~memory
+        self.width = np.where(memory, 1, np.clip(port_counts[asker], 1, settings.channels))
         self.width[self.pinned] = widths[self._group[self.pinned]]
 
         # An empty task still sends a packet.
         size = np.maximum(size, 1)
-        holds = (ops == "send") | (ops == "write") & (self.width > 1) & model.last_byte_last
-        # What is sent only once the rest has been acknowledged.
-        self.final: Reals = np.where(holds & (size > _SEGMENT), (size - 1) % _SEGMENT + 1, 0)
+        holds = (ops == "write") & (self.width > 1) & model.last_byte_last
+        # What is sent only once the rest has been acknowledged. It is cleared then.
+        self.final: Reals = np.where(holds & (size > SEGMENT), (size - 1) % SEGMENT + 1, 0)
         self.body: Reals = size - self.final
         self._weigh(size, pulls, settings.mtu)
 
     def cut(self, task: Ints, size: Reals, begun: Reals) -> Streams:
         """Channels take their first segments at once, so only a long task goes where room is."""
-        width, memory = self.width[task], self.memory[task]
-        segments = np.ceil(size / _SEGMENT).astype(np.int64)
-        pooled = ~memory & (segments > self._model.segments_held * width)
-        counts = np.where(pooled, 1, np.where(memory, width, np.minimum(segments, width)))
+        width = self.width[task]
+        segments = np.ceil(size / SEGMENT).astype(np.int64)
+        pooled = segments > self._model.segments_held * width
+        counts = np.where(pooled, 1, np.minimum(segments, width))
         rows, lbf = fan_out(counts)
         size, segments, counts = size[rows], segments[rows], counts[rows]
-        dealt = (segments - lbf + counts - 1) // counts * float(_SEGMENT)
-        dealt -= (segments * float(_SEGMENT) - size) * ((segments - 1) % counts == lbf)
-        left = np.where(memory[rows], size / counts, dealt)
-        return Streams(task[rows], lbf, np.where(pooled, width, 1)[rows], left, begun[rows])
+        dealt = (segments - lbf + counts - 1) // counts * float(SEGMENT)
+        dealt -= (segments * SEGMENT - size) * ((segments - 1) % counts == lbf)
+        return Streams(task[rows], lbf, np.where(pooled, width, 1)[rows], dealt, begun[rows])
 
     def port(self, task: Ints, lbf: Ints) -> Ints:
         """The port of each channel where the scenario names it, or else -1."""
@@ -103,15 +104,21 @@ class Transfers:
         packets += rest > 0
         tpacks = np.ceil(packets / model.ack_every) * self._on_wire(np.array(sizes.tpack))
         returned = np.where(
-            memory, packets * self.answer, np.ceil(size / _SEGMENT) * self.answer + tpacks
+            memory, packets * self.answer, np.ceil(size / SEGMENT) * self.answer + tpacks
         )
 
         # Bytes on the wire for a byte of payload, and bytes back for each of those.
         self.cost: Reals = sent / size
         self.acks: Reals = returned / sent
         # The payload that a channel may have in flight.
-        outstanding = np.where(pulls, model.loads_outstanding, model.stores_outstanding)
-        self.window = payload * np.where(memory, outstanding, model.max_in_flight or np.inf)
+        outstanding = _THREADS * np.where(pulls, model.loads_outstanding, model.stores_outstanding)
+        window = model.max_in_flight * mtu if model.max_in_flight else _WINDOW
+        self.window = np.where(memory, payload * outstanding, window)
+        # The first task between two nodes finds the windows of their channels small.
+        first = np.unique(self.source << 32 | self.destination, return_index=True)[1]
+        self.first_window = np.full(len(size), np.inf)
+        if not model.max_in_flight:
+            self.first_window[first[~memory[first]]] = _FIRST_WINDOW_PACKETS * mtu
 
     def _on_wire(self, size: Reals) -> Reals:
         if self._model.frame_sizes:

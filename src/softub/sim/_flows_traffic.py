@@ -6,8 +6,8 @@ import numpy as np
 
 from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, least, most, sums
 from softub.sim._flows_network import Crossings, Network, Senders
-from softub.sim._flows_rates import leave_room_for_acks, load, rates_by_class
-from softub.sim._flows_tasks import Streams, Transfers
+from softub.sim._flows_rates import leave_room_for_acks, load, opposite, rates_by_class
+from softub.sim._flows_tasks import SEGMENT, Streams, Transfers
 from softub.sim._result import Traffic
 from softub.sim._scenario import Scenario
 
@@ -21,6 +21,8 @@ class _Channels(NamedTuple):
     weight: Reals
     # From its last byte leaving to the task's completion.
     latency: Reals
+    # When a stream's last segment ends, its other ports have been idle for half a segment each.
+    straggle: Reals
     # The most payload that it can send in a picosecond, and how much it has sent.
     limit: Reals
     sent: Reals
@@ -49,7 +51,7 @@ class InFlight:
 
         ints, reals = np.zeros(0, np.int64), np.zeros(0)
         self.streams = Streams(ints, ints, ints, reals, reals)
-        self._channels = _Channels(ints, reals, reals, reals, reals)
+        self._channels = _Channels(ints, reals, reals, reals, reals, reals)
         self._crossings = Crossings(ints, ints, reals)
         # By stream: the time at which `left` was true, and when it will have sent everything.
         self._since = self._ends = reals
@@ -58,6 +60,10 @@ class InFlight:
         wires = len(network.node)
         self._bytes, self._frames, self._last = np.zeros((3, wires))
         self._first = np.full(wires, np.inf)
+
+    @property
+    def crossings(self) -> int:
+        return len(self._crossings.wire)
 
     def add(self, streams: Streams, since: Reals) -> None:
         channels, crossings = self._route(streams)
@@ -101,26 +107,42 @@ class InFlight:
         self._since = until
 
         ended = self._ends <= now
-        latency = most(channels.stream, channels.latency * (channels.sent > 0), count)
-        acked = (self._ends + latency)[ended]
+        used = np.flatnonzero(ended[channels.stream] & (channels.sent > 0))
+        latency = most(channels.stream[used], self._latency(used), count)
+        straggling = most(channels.stream, channels.straggle, count)[ended]
+        speed = sums(channels.stream, self._rates, count)[ended]
+        acked = (self._ends + latency)[ended] + straggling / speed
         if len(acked):
             self._remove(ended)
         return streams.task[ended], acked
 
     def traffic(self) -> list[Traffic]:
         used = np.flatnonzero(self._bytes)
-        columns = (self._bytes, np.ceil(self._frames - 1e-6), self._first, self._last)
+        first = np.minimum(self._first, opposite(self._first))
+        last = np.maximum(self._last, opposite(self._last))
+        columns = (self._bytes, np.ceil(self._frames - 1e-6), first, last)
         rows = np.rint([c[used] for c in (self._network.node, self._network.port, *columns)])
         return [Traffic._make((*row, 0, 0)) for row in sorted(rows.astype(np.int64).T.tolist())]
+
+    def _latency(self, rows: Ints) -> Reals:
+        """Of these channels, with their waits while a new window doubles."""
+        channels = _select(self._channels, rows)
+        window = self._transfers.first_window[self.streams.task[channels.stream]] * channels.weight
+        latency, rates = channels.latency, np.maximum(self._rates[rows], 1e-30)
+        for growth in (1, 2, 4):
+            # An ack is asked for a quarter of the way through.
+            wait = np.maximum(channels.latency - 0.75 * growth * window / rates, 0)
+            latency = latency + wait * (channels.sent > (2 * growth - 1) * window)
+        return latency
 
     def _remove(self, gone: Flags) -> None:
         channels, crossings = self._channels, self._crossings
         closed = gone[channels.stream]
         cut = closed[crossings.channel]
-        self._account(_select(crossings, cut))
+        self._account(_select(crossings, np.flatnonzero(cut)))
 
         self.streams, self._since = _select(self.streams, ~gone), self._since[~gone]
-        channels, crossings = _select(channels, ~closed), _select(crossings, ~cut)
+        channels, crossings = _select(channels, ~closed), _select(crossings, np.flatnonzero(~cut))
         self._channels = channels._replace(stream=(np.cumsum(~gone) - 1)[channels.stream])
         self._crossings = crossings._replace(channel=(np.cumsum(~closed) - 1)[crossings.channel])
 
@@ -129,15 +151,11 @@ class InFlight:
         stream = self._channels.stream
         task = self.streams.task[stream]
         returned = sent * transfers.acks[task]
-        back = crossings._replace(wire=crossings.wire ^ 1)
-        for way, size, frame in (
-            (crossings, sent, transfers.packet),
-            (back, returned, transfers.answer),
-        ):
-            self._bytes += load(way, size, wires)
-            self._frames += load(way, size / frame[task], wires)
-            np.minimum.at(self._first, way.wire, self.streams.begun[stream][way.channel])
-            np.maximum.at(self._last, way.wire, self._since[stream][way.channel])
+        self._bytes += load(crossings, sent, wires) + opposite(load(crossings, returned, wires))
+        self._frames += load(crossings, sent / transfers.packet[task], wires)
+        self._frames += opposite(load(crossings, returned / transfers.answer[task], wires))
+        np.minimum.at(self._first, crossings.wire, self.streams.begun[stream][crossings.channel])
+        np.maximum.at(self._last, crossings.wire, self._since[stream][crossings.channel])
 
     def _route(self, streams: Streams) -> tuple[_Channels, Crossings]:
         network, transfers = self._network, self._transfers
@@ -175,8 +193,12 @@ class InFlight:
         share = share * (transfers.cost[task] / np.maximum(arrived, 1e-9))[channel]
         if self._gap:
             share *= 1 + self._gap * network.rate[wire] / packet[channel]
-        limit = weight * transfers.window[task] / np.maximum(latency + packet * slowest, 1)
-        channels = _Channels(stream, weight, latency, limit, np.zeros(count))
+        # The last window of a stream waits for no ack.
+        window, left = weight * transfers.window[task], streams.left[stream]
+        trips = np.maximum(left / window - 1, 1e-9)
+        limit = left / trips / np.maximum(latency + packet * slowest, 1)
+        straggle = (np.minimum(width, ways) - 1)[stream] * (SEGMENT / 2)
+        channels = _Channels(stream, weight, latency, straggle, limit, np.zeros(count))
         return channels, Crossings(channel, wire, share)
 
     def _find_paths(self, senders: Senders) -> tuple[Crossings, Reals]:
