@@ -98,6 +98,7 @@ def test_attributes_become_settings_and_a_model(load):
         ({"UB_CC_ENABLED": "true", "UB_CC_ALGO": "DCQCN"}, {}, "txt:2: DCQCN's LineRate"),
         ({"UbSwitch::FlowControl": "PFC_DYNAMIC"}, {}, "txt:1: PFC_DYNAMIC is not modelled"),
         ({"UbJetty::UbInflightMax": 2}, {}, "UbInflightMax is not modelled"),
+        ({"UbQueueManager::ReservePerQueueBytes": 9}, {}, "credit (1,048,480 bytes) is more"),
         ({"UB_NEW": 1}, {}, "the global 'UB_NEW' is not known"),
         ({"UB_FAULT_ENABLE": "true"}, {"fault": ["5,0,10"]}, "fault.csv:2: type 0 (steady drop)"),
         ({}, {"retrans_fault": ["0,false", "1,true"]}, "retrans_fault.csv:3: dropping"),
@@ -143,6 +144,7 @@ def test_a_lowered_rate_becomes_a_fault(load):
         ("traffic", "9,0,1,1.6E+07,URMA_WRITE,1,,0,", "write plain digits"),
         ("traffic", "9,0,1,9,URMA_WRITE,0,,0,", "priority must be a whole number from 1 to 15"),
         ("traffic", "9,0,1,9,URMA_WRITE,1,,x,", "a phase must be a whole number"),
+        ("traffic", "#REF!,0,1,9,URMA_WRITE,1,,0,", "a spreadsheet's error"),
         ("traffic", "9,0,1,9", "expected 8 fields"),
     ],
 )
@@ -196,6 +198,11 @@ def test_a_file_in_another_form_names_the_cause(tmp_path, content, words):
 def test_a_missing_header_is_reported(tmp_path):
     (write_case(tmp_path) / "traffic.csv").write_text("\n".join(ROWS["traffic"]))
     assert "looks like data" in load_case(tmp_path).warnings[0]
+
+
+def test_an_empty_file_is_reported(tmp_path):
+    (write_case(tmp_path) / "transport_channel.csv").touch()
+    assert load_case(tmp_path).warnings == ["transport_channel.csv:1: the file is empty"]
 
 
 def test_a_misnamed_file_is_pointed_out(tmp_path):

@@ -84,9 +84,12 @@ def test_changes_reach_tables_lists_and_short_forms(load):
 
 
 def test_a_setting_with_no_effect_is_reported(load):
-    text = 'profile = "ns-3-ub"\nsettings = { eid_cache = 2, balancing = "packet" }'
-    cache, spray = load(STAR + INCAST + text).warnings
+    text = (
+        'profile = "ns-3-ub"\nsettings = { eid_cache = 2, buffer = "1MiB", balancing = "packet" }'
+    )
+    cache, buffer, spray = load(STAR + INCAST + text).warnings
     assert "settings.eid_cache" in cache
+    assert "model.credits" in buffer
     assert "model.spray" in spray
 
 

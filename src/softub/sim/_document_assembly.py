@@ -115,6 +115,9 @@ def _without_effect(file: ScenarioFile, topology: Topology, model: Model) -> Ite
     ):
         if getattr(settings, key) != getattr(default, key) and getattr(model, instead):
             yield f"settings.{key} has no effect, since model.{instead} takes its place"
+    credited = model.credits and not model.pfc and settings.flow_control != "none"
+    if credited and "buffer" in file.settings.model_fields_set:
+        yield "settings.buffer has no effect, since model.credits takes its place"
     if settings.balancing == "packet" and model.spray is False:
         yield "settings.balancing is packet, but nothing is sprayed unless model.spray is true"
     if (settings.weights or file.model.quanta) and settings.scheduler != "dwrr":

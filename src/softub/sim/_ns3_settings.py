@@ -11,6 +11,7 @@ from softub.sim._ns3_keys import Attributes
 
 _CHANNEL = "UbTransportChannel::"
 _FLOW_CONTROL = "UbSwitch::FlowControl"
+_RESERVE = "UbQueueManager::ReservePerQueueBytes"
 _CREDITS: dict[str, Literal["credits", "shared"]] = {"CBFC": "credits", "CBFC_SHARED": "shared"}
 
 # The beginnings of keys that are not modelled, by when they matter.
@@ -50,7 +51,7 @@ def settings_of(given: Attributes) -> Settings:
         congestion=_congestion(given),
         scheduler="dwrr" if given["UbSwitch::VlScheduler"] == "DWRR" else "priority",
         allocation_time=given["UbSwitchAllocator::AllocationTime"],
-        buffer=given["UbQueueManager::ReservePerQueueBytes"],
+        buffer=given[_RESERVE],
     )
 
 
@@ -104,6 +105,13 @@ def not_modelled(given: Attributes) -> Iterator[str]:
         yield (
             f"{given.changed['UB_CC_ALGO']}: DCQCN's LineRate and InitialRate are not modelled; "
             "it starts at the link's rate, and its times and steps scale with that rate"
+        )
+    cell = given["UbPort::CbfcFlitLenByte"] * given["UbPort::CbfcFlitsPerCell"]
+    credit, room = cell * given["UbPort::CbfcInitCreditCell"], given[_RESERVE]
+    if given[_FLOW_CONTROL] in _CREDITS and credit > room:
+        yield (
+            f"a lane's credit ({credit:,} bytes) is more than ReservePerQueueBytes ({room:,}); "
+            "a queue that overflows under credits is not modelled"
         )
     for key, place in given.changed.items():
         if key.startswith(keys):

@@ -16,6 +16,8 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _MOST_WARNINGS = 10
+# In the first column these would pass for remarks.
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|SPILL|VALUE)!)")
 
 
 class Memo(dict[K, V]):
@@ -85,7 +87,9 @@ class Sheet:
         return self._reader.line_num
 
     def __iter__(self) -> Iterator[list[str]]:
-        self._check_header(next(self._reader, []))
+        if (header := next(self._reader, None)) is None:
+            self.warn("the file is empty", 1)
+        self._check_header(header or [])
         width = len(self._columns)
         for row in self._reader:
             if (len(row) == width and row[0].isdecimal()) or self._tidy(row):
@@ -121,6 +125,10 @@ class Sheet:
     def _tidy(self, row: list[str]) -> bool:
         """Gives an unusual row its width, or returns False if it holds no data."""
         row[:] = [field.strip() for field in row]
+        if row and _SPREADSHEET_ERROR.fullmatch(row[0]):
+            raise ValueError(
+                f"{self._columns[0]} is {row[0]}, a spreadsheet's error; mend that cell"
+            )
         if not any(row) or row[0].startswith("#"):
             return False
         if row[0].lower().startswith(self._columns[0].lower()):
