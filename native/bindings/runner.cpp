@@ -45,6 +45,7 @@ StationModel read_model(const FabricTerms& terms, nb::handle model, bool lossy) 
   profile.ack_every = number("ack_every");
   profile.separate_acks = profile.ack_every == 1;
   profile.segments_held = number("segments_held");
+  profile.fixed_turns = attribute<std::string>(model, "turns") == "port";
   profile.last_byte_last = flag("last_byte_last");
   profile.aggregate_taacks = flag("aggregate_taacks");
   profile.spray = attribute<std::optional<bool>>(model, "spray").value_or(terms.spray);

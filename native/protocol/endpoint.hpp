@@ -42,6 +42,9 @@ class Endpoint final : public Context {
   std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) const;
   // A port that has been given work since it was last returned here.
   std::optional<std::uint16_t> take_woken_port();
+  // Where turns are fixed: puts the peer's channels last, and lets that many turns go by.
+  void rank_last(Peer& peer);
+  void skip_turns(std::uint16_t port, std::uint8_t vl, std::uint32_t count);
   // Asks the host again for the port of every channel that is free to move.
   void reroute();
 
@@ -75,6 +78,7 @@ class Endpoint final : public Context {
   // What waits for one virtual lane of one port.
   struct Queue {
     std::uint32_t sent_in_burst = 0;
+    std::uint32_t last_rank = 0;
     Fifo<Path*> paths;
     Fifo<Notice> notices;
   };
@@ -120,6 +124,7 @@ class Endpoint final : public Context {
   Random random_;
   std::vector<Port> ports_;
   Fifo<std::uint16_t> woken_;
+  std::uint32_t ranks_ = 0;
   std::array<std::byte, SetupMessage::size> notice_bytes_{};
 
   // Peers that this end names, whether open or not.

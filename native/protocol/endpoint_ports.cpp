@@ -43,7 +43,29 @@ std::uint32_t Endpoint::waiting_channels(std::uint16_t port, std::uint8_t vl) co
 void Endpoint::wake(Path& path) {
   if (path.listed || !path.channel) return;
   path.listed = true;
-  queue_for(path.port, path.route.sl).paths.push_back(&path);
+  Queue& queue = queue_for(path.port, path.route.sl);
+  Fifo<Path*>& paths = queue.paths;
+  paths.push_back(&path);
+  if (!profile.fixed_turns) return;
+  const auto wait = [&](const Path* each) { return each->rank - queue.last_rank - 1; };
+  for (std::uint32_t i = paths.size() - 1; i > 0 && wait(&path) < wait(paths[i - 1]); --i) {
+    std::swap(paths[i], paths[i - 1]);
+  }
+}
+
+void Endpoint::rank_last(Peer& peer) {
+  for (const auto& path : peer.paths) {
+    const bool listed = path->listed;
+    unlist(*path);
+    path->rank = ++ranks_;
+    if (listed) wake(*path);
+  }
+}
+
+void Endpoint::skip_turns(std::uint16_t port, std::uint8_t vl, std::uint32_t count) {
+  Queue& queue = *ports_[port].queues[vl];
+  for (; count != 0; --count)
+    queue.last_rank = queue.paths.push_back(queue.paths.pop_front())->rank;
 }
 
 void Endpoint::unlist(Path& path) {
@@ -110,6 +132,7 @@ bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packe
       if (pulled) queue.paths.push_back(&path);
     }
     if (!pulled) continue;
+    queue.last_rank = path.rank;
     stamp(packet, path.route, path.peer.eid);
     if (packet.link.per_packet) {
       packet.network.far_port = path.route.far_port;

@@ -59,6 +59,7 @@ void Endpoint::open(Peer& peer, Instant now) {
 Path& Endpoint::add_path(Peer& peer, const Route& route) {
   Path& path = *peer.paths.emplace_back(std::make_unique<Path>(peer, route));
   path.port = port_for(route);
+  path.rank = ++ranks_;
   std::uint32_t tpn = 0;
   while (tpn == 0 || !paths_.emplace(tpn, &path).second) tpn = random_.next() & psn_mask;
 

@@ -42,11 +42,9 @@ bool Path::ack_answers(const TransactionHeader& request) const {
 
 bool Path::next_operation(std::uint32_t msn, Operation& operation) {
   if (peer.context.profile.segments_held > 1 && peer.transport == Transport::rtp) {
-    if (!rota_) rota_ = std::make_unique<Rota>();
-    rota_->msn = msn;
-    if (rota_->held.empty() && !take_early()) return false;
+    hold_segments(1);
+    if (rota_->held.empty()) return false;
     operation = rota_->held.pop_front();
-    ++rota_->msn;
     return true;
   }
   if (replies.empty()) return issue(msn, operation);
@@ -54,10 +52,22 @@ bool Path::next_operation(std::uint32_t msn, Operation& operation) {
   return true;
 }
 
-bool Path::take_early() {
-  return rota_->take(replies, lanes.size() + peer.shared_lanes.size(), [&](Operation& operation) {
-    return issue((rota_->msn + rota_->held.size()) & psn_mask, operation);
-  });
+void Path::hold_segments(std::uint32_t count) {
+  if (!rota_) rota_ = std::make_unique<Rota>();
+  const auto make = [&](Operation& operation) {
+    return issue((channel->sender.next_msn() + rota_->held.size()) & psn_mask, operation);
+  };
+  while (rota_->held.size() < count &&
+         rota_->take(replies, lanes.size() + peer.shared_lanes.size(), make)) {
+  }
+}
+
+// Not as work is posted, so that each channel of a group has had one segment by then.
+void Path::fill_up() {
+  const std::uint32_t most = peer.context.profile.segments_held;
+  if (most == 1 || peer.transport != Transport::rtp) return;
+  hold_segments(most - (channel->sender.is_mid_operation() ? 1 : 0));
+  if (!rota_->held.empty()) peer.context.wake(*this);
 }
 
 bool Path::issue(std::uint32_t msn, Operation& operation) {
@@ -68,9 +78,7 @@ bool Path::issue(std::uint32_t msn, Operation& operation) {
 }
 
 void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet) {
-  // Not with the first packet, so that each channel of a group has had one segment by then.
-  if (rota_ && index != 0 && rota_->held.size() + 1 < peer.context.profile.segments_held)
-    take_early();
+  if (rota_ && index != 0 && index + 1 != operation.packets) fill_up();
   TransactionHeader& header = packet.transaction;
   header = operation.header;
   const bool last = index + 1 == operation.packets;
@@ -109,6 +117,7 @@ void Path::delivered(const Operation& operation, Response response, Instant now)
 }
 
 Response Path::accept(const Packet& packet, bool placed, Instant now) {
+  fill_up();
   if (packet.transport.fake || !is_response(packet.transaction.opcode)) {
     return peer.responder.accept(*this, packet, placed);
   }

@@ -37,6 +37,8 @@ struct Path final : ChannelUser {
   Route route;
   std::uint8_t heard_lbf;
   std::uint16_t port = 0;
+  // Its place in a fixed order of turns.
+  std::uint32_t rank = 0;
   std::uint16_t packets_sprayed = 0;
   // What this end offers, or offered, in set-up.
   SetupMessage offer;
@@ -51,7 +53,8 @@ struct Path final : ChannelUser {
  private:
   void on_response(const Packet& packet, bool placed, Instant now);
   bool issue(std::uint32_t msn, Operation& operation);
-  bool take_early();
+  void hold_segments(std::uint32_t count);
+  void fill_up();
 
   // Only if the profile holds segments.
   std::unique_ptr<Rota> rota_;

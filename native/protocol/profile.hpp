@@ -38,6 +38,8 @@ struct Profile {
   bool aggregate_taacks = true;
   // With more than 1, a channel takes segments early, and responses wait their turn.
   std::uint32_t segments_held = 1;
+  // Channels take their turns at a port in a fixed order, not as they get work.
+  bool fixed_turns = false;
   bool last_byte_last = true;
   // There is no memory behind the UMMU, so responses have a size and no bytes.
   bool hollow = false;

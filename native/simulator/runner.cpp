@@ -78,6 +78,8 @@ void Runner::start_due() {
     starts_.pop();
     start(number);
   }
+  for (const auto& [group, end] : std::exchange(unranked_, {}))
+    end.first->endpoint().rank_last(*end.second);
   if (!starts_.empty()) network_.arm(timer_, starts_.top().time);
 }
 
@@ -129,7 +131,13 @@ std::shared_ptr<Peer> Runner::peer_for(const Transfer& transfer, Station& near) 
   const ChannelGroup& group = groups_.at(transfer.group);
   auto& [a, b] = group_ends_[transfer.group];
   const bool from_a = group.a == transfer.source;
-  if (a == nullptr) std::tie(a, b) = from_a ? near.join(far, group) : far.join(near, group);
+  if (a == nullptr) {
+    std::tie(a, b) = from_a ? near.join(far, group) : far.join(near, group);
+    unranked_[transfer.group] = {&far, from_a ? b : a};
+  } else if (const auto end = unranked_.find(transfer.group);
+             end != unranked_.end() && end->second.first == &near) {
+    near.endpoint().rank_last(*unranked_.extract(end).mapped().second);
+  }
   return (from_a ? a : b)->shared_from_this();
 }
 

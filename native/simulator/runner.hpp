@@ -90,6 +90,9 @@ class Runner final : Station::Owner {
   const StationModel model_;
   const std::vector<ChannelGroup> groups_;
   std::vector<std::pair<Peer*, Peer*>> group_ends_;
+  // The far ends of groups that have just been opened. They join their ports' turns when a transfer
+  // there needs them, or else after all that start together.
+  std::map<std::int32_t, std::pair<Station*, Peer*>> unranked_;
   std::map<Address, std::unique_ptr<Station>> stations_;
   Network::TimerId timer_;
 

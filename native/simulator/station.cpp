@@ -26,7 +26,8 @@ Station::Station(Network& network, Node& node, Role role, const StationModel& mo
       model_(model),
       owner_(owner),
       cna_(node.cna + static_cast<Address>(role)),
-      limits_{role == Role::urma ? model.mtu : max_mtu, model.window, model.patience.value_or(network.patience()), network.line_rate(node)},
+      limits_{role == Role::urma ? model.mtu : max_mtu, model.window,
+              model.patience.value_or(network.patience()), network.line_rate(node)},
       endpoint_({0, cna_}, model.profile, *this, Random(network.options.seed).next() + cna_),
       timer_(network.add_timer([this] {
         endpoint_.tick(network_.now());
@@ -34,6 +35,7 @@ Station::Station(Network& network, Node& node, Role role, const StationModel& mo
       })) {
   const int ports = role == Role::urma ? node.inner_port() + 1 : 1;
   for (int port = 0; port < ports; ++port) endpoint_.add_port(cna_, 1);
+  begun_.resize(ports);
   TctEntry& memory = endpoint_.ummu.tect[endpoint_.eid].tct[token_id];
   memory.matt.insert(0, all_memory, {});
   memory.checks_mapt = false;
@@ -129,6 +131,14 @@ std::uint32_t Station::waiting_channels(std::uint16_t port, std::uint8_t vl) con
 
 FramePtr Station::pull(std::uint16_t port, std::uint8_t vl, Instant /*now*/) {
   if (role_ != Role::urma) return {};
+  // The first turn is picked among the node's input ports and then these channels.
+  const std::uint32_t channels = endpoint_.waiting_channels(port, vl);
+  if (endpoint_.profile.fixed_turns && channels != 0 && (begun_[port] & lane_bit(vl)) == 0) {
+    begun_[port] |= lane_bit(vl);
+    const std::uint32_t inputs = node_.inner_port();
+    endpoint_.skip_turns(port, vl,
+                         std::max((node_.index + port) % (inputs + channels), inputs) - inputs);
+  }
   FramePtr frame = next_frame(port, vl);
   flush();
   return frame;

@@ -66,6 +66,8 @@ class Station final : Entity, Host {
   Endpoint endpoint_;
   Network::TimerId timer_;
   Fifo<Request*> completed_;
+  // By port, the lanes that have been pulled.
+  std::vector<LaneSet> begun_;
   std::uint8_t requests_sprayed_ = 0;
   std::uint16_t last_request_count_ = 0;
 };

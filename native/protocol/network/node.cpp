@@ -60,9 +60,11 @@ void Node::receive(std::uint16_t number, FramePtr frame, Instant now) {
   Port& port = ports_[number];
   const LaneSet was_open = port.link->open_lanes();
   const bool is_packet = frame->needs_credit();
+  // In ns-3-UB any credit starts a round, which shifts the rounds after it.
+  const bool stirs = shared_.options.turns_by_port && (!is_packet || frame->packet.link.credit);
   frame = port.link->receive(std::move(frame), now);
   check_link(number, now);
-  if ((port.link->open_lanes() & ~was_open) != 0) shared_.host.on_waiting(*this, number);
+  if (stirs || (port.link->open_lanes() & ~was_open) != 0) shared_.host.on_waiting(*this, number);
   if (!is_packet || !port.egress.empty() || port.link->has_control()) {
     shared_.host.on_sendable(*this, number);
   }

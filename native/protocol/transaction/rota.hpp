@@ -38,8 +38,6 @@ class Rota {
   }
 
   Fifo<Operation> held;
-  // The TPMSN that the first of those will have.
-  std::uint32_t msn = 0;
 
  private:
   std::map<std::uint32_t, Fifo<Operation>> owed_;

@@ -64,7 +64,7 @@ bool Sender::pull(Instant now, Packet& packet) {
 
 bool Sender::start_operation() {
   Pending next;
-  if (!user_.next_operation((oldest_msn_ + operations_.size()) & psn_mask, next.operation)) {
+  if (!user_.next_operation(next_msn(), next.operation)) {
     if (!wants_probe_ || !idle()) return false;
     next.fake = true;
   }

@@ -34,6 +34,8 @@ class Sender {
   void tick(Instant now);
   Deadline deadline() const { return earliest(resend_at(), paused_until_); }
   Duration round_trip() const { return round_trip_.smoothed(); }
+  std::uint32_t next_msn() const { return (oldest_msn_ + operations_.size()) & psn_mask; }
+  bool is_mid_operation() const { return unsent_packets_ != 0; }
   bool idle() const { return operations_.empty(); }
   bool has_given_up(Instant now) const;
 

@@ -12,7 +12,8 @@ from softub.sim._scenario import Scenario
 def explain(
     scenario: Scenario, runner: _native.Runner, numbers: Sequence[int], now: int
 ) -> SimulationStuck:
-    started, waiting = [], []
+    started: list[int] = []
+    waiting: list[int] = []
     for task, start, completion in zip(scenario.tasks, *runner.times(), strict=True):
         if completion < 0:
             (waiting if start < 0 else started).append(task.id)
