@@ -143,6 +143,14 @@ def test_a_long_link_is_held_back_by_its_credit():
     assert_modes_agree(scenario_of("mesh:2,delay=5us", [Task(0, 0, 1, 16 * MIB)]), 0.1)
 
 
+def test_a_congested_task_holds_back_another_from_its_host():
+    incast = [Task(n, n, 4, 8 * MIB) for n in range(4)]
+    scenario = scenario_of("star:hosts=6", [*incast, Task(4, 0, 5, 4 * MIB)])
+    flows, packets = assert_modes_agree(scenario, 0.02)
+    assert flows.completions[4] == pytest.approx(packets.completions[4], rel=0.1)
+    assert "backpressure" in flows.scenario.warnings[0]
+
+
 def test_named_channels_leave_by_their_ports():
     scenario = scenario_of(
         "star:hosts=2,ports=3",

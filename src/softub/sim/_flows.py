@@ -34,8 +34,9 @@ def run(scenario: Scenario, *, progress: Callable[[int, int], None] | None = Non
         simulation.step()
         if progress:
             progress(phases.done, len(scenario.tasks))
+    warnings = _not_modelled(scenario, simulation.in_flight.blocked)
     return Result(
-        scenario=replace(scenario, warnings=(*scenario.warnings, *_not_modelled(scenario))),
+        scenario=replace(scenario, warnings=(*scenario.warnings, *warnings)),
         starts=[round(time) for time in phases.starts.tolist()],
         completions=[round(time) for time in phases.completions.tolist()],
         traffic=simulation.in_flight.traffic(),
@@ -123,13 +124,14 @@ class _Simulation:
         )
 
 
-def _not_modelled(scenario: Scenario) -> list[str]:
+def _not_modelled(scenario: Scenario, blocked: bool) -> list[str]:
     topology, model, faults = scenario.topology, scenario.model, scenario.faults
     settings = topology.settings
     errors = [link.error_rate for link in topology.links]
     errors += [fault.value for fault in faults if fault.change == "error_rate"]
     limits = {
         f"congestion control ({settings.congestion})": settings.congestion != "none",
+        "all of the backpressure where hashed flows collide, so these times may be short": blocked,
         "bit errors": any(errors),
         "PFC's pauses": model.pfc is not None,
         "loss from full buffers": settings.flow_control == "none" and model.pfc is None,

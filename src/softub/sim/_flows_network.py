@@ -55,6 +55,7 @@ class Network:
         # Rates are bytes per picosecond.
         self.rate: Reals = np.repeat(links[:, 4] / 8e12, 2)
         self.delay: Reals = np.repeat(links[:, 5], 2)
+        self.credit = _credit(scenario)
         self.up = np.ones(len(self.node), bool)
         self.allocation = np.full(count, float(topology.settings.allocation_time))
         self.allocation[list(scenario.allocation_times)] = list(scenario.allocation_times.values())
@@ -82,15 +83,9 @@ class Network:
 
     def capacity(self) -> Reals:
         """A wire's rate, or less where its credit does not cover a round trip."""
-        model, settings = self._scenario.model, self._scenario.topology.settings
-        if model.pfc or settings.flow_control != "credits":
-            return self.rate
-        if model.credits:
-            credit = float(model.credits.initial * model.credits.cell_size)
-        else:
-            credit = min(settings.buffer * settings.credit_share, _MOST_CREDIT) * 7 / 8
+        settings = self._scenario.topology.settings
         held: Reals = 2 * self.delay + self.allocation[self.far] + settings.mtu / self.rate
-        return np.minimum(self.rate, credit / held)
+        return np.minimum(self.rate, self.credit / held)
 
     def count_ways(self, source: Ints, destination: Ints, detours: Flags) -> Ints:
         """The ports by which each source may send."""
@@ -211,6 +206,17 @@ class Network:
         working = [link[:4] for link, up in zip(topology.links, self.up[::2], strict=True) if up]
         switches = [node.kind == "switch" for node in topology.nodes]
         return Lookup(compute(Wiring(self._numbers, switches, working), topology.settings))
+
+
+def _credit(scenario: Scenario) -> float:
+    """The bytes that a lane can have on their way to the far end, or waiting there."""
+    model, settings = scenario.model, scenario.topology.settings
+    if model.pfc or settings.flow_control != "credits":
+        return np.inf
+    if model.credits:
+        return model.credits.initial * model.credits.cell_size
+    # Up to an eighth is owed and not yet returned.
+    return min(settings.buffer * settings.credit_share, _MOST_CREDIT) * 7 / 8
 
 
 def _first_choice(hashed: Ints, lbf: Ints, shortest: Ints, choices: Ints) -> Ints:
