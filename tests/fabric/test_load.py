@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import softub
-from softub.fabric._load import dump, load, parse
+from softub.fabric._load import load, parse
 from softub.fabric._schema import SettingsSection
 from softub.fabric._settings import Settings
 from softub.fabric._topology import EidPlan, EndpointRule, Link, Node
@@ -125,12 +125,6 @@ def test_a_file_adds_to_its_shape(tmp_path):
     path.write_text('shape = "mesh:2x2,layers=4"\ncables.rate = "1Gbps"\nsettings.paths = "all"')
     same = load("mesh:2x2,layers=4,rate=1Gbps,paths=all")
     assert load(path) == load(str(path)) == dataclasses.replace(same, name="pod")
-
-
-def test_dump_loses_nothing():
-    odd = load("torus:3x2,rate=1234567.891bps,delay=1001ps,buffer=100001,allocation_time=0")
-    for topology in (parse(LAB), odd):
-        assert parse(dump(topology)) == topology
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

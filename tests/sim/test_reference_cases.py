@@ -21,7 +21,9 @@ def relative_errors(case):
     result = _packets.run(load_case(case), samples=False)
     assert sorted(task.id for task in result.scenario.tasks) == sorted(expected)
     errors = []
-    for task, start, end in zip(result.scenario.tasks, result.starts, result.completions, strict=True):
+    for task, start, end in zip(
+        result.scenario.tasks, result.starts, result.completions, strict=True
+    ):
         wanted_start, wanted_end = expected[task.id]
         errors.append(abs((end - start) / 1e6 / (wanted_end - wanted_start) - 1))
     return errors, abs(max(result.completions) / 1e6 / max(end for _, end in expected.values()) - 1)

@@ -1,23 +1,19 @@
-"""Topologies from short forms and TOML files, and back to TOML."""
+"""Topologies from short forms and TOML files."""
 
 import os
 import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from softub._errors import InvalidTopology
 from softub.fabric._assembly import assemble
 from softub.fabric._mistakes import Mistake, validated
-from softub.fabric._schema import VERSION, EidSection, File, SettingsSection
+from softub.fabric._schema import VERSION, File
 from softub.fabric._shapes import SHAPES
-from softub.fabric._topology import Link, Topology
-from softub.fabric._units import RATE, TIME
+from softub.fabric._topology import Topology
 
 
 def load(spec: str | os.PathLike[str] | Topology) -> Topology:
@@ -47,31 +43,6 @@ def parse(text: str) -> Topology:
         return _from_toml(text, "fabric")
 
 
-def dump(topology: Topology) -> str:
-    """TOML from which `parse` makes an equal topology."""
-    names = [node.name for node in topology.nodes]
-    settings = SettingsSection.model_construct(**asdict(topology.settings))
-    return tomli_w.dumps(
-        {
-            "version": VERSION,
-            "name": topology.name,
-            "notes": topology.notes,
-            "nodes": [{"name": n.name, "kind": n.kind, "ports": n.ports} for n in topology.nodes],
-            "links": [_written(link, names) for link in topology.links],
-            "settings": settings.model_dump(exclude_none=True),
-            "eids": EidSection.model_construct(**topology.eids._asdict()).model_dump(),
-            "endpoints": {
-                name: {key: value for key, value in rule._asdict().items() if value is not None}
-                for name, rule in topology.endpoints.items()
-            },
-            "parts": {
-                part: {"address": at, "nodes": [n.name for n in topology.nodes if n.part == part]}
-                for part, at in topology.parts.items()
-            },
-        }
-    )
-
-
 def _is_short_form(spec: str) -> bool:
     kind, colon, _ = spec.partition(":")
     if os.path.isfile(spec) or spec.endswith(".toml"):
@@ -97,15 +68,6 @@ def read_toml(text: str, latest: int) -> dict[str, Any]:
 
 def _from_toml(text: str, name: str) -> Topology:
     return assemble(validated(File, read_toml(text, VERSION)), name)
-
-
-def _written(link: Link, names: list[str]) -> dict[str, object]:
-    return link._asdict() | {
-        "a": names[link.a],
-        "b": names[link.b],
-        "rate": RATE.write(link.rate),
-        "delay": TIME.write(link.delay),
-    }
 
 
 @contextmanager

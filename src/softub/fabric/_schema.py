@@ -3,15 +3,13 @@
 from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from softub._opcodes import MAX_DEPTH
 from softub.fabric._settings import VIRTUAL_LANES, Settings
 from softub.fabric._topology import EidPlan, EndpointRule, Link
 from softub.fabric._units import SIZE, TIME
 from softub.fabric._values import (
-    AS_SIZE,
-    AS_TIME,
     MAX_PORTS,
     Delay,
     ErrorRate,
@@ -74,14 +72,12 @@ class SettingsSection(Section):
     ] = Settings.weights
     layers: Annotated[int, whole(1, VIRTUAL_LANES)] = Settings.layers
     flow_control: Literal["credits", "shared", "none"] = Settings.flow_control
-    buffer: Annotated[int, amount(SIZE, "1KiB", "1GiB"), AS_SIZE] = Settings.buffer
-    allocation_time: Annotated[int, amount(TIME, "0", "1ms"), AS_TIME] = Settings.allocation_time
-    timeout: Annotated[int, amount(TIME, "1us", "86400s"), AS_TIME] | None = Settings.timeout
-    max_registered: Annotated[int, amount(SIZE, "1B", "1024TiB"), AS_SIZE] | None = (
-        Settings.max_registered
-    )
+    buffer: Annotated[int, amount(SIZE, "1KiB", "1GiB")] = Settings.buffer
+    allocation_time: Annotated[int, amount(TIME, "0", "1ms")] = Settings.allocation_time
+    timeout: Annotated[int, amount(TIME, "1us", "86400s")] | None = Settings.timeout
+    max_registered: Annotated[int, amount(SIZE, "1B", "1024TiB")] | None = Settings.max_registered
     queue_depth: Annotated[int, whole(1, MAX_DEPTH)] = Settings.queue_depth
-    moderation: Annotated[int, amount(TIME, "0", "1s"), AS_TIME] = Settings.moderation
+    moderation: Annotated[int, amount(TIME, "0", "1s")] = Settings.moderation
     eid_cache: Annotated[int, whole(1, 1 << 20)] = Settings.eid_cache
     credit_share: Annotated[
         float, real(lambda share: 0 < share <= 0.9, "above 0 and at most 0.9")
@@ -108,9 +104,7 @@ class LinkSection(CableSection):
 
 
 class EidSection(Section):
-    prefix: Annotated[
-        int, BeforeValidator(_read_prefix), PlainSerializer(lambda n: str(IPv6Address(n)))
-    ] = EidPlan().prefix
+    prefix: Annotated[int, BeforeValidator(_read_prefix)] = EidPlan().prefix
     node_bits: Annotated[int, whole(1, 32)] = EidPlan().node_bits
     entity_bits: Annotated[int, whole(1, 32)] = EidPlan().entity_bits
 

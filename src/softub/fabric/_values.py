@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, ConfigDict
 from pydantic import BaseModel as _BaseModel
 
 from softub.fabric._topology import MAX_LINKS as MAX_LINKS
 from softub.fabric._topology import MAX_NODES as MAX_NODES
 from softub.fabric._topology import MAX_PORTS as MAX_PORTS
-from softub.fabric._units import RATE, SIZE, TIME, Quantity
+from softub.fabric._units import RATE, TIME, Quantity
 
 
 class Section(_BaseModel):
@@ -60,13 +60,10 @@ def _check_name(name: str) -> str:
     return name
 
 
-AS_TIME = PlainSerializer(TIME.write)
-AS_SIZE = PlainSerializer(SIZE.write)
-
 Name = Annotated[str, AfterValidator(_check_name)]
 NodeCount = Annotated[int, whole(1, MAX_NODES)]
 PortCount = Annotated[int, whole(1, MAX_PORTS)]
 Port = Annotated[int, whole(0, MAX_PORTS - 1)]
-Rate = Annotated[float, amount(RATE, "1Mbps", "100Tbps", float), PlainSerializer(RATE.write)]
-Delay = Annotated[int, amount(TIME, "0", "1s"), AS_TIME]
+Rate = Annotated[float, amount(RATE, "1Mbps", "100Tbps", float)]
+Delay = Annotated[int, amount(TIME, "0", "1s")]
 ErrorRate = Annotated[float, real(lambda rate: 0 <= rate <= 1e-3, "from 0 to 0.001")]

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from softub.collectives._schedules import Algorithm, Collective
 from softub.fabric._units import SIZE, TIME
-from softub.fabric._values import AS_SIZE, AS_TIME, MAX_NODES, Section, amount, whole
+from softub.fabric._values import MAX_NODES, Section, amount, whole
 
 Kind = Literal[
     "permutation", "incast", "all-to-all", Collective, "moe", "kv-transfer", "training-step"
@@ -14,8 +14,8 @@ Kind = Literal[
 KINDS: tuple[Kind, ...] = get_args(Kind)
 COLLECTIVES: dict[str, Collective] = {name: name for name in get_args(Collective)}
 
-_Size = Annotated[int, amount(SIZE, "0", "1024TiB"), AS_SIZE]
-_Time = Annotated[int, amount(TIME, "0", "3600s"), AS_TIME]
+_Size = Annotated[int, amount(SIZE, "0", "1024TiB")]
+_Time = Annotated[int, amount(TIME, "0", "3600s")]
 _Count = Annotated[int, whole(1, 1 << 20)]
 
 _COMMON_KEYS = ("kind", "size", "op", "ranks", "priority", "repeat")
