@@ -41,7 +41,8 @@ Attachment attach(const Settings& settings) {
   const Instant deadline = monotonic_now() + attach_timeout;
   Fd socket = connect_to(settings.fabric, deadline);
   std::string hello = "attach " + std::to_string(attachment_version);
-  for (const auto& [key, value] : settings.placement) hello += "\n" + key + "=" + value;
+  for (const auto& [key, value] : settings.placement)
+    hello.append("\n").append(key).append("=").append(value);
   send_bytes(socket, std::as_bytes(std::span(hello)));
 
   std::array<char, 4096> answer{};

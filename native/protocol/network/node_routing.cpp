@@ -47,8 +47,9 @@ void Node::forward(FramePtr frame, Instant now) {
     return;
   }
   std::uint8_t& vl = frame->packet.link.vl;
-  if (routes_.steps(frame->in_port, *out) &&
-      (++vl % shared_.options.scheduling.layers == 0 || vl == virtual_lanes)) {
+  const bool steps = routes_.steps(frame->in_port, *out);
+  if (steps) ++vl;
+  if (steps && (vl % shared_.options.scheduling.layers == 0 || vl == virtual_lanes)) {
     drop(std::move(frame), counters.out_of_layers);
     return;
   }

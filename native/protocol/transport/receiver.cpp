@@ -74,7 +74,8 @@ void Receiver::keep(const Packet& packet, std::uint32_t distance) {
 
 bool Receiver::pull(Packet& packet) {
   if (!ack_due_) return false;
-  ack_due_ = separate_acks_ != 0 && --separate_acks_ != 0;
+  if (separate_acks_ != 0) --separate_acks_;
+  ack_due_ = separate_acks_ != 0;
   ack_timer_.reset();
   unacknowledged_ = 0;
 

@@ -30,7 +30,8 @@ class Dcqcn final : public CongestionControl {
     packet.network.cci = cci::fecn_mode | cci::fecn_clear;
     catch_up(now);
     if (rate_ >= 1) return {};
-    if ((bytes_ += size) >= bytes_per_increase) {
+    bytes_ += size;
+    if (bytes_ >= bytes_per_increase) {
       bytes_ = 0;
       ++byte_steps_;
       increase();
