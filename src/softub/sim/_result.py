@@ -21,7 +21,7 @@ class Traffic(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A port in the interval that ends at `time`: its queue then, and its bytes and stalls in it."""
+    """A port in the interval that ends at `time`: its queue then, its bytes and stalls in it."""
 
     time: int
     node: int
