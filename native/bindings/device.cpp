@@ -8,10 +8,22 @@ namespace softub::python {
 namespace {
 
 DeviceHandle open_device(const std::map<std::string, std::string>& given) {
-  const ReleaseGil unlocked;
-  DeviceHandle opened{open_live(Settings::read(given))};
-  opened.listen();
-  return opened;
+  struct Interrupted : std::exception {};
+  try {
+    const ReleaseGil unlocked;
+    Settings settings = Settings::read(given);
+    settings.while_waiting = [] {
+      const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
+      const bool raised = PyErr_CheckSignals() != 0;
+      PyGILState_Release(state);
+      if (raised) throw Interrupted();
+    };
+    DeviceHandle opened{open_live(settings)};
+    opened.listen();
+    return opened;
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
 }
 
 bool close_device(DeviceHandle& self) {

@@ -1,6 +1,7 @@
 // What a device is opened with. It is parsed here so that C programs read the same text.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -39,6 +40,9 @@ struct Settings {
   // Empty for the flat fabric. `placement` has whichever of node, name and partition were given.
   std::string fabric;
   std::map<std::string, std::string> placement;
+
+  // Called at intervals while the fabric is waited for. It may throw, to give up.
+  std::function<void()> while_waiting = [] {};
 
   std::optional<Duration> timeout;
   std::optional<std::uint64_t> max_registered;

@@ -103,6 +103,56 @@ def test_a_manager_with_an_empty_store_takes_back_the_entities_it_does_not_know(
     forgotten.close()
 
 
+def test_endpoints_of_hosts_that_the_topology_has_lost_are_let_go():
+    store = leading(MemoryStore())
+    fabric, backend = managed.start("mesh:4", store=store)
+    devices = fabric.open("host3", name="store"), fabric.open("host3")
+    fabric.publish(devices[0], "prices", devices[0].alloc(8).grant())
+    backend.stop_manager()
+    fabric.close()
+    fabric, _ = managed.start("mesh:2", store=store)
+    assert [(name, each["node"]) for name, each in endpoints(fabric).items()] == [("store", None)]
+
+
+def test_a_label_passes_from_a_holder_that_is_out_of_reach():
+    fabric, _ = managed.start(CLOS)
+    first, second = fabric.open("host3"), fabric.open("host0")
+    fabric.publish(first, "prices", first.alloc(8).grant())
+    fabric.unplug("host3")
+    fabric.settle()
+    fabric.publish(second, "prices", ticket := second.alloc(8).grant())
+    fabric.plug("host3")
+    fabric.settle()
+    assert fabric.fetch(first, "prices") == ticket
+
+
+def test_an_edited_topology_overrules_a_stored_access_list(tmp_path):
+    store, file = leading(MemoryStore()), tmp_path / "pod.toml"
+
+    def list_after_restart(rule, **changes):
+        file.write_text(f'shape = "{CLOS}"\nendpoints.store.allow = ["{rule}"]')
+        fabric, _ = managed.start(file, store=store)
+        with fabric:
+            for name, peers in changes.items():
+                fabric.allow(name, peers)
+            with fabric.open("host0", name="store"):
+                return endpoints(fabric)["store"]["allow"]
+
+    assert list_after_restart("web", store=None) is None
+    assert list_after_restart("web") is None
+    assert list_after_restart("trainer") == ["trainer"]
+
+
+def test_another_eid_plan_is_refused(tmp_path):
+    store, file = leading(MemoryStore()), tmp_path / "pod.toml"
+    managed.start(CLOS, store=store)[0].close()
+    before = store.load()
+    file.write_text(f'shape = "{CLOS}"\neids.prefix = "fd77::"')
+    with pytest.raises(softub.InvalidSetting, match="under another plan"):
+        managed.start(file, store=store)
+    assert store.load() == before
+
+
 @pytest.mark.parametrize(
     ("stored", "message"),
     [

@@ -15,6 +15,7 @@ namespace {
 
 // Longer than the fabric itself waits for a UBFM.
 constexpr Duration attach_timeout = 30s;
+constexpr Duration attach_slice = 50ms;
 constexpr int packets_per_transmit = 64;
 
 struct Attachment {
@@ -50,7 +51,7 @@ Attachment attach(const Settings& settings) {
   std::optional<std::size_t> size = 0;
   for (Instant now = monotonic_now(); size == 0 && now < deadline; now = monotonic_now()) {
     pollfd readable{socket.get(), POLLIN, 0};
-    poll(&readable, 1, static_cast<int>((deadline - now) / 1ms) + 1);
+    if (poll(&readable, 1, attach_slice / 1ms) <= 0) settings.while_waiting();
     size = receive_bytes(socket, std::as_writable_bytes(std::span(answer)), file);
   }
 

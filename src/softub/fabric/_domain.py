@@ -42,8 +42,9 @@ class Domain:
 
     def allowed(self, endpoint: Endpoint) -> Sequence[str] | None:
         name = endpoint.name or ""
-        rule = self.policy.rules.get(name)
-        return self.state.allowed.get(name, rule.allow if rule else None)
+        own, ruled = self.state.allowed.get(name), self.policy.allowed(name)
+        # A list that was set while the topology said something else has been overruled.
+        return own.patterns if own and own.replaces == ruled else ruled
 
     def adopt(self, survey: Survey) -> Job[None]:
         """Give the nodes their addresses and routes, and then make them report to this UBFM."""
@@ -53,6 +54,10 @@ class Domain:
         self.seen_cables.update(self.cables)
         for guid, node in self.nodes.items():
             self._note_entities(guid, node.entities)
+        # Stored state may be that of an earlier topology, with hosts that will never return.
+        for endpoint in self.state.attached():
+            if endpoint.node not in self.kinds and endpoint.node not in self.policy.names:
+                self.state.detach(endpoint)
         self._compute_routes()
 
         # The UBFM's CNA is written last, so a node that has restarted is found to lack it.

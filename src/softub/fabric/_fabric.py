@@ -32,8 +32,8 @@ class Fabric(Resource):
         self._indexes = {node.name: index for index, node in enumerate(topology.nodes)}
         self._devices: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
-        # Whether a cable has gone in since the last settle().
-        self._recabled = False
+        # The serials of the last time that a cable went in, and of the last that has settled.
+        self._recabled = self._settled = next(self._serials)
 
     @property
     def name(self) -> str | None:
@@ -78,7 +78,7 @@ class Fabric(Resource):
         for what, text in (("an endpoint's name", name), ("a partition's name", partition)):
             if text is not None:
                 checked_name(what, text)
-        if self._recabled:
+        if self._recabled != self._settled:
             self.settle()
         settings = {
             "timeout": timeout,
@@ -99,7 +99,7 @@ class Fabric(Resource):
     def link_up(self, a: str, b: str) -> None:
         """Restore every cable between two nodes, and return at once. The links then train."""
         self._backend.set_link(*self._neighbours(a, b), True)
-        self._recabled = True
+        self._recabled = next(self._serials)
 
     def unplug(self, node: str) -> None:
         """Take a node out of the fabric, and return at once. Its devices stay open."""
@@ -108,21 +108,21 @@ class Fabric(Resource):
     def plug(self, node: str) -> None:
         """Put a node back, and return at once. Cables that `link_down` pulled stay out."""
         self._backend.set_present(self._index(node), True)
-        self._recabled = True
+        self._recabled = next(self._serials)
 
     def settle(self, timeout: float = DEFAULT_WAIT) -> None:
         """Wait until the links have trained and the UBFM has installed routes to match."""
         backend = self._backend
         deadline = backend.now + _picoseconds("timeout", timeout)
-        self._recabled = False
+        recabled = self._recabled
         if ports := backend.await_links(max(0, deadline - backend.now)):
-            self._recabled = True
             names = listed(f"{self._topology.nodes[node].name}:{port}" for node, port in ports)
             raise Timeout(
                 f"settle: after {timeout:g} s the links at {names} have not come up or gone down; "
                 "wait longer, or check their error rates and that their parts are running"
             )
         self._ask({"op": "settle"}, max(0, deadline - backend.now))
+        self._settled = recabled
 
     def allow(self, name: str, peers: str | Iterable[str] | None) -> None:
         """Let only `peers` send requests to the endpoint `name`, or with None, its whole partition.
@@ -174,7 +174,7 @@ class Fabric(Resource):
         if backend is not None:
             with ExitStack() as stack:
                 stack.callback(backend.close)
-                for device in list(self._devices.values()):
+                for device in self._own_devices():
                     stack.callback(device.close)
 
     def __repr__(self) -> str:
@@ -194,12 +194,16 @@ class Fabric(Resource):
             raise _requests.no_answer(request["op"])
         return _requests.checked(reply)
 
+    def _own_devices(self) -> list[Device]:
+        # A copy made in one step, since another thread may be opening one.
+        return [device for ref in self._devices.valuerefs() if (device := ref()) is not None]
+
     def _about(self, device: Device, label: str) -> dict[str, str]:
         if not isinstance(device, Device):
             raise TypeError(f"expected a Device, got {type(device).__name__}")
         # Its EID may be another device's by now, or in this fabric.
         device._native.check_open()
-        if device not in self._devices.values():
+        if device not in self._own_devices():
             raise InvalidSetting(f"{device!r} was not opened by this fabric; use one that was")
         return {"eid": device.eid, "label": checked_name("a label", label)}
 

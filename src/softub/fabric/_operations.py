@@ -14,7 +14,7 @@ from softub.fabric._messages import Vendor
 from softub.fabric._names import checked_name, checked_patterns, matches
 from softub.fabric._packets import Status
 from softub.fabric._requests import Reply, Request
-from softub.fabric._state import Endpoint
+from softub.fabric._state import AccessList, Endpoint
 
 
 class OutOfReach(PathUnavailable):
@@ -64,7 +64,8 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
 def _allow(domain: Domain, request: Request) -> Job[Reply]:
     name = checked_name("an endpoint's name", request.get("name"))
     patterns = request.get("patterns")
-    domain.state.allow(name, None if patterns is None else checked_patterns(patterns))
+    patterns = None if patterns is None else checked_patterns(patterns)
+    domain.state.allow(name, AccessList(patterns, domain.policy.allowed(name)))
     yield from domain.reconcile()
     return {}
 
@@ -77,7 +78,12 @@ def _publish(domain: Domain, request: Request) -> Job[Reply]:
         _check_reach(domain, "publish", publisher)
         text = unpadded((yield from _slot(domain, Vendor.FETCH_TICKET, publisher, spare)))
     ticket = padded(Ticket.parse(text))
-    if (yield from _publisher_of(domain, label, publisher)) not in (None, publisher):
+    holder = yield from _publisher_of(domain, label, publisher)
+    if holder and holder is not publisher and holder.node not in domain.nodes:
+        # As with a name, a holder that is out of reach may never return.
+        del holder.labels[label]
+        domain.state.save(holder)
+    elif holder not in (None, publisher):
         raise AccessDenied(
             f"publish of {label!r}: another endpoint in this partition has published under that "
             "label; choose another"
@@ -185,7 +191,8 @@ def _check_reach(domain: Domain, operation: str, endpoint: Endpoint) -> None:
 def _out_of_reach(domain: Domain, operation: str, node: str) -> OutOfReach:
     return OutOfReach(
         f"{operation}: no working link leads to {node} from the fabric's manager on "
-        f"{domain.policy.name(domain.root)}; restore one with link_up() or plug()"
+        f"{domain.policy.name(domain.root)}; restore one with link_up(), plug() or "
+        "`softub fabric link`"
     )
 
 

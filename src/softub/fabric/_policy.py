@@ -27,6 +27,10 @@ class Policy:
     def name(self, guid: int) -> str:
         return self.names.get(guid) or f"{guid:032x}"
 
+    def allowed(self, name: str) -> list[str] | None:
+        patterns = self.rules[name].allow if name in self.rules else None
+        return None if patterns is None else list(patterns)
+
     def partition(self, name: str | None, wanted: str | None) -> str:
         if name is None or name not in self.rules:
             return wanted or "default"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from softub._errors import Error, LimitReached
+from softub._errors import Error, InvalidSetting, LimitReached
 from softub.fabric._packets import UBFM_UPI
 from softub.fabric._store import Store
 from softub.fabric._tables import ENTITY_BITS, cna_of
@@ -39,6 +39,14 @@ class Endpoint:
     left: int = 0
 
 
+@dataclass
+class AccessList:
+    """One that was set while the fabric ran, and the topology's at that time."""
+
+    patterns: list[str] | None
+    replaces: list[str] | None
+
+
 class State:
     """Each method that changes it writes to the store before it returns."""
 
@@ -48,11 +56,10 @@ class State:
         self.addresses: dict[int, Address] = {}
         self.endpoints: dict[int, Endpoint] = {}
         self.upis: dict[str, int] = {}
-        # Access lists that replace the topology's.
-        self.allowed: dict[str, list[str] | None] = {}
+        self.allowed: dict[str, AccessList] = {}
         # How many UBFMs have led the fabric.
         self.term = self._load(store.load()) + 1
-        self._put({"ubfm": {"version": VERSION, "term": self.term}})
+        self._put({"ubfm": {"version": VERSION, "term": self.term, "plan": list(plan)}})
 
     def cna(self, guid: int) -> int:
         return cna_of(self.addresses[guid].number)
@@ -111,13 +118,13 @@ class State:
     def save(self, endpoint: Endpoint) -> None:
         self._put({_key(endpoint): asdict(endpoint)})
 
-    def allow(self, name: str, patterns: list[str] | None) -> None:
+    def allow(self, name: str, access: AccessList) -> None:
         if name not in self.allowed and len(self.allowed) == MAX_ENDPOINTS:
             raise LimitReached(
                 f"allow: the fabric has access lists for {MAX_ENDPOINTS:,} names; reuse a name"
             )
-        self.allowed[name] = patterns
-        self._put({f"allow/{name}": {"patterns": patterns}})
+        self.allowed[name] = access
+        self._put({f"allow/{name}": asdict(access)})
 
     def _new_eid(self, node: int, changes: dict[str, Any]) -> int:
         """Serials go in turn, so that peers seldom take a new endpoint for one that has left."""
@@ -167,12 +174,18 @@ class State:
                     case "partition", _, name:
                         self.upis[name] = int(text)
                     case "allow", _, name:
-                        self.allowed[name] = json.loads(text)["patterns"]
-            return int(header["term"]) if header else 0
+                        self.allowed[name] = AccessList(**json.loads(text))
+            term, plan = (int(header["term"]), EidPlan(*header["plan"])) if header else (0, None)
         except (ValueError, TypeError, KeyError) as cause:
             raise Error(
                 f"the fabric's stored state is damaged ({cause!r}); start with an empty store"
             ) from None
+        if plan not in (None, self._plan):
+            raise InvalidSetting(
+                "the fabric's stored EIDs were made under another plan than the topology's [eids]; "
+                "put that back, or start with an empty store"
+            )
+        return term
 
 
 def _key(endpoint: Endpoint) -> str:

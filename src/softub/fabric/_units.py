@@ -26,6 +26,13 @@ class Quantity:
             f"the units are {', '.join(self.units)}"
         )
 
+    def write(self, amount: float) -> str:
+        """Text that reads back as exactly this amount."""
+        fitting = [unit for unit, worth in self.units.items() if amount and amount % worth == 0]
+        if not fitting:
+            return f"{amount!r}{next(iter(self.units))}"
+        return f"{int(amount) // self.units[fitting[-1]]}{fitting[-1]}"
+
 
 _DECIMAL = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 

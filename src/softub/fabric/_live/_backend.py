@@ -53,6 +53,8 @@ class LiveBackend:
     def open(
         self, node: int, name: str | None, partition: str | None, settings: Mapping[str, Any]
     ) -> softub.Device:
+        # Another fabric may have taken the name.
+        self._order({"op": "hello"})
         # Empty text keeps a variable that was meant for other devices from applying.
         try:
             return softub.open(

@@ -38,6 +38,10 @@ class Candidate:
         # Why the last one ended, until another works.
         self.problem: str | None = None
 
+    @property
+    def pid(self) -> int:
+        return self._child.process.pid
+
     async def started(self) -> None:
         """Wait until the first one leads or stands by, or raise what ended it."""
         _requests.checked(await self._first_word)

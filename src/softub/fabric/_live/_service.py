@@ -74,7 +74,8 @@ class Service:
         async def ask(request: Request) -> Reply:
             if (reply := await self._ask(request, _ATTACH_WAIT)) is None:
                 raise Timeout(
-                    f"no UBFM answered in {_ATTACH_WAIT:g} s; look at it with `softub fabric show`"
+                    f"no UBFM answered in {_ATTACH_WAIT:g} s; check that this host's, process "
+                    f"{self.candidate.pid}, is not stopped, and that any etcd is running"
                 )
             return reply
 
