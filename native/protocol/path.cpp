@@ -23,10 +23,10 @@ bool issue_from(Fifo<Lane*>& lanes, Path& path, std::uint32_t msn, Operation& op
 std::uint32_t Path::segment_size(Opcode op, std::uint64_t left) const {
   if (peer.transport == Transport::rtp) return peer.context.profile.segment_size;
   const std::uint32_t mtu = channel->terms.mtu;
-  // A compact header can only ask for a length that is a power of two.
-  return peer.transport == Transport::bypass && op == Opcode::read && left < mtu
-             ? std::bit_floor(left)
-             : mtu;
+  // A compact header can only give a length that is a power of two. A store with no bytes behind it
+  // is not held to that.
+  const bool exact = op == Opcode::read || !peer.context.profile.hollow;
+  return peer.transport == Transport::bypass && exact && left < mtu ? std::bit_floor(left) : mtu;
 }
 
 std::uint32_t Path::packets_for(std::uint32_t size) const {
