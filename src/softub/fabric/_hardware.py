@@ -41,13 +41,7 @@ def build(
 
 
 def open_virtual(
-    network: _native.Network,
-    topology: Topology,
-    node: int,
-    entity: int,
-    *,
-    seed: int,
-    **settings: object,
+    network: _native.Network, node: int, entity: int, *, seed: int, **settings: object
 ) -> Device:
     """Open the device of a registered Entity. `settings` are those of `softub.open`."""
     return Device(network.open(node, entity, seed % 2**64, as_text(settings)))

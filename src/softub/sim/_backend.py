@@ -98,9 +98,7 @@ class VirtualBackend:
             # A successor with the same EID must not get its predecessor's channels and tokens.
             self._opened += 1
             seed = (self._seed + (self._opened << 32)) % 2**64
-            device = _hardware.open_virtual(
-                self.network, self._topology, node, entity, seed=seed, **settings
-            )
+            device = _hardware.open_virtual(self.network, node, entity, seed=seed, **settings)
             on_failure.pop_all()
         return device
 
