@@ -1,0 +1,1 @@
+"""Load/store on remote memory, and pools of it."""

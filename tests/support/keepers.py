@@ -1,0 +1,46 @@
+"""Keepers of a test's own."""
+
+import os
+import secrets
+import select
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+from support.processes import PATIENCE
+
+from softub.memory import _keeper
+
+
+def names(pid="self"):
+    """This namespace's keepers that listen in the network namespace of `pid`."""
+    prefix = "@" + _keeper.address_of("")[1:]
+    paths = (line.split()[-1] for line in Path(f"/proc/{pid}/net/unix").read_text().splitlines())
+    return sorted({path.removeprefix(prefix) for path in paths if path.startswith(prefix)})
+
+
+def end(pid, number=signal.SIGTERM):
+    """Signal a keeper, and wait until it has gone."""
+    with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+        signal.pidfd_send_signal(process.fileno(), number)
+        signal.pidfd_send_signal(process.fileno(), signal.SIGCONT)
+        assert select.select([process], [], [], PATIENCE)[0], f"keeper {pid} does not exit"
+
+
+def end_all():
+    """End this namespace's keepers in the caller's network namespace."""
+    for name in names():
+        if connection := _keeper.find(name):
+            with connection:
+                end(connection.pid)
+
+
+@contextmanager
+def private_keepers():
+    """Sets SOFTUB_KEEPER to a new name, and ends the keepers that are left under it."""
+    with mock.patch.dict(os.environ, SOFTUB_KEEPER=f"test-{secrets.token_hex(6)}"):
+        try:
+            yield
+        finally:
+            end_all()
