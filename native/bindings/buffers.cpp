@@ -10,7 +10,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
 }
 
 Buffer borrow(nb::handle object, bool writable) {
-  Pin pin = Pin::take(object, writable);
+  Pin pin = Pin::view(object, writable);
   const ByteSpan bytes(pin.data(), pin.size());
   return {std::move(pin), nullptr, bytes, writable};
 }
@@ -37,11 +37,18 @@ nb::tuple blank_bytes(std::size_t size) {
 }  // namespace
 
 Pin Pin::take(nb::handle object, bool writable) {
+  Pin pin = view(object, writable);
+  const ByteView bytes(pin.data(), pin.size());
+  if (is_cached(bytes)) pin.pages_ = pin_cached(bytes, writable);
+  return pin;
+}
+
+Pin Pin::view(nb::handle object, bool writable) {
   Pin pin;
-  if (pin.try_take(object.ptr(), writable)) return pin;
+  if (pin.try_view(object.ptr(), writable)) return pin;
   const nb::object converted =
       nb::module_::import_("softub._buffers").attr("convert")(object, writable);
-  if (!pin.try_take(converted.ptr(), writable)) throw nb::type_error("not a contiguous buffer");
+  if (!pin.try_view(converted.ptr(), writable)) throw nb::type_error("not a contiguous buffer");
   return pin;
 }
 
@@ -53,6 +60,7 @@ void bind_buffers(nb::module_& m) {
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)
       .def("view", [](nb::handle self) { return nb::steal(PyMemoryView_FromObject(self.ptr())); })
+      .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
       .def_prop_ro("address", [](const Buffer& self) {
         return reinterpret_cast<std::uintptr_t>(self.bytes.data());

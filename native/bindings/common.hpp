@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "device/device.hpp"
+#include "device/window/directory.hpp"
 
 namespace softub::python {
 
@@ -27,6 +28,7 @@ void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
 void bind_network(nb::module_& m);
 void bind_runner(nb::module_& m);
+void bind_window(nb::module_& m);
 
 // For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by
 // unwinding, which would abort in a destructor or drop references without the GIL.
@@ -62,19 +64,36 @@ inline constexpr std::size_t long_copy = 64 << 10;
 bool wait_interruptibly(Device& device, std::optional<double> seconds,
                         const std::function<bool(Guard&, Instant)>& attempt);
 
+// If `memory` is in a cached window: fetches it, and keeps it from faulting while the result lives.
+std::shared_ptr<void> pin_cached(ByteView memory, bool writable);
+
 // Keeps a contiguous Python buffer in place. It must be destroyed with the GIL.
 class Pin {
  public:
   Pin() = default;
-  Pin(Pin&& other) noexcept : view_(std::exchange(other.view_, {})) {}
+  Pin(Pin&& other) noexcept
+      : view_(std::exchange(other.view_, {})), pages_(std::move(other.pages_)) {}
   Pin& operator=(Pin other) noexcept {
     std::swap(view_, other.view_);
+    std::swap(pages_, other.pages_);
     return *this;
   }
   ~Pin() { PyBuffer_Release(&view_); }
 
-  // False, with no Python error left set, if the object has no such buffer.
+  // False, with no Python error left set, unless the object has such a buffer ready for use.
   bool try_take(PyObject* object, bool writable) {
+    return try_view(object, writable) && !is_cached({data(), size()});
+  }
+  // Also takes what softub._buffers can convert, which raises for the rest, and a cached window.
+  static Pin take(nb::handle object, bool writable);
+  // The same, but a cached window's pages are left as they are.
+  static Pin view(nb::handle object, bool writable);
+
+  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  std::size_t size() const { return view_.len; }
+
+ private:
+  bool try_view(PyObject* object, bool writable) {
     const int flags = PyBUF_ANY_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
     if (PyObject_GetBuffer(object, &view_, flags | PyBUF_FORMAT) == 0) {
       // An array of Python objects holds pointers, not data.
@@ -89,14 +108,9 @@ class Pin {
     view_ = {};
     return false;
   }
-  // Also takes what softub._buffers can convert, which raises for the rest.
-  static Pin take(nb::handle object, bool writable);
 
-  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
-  std::size_t size() const { return view_.len; }
-
- private:
   Py_buffer view_{};
+  std::shared_ptr<void> pages_;
 };
 
 // Flat bytes that stay in place: someone else's buffer, or new shared memory.

@@ -70,4 +70,5 @@ NB_MODULE(_native, m) {
   bind_protocol(m);
   bind_network(m);
   bind_runner(m);
+  bind_window(m);
 }

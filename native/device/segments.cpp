@@ -1,6 +1,7 @@
 #include "device/segments.hpp"
 
 #include "device/device.hpp"
+#include "device/window/directory.hpp"
 
 namespace softub {
 
@@ -44,6 +45,8 @@ void Segments::free_token_id(std::uint32_t token_id) {
 
 void Segments::grant(std::uint32_t token_id, ByteSpan memory, const Permission& permission,
                      std::shared_ptr<SharedMemory> shared) {
+  // Serving a peer would fault on it, with the lock that serving the fault needs.
+  if (is_cached(memory)) throw Error(Error::invalid, "a cached window cannot be registered");
   TctEntry& entry = tct_.at(token_id);
   const auto base = reinterpret_cast<std::uintptr_t>(memory.data());
   if (!entry.mapt.insert(base, memory.size(), permission)) {

@@ -72,11 +72,12 @@ for _name in __all__:
 
 if _TYPE_CHECKING:
     from softub import fabric as fabric
+    from softub import memory as memory
     from softub import sim as sim
 else:
 
     def __getattr__(name: str) -> object:
-        """Load `softub.fabric` and `softub.sim` on first use, since they are slow to import."""
-        if name not in ("fabric", "sim"):
+        """Load these packages on first use, since they are slow to import."""
+        if name not in ("fabric", "memory", "sim"):
             raise AttributeError(f"module 'softub' has no attribute {name!r}")
         return _import_module(f"softub.{name}")

@@ -3,6 +3,7 @@
 import operator
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Literal
 
@@ -10,7 +11,7 @@ from softub import _events, _host_memory, _native, _opcodes, _services, _waiting
 from softub._buffers import Data
 from softub._completion_queue import CompletionQueue
 from softub._eid import eid_address, eid_host, eid_text, is_flat
-from softub._errors import InvalidTicket, OutOfMemory, PathUnavailable, Timeout
+from softub._errors import Error, InvalidTicket, OutOfMemory, PathUnavailable, Timeout
 from softub._events import Event
 from softub._group import JettyGroup
 from softub._injection import checked_rules
@@ -85,6 +86,7 @@ class Device(Resource):
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
+        self._windows: weakref.WeakSet[Resource] = weakref.WeakSet()
         # What blocking calls post to, one at a time.
         self._spare_jetties: list[_native.Jetty] = []
         self._finalizer = weakref.finalize(self, _shut_down, native, self._lent)
@@ -124,6 +126,11 @@ class Device(Resource):
         memory = _native.Buffer.borrow(buffer, rights_of(access) != rights_of("r"))
         if memory.size == 0:
             raise ValueError("cannot register an empty buffer")
+        if memory.is_cached:
+            raise ValueError(
+                "cannot register a cached window, whose pages are only copies; pass on a ticket "
+                "from its Home, or register a copy of the bytes"
+            )
         return Segment(self, memory, access)
 
     def import_segment(self, ticket: Ticket | str) -> RemoteSegment:
@@ -225,6 +232,10 @@ class Device(Resource):
 
     def close(self) -> None:
         """Close the device and everything made from it."""
+        # First, while they can still be flushed. Whoever wants to hear of a failure closes them.
+        while self._windows:
+            with suppress(Error):
+                close_all(self._windows)
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
         for children in (self._imports, self._jetties, self._queues):

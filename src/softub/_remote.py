@@ -15,6 +15,7 @@ from softub._ticket import Ticket
 
 if TYPE_CHECKING:
     from softub._device import Device
+    from softub.memory._window import Window
 
 
 class _Import(_native.Remote):
@@ -155,6 +156,26 @@ class RemoteSegment(_Import):
         address = self._ticket.address + offset
         opcode, function, operands = encode_atomic(op, address, value, expected, width)
         return cast("int", self._call(opcode, operands, offset, function).value)
+
+    def map(
+        self,
+        offset: int = 0,
+        nbytes: int | None = None,
+        *,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> "Window":
+        """Put the segment, or a part of it, at local addresses for loads and stores.
+
+        max_resident: the most local memory that it takes if it is a cache.
+        kind: insists on one kind of window. By default it is the first that can be had.
+        strict: makes it a cache that reports accesses made outside `Window.own`.
+        """
+        from softub.memory._window import Extent, Window
+
+        extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
+        return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
 
     async def write_async(self, data: Data, offset: int = 0) -> None:
         await self._call_async(_opcodes.WRITE, data, as_offset(offset))

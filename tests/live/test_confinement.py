@@ -1,16 +1,14 @@
 """Without root, without process_vm_writev, and in a container's small /dev/shm."""
 
 import ctypes
-import errno
 import os
-import platform
-import struct
 import subprocess
 import zlib
 from pathlib import Path
 
 import pytest
 from support import namespaces
+from support.confinement import forbid
 from support.homes import Home, pattern
 from support.processes import wait_until
 from support.users import User
@@ -19,9 +17,7 @@ import softub
 
 SIZE = (5 << 20) + 1
 NOBODY = 65534
-PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 4, 38
-# seccomp, process_vm_readv and process_vm_writev.
-SYSCALLS = {"x86_64": (317, 310, 311), "aarch64": (277, 270, 271)}
+PR_SET_DUMPABLE = 4
 
 libc = ctypes.CDLL(None, use_errno=True)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change user")
@@ -42,20 +38,7 @@ def as_user(process, uid, **options):
 
 
 def forbid_process_vm(reads_too):
-    seccomp, readv, writev = SYSCALLS[platform.machine()]
-    load, jump_if_equal, give = 0x20, 0x15, 0x06
-    program = [
-        (load, 0, 0, 0),
-        (jump_if_equal, 2, 0, writev),
-        (jump_if_equal, 1, 0, readv if reads_too else writev),
-        (give, 0, 0, 0x7FFF_0000),
-        (give, 0, 0, 0x0005_0000 | errno.EPERM),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    set_filter, for_all_threads = 1, 1
-    namespaces.checked(libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    namespaces.checked(libc.syscall(seccomp, set_filter, for_all_threads, header))
+    forbid("process_vm_writev", *(["process_vm_readv"] if reads_too else []))
     assert libc.process_vm_writev(os.getpid(), None, 0, None, 0, 0) == -1
 
 

@@ -145,7 +145,10 @@ void DirectHome::recheck(std::uint32_t token_id) {
     if (device_.segments().find(id, request.token_value, request.address)) continue;
     granted_.erase(key);
     const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
-    if ((copies & ~LinkMemory::ended) != 0) ending_.insert(key);
+    if ((copies & ~LinkMemory::ended) == 0) continue;
+    ending_.insert(key);
+    // If the socket is full, one that is waiting in it does as well.
+    link->send({.kind = LinkMessage::recall});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "device/direct/lease.hpp"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include <system_error>
@@ -42,6 +43,9 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
   size_ = attached.size;
   rights_ = attached.rights;
   if (!file) return;
+  struct stat status{};
+  reaches_end_ = fstat(file.get(), &status) == 0 &&
+                 std::cmp_equal(status.st_size, attached.file_offset + size_);
   try {
     mapping_ =
         Mapping(file, attached.file_offset + size_, (rights_ & (may_write | may_atomic)) != 0);
@@ -59,6 +63,19 @@ const char* Lease::describe() const {
                           "process_vm_writev, and atomics a shared-memory ring"
                         : "same host and user; process_vm_writev cannot reach the Home, so bytes "
                           "move as packets on a shared-memory ring";
+}
+
+bool Lease::covers_pages(std::uint64_t address, std::uint64_t size, std::uint64_t page_size) const {
+  const std::uint64_t before = address % page_size;
+  const std::uint64_t after = -(address + size) % page_size;
+  return covers(address - before, before + size + (reaches_end_ ? 0 : after), may_read);
+}
+
+bool Lease::enter() {
+  word_.fetch_add(1, std::memory_order_acquire);
+  if (stands()) return true;
+  leave();
+  return false;
 }
 
 // The Home ends a lease and then waits for its count to fall, so nothing is touched after that.

@@ -36,6 +36,15 @@ class Lease {
   Outcome atomic(Opcode opcode, AtomicFunction function, std::uint64_t address, std::uint32_t width,
                  const std::byte* operands, std::byte* old);
 
+  // For windows. Whether mapping the range would show nothing but what the lease covers.
+  bool covers_pages(std::uint64_t address, std::uint64_t size, std::uint64_t page_size) const;
+  std::byte* find(std::uint64_t address) const { return memory_ + (address - base_); }
+  // From an enter() that succeeds until leave(), the Home's revocation waits.
+  bool enter();
+  void leave() { word_.fetch_sub(1, std::memory_order_release); }
+  bool home_is_alive() const { return beacon_.lit(); }
+  bool stands() const { return (word_.load() & LinkMemory::ended) == 0 && home_is_alive(); }
+
  private:
   bool covers(std::uint64_t address, std::uint64_t size, Rights right) const {
     const std::uint64_t offset = address - base_;
@@ -52,6 +61,8 @@ class Lease {
   std::uint64_t size_ = 0;
   std::uint8_t rights_ = 0;
   bool answered_ = false;
+  // The segment has no bytes after those of the lease.
+  bool reaches_end_ = false;
   std::byte* memory_ = nullptr;  // where base_ is in the mapping
   Mapping mapping_;
   // For each block of the mapping, whether it has been prefaulted.

@@ -15,10 +15,10 @@
 namespace softub {
 
 // Covers LinkMessage, LinkMemory and Beacon. Devices that differ in it use the wire.
-inline constexpr std::uint32_t link_version = 1;
+inline constexpr std::uint32_t link_version = 2;
 
 struct LinkMessage {
-  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, inject };
+  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, inject, recall };
 
   std::uint32_t version = link_version;
   Kind kind = doorbell;
@@ -26,6 +26,7 @@ struct LinkMessage {
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
   // welcome gives the address and value of a word in the Home's private memory.
   // inject, in place of hello, passes a file of `size` bytes of rules for the device's Injector.
+  // recall says that some lease has ended while it was in use, as it is by a window.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;
@@ -39,9 +40,9 @@ struct LinkMessage {
 struct LinkMemory {
   using Ring = BasicRing<256 << 10>;
   static constexpr std::uint32_t lease_slots = 16384;
-  // A lease's word counts the copies in progress under it, and has this bit once it has ended.
-  // Both sides change it by read-modify-write, so either the copier sees the bit or whoever set
-  // the bit sees the copier.
+  // A lease's word counts its copies in progress and its windows, and has this bit once it has
+  // ended. Both sides change it by read-modify-write, so either the copier sees the bit or whoever
+  // set the bit sees the copier.
   static constexpr std::uint32_t ended = 1U << 31;
 
   Ring to_home;

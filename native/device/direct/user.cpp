@@ -27,6 +27,10 @@ bool can_cross(pid_t pid, const LinkMessage& welcome) {
 bool UserLink::on_message(const LinkMessage& message, Fd fd) {
   user.device.tasks().wake_parked();
   if (state == State::greeting) return on_welcome(message, fd);
+  if (message.kind == LinkMessage::recall) {
+    for (Recallable* mapper : mappers) mapper->recall();
+    return true;
+  }
   const auto lease = attaching.extract(message.slot);
   if (message.kind != LinkMessage::attached || !lease) return false;
   lease.mapped()->begin(message, fd);
@@ -48,6 +52,10 @@ bool UserLink::on_welcome(const LinkMessage& welcome, const Fd& beacon_file) {
 
 // The Home takes the end of the socket to mean that no copy is in progress, so make it true.
 void UserLink::on_close() {
+  for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
+    memory().leases[slot].fetch_or(LinkMemory::ended);
+  }
+  for (Recallable* mapper : mappers) mapper->recall();
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     std::atomic<std::uint32_t>& word = memory().leases[slot];
     // Each time, since the Home clears the bit if it answers an attach just now.

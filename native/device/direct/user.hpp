@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "device/device.hpp"
 #include "device/direct/link.hpp"
@@ -8,6 +9,14 @@
 namespace softub {
 
 class DirectUser;
+
+// Keeps some of a Home's memory mapped for the program.
+class Recallable {
+ public:
+  virtual ~Recallable() = default;
+  // Must leave every lease that has ended.
+  virtual void recall() = 0;
+};
 
 // A link as its maker sees it. Leases keep it, and so its memory, alive after it has closed.
 struct UserLink final : DirectLink {
@@ -32,6 +41,7 @@ struct UserLink final : DirectLink {
   std::atomic<bool> crosses{false};
   // Leases that the Home has not yet answered, by slot.
   std::map<std::uint32_t, std::shared_ptr<Lease>> attaching;
+  std::set<Recallable*> mappers;
 
  private:
   bool on_welcome(const LinkMessage& welcome, const Fd& beacon_file);

@@ -1,0 +1,229 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/common.hpp"
+#include "device/live_driver.hpp"
+#include "device/window/cached_window.hpp"
+#include "device/window/shared_window.hpp"
+
+namespace softub::python {
+namespace {
+
+// Copies, offset and size.
+using GivenExtent = std::tuple<std::vector<const Remote*>, std::uint64_t, std::uint64_t>;
+
+// A window's bytes as a buffer, which keeps `owner` alive and so the window working.
+struct View {
+  nb::object owner;
+  std::shared_ptr<Window> window;
+  bool writable = false;
+};
+
+// Pages that stay in a cache until this is released.
+struct Held {
+  std::shared_ptr<void> pin;
+};
+
+int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  const View& view = *nb::inst_ptr<View>(self);
+  const ByteSpan bytes = view.window->area()[view.window->bytes()];
+  return PyBuffer_FillInfo(buffer, self, bytes.data(), std::ssize(bytes), view.writable ? 0 : 1,
+                           flags);
+}
+
+Extent to_extent(const GivenExtent& given) {
+  const auto& [copies, offset, size] = given;
+  Extent extent{.size = size};
+  for (const Remote* copy : copies) {
+    extent.copies.push_back({copy->open_target(), copy->address + offset});
+  }
+  return extent;
+}
+
+std::vector<Extent> to_extents(const std::vector<GivenExtent>& given) {
+  std::vector<Extent> extents(given.size());
+  std::ranges::transform(given, extents.begin(), to_extent);
+  return extents;
+}
+
+Range range_in(const Window& window, std::uint64_t offset, std::uint64_t size) {
+  const Range all = window.bytes();
+  return Range{all.begin + offset, all.begin + offset + size} & all;
+}
+
+// Lets signal handlers run now and then, in a call that has released the GIL.
+Window::Pause heeding_signals() {
+  return [due = monotonic_now() + 50ms]() mutable {
+    if (monotonic_now() < due) return;
+    const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
+    const auto release = [](const PyGILState_STATE* held) { PyGILState_Release(*held); };
+    const std::unique_ptr<const PyGILState_STATE, decltype(release)> releaser(&state, release);
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    due = monotonic_now() + 50ms;
+  };
+}
+
+// Any call may wait for the window's lock, which is held across requests.
+using Unlocked = nb::call_guard<ReleaseGil>;
+
+template <void (CachedWindow::*call)(Range, const Window::Pause&)>
+void on_range(CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
+  (self.*call)(range_in(self, offset, size), heeding_signals());
+}
+
+nb::object failure(Window& self) {
+  std::optional<WindowFailure> found;
+  {
+    const ReleaseGil unlocked;
+    found = self.failure();
+  }
+  if (!found) return nb::none();
+  if (!found->message.empty()) return nb::str(found->message.c_str());
+  return nb::make_tuple(static_cast<int>(found->status), static_cast<int>(found->loss),
+                        found->writing, found->tpg / Layout::max_copies,
+                        found->tpg % Layout::max_copies, found->range.begin - self.bytes().begin,
+                        found->range.size());
+}
+
+void bind_common(nb::module_& m) {
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
+  const nb::class_<View> view(m, "WindowView", nb::type_slots(slots.data()));
+  nb::class_<Window>(m, "Window")
+      .def("view", [](std::shared_ptr<Window> self, nb::object owner,
+                      bool writable) { return View{std::move(owner), std::move(self), writable}; })
+      .def_prop_ro("address",
+                   [](Window& self) {
+                     return reinterpret_cast<std::uintptr_t>(self.area().data()) +
+                            self.bytes().begin;
+                   })
+      .def(
+          "prefetch",
+          [](Window& self, std::uint64_t offset, std::uint64_t size, bool writing) {
+            self.prefetch(range_in(self, offset, size), writing, heeding_signals());
+          },
+          Unlocked())
+      .def(
+          "is_touched", [](Window& self) { return self.area().is_touched(); }, Unlocked())
+      .def("mark", &Window::mark)
+      .def(
+          "confirm",
+          [](Window& self, std::uint64_t offset, std::uint64_t size, std::uint64_t mark) {
+            self.confirm(range_in(self, offset, size), mark);
+          },
+          Unlocked())
+      .def("failure", failure)
+      .def("begin_move", &Window::begin_move, Unlocked())
+      .def(
+          "end_move",
+          [](Window& self, std::size_t index, const std::optional<GivenExtent>& given) {
+            auto moved = given ? std::optional(to_extent(*given)) : std::nullopt;
+            const ReleaseGil unlocked;
+            self.end_move(index, std::move(moved));
+          },
+          "index"_a, "moved"_a.none())
+      .def("take_touches", &Window::take_touches, Unlocked())
+      .def("close", &Window::close, Unlocked());
+}
+
+void bind_shared(nb::module_& m) {
+  nb::class_<SharedWindow, Window>(m, "SharedWindow")
+      .def_static("obstacle",
+                  [](DeviceHandle& device, const GivenExtent& extent) {
+                    const char* found = SharedWindow::obstacle(*device.device, to_extent(extent));
+                    return found != nullptr ? nb::object(nb::str(found)) : nb::none();
+                  })
+      .def_static("open",
+                  [](DeviceHandle& device, const std::vector<GivenExtent>& extents, bool writable) {
+                    return SharedWindow::open(device.device, to_extents(extents), writable);
+                  });
+}
+
+void bind_cached(nb::module_& m) {
+  nb::class_<Held>(m, "HeldPages").def("release", [](Held& self) { self.pin.reset(); });
+  nb::class_<CachedWindow, Window>(m, "CachedWindow")
+      .def_static("can_page",
+                  [](DeviceHandle& device) {
+                    return dynamic_cast<LiveDriver*>(&device.device->driver()) != nullptr;
+                  })
+      .def_static("open",
+                  [](DeviceHandle& device, const std::vector<GivenExtent>& extents, bool paged,
+                     bool strict, std::uint64_t max_resident) {
+                    return CachedWindow::open(device.device, to_extents(extents),
+                                              {paged, strict, max_resident});
+                  })
+      .def("flush", on_range<&CachedWindow::flush>, Unlocked())
+      .def("invalidate", on_range<&CachedWindow::invalidate>, Unlocked())
+      .def("evict", on_range<&CachedWindow::evict>, Unlocked())
+      .def(
+          "revert",
+          [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
+            self.revert(range_in(self, offset, size));
+          },
+          Unlocked())
+      .def(
+          "pin",
+          [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
+            return Held{self.pin(range_in(self, offset, size), false, heeding_signals())};
+          },
+          Unlocked())
+      .def(
+          "set_rights",
+          [](CachedWindow& self,
+             const std::vector<std::tuple<std::uint64_t, std::uint64_t, bool>>& given) {
+            std::vector<CachedWindow::Right> rights;
+            rights.reserve(given.size());
+            for (const auto& [offset, size, writing] : given) {
+              rights.push_back({range_in(self, offset, size), writing});
+            }
+            self.set_rights(std::move(rights));
+          },
+          Unlocked())
+      .def(
+          "take_trespass",
+          [](CachedWindow& self) -> std::optional<std::pair<std::int64_t, bool>> {
+            const auto found = self.take_trespass();
+            if (!found) return {};
+            return std::pair<std::int64_t, bool>(found->at - self.bytes().begin, found->writing);
+          },
+          Unlocked())
+      .def("lost", &CachedWindow::lost, Unlocked())
+      .def("counters", [](CachedWindow& self) {
+        CachedWindow::Counters copy;
+        {
+          const ReleaseGil unlocked;
+          copy = self.counters();
+        }
+        return to_dict(copy);
+      });
+}
+
+}  // namespace
+
+std::shared_ptr<void> pin_cached(ByteView memory, bool writable) {
+  const std::shared_ptr<CachedWindow> window = find_cache(memory).lock();
+  if (!window) return {};
+  const ReleaseGil unlocked;
+  const std::byte* start = window->area().data();
+  const Range range{static_cast<std::uint64_t>(std::max(memory.data(), start) - start),
+                    static_cast<std::uint64_t>(memory.data() + memory.size() - start)};
+  std::shared_ptr<void> pin = window->pin(range, writable, heeding_signals());
+  if (window->failure()) {
+    throw Error(Error::closed,
+                "the buffer is in a window that has failed, so it may hold zeros in place of the "
+                "Home's bytes; the window's flush() says why");
+  }
+  return pin;
+}
+
+void bind_window(nb::module_& m) {
+  const nb::exception<NoUserfaultfd> no_userfaultfd(m, "NoUserfaultfd");
+  bind_common(m);
+  bind_shared(m);
+  bind_cached(m);
+}
+
+}  // namespace softub::python

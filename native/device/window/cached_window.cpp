@@ -1,0 +1,219 @@
+#include "device/window/cached_window.hpp"
+
+#include "device/window/directory.hpp"
+
+namespace softub {
+
+std::shared_ptr<CachedWindow> CachedWindow::open(std::shared_ptr<Device> device,
+                                                 std::vector<Extent> extents,
+                                                 const Options& options) {
+  auto window = make_fork_safe<CachedWindow>(std::move(device), std::move(extents), options);
+  list_cache(window->area()[window->area().all()], window);
+  return window;
+}
+
+CachedWindow::CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> extents,
+                           const Options& options)
+    : Window(std::move(device), std::move(extents)),
+      options_(options),
+      twins_(bytes().end),
+      transfers_(*device_, layout_) {
+  if (!options.paged) return;
+  faults_.emplace(area()[bytes().outer()], Userfault::Use::cache);
+  stop_.emplace();
+  thread_ = start_thread("softub-window", [this] { serve_faults(); });
+}
+
+void CachedWindow::close() {
+  const std::lock_guard one_at_a_time(close_mutex_);
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+    transfers_.close();
+    // In this order, so that a thread that waits for a page wakes to ordinary memory.
+    area().blank(area().all());
+    if (faults_) faults_->forget(area()[bytes().outer()]);
+    twins_.blank(twins_.all());
+    table_.clear();
+    layout_.clear();
+  }
+  unlist_cache(area().data());
+  if (thread_.joinable()) {
+    stop_->set();
+    thread_.join();
+  }
+  faults_.reset();
+  stop_.reset();
+}
+
+bool CachedWindow::locked(const std::function<void()>& action) {
+  const std::lock_guard lock(mutex_);
+  std::vector<Range> unpinned;
+  {
+    const std::lock_guard list_lock(unpinned_mutex_);
+    unpinned.swap(unpinned_);
+  }
+  if (closed_ || failure_) return false;
+  try {
+    for (const Range pages : unpinned) table_.pin(pages, false);
+    action();
+  } catch (const WindowFailure& failure) {
+    fail(failure);
+  } catch (const std::runtime_error& error) {
+    fail(WindowFailure(error.what()));
+  } catch (...) {
+    fail(WindowFailure("a call on it was cut short"));
+    throw;
+  }
+  return !failure_;
+}
+
+// What is here stays, so that the program can still save its stores. The rest becomes zeros.
+void CachedWindow::fail(const WindowFailure& failure) {
+  failure_ = failure;
+  transfers_.close();
+  if (faults_) faults_->forget(area()[bytes().outer()]);
+  twins_.blank(twins_.all());
+  table_.clear();
+}
+
+void CachedWindow::in_steps(Range range, bool only_resident, const Pause& pause,
+                            const std::function<void(Range)>& action) {
+  const auto step = [&] {
+    if (only_resident) range.begin = table_.skip_empty(range.begin);
+    if (range.empty()) return;
+    const Range part = range & Range{0, range.begin - range.begin % step_size + step_size};
+    action(part);
+    range.begin = part.end;
+  };
+  while (!range.empty() && locked(step) && !range.empty()) {
+    mutex_.let_others_in();
+    pause();
+  }
+}
+
+void CachedWindow::flush(Range range, const Pause& pause) {
+  in_steps(range, options_.paged, pause, [&](Range part) {
+    find_strays(part.outer());
+    write_back({&part, 1});
+  });
+}
+
+void CachedWindow::invalidate(Range range, const Pause& pause) {
+  in_steps(range.outer(), true, pause, [&](Range pages) { refresh(pages); });
+}
+
+void CachedWindow::evict(Range range, const Pause& pause) {
+  // Where faults bring a page back, one that is shared with a neighbour can go too.
+  const Range whole{range.begin == bytes().begin ? page_floor(range.begin) : range.begin,
+                    range.end == bytes().end ? page_ceil(range.end) : range.end};
+  const Range pages = options_.paged ? range.outer() : whole.inner();
+  const Kind unchanged{present, options_.paged ? pinned | twinned : pinned};
+  in_steps(pages, true, pause, [&](Range part) {
+    for (const Range run : table_.runs(part, unchanged)) {
+      if (options_.paged || !is_moving(run.begin)) drop(run);
+    }
+  });
+}
+
+void CachedWindow::revert(Range range) {
+  locked([&] {
+    for (const Range run : table_.runs(range.outer(), {twinned})) {
+      std::ranges::copy(twins_[run & range], area().data() + (run & range).begin);
+    }
+  });
+}
+
+void CachedWindow::check_fits(Range pages, bool writing) const {
+  const bool has_twins = writing || !options_.paged;
+  if (pages.size() * (has_twins ? 2 : 1) <= options_.max_resident) return;
+  throw Error(Error::limit,
+              "cannot hold " + std::to_string(pages.size()) + " bytes of a window" +
+                  (has_twins ? ", and their twins," : "") + " at once: max_resident is " +
+                  std::to_string(options_.max_resident) + "; work in smaller ranges, or raise it");
+}
+
+void CachedWindow::prefetch(Range range, bool writing, const Pause& pause) {
+  const Range pages = range.outer();
+  check_fits(pages, writing);
+  in_steps(pages, false, pause, [&](Range part) { load(part, writing, pages); });
+}
+
+std::shared_ptr<void> CachedWindow::pin(Range range, bool writing, const Pause& pause) {
+  const Range pages = (range & bytes()).outer();
+  check_fits(pages, writing);
+  const auto unpin = [self = shared_from_this(), pages](void* /*window*/) {
+    if (self->inherited()) return;
+    const std::lock_guard lock(self->unpinned_mutex_);
+    self->unpinned_.push_back(pages);
+  };
+  locked([&] { table_.pin(pages, true); });
+  std::shared_ptr<void> held(this, unpin);
+  prefetch(pages, writing, pause);
+  return held;
+}
+
+void CachedWindow::confirm(Range range, std::uint64_t mark) {
+  locked([&] { transfers_.confirm(range, mark); });
+}
+
+std::optional<WindowFailure> CachedWindow::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void CachedWindow::set_rights(std::vector<Right> rights) {
+  const std::lock_guard lock(mutex_);
+  rights_ = std::move(rights);
+}
+
+std::optional<CachedWindow::Trespass> CachedWindow::take_trespass() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(trespass_, {});
+}
+
+CachedWindow::Counters CachedWindow::counters() {
+  const std::lock_guard lock(mutex_);
+  counters_.resident = table_.resident();
+  return counters_;
+}
+
+void CachedWindow::begin_move(std::size_t index, bool /*quiet*/) {
+  const Range range = layout_.range_of(index);
+  flush(range, [] {});
+  // Again, since a flush that is under way must find its stores written, whenever they came.
+  locked([&] {
+    write_back({&range, 1});
+    moving_.insert(index);
+  });
+}
+
+void CachedWindow::end_move(std::size_t index, std::optional<Extent> moved) {
+  if (moved) layout_.check(index, *moved);
+  locked([&] {
+    if (moved) layout_.replace(index, std::move(*moved));
+    moving_.erase(index);
+    make_room(0, {});
+  });
+}
+
+std::vector<std::uint64_t> CachedWindow::take_touches() {
+  std::vector<std::uint64_t> counts(granules());
+  const std::lock_guard lock(mutex_);
+  for (const auto& [granule, count] : std::exchange(touches_, {})) counts[granule] = count;
+  return counts;
+}
+
+std::vector<std::uint32_t> CachedWindow::lost() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::uint32_t> found;
+  for (std::size_t index = 0; index < layout_.count(); ++index) {
+    const std::vector<Extent::Copy>& copies = layout_.extent(index).copies;
+    for (std::size_t n = 0; n < copies.size(); ++n) {
+      if (copies[n].lost) found.push_back(index * Layout::max_copies + n);
+    }
+  }
+  return found;
+}
+
+}  // namespace softub

@@ -1,0 +1,146 @@
+#pragma once
+
+#include <set>
+
+#include "device/window/page_table.hpp"
+#include "device/window/transfers.hpp"
+#include "device/window/window.hpp"
+
+namespace softub {
+
+// A window whose pages are local copies.
+//
+// If it is paged, a thread of its own serves its faults. A page arrives protected, and gets a twin
+// at the first store. Protecting it again makes stores wait while it is written back or evicted.
+// Otherwise pages come only when asked for, and have a twin from the start.
+//
+// Its lock is taken before the device's. So no thread may fault here while it holds either: whoever
+// gives the device some of these pages must pin them.
+class CachedWindow final : public Window, public std::enable_shared_from_this<CachedWindow> {
+ public:
+  struct Options {
+    bool paged = true;
+    // Notes the first access that set_rights() does not allow.
+    bool strict = false;
+    // For pages and twins together.
+    std::uint64_t max_resident = UINT64_MAX;
+  };
+  struct Right {
+    Range range;
+    bool writing = false;
+  };
+  struct Trespass {
+    std::uint64_t at = 0;
+    bool writing = false;
+  };
+  struct Counters {
+    template <typename Visit>
+    void for_each(Visit visit) const {
+      visit("faults", faults);
+      visit("bytes_fetched", bytes_fetched);
+      visit("bytes_written", bytes_written);
+      visit("bytes_evicted", bytes_evicted);
+      visit("resident", resident);
+      visit("peak_resident", peak_resident);
+    }
+
+    std::uint64_t faults = 0;
+    std::uint64_t bytes_fetched = 0;
+    std::uint64_t bytes_written = 0;
+    std::uint64_t bytes_evicted = 0;
+    std::uint64_t resident = 0;
+    std::uint64_t peak_resident = 0;
+  };
+
+  // Throws NoUserfaultfd if it is to be paged and cannot be.
+  static std::shared_ptr<CachedWindow> open(std::shared_ptr<Device> device,
+                                            std::vector<Extent> extents, const Options& options);
+  CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> extents, const Options& options);
+  ~CachedWindow() override { close(); }
+
+  // Sends the bytes that were stored to, and no others.
+  void flush(Range range, const Pause& pause);
+  // Later loads see the Home's bytes, except where they were stored to and not yet flushed.
+  void invalidate(Range range, const Pause& pause);
+  // Gives back the memory of a range that has been flushed.
+  void evict(Range range, const Pause& pause);
+  // Undoes the stores that were not flushed.
+  void revert(Range range);
+  // Throws Error::limit if the range does not fit under the cap, as pin() does.
+  void prefetch(Range range, bool writing, const Pause& pause) override;
+  // Prefetches it, and keeps it so for as long as the result lives.
+  std::shared_ptr<void> pin(Range range, bool writing, const Pause& pause);
+
+  std::uint64_t mark() override { return transfers_.mark(); }
+  void confirm(Range range, std::uint64_t mark) override;
+  std::optional<WindowFailure> failure() override;
+  void set_rights(std::vector<Right> rights);
+  // An access without the right in a strict window, or to a page that was not fetched in one that
+  // is not paged.
+  std::optional<Trespass> take_trespass();
+  Counters counters();
+
+  void begin_move(std::size_t index, bool quiet) override;
+  void end_move(std::size_t index, std::optional<Extent> moved) override;
+  std::vector<std::uint64_t> take_touches() override;
+  // The TPG numbers of the copies that it has given up on.
+  std::vector<std::uint32_t> lost();
+  void close() override;
+
+ private:
+  using Kind = PageTable::Kind;
+  using enum PageTable::State;
+  // The most that is done between two chances for other threads.
+  static constexpr std::uint64_t step_size = 8 << 20;
+
+  // Calls and their lock: cached_window.cpp.
+  // Runs `action` with the lock, unless the window has ended. If it throws, the window fails.
+  bool locked(const std::function<void()>& action);
+  void in_steps(Range range, bool only_resident, const Pause& pause,
+                const std::function<void(Range)>& action);
+  void fail(const WindowFailure& failure);
+  void check_fits(Range pages, bool writing) const;
+
+  // Faults: cached_window_faults.cpp.
+  void serve_faults();
+  void on_fault(std::uint64_t page, bool writing);
+  Range look_ahead(std::uint64_t page, Kind done, Kind wanted, Range within) const;
+  Range allowed_around(std::uint64_t page, bool writing);
+  void find_strays(Range pages);
+
+  // Moving pages in and out, with the lock: cached_window_pages.cpp.
+  void load(Range pages, bool writing, Range keep);
+  void install(Range pages, const std::byte* data, bool writing);
+  void make_twins(Range pages);
+  void write_back(std::span<const Range> ranges);
+  void refresh(Range pages);
+  void drop(Range pages);
+  void make_room(std::uint64_t needed, Range keep);
+  void touch(Range range);
+  bool is_moving(std::uint64_t at) const { return moving_.contains(layout_.index_at(at)); }
+
+  const Options options_;
+  Area twins_;
+  Transfers transfers_;
+
+  DeviceMutex mutex_;
+  PageTable table_;
+  std::set<std::size_t> moving_;
+  std::vector<Right> rights_;
+  std::optional<Trespass> trespass_;
+  std::optional<WindowFailure> failure_;
+  bool closed_ = false;
+  Counters counters_;
+  std::map<std::uint64_t, std::uint64_t> touches_;
+
+  // Pins end here, so that ending one never waits for the network.
+  std::mutex unpinned_mutex_;
+  std::vector<Range> unpinned_;
+
+  std::mutex close_mutex_;
+  std::optional<Userfault> faults_;
+  std::optional<Signal> stop_;
+  std::thread thread_;
+};
+
+}  // namespace softub

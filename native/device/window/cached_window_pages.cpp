@@ -1,0 +1,164 @@
+// How a cached window moves pages in and out.
+#include <bit>
+#include <numeric>
+
+#include "device/window/cached_window.hpp"
+
+namespace softub {
+namespace {
+
+static_assert(PageTable::block_size == Transfers::piece_size);
+
+std::uint64_t total(std::span<const Range> ranges) {
+  return std::transform_reduce(ranges.begin(), ranges.end(), std::uint64_t{0}, std::plus(),
+                               std::mem_fn(&Range::size));
+}
+
+// Changing pages interrupts every core that runs the process, so it is done for many at once.
+std::vector<Range> joined(std::span<const Range> ranges) {
+  std::vector<Range> result;
+  for (const Range range : ranges) {
+    if (!result.empty() && result.back().end == range.begin) {
+      result.back().end = range.end;
+    } else {
+      result.push_back(range);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+void CachedWindow::load(Range pages, bool writing, Range keep) {
+  writing = writing || !options_.paged;
+  const std::vector<Range> missing = table_.runs(pages, {0, present});
+  const std::vector<Range> without_twins =
+      writing ? table_.runs(pages, {present, twinned}) : std::vector<Range>();
+  make_room(total(missing) * (writing ? 2 : 1) + total(without_twins), keep);
+  if (!missing.empty()) find_strays(pages);
+  for (const Range run : joined(without_twins)) make_twins(run);
+  transfers_.read(missing, [&](Range run, const std::byte* data) { install(run, data, writing); });
+  counters_.peak_resident = std::max(counters_.peak_resident, table_.resident());
+}
+
+void CachedWindow::install(Range pages, const std::byte* data, bool writing) {
+  if (writing) {
+    twins_.populate(pages, true);
+    std::memcpy(twins_.data() + pages.begin, data, pages.size());
+    table_.set(pages, twinned, true);
+  }
+  if (faults_) {
+    faults_->fill(area()[pages], data, writing);
+  } else {
+    area().populate(pages, true);
+    std::memcpy(area().data() + pages.begin, data, pages.size());
+  }
+  table_.set(pages, present, true);
+  counters_.bytes_fetched += (pages & bytes()).size();
+  touch(pages);
+}
+
+void CachedWindow::make_twins(Range pages) {
+  twins_.populate(pages, true);
+  std::memcpy(twins_.data() + pages.begin, area().data() + pages.begin, pages.size());
+  table_.set(pages, twinned, true);
+  faults_->protect(area()[pages], false);
+}
+
+void CachedWindow::write_back(std::span<const Range> ranges) {
+  std::vector<Range> stored_to;
+  std::vector<Range> sealed;
+  for (const Range range : ranges) {
+    for (const Range run : table_.runs(range.outer(), {twinned})) {
+      if (is_moving(run.begin)) continue;
+      stored_to.push_back(run & range & bytes());
+      if (!faults_) continue;
+      for (const Range free : table_.runs(run, {twinned, pinned})) sealed.push_back(free);
+    }
+  }
+  // From here on a store to one of these waits for the lock, and then gets a new twin.
+  sealed = joined(sealed);
+  for (const Range run : sealed) faults_->protect(area()[run], true);
+
+  std::vector<Change> changes;
+  for (const Range range : stored_to) collect_changes(area().data(), twins_.data(), range, changes);
+  transfers_.write(changes, twins_.data());
+  std::uint64_t counted = UINT64_MAX;
+  for (const Change& change : changes) {
+    if (!change.masked) counters_.bytes_written += change.range.size();
+    for (std::size_t i = 0; change.masked && i < change.mask.size(); ++i) {
+      counters_.bytes_written += std::popcount(change.mask[i]);
+    }
+    Range pages = change.range.outer();
+    if (pages.begin == counted) pages.begin += page_size;
+    if (!pages.empty()) touch(pages);
+    counted = pages.end - page_size;
+  }
+
+  // A page at either end may hold stores outside the range, and then keeps its twin.
+  const auto keeps_twin = [&](std::uint64_t page) {
+    const Range part = Range{page, page + page_size} & bytes();
+    if (std::memcmp(area()[part].data(), twins_[part].data(), part.size()) == 0) return false;
+    faults_->protect(area()[part.outer()], false);
+    return true;
+  };
+  for (Range run : sealed) {
+    if (keeps_twin(run.begin)) run.begin += page_size;
+    if (!run.empty() && keeps_twin(run.end - page_size)) run.end -= page_size;
+    if (run.empty()) continue;
+    twins_.drop(run);
+    table_.set(run, twinned, false);
+  }
+}
+
+void CachedWindow::refresh(Range pages) {
+  if (faults_) {
+    for (const Range run : joined(table_.runs(pages, {present, twinned | pinned}))) drop(run);
+    // Those that are left are changed where they are, which protection would not allow.
+    for (const Range run : table_.runs(pages, {present, twinned})) make_twins(run);
+  }
+  transfers_.read(table_.runs(pages, {present}), [&](Range run, const std::byte* fresh) {
+    merge_fresh(area()[run], twins_.data() + run.begin, fresh);
+    counters_.bytes_fetched += (run & bytes()).size();
+    touch(run);
+  });
+}
+
+void CachedWindow::drop(Range pages) {
+  area().drop(pages);
+  table_.set(pages, present, false);
+  if (faults_) return;
+  twins_.drop(pages);
+  table_.set(pages, twinned, false);
+}
+
+// What is pinned, or holds stores for an extent that is moving, stays even if that passes the cap:
+// the thread that would wait for room may be the one that has to make it.
+void CachedWindow::make_room(std::uint64_t needed, Range keep) {
+  if (table_.resident() + needed <= options_.max_resident) return;
+  // A little more than is needed, so that single faults do not each wait for a write-back.
+  const std::uint64_t excess = table_.resident() + needed - options_.max_resident +
+                               std::min(options_.max_resident / 32, step_size / 8);
+  std::vector<Range> victims;
+  std::uint64_t freed = 0;
+  for (auto next = table_.by_age().begin(); next != table_.by_age().end() && freed < excess;) {
+    const Range block{*next, *next + PageTable::block_size};
+    ++next;
+    const Kind evictable{present, is_moving(block.begin) ? pinned | twinned : pinned};
+    for (const Range side : {Range{0, keep.begin}, Range{keep.end, UINT64_MAX}}) {
+      for (const Range run : table_.runs(block & side, evictable)) {
+        victims.push_back(run);
+        freed += run.size() + total(table_.runs(run, {twinned}));
+      }
+    }
+  }
+  write_back(victims);
+  for (const Range run : joined(victims)) drop(run);
+  counters_.bytes_evicted += total(victims);
+}
+
+void CachedWindow::touch(Range range) {
+  touches_[range.begin / Decoder::granule] += range.size() / page_size;
+}
+
+}  // namespace softub

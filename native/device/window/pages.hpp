@@ -1,0 +1,95 @@
+// What windows need of the kernel's virtual memory.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "carriers/system.hpp"
+
+namespace softub {
+
+extern const std::uint64_t page_size;
+inline std::uint64_t page_floor(std::uint64_t at) { return at & ~(page_size - 1); }
+inline std::uint64_t page_ceil(std::uint64_t at) { return page_floor(at + page_size - 1); }
+
+// Bytes of an Area, counted from its start.
+struct Range {
+  std::uint64_t size() const { return empty() ? 0 : end - begin; }
+  bool empty() const { return begin >= end; }
+  Range operator&(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  // The pages that it touches, and those that it covers.
+  Range outer() const { return empty() ? Range{} : Range{page_floor(begin), page_ceil(end)}; }
+  Range inner() const { return {page_ceil(begin), page_floor(end)}; }
+
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+};
+
+// Addresses that start as zeroed private memory, and take none until they are touched. A forked
+// child does not get them.
+class Area {
+ public:
+  explicit Area(std::uint64_t size);
+  Area(const Area&) = delete;
+  Area& operator=(const Area&) = delete;
+  ~Area();
+
+  std::byte* data() const { return bytes_.data(); }
+  Range all() const { return {0, bytes_.size()}; }
+  ByteSpan operator[](Range range) const { return bytes_.subspan(range.begin, range.size()); }
+
+  // The rest take whole pages. Other threads see the old ones or the new, and never a hole.
+  // Gives the memory back. Private pages are then missing, and shared ones only unmapped.
+  void drop(Range pages) const;
+  // For each page, whether the kernel has one there. A private one it has only once touched.
+  std::vector<bool> backed(Range pages) const;
+  bool is_touched() const;
+  // Saves a fault for each page. If it fails, they fault as usual.
+  void populate(Range pages, bool writing) const;
+  // Puts zeroed private memory in place of whatever was there. False if the kernel refuses.
+  bool blank(Range pages) const noexcept;
+  // Maps here what is mapped, shared, at `source`.
+  void alias(Range pages, std::byte* source, bool writable) const;
+  // Moves all of `source` here, which leaves that empty.
+  void adopt(std::uint64_t at, Area& source) const;
+
+ private:
+  ByteSpan bytes_;
+};
+
+struct NoUserfaultfd : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A userfaultfd. It hears only of accesses from user mode, which needs no privilege, so a system
+// call that meets a missing or protected page fails with EFAULT. Closing it wakes every thread that
+// waits, and ends all protection.
+class Userfault {
+ public:
+  enum class Use : std::uint8_t { cache, hold_stores };
+  struct Fault {
+    std::byte* page;
+    bool writing;
+  };
+
+  // Throws NoUserfaultfd if it cannot be had.
+  Userfault(ByteSpan pages, Use use);
+
+  int fd() const { return fd_.get(); }
+  std::optional<Fault> next() const;
+  // Each wakes those who wait for these pages, unless it protects present ones.
+  void fill(ByteSpan pages, const std::byte* from, bool writable) const;
+  void protect(ByteSpan pages, bool on) const;
+  void wake(ByteSpan pages) const;
+  // From now on they are ordinary memory, in which missing pages read as zeros.
+  void forget(ByteSpan pages) const;
+
+ private:
+  Fd fd_;
+};
+
+}  // namespace softub

@@ -1,0 +1,61 @@
+"""Which right this node has to each byte of a window."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+Right = Literal["none", "read", "write"]
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """One `own` block."""
+
+    start: int
+    end: int
+    right: Right
+
+
+class Change(NamedTuple):
+    offset: int
+    nbytes: int
+    old: Right
+    new: Right
+
+
+class Rights:
+    """A byte has the right of the latest claim on it that has not ended, or none.
+
+    That is "the earlier right returns" for nested blocks, and still makes sense for the blocks of
+    several threads, which end in any order.
+    """
+
+    def __init__(self) -> None:
+        self._claims: list[Claim] = []
+
+    def begin(self, claim: Claim) -> list[Change]:
+        return self._become([*self._claims, claim], claim)
+
+    def end(self, claim: Claim) -> list[Change]:
+        return self._become([other for other in self._claims if other is not claim], claim)
+
+    def owned(self, start: int, end: int) -> list[tuple[int, int, bool]]:
+        """The offset and size of each part that has a right, and whether that is to write."""
+        parts = [(a, b - a, _right_at(self._claims, a)) for a, b in _cut(self._claims, start, end)]
+        return [(a, size, right == "write") for a, size, right in parts if right != "none"]
+
+    def _become(self, claims: list[Claim], about: Claim) -> list[Change]:
+        before, self._claims = self._claims, claims
+        return [
+            Change(a, b - a, _right_at(before, a), _right_at(claims, a))
+            for a, b in _cut(claims, about.start, about.end)
+        ]
+
+
+def _cut(claims: list[Claim], start: int, end: int) -> list[tuple[int, int]]:
+    edges = {edge for claim in claims for edge in (claim.start, claim.end) if start < edge < end}
+    return list(pairwise(sorted({start, end, *edges})))
+
+
+def _right_at(claims: list[Claim], at: int) -> Right:
+    return next((c.right for c in reversed(claims) if c.start <= at < c.end), "none")
