@@ -62,6 +62,8 @@ void bind_buffers(nb::module_& m) {
       .def("view", [](nb::handle self) { return nb::steal(PyMemoryView_FromObject(self.ptr())); })
       .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
+      .def_prop_ro("fileno",
+                   [](const Buffer& self) { return self.shared ? self.shared->file.get() : -1; })
       .def_prop_ro("address", [](const Buffer& self) {
         return reinterpret_cast<std::uintptr_t>(self.bytes.data());
       });

@@ -72,6 +72,7 @@ def test_it_adds_to_the_environment_and_changes_nothing_else(cli) -> None:
         "PATH": os.defpath,
         "LD_LIBRARY_PATH": f"{LIB}:/mine",
         "LD_PRELOAD": f"libm.so.6:{LIB}/libsoftub_preload.so",
+        "SOFTUB_PYTHON": sys.executable,
         "SOFTUB_DEVICES": "a,b",
         "SOFTUB_PATH": "wire",
         "SOFTUB_ADDRESS": "127.0.0.2",

@@ -1,15 +1,19 @@
-// Mooncake skips a device unless realpath succeeds on /sys/class/ubcore/<name>.
+// Mooncake skips a device unless realpath succeeds on /sys/class/ubcore/<name>, and OBMM
+// programs resolve a path before they open it.
 
 // A fortified <stdlib.h> would define realpath itself.
 #undef _FORTIFY_SOURCE
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "export.h"
+#include "paths.h"
 
 typedef char* realpath_fn(const char*, char*);
 typedef char* realpath_chk_fn(const char*, char*, size_t);
@@ -31,6 +35,7 @@ static bool is_device_name(const char* name) {
 // through a volatile stops the compiler from dropping the check.
 static bool is_device_path(const char* volatile path) {
   static const char prefix[] = "/sys/class/ubcore/";
+  if (is_obmm_path(AT_FDCWD, path)) return *path == '/' && access(path, F_OK) == 0;
   return path != NULL && strncmp(path, prefix, sizeof prefix - 1) == 0 && strlen(path) < PATH_MAX &&
          is_device_name(path + sizeof prefix - 1);
 }

@@ -160,7 +160,7 @@ def run(
     name: NameOption = None,
     partition: PartitionOption = None,
 ) -> None:
-    """Run an unmodified URMA program on softub.
+    """Run an unmodified URMA or OBMM program on softub.
 
     Use it as: softub run [OPTIONS] -- PROGRAM [ARGS]...
 
@@ -190,7 +190,7 @@ def env(
     partition: PartitionOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the settings for building and running URMA programs.
+    """Print the settings for building and running URMA and OBMM programs.
 
     Use it as: eval "$(softub env)"
     """

@@ -1,9 +1,10 @@
-"""The variables with which URMA programs find softub's libraries, and `softub env`."""
+"""The variables with which URMA and OBMM programs find softub's libraries, and `softub env`."""
 
 import dataclasses
 import json
 import os
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def for_running(
     return {
         "LD_LIBRARY_PATH": _first_in("LD_LIBRARY_PATH", _LIB, base),
         "LD_PRELOAD": _preload(base),
+        # With which libobmm starts its host's keeper.
+        "SOFTUB_PYTHON": sys.executable,
         **settings.variables(),
         **({} if devices is None else {"SOFTUB_DEVICES": devices}),
     }

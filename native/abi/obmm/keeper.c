@@ -1,0 +1,226 @@
+#include "keeper.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "mappings.h"
+#include "messages.h"
+#include "start.h"
+
+// Above the descriptors that programs and shells choose by number.
+enum { kLowestLine = 300 };
+
+static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static int depth;
+static int cancel_state;
+
+// The keeper takes its end as the end of this process's mappings.
+static int line = -1;
+static ino_t line_inode;
+
+// The program may have closed it, and opened something else under its number.
+static bool has_line(void) {
+  struct stat status;
+  if (line >= 0 && (fstat(line, &status) != 0 || status.st_ino != line_inode)) line = -1;
+  return line >= 0;
+}
+
+static void hang_up(void) {
+  if (has_line()) close(line);
+  line = -1;
+}
+
+static void after_fork_in_child(void) {
+  hang_up();
+  obmm_forget_mappings();
+  mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+  depth = 0;
+  pthread_setcancelstate(cancel_state, NULL);
+}
+
+static void watch_forks(void) { pthread_atfork(obmm_lock, obmm_unlock, after_fork_in_child); }
+
+void obmm_lock(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  pthread_mutex_lock(&mutex);
+  if (depth++ == 0) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+}
+
+void obmm_unlock(void) {
+  const bool last = --depth == 0;
+  const int state = cancel_state;
+  pthread_mutex_unlock(&mutex);
+  if (last) pthread_setcancelstate(state, NULL);
+}
+
+static const char* variable(const char* name, const char* otherwise) {
+  const char* value = getenv(name);
+  return value != NULL && *value != '\0' ? value : otherwise;
+}
+
+static bool is_name(const char* name, size_t longest) {
+  const size_t length =
+      strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-");
+  return name[length] == '\0' && length <= longest && *name != '.' && *name != '-';
+}
+
+static void set_deadline(int fd, time_t seconds) {
+  const struct timeval limit = {.tv_sec = seconds};
+  setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+}
+
+static int receive(int fd, time_t seconds, struct obmm_answer* answer) {
+  union {
+    struct cmsghdr header;
+    char room[CMSG_SPACE(sizeof(int))];
+  } control;
+  struct iovec text = {answer->text, sizeof answer->text - 1};
+  struct msghdr message = {
+      .msg_iov = &text, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+  struct timespec start;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  ssize_t got = 0;
+  // Counted from the start, since a program's timer may interrupt each wait.
+  for (time_t left = seconds;;) {
+    set_deadline(fd, left);
+    got = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
+    if (got >= 0 || errno != EINTR) break;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    left = seconds - (now.tv_sec - start.tv_sec);
+    if (left <= 0) return ETIMEDOUT;
+  }
+  if (got <= 0) return got < 0 && errno == EAGAIN ? ETIMEDOUT : ECONNRESET;
+  answer->text[got] = '\0';
+  const struct cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  answer->fd = -1;
+  if (rights != NULL && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+    memcpy(&answer->fd, CMSG_DATA(rights), sizeof(int));
+  }
+  return 0;
+}
+
+// Returns 0 or an errno, which is ECONNRESET if no keeper runs.
+static int greet(int fd, const char* space, const char* host, struct obmm_answer* greeting) {
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  const int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1,
+                              "softub-keeper-%u-%s/obmm-%s", geteuid(), space, host);
+  const socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
+  set_deadline(fd, kPatience);
+  while (connect(fd, (const struct sockaddr*)&address, size) != 0) {
+    if (errno != EINTR) return errno == ECONNREFUSED ? ECONNRESET : ETIMEDOUT;
+  }
+  struct ucred peer;
+  socklen_t peer_size = sizeof peer;
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) != 0 || peer.uid != geteuid()) {
+    return EACCES;
+  }
+  return receive(fd, kPatience, greeting);
+}
+
+static void keep_line(int fd) {
+  line = fcntl(fd, F_DUPFD_CLOEXEC, kLowestLine);
+  if (line < 0) {
+    line = fd;
+  } else {
+    close(fd);
+  }
+  struct stat status = {0};
+  fstat(line, &status);
+  line_inode = status.st_ino;
+}
+
+static int fail(const char* call, int error) {
+  if (error == EACCES) {
+    return softub_obmm_complain(
+        call, EACCES, "another user holds the name of this host's keeper; set SOFTUB_KEEPER");
+  }
+  if (error == ETIMEDOUT) {
+    return softub_obmm_complain(call, ETIMEDOUT,
+                                "this host's keeper does not answer; is it stopped?");
+  }
+  return softub_obmm_complain(call, EIO, "this host's keeper has exited, and its regions with it");
+}
+
+static int open_line(const struct obmm_request* request, struct obmm_answer* greeting) {
+  const char* space = variable("SOFTUB_KEEPER", "default");
+  const char* host = variable("SOFTUB_OBMM_HOST", variable("SOFTUB_NODE", "default"));
+  if (!is_name(space, 32) || !is_name(host, 40)) {
+    return softub_obmm_complain(request->call, EINVAL,
+                                "SOFTUB_KEEPER takes up to 32 letters, digits, _, . and -, and "
+                                "SOFTUB_OBMM_HOST up to 40");
+  }
+  // The one that was started may lose the name to another, which may then exit.
+  for (int starts = 0;; ++starts) {
+    const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (fd < 0) return -1;
+    const int error = greet(fd, space, host, greeting);
+    if (error == 0) {
+      keep_line(fd);
+      return obmm_judge(request->call, greeting);
+    }
+    close(fd);
+    if (error != ECONNRESET || starts == 3) return fail(request->call, error);
+    if (request->if_absent == EIO) return fail(request->call, error);
+    if (request->if_absent != 0) {
+      return softub_obmm_refuse(request->call, request->if_absent, "this host has no regions");
+    }
+    if (obmm_start_keeper(request->call, host) != 0) return -1;
+  }
+}
+
+static bool send_request(const char* fields) {
+  char head[24];
+  const int length = snprintf(head, sizeof head, "{\"softub\":%d,", kKeeperVersion);
+  struct iovec parts[] = {{head, (size_t)length}, {(char*)fields, strlen(fields)}, {"}", 1}};
+  const struct msghdr message = {.msg_iov = parts, .msg_iovlen = 3};
+  while (sendmsg(line, &message, MSG_NOSIGNAL) < 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
+// Long enough for the keeper to give up on a lost peer, or to move the bytes at 1 MiB/s.
+static time_t seconds_for(const struct obmm_request* request) {
+  const long timeout = strtol(variable("SOFTUB_TIMEOUT", "5"), NULL, 10);
+  return kPatience + (timeout > 0 && timeout <= 86400 ? 6 * timeout : 0) +
+         (time_t)(request->bytes >> 20 & 0xffffff);
+}
+
+static int ask(const struct obmm_request* request, struct obmm_answer* answer) {
+  // A keeper that has exited since the last call may have a successor.
+  if (!has_line() || !send_request(request->fields)) {
+    hang_up();
+    if (open_line(request, answer) != 0) {
+      const int error = errno;
+      hang_up();
+      errno = error;
+      return -1;
+    }
+    send_request(request->fields);
+  }
+  const int error = receive(line, seconds_for(request), answer);
+  if (error == 0) return obmm_judge(request->call, answer);
+  // A late answer would be taken for the next request's.
+  hang_up();
+  return fail(request->call, error);
+}
+
+int softub_obmm_ask(struct obmm_request request, struct obmm_answer* answer) {
+  const int earlier = errno;
+  obmm_lock();
+  const int result = ask(&request, answer);
+  obmm_unlock();
+  if (result == 0) errno = earlier;
+  return result;
+}

@@ -1,0 +1,82 @@
+#include "start.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "messages.h"
+
+static int spawn(pid_t* pid, char* python, const char* host, int line) {
+  char name[64];
+  (void)snprintf(name, sizeof name, "obmm-%s", host);
+  char* command[] = {
+      python, "-P", "-m", "softub.memory._keeper_main", name, "softub.memory._obmm._host:Host",
+      NULL};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, line, fd);
+  const int error = posix_spawn(pid, python, &actions, NULL, command, environ);
+  posix_spawn_file_actions_destroy(&actions);
+  return error;
+}
+
+// Reads until the keeper lets go of its standard streams, which it does once it is ready.
+static bool read_output(int line, struct obmm_answer* output) {
+  const struct timeval patience = {.tv_sec = kPatience};
+  setsockopt(line, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  for (size_t length = 0;;) {
+    // A traceback ends with what matters.
+    if (length == sizeof output->text - 1) length = 0;
+    const ssize_t got = read(line, output->text + length, sizeof output->text - 1 - length);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) return got == 0 || errno != EAGAIN;
+    length += (size_t)got;
+    output->text[length] = '\0';
+  }
+}
+
+int obmm_start_keeper(const char* call, const char* host) {
+  char* python = getenv("SOFTUB_PYTHON");
+  if (python == NULL || *python == '\0') {
+    return softub_obmm_complain(call, ENODEV,
+                                "SOFTUB_PYTHON is not set, so this host's keeper cannot start; "
+                                "use `softub run` or `softub env`");
+  }
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) return -1;
+  char arguments[80];
+  const int length = snprintf(arguments, sizeof arguments, "{\"name\":\"%s\"}", host);
+  send(ends[0], arguments, (size_t)length, MSG_NOSIGNAL);
+  shutdown(ends[0], SHUT_WR);
+
+  pid_t pid = 0;
+  const int error = spawn(&pid, python, host, ends[1]);
+  close(ends[1]);
+  struct obmm_answer output = {.fd = -1};
+  const bool ended = error != 0 || read_output(ends[0], &output);
+  close(ends[0]);
+  if (error != 0) {
+    obmm_say("%s: cannot run SOFTUB_PYTHON, %s: %s", call, python, strerror(error));
+    errno = ENODEV;
+    return -1;
+  }
+
+  // The program may have reaped it already, and then the connection tells how it went.
+  int status = 0;
+  if (!ended && waitpid(pid, &status, WNOHANG) == 0) kill(pid, SIGKILL);
+  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (!ended) return softub_obmm_complain(call, ETIMEDOUT, "this host's keeper did not start");
+  if (status == 0) return 0;
+  const size_t printed = strlen(output.text);
+  obmm_say("%s: this host's keeper died at its start: %s", call,
+           output.text + (printed > 1024 ? printed - 1024 : 0));
+  errno = ENODEV;
+  return -1;
+}
