@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -44,7 +45,7 @@ def take_turns(a, b):
     assert a.said() == b.said() == ""
 
 
-@on_both_paths
+@pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=slow)])
 def test_hosts_take_turns(on, path):
     take_turns(on("a", path=path), on("b", path=path))
 
@@ -209,6 +210,13 @@ def test_mappings_of_a_keeper_that_was_killed(on):
     with fails(errno.EIO):
         view.own(READ)
     assert (view.load(), fresh.is_zero()) == (8, True)
+
+
+@slow
+def test_programs_that_start_together_share_one_host(on):
+    with ThreadPoolExecutor() as threads:
+        exports = threads.map(obmm.Puppet.export, [on("a") for _ in range(4)])
+    assert sorted(number for number, _ in exports) == [1, 2, 3, 4]
 
 
 @slow

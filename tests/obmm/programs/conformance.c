@@ -103,10 +103,9 @@ static void exports(void) {
   without_regions();
 }
 
-static mem_id import(struct obmm_mem_desc desc, uint64_t addr, uint64_t length) {
-  desc.addr = addr;
-  desc.length = length;
-  desc.tokenid = 0;
+static mem_id import(const struct obmm_mem_desc* from, uint64_t addr, uint64_t length) {
+  struct obmm_mem_desc desc = {.addr = addr, .length = length};
+  memcpy(desc.deid, from->deid, sizeof desc.deid);
   return obmm_import(&desc, kMappable, 0, NULL);
 }
 
@@ -118,18 +117,18 @@ static void imports_and_queries(void) {
     NO_REGION(EINVAL, obmm_import(&desc, *flags, 0, NULL));
   }
   NO_REGION(EINVAL, obmm_import(&desc, OBMM_IMPORT_FLAG_NUMA_REMOTE, 10, NULL));
-  NO_REGION(EINVAL, import(desc, 0, kUnit));
-  NO_REGION(EINVAL, import(desc, desc.addr, 0));
-  NO_REGION(EINVAL, import(desc, desc.addr + page, kUnit));
-  NO_REGION(EINVAL, import(desc, desc.addr, page));
-  NO_REGION(EINVAL, import(desc, desc.addr + kUnit, 3 * kUnit));
-  NO_REGION(ENODEV, import(desc, desc.addr + 3 * kUnit, kUnit));
-  NO_REGION(ENODEV, import((struct obmm_mem_desc){0}, kUnit, kUnit));
-  NO_REGION(ENODEV, import((struct obmm_mem_desc){.deid = {1}}, kUnit, kUnit));
+  NO_REGION(EINVAL, import(&desc, 0, kUnit));
+  NO_REGION(EINVAL, import(&desc, desc.addr, 0));
+  NO_REGION(EINVAL, import(&desc, desc.addr + page, kUnit));
+  NO_REGION(EINVAL, import(&desc, desc.addr, page));
+  NO_REGION(EINVAL, import(&desc, desc.addr + kUnit, 3 * kUnit));
+  NO_REGION(ENODEV, import(&desc, desc.addr + 3 * kUnit, kUnit));
+  NO_REGION(ENODEV, import(&(struct obmm_mem_desc){0}, kUnit, kUnit));
+  NO_REGION(ENODEV, import(&(struct obmm_mem_desc){.deid = {1}}, kUnit, kUnit));
 
-  const mem_id tail = import(desc, desc.addr + 2 * kUnit, kUnit);
+  const mem_id tail = import(&desc, desc.addr + 2 * kUnit, kUnit);
   CHECK(tail == home + 1);
-  NO_REGION(EBUSY, import(desc, desc.addr, 3 * kUnit));
+  NO_REGION(EBUSY, import(&desc, desc.addr, 3 * kUnit));
   FAILS(EINVAL, obmm_unexport(tail, 0));
 
   mem_id id = 0;
@@ -311,7 +310,7 @@ static void removal(mem_id id) {
 static void devices(void) {
   struct obmm_mem_desc desc;
   const mem_id home = export(2 * kUnit, &desc);
-  const mem_id id = import(desc, desc.addr, desc.length);
+  const mem_id id = import(&desc, desc.addr, desc.length);
   spellings(id);
   mapping_rules(id);
   uncached(home);
