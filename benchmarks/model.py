@@ -16,8 +16,9 @@ class BenchmarkError(Exception):
 class Work:
     """An operation that is repeated and timed."""
 
-    op: Literal["write", "stream", "fetch-add", "idle", "start"]
-    """A `write` completes before the next starts; a `stream` keeps many writes in flight."""
+    op: Literal["write", "stream", "fetch-add", "scan", "update", "idle", "start"]
+    """A `write` completes before the next starts; a `stream` keeps many writes in flight.
+    A `scan` loads every word, and an `update` also stores it."""
     size: int = 8
 
 

@@ -7,6 +7,7 @@ from benchmarks.contenders import (
     softub_fabric,
     softub_idle,
     softub_ops,
+    softub_windows,
     ucx,
     urma_perftest,
 )
@@ -81,6 +82,15 @@ _SWITCHED = (
     f"`{softub_fabric.TOPOLOGY}`, against the same on the flat fabric. The switches are a third "
     "process on the same two cores. Both have their bytes checked."
 )
+_SHARED_WINDOW = (
+    "numpy sums 8-byte words, or adds 1 to each in place, on a shared window and on private "
+    "memory with huge pages. Both have their results checked."
+)
+_PAGED_WINDOW = (
+    "`invalidate` and then a numpy sum of every word of a paged window, against `read_into` alone, "
+    "into huge pages that are already there. The sum and the window's fault thread share one core. "
+    "Both have their results checked."
+)
 _START = "From before `import softub.fabric` until `start` returns, for that Clos."
 _IDLE_FABRIC = (
     "That Clos with a device on each host, after each has been used, left alone for "
@@ -123,6 +133,12 @@ _ALWAYS = (
         _WIRE, ucx.TCP, _GBS, 1, _UCX_STREAM),
     Row("wire 64 MiB write, 1 % loss", Work("write", 64 * MIB),
         _LOSSY, softub_ops.LOSSLESS, _GBS, 0.5, _LOSS),
+    Row("direct 64 MiB window, scan", Work("scan", 64 * MIB),
+        softub_windows.DIRECT, softub_windows.LOCAL, _GBS, 0.9, _SHARED_WINDOW),
+    Row("direct 64 MiB window, update", Work("update", 64 * MIB),
+        softub_windows.DIRECT, softub_windows.LOCAL, _GBS, 0.9, _SHARED_WINDOW),
+    Row("wire 64 MiB window, scan", Work("scan", 64 * MIB),
+        softub_windows.WIRE, softub_windows.READ_INTO, _GBS, 0.5, _PAGED_WINDOW),
     Row("idle device", Work("idle"),
         softub_idle.IDLE, None, PERCENT_OF_CORE, 1, _IDLE),
     Row("fabric 64 MiB write, three switches", Work("write", 64 * MIB),
