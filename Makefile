@@ -20,6 +20,7 @@ test-slow: setup
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pytest -q tests/live/test_buffers.py
+	$(BIN)/pytest -q tests/memory/window -k torch
 
 # Apart for the same reason.
 test-ray: setup

@@ -88,8 +88,7 @@ _SHARED_WINDOW = (
 )
 _PAGED_WINDOW = (
     "`invalidate` and then a numpy sum of every word of a paged window, against `read_into` alone, "
-    "into huge pages that are already there. The sum and the window's fault thread share one core. "
-    "Both have their results checked."
+    "into huge pages that are already there. Both have their results checked."
 )
 _START = "From before `import softub.fabric` until `start` returns, for that Clos."
 _IDLE_FABRIC = (

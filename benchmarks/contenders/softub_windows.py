@@ -6,23 +6,26 @@ python -m benchmarks.contenders.softub_windows wire scan 268435456
 import argparse
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from benchmarks import cores, processes, timing
 from benchmarks.contenders import softub_home
-from benchmarks.model import GB_PER_SECOND, BenchmarkError, Contender, Work
+from benchmarks.model import GB_PER_SECOND, BenchmarkError, Contender, Sampler, Work
 
 _MODULE = "benchmarks.contenders.softub_windows"
 _KINDS = {"direct": "shared", "wire": "paged"}
 
 
 def _contender(name: str, way: str) -> Contender:
-    def sample(work: Work, peers: Path) -> float:
-        command = [sys.executable, "-m", _MODULE, way, work.op, str(work.size), "--raw"]
-        return processes.run_for_figure(command)
+    def sample(*options: str) -> Sampler:
+        command = [sys.executable, "-m", _MODULE, way, "--raw", *options]
+        return lambda work, peers: processes.run_for_figure([*command, work.op, str(work.size)])
 
-    return Contender(name, {"pinned": sample}, needs_peers=False)
+    forms = {"pinned": sample()}
+    if way in ("wire", "read_into"):
+        # A paged window has a thread of its own, which can use the time that the Home leaves.
+        forms["unpinned"] = sample("--unpinned")
+    return Contender(name, forms, needs_peers=False)
 
 
 DIRECT = _contender("softub", "direct")
@@ -64,8 +67,8 @@ def _compute(op: str, memory: memoryview, source: memoryview, window: Any) -> fl
     return cost
 
 
-def _measure(way: str, work: Work) -> float:
-    cpu, home_cpu = cores.pair()
+def _measure(way: str, work: Work, pinned: bool) -> float:
+    cpu, home_cpu = cores.pair() if pinned else (None, None)
     path = "direct" if way in ("direct", "local") else "wire"
     with softub_home.start(path, work.size, None, home_cpu) as home:
         cores.pin(cpu)
@@ -98,10 +101,11 @@ def main() -> None:
     parser.add_argument("way", choices=[*_KINDS, "local", "read_into"])
     parser.add_argument("op", choices=["scan", "update"])
     parser.add_argument("size", type=int, help="bytes per pass, a multiple of 8")
+    parser.add_argument("--unpinned", action="store_true", help="let both sides use any core")
     parser.add_argument("--raw", action="store_true", help="print bare seconds per pass")
     arguments = parser.parse_args()
     work = Work(arguments.op, arguments.size)
-    cost = _measure(arguments.way, work)
+    cost = _measure(arguments.way, work, not arguments.unpinned)
     print(cost if arguments.raw else f"{GB_PER_SECOND.convert(cost, work):.4g} GB/s")
 
 

@@ -157,9 +157,9 @@ class Segment(Resource):
         timeout = self._device.timeout
         if not self._device._native.wait_until_unused(token_id, timeout):
             raise Timeout(
-                f"{action}: a process on this host has been stopped in mid-copy for {timeout:g} s. "
-                "It starts no new copy, and the memory stays alive; resume or end that process "
-                "and try again"
+                f"{action}: a process on this host has been stopped in mid-copy for {timeout:g} s, "
+                "or with a shared window. It starts no new copy, and the memory stays alive; "
+                "resume or end that process and try again"
             )
         self._draining.discard(token_id)
 

@@ -1,5 +1,4 @@
 // How a cached window moves pages in and out.
-#include <bit>
 #include <numeric>
 
 #include "device/window/cached_window.hpp"
@@ -8,6 +7,9 @@ namespace softub {
 namespace {
 
 static_assert(PageTable::block_size == Transfers::piece_size);
+
+// A scan is faster than the network, and would otherwise go back to sleep after every piece.
+constexpr std::size_t pieces_per_wake = 4;
 
 std::uint64_t total(std::span<const Range> ranges) {
   return std::transform_reduce(ranges.begin(), ranges.end(), std::uint64_t{0}, std::plus(),
@@ -37,7 +39,12 @@ void CachedWindow::load(Range pages, bool writing, Range keep) {
   make_room(total(missing) * (writing ? 2 : 1) + total(without_twins), keep);
   if (!missing.empty()) find_strays(pages);
   for (const Range run : joined(without_twins)) make_twins(run);
-  transfers_.read(missing, [&](Range run, const std::byte* data) { install(run, data, writing); });
+  std::size_t arrived = 0;
+  transfers_.read(missing, [&](Range run, const std::byte* data) {
+    install(run, data, writing);
+    const bool due = ++arrived % pieces_per_wake == 0 || arrived == missing.size();
+    if (faults_ && due) faults_->wake(area()[pages]);
+  });
   counters_.peak_resident = std::max(counters_.peak_resident, table_.resident());
 }
 
@@ -85,10 +92,7 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
   transfers_.write(changes, twins_.data());
   std::uint64_t counted = UINT64_MAX;
   for (const Change& change : changes) {
-    if (!change.masked) counters_.bytes_written += change.range.size();
-    for (std::size_t i = 0; change.masked && i < change.mask.size(); ++i) {
-      counters_.bytes_written += std::popcount(change.mask[i]);
-    }
+    counters_.bytes_written += change.masked() ? change.scattered : change.range.size();
     Range pages = change.range.outer();
     if (pages.begin == counted) pages.begin += page_size;
     if (!pages.empty()) touch(pages);

@@ -22,7 +22,7 @@ Word as_byte_mask(Word top_bits) { return (top_bits >> 7) * 0xff; }
 std::uint8_t as_bits(Word top_bits) { return top_bits * 0x0002040810204081 >> 56; }
 
 void add_run(Range run, std::vector<Change>& changes) {
-  const bool joins = !changes.empty() && !changes.back().masked &&
+  const bool joins = !changes.empty() && !changes.back().masked() &&
                      changes.back().range.end == run.begin && run.begin % Decoder::granule != 0;
   if (joins) {
     changes.back().range.end = run.end;
@@ -45,7 +45,7 @@ void collect_runs(const std::byte* memory, std::byte* twin, Range range,
 
 void collect_line(const std::byte* memory, std::byte* twin, std::uint64_t start,
                   std::vector<Change>& changes) {
-  Change change{{start, start + Change::line}, true, {}};
+  Change change{{start, start + Change::line}, 0, {}};
   for (std::uint64_t i = 0; i < change.mask.size(); ++i) {
     const Word now = load(memory + start + 8 * i);
     change.mask[i] = as_bits(nonzero_bytes(now ^ load(twin + start + 8 * i)));
@@ -53,15 +53,14 @@ void collect_line(const std::byte* memory, std::byte* twin, std::uint64_t start,
   }
   const auto words = std::bit_cast<std::array<Word, Change::line / 64>>(change.mask);
   Range changed{Change::line, 0};
-  std::uint64_t count = 0;
   for (std::uint64_t i = 0; i < words.size(); ++i) {
     if (words[i] == 0) continue;
     changed.begin = std::min(changed.begin, 64 * i + std::countr_zero(words[i]));
     changed.end = 64 * i + std::bit_width(words[i]);
-    count += std::popcount(words[i]);
+    change.scattered += std::popcount(words[i]);
   }
-  if (count == 0) return;
-  if (count == changed.size()) {
+  if (change.scattered == 0) return;
+  if (change.scattered == changed.size()) {
     add_run({start + changed.begin, start + changed.end}, changes);
   } else {
     changes.push_back(change);

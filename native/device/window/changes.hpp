@@ -12,8 +12,11 @@ namespace softub {
 struct Change {
   static constexpr std::uint64_t line = 1024;
 
+  bool masked() const { return scattered != 0; }
+
   Range range;
-  bool masked = false;
+  // The bits that are set in the mask.
+  std::uint64_t scattered = 0;
   std::array<std::uint8_t, line / 8> mask;
 };
 

@@ -128,7 +128,7 @@ void Userfault::fill(ByteSpan pages, const std::byte* from, bool writable) const
     uffdio_copy copy{.dst = range_of(pages).start + done,
                      .src = reinterpret_cast<std::uintptr_t>(from + done),
                      .len = pages.size() - done,
-                     .mode = writable ? 0 : UFFDIO_COPY_MODE_WP};
+                     .mode = UFFDIO_COPY_MODE_DONTWAKE | (writable ? 0 : UFFDIO_COPY_MODE_WP)};
     const int result = ioctl(fd(), UFFDIO_COPY, &copy);
     if (result < 0 && errno != EAGAIN) checked(result, "filling a window's pages");
     done += std::max<std::int64_t>(copy.copy, 0);

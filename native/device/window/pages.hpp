@@ -81,7 +81,7 @@ class Userfault {
 
   int fd() const { return fd_.get(); }
   std::optional<Fault> next() const;
-  // Each wakes those who wait for these pages, unless it protects present ones.
+  // Of those who wait for these pages, filling wakes none, and ending protection all.
   void fill(ByteSpan pages, const std::byte* from, bool writable) const;
   void protect(ByteSpan pages, bool on) const;
   void wake(ByteSpan pages) const;

@@ -106,9 +106,10 @@ void Transfers::write(std::span<const Change> changes, std::byte* source) {
   std::vector<Pending> requests;
   const auto post = [&](const Change& change, const Decoder::Descriptor& where) {
     std::byte* data = source + change.range.begin;
-    Work& work = prepare(change.masked ? Opcode::write_masked : Opcode::write, change.range, where);
+    Work& work =
+        prepare(change.masked() ? Opcode::write_masked : Opcode::write, change.range, where);
     work.local = Buffers(data, change.range.size());
-    if (change.masked) {
+    if (change.masked()) {
       // The mask goes first, with its high byte first.
       work.own = Bytes(change.mask.size() + Change::line);
       std::ranges::reverse_copy(std::as_bytes(std::span(change.mask)), work.own.data());

@@ -35,7 +35,7 @@ class Transfers {
 
  private:
   static constexpr std::uint32_t depth = 512;
-  static constexpr std::uint32_t staged_pieces = 4;
+  static constexpr std::uint32_t staged_pieces = 8;
 
   struct Pending {
     Range range;

@@ -149,9 +149,18 @@ void Execution::write_masked(Context& context, const Packet& packet) {
   const Refusal refusal = context.ummu.for_each_piece(
       access_of(context, packet.transaction, length, may_write),
       [&](ByteSpan piece, std::uint64_t offset) {
-        for (std::size_t n = offset; mask != nullptr && n < offset + piece.size(); ++n) {
-          if ((std::to_integer<unsigned>(mask[mask_size - 1 - n / 8]) >> (n % 8) & 1U) != 0) {
-            copy_last_byte_last(&piece[n - offset], &mask[mask_size + n], 1);
+        const std::size_t end = mask != nullptr ? offset + piece.size() : 0;
+        for (std::size_t word = offset - offset % 8; word < end; word += 8) {
+          auto bits = std::to_integer<unsigned>(mask[mask_size - 1 - word / 8]);
+          if (bits == 0xFF && offset <= word && word + 8 <= end) {
+            copy_last_byte_last(&piece[word - offset], &mask[mask_size + word], 8);
+            continue;
+          }
+          for (; bits != 0; bits &= bits - 1) {
+            const std::size_t n = word + std::countr_zero(bits);
+            if (n < offset || n >= end) continue;
+            std::atomic_ref(piece[n - offset])
+                .store(mask[mask_size + n], std::memory_order_release);
           }
         }
       });

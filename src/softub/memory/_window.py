@@ -158,7 +158,7 @@ class Window(Resource):
         with ExitStack() as stack:
             with self._rights_lock, self._synchronising(offset, nbytes):
                 changes = self._rights.begin(claim)
-                stack.callback(self._give_up, claim, reported=self._reported)
+                stack.push(lambda kind, error, traceback: self._give_up(claim, error))
                 self._apply(changes)
                 if self._cache and self._kind == "explicit" and right != "none":
                     stack.callback(self._cache.pin(offset, nbytes).release)
@@ -247,11 +247,11 @@ class Window(Resource):
         self._imposed = self._imposed or error
         self._native.close()
 
-    def _give_up(self, claim: Claim, *, reported: bool) -> None:
+    def _give_up(self, claim: Claim, error: BaseException | None) -> None:
         with self._rights_lock:
             changes = self._rights.end(claim)
-            # A failure that was raised in the block, or on the way into it, is not raised twice.
-            if self._finalizer.alive and self._reported == reported:
+            # A failure that is already on its way out of the block is not raised twice.
+            if self._finalizer.alive and not (error is not None and self._reported):
                 with self._synchronising(claim.start, claim.end - claim.start):
                     self._apply(changes)
 
