@@ -2,8 +2,10 @@
 
 import errno
 import os
+import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -63,6 +65,34 @@ def test_threads_work_through_eight_times_the_cap(new_home, connect, cap):
     assert home.checksum() == zlib.crc32(expected)
     counters = window.counters()
     assert counters["peak_resident"] <= cap < counters["bytes_evicted"]
+
+
+@pytest.mark.slow
+def test_eviction_races_with_every_other_call(home, new_home, connect):
+    remote = connect(home.grant())
+    window = remote.map(max_resident=MIB // 4)
+    sink = remote._device.import_segment(new_home().grant())
+    words = as_array(window, np.uint64).reshape(-1, 4)
+    expected = np.frombuffer(pattern(MIB), np.uint64).reshape(-1, 4).copy()
+
+    def work(n):
+        rng = random.Random(n)
+        for _ in range(300):
+            start, count = rng.randrange(len(words) - 2000), rng.randrange(1, 2000)
+            rows, span = slice(start, start + count), (32 * start, 32 * count)
+            with window.own("write", *span) if rng.random() < 0.3 else nullcontext():
+                words[rows, n] += 1
+            expected[rows, n] += 1
+            rng.choice([window.flush, window.invalidate, window.prefetch])(*span)
+            if rng.random() < 0.2:
+                sink.write(words[rows])
+            assert np.array_equal(words[rows, n], expected[rows, n])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    window.flush()
+    assert home.peek() == expected.tobytes()
+    assert window.counters()["bytes_evicted"] > MIB
 
 
 def test_the_least_cap_still_lets_a_copy_within_the_window_finish(home, connect):
