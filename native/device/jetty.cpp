@@ -4,6 +4,7 @@
 
 #include "device/direct/lease.hpp"
 #include "protocol/network/address.hpp"
+#include "protocol/packet/lines.hpp"
 
 namespace softub {
 namespace {
@@ -160,11 +161,11 @@ Status Jetty::check_fit(const Work& work) const {
   const Opcode op = work.header.opcode;
   if (options_.transport == Transport::bypass) {
     const Address cnas = target.routes.front().address | device_.endpoint().address(0);
-    if ((op != Opcode::write && op != Opcode::read) || cnas > max_short_cna) {
+    if (!(op == Opcode::write || is_masked(op) || fetches(op)) || cnas > max_short_cna) {
       return Status::unsupported_opcode;
     }
-    const bool whole = work.length != 0 && (work.length | work.header.address) % bypass_unit == 0;
-    return whole ? Status::success : Status::local_length;
+    const bool astride = is_masked(op) && work.header.address % line_size != 0;
+    return astride ? Status::local_length : Status::success;
   }
   const bool one_packet =
       is_datagram(work) || (options_.transport == Transport::ctp && is_send(op));

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <bit>
 
+#include "protocol/packet/bits.hpp"
+#include "protocol/packet/lines.hpp"
 #include "protocol/peer.hpp"
 
 namespace softub {
@@ -18,15 +19,55 @@ bool issue_from(Fifo<Lane*>& lanes, Path& path, std::uint32_t msn, Operation& op
   return false;
 }
 
+// A store to part of a line becomes a Write_with_be of the line, and the answer to a load of part
+// of one has zeros for the rest.
+void widen_to_line(Packet& packet, std::vector<std::byte>& scratch) {
+  TransactionHeader& header = packet.transaction;
+  const bool store = header.opcode == Opcode::write;
+  const bool answer = header.opcode == Opcode::read_response && header.response.succeeded();
+  const Payload part = packet.payload;
+  if (part.size >= line_size || !(store || answer)) return;
+  // A simulated payload has a size and no bytes to widen. ns-3-UB does not count a mask either.
+  if (part.view().size() != part.size) return;
+
+  const std::uint32_t first = header.address % line_size;
+  const std::uint32_t mask_size = store ? line_size / 8 : 0;
+  // Not yet in `scratch`, where the part may be.
+  std::array<std::byte, line_size + line_size / 8> wide{};
+  std::ranges::copy(part.view(), wide.begin() + mask_size + first);
+  if (store) {
+    BitWriter mask(wide.data());
+    whole<8>(mask, ((std::uint64_t{1} << part.size) - 1) << first);
+    header.opcode = Opcode::write_masked;
+    header.address -= first;
+    header.length = line_size;
+  }
+  scratch.assign(wide.begin(), wide.begin() + mask_size + line_size);
+  packet.payload = Payload::of(scratch);
+}
+
+Payload payload_of(Context& context, const Operation& operation, TransactionHeader& header,
+                   std::uint32_t offset, std::uint32_t size) {
+  const Request* request = operation.request;
+  if (request != nullptr) {
+    if (!request->own.empty()) return {request->own.data() + operation.offset + offset, size};
+    return request->local.gather(operation.offset + offset, size, context.scratch);
+  }
+  if (!operation.snapshot.empty() || header.opcode != Opcode::read_response) {
+    return Payload::of(operation.snapshot.view());
+  }
+  // Checked for every packet, so that memory is left alone from the moment it is revoked.
+  Payload payload;
+  if (!read_payload(context, header, size, payload)) {
+    header.response = {Response::error, Response::aborted};
+  }
+  return payload;
+}
+
 }  // namespace
 
-std::uint32_t Path::segment_size(Opcode op, std::uint64_t left) const {
-  if (peer.transport == Transport::rtp) return peer.context.profile.segment_size;
-  const std::uint32_t mtu = channel->terms.mtu;
-  // A compact header can only give a length that is a power of two. A store with no bytes behind it
-  // is not held to that.
-  const bool exact = op == Opcode::read || !peer.context.profile.hollow;
-  return peer.transport == Transport::bypass && exact && left < mtu ? std::bit_floor(left) : mtu;
+std::uint32_t Path::segment_size(Opcode /*op*/, std::uint64_t /*left*/) const {
+  return peer.transport == Transport::rtp ? peer.context.profile.segment_size : channel->terms.mtu;
 }
 
 std::uint32_t Path::packets_for(std::uint32_t size) const {
@@ -88,22 +129,10 @@ void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet)
   header.offset_kib = (header.offset_kib + offset / 1024) & psn_mask;
   if (!last && is_write(header.opcode)) header.opcode = Opcode::write;
   if (!last && is_send(header.opcode)) header.opcode = Opcode::send;
-  const Request* request = operation.request;
-  if (peer.transport == Transport::bypass && request != nullptr) peer.bypass_tags.tag(header);
-  if (size == 0) return;
-
-  if (request == nullptr && operation.snapshot.empty() && header.opcode == Opcode::read_response) {
-    // Checked for every packet, so that memory is left alone from the moment it is revoked.
-    if (!read_payload(peer.context, header, size, packet.payload)) {
-      header.response = {Response::error, Response::aborted};
-    }
-  } else if (request == nullptr) {
-    packet.payload = Payload::of(operation.snapshot.view());
-  } else if (!request->own.empty()) {
-    packet.payload = {request->own.data() + operation.offset + offset, size};
-  } else {
-    packet.payload = request->local.gather(operation.offset + offset, size, peer.context.scratch);
-  }
+  if (size != 0) packet.payload = payload_of(peer.context, operation, header, offset, size);
+  if (peer.transport != Transport::bypass) return;
+  if (operation.request != nullptr) peer.bypass_tags.tag(header);
+  widen_to_line(packet, peer.context.scratch);
 }
 
 void Path::delivered(const Operation& operation, Response response, Instant now) {

@@ -82,12 +82,12 @@ _MEANINGS: dict[str, tuple[type[_errors.Error], str]] = {
     "unsupported_opcode": (
         _errors.RequestFailed,
         "this device does not support the operation; "
-        "TP bypass has only reads and writes, between 16-bit CNAs",
+        "TP bypass has only reads, plain and masked writes and atomics, between 16-bit CNAs",
     ),
     "loc_len": (
         _errors.RequestFailed,
         "it is too long for this device, or does not fit in the one packet that its mode allows; "
-        "TP bypass needs an address and a length that are multiples of 64",
+        "over TP bypass, a masked write must start at a multiple of 64",
     ),
     "loc_operation": (_errors.RequestFailed, "this device could not carry it out"),
     "loc_access": (_errors.RequestFailed, "this device could not access the local buffer"),

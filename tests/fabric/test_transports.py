@@ -55,16 +55,20 @@ def test_a_bypass_store_has_only_compact_headers(fabric):
     assert sizes == [4 + 8 + 4 + 12 + 4 + 64 + 4, 4 + 8 + 4 + 4]
 
 
-def test_bypass_takes_only_reads_and_writes_of_whole_lines(fabric):
+def test_bypass_takes_byte_enables_but_no_messages(fabric):
     user, segment, remote = lend(fabric)
+    inbox = user.import_jetty(segment._device.create_jetty().grant())
     jetty = user.create_jetty(transport="bypass")
-    jetty.post_write(remote, b"x" * 63)
-    jetty.post_write(remote, b"x" * 64, 8)
-    jetty.post_atomic(remote, "add", 0, 1)
-    errors = [str(done.error) for done in jetty.wait(3)]
-    assert ["multiples of 64" in error for error in errors] == [True, True, False]
-    assert "only reads and writes" in errors[2]
-    assert not any(segment.buffer[:128])
+    jetty.post_write(remote, b"x" * 128, 64, mask=0b101 | 1 << 127)
+    jetty.post_write(remote, b"y" * 64, 8, mask=1)
+    jetty.post_send(inbox, b"hello")
+    jetty.post_write(remote, b"z" * 64, 192, mask=0b1001 << 9)
+    masked, astride, message, one_line = jetty.wait(4)
+    assert (masked.ok, one_line.ok) == (True, True)
+    assert "must start at a multiple of 64" in str(astride.error)
+    assert "only reads, plain and masked writes and atomics" in str(message.error)
+    assert segment.buffer[:192] == bytes(64) + b"x\0x" + bytes(124) + b"x"
+    assert segment.buffer[192:256] == bytes(9) + b"z\0\0z" + bytes(51)
 
 
 def test_the_home_checks_a_bypass_token(fabric):

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "protocol/packet/bits.hpp"
+#include "protocol/packet/lines.hpp"
 #include "protocol/packet/packet.hpp"
 
 namespace softub::layout {
@@ -13,9 +14,16 @@ constexpr bool is_defined(Opcode opcode) {
   return code <= 0x18 && code != 0x02 && code != 0x16;
 }
 
+// The bytes of its line that a compact read or atomic concerns, which its MAETAH cannot say.
+struct LinePart {
+  bool present = false;
+  std::uint8_t first = 0;
+  std::uint8_t count = 0;
+};
+
 // The rest of the BTAH, after its opcode.
 template <typename Cursor, typename Header>
-void btah(Cursor& c, Header& h, bool compact) {
+void btah(Cursor& c, Header& h, bool compact, bool& has_udetah) {
   std::uint8_t version = 0;
   std::uint8_t environment = 1;  // ordinary, not trusted execution
   c.template word<3>([&](auto& f) {
@@ -23,7 +31,7 @@ void btah(Cursor& c, Header& h, bool compact) {
     f(2, 2, environment);
     f(4, 1, h.has_token);
     f(5, 1, h.poison);
-    f(7, 1, h.has_function);
+    f(7, 1, has_udetah);
     f(8, 16, h.tassn);
   });
   c.require(version == 0);
@@ -95,6 +103,20 @@ void maetah(Cursor& c, Header& h, bool compact) {
   derive(c, h.length, 64U << size_code);
 }
 
+// All but the function is vendor data.
+template <typename Cursor, typename Header>
+void udetah(Cursor& c, Header& h, LinePart& part, bool may_have_part) {
+  c.template word<4>([&](auto& f) {
+    f(8, 4, h.function);
+    if (!may_have_part) return;
+    f(19, 1, part.present);
+    f(20, 6, part.first);
+    f(26, 6, part.count);
+  });
+  const bool needs_function = h.opcode == Opcode::atomic_load || h.opcode == Opcode::atomic_store;
+  derive(c, h.has_function, !part.present || needs_function);
+}
+
 template <typename Cursor, typename Header>
 void mtetah(Cursor& c, Header& h) {
   std::uint8_t type = h.to_group ? 2 : 0;
@@ -140,8 +162,16 @@ void transaction(Cursor& c, Header& h, bool compact, std::uint32_t& pdu_length) 
     return;
   }
 
-  btah(c, h, compact);
-  if (h.has_function) c.template word<4>([&](auto& f) { f(8, 4, h.function); });
+  const bool may_have_part = compact && fetches(op);
+  LinePart part;
+  if (!Cursor::reading && may_have_part && h.length < line_size) {
+    part = {true, static_cast<std::uint8_t>(h.address % line_size),
+            static_cast<std::uint8_t>(h.length)};
+  }
+  bool has_udetah = h.has_function || part.present;
+  btah(c, h, compact, has_udetah);
+  derive(c, h.has_function, false);
+  if (has_udetah) udetah(c, h, part, may_have_part);
   if (op == Opcode::management) {
     c.template word<4>([&](auto& f) {
       f(0, 16, h.management);
@@ -152,6 +182,11 @@ void transaction(Cursor& c, Header& h, bool compact, std::uint32_t& pdu_length) 
   if (takes_receive(op)) mtetah(c, h);
   if (is_send(op) || (op == Opcode::read && !compact)) ofstetah(c, h);
   if (!is_send(op)) maetah(c, h, compact);
+  if (Cursor::reading && part.present) {
+    c.require(h.length == line_size && part.first + part.count <= int{line_size});
+    derive(c, h.address, h.address + part.first);
+    derive(c, h.length, part.count);
+  }
   if (has_immediate(op)) immetah(c, h);
   if (op == Opcode::write_notify) ntfetah(c, h);
   if (h.has_token && op != Opcode::prefetch) whole<4>(c, h.token_value);

@@ -1,8 +1,11 @@
 #include "protocol/transaction/execution.hpp"
 
 #include <bit>
+#include <utility>
 
+#include "protocol/packet/bits.hpp"
 #include "protocol/packet/codec.hpp"
+#include "protocol/packet/lines.hpp"
 #include "protocol/transaction/atomics.hpp"
 
 namespace softub {
@@ -146,24 +149,39 @@ void Execution::write_masked(Context& context, const Packet& packet) {
     return;
   }
   const std::byte* mask = packet.payload.data;
-  const Refusal refusal = context.ummu.for_each_piece(
-      access_of(context, packet.transaction, length, may_write),
-      [&](ByteSpan piece, std::uint64_t offset) {
-        const std::size_t end = mask != nullptr ? offset + piece.size() : 0;
-        for (std::size_t word = offset - offset % 8; word < end; word += 8) {
-          auto bits = std::to_integer<unsigned>(mask[mask_size - 1 - word / 8]);
-          if (bits == 0xFF && offset <= word && word + 8 <= end) {
-            copy_last_byte_last(&piece[word - offset], &mask[mask_size + word], 8);
-            continue;
-          }
-          for (; bits != 0; bits &= bits - 1) {
-            const std::size_t n = word + std::countr_zero(bits);
-            if (n < offset || n >= end) continue;
-            std::atomic_ref(piece[n - offset])
-                .store(mask[mask_size + n], std::memory_order_release);
-          }
-        }
-      });
+  std::uint32_t first = 0;
+  Access access = access_of(context, packet.transaction, length, may_write);
+  // TP bypass has to name a whole line, of which a ticket may cover only a part.
+  if (packet.transport.mode == Transport::bypass && length == line_size && mask != nullptr) {
+    std::uint64_t enabled = 0;
+    BitReader reader({mask, mask_size});
+    whole<8>(reader, enabled);
+    first = enabled != 0 ? std::countr_zero(enabled) : 0;
+    access.address += first;
+    access.length = std::bit_width(enabled >> first);
+    // One run is a CPU's store, which must not be seen torn.
+    if (std::cmp_equal(std::popcount(enabled), access.length)) {
+      if (!store(context, access, mask + mask_size + first, true)) response = aborted;
+      return;
+    }
+  }
+  const Refusal refusal = context.ummu.for_each_piece(access, [&](ByteSpan piece,
+                                                                  std::uint64_t done) {
+    const std::uint64_t offset = first + done;
+    const std::size_t end = mask != nullptr ? offset + piece.size() : 0;
+    for (std::size_t word = offset - offset % 8; word < end; word += 8) {
+      auto bits = std::to_integer<unsigned>(mask[mask_size - 1 - word / 8]);
+      if (bits == 0xFF && offset <= word && word + 8 <= end) {
+        copy_last_byte_last(&piece[word - offset], &mask[mask_size + word], 8);
+        continue;
+      }
+      for (; bits != 0; bits &= bits - 1) {
+        const std::size_t n = word + std::countr_zero(bits);
+        if (n < offset || n >= end) continue;
+        std::atomic_ref(piece[n - offset]).store(mask[mask_size + n], std::memory_order_release);
+      }
+    }
+  });
   if (refusal != Refusal::none) response = aborted;
 }
 

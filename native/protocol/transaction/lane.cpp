@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "protocol/packet/lines.hpp"
 #include "protocol/peer.hpp"
 
 namespace softub {
@@ -25,6 +26,18 @@ Status status_of(Response response) {
     return Status::remote_unsupported;
   }
   return Status::remote_operation;
+}
+
+// Of a response to `length` bytes at `offset` of a request. TP bypass answers with a whole line.
+Payload wanted(const Packet& packet, const Request& request, std::uint64_t offset,
+               std::uint32_t length) {
+  const Payload whole = packet.payload;
+  if (packet.transport.mode != Transport::bypass || length >= line_size ||
+      whole.size != line_size || request.header.opcode != Opcode::read) {
+    return whole;
+  }
+  const std::uint32_t first = (request.header.address + offset) % line_size;
+  return {whole.data != nullptr ? whole.data + first : nullptr, length};
 }
 
 void fail(Request& request, Status status) {
@@ -89,7 +102,10 @@ bool Lane::cut_segment(const Path& path) {
 
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
-  const std::uint32_t size = path.segment_size(request.header.opcode, left);
+  std::uint32_t size = path.segment_size(request.header.opcode, left);
+  if (path.peer.transport == Transport::bypass) {
+    size = compact_piece(request.header.address + request.issued, left, size);
+  }
   const bool final = !is_sliced(request.header.opcode) || left <= size;
   if (!request.started && !may_start(request)) return false;
   if (final && must_hold_final(request)) return false;
@@ -168,7 +184,8 @@ std::optional<std::uint64_t> Lane::position_of(const Packet& packet, const Segme
       asked == Opcode::read
           ? std::uint64_t{ahead(packet.transaction.offset_kib, segment.offset / 1024)} * 1024
           : 0;
-  const std::uint64_t end = within + packet.payload.size;
+  const std::uint64_t end =
+      within + wanted(packet, *segment.request, segment.offset, segment.length).size;
   if (end > segment.length || segment.offset + end > segment.request->local.size()) return {};
   return segment.offset + within;
 }
@@ -205,8 +222,9 @@ bool Lane::on_response(const Packet& packet, bool placed, Instant now) {
     } else if (header.poison) {
       fail(request, Status::remote_poison);
     } else if (const auto position = position_of(packet, *segment)) {
-      if (!placed) request.local.scatter(*position, packet.payload);
-      segment->received += packet.payload.size;
+      const Payload payload = wanted(packet, request, segment->offset, segment->length);
+      if (!placed) request.local.scatter(*position, payload);
+      segment->received += payload.size;
     }
     if (!packet.ends_operation()) return true;
 
