@@ -2,6 +2,7 @@
 
 #include "bindings/common.hpp"
 #include "device/direct/lease.hpp"
+#include "device/heartbeat.hpp"
 
 namespace softub::python {
 namespace {
@@ -36,6 +37,40 @@ void release(Remote& self) {
   self.lease.reset();
 }
 
+class HeartbeatHandle {
+ public:
+  HeartbeatHandle(const Remote& remote, std::uint64_t offset, std::uint64_t word,
+                  std::uint64_t count_mask, std::uint64_t owner_mask, double interval)
+      : device_(remote.device) {
+    Heartbeat::Options options{
+        .target = remote.open_target(),
+        .header = {.has_token = true,
+                   .token_id = remote.id,
+                   .token_value = remote.token_value,
+                   .address = remote.address + offset},
+        .word = word,
+        .count_mask = count_mask,
+        .owner_mask = owner_mask,
+        .interval = std::chrono::ceil<Duration>(std::chrono::duration<double>(interval))};
+    const Guard guard = device_->lock();
+    heartbeat_ = make_fork_safe<Heartbeat>(*device_, std::move(options));
+  }
+  HeartbeatHandle(const HeartbeatHandle&) = delete;
+  HeartbeatHandle& operator=(const HeartbeatHandle&) = delete;
+  ~HeartbeatHandle() { stop(); }
+
+  void stop() {
+    Guard guard = device_->lock_anyway();
+    if (!guard || !heartbeat_) return;
+    heartbeat_->stop(guard);
+    heartbeat_.reset();
+  }
+
+ private:
+  std::shared_ptr<Device> device_;
+  std::shared_ptr<Heartbeat> heartbeat_;
+};
+
 }  // namespace
 
 const std::shared_ptr<Target>& Remote::open_target() const {
@@ -49,6 +84,10 @@ void bind_remote(nb::module_& m) {
       .def("__init__", init)
       .def("_settle", settle)
       .def("_release", release);
+  nb::class_<HeartbeatHandle>(m, "Heartbeat")
+      .def(nb::init<const Remote&, std::uint64_t, std::uint64_t, std::uint64_t, std::uint64_t,
+                    double>())
+      .def("stop", &HeartbeatHandle::stop);
 }
 
 }  // namespace softub::python

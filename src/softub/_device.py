@@ -9,6 +9,7 @@ from typing import Literal
 
 from softub import _events, _host_memory, _native, _opcodes, _services, _waiting
 from softub._buffers import Data
+from softub._clock import Clock
 from softub._completion_queue import CompletionQueue
 from softub._eid import eid_address, eid_host, eid_text, is_flat
 from softub._errors import Error, InvalidTicket, OutOfMemory, PathUnavailable, Timeout
@@ -76,8 +77,9 @@ def as_text(settings: Mapping[str, object]) -> dict[str, str]:
 class Device(Resource):
     """A UB controller. Any thread may use it, and it serves its peers while none does."""
 
-    def __init__(self, native: _native.Device) -> None:
+    def __init__(self, native: _native.Device, clock: Clock | None = None) -> None:
         self._native = native
+        self._clock = clock or Clock()
         self._eid = eid_text(native.eid)
         # The memory of each open segment, and the segment behind each TokenID. Segments go by a
         # key, since a reference to one would be a cycle that keeps a dropped device running.
@@ -89,6 +91,7 @@ class Device(Resource):
         self._windows: weakref.WeakSet[Resource] = weakref.WeakSet()
         # What blocking calls post to, one at a time.
         self._spare_jetties: list[_native.Jetty] = []
+        self._spare_bypass_jetties: list[_native.Jetty] = []
         self._finalizer = weakref.finalize(self, _shut_down, native, self._lent)
 
     @property
@@ -165,7 +168,7 @@ class Device(Resource):
         place of queues of its own, and `group` is one for it to join.
 
         On a managed fabric, `service_level` (0 to 15) picks its class of service, and `transport`
-        may be "ctp", which resends nothing, or "bypass", for whole lines of 64 bytes.
+        may be "ctp", which resends nothing, or "bypass", for loads, stores and atomics.
         """
         jetty = Jetty(
             self,
@@ -241,6 +244,7 @@ class Device(Resource):
         for children in (self._imports, self._jetties, self._queues):
             close_all(children)
         self._spare_jetties.clear()
+        self._spare_bypass_jetties.clear()
         if first and not released:
             raise Timeout(
                 f"close: a process on this host has been stopped in mid-copy for {self.timeout:g} "

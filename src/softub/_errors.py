@@ -67,6 +67,16 @@ class SimulationStuck(Error):
     """Some tasks of a simulation can never complete."""
 
 
+class LockLost(Error):
+    """Others took this process for dead, so its lock, ranges or place in a barrier are gone."""
+
+
+class MemberLost(Error):
+    """A round of a barrier ended without the members in `ranks`, which died."""
+
+    ranks: tuple[int, ...] = ()
+
+
 class NotLeader(Error):
     """This fabric manager does not lead its fabric, so it may not change the stored state."""
 

@@ -3,7 +3,7 @@
 import operator
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from softub import _native, _opcodes, _waiting
 from softub._buffers import Data
@@ -15,6 +15,8 @@ from softub._ticket import Ticket
 
 if TYPE_CHECKING:
     from softub._device import Device
+    from softub.memory._lines import Uncached
+    from softub.memory._ownership import SharedWindow
     from softub.memory._window import Window
 
 
@@ -176,6 +178,19 @@ class RemoteSegment(_Import):
 
         extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
         return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
+
+    @property
+    def uncached(self) -> "Uncached":
+        """The same reads, writes and atomics as a CPU's: by TP bypass, on a managed fabric."""
+        from softub.memory._lines import UncachedSegment
+
+        return UncachedSegment(self)
+
+    def share(self, *, lease: float | None = None, **options: Any) -> "SharedWindow":
+        """Map it for nodes to take turns in: each range has one writer or many readers."""
+        from softub.memory._ownership import SharedWindow
+
+        return SharedWindow(self, lease=lease, **options)
 
     async def write_async(self, data: Data, offset: int = 0) -> None:
         await self._call_async(_opcodes.WRITE, data, as_offset(offset))

@@ -3,6 +3,7 @@
 from ipaddress import IPv4Address
 
 from softub import _native
+from softub._clock import VirtualClock
 from softub._device import Device, as_text
 from softub.fabric._topology import Topology
 
@@ -44,7 +45,9 @@ def open_virtual(
     network: _native.Network, node: int, entity: int, *, seed: int, **settings: object
 ) -> Device:
     """Open the device of a registered Entity. `settings` are those of `softub.open`."""
-    return Device(network.open(node, entity, seed % 2**64, as_text(settings)))
+    return Device(
+        network.open(node, entity, seed % 2**64, as_text(settings)), VirtualClock(network)
+    )
 
 
 def _address(text: str) -> int:

@@ -4,14 +4,27 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from softub._lazy import exports as _exports
 
-__all__ = ["Window"]
+__all__ = ["Barrier", "Claim", "Counter", "Lock", "Ownership", "SharedWindow", "Uncached", "Window"]
 
 if _TYPE_CHECKING:
+    from softub.memory._barrier import Barrier
+    from softub.memory._claim import Claim
+    from softub.memory._counter import Counter
+    from softub.memory._lines import Uncached
+    from softub.memory._lock import Lock
+    from softub.memory._ownership import Ownership, SharedWindow
     from softub.memory._window import Window
 else:
     __getattr__, __dir__ = _exports(
         __name__,
         {
+            "Barrier": "_barrier",
+            "Claim": "_claim",
+            "Counter": "_counter",
+            "Lock": "_lock",
+            "Ownership": "_ownership",
+            "SharedWindow": "_ownership",
+            "Uncached": "_lines",
             "Window": "_window",
         },
     )

@@ -15,6 +15,7 @@ from softub._completion import Completion, _explain
 from softub._errors import AccessDenied, Closed, Error, RequestFailed
 from softub._remote import RemoteSegment, _take_error
 from softub._resource import Resource
+from softub.memory._lines import Uncached, UncachedWindow
 from softub.memory._window_opening import Extent, Kind, open_native, userfaultfd_allowed
 from softub.memory._window_rights import Change, Claim, Right, Rights
 
@@ -116,6 +117,11 @@ class Window(Resource):
         """Why it is of that kind."""
         return self._reason
 
+    @property
+    def uncached(self) -> Uncached:
+        """Loads, stores and atomics that go to the Home, in order with this node's cached ones."""
+        return UncachedWindow(self)
+
     def flush(self, offset: int = 0, nbytes: int | None = None) -> None:
         """Publish this node's stores. It writes the bytes that changed, and no others."""
         offset, nbytes = self._range("flush", offset, nbytes)
@@ -147,7 +153,7 @@ class Window(Resource):
         """Give this node `right` to a range for the length of a `with` block.
 
         Gaining a right makes loads see the Home's bytes, and losing the right to write flushes.
-        No other node is asked or told.
+        No other node is asked or told: `RemoteSegment.share` is for that.
         """
         if right not in ("none", "read", "write"):
             raise ValueError(f"right must be one of none, read, write, got {right!r}")

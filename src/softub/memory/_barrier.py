@@ -1,0 +1,178 @@
+"""A barrier in remote memory.
+
+Each member has a word, which counts its arrivals. A death freezes that count, so all who remain
+agree on the first round that the member missed.
+"""
+
+import operator
+import os
+import struct
+from contextlib import suppress
+from typing import Self
+
+from softub._errors import Closed, Error, LimitReached, LockLost, MemberLost, Timeout
+from softub._waiting import DEFAULT_WAIT, checked_timeout
+from softub.memory._table import HEADER, Memory, Table
+
+_MAX_PARTIES = 4096
+_JOINED, _DEAD, _LEFT = 1 << 12, 1 << 13, 1 << 14
+_GONE = _DEAD | _LEFT
+_ARRIVAL = 1 << 16
+
+
+class Barrier:
+    """One member's handle on a reusable barrier, in `size(parties)` bytes that start as zeros.
+
+    Making it joins, as `rank` or as the lowest that is free. A member that is killed, stopped or
+    cut off for `lease` seconds is out for good, and the others go on without it.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        offset: int = 0,
+        *,
+        parties: int,
+        rank: int | None = None,
+        lease: float | None = None,
+    ) -> None:
+        size = self.size(parties)
+        self._parties = operator.index(parties)
+        ranks = range(parties) if rank is None else [self._checked(rank)]
+        self._table = table = Table("Barrier", memory, offset, size, lease, parties)
+        words = self._words()
+        free = (n for n in ranks if not words[n] and not table.swap(_position(n), 0, _JOINED))
+        if (taken := next(free, None)) is None:
+            what = f"all {parties} ranks have" if rank is None else f"rank {rank} has"
+            raise LimitReached(
+                f"cannot join {table.name}: {what} been taken, and a rank is never given again; "
+                "make a new barrier in zeroed memory"
+            )
+        self._rank = taken
+        self._word = _JOINED
+        self._round = 0
+        self._pid: int | None = os.getpid()
+        self._heartbeat = table.heartbeat(_position(taken), _JOINED, _GONE)
+
+    @staticmethod
+    def size(parties: int) -> int:
+        """The bytes that a barrier for `parties` takes."""
+        if not 1 <= operator.index(parties) <= _MAX_PARTIES:
+            raise ValueError(f"parties must be from 1 to {_MAX_PARTIES:,}, got {parties}")
+        return _position(parties)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    def arrive(self) -> None:
+        """Count as having come to this round, without waiting. `wait` then ends the round."""
+        self._check_open()
+        if self._word // _ARRIVAL > self._round:
+            return
+        position, arrived = _position(self._rank), self._word + _ARRIVAL
+        # The second finds an arrival that took effect in a call that then failed.
+        if not any(self._table.change(position, word, arrived) for word in (self._word, arrived)):
+            raise self._loss()
+        self._word = arrived
+
+    def wait(self, timeout: float | None = DEFAULT_WAIT) -> int:
+        """Arrive, wait for the rest, and return the round's number, from 0.
+
+        In the first round that a dead member misses, the others all get MemberLost in place of
+        its number; that round is over all the same. After Timeout, it is not.
+        """
+        checked_timeout(timeout)
+        self.arrive()
+        table, number = self._table, self._round
+        late: list[int] = []
+        dead: list[int] = []
+
+        def look() -> int:
+            words = self._words()
+            if words[self._rank] & _GONE:
+                raise self._loss()
+            absent = [n for n, word in enumerate(words) if word // _ARRIVAL <= number]
+            late[:] = [n for n in absent if not words[n] & _GONE]
+            dead[:] = [n for n in absent if words[n] & _DEAD and words[n] // _ARRIVAL == number]
+            for n in late:
+                if words[n] and table.is_silent(_position(n), words[n]):
+                    table.swap(_position(n), words[n], words[n] | _DEAD)
+            return len(late)
+
+        if not table.poll(look, timeout):
+            raise Timeout(
+                f"waited {timeout:g} s in round {number} of {table.name}: {_named(late)} did not "
+                "come; wait again, or drop() a rank that will never join"
+            )
+        self._round += 1
+        if dead:
+            error = MemberLost(
+                f"round {number} of {table.name} ended without {_named(dead)}, taken for dead; "
+                "later rounds go on among the rest"
+            )
+            error.ranks = tuple(dead)
+            raise error
+        return number
+
+    def drop(self, rank: int) -> None:
+        """Take `rank` for dead now. One that has not joined has no heartbeat to miss."""
+        self._check_open()
+        self._mark(self._checked(rank), _DEAD)
+
+    def close(self) -> None:
+        """Leave. Later rounds go on without this member, and with no error."""
+        self._leave(_LEFT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        # The others must not take a member that failed for one that has done its part.
+        self._leave(_LEFT if kind is None else _DEAD)
+
+    def _leave(self, how: int) -> None:
+        if self._pid != os.getpid():
+            return
+        self._pid = None
+        self._heartbeat.stop()
+        # A Home that is itself a member may have left first.
+        with suppress(Error):
+            self._mark(self._rank, how)
+
+    def _mark(self, rank: int, how: int) -> None:
+        seen = 0
+        while not seen & _GONE:
+            expected, seen = seen, self._table.swap(_position(rank), seen, seen | how)
+            if seen == expected:
+                return
+
+    def _words(self) -> tuple[int, ...]:
+        return struct.unpack(f"<{self._parties}Q", self._table.read(8 * self._parties, HEADER))
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= operator.index(rank) < self._parties:
+            raise ValueError(f"rank must be from 0 to {self._parties - 1}, got {rank}")
+        return operator.index(rank)
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise Closed("the barrier is closed, or was inherited through fork()")
+
+    def _loss(self) -> LockLost:
+        return LockLost(
+            f"rank {self._rank} has lost its place in {self._table.name}: it was dropped, or was "
+            f"stopped or cut off for {self._table.lease:g} s. The rest have gone on without it"
+        )
+
+    def __repr__(self) -> str:
+        return f"<rank {self._rank} of {self._table.name}>"
+
+
+def _position(rank: int) -> int:
+    return HEADER + 8 * rank
+
+
+def _named(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"

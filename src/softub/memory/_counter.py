@@ -1,0 +1,46 @@
+"""A counter in remote memory."""
+
+import operator
+from typing import ClassVar
+
+from softub._errors import Timeout
+from softub._waiting import DEFAULT_WAIT
+from softub.memory._table import Memory, Place
+
+
+class Counter:
+    """A signed 64-bit integer at `offset`. Nobody holds it, so no death can block it."""
+
+    SIZE: ClassVar[int] = 8
+
+    def __init__(self, memory: Memory, offset: int = 0) -> None:
+        self._place = Place("Counter", memory, offset, self.SIZE)
+
+    @property
+    def value(self) -> int:
+        data = self._place.memory.read(self.SIZE, self._place.offset)
+        return int.from_bytes(data, "little", signed=True)
+
+    def add(self, amount: int = 1) -> int:
+        """Add atomically, and return the value before."""
+        old = self._place.memory.fetch_add(self._place.offset, amount)
+        return old - (old >> 63 << 64)
+
+    def wait_for(self, at_least: int, timeout: float | None = DEFAULT_WAIT) -> int:
+        """Return the value, once it is seen to be `at_least` that."""
+        at_least, seen = operator.index(at_least), 0
+
+        def short_of_it() -> bool:
+            nonlocal seen
+            seen = self.value
+            return seen < at_least
+
+        if not self._place.poll(short_of_it, timeout):
+            raise Timeout(
+                f"waited {timeout:g} s for {self._place.name} to reach {at_least:,}, and it is at "
+                f"{seen:,}; check that those who add to it are running"
+            )
+        return seen
+
+    def __repr__(self) -> str:
+        return f"<{self._place.name.removeprefix('the ')}>"

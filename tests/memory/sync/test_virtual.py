@@ -1,0 +1,244 @@
+"""Virtual time, where a device that is cut off stands for a stopped process."""
+
+import random
+from contextlib import suppress
+from functools import partial
+
+import pytest
+from support.contenders import interleave
+
+import softub
+from softub.memory import Barrier, Counter, Lock, SharedWindow
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lock_excludes_in_any_interleaving(fabric, segment, user, monkeypatch, seed):
+    fences = []
+
+    def program(remote):
+        lock = Lock(remote, 4096)
+        for _ in range(8):
+            with lock as held:
+                remote.write(bytes([remote.read(1)[0] + 1]))
+                fences.append(held.fence)
+
+    interleave(fabric, monkeypatch, seed, [partial(program, user(n)) for n in range(4)])
+    assert segment.buffer[0] == 32
+    assert fences == list(range(1, 33))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ranges_stay_exclusive_while_users_stop_at_any_step(
+    fabric, segment, user, monkeypatch, seed
+):
+    rng, lease = random.Random(seed), 1e-3
+    remotes = [user(n) for n in range(4)]
+    holding, stopped, stops, model = {}, set(), [], bytearray(64)
+
+    def stop_or_resume(index):
+        device = remotes[index]._device
+        if index in stopped:
+            stopped.remove(index)
+            device.inject("event=port_active")
+        elif rng.random() < 0.01 and holding.get(index) != "leaving":
+            stopped.add(index)
+            stops.append(index)
+            device.inject("event=port_down")
+            return 4 * lease
+        return 0
+
+    def program(index):
+        shared = remotes[index].share(lease=lease)
+        for _ in range(12):
+            start = rng.randrange(32)
+            right, span = rng.choice(["read", "write"]), range(start, start + rng.randint(1, 32))
+            with suppress(softub.LockLost), shared.own(right, start, len(span)) as held:
+                # From its check to its release it is not stopped, as a fence would see to.
+                holding[index] = "leaving"
+                held.check()
+                for other in holding.values():
+                    if other != "leaving" and "write" in (right, other[0]):
+                        assert not set(span) & set(other[1])
+                assert held.buffer == model[span.start : span.stop]
+                holding[index, "range"] = right, span
+                remotes[index].read(1)
+                if right == "write":
+                    held.buffer[:] = model[span.start : span.stop] = rng.randbytes(len(span))
+                del holding[index, "range"]
+            del holding[index]
+
+    programs = [partial(program, n) for n in range(4)]
+    interleave(fabric, monkeypatch, seed, programs, stop_or_resume)
+    assert stops
+    assert segment.buffer[:64] == model != bytes(64)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_barrier_in_any_interleaving(fabric, user, monkeypatch, seed):
+    log = []
+
+    def program(remote):
+        with Barrier(remote, parties=4) as barrier:
+            for n in range(20):
+                log.append(n)
+                assert barrier.wait() == n
+
+    interleave(fabric, monkeypatch, seed, [partial(program, user(n)) for n in range(4)])
+    assert log == sorted(list(range(20)) * 4)
+
+
+def test_waiters_are_served_in_order_and_the_living_are_not_robbed(fabric, user):
+    claims = [Lock(user(n)).request() for n in range(4)]
+    start = fabric.now
+    with pytest.raises(softub.Timeout, match="1 holding and 2 waiting"):
+        claims[3].wait(2)
+    assert fabric.now - start == pytest.approx(2, abs=1e-3)
+    for claim in claims:
+        assert [c for c in reversed(claims[claims.index(claim) :]) if c.ready()] == [claim]
+        assert not claim.previous_died
+        claim.release()
+
+
+def test_dead_holders_and_waiters_cost_one_lease_together(fabric, user):
+    remotes = [user(n) for n in range(3)]
+    claims = [Lock(remote).request() for remote in remotes]
+    lock = Lock(user())
+    for remote in remotes:
+        remote._device.close()
+    start = fabric.now
+    with lock as held:
+        assert lock.lease <= fabric.now - start < 1.5 * lock.lease
+        assert held.previous_died
+        assert held.fence > claims[0].fence
+
+
+def test_one_who_only_tries_now_and_then_still_passes_the_dead(fabric, user):
+    remote, lock = user(), Lock(user(1))
+    held = Lock(remote).acquire()
+    remote._device.inject("event=port_down")
+    for _ in range(4):
+        with pytest.raises(softub.Timeout):
+            lock.acquire(0)
+        fabric.sleep(lock.lease)
+    assert lock.acquire(0).previous_died
+    remote._device.inject("event=port_active")
+    with pytest.raises(softub.LockLost):
+        held.release()
+    held.release()
+    lock.release()
+
+
+def test_a_waiter_that_was_taken_for_dead_queues_again(user):
+    remote = user()
+    first, second, third = (Lock(each).request() for each in (user(1), remote, user(2)))
+    remote._device.inject("event=port_down")
+    first.release()
+    assert not third.wait().previous_died
+    remote._device.inject("event=port_active")
+    assert not second.ready()
+    third.release()
+    assert second.wait().fence > third.fence
+
+
+def test_a_writer_is_not_starved_by_readers(user):
+    reader, writer, late, elsewhere = (user(n).share() for n in range(4))
+    first, queued = reader.own("read", 0, 8), writer.own("write", 4, 8)
+    behind = late.own("read", 8, 1)
+    assert [first.ready(), queued.ready(), behind.ready()] == [True, False, False]
+    assert elsewhere.own("write", 12, 8).ready()
+    first.release()
+    with queued:
+        queued.buffer[4] = 7
+    assert behind.wait().buffer[0] == 7
+
+
+def test_news_of_a_death_lasts_until_a_writer_has_had_the_whole_range(user):
+    remote, shared = user(), user(1).share()
+    claim = remote.share().own_all([("write", 10, 10), ("read", 50, 10)])
+    assert claim.ready()
+    remote._device.close()
+    with suppress(KeyError), shared.own("write"):
+        raise KeyError
+    steps = [
+        ("write", 20, 40),
+        ("read", 0, 99),
+        ("write", 15, 9),
+        ("write", 10, 10),
+        ("read", 0, 99),
+    ]
+    told = []
+    for step in steps:
+        with shared.own(*step) as held:
+            told.append(held.abandoned)
+    assert told == [[], *[[(10, 10)]] * 3, []]
+
+
+def test_a_queue_that_the_dead_have_filled_makes_room(user, monkeypatch):
+    monkeypatch.setattr(SharedWindow, "RESERVED", 32 + 4 * 32)
+    remote, shared = user(), user(1).share()
+    claim = remote.share().own_all([("write", n, 1) for n in range(4)])
+    assert claim.ready()
+    with pytest.raises(softub.Timeout, match="all 4 places"), shared.own("read", 9, 1, timeout=0.2):
+        pass
+    remote._device.close()
+    with shared.own("read", 0, 1) as held:
+        assert held.abandoned == [(0, shared.size)]
+
+
+def test_members_that_die_fail_leave_or_never_come(user):
+    remotes = [user(n) for n in range(5)]
+    a, b, dies, fails, leaves = (Barrier(remote, parties=6) for remote in remotes)
+    for member in (b, dies, fails, leaves):
+        member.arrive()
+    with pytest.raises(softub.Timeout, match="rank 5 did not come"):
+        a.wait(0.5)
+    a.drop(5)
+    remotes[2]._device.close()
+    leaves.close()
+    with suppress(KeyError), fails:
+        raise KeyError
+    for missing in ((5,), (2, 3)):
+        b.arrive()
+        for member in (a, b):
+            with pytest.raises(softub.MemberLost) as lost:
+                member.wait()
+            assert lost.value.ranks == missing
+    b.arrive()
+    assert a.wait() == b.wait() == 2
+    with pytest.raises(softub.LimitReached, match="rank 2 has been taken"):
+        Barrier(remotes[0], parties=6, rank=2)
+
+
+def test_a_counter(user):
+    mine, theirs = Counter(user(), 8), Counter(user(1), 8)
+    assert [mine.add(-2), theirs.add(5), mine.value, mine.wait_for(3, 0)] == [0, -2, 3, 3]
+    with pytest.raises(softub.Timeout, match="to reach 4, and it is at 3"):
+        theirs.wait_for(4)
+
+
+def test_mistakes_are_refused(segment, user):
+    remote = user()
+    segment.buffer[8192] = 1
+    lock, shared = Lock(remote, lease=1), remote.share()
+    Barrier(remote, 4096, parties=2)
+    for mistake, why in [
+        (lambda: Lock(remote, 4), "multiple of 8"),
+        (lambda: Lock(remote, remote.size - 8), "needs 4,096 bytes"),
+        (lambda: Lock(remote, 8192), "hold something else"),
+        (lambda: Lock(remote, 4096), "another kind"),
+        (lambda: Lock(remote, lease=2), "has a lease of 1 s"),
+        (lambda: Lock(remote, lease=float("nan")), "lease must be"),
+        (lambda: lock.acquire(-1), "timeout must be"),
+        (lock.release, "no claim"),
+        (lambda: Barrier(remote, 4096, parties=3), "for 2 parties"),
+        (lambda: shared.own("none"), "read or write"),
+        (lambda: shared.own("read", shared.size, 1), "that are shared"),
+    ]:
+        with pytest.raises(ValueError, match=why):
+            mistake()
+    with pytest.raises(TypeError, match="imports a ticket"):
+        Lock(segment)
+    with lock, pytest.raises(ValueError, match="could deadlock"):
+        lock.acquire()
+    with shared.own("read", 0, 1), pytest.raises(ValueError, match="own_all"):
+        shared.own("read", 1, 1)
