@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-STEPS = ["lend", "import", "write", "read", "fetch_add", "rotate", "unregister"]
+STEPS = ["lend", "import", "write", "read", "fetch_add", "pointer", "rotate", "unregister"]
 
 
 def test_it_walks_both_paths_and_a_fabric_whatever_the_shell_has_set(cli) -> None:
@@ -34,6 +34,8 @@ def test_it_fits_a_plain_terminal(cli) -> None:
         ("RemoteSegment.write", "the Home's memory differs"),
         ("RemoteSegment.read_into", "what was read back differs"),
         ("RemoteSegment.fetch_add", "wrong old value"),
+        ("memory.Window._write_back", "differs from what was stored"),
+        ("memory.Uncached.fetch_add", "an uncached add went wrong"),
         ("Segment.close", "Alice was let in"),
     ],
 )

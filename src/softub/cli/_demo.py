@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import softub
 from softub.cli import _child, _demo_home
 from softub.cli._channel import Channel, Message
-from softub.cli._demo_home import COUNTER, LENT, NOTE, WRITTEN, open_device
+from softub.cli._demo_home import COUNTER, LENT, MAPPED, NOTE, STORED, WRITTEN, open_device
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 
@@ -79,6 +79,19 @@ def _steps(
     yield "fetch_add", statistics.median(times)
     expect(olds == list(range(ADDS)), "a fetch-add returned the wrong old value")
     expect(ask("inspect").get("counter", int) == ADDS, "the Home's counter is wrong")
+
+    expect(not ask("inspect").get("stored", bool), "the Home had the stores before they were made")
+    start = time.perf_counter()
+    with alice.map() as window:
+        with window.own("read", 0, MAPPED), window.own("write", STORED.start, MAPPED):
+            loaded = bytes(window.buffer[8:MAPPED])
+            window.buffer[STORED] = loaded
+        olds = [window.uncached.fetch_add(STORED.stop, seed) for _ in range(2)]
+        yield "pointer", time.perf_counter() - start
+        found = ask("inspect")
+    expect(loaded == data[8:MAPPED], "what was loaded through the pointer differs")
+    expect(found.get("stored", bool), "the Home's memory differs from what was stored")
+    expect([*olds, found.get("sum", int)] == [0, seed, 2 * seed], "an uncached add went wrong")
 
     bob.write(b"from Bob", NOTE)
     expect(note_at_home() == b"from Bob", "Bob's write did not arrive while he was let in")

@@ -12,6 +12,9 @@ LENT = 64 << 20
 WRITTEN = 40 << 20
 # Two words just past the data.
 COUNTER, NOTE = WRITTEN, WRITTEN + 8
+# The last MiB, which is stored to through a pointer. Its last word is added to atomically.
+MAPPED = 1 << 20
+STORED = slice(LENT - MAPPED, LENT - 8)
 
 
 def open_device(path: str, fabric: str, node: str) -> softub.Device:
@@ -40,6 +43,8 @@ def _lend(channel: Channel) -> None:
                     "found",
                     data=holds(memory[:WRITTEN], data),
                     counter=int.from_bytes(memory[COUNTER:NOTE], "little"),
+                    stored=holds(memory[STORED], data[8:MAPPED]),
+                    sum=int.from_bytes(memory[STORED.stop :], "little"),
                     note=memory[NOTE : NOTE + 8].hex(),
                 )
                 continue

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from softub.cli._demo import ADDS, ALICE, HOME, Walk, walk
 from softub.cli._demo_fabric import TOPOLOGY, Findings, walk_across
-from softub.cli._demo_home import LENT, WRITTEN
+from softub.cli._demo_home import LENT, MAPPED, WRITTEN
 
 _PATHS = ("direct", "wire")
 # What each step does, and what was checked after it.
@@ -26,6 +26,10 @@ _STEPS = {
     "fetch_add": (
         "She adds atomically (median time)",
         f"all {ADDS:,} old values are right",
+    ),
+    "pointer": (
+        "She loads, stores, adds by pointer",
+        f"the Home finds her {MAPPED >> 20} MiB and sum",
     ),
     "rotate": ("The Home replaces Bob's TokenValue", "Bob is refused; Alice writes on"),
     "unregister": ("The Home unregisters the memory", "Alice is refused too"),
