@@ -1,16 +1,20 @@
 """Flow mode, against arithmetic and against packet mode."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from softub import SimulationStuck
 from softub.fabric._load import load
+from softub.fabric._routing import compute
+from softub.fabric._tables import Wiring
 from softub.sim import _flows, _packets
 from softub.sim._flows_network import Crossings
 from softub.sim._flows_rates import fair_rates
 from softub.sim._model import NS3_UB
 from softub.sim._presets import NAMES, preset
-from softub.sim._scenario import Channels, Fault, Scenario, Task
+from softub.sim._scenario import Channels, Fault, Routes, Scenario, Task
 from softub.sim._workloads import Workload, expand, shape_of
 
 MIB = 1 << 20
@@ -76,6 +80,7 @@ def test_service_levels_share_as_the_scheduler_says(settings, first):
     assert completions("star:hosts=3" + settings, tasks) == pytest.approx(wanted, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_chain_of_short_tasks_takes_its_share_from_a_long_one():
     chain = [Task(n, 1, 2, MIB, phase=n, after=(n - 1,), delay=US) for n in range(1, 101)]
     times = completions("star:hosts=3", [Task(0, 0, 2, 200 * MIB, phase=-1), *chain])
@@ -148,7 +153,50 @@ def test_a_congested_task_holds_back_another_from_its_host():
     scenario = scenario_of("star:hosts=6", [*incast, Task(4, 0, 5, 4 * MIB)])
     flows, packets = assert_modes_agree(scenario, 0.02)
     assert flows.completions[4] == pytest.approx(packets.completions[4], rel=0.1)
-    assert "backpressure" in flows.scenario.warnings[0]
+    assert not flows.scenario.warnings
+
+
+def test_a_congested_task_holds_back_another_that_shares_only_an_uplink():
+    incast = [Task(n, source, 5, 8 * MIB) for n, source in enumerate([0, 6, 7, 8, 9])]
+    scenario = scenario_of("clos:hosts=10,leaves=2,spines=1", [*incast, Task(5, 1, 6, 4 * MIB)])
+    flows, packets = assert_modes_agree(scenario, 0.02)
+    # Max-min rates would give it four fifths of the uplink.
+    assert packets.completions[5] > 4 * 4 * PER_MIB
+    assert flows.completions[5] == pytest.approx(packets.completions[5], rel=0.1)
+
+
+def test_a_relay_gives_turns_to_sources_and_not_to_their_channels():
+    tasks = [*(Task(n, 0, 2 + n % 2, 8 * MIB) for n in range(3)), Task(3, 1, 3, 8 * MIB)]
+    scenario = scenario_of("clos:hosts=4,leaves=2,spines=1", tasks)
+    flows, packets = assert_modes_agree(scenario, 0.02)
+    assert flows.completions[3] == pytest.approx(16 * PER_MIB, rel=0.03)
+    assert flows.completions[3] == pytest.approx(packets.completions[3], rel=0.03)
+
+
+def test_colliding_flows_wait_for_a_dead_link():
+    tasks = [Task(n, n, 2, 50 * MIB) for n in range(2)]
+    faults = [Fault(10 * PER_MIB, 2, "down"), Fault(30 * PER_MIB, 2, "up")]
+    times = completions("star:hosts=3", tasks, faults=faults)
+    assert times == pytest.approx([120 * PER_MIB] * 2, rel=0.01)
+
+
+def test_a_collision_of_two_service_levels_is_warned_of():
+    tasks = [Task(0, 0, 2, MIB), Task(1, 1, 2, MIB, priority=1)]
+    [warning] = _flows.run(scenario_of("star:hosts=3", tasks)).scenario.warnings
+    assert "backpressure" in warning
+
+
+def test_routes_that_make_a_cycle_of_credit_are_warned_of():
+    tasks = [Task(n, n, (n + 3) % 8, 64 * MIB) for n in range(8)]
+    scenario = scenario_of("torus:8", tasks)
+    assert not _flows.run(scenario).scenario.warnings
+
+    links = [link[:4] for link in scenario.topology.links]
+    tables = compute(Wiring(range(1, 9), [False] * 8, links), scenario.topology.settings)
+    one_lane = Routes(range(1, 9), [table._replace(steps={}) for table in tables])
+    result = _flows.run(replace(scenario, routes=one_lane))
+    assert "backpressure" in result.scenario.warnings[0]
+    assert max(result.completions) < 2 * 3 * 64 * PER_MIB
 
 
 def test_named_channels_leave_by_their_ports():

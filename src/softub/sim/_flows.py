@@ -1,4 +1,4 @@
-"""Flow mode: tasks as fluids with max-min fair rates, on the routes that packets would take."""
+"""Flow mode: tasks as fluids on the routes that packets would take."""
 
 import math
 from collections import deque
@@ -73,7 +73,9 @@ class _Simulation:
             self._network.apply(due)
             self.in_flight.reroute()
         self._start_what_is_due()
-        self._now = max(self._now, self._next_time(self.in_flight.share()))
+        self._now = max(
+            self._now, self._next_time(self.in_flight.share(self._now, self.phases.starts))
+        )
         self._finish(*self.in_flight.advance(self._now))
 
     def _start_what_is_due(self) -> None:
@@ -97,9 +99,12 @@ class _Simulation:
         begun = self.phases.starts[np.append(self.in_flight.streams.task, self._held)]
         slack = min(max(self.in_flight.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
         deadline = (times + slack * (times - begun)).min(initial=min(fault, latest_start))
-        if deadline == math.inf:
+        earliest, latest = self.in_flight.horizon
+        if min(deadline, latest) == math.inf:
             raise self._stuck()
-        return float(deadline if min(start, fault) <= deadline else times[times <= deadline].max())
+        if min(start, fault) > deadline:
+            deadline = times[times <= deadline].max()
+        return float(min(max(min(deadline, latest), earliest), fault))
 
     def _finish(self, tasks: Ints, acked: Reals) -> None:
         np.subtract.at(self._open, tasks, 1)
@@ -131,7 +136,7 @@ def _not_modelled(scenario: Scenario, blocked: bool) -> list[str]:
     errors += [fault.value for fault in faults if fault.change == "error_rate"]
     limits = {
         f"congestion control ({settings.congestion})": settings.congestion != "none",
-        "all of the backpressure where hashed flows collide, so these times may be short": blocked,
+        "all of the backpressure between these hashed flows, so the times may be short": blocked,
         "bit errors": any(errors),
         "PFC's pauses": model.pfc is not None,
         "loss from full buffers": settings.flow_control == "none" and model.pfc is None,

@@ -27,7 +27,7 @@ class Channels(NamedTuple):
     sent: Reals
 
 
-_Columns = TypeVar("_Columns", Streams, Channels, Crossings, Senders)
+_Columns = TypeVar("_Columns", bound=tuple[Any, ...])
 
 
 def select(table: _Columns, rows: Flags | Ints) -> _Columns:

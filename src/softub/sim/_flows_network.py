@@ -56,6 +56,7 @@ class Network:
         self.rate: Reals = np.repeat(links[:, 4] / 8e12, 2)
         self.delay: Reals = np.repeat(links[:, 5], 2)
         self.credit = _credit(scenario)
+        self.turns_by_port = scenario.model.turns == "port"
         self.up = np.ones(len(self.node), bool)
         self.allocation = np.full(count, float(topology.settings.allocation_time))
         self.allocation[list(scenario.allocation_times)] = list(scenario.allocation_times.values())
@@ -92,6 +93,10 @@ class Network:
         ways = self._lookup.find(source, self._cnas[destination])
         rows, _, _ = self._candidates(source, ways, np.full(len(source), -1), detours)
         return np.bincount(rows, minlength=len(source))
+
+    def steps_up(self, before: Ints, wire: Ints) -> Flags:
+        """Whether a packet moves up a virtual lane as it goes from one wire to the next."""
+        return self._lookup.steps_up(self.node[wire], self.port[before ^ 1], self.port[wire])
 
     def route(self, senders: Senders) -> tuple[Crossings, Reals]:
         """Where their packets go, and the share of each one's that arrives."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from softub.fabric._tables import ENTITY_BITS, Table, Ways
 from softub.sim._flows_arrays import Flags, Ints
 
 _CNA_BITS = 24
+_PORT_BITS = 16
 
 
 class Lookup:
     """Each distinct Ways has an index. Its ports lie in `ports` from `first`, in their order."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
         index: dict[Ways, int] = defaultdict(lambda: len(index))
         nowhere = Ways(())
         self._defaults = np.array([index[table.default or nowhere] for table in tables])
@@ -50,6 +53,23 @@ class Lookup:
             ways[asking[hit]] = values[at[hit]]
             missed[asking[hit]] = False
         return ways
+
+    def steps_up(self, nodes: Ints, ins: Ints, outs: Ints) -> Flags:
+        """Whether a packet that comes and goes by these ports moves up a virtual lane."""
+        wanted = (nodes << _PORT_BITS | ins) << _PORT_BITS | outs
+        found: Flags = self._steps[np.searchsorted(self._steps[:-1], wanted)] == wanted
+        return found
+
+    @cached_property
+    def _steps(self) -> Ints:
+        """In order, and then one that matches nothing."""
+        keys = [
+            (node << _PORT_BITS | way_in) << _PORT_BITS | out
+            for node, table in enumerate(self._tables)
+            for way_in, outs in table.steps.items()
+            for out in outs
+        ]
+        return np.array([*sorted(keys), -1], np.int64)
 
     def _level(self, ignored: int, routes: dict[int, int]) -> tuple[int, Flags, Ints, Ints]:
         keys, values = np.fromiter(routes, np.int64), np.fromiter(routes.values(), np.int64)

@@ -6,6 +6,7 @@ from softub.fabric._settings import VIRTUAL_LANES
 from softub.sim._flows_arrays import Flags, Ints, Reals, least, most, sums
 from softub.sim._flows_channels import Channels, append, open_channels, select
 from softub.sim._flows_network import Crossings, Network
+from softub.sim._flows_queues import Backlog, Queues
 from softub.sim._flows_rates import leave_room_for_acks, load, opposite, rates_by_class
 from softub.sim._flows_tasks import Streams, Transfers
 from softub.sim._result import Traffic
@@ -14,7 +15,11 @@ from softub.sim._scenario import Scenario
 # Rates are found again, a few times at most, while backpressure would lower one by this factor.
 _BLOCKING_ROUNDS = 3
 _BLOCKING_MARGIN = 1.05
-_UNEVEN = 1.25
+# Queues are followed for a few steps, and their rates are kept for this part of a task's life.
+_STEPS = 8
+_SPAN = 0.03
+_STEADY = 0.01
+_MOST_QUEUED_CROSSINGS = 1_000_000
 
 
 class InFlight:
@@ -28,7 +33,7 @@ class InFlight:
         self._room = network.capacity()
         # Congestion control slows a channel before it fills a buffer.
         self._blocking = network.credit if settings.congestion == "none" else np.inf
-        # Whether hashed channels have shared a port at such different rates that queues spread.
+        # Whether hashed channels have collided while their queues could not be followed.
         self.blocked = False
 
         ints, reals = np.zeros(0, np.int64), np.zeros(0)
@@ -38,6 +43,12 @@ class InFlight:
         # By stream: the time at which `left` was true, and when it will have sent everything.
         self._since = self._ends = reals
         self._rates = reals
+        # Only while hashed channels collide. `_queues` is made again when channels come or go.
+        self._backlog: Backlog | None = None
+        self._queues: Queues | None = None
+        self._added = False
+        # The rates are known to hold until the first time, and may be kept until the second.
+        self.horizon = (0.0, np.inf)
 
         wires = len(network.node)
         self._bytes, self._frames, self._last = np.zeros((3, wires))
@@ -49,6 +60,10 @@ class InFlight:
 
     def add(self, streams: Streams, since: Reals) -> None:
         channels, crossings = open_channels(self._network, self._transfers, streams, self._gap)
+        self._put_queues_away()
+        self._added = True
+        if self._backlog:
+            self._backlog = append(self._backlog, Backlog(*np.zeros((2, len(crossings.wire)))))
         crossings.channel[:] += len(self._channels.stream)
         channels.stream[:] += len(self.streams.task)
         self.streams = append(self.streams, streams)
@@ -63,8 +78,26 @@ class InFlight:
         self._room = self._network.capacity()
         self.add(streams, since)
 
-    def share(self) -> Reals:
-        """Set the rates. Returns when each stream would end at them: never, if it has no route."""
+    def share(self, now: float, starts: Reals) -> Reals:
+        """Set the rates. Returns when each stream would end at them: never, if it has no route.
+
+        `starts` is when each task began.
+        """
+        self.horizon = (now, np.inf)
+        if self._added or not self._backlog or not self.crossings:
+            self._share_fairly()
+            self._choose_model()
+            self._added = False
+        if self._backlog:
+            self._follow_queues(self._backlog, now, starts[self.streams.task])
+        with np.errstate(divide="ignore"):
+            self._ends = self._since + self.streams.left / self._speeds()
+        return self._ends
+
+    def _speeds(self) -> Reals:
+        return sums(self._channels.stream, self._rates, len(self._since))
+
+    def _share_fairly(self) -> None:
         channels, crossings, transfers = self._channels, self._crossings, self._transfers
         task = self.streams.task[channels.stream]
         self._rates = np.zeros(len(task))
@@ -79,10 +112,53 @@ class InFlight:
                     break
                 limit = np.minimum(channels.limit, held)
             self._rates = leave_room_for_acks(crossings, rates, transfers.acks[task], self._room)
-        with np.errstate(divide="ignore"):
-            speed = sums(channels.stream, self._rates, len(self._since))
-            self._ends = self._since + self.streams.left / speed
-        return self._ends
+
+    def _choose_model(self) -> None:
+        """Queues are followed from a collision until the fabric is empty, or they cannot be."""
+        task = self.streams.task
+        sprays = self._transfers.sprays[task]
+        if not self.crossings or self._blocking == np.inf or sprays.all():
+            self._backlog = self._queues = None
+        elif self._backlog or self._collide():
+            mixed = sprays.any() or np.ptp(self._transfers.level[task]) > 0
+            if mixed or self.crossings > _MOST_QUEUED_CROSSINGS:
+                self._backlog, self._queues, self.blocked = None, None, True
+            elif not self._backlog:
+                self._backlog = Backlog(*np.zeros((2, self.crossings)))
+
+    def _collide(self) -> bool:
+        """Whether the hosts' ports would send more than some later wire can take."""
+        channels, room = self._channels, self._room
+        cost = self._transfers.cost[self.streams.task[channels.stream]]
+        turns = np.bincount(channels.egress + 1)[channels.egress + 1]
+        offered = np.minimum(room[channels.egress] / cost / turns, channels.limit)
+        return bool((load(self._crossings, offered, len(room)) > room * (1 + _STEADY)).any())
+
+    def _follow_queues(self, backlog: Backlog, now: float, starts: Reals) -> None:
+        channels, crossings, left = self._channels, self._crossings, self.streams.left
+        self._queues = self._queues or Queues(self._network, channels, crossings, backlog)
+        speeds = self._speeds()
+        to_go = left / np.maximum(speeds, 1e-12)
+        span = _SPAN * (now - starts + to_go).min()
+        step = min(span, self._queues.longest_step)
+        steps = min(int(span / step), _STEPS)
+        acks = self._rates * self._transfers.acks[self.streams.task[channels.stream]]
+        room = self._room - opposite(load(crossings, acks, len(self._room)))
+        self._rates = self._queues.run(left, speeds, room, step, steps)
+        if self._rates.sum() < _STEADY * min(channels.limit.min(), room.min()):
+            # Given routes may make a cycle of credit. Only packet mode can tell if that is fatal.
+            self._backlog, self._queues, self.blocked, self._blocking = None, None, True, np.inf
+            self._share_fairly()
+            return
+        if self._queues.is_steady(self._rates, _STEADY):
+            span = max(span, to_go.min() / 2)
+        elif steps < _STEPS:
+            span = steps * step
+        self.horizon = (now + steps * step, now + span)
+
+    def _put_queues_away(self) -> None:
+        if self._queues:
+            self._backlog, self._queues = self._queues.backlog(), None
 
     def advance(self, now: float) -> tuple[Ints, Reals]:
         """Send at those rates. Returns the task of each stream that ends, and when it is acked."""
@@ -93,6 +169,9 @@ class InFlight:
         streams.left[:] = np.maximum(streams.left - sums(channels.stream, sent, count), 1e-9)
         self._since = until
 
+        if self._backlog:
+            # Rounding leaves crumbs that the queues no longer hold.
+            self._ends = np.where(streams.left < 0.5, until, self._ends)
         ended = self._ends <= now
         if not ended.any():
             return streams.task[ended], self._ends[ended]
@@ -100,7 +179,7 @@ class InFlight:
         latency = most(channels.stream[used], self._latency(used), count)
         straggling = most(channels.stream, channels.straggle, count)[ended]
         speed = sums(channels.stream, self._rates, count)[ended]
-        acked = (self._ends + latency)[ended] + straggling / speed
+        acked = (self._ends + latency)[ended] + (0 if self._backlog else straggling / speed)
         self._remove(ended)
         return streams.task[ended], acked
 
@@ -123,11 +202,6 @@ class InFlight:
         fills = (backlog > self._blocking) & (rates > 0) & (rates < channels.limit)
         lanes = np.unique(channels.egress * VIRTUAL_LANES + classes, return_inverse=True)[1]
         level, count = rates / channels.weight, len(lanes)
-        if not self.blocked:
-            uneven = most(lanes, level, count) > _UNEVEN * least(lanes, level, count)
-            hashed = ~self._transfers.sprays[streams.task[channels.stream]]
-            queued = sums(lanes, backlog * (hashed & (rates > 0)), count)
-            self.blocked = bool((uneven & (queued > self._blocking)).any())
         held: Reals = least(lanes[fills], level[fills], count)[lanes] * channels.weight
         return held
 
@@ -137,11 +211,17 @@ class InFlight:
         task = self.streams.task[channels.stream]
         window = self._transfers.first_window[task] * channels.weight
         rates = np.maximum(self._rates[rows], 1e-30)
-        # Where data comes the other way, an ack waits for half a round of the channels' turns.
+        if self._queues:
+            # A channel may have ended before its stream.
+            age = (self._since - self.streams.begun)[channels.stream]
+            rates = np.maximum(rates, channels.sent / np.maximum(age, 1))
+        # Where data comes the other way, an ack joins the back of the channels' turns.
         crossings, packet = self._crossings, self._transfers.packet[task]
         opposed = opposite(load(crossings, self._rates, len(self._room)) / self._room)
         busy = most(crossings.channel, opposed[crossings.wire], len(self._rates))[rows]
-        latency: Reals = channels.latency + busy * packet * channels.weight / rates / 2
+        latency: Reals = channels.latency + busy * packet * channels.weight / rates
+        if self._queues:
+            latency += self._queues.ack_waits()[rows]
         # A new window doubles each round trip.
         for growth in (1, 2, 4):
             # An ack is asked for a quarter of the way through.
@@ -155,6 +235,9 @@ class InFlight:
         cut = closed[crossings.channel]
         self._account(select(crossings, np.flatnonzero(cut)))
 
+        self._put_queues_away()
+        self._backlog = self._backlog and select(self._backlog, ~cut)
+        self._rates = self._rates[~closed]
         self.streams, self._since = select(self.streams, ~gone), self._since[~gone]
         channels, crossings = select(channels, ~closed), select(crossings, np.flatnonzero(~cut))
         self._channels = channels._replace(stream=(np.cumsum(~gone) - 1)[channels.stream])
