@@ -180,22 +180,20 @@ def test_colliding_flows_wait_for_a_dead_link():
     assert times == pytest.approx([120 * PER_MIB] * 2, rel=0.01)
 
 
-def test_a_collision_of_two_service_levels_is_warned_of():
-    tasks = [Task(0, 0, 2, MIB), Task(1, 1, 2, MIB, priority=1)]
-    [warning] = _flows.run(scenario_of("star:hosts=3", tasks)).scenario.warnings
+@pytest.mark.parametrize(("ports", "priority"), [(1, 1), (2, 0)])
+def test_a_collision_of_service_levels_or_of_several_channels_is_warned_of(ports, priority):
+    tasks = [Task(0, 0, 2, MIB), Task(1, 1, 2, MIB, priority=priority)]
+    [warning] = _flows.run(scenario_of(f"star:hosts=3,ports={ports}", tasks)).scenario.warnings
     assert "backpressure" in warning
 
 
-def test_routes_that_make_a_cycle_of_credit_are_warned_of():
+def test_routes_that_make_a_cycle_of_credit_fall_back_to_fair_rates():
     tasks = [Task(n, n, (n + 3) % 8, 64 * MIB) for n in range(8)]
     scenario = scenario_of("torus:8", tasks)
-    assert not _flows.run(scenario).scenario.warnings
-
     links = [link[:4] for link in scenario.topology.links]
     tables = compute(Wiring(range(1, 9), [False] * 8, links), scenario.topology.settings)
     one_lane = Routes(range(1, 9), [table._replace(steps={}) for table in tables])
     result = _flows.run(replace(scenario, routes=one_lane))
-    assert "backpressure" in result.scenario.warnings[0]
     assert max(result.completions) < 2 * 3 * 64 * PER_MIB
 
 

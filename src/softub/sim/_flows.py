@@ -17,11 +17,6 @@ from softub.sim._order import check_order
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario
 
-# Rates are found again not at every event, but once one has waited this part of its task's life.
-# The part grows with the work of finding them: among many streams, early and late ones cancel out.
-_SLACK = 0.03
-_MOST_SLACK = 0.2
-_SLACK_PER_CROSSING = 1e-6
 _MOST_NAMED = 5
 
 
@@ -53,7 +48,7 @@ class _Simulation:
         self.in_flight = InFlight(scenario, self._network, self._transfers)
         network, transfers = self._network, self._transfers
         fastest = most(network.node, network.rate, len(network.port_counts))[transfers.source]
-        patience = _SLACK * transfers.body / np.where(fastest > 0, fastest, np.inf)
+        patience = self.in_flight.slack * transfers.body / np.where(fastest > 0, fastest, np.inf)
         self.phases = Phases(scenario.tasks, transfers.moves, patience)
         self._faults = deque(sorted(scenario.faults, key=lambda fault: fault.at))
         self._now = 0.0
@@ -97,7 +92,7 @@ class _Simulation:
         fault = self._faults[0].at if self._faults else math.inf
         times = np.append(ends, self._acked[self._held])
         begun = self.phases.starts[np.append(self.in_flight.streams.task, self._held)]
-        slack = min(max(self.in_flight.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
+        slack = self.in_flight.slack
         deadline = (times + slack * (times - begun)).min(initial=min(fault, latest_start))
         earliest, latest = self.in_flight.horizon
         if min(deadline, latest) == math.inf:

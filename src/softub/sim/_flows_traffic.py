@@ -15,9 +15,13 @@ from softub.sim._scenario import Scenario
 # Rates are found again, a few times at most, while backpressure would lower one by this factor.
 _BLOCKING_ROUNDS = 3
 _BLOCKING_MARGIN = 1.05
-# Queues are followed for a few steps, and their rates are kept for this part of a task's life.
+# Rates are kept for this part of a task's life. The part grows with the work of finding them:
+# among many streams, early and late ones cancel out.
+_SLACK = 0.03
+_MOST_SLACK = 0.2
+_SLACK_PER_CROSSING = 1e-6
+# Queues are followed for this many steps each time.
 _STEPS = 8
-_SPAN = 0.03
 _STEADY = 0.01
 _MOST_QUEUED_CROSSINGS = 1_000_000
 
@@ -33,7 +37,7 @@ class InFlight:
         self._room = network.capacity()
         # Congestion control slows a channel before it fills a buffer.
         self._blocking = network.credit if settings.congestion == "none" else np.inf
-        # Whether hashed channels have collided while their queues could not be followed.
+        # Whether hashed channels have collided in a way that is not modelled in full.
         self.blocked = False
 
         ints, reals = np.zeros(0, np.int64), np.zeros(0)
@@ -57,6 +61,10 @@ class InFlight:
     @property
     def crossings(self) -> int:
         return len(self._crossings.wire)
+
+    @property
+    def slack(self) -> float:
+        return min(max(self.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
 
     def add(self, streams: Streams, since: Reals) -> None:
         channels, crossings = open_channels(self._network, self._transfers, streams, self._gap)
@@ -123,8 +131,10 @@ class InFlight:
             mixed = sprays.any() or np.ptp(self._transfers.level[task]) > 0
             if mixed or self.crossings > _MOST_QUEUED_CROSSINGS:
                 self._backlog, self._queues, self.blocked = None, None, True
-            elif not self._backlog:
-                self._backlog = Backlog(*np.zeros((2, self.crossings)))
+            else:
+                self._backlog = self._backlog or Backlog(*np.zeros((2, self.crossings)))
+                # Packet mode is up to a fifth slower where such tasks have several channels.
+                self.blocked |= bool((self._transfers.width[task] > 1).any())
 
     def _collide(self) -> bool:
         """Whether the hosts' ports would send more than some later wire can take."""
@@ -139,7 +149,7 @@ class InFlight:
         self._queues = self._queues or Queues(self._network, channels, crossings, backlog)
         speeds = self._speeds()
         to_go = left / np.maximum(speeds, 1e-12)
-        span = _SPAN * (now - starts + to_go).min()
+        span = self.slack * (now - starts + to_go).min()
         step = min(span, self._queues.longest_step)
         steps = min(int(span / step), _STEPS)
         acks = self._rates * self._transfers.acks[self.streams.task[channels.stream]]
