@@ -81,8 +81,8 @@ def _steps(
     expect(ask("inspect").get("counter", int) == ADDS, "the Home's counter is wrong")
 
     expect(not ask("inspect").get("stored", bool), "the Home had the stores before they were made")
-    start = time.perf_counter()
     with alice.map() as window:
+        start = time.perf_counter()
         with window.own("read", 0, MAPPED), window.own("write", STORED.start, MAPPED):
             loaded = bytes(window.buffer[8:MAPPED])
             window.buffer[STORED] = loaded

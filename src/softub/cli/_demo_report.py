@@ -81,7 +81,7 @@ def _table(walks: list[Walk], found: Findings, unicode: bool) -> Table:
 
     def told(action: str, check: str) -> Text:
         number = table.row_count + 1
-        return Text.assemble((f"{number} {action}\n", "bold"), (f"  {tick} ", "green"), check)
+        return Text.assemble((f"{number:2} {action}\n", "bold"), (f"   {tick} ", "green"), check)
 
     links = told(
         "The links train and exchange credits", f"Link_Active, {found.credits:,} cells a lane"

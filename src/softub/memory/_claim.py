@@ -14,7 +14,7 @@ from softub.memory._queue import CHOOSING, DEAD, HELD, Entry, Queue, Range, Slot
 class Claim:
     """A place in a queue, and then the hold on what it asked for. `with` waits, and releases.
 
-    Others take its process for dead if it is dropped without being released.
+    It counts as dead once nothing refers to it, as when its thread ends without releasing it.
     """
 
     def __init__(self, queue: Queue, ranges: Sequence[Range], timeout: float | None) -> None:

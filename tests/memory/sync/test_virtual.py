@@ -242,3 +242,14 @@ def test_mistakes_are_refused(segment, user):
         lock.acquire()
     with shared.own("read", 0, 1), pytest.raises(ValueError, match="own_all"):
         shared.own("read", 1, 1)
+
+
+def test_a_range_that_a_slots_last_user_overwrites_late_still_excludes(segment, user):
+    shared, other = user().share(), user(1).share()
+    with other.own("write", 500, 8):
+        first_range = slice(shared.size + 40, shared.size + 64)
+        stale = bytes(segment.buffer[first_range])
+    with shared.own("write", 0, 8):
+        assert segment.buffer[first_range] != stale
+        segment.buffer[first_range] = stale
+        assert not other.own("read", 0, 8).ready()
