@@ -42,7 +42,8 @@ void CachedWindow::load(Range pages, bool writing, Range keep) {
   std::size_t arrived = 0;
   transfers_.read(missing, [&](Range run, const std::byte* data) {
     install(run, data, writing);
-    const bool due = ++arrived % pieces_per_wake == 0 || arrived == missing.size();
+    ++arrived;
+    const bool due = arrived % pieces_per_wake == 0 || arrived == missing.size();
     if (faults_ && due) faults_->wake(area()[pages]);
   });
   counters_.peak_resident = std::max(counters_.peak_resident, table_.resident());

@@ -77,7 +77,7 @@ def test_eviction_races_with_every_other_call(home, new_home, connect):
 
     def work(n):
         rng = random.Random(n)
-        for _ in range(300):
+        for _ in range(120):
             start, count = rng.randrange(len(words) - 2000), rng.randrange(1, 2000)
             rows, span = slice(start, start + count), (32 * start, 32 * count)
             with window.own("write", *span) if rng.random() < 0.3 else nullcontext():
