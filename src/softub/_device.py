@@ -1,6 +1,7 @@
 """Devices."""
 
 import operator
+import os
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -62,7 +63,9 @@ def open(
     moderation: the seconds for which completion events are held back, to come in batches.
     eid_cache: how many peers' addresses it remembers on a managed fabric. The default is 1024.
     """
-    return Device(_native.Device.open(as_text(locals())))
+    device = Device(_native.Device.open(as_text(locals())))
+    device._fabric = (os.environ.get("SOFTUB_FABRIC", "") if fabric is None else fabric).strip()
+    return device
 
 
 def as_text(settings: Mapping[str, object]) -> dict[str, str]:
@@ -81,6 +84,8 @@ class Device(Resource):
         self._native = native
         self._clock = clock or Clock()
         self._eid = eid_text(native.eid)
+        # The name of its live managed fabric, if any.
+        self._fabric = ""
         # The memory of each open segment, and the segment behind each TokenID. Segments go by a
         # key, since a reference to one would be a cycle that keeps a dropped device running.
         self._lent: dict[object, _native.Buffer] = {}

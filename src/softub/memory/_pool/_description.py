@@ -1,0 +1,62 @@
+"""A pool as JSON. docs/pool.md lists the keys."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from softub._eid import eid_address
+from softub.memory._pool._site import Site
+from softub.memory._pool._state import PAGE, LenderRecord, RegionRecord, State
+
+
+def describe(site: Site, state: State, moving: Collection[str]) -> dict[str, Any]:
+    used, charged = state.used(), state.charged()
+    lenders = sorted(state.lenders.values(), key=lambda each: (each.name, each.lost))
+    regions = sorted(state.regions.values(), key=lambda each: (not each.name, each.label))
+    return {
+        "name": site.pool,
+        "store": site.store,
+        "lenders": [_lender(each, used[each.peer.id]) for each in lenders],
+        "regions": [_region(state, each, each.id in moving) for each in regions],
+        "tenants": [
+            {"name": name, "used": charged[name], "quota": state.quotas.get(name)}
+            for name in sorted({*charged, *state.quotas})
+        ],
+    }
+
+
+def _lender(lender: LenderRecord, used: int) -> dict[str, Any]:
+    peer = lender.peer
+    return {
+        "name": lender.name,
+        "state": "lost" if lender.lost else "draining" if lender.draining else "lending",
+        "problem": lender.problem or None,
+        "size": lender.pages * PAGE,
+        "used": used * PAGE,
+        "host": peer.hostname,
+        "node": peer.node or None,
+        "address": eid_address(int(peer.eid.replace(":", ""), 16)),
+        "pid": peer.pid,
+    }
+
+
+def _region(state: State, region: RegionRecord, moving: bool) -> dict[str, Any]:
+    lenders: Counter[str] = Counter()
+    for stripe in region.stripes:
+        for piece in stripe.copies:
+            lenders[state.lenders[piece.lender].name] += stripe.nbytes
+    fewest = min(len(state.sound(stripe)) for stripe in region.stripes)
+    health = "lost" if not fewest else "degraded" if fewest < region.copies else "ready"
+    if moving and health == "ready":
+        health = "moving"
+    owner = region.owner
+    return {
+        "id": region.id,
+        "name": region.name,
+        "state": health if region.ready else "making",
+        "size": region.size,
+        "copies": region.copies,
+        "tenant": region.tenant,
+        "owner": owner and {"host": owner.hostname, "pid": owner.pid},
+        "lenders": dict(sorted(lenders.items())),
+    }

@@ -1,0 +1,113 @@
+"""The directory: transactions on a pool's state, over any store that can compare and set."""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from softub._errors import Timeout
+from softub.fabric._store import StoreError
+from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
+
+VERSION = 1
+_PATIENCE = 30.0
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "lenders": LenderRecord.read,
+    "regions": RegionRecord.read,
+    "quotas": int,
+}
+
+_T = TypeVar("_T")
+
+
+class Store(Protocol):
+    """Text by key. The key "revision" is new after every change, and absent before the first."""
+
+    name: str
+
+    def revision(self) -> str: ...
+
+    def load(self) -> dict[str, str]:
+        """Every key, at one moment."""
+
+    def commit(self, revision: str, changes: Mapping[str, str | None]) -> bool:
+        """Make all the changes if nobody has made any since `revision`. None deletes."""
+
+    def close(self) -> None: ...
+
+
+class Directory:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.RLock()
+        self._revision = ""
+        self._state = State()
+        # By text, so that a change costs the parsing of only what changed.
+        self._parsed: dict[str, Any] = {}
+
+    def read(self) -> State:
+        """The state now, which the caller must not change. It is one object until it changes."""
+        with self._lock:
+            if self._store.revision() != self._revision:
+                self._load()
+            return self._state
+
+    def change(self, edit: Callable[[State], _T]) -> _T:
+        """Apply `edit` atomically. It runs again if another process got in first."""
+        deadline = time.monotonic() + _PATIENCE
+        pause = 0.002
+        while True:
+            with self._lock:
+                before = self.read()
+                after = before.copy()
+                result = edit(after)
+                changes = _difference(before, after)
+                stamp = f"{VERSION}:{new_id()}"
+                if not changes or self._store.commit(self._revision, changes | {"revision": stamp}):
+                    return result
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"change to {self._store.name}: others got in first for {_PATIENCE:g} s; "
+                    "allocate fewer, larger regions"
+                )
+            # Not the module's generator, which is the program's to seed.
+            time.sleep(random.SystemRandom().uniform(0, pause))
+            pause = min(2 * pause, 0.2)
+
+    def close(self) -> None:
+        with self._lock:
+            self._store.close()
+
+    def _load(self) -> None:
+        texts = self._store.load()
+        revision = texts.pop("revision", "")
+        if revision and (version := revision.partition(":")[0]) != str(VERSION):
+            raise StoreError(
+                f"{self._store.name} has format version {version}, and this softub reads version "
+                f"{VERSION}; upgrade softub, or use another pool"
+            )
+        state, parsed = State(), {}
+        for key, text in texts.items():
+            kind, _, name = key.partition("/")
+            try:
+                parsed[text] = self._parsed.get(text) or _READERS[kind](json.loads(text))
+            except (KeyError, TypeError, ValueError):
+                raise StoreError(
+                    f"{self._store.name} has a damaged entry, {key!r}; remove it, or use another "
+                    "pool"
+                ) from None
+            getattr(state, kind)[name] = parsed[text]
+        self._revision, self._state, self._parsed = revision, state, parsed
+
+
+def _difference(before: State, after: State) -> dict[str, str | None]:
+    changes: dict[str, str | None] = {}
+    for kind in _READERS:
+        old, new = getattr(before, kind), getattr(after, kind)
+        changes |= {f"{kind}/{name}": None for name in old.keys() - new.keys()}
+        for name, record in new.items():
+            if record is not old.get(name) and record != old.get(name):
+                changes[f"{kind}/{name}"] = json.dumps(record, default=vars, separators=(",", ":"))
+    return changes

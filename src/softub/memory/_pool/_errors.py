@@ -1,0 +1,40 @@
+"""What a pool refuses."""
+
+from softub._errors import AccessDenied, Error, LimitReached, OutOfMemory
+
+
+class PoolExhausted(OutOfMemory):
+    """The lenders that can be reached have too little room."""
+
+
+class QuotaExceeded(LimitReached):
+    """The tenant would hold more than its quota."""
+
+
+class LeaseExpired(AccessDenied):
+    """This process was silent for its whole lease, or the region was deleted."""
+
+
+class RegionExists(Error):
+    """A region has that name already."""
+
+
+class RegionNotFound(Error, LookupError):
+    """No region has that name."""
+
+
+class Later(Error):
+    """The directory has changed, or is about to. Read it again, and repeat the request."""
+
+
+class Unusable(Error):
+    """A lender cannot give what was set aside on it for a new region."""
+
+    def __init__(self, lender: str, cause: Error) -> None:
+        super().__init__(str(cause))
+        self.lender = lender
+
+
+# Tracebacks and pickles should name the public place, which will not move.
+for _kind in (PoolExhausted, QuotaExceeded, LeaseExpired, RegionExists, RegionNotFound):
+    _kind.__module__ = "softub.memory"

@@ -1,0 +1,309 @@
+"""One handle's tickets to a region, kept in step with the directory."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from softub._errors import (
+    AccessDenied,
+    Closed,
+    Error,
+    LimitReached,
+    OutOfMemory,
+    PathUnavailable,
+    PeerLost,
+    Timeout,
+)
+from softub._remote import RemoteSegment
+from softub.memory._pool._calls import PATIENCE, Line
+from softub.memory._pool._directory import Directory
+from softub.memory._pool._errors import Later, LeaseExpired, Unusable
+from softub.memory._pool._shelf import Holder
+from softub.memory._pool._site import Site
+from softub.memory._pool._state import Piece, RegionRecord, State, new_id
+
+# As many tickets as are sure to fit in a message.
+_BATCH = 256
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Attached:
+    """A stripe. `copies` is replaced and never changed, so reading it needs no lock."""
+
+    offset: int
+    nbytes: int
+    copies: dict[Piece, RemoteSegment] = field(default_factory=dict)
+    users: int = 0
+    paused: bool = False
+
+
+class Hold:
+    def __init__(
+        self,
+        site: Site,
+        directory: Directory,
+        line: Line,
+        record: RegionRecord,
+        lease: float,
+        access: str,
+    ) -> None:
+        self.site = site
+        self.directory = directory
+        self.line = line
+        self.record = record
+        self.access = access
+        self.holder = Holder(new_id(), line.me, lease)
+        self.stripes = [Attached(stripe.offset, stripe.nbytes) for stripe in record.stripes]
+        self.ready = False
+        # Why it can no longer be used.
+        self.ended: Error | None = None
+        self.on_failure: Callable[[Error], None] = lambda error: None
+        self.changed = threading.Condition()
+        self._lenders: set[str] = set()
+
+    def attach(self, indexes: Iterable[int]) -> None:
+        """Get tickets to the copies that these stripes now have. Nobody may be using them."""
+        waiting, deadline = set(indexes), time.monotonic() + PATIENCE
+        while True:
+            with suppress(Later):
+                waiting -= self._try_to_attach(waiting)
+            if not waiting:
+                return
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"region {self.record.label!r} has been moving for {PATIENCE:g} s; see "
+                    "`softub pool list`"
+                )
+            time.sleep(0.02)
+
+    def _try_to_attach(self, indexes: set[int]) -> set[int]:
+        state = self.directory.read()
+        stripes = self.listed(state).stripes
+        moves = {index: move for index in indexes if (move := stripes[index].move)}
+        for mover in {move.source.lender for move in moves.values()}:
+            self.look_at(state, mover)
+        still = indexes - moves.keys()
+        wanted: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+        for index in sorted(still):
+            for piece in stripes[index].copies:
+                if piece not in self.stripes[index].copies:
+                    wanted[piece.lender].append((index, piece))
+
+        making = not (self.record.ready or self.ready)
+        silent = {}
+        for lender, pieces in wanted.items():
+            try:
+                self._get_tickets(state, lender, pieces)
+            except PeerLost as error:
+                silent[lender] = error
+            except (OutOfMemory, LimitReached) as error:
+                if making:
+                    raise Unusable(lender, error) from None
+                raise
+        for lender, cause in silent.items():
+            self.directory.change(partial(State.mark_lost, lender=lender))
+            if making:
+                raise Unusable(lender, cause)
+            # A copy may be given up only for one that has answered.
+            if any({p.lender for p in stripes[i].copies} <= silent.keys() for i in still):
+                raise self._lost(state, lender, cause)
+        if silent:
+            self._strike(piece for lender in silent for _, piece in wanted[lender])
+            return set()
+        for index in still:
+            had = self.stripes[index].copies
+            self.stripes[index].copies = {piece: had[piece] for piece in stripes[index].copies}
+        return still
+
+    def _get_tickets(self, state: State, lender: str, pieces: list[tuple[int, Piece]]) -> None:
+        peer, stripes = state.lenders[lender].peer, self.listed(state).stripes
+        if self.site.distance(self.line.me, peer) is None:
+            raise PathUnavailable(
+                f"region {self.record.label!r}: its lender {state.lenders[lender].name!r} is on "
+                f"{peer.hostname}, and one of the two listens on loopback; open both devices with "
+                "address=<the host's address>, trusted=True"
+            )
+        self._lenders.add(lender)
+        for start in range(0, len(pieces), _BATCH):
+            batch = pieces[start : start + _BATCH]
+            answer = self.line.call(
+                peer,
+                "attach",
+                region=self.record.id,
+                stripes=[(i, [piece.id for piece in stripes[i].copies]) for i, _ in batch],
+                holder=self.holder,
+                access=self.access,
+            )
+            for (index, piece), ticket in zip(batch, answer["tickets"], strict=True):
+                stripe = self.stripes[index]
+                stripe.copies = stripe.copies | {piece: self.line.device.import_segment(ticket)}
+
+    def look_at(self, state: State, lender: str) -> None:
+        """Record that a lender is lost, if it is, which calls off its moves."""
+        try:
+            self.line.find(state.lenders[lender].peer)
+        except PeerLost:
+            self.directory.change(partial(State.mark_lost, lender=lender))
+
+    @contextmanager
+    def using(self, indexes: Sequence[int]) -> Iterator[None]:
+        """Keep these stripes where they are."""
+        stripes = [self.stripes[index] for index in indexes]
+        with self.changed:
+            self._wait_for(lambda: not any(stripe.paused for stripe in stripes))
+            for stripe in stripes:
+                stripe.users += 1
+        try:
+            yield
+        finally:
+            for stripe in stripes:
+                self._leave(stripe)
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        if not self.changed.wait_for(condition, 2 * PATIENCE):
+            raise Timeout(f"region {self.record.label!r} is still moving; see `softub pool list`")
+
+    def _leave(self, stripe: Attached) -> None:
+        with self.changed:
+            stripe.users -= 1
+            if stripe.paused:
+                self.changed.notify_all()
+
+    def run(self, index: int, work: Callable[[RemoteSegment], _T], every: bool = False) -> _T:
+        """Do `work` on the first copy that answers, or on `every` one."""
+        return self.run_both(index, work, (lambda _, copy: work(copy)) if every else None)
+
+    def run_both(
+        self,
+        index: int,
+        work: Callable[[RemoteSegment], _T],
+        follow: Callable[[RemoteSegment, RemoteSegment], object] | None,
+    ) -> _T:
+        """Do `work` on the first copy that answers, and `follow(first, other)` for the other."""
+        # `using` again, whose generator would cost more than a direct read.
+        stripe = self.stripes[index]
+        with self.changed:
+            if stripe.paused:
+                self._wait_for(lambda: not stripe.paused)
+            stripe.users += 1
+        try:
+            self.check()
+            first: RemoteSegment | None = None
+            failed: dict[Piece, Error] = {}
+            copies = stripe.copies
+            for piece, copy in copies.items():
+                try:
+                    if first is None:
+                        result, first = work(copy), copy
+                    elif follow is not None:
+                        follow(first, copy)
+                except (PeerLost, AccessDenied) as error:
+                    failed[piece] = error
+            if failed:
+                self.give_up(index, failed, copies.keys() - failed.keys())
+            return result
+        finally:
+            self._leave(stripe)
+
+    def give_up(self, index: int, failed: dict[Piece, Error], working: set[Piece]) -> None:
+        """Go on without the copies of a stripe that failed, or raise the reason why not."""
+        held = [set(stripe.copies) for stripe in self.stripes]
+        state = self.directory.read()
+        listed = self.listed(state).stripes[index].copies
+        silent: dict[str, Error] = {}
+        for piece in failed.keys() & listed:
+            silent[piece.lender] = failed[piece]
+            if isinstance(failed[piece], AccessDenied):
+                # On a managed fabric, another device may have a dead lender's EID.
+                with suppress(PeerLost):
+                    self.line.find(state.lenders[piece.lender].peer)
+                    raise self.expire()
+        for lender in silent:
+            self.directory.change(partial(State.mark_lost, lender=lender))
+        if silent and working:
+            # In every stripe at once, since each would otherwise wait for the same silence.
+            state = self.directory.read()
+            self._strike(
+                piece
+                for number, stripe in enumerate(self.listed(state).stripes)
+                for piece in stripe.copies
+                if piece.lender in silent and (number == index or state.sound(stripe))
+            )
+
+        stripes = self.listed(self.directory.read()).stripes
+        with self.changed:
+            for stripe, before, now in zip(self.stripes, held, stripes, strict=True):
+                gone = before - set(now.copies)
+                if kept := {p: copy for p, copy in stripe.copies.items() if p not in gone}:
+                    stripe.copies = kept
+        if not working.intersection(stripes[index].copies) and silent:
+            raise self._lost(state, *silent.popitem())
+        # The stripe has moved without waiting for this handle.
+        if not (self.stripes[index].paused or working.issuperset(stripes[index].copies)):
+            raise self.expire()
+        if not working:
+            raise self.expire()
+
+    def _strike(self, pieces: Iterable[Piece]) -> None:
+        unwanted = list(pieces)
+
+        def edit(state: State) -> None:
+            self.listed(state)
+            for piece in unwanted:
+                state.strike(self.record.id, piece)
+
+        self.directory.change(edit)
+
+    def listed(self, state: State) -> RegionRecord:
+        if self.record.id not in state.regions:
+            raise self.expire()
+        return state.regions[self.record.id]
+
+    def _lost(self, state: State, lender: str, cause: Error) -> PeerLost:
+        return PeerLost(
+            f"region {self.record.label!r}: its lender {state.lenders[lender].name!r} is lost, "
+            f"and no other has those bytes ({cause}); bring it back if it is only stopped or cut "
+            "off, or else allocate again, perhaps with copies=2"
+        )
+
+    def expire(self) -> Error:
+        return self.fail(
+            LeaseExpired(
+                f"region {self.record.label!r}: it was deleted, or this process was silent for its "
+                f"lease of {self.holder.lease:g} s; "
+                f"{'open' if self.record.name else 'allocate'} it again"
+            )
+        )
+
+    def fail(self, error: Error) -> Error:
+        """End the hold for good, and return what to raise."""
+        with self.changed:
+            first, self.ended = self.ended is None, self.ended or error
+            ended = self.ended
+        if first:
+            self.on_failure(ended)
+        return type(ended)(*ended.args)
+
+    def check(self) -> None:
+        if (ended := self.ended) is not None:
+            raise type(ended)(*ended.args)
+
+    def release(self) -> None:
+        """Give the tickets back. A lender that misses this ends them with the lease."""
+        self.ended = Closed(f"region {self.record.label!r} is closed")
+        with suppress(Error):
+            lenders = self.directory.read().lenders
+            for lender in (lenders[key] for key in self._lenders & lenders.keys()):
+                if not lender.lost:
+                    with suppress(Error):
+                        self.line.call(lender.peer, "detach", holder=self.holder.id)
+        for stripe in self.stripes:
+            for copy in stripe.copies.values():
+                copy.close()

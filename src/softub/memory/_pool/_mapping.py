@@ -1,0 +1,221 @@
+"""A region's windows, which follow its stripes when they move."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from softub._errors import AccessDenied, Error, PeerLost
+from softub._remote import RemoteSegment
+from softub.memory._pool._errors import Later
+from softub.memory._pool._hold import Hold
+from softub.memory._pool._state import PAGE, Piece
+from softub.memory._window import Extent, Window, _CannotHoldStores
+
+# The seconds for which a mover and a program's synchronising call each wait for the other.
+_MEETING = 2.0
+
+
+class Mappings:
+    def __init__(self, hold: Hold, count: Callable[[dict[int, int]], None]) -> None:
+        self.hold = hold
+        self.count = count
+        self.windows: set[RegionWindow] = set()
+        self.lull = _Lull()
+        hold.on_failure = self._fail
+
+    def open(
+        self, parts: Sequence[tuple[int, int, int]], offset: int, options: Mapping[str, Any]
+    ) -> Window:
+        if not parts:
+            raise ValueError("a window has 1 byte or more")
+        with self.hold.using([index for index, _, _ in parts]):
+            window = RegionWindow(self, parts, offset, options)
+            self.windows.add(window)
+        if self.hold.ended:
+            window._fail(self.hold.ended)
+            self.hold.check()
+        return window
+
+    def look(self, sample: bool) -> None:
+        """Take the windows' counts. A shared one pays for that in faults, so only if `sample`."""
+        for window in self.windows.copy():
+            if sample or window.kind != "shared":
+                window._pass_on_counts()
+
+    @contextmanager
+    def moving(self, index: int) -> Iterator[Callable[[], None]]:
+        # One that has failed has nothing left to move.
+        windows = [w for w in self.windows.copy() if index in w._parts and not w._native.failure()]
+        if any(window.kind == "shared" for window in windows):
+            self._check_mappable(index)
+        with ExitStack() as stack:
+            switches = []
+            for window in windows:
+                place = list(window._parts).index(index)
+                try:
+                    switch = stack.enter_context(window._moving(place))
+                except _CannotHoldStores:
+                    stack.enter_context(self.lull.awaited())
+                    switch = stack.enter_context(window._moving(place, quiet=True))
+                switches.append(switch)
+                # The copy that it could not flush to may be the one that is about to be read.
+                window._strike(index)
+
+            def follow() -> None:
+                for window, switch in zip(windows, switches, strict=True):
+                    switch(window._extent(index))
+
+            yield follow
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for window in self.windows.copy():
+                stack.callback(window.close)
+
+    def _check_mappable(self, index: int) -> None:
+        state, line = self.hold.directory.read(), self.hold.line
+        if (move := self.hold.listed(state).stripes[index].move) is None:
+            raise Later("the move has been called off")
+        target = state.lenders[move.target.lender]
+        with line.device.import_jetty(line.find(target.peer)) as remote:
+            if remote.path != "direct":
+                raise Later(
+                    f"a shared window cannot follow it to {target.name!r}, off this host; close "
+                    "the window, or lend more on this host, and next time map it with kind='paged'"
+                )
+
+    def _fail(self, error: Error) -> None:
+        for window in self.windows.copy():
+            window._fail(error)
+
+
+class RegionWindow(Window):
+    def __init__(
+        self,
+        mappings: Mappings,
+        parts: Sequence[tuple[int, int, int]],
+        offset: int,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._mappings = mappings
+        self._hold = mappings.hold
+        self._offset = offset
+        # By stripe: the range of it that is mapped, and the copies that the window was given.
+        self._parts = {index: (start, nbytes) for index, start, nbytes in parts}
+        self._given: dict[int, dict[Piece, RemoteSegment]] = {}
+        self._is_open = False
+        extents = [self._extent(index) for index in self._parts]
+        # A second copy may be missing now, but a shared window could not take it up later.
+        cached = self._hold.record.copies > 1
+        if cached and options["kind"] == "shared":
+            raise ValueError("a window on two copies is a cache, so it cannot have kind='shared'")
+        super().__init__(self._hold.line.device, extents, cached=cached, **options)
+        self._is_open = True
+
+    def flush(self, offset: int = 0, nbytes: int | None = None) -> None:
+        self._mappings.lull.offer()
+        super().flush(offset, nbytes)
+
+    def invalidate(self, offset: int = 0, nbytes: int | None = None) -> None:
+        self._mappings.lull.offer()
+        super().invalidate(offset, nbytes)
+
+    def close(self) -> None:
+        if not self._finalizer.alive or self._device._native.inherited:
+            return
+        self._mappings.lull.offer()
+        with self._hold.using(list(self._parts)), ExitStack() as stack:
+            stack.callback(self._mappings.windows.discard, self)
+            stack.callback(super().close)
+            if not (self._reported or self._imposed):
+                self._write_back(0, self.size)
+                self._pass_on_counts()
+                for index in self._with_losses():
+                    self._strike(index)
+
+    @contextmanager
+    def _synchronising(self, offset: int, nbytes: int) -> Iterator[None]:
+        with super()._synchronising(offset, nbytes):
+            yield
+        # Until the directory knows, others might read a copy that has missed these stores.
+        for index in self._with_losses() if self._is_open else ():
+            with self._hold.using([index]):
+                self._strike(index)
+
+    def _raise_if_failed(self) -> None:
+        try:
+            super()._raise_if_failed()
+        except AccessDenied:
+            raise self._hold.expire() from None
+
+    def _extent(self, index: int) -> Extent:
+        self._given[index] = self._hold.stripes[index].copies
+        return Extent(tuple(self._given[index].values()), *self._parts[index])
+
+    def _with_losses(self) -> list[int]:
+        """The stripes with a copy that the window has given up, and the region has not."""
+        if not (lost := set(self._lost())):
+            return []
+        stripes = self._hold.stripes
+        return [i for i in self._parts if lost.intersection(stripes[i].copies.values())]
+
+    def _strike(self, index: int) -> None:
+        if index not in self._with_losses():
+            return
+        lost, given = self._lost(), self._given[index]
+        failed: dict[Piece, Error] = {}
+        for piece in (piece for piece, copy in given.items() if copy in lost):
+            failed[piece] = PeerLost("a window got no answer from it")
+            # A lender that is there and refuses has ended the lease.
+            if not self._hold.directory.read().is_lost(piece.lender):
+                try:
+                    given[piece].read(1)
+                except (AccessDenied, PeerLost) as error:
+                    failed[piece] = error
+        self._hold.give_up(index, failed, given.keys() - failed.keys())
+
+    def _pass_on_counts(self) -> None:
+        with suppress(Error):
+            first = self._offset // PAGE
+            self._mappings.count({first + n: c for n, c in enumerate(self._touches()) if c})
+
+
+class _Lull:
+    """Without userfaultfd, a shared window can move only while the program waits in a call."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._wanted = False
+        self._waiting = 0
+        self._movers = 0
+
+    def offer(self) -> None:
+        if not (self._wanted or self._movers):
+            return
+        with self._changed:
+            self._waiting += 1
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: not self._wanted, _MEETING)
+                self._wanted = False
+                self._changed.wait_for(lambda: not self._movers)
+            finally:
+                self._waiting -= 1
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        with self._changed:
+            self._wanted = True
+            if not self._changed.wait_for(lambda: self._waiting, _MEETING):
+                raise Later(
+                    "a shared window without userfaultfd moves only during its flush or invalidate"
+                )
+            self._wanted = False
+            self._movers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._movers -= 1
+                self._changed.notify_all()

@@ -1,0 +1,446 @@
+"""The handle on a pool."""
+
+import atexit
+import math
+import operator
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import softub
+from softub._errors import Closed, Error, InvalidSetting, LimitReached, PeerLost, Timeout
+from softub._resource import Resource
+from softub._ticket import access_of, rights_of
+from softub._waiting import checked_timeout
+from softub.fabric._names import checked_name
+from softub.fabric._units import SIZE
+from softub.memory import _keeper
+from softub.memory._keeper import Message
+from softub.memory._pool import _heat, _placement
+from softub.memory._pool._calls import PATIENCE, Line, in_background
+from softub.memory._pool._description import describe
+from softub.memory._pool._errors import (
+    LeaseExpired,
+    PoolExhausted,
+    QuotaExceeded,
+    RegionExists,
+    RegionNotFound,
+    Unusable,
+)
+from softub.memory._pool._hold import Hold
+from softub.memory._pool._region import Region
+from softub.memory._pool._site import Site
+from softub.memory._pool._state import (
+    MAX_QUOTAS,
+    MAX_REGIONS,
+    PAGE,
+    LenderRecord,
+    RegionRecord,
+    State,
+    new_id,
+    pages,
+)
+
+_SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
+_LARGEST = 1 << 50
+_REPORT_EVERY = 5.0
+_LOOK_EVERY = 0.05
+_MOST_AT_ONCE = 32
+
+
+class Pool(Resource):
+    """Memory that nodes lend to each other. Any thread may use it.
+
+    device: what it borrows through. The default is a device of its own, from `softub.open()`.
+    name: which pool. The default is SOFTUB_POOL, or "default".
+    store: where the directory is: the URL of etcd, or an SQLite file. The default is
+        SOFTUB_POOL_STORE, or the fabric's etcd, or a file of this user's on this host.
+    tenant: whose quota its regions count against. The default is SOFTUB_TENANT, or "default".
+    lease: the seconds for which this process may be stopped or cut off and keep its regions.
+    """
+
+    def __init__(
+        self,
+        device: softub.Device | None = None,
+        name: str | None = None,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        tenant: str | None = None,
+        lease: float = 30.0,
+    ) -> None:
+        if not isinstance(device, softub.Device | None):
+            raise TypeError(f"expected a Device, got {type(device).__name__}; use name=")
+        name = checked_name("a pool's name", _setting(name, "SOFTUB_POOL"))
+        self._tenant = checked_name("a tenant", _setting(tenant, "SOFTUB_TENANT"))
+        if not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
+            raise ValueError(f"lease must be from 0.5 to 86,400 seconds, got {lease}")
+        self._lease = float(lease)
+        self._regions: dict[str, Region] = {}
+        # Regions to take out of the directory, once it can be reached.
+        self._abandoned: deque[str] = deque()
+        self._closing = threading.Lock()
+        self._closed = threading.Event()
+        with ExitStack() as stack:
+            self._device = device or stack.enter_context(softub.open())
+            self._site = Site.of(self._device, name, os.fspath(store or ""))
+            self._directory = self._site.directory()
+            stack.callback(self._directory.close)
+            self._directory.read()
+            self._me = self._site.peer(self._device)
+            handlers: dict[str, Any] = {
+                "pause": self._pause,
+                "resume": self._resume,
+                "report": self._report,
+            }
+            self._line = Line(self._device, self._me, handlers)
+            stack.callback(self._line.close)
+            self._resources = stack.pop_all()
+        in_background(self._do_chores)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def name(self) -> str:
+        return self._site.pool
+
+    @property
+    def device(self) -> softub.Device:
+        return self._device
+
+    def lend(self, size: int | str, name: str | None = None) -> str:
+        """Start a lender of `size` bytes where this pool's device is, and return its name.
+
+        It outlives this process, and takes memory only as that is borrowed. To lend under the same
+        name again changes the size, and stops a drain. The default name is the node's or host's.
+        """
+        self._state()
+        if (length := _bytes("size", size) // PAGE) < 1:
+            raise ValueError(f"a lender needs at least 1MiB, got {size!r}")
+        if name is None:
+            name = self._me.node or self._me.hostname.partition(".")[0][:48]
+        checked_name("a lender's name", name)
+        service = "softub.memory._pool._service:Lending"
+        with _keeper.connect(self._site.keeper_of(name), service) as keeper:
+            keeper.call("lend", site=asdict(self._site), name=name, pages=length)
+        return name
+
+    def alloc(
+        self, size: int | str, name: str | None = None, *, copies: int = 1, exist_ok: bool = False
+    ) -> Region:
+        """Borrow zeroed memory from the nearest lenders that have room.
+
+        name: others may `open` it, and it stays until `delete`. Otherwise it ends with its handle.
+        copies: 2 keeps each byte on two lenders.
+        exist_ok: if there is a region of that name, size and copies, open it.
+        """
+        self._state()
+        if (nbytes := _bytes("size", size)) < 1:
+            raise ValueError(f"size must be positive, got {size!r}")
+        if operator.index(copies) not in (1, 2):
+            raise ValueError(f"copies must be 1 or 2, got {copies}")
+        if name is not None:
+            checked_name("a region's name", name)
+        # The lenders that have failed it, and how.
+        avoid: dict[str, str] = {}
+        while True:
+            wanted = RegionRecord(
+                new_id(), name, self._tenant, nbytes, int(copies), self._me, self._lease, ()
+            )
+            try:
+                return self._make(wanted, avoid)
+            except RegionExists:
+                # Its maker may yet die, and leave the name free.
+                if (found := self._await(wanted.label)) is None:
+                    continue
+                if not exist_ok:
+                    raise
+                if (found.size, found.copies) != (nbytes, copies):
+                    raise RegionExists(
+                        f"alloc of {name!r}: it exists with {found.size:,} bytes and "
+                        f"copies={found.copies}; ask for the same, or delete it first"
+                    ) from None
+                return self._attach(found, "rwa")
+            except Unusable as error:
+                avoid[error.lender] = str(error)
+
+    def open(self, name: str, access: str = "rwa") -> Region:
+        """Return a handle on a named region."""
+        access = access_of(rights_of(access))
+        if (record := self._await(checked_name("a region's name", name))) is None:
+            raise self._no_region("open", name)
+        return self._attach(record, access)
+
+    def delete(self, region: str) -> None:
+        """Give a region's memory back, by its name or id. Whoever has it open is locked out."""
+        self._state()
+
+        def edit(state: State) -> RegionRecord:
+            return state.regions.pop(self._find("delete", state, region).id)
+
+        record = self._directory.change(edit)
+        lenders = self._state().lenders
+        for key in {piece.lender for s in record.stripes for piece in s.pieces} & lenders.keys():
+            # One that does not hear this reads it in the directory.
+            if self._is_in_reach(lenders[key]):
+                with suppress(Error):
+                    self._line.call(lenders[key].peer, "tidy")
+
+    def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
+        """Move a lender's data to the others, and end it. Borrowers go on meanwhile.
+
+        With `force` nothing is moved, and the regions that have bytes nowhere else are deleted.
+        """
+        checked_timeout(timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        lenders = self._state().lenders
+        keys = [key for key, each in lenders.items() if each.name == lender]
+        if not keys:
+            known = ", ".join(sorted(each.name for each in lenders.values()))
+            raise InvalidSetting(
+                f"drain: the pool {self.name!r} has no lender {lender!r}; it has {known or 'none'}"
+            )
+        # A lender that died may share its name with its successor, and then it goes first.
+        keys = [key for key in keys if lenders[key].lost] or keys
+        while keys := [key for key in keys if not self._drain_step(key, force)]:
+            if time.monotonic() > deadline:
+                lenders = self._state().lenders
+                problem = "".join(lenders[key].problem for key in lenders.keys() & keys)
+                raise Timeout(
+                    f"drain of {lender!r}: it still holds data after {timeout:g} s"
+                    f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
+                )
+            time.sleep(2 * _LOOK_EVERY)
+
+    def set_quota(self, tenant: str, size: int | str | None) -> None:
+        """Limit what a tenant may hold, second copies included. None lifts the limit."""
+        self._state()
+        checked_name("a tenant", tenant)
+        nbytes = None if size is None else _bytes("size", size)
+
+        def edit(state: State) -> None:
+            state.quotas.pop(tenant, None)
+            if nbytes is not None:
+                if len(state.quotas) >= MAX_QUOTAS:
+                    raise LimitReached(f"a pool has at most {MAX_QUOTAS:,} quotas; lift one")
+                state.quotas[tenant] = nbytes
+
+        self._directory.change(edit)
+
+    def describe(self) -> dict[str, Any]:
+        """Its lenders, regions and tenants, ready for `json.dumps`."""
+        self._ask_all(self._state(), self._answers)
+        state, moving = self._state(), set()
+        # A move is over only when the borrowers have followed it, which the directory does not say.
+        self._ask_all(
+            state, lambda each: moving.add(self._line.call(each.peer, "status")["moving"])
+        )
+        return describe(self._site, state, moving)
+
+    def close(self) -> None:
+        """Close its regions, and its device if it opened that. Lenders and named regions stay."""
+        if self._device._native.inherited:
+            return
+        with self._closing, ExitStack() as stack:
+            atexit.unregister(self._close_at_exit)
+            stack.enter_context(self._resources)
+            self._closed.set()
+            for region in list(self._regions.values()):
+                stack.callback(region.close)
+
+    def _close_at_exit(self) -> None:
+        with suppress(Error):
+            self.close()
+
+    def _state(self) -> State:
+        self._device._native.check_open()
+        if self._closed.is_set():
+            raise Closed(f"the pool {self.name!r} is closed; make another Pool")
+        return self._directory.read()
+
+    def _make(self, wanted: RegionRecord, avoid: dict[str, str]) -> Region:
+        def finish(state: State) -> None:
+            state.regions[wanted.id] = replace(region._hold.listed(state), ready=True)
+
+        with ExitStack() as on_failure:
+            on_failure.callback(self._abandon, wanted.id)
+            region = self._attach(
+                self._directory.change(partial(self._place, wanted, avoid)), "rwa"
+            )
+            on_failure.callback(region.close)
+            self._directory.change(finish)
+            on_failure.pop_all()
+        return region
+
+    def _place(self, wanted: RegionRecord, avoid: dict[str, str], state: State) -> RegionRecord:
+        """Every check and the reservation are one transaction, so nothing is promised twice."""
+        action = f"alloc of {wanted.size:,} bytes in the pool {self.name!r}"
+        if wanted.name and state.named(wanted.name):
+            raise RegionExists(
+                f"{action}: a region is named {wanted.name!r} already; open it, delete it, or pass "
+                "exist_ok=True"
+            )
+        if len(state.regions) >= MAX_REGIONS:
+            raise LimitReached(f"{action}: it has {MAX_REGIONS:,} regions; use fewer, larger ones")
+        needed = pages(wanted.size) * PAGE * wanted.copies
+        held, quota = state.charged()[wanted.tenant], state.quotas.get(wanted.tenant)
+        if quota is not None and held + needed > quota:
+            raise QuotaExceeded(
+                f"{action}: the tenant {wanted.tenant!r} holds {held:,} bytes, and {needed:,} more "
+                f"would pass its quota of {quota:,}; close a region, or see `softub pool quota`"
+            )
+        offers = _placement.candidates(state, self._me, self._site.distance, avoid)
+        if (stripes := _placement.lay_out(wanted.size, wanted.copies, offers)) is None:
+            free = sum(free for _, free in offers) * PAGE
+            room = f"the lenders in reach that have room ({len(offers)}) have {free:,} bytes free"
+            twice = ", and each byte needs two of them" if wanted.copies == 2 else ""
+            failed = f", and one has failed ({next(iter(avoid.values()))})" if avoid else ""
+            raise PoolExhausted(
+                f"{action}: {room if state.lenders else 'it has no lenders'}{twice}{failed}; "
+                "lend more with `softub pool lend SIZE` or pool.lend(size)"
+            )
+        state.regions[wanted.id] = replace(wanted, stripes=stripes)
+        return state.regions[wanted.id]
+
+    def _attach(self, record: RegionRecord, access: str) -> Region:
+        hold = Hold(self._site, self._directory, self._line, record, self._lease, access)
+        region = self._regions[hold.holder.id] = Region(hold, self._release)
+        try:
+            hold.attach(range(len(record.stripes)))
+        except BaseException:
+            if not record.ready:
+                self._abandon(record.id)  # first, so that the lenders free it when they hear
+            region.close()
+            raise
+        hold.ready = True
+        return region
+
+    def _release(self, region: Region) -> None:
+        self._regions.pop(region._hold.holder.id, None)
+        if region.name is None:
+            self._abandon(region.id)
+        region._hold.release()
+
+    def _abandon(self, region: str) -> None:
+        try:
+            self._directory.change(lambda state: state.regions.pop(region, None))
+        except Error:
+            self._abandoned.append(region)
+
+    def _await(self, name: str) -> RegionRecord | None:
+        """The region of that name, once it is made."""
+        deadline = time.monotonic() + PATIENCE
+        while (record := self._state().named(name)) and not record.ready:
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"region {name!r}: process {record.creator.pid} on {record.creator.hostname} "
+                    f"has been making it for {PATIENCE:g} s; resume or end that, or delete it"
+                )
+            time.sleep(_LOOK_EVERY)
+        return record
+
+    def _find(self, action: str, state: State, region: str) -> RegionRecord:
+        checked_name("a region's name", region)
+        if (record := state.named(region) or state.regions.get(region)) is None:
+            raise self._no_region(action, region)
+        return record
+
+    def _no_region(self, action: str, name: str) -> RegionNotFound:
+        return RegionNotFound(
+            f"{action}: the pool {self.name!r} has no region {name!r}; see `softub pool list`"
+        )
+
+    def _hot_pages(self, region: str, count: int) -> list[tuple[int, int]]:
+        state = self._state()
+        return _heat.hottest(self._line, state, self._find("hot", state, region), count)
+
+    def _is_in_reach(self, lender: LenderRecord) -> bool:
+        return not lender.lost and self._site.distance(self._me, lender.peer) is not None
+
+    def _ask_all(self, state: State, ask: Callable[[LenderRecord], object]) -> None:
+        """Those that fail are passed over."""
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+            for lender in filter(self._is_in_reach, state.lenders.values()):
+                threads.submit(ask, lender)
+
+    def _answers(self, lender: LenderRecord) -> None:
+        with suppress(Error):
+            try:
+                self._line.find(lender.peer)
+            except PeerLost:
+                self._directory.change(partial(State.mark_lost, lender=lender.peer.id))
+
+    def _drain_step(self, key: str, force: bool) -> bool:
+        """Return whether the lender has left. It does the work itself, so this process may die."""
+
+        def edit(state: State) -> bool:
+            if (lender := state.lenders.get(key)) is None:
+                return True
+            action = f"drain of {lender.name!r}"
+            if force or (lender.lost and not state.depends_on(key)):
+                state.remove_lender(key)
+                return True
+            if lender.lost:
+                regions = ", ".join(region.label for region in state.depends_on(key)[:8])
+                raise PeerLost(
+                    f"{action}: it does not answer, and has the only copy of bytes in {regions}; "
+                    "bring it back, or force the drain to delete those regions"
+                )
+            if left := _placement.stranded(state, key, self._site.distance):
+                raise PoolExhausted(
+                    f"{action}: no other lender has room for {left:,} of its bytes; lend more, or "
+                    "force the drain to give them up"
+                )
+            state.lenders[key] = replace(lender, draining=True)
+            return False
+
+        if (lender := self._state().lenders.get(key)) and not force and self._is_in_reach(lender):
+            self._answers(lender)
+        return self._directory.change(edit)
+
+    def _pause(self, holder: str, index: int, target: str) -> Message:
+        self._region(holder)._pause(index, target)
+        return {}
+
+    def _resume(self, holder: str, index: int) -> Message:
+        self._region(holder)._resume(index)
+        return {}
+
+    def _report(self, holder: str) -> Message:
+        self._region(holder)._report(sample=True)
+        return {}
+
+    def _region(self, holder: str) -> Region:
+        if (region := self._regions.get(holder)) is None or region._hold.ended:
+            raise LeaseExpired("that handle is closed")
+        return region
+
+    def _do_chores(self) -> None:
+        while not self._closed.wait(_REPORT_EVERY):
+            for _ in range(len(self._abandoned)):
+                self._abandon(self._abandoned.popleft())
+            for region in list(self._regions.values()):
+                with suppress(Error):
+                    region._report()
+
+    def __repr__(self) -> str:
+        return f"<Pool {self.name!r}{', closed' if self._closed.is_set() else ''}>"
+
+
+def _setting(given: str | None, variable: str) -> str:
+    return os.environ.get(variable) or "default" if given is None else given
+
+
+def _bytes(what: str, size: int | str) -> int:
+    try:
+        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}") from None
+    if not 0 <= nbytes <= _LARGEST:
+        raise ValueError(f"{what} must be from 0 to 1024TiB, got {size!r}")
+    return nbytes

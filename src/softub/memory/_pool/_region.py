@@ -1,0 +1,238 @@
+"""Regions: borrowed memory, as one range of bytes."""
+
+import operator
+import threading
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, Literal
+
+from softub import _native
+from softub._buffers import Data
+from softub._errors import AccessDenied, Error
+from softub._opcodes import Atomic
+from softub._remote import RemoteSegment
+from softub._resource import Resource
+from softub.memory._ownership import SharedWindow
+from softub.memory._pool import _heat
+from softub.memory._pool._hold import Hold
+from softub.memory._pool._mapping import Mappings
+from softub.memory._pool._pause import Pause
+from softub.memory._pool._state import PAGE
+from softub.memory._window import Window
+
+# Past this many, others are changing the word too, and the last of them will finish the job.
+_MIRROR_ROUNDS = 4
+
+
+class Region(Resource):
+    """Memory of a pool. Get one from `Pool.alloc` or `Pool.open`.
+
+    Each call returns when it has taken effect on every copy. It waits while its bytes are moving.
+    """
+
+    def __init__(self, hold: Hold, on_close: Callable[["Region"], None]) -> None:
+        self._hold = hold
+        self._device = hold.line.device
+        self._on_close = on_close
+        self._size = hold.record.size
+        self._starts = [stripe.offset for stripe in hold.stripes]
+        self._lock = threading.Lock()
+        self._reporting = threading.Lock()
+        self._touches: Counter[int] = Counter()
+        self._closed = False
+        self._pauses: dict[int, Pause] = {}
+        self._mappings = Mappings(hold, self._count)
+
+    @property
+    def id(self) -> str:
+        """What `Pool.describe` and `Pool.delete` know it by, whether or not it has a name."""
+        return self._hold.record.id
+
+    @property
+    def name(self) -> str | None:
+        return self._hold.record.name
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def access(self) -> str:
+        return self._hold.access
+
+    def write(self, data: Data, offset: int = 0) -> None:
+        """Copy `data` into the region."""
+        for index, start, part in self._spread("write", "w", data, offset):
+            self._hold.run(index, operator.methodcaller("write", part, start), every=True)
+
+    def read(self, nbytes: int, offset: int = 0) -> bytes:
+        """Return `nbytes` of the region."""
+        self._check("read", "r", offset, nbytes)
+        result, out = _native.Buffer.blank_bytes(nbytes)
+        self.read_into(out.view(), offset)
+        return result
+
+    def read_into(self, out: Data, offset: int = 0) -> None:
+        """Fill `out` from the region."""
+        for index, start, part in self._spread("read", "r", out, offset):
+            self._hold.run(index, operator.methodcaller("read_into", part, start))
+
+    def fetch_add(self, offset: int, value: int) -> int:
+        """Add to the 8 bytes at `offset`, atomically, and return their old value."""
+        return self.atomic("add", offset, value)
+
+    def compare_swap(self, offset: int, expected: int, desired: int) -> int:
+        """Store `desired` at `offset` if its 8 bytes hold `expected`; return their old value."""
+        return self.atomic("compare_swap", offset, desired, expected=expected)
+
+    def atomic(
+        self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
+    ) -> int:
+        """As `RemoteSegment.atomic`."""
+        offset = self._check("atomic", "a", offset, width)
+        index = bisect_right(self._starts, offset) - 1
+        start = offset - self._starts[index]
+        self._count({offset // PAGE: 1})
+
+        def apply(copy: RemoteSegment) -> int:
+            return copy.atomic(op, start, value, expected=expected, width=width)
+
+        def mirror(first: RemoteSegment, second: RemoteSegment) -> None:
+            # Two borrowers' atomics may reach the second copy in another order than the first, so
+            # it is given the first's value and not the operation.
+            for _ in range(_MIRROR_ROUNDS):
+                stale = second.atomic("or", start, 0, width=width)
+                try:
+                    fresh = first.atomic("or", start, 0, width=width)
+                except Error as error:
+                    raise _FirstLost from error
+                if stale == fresh:
+                    return
+                second.atomic("compare_swap", start, fresh, expected=stale, width=width)
+
+        while True:
+            # Its outcome went with the first copy, and the next try will find that out.
+            with suppress(_FirstLost):
+                return self._hold.run_both(index, apply, mirror)
+
+    def map(
+        self,
+        offset: int = 0,
+        nbytes: int | None = None,
+        *,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> Window:
+        """As `RemoteSegment.map`. The window stays open until it or the region is closed."""
+        options = {"max_resident": max_resident, "kind": kind, "strict": strict}
+        nbytes = self._size - offset if nbytes is None else nbytes
+        offset = self._check("map", "r", offset, nbytes)
+        return self._mappings.open(list(self._parts(offset, nbytes)), offset, options)
+
+    def share(self, *, lease: float | None = None, **options: Any) -> SharedWindow:
+        """As `RemoteSegment.share`."""
+        return SharedWindow(self, lease=lease, **options)
+
+    def hot_pages(self, count: int = 10) -> list[tuple[int, int]]:
+        """The offsets of the 1 MiB pages that borrowers have used most, each with its count."""
+        self._check("hot_pages", "", 0, 0)
+        hold, state = self._hold, self._hold.directory.read()
+        return _heat.hottest(hold.line, state, hold.listed(state), count)
+
+    def close(self) -> None:
+        """Close its windows, and let go of it. A region with no name goes back to the pool."""
+        with self._lock:
+            closed, self._closed = self._closed, True
+        if closed or self._device._native.inherited:
+            return
+        with ExitStack() as stack:
+            stack.callback(self._on_close, self)
+            stack.callback(self._report if self.name else lambda: None)
+            self._mappings.close()
+
+    def _check(self, action: str, right: str, offset: int, nbytes: int) -> int:
+        self._device._native.check_open()
+        self._hold.check()
+        offset = operator.index(offset)
+        if operator.index(nbytes) < 0 <= offset <= self._size:
+            raise ValueError(f"nbytes must be 0 or more, got {nbytes}")
+        if right not in self._hold.access:
+            problem = f"it was opened with access={self.access!r}"
+        elif not 0 <= offset <= offset + nbytes <= self._size:
+            problem = f"that is outside its {self._size:,} bytes"
+        else:
+            return offset
+        raise AccessDenied(
+            f"{action} of {nbytes:,} bytes at offset {offset:,} in region "
+            f"{self._hold.record.label!r}: {problem}"
+        )
+
+    def _parts(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
+        """Each stripe that a range crosses, the offset within it, and the bytes there."""
+        index = bisect_right(self._starts, offset) - 1
+        while nbytes:
+            start = offset - self._starts[index]
+            length = min(nbytes, self._hold.stripes[index].nbytes - start)
+            yield index, start, length
+            index, offset, nbytes = index + 1, offset + length, nbytes - length
+
+    def _spread(
+        self, action: str, right: str, data: Data, offset: int
+    ) -> Iterator[tuple[int, int, memoryview]]:
+        buffers = data if isinstance(data, list) else [data]
+        views = [_native.Buffer.borrow(each, right == "r").view() for each in buffers]
+        nbytes = sum(map(len, views))
+        offset = self._check(action, right, offset, nbytes)
+        if nbytes:
+            self._count(dict.fromkeys(range(offset // PAGE, (offset + nbytes - 1) // PAGE + 1), 1))
+        for view in views:
+            done = 0
+            for index, start, length in self._parts(offset, len(view)):
+                yield index, start, view[done : done + length]
+                done += length
+            offset += done
+
+    def _count(self, touches: dict[int, int]) -> None:
+        with self._lock:
+            for page, count in touches.items():
+                self._touches[page] += count
+
+    def _report(self, sample: bool = False) -> None:
+        """Pass the counts on to the lenders. Those of a lender that is out of reach are dropped."""
+        # Whoever asks must not be told that all is sent while another thread is sending it.
+        with self._reporting:
+            self._mappings.look(sample)
+            self._send_counts()
+
+    def _send_counts(self) -> None:
+        with self._lock:
+            touches, self._touches = self._touches, Counter()
+        if not touches or self._hold.ended:
+            return
+        by_lender = defaultdict(list)
+        for page, count in touches.items():
+            stripe = self._hold.stripes[bisect_right(self._starts, page * PAGE) - 1]
+            piece = next(iter(stripe.copies))
+            by_lender[piece.lender].append((piece.id, page, count))
+        with suppress(Error):
+            lenders = self._hold.directory.read().lenders
+            for key in by_lender.keys() & lenders.keys():
+                if not lenders[key].lost:
+                    _heat.report(self._hold.line, lenders[key].peer, by_lender[key])
+
+    def _pause(self, index: int, target: str) -> None:
+        self._pauses[index] = Pause(self._hold, index, target, self._mappings.moving)
+
+    def _resume(self, index: int) -> None:
+        if pause := self._pauses.pop(index, None):
+            pause.finish()
+
+    def __repr__(self) -> str:
+        return f"<Region {self._hold.record.label!r} of {self._size:,} bytes>"
+
+
+class _FirstLost(Exception):
+    """The copy that an atomic ran on failed before the other had its result."""

@@ -1,0 +1,79 @@
+"""The memory that a lender holds, and who has tickets to it."""
+
+import ctypes
+import mmap
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import softub
+from softub._errors import Closed, Timeout
+from softub.memory._pool._calls import in_background
+from softub.memory._pool._state import Peer
+
+_libc = ctypes.CDLL(None)
+
+
+class Holder(NamedTuple):
+    """One handle on a region."""
+
+    id: str
+    borrower: Peer
+    lease: float
+
+
+@dataclass
+class Held:
+    segment: softub.Segment
+    region: str
+    tickets: dict[Holder, softub.Ticket] = field(default_factory=dict)
+    # By page of the region.
+    touches: Counter[int] = field(default_factory=Counter)
+
+
+class Shelf:
+    """Pieces by id. Each has a new memfd, so it starts as zeros and never was another tenant's.
+
+    A stopped borrower holds up a revocation, so none is waited for.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.pieces: dict[str, Held] = {}
+
+    def holders(self) -> set[Holder]:
+        with self.lock:
+            return {holder for held in self.pieces.values() for holder in held.tickets}
+
+    def lock_out(self, unwanted: Callable[[Holder], bool]) -> None:
+        with self.lock:
+            for held in self.pieces.values():
+                for holder in list(filter(unwanted, held.tickets)):
+                    in_background(_revoke, held.segment, held.tickets.pop(holder))
+
+    def discard(self, piece: str) -> threading.Thread:
+        with self.lock:
+            return in_background(_free, self.pieces.pop(piece).segment)
+
+
+def _revoke(segment: softub.Segment, ticket: softub.Ticket) -> None:
+    with suppress(Closed, Timeout):
+        segment.revoke(ticket)
+
+
+def _free(segment: softub.Segment) -> None:
+    with suppress(Closed):
+        memory = segment._memory()
+        while True:
+            try:
+                segment.close()
+                return
+            except Timeout:
+                pass
+            finally:
+                # A borrower's mapping would keep the pages, which are now to be lent again.
+                span = ctypes.c_void_p(memory.address), ctypes.c_size_t(memory.size)
+                _libc.madvise(*span, mmap.MADV_REMOVE)

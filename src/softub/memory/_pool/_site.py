@@ -1,0 +1,151 @@
+"""Where a process stands in a pool: its fabric and node, its store, and how far others are."""
+
+import hashlib
+import os
+import socket
+import stat
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from ipaddress import IPv6Address
+from pathlib import Path
+from typing import Self
+
+import softub
+from softub._eid import eid_host, is_flat
+from softub._errors import InvalidSetting
+from softub.memory import _keeper
+from softub.memory._pool._directory import Directory
+from softub.memory._pool._sqlite import SqliteStore
+from softub.memory._pool._state import Peer, new_id
+
+
+@dataclass(frozen=True)
+class Site:
+    pool: str
+    # The absolute path of an SQLite file, or the URL of etcd.
+    store: str
+    timeout: float
+    # On the flat fabric.
+    address: str = ""
+    # On a managed one.
+    fabric: str = ""
+    node: str = ""
+    partition: str = ""
+    cables: list[tuple[str, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, device: softub.Device, pool: str, store: str) -> Self:
+        store = store or os.environ.get("SOFTUB_POOL_STORE", "")
+        if store and "://" not in store:
+            store = os.path.abspath(store)
+        if is_flat(device._native.eid):
+            address = str(eid_host(device._native.eid))
+            return cls(pool, store or _own_store(), device.timeout, address)
+        if not device._fabric:
+            raise InvalidSetting("a pool's lenders are processes, so it cannot run in virtual time")
+
+        from softub.fabric._live._backend import LiveBackend
+
+        with softub.fabric.connect(device._fabric) as fabric:
+            found = fabric.describe()
+        plan = LiveBackend(device._fabric).plan
+        names = [node.name for node in plan.topology.nodes]
+        (endpoint,) = (each for each in found["endpoints"] if each["eid"] == device.eid)
+        if not store and plan.part is not None:
+            store = plan.store if "://" in plan.store else f"http://{plan.store}"
+        return cls(
+            pool,
+            store or _own_store(),
+            device.timeout,
+            fabric=device._fabric,
+            node=endpoint["node"],
+            partition=endpoint["partition"],
+            cables=[(names[link.a], names[link.b]) for link in plan.topology.links],
+        )
+
+    def directory(self, resident: bool = False) -> Directory:
+        """`resident` is for a lender, which reads it all the time and never forks."""
+        # Partitions cannot reach each other, so each has pools of its own.
+        fabric, pool = self.fabric.partition("@")[0] or "@flat", self.pool
+        if self.partition:
+            pool = f"{pool}:{self.partition}"
+        if "://" not in self.store:
+            return Directory(SqliteStore(self.store, f"{fabric}/{pool}", resident))
+
+        from softub.memory._pool._etcd import EtcdStore
+
+        return Directory(EtcdStore(self.store, fabric, pool))
+
+    def keeper_of(self, lender: str) -> str:
+        whole = (self.store, self.fabric.partition("@")[0], self.partition, self.pool, lender)
+        return f"lender-{hashlib.sha256(repr(whole).encode()).hexdigest()[:24]}"
+
+    def open_device(self) -> softub.Device:
+        """A lender's. Empty text keeps its starter's variables from applying."""
+        return softub.open(
+            path="auto",
+            address=self.address,
+            trusted=bool(self.address),  # as the device that has this address must have been
+            faults="",
+            timeout=self.timeout,
+            inject="",
+            fabric=self.fabric,
+            node=self.node,
+            name="",
+            partition=self.partition,
+            max_registered="",
+        )
+
+    def peer(self, device: softub.Device) -> Peer:
+        return Peer(new_id(), device.eid, this_host(), socket.gethostname(), os.getpid(), self.node)
+
+    def distance(self, a: Peer, b: Peer) -> int | None:
+        """The hops between two peers, or None if they cannot meet."""
+        if self.fabric:
+            if a.node not in self._hops:
+                self._hops[a.node] = self._hops_from(a.node)
+            return self._hops[a.node].get(b.node)
+        if a.host == b.host:
+            return 0
+        # Its loopback address would be somebody else's here.
+        return None if any(eid_host(int(IPv6Address(p.eid))).is_loopback for p in (a, b)) else 1
+
+    @cached_property
+    def _hops(self) -> dict[str, dict[str, int]]:
+        return {}
+
+    def _hops_from(self, start: str) -> dict[str, int]:
+        neighbours = defaultdict(set)
+        for a, b in self.cables:
+            neighbours[a].add(b)
+            neighbours[b].add(a)
+        hops, queue = {start: 0}, [start]
+        for node in queue:
+            for other in neighbours[node] - hops.keys():
+                hops[other] = hops[node] + 1
+                queue.append(other)
+        return hops
+
+
+def this_host() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
+    return "-".join([boot, *(_namespace(kind) for kind in ("net", "pid"))])
+
+
+def _namespace(kind: str) -> str:
+    return f"{os.stat(f'/proc/thread-self/ns/{kind}').st_ino:x}"
+
+
+def _own_store() -> str:
+    # Not TMPDIR, which job schedulers set differently for each job.
+    folder = Path(f"/tmp/softub-{os.geteuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise InvalidSetting(
+            f"{folder} is not a folder that only this user can write to; remove it, or set "
+            "SOFTUB_POOL_STORE to the path of a file"
+        )
+    # Keepers, and devices on loopback, are found only within a network namespace.
+    return str(folder / f"pools-{_keeper.namespace()}-{_namespace('net')}.db")

@@ -1,0 +1,31 @@
+from contextlib import ExitStack
+
+import pytest
+from support import keepers
+
+import softub
+from softub.memory import Pool
+
+
+@pytest.fixture(autouse=True)
+def _apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTUB_POOL_STORE", str(tmp_path / "pool.db"))
+    with keepers.private_keepers():
+        yield
+
+
+@pytest.fixture
+def make_pool(_apart):
+    """Makes a handle on the test's pool. Keywords that are not the pool's are its device's."""
+    with ExitStack() as stack:
+
+        def make(name=None, *, tenant=None, lease=30, store=None, **settings):
+            device = stack.enter_context(softub.open(**settings))
+            return stack.enter_context(Pool(device, name, tenant=tenant, lease=lease, store=store))
+
+        yield make
+
+
+@pytest.fixture
+def pool(make_pool):
+    return make_pool()

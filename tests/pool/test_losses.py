@@ -1,0 +1,210 @@
+"""Borrowers and lenders that die or stop."""
+
+import os
+import resource
+import signal
+
+import pytest
+from support.homes import pattern
+from support.pools import MIB, Borrower, kill, lenders, listing, really_held, stop, used
+from support.processes import wait_until
+
+import softub
+from softub.memory import LeaseExpired, PoolExhausted, RegionNotFound
+from softub.memory._pool._directory import Directory
+
+
+def test_a_dead_borrowers_memory_comes_back_zeroed_without_waiting_for_its_lease(pool, spawn):
+    pool.lend("2MiB", "a")
+    borrower = spawn().make(Borrower, lease=3600)
+    borrower.alloc("2MiB")
+    borrower.write(bytes(pattern(2 * MIB, 1)))
+    borrower.process.kill()
+    wait_until(lambda: used(pool) == {"a": 0})
+    assert pool.alloc("2MiB").read(2 * MIB) == bytes(2 * MIB)
+
+
+def hold_the_interpreter(seconds):
+    import ctypes
+
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@pytest.mark.slow
+def test_a_busy_interpreter_and_a_stopped_lender_cost_no_lease(pool, spawn):
+    pool.lend("2MiB", "a")
+    borrower = spawn().make(Borrower, {"path": "wire", "timeout": 0.3}, lease=1.0)
+    borrower.alloc("2MiB")
+    borrower.write(b"mine")
+    borrower.process.call(hold_the_interpreter, 2)
+
+    pid = lenders(pool)["a"]["pid"]
+    stop(pid)
+    with pytest.raises(softub.PeerLost, match="lender 'a' is lost"):
+        borrower.read(4)
+    os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: lenders(pool)["a"]["state"] == "lending")
+    assert borrower.read(4) == b"mine"
+
+
+@pytest.mark.slow
+def test_a_stopped_borrower_loses_its_handle_and_the_named_region_stays(make_pool, spawn):
+    pool = make_pool(timeout=0.5)
+    pool.lend("1MiB", "a")
+    borrower = spawn().make(Borrower, lease=0.5)
+    borrower.alloc("1MiB", "shared")
+    borrower.write(b"kept")
+    borrower.process.stop()
+    # The drain must wait until the borrower is out of the way.
+    pool.lend("1MiB", "b")
+    pool.drain("a")
+    borrower.process.resume()
+    with pytest.raises(LeaseExpired, match=r"lease of 0\.5 s; open it again"):
+        borrower.write(b"late")
+    borrower.open("shared")
+    assert borrower.read(4) == b"kept"
+
+
+@pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
+def test_a_second_copy_survives_each_loss_and_is_made_again(make_pool, path):
+    pool = make_pool(path=path, timeout=1)
+    pool.lend("3MiB", "a")
+    pool.lend("3MiB", "b")
+    region = pool.alloc("3MiB", copies=2)
+    data = bytearray(pattern(3 * MIB, 2))
+    data[:8] = bytes(8)
+    region.write(data)
+    region.fetch_add(0, 7)
+
+    kill(pool, "a")
+    assert region.fetch_add(0, 1) == 7
+    assert listing(pool, region.id)["state"] == "degraded"
+    pool.lend("3MiB", "a")
+    wait_until(lambda: listing(pool, region.id)["state"] == "ready")
+    region.write(b"after", MIB)
+
+    kill(pool, "b")
+    data[0], data[MIB : MIB + 5] = 8, b"after"
+    assert region.read(3 * MIB) == data
+    kill(pool, "a")
+    with pytest.raises(softub.PeerLost, match="lender 'a' is lost"):
+        region.read(1)
+    assert listing(pool, region.id)["state"] == "lost"
+    with pytest.raises(softub.PeerLost, match="only copy"):
+        pool.drain("a")
+    region.close()
+    pool.drain("a")
+    pool.drain("b")
+    assert lenders(pool) == {}
+
+
+@pytest.mark.slow
+def test_lenders_replace_a_lost_copy_with_no_borrower_about(pool):
+    for name in "abc":
+        pool.lend("2MiB", name)
+    with pool.alloc("2MiB", "idle", copies=2) as region:
+        region.write(pattern(2 * MIB, 3))
+    pids = {name: each["pid"] for name, each in lenders(pool).items()}
+    os.kill(pids["a"], signal.SIGKILL)
+    # Asking the pool would itself notice the loss.
+    wait_until(lambda: really_held(pids["c"]) == 2)
+    wait_until(lambda: listing(pool, "idle")["state"] == "ready")
+    os.kill(pids["b"], signal.SIGKILL)
+    assert pool.open("idle").read(2 * MIB) == pattern(2 * MIB, 3)
+
+
+@pytest.mark.slow
+def test_a_copy_that_missed_a_write_is_never_read_again(make_pool):
+    pool = make_pool(path="wire", timeout=0.5)
+    pool.lend("1MiB", "a")
+    pool.lend("1MiB", "b")
+    region = pool.alloc("1MiB", "shared", copies=2)
+    reader = make_pool().open("shared")
+    pid = lenders(pool)["a"]["pid"]
+    stop(pid)
+    region.write(b"new")
+    os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: listing(pool, "shared")["state"] == "ready")
+    kill(pool, "b")
+    assert reader.read(3) == b"new"
+
+
+class Adder(Borrower):
+    def add(self, times):
+        for _ in range(times):
+            self.fetch_add(0, 1)
+            self.atomic("swap", 8, os.getpid())
+
+
+@pytest.mark.slow
+def test_racing_atomics_leave_both_copies_alike(pool, spawn):
+    pool.lend("1MiB", "a")
+    pool.lend("1MiB", "b")
+    region = pool.alloc(16, "words", copies=2)
+    adders = [spawn().make(Adder) for _ in range(3)]
+    for adder in adders:
+        adder.open("words")
+    for adder in adders:
+        adder.start("add", 3000)
+    for adder in adders:
+        adder.process.result()
+    words = region.read(16)
+    kill(pool, "a")
+    assert region.read(16) == words
+    assert region.fetch_add(0, 0) == 9000
+
+
+@pytest.mark.slow
+def test_alloc_passes_over_lenders_that_have_died_or_run_out_of_memory(pool):
+    for name, size in (("dead", "9MiB"), ("short", "8MiB"), ("sound", "2MiB")):
+        pool.lend(size, name)
+    resource.prlimit(lenders(pool)["short"]["pid"], resource.RLIMIT_FSIZE, (MIB, MIB))
+    kill(pool, "dead")
+    assert listing(pool, pool.alloc("2MiB").id)["lenders"] == {"sound": 2 * MIB}
+    with pytest.raises(PoolExhausted, match="one has failed"):
+        pool.alloc("2MiB")
+    assert used(pool) == {"dead": 0, "short": 0, "sound": 2}
+
+
+def die_at_change(number, when):
+    """Have this process killed just before or after that change to the directory."""
+    change, count = Directory.change, iter(range(1, 100))
+
+    def dying(directory, edit):
+        if next(count) == number:
+            if when == "after":
+                change(directory, edit)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return change(directory, edit)
+
+    Directory.change = dying
+
+
+@pytest.mark.slow
+def test_a_process_killed_in_alloc_leaves_its_name_and_its_room_free(pool, spawn):
+    pool.lend("2MiB", "a")
+    pool.lend("2MiB", "b")
+    # With the room set aside, and then with the memory taken too.
+    for moment in ((1, "after"), (2, "before")):
+        borrower = spawn().make(Borrower)
+        borrower.process.call(die_at_change, *moment)
+        with pytest.raises(AssertionError, match="died: -9"):
+            borrower.alloc("4MiB", "half")
+        with pytest.raises(RegionNotFound):
+            pool.open("half")
+        wait_until(lambda: not any(really_held(each["pid"]) for each in lenders(pool).values()))
+    pool.alloc("4MiB", "half").write(b"whole")
+
+
+@pytest.mark.slow
+def test_a_drain_goes_on_without_the_process_that_asked_for_it(pool, spawn):
+    pool.lend("2MiB", "a")
+    region = pool.alloc("2MiB")
+    region.write(pattern(2 * MIB, 4))
+    pool.lend("2MiB", "b")
+    operator = spawn().make(Borrower)
+    operator.process.call(die_at_change, 1, "after")
+    with pytest.raises(AssertionError, match="died: -9"):
+        operator.on_pool("drain", "a")
+    wait_until(lambda: used(pool) == {"b": 2})
+    assert region.read(2 * MIB) == pattern(2 * MIB, 4)

@@ -1,0 +1,86 @@
+"""Pools of a test's own, and borrowers to put in other processes."""
+
+import os
+import signal
+from pathlib import Path
+
+from support import keepers
+from support.processes import wait_until
+
+import softub
+from softub.memory import Pool
+
+MIB = 1 << 20
+
+
+def lenders(pool):
+    return {each["name"]: each for each in pool.describe()["lenders"]}
+
+
+def used(pool):
+    """The MiB that each lender has lent."""
+    return {name: each["used"] // MIB for name, each in lenders(pool).items()}
+
+
+def listing(pool, region):
+    """The description of a region, given by its name or id."""
+    found = (each for each in pool.describe()["regions"] if region in (each["id"], each["name"]))
+    return next(found, None)
+
+
+def kill(pool, lender):
+    keepers.end(lenders(pool)[lender]["pid"], signal.SIGKILL)
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    tasks = Path(f"/proc/{pid}/task")
+    wait_until(lambda: all("\nState:\tT" in s.read_text() for s in tasks.glob("*/status")))
+
+
+def really_held(pid):
+    """The MiB in a lender's segments, according to the kernel."""
+    sizes = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            if os.readlink(link).startswith("/memfd:"):
+                sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+        except FileNotFoundError:
+            continue
+    return sum(size // MIB for size in sizes.values())
+
+
+class Borrower:
+    """A pool, with one region and perhaps a window on it. Other methods are the region's."""
+
+    def __init__(self, device=None, **options):
+        self.pool = Pool(softub.open(**device or {}), **options)
+
+    def __getattr__(self, name):
+        return getattr(self.region, name)
+
+    def on_pool(self, method, *arguments, **options):
+        return getattr(self.pool, method)(*arguments, **options)
+
+    def alloc(self, *arguments, **options):
+        self.region = self.pool.alloc(*arguments, **options)
+        return self.region.id
+
+    def open(self, *arguments):
+        self.region = self.pool.open(*arguments)
+
+    def map(self, **options):
+        self.window = self.region.map(**options)
+        return self.window.kind
+
+    def store(self, data, offset=0):
+        self.window.buffer[offset : offset + len(data)] = data
+
+    def load(self, nbytes, offset=0):
+        return bytes(self.window.buffer[offset : offset + nbytes])
+
+    def flush(self):
+        self.window.flush()
+
+    def unmap(self):
+        self.window.close()
