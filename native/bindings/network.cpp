@@ -193,14 +193,23 @@ void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
     for (const std::uint16_t port : list) self.node(index, port);
     return list;
   };
-  const auto ways = [&](nb::handle w) { return Ways{ports(w[0]), ports(w[1]), ports(w[2])}; };
   RouteTable routes;
+  std::unordered_map<PyObject*, std::uint32_t> added;
+  const auto ways = [&](nb::handle w) {
+    const auto [entry, is_new] = added.try_emplace(w.ptr());
+    if (is_new) entry->second = routes.add_ways({ports(w[0]), ports(w[1]), ports(w[2])});
+    return entry->second;
+  };
+  const auto cna_of = [](nb::handle number) {
+    const auto cna = nb::cast<std::uint32_t>(number);
+    if (cna >> cna_bits != 0) throw nb::value_error("a CNA has 24 bits");
+    return cna;
+  };
   for (const auto [key, value] : attribute<nb::dict>(table, "prefixes")) {
-    routes.add_prefix(nb::cast<std::uint32_t>(key[0]), nb::cast<std::uint32_t>(key[1]),
-                      ways(value));
+    routes.add_prefix(cna_of(key[0]), nb::cast<std::uint32_t>(key[1]), ways(value));
   }
   for (const auto [cna, value] : attribute<nb::dict>(table, "exact")) {
-    routes.add_exact(nb::cast<std::uint32_t>(cna), ways(value));
+    routes.add_exact(cna_of(cna), ways(value));
   }
   if (!table.attr("default").is_none()) routes.set_default(ways(table.attr("default")));
   for (const auto [in, outs] : attribute<nb::dict>(table, "steps")) {

@@ -1,6 +1,8 @@
 // Packet-level simulations of whole workloads. Times are integer picoseconds.
 #include "simulator/runner.hpp"
 
+#include <malloc.h>
+#include <sys/mman.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -13,7 +15,27 @@
 namespace softub::python {
 namespace {
 
+bool dedicated = false;
+
+// For a process that makes one run and exits. Its heap goes on huge pages, since a large run would
+// miss the TLB at every step, and the run is not taken apart at the end.
+void dedicate_process() {
+  constexpr std::size_t heap = std::size_t{1} << 30;
+  constexpr std::uintptr_t page = 2 << 20;
+  dedicated = true;
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+  const std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[heap]);
+  const std::uintptr_t start = (reinterpret_cast<std::uintptr_t>(room.get()) + page) / page * page;
+  if (room) madvise(reinterpret_cast<void*>(start), heap - page, MADV_HUGEPAGE);
+}
+
 struct RunnerHandle {
+  ~RunnerHandle() {
+    static auto& kept = *new std::vector<std::pair<std::shared_ptr<Simulation>, std::unique_ptr<Runner>>>;
+    if (dedicated) kept.emplace_back(simulation, std::move(runner));
+  }
+
   std::shared_ptr<Simulation> simulation;
   std::unique_ptr<Runner> runner;
   std::optional<Sampler> sampler;
@@ -197,6 +219,7 @@ nb::tuple obstacles(const RunnerHandle& self) {
 }  // namespace
 
 void bind_runner(nb::module_& m) {
+  m.def("dedicate_process", dedicate_process);
   nb::class_<RunnerHandle>(m, "Runner")
       .def("__init__", init, "network"_a, "scenario"_a, "lossy"_a, "samples"_a)
       .def("run", run, "until"_a.none(), "events"_a)

@@ -13,7 +13,9 @@ constexpr std::uint32_t retry_depth = 32768;
 constexpr Cable inner_cable{.bits_per_second = 3.2e12, .delay = {}};
 
 Duration time_to_send(std::uint32_t size, const Cable& cable) {
-  return Duration(std::llround(size * 8e12 / cable.bits_per_second));
+  const double time = size * 8e12 / cable.bits_per_second;
+  const auto whole = static_cast<std::int64_t>(time);
+  return Duration(whole + (time - static_cast<double>(whole) < 0.5 ? 0 : 1));
 }
 
 }  // namespace
@@ -32,8 +34,7 @@ Node& Network::add_node(Guid guid, std::uint16_t ports, std::optional<Duration> 
                       Wire{.allocation_time = allocation_time.value_or(options.allocation_time)});
   Wire& inner = lay(added, added.inner_port(), inner_cable, options.link);
   inner.far = &inner;
-  added.port(inner.port).link->assume_up({guid, inner.port});
-  added.port(inner.port).up = true;
+  added.assume_up(inner.port, {guid, inner.port});
   return added;
 }
 
@@ -43,7 +44,11 @@ Network::Wire& Network::lay(Node& node, std::uint16_t port, const Cable& cable,
   worst_ = {std::min(worst_.bits_per_second, cable.bits_per_second),
             std::max(worst_.delay, cable.delay)};
   Wire& laid = wire(node, port);
-  laid = {.node = &node, .port = port, .cable = cable, .allocation_time = laid.allocation_time};
+  laid = {.node = &node,
+          .state = &node.port(port),
+          .port = port,
+          .allocation_time = laid.allocation_time,
+          .cable = cable};
   return laid;
 }
 
@@ -61,9 +66,8 @@ void Network::connect(Node& a, std::uint16_t a_port, Node& b, std::uint16_t b_po
     plug(a, a_port, true);
     return;
   }
-  a.port(a_port).link->assume_up({b.guid, b_port});
-  b.port(b_port).link->assume_up({a.guid, a_port});
-  a.port(a_port).up = b.port(b_port).up = true;
+  a.assume_up(a_port, {b.guid, b_port});
+  b.assume_up(b_port, {a.guid, a_port});
 }
 
 void Network::connect(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link,
@@ -103,7 +107,7 @@ void Network::change_cable(Node& node, std::uint16_t port, double bits_per_secon
 std::vector<Network::PortId> Network::take_busy_ports() {
   std::vector<PortId> ports;
   std::erase_if(busy_, [&](Wire* each) {
-    const Node::Port& port = each->node->port(each->port);
+    const Node::Port& port = *each->state;
     if (each->far != each) ports.push_back({each->node->index, each->port});
     each->busy = port.queued != 0 || port.stalled != 0;
     return !each->busy;
@@ -134,7 +138,6 @@ bool Network::send_management(Node& node, ByteView packet) {
   frame->bytes.insert(frame->bytes.end(), packet.begin(), packet.end());
   if (!decode_management(frame->bytes, frame->packet)) return false;
   frame->packet.link = {.cfg = Cfg::cna16};
-  frame->encoded = true;
   frame->measure(frame->bytes.size());
   node.submit(0, std::move(frame), now_);
   return true;
@@ -149,11 +152,15 @@ void Network::set_directory(Eid eid, Address cna, std::uint32_t upi) {
 void Network::attach(Node& node, std::uint8_t number, Entity& entity) {
   node.attach(number, &entity);
   entities_[{node.index, number}] = &entity;
+  for (Wire& each : wires_[node.index]) {
+    if (each.entity == nullptr) each.entity = &entity;
+  }
 }
 
 void Network::detach(Node& node, std::uint8_t number) {
   node.attach(number, nullptr);
   entities_.erase({node.index, number});
+  for (Wire& each : wires_[node.index]) each.entity = nullptr;
   report({Report::detached, node.index, number});
 }
 
@@ -192,7 +199,7 @@ void Network::arm(TimerId id, Instant time) {
   Deadline& due = timers_[id].due;
   if (due && *due <= std::max(time, now_)) return;
   due = std::max(time, now_);
-  events_.push({.time = *due, .serial = serial_++, .timer_id = id, .kind = Event::timer});
+  events_.push({{*due, ++serial_}, nullptr, nullptr, id, Event::timer});
 }
 
 void Network::report_at(Instant time) {
@@ -201,13 +208,51 @@ void Network::report_at(Instant time) {
   arm(report_timer_, time);
 }
 
-void Network::schedule(Instant time, Event::Kind kind, Wire& wire, FramePtr frame) {
-  events_.push({time, serial_++, &wire, frame.release(), 0, kind});
+void Network::schedule(Duration delay, Event::Kind kind, Wire& wire, FramePtr frame) {
+  events_.push({{now_ + delay, ++serial_}, &wire, frame.release(), 0, kind}, delay);
+}
+
+// Memory is fetched in steps as an event comes nearer, each step reading what the last has fetched.
+void Network::look_ahead(const Fifo<Event>& coming) {
+  constexpr int entity_steps = 4;
+  if (coming.size() > entity_steps + 4) {
+    const Event& event = coming[entity_steps + 4];
+    prefetch<Wire::hot_size>(event.wire);
+    if (event.frame != nullptr) prefetch<Frame::switched_size>(event.frame);
+  }
+  if (coming.size() <= entity_steps + 2) return;
+  const Wire& farthest = *coming[entity_steps + 2].wire;
+  prefetch<Node::Port::hot_size>(farthest.state);
+  prefetch<3 * cache_line>(farthest.node);
+  if (farthest.entity != nullptr) prefetch(farthest.entity);
+
+  for (int step = 0; step < entity_steps; ++step) {
+    const Event& event = coming[entity_steps - step];
+    const Wire& wire = *event.wire;
+    if (wire.entity != nullptr) {
+      wire.entity->expect(wire.port, event.frame != nullptr ? &event.frame->packet : nullptr, step);
+    }
+  }
+  Wire& first = *coming[4].wire;
+  Wire& second = *coming[2].wire;
+  if (coming[4].frame != nullptr) {
+    first.node->expect(*coming[4].frame, 0);
+  } else if (first.state->queued != 0 || !first.state->egress.empty()) {
+    first.node->expect_round(*first.state, 0);
+  }
+  if (coming[2].frame == nullptr) {
+    if (second.state->queued != 0) second.node->expect_round(*second.state, 1);
+  } else if (const auto out = second.node->expect(*coming[2].frame, 1)) {
+    prefetch<Node::Port::queue_size>(&second.node->port(*out));
+    prefetch(&second - second.port + *out);
+  }
+  const Wire& last = *coming[0].wire;
+  if (coming[0].frame == nullptr && last.state->queued != 0) last.node->expect_round(*last.state, 2);
 }
 
 Deadline Network::next_event() const {
   if (!ready_.empty()) return now_;
-  return events_.empty() ? Deadline{} : events_.top().time;
+  return events_.empty() ? Deadline{} : events_.next().time;
 }
 
 bool Network::step(Instant limit) {
@@ -219,14 +264,21 @@ bool Network::step(Instant limit) {
     listener();
     return true;
   }
+  if (run_next(limit)) return true;
+  now_ = std::max(now_, limit);
+  serial_run_ = serial_;
+  return false;
+}
+
+bool Network::run_next(Instant limit) {
   if (ready_.empty()) {
-    if (events_.empty() || limit < events_.top().time) {
-      now_ = std::max(now_, limit);
-      return false;
-    }
-    const Event event = events_.top();
-    events_.pop();
+    if (events_.empty() || limit < events_.next().time) return false;
+    const Event event = events_.pop([](const Fifo<Event>& coming) {
+      // What a round needs was touched as it was asked for.
+      if (coming.front().kind != Event::round) look_ahead(coming);
+    });
     now_ = event.time;
+    serial_run_ = event.serial;
     run(event);
   }
   while (!ready_.empty()) serve(*ready_.pop_front());
@@ -245,17 +297,14 @@ void Network::run(const Event& event) {
   Wire& wire = *event.wire;
   Node& node = *wire.node;
   if (event.kind == Event::arrival) {
-    FramePtr frame(event.frame);
-    if (wire.far != nullptr) {
-      wire.far->node->receive(wire.far->port, std::move(frame), now_);
-    } else {
-      wire.sink(*frame);
-    }
+    node.receive(wire.port, FramePtr(event.frame), now_);
+  } else if (event.kind == Event::departure) {
+    wire.sink(*FramePtr(event.frame));
   } else if (event.kind == Event::round) {
     // The choice is made at the end of a round, so a packet that arrives during it can win it.
     node.allocate(wire.port, now_);
     serve(wire);
-    wire.in_round = false;
+    wire.round = Wire::Round::none;
     if (std::exchange(wire.wants_round, false)) request_round(wire);
   } else if (event.kind == Event::sent) {
     wire.sending = false;
@@ -279,10 +328,18 @@ void Network::request_round(Wire& wire) {
   if (wire.allocation_time == Duration::zero()) {
     // Then the choice can wait until the wire is free.
     if (!wire.sending) make_ready(wire);
-  } else if (std::exchange(wire.in_round, true)) {
+  } else if (wire.round == Wire::Round::running) {
     wire.wants_round = true;
+  } else if (wire.round == Wire::Round::idle && wire.round_ends > Turn{now_, serial_run_}) {
+    wire.round = Wire::Round::running;
+    wire.wants_round = true;
+    events_.push({wire.round_ends, &wire, nullptr, 0, Event::round});
+  } else if (!wire.node->is_idle(wire.port)) {
+    wire.round = Wire::Round::running;
+    schedule(wire.allocation_time, Event::round, wire);
   } else {
-    schedule(now_ + wire.allocation_time, Event::round, wire);
+    wire.round = Wire::Round::idle;
+    wire.round_ends = {now_ + wire.allocation_time, ++serial_};
   }
 }
 
@@ -292,7 +349,7 @@ void Network::make_ready(Wire& wire) {
 
 void Network::serve(Wire& wire) {
   Node& node = *wire.node;
-  const FrameQueue& egress = node.port(wire.port).egress;
+  const FrameQueue& egress = wire.state->egress;
   wire.ready = false;
   if (!std::exchange(wire.busy, true)) busy_.push_back(&wire);
   if (!wire.sending) {
@@ -302,10 +359,11 @@ void Network::serve(Wire& wire) {
     if (FramePtr frame = node.transmit(wire.port, now_)) send(wire, std::move(frame));
     if (had_packets && egress.empty()) request_round(wire);
   }
+  if (!node.has_timers(wire.port)) return;
   const Deadline deadline = node.deadline(wire.port);
   if (!deadline || (wire.timer && *wire.timer <= std::max(*deadline, now_))) return;
   wire.timer = std::max(*deadline, now_);
-  schedule(*wire.timer, Event::port_timer, wire);
+  events_.push({{*wire.timer, ++serial_}, &wire, nullptr, 0, Event::port_timer});
 }
 
 void Network::send(Wire& wire, FramePtr frame) {
@@ -314,14 +372,16 @@ void Network::send(Wire& wire, FramePtr frame) {
   }
   if (wire.cable.error_rate > 0) spoil(*frame, wire.cable.error_rate);
   wire.sending = true;
-  const Instant sent = now_ + time_to_send(frame->size, wire.cable);
-  schedule(sent + options.interframe_gap, Event::sent, wire);
+  const Duration sending = time_to_send(frame->size, wire.cable);
+  schedule(sending + options.interframe_gap, Event::sent, wire);
   wire.usage = {wire.usage.bytes + frame->size, wire.usage.frames + 1,
-                wire.usage.frames == 0 ? now_ : wire.usage.first, sent};
-  const Instant arrives = sent + wire.cable.delay + std::exchange(frame->extra_delay, {});
+                wire.usage.frames == 0 ? now_ : wire.usage.first, now_ + sending};
+  const Duration journey = sending + wire.cable.delay + std::exchange(frame->extra_delay, {});
   const std::uint8_t copies = std::exchange(frame->copies, 1);
-  if (copies > 1) schedule(arrives, Event::arrival, wire, pool.copy(*frame));
-  if (copies > 0) schedule(arrives, Event::arrival, wire, std::move(frame));
+  const Event::Kind kind = wire.far != nullptr ? Event::arrival : Event::departure;
+  Wire& end = wire.far != nullptr ? *wire.far : wire;
+  if (copies > 1) schedule(journey, kind, end, pool.copy(*frame));
+  if (copies > 0) schedule(journey, kind, end, std::move(frame));
 }
 
 // A control block is real bytes, so its CRC is left to find the wrong bit.

@@ -4,8 +4,9 @@
 
 #include <deque>
 #include <functional>
-#include <queue>
+#include <map>
 
+#include "carriers/event_queue.hpp"
 #include "protocol/base/fifo.hpp"
 #include "protocol/network/node.hpp"
 
@@ -109,6 +110,8 @@ class Network final : NodeHost {
 
   // Runs one event, unless there is none up to `limit`: then time moves on to `limit`.
   bool step(Instant limit);
+  // The same with no listener, and time stays where it is if there is no event.
+  bool run_next(Instant limit);
   Deadline next_event() const;
   Instant now() const { return now_; }
 
@@ -122,35 +125,36 @@ class Network final : NodeHost {
 
  private:
   // One direction of a cable.
-  struct Wire {
+  struct alignas(cache_line) Wire {
+    static constexpr std::size_t hot_size = 2 * cache_line;
+
     Node* node = nullptr;
+    Node::Port* state = nullptr;
+    // The node's first.
+    Entity* entity = nullptr;
     std::uint16_t port = 0;
-    Wire* far = nullptr;
-    Sink sink;
-    Cable cable;
-    Duration allocation_time{};
-    Deadline timer;
-    Usage usage;
     bool busy = false;
     bool sending = false;
-    bool in_round = false;
     bool wants_round = false;
     bool ready = false;
+    // A round that begins with nothing to allocate is `idle`, and has no event unless work comes.
+    enum class Round : std::uint8_t { none, idle, running } round = Round::none;
+    Turn round_ends;
+    Duration allocation_time{};
+    Wire* far = nullptr;
+    Cable cable;
+    Usage usage;
+    Deadline timer;
+    Sink sink;
   };
   struct Timer {
     std::function<void()> action;
     Deadline due;
   };
-  struct Event {
-    enum Kind : std::uint8_t { round, sent, arrival, port_timer, timer };
+  struct Event : Turn {
+    // A frame arrives at the far wire's port, or departs by its own wire's sink.
+    enum Kind : std::uint8_t { round, sent, arrival, departure, port_timer, timer };
 
-    // Events of one instant run in the order they were scheduled.
-    bool operator>(const Event& other) const {
-      return time != other.time ? time > other.time : serial > other.serial;
-    }
-
-    Instant time;
-    std::uint64_t serial = 0;
     Wire* wire = nullptr;
     Frame* frame = nullptr;
     TimerId timer_id = 0;
@@ -164,7 +168,8 @@ class Network final : NodeHost {
   void report(Report news);
   Wire& wire(const Node& node, std::uint16_t port) { return wires_[node.index][port]; }
   Wire& lay(Node& node, std::uint16_t port, const Cable& cable, const LinkOptions& link);
-  void schedule(Instant time, Event::Kind kind, Wire& wire, FramePtr frame = {});
+  void schedule(Duration delay, Event::Kind kind, Wire& wire, FramePtr frame = {});
+  static void look_ahead(const Fifo<Event>& coming);
   void run(const Event& event);
   void request_round(Wire& wire);
   void make_ready(Wire& wire);
@@ -178,8 +183,10 @@ class Network final : NodeHost {
   Cable worst_{.bits_per_second = 1e15, .delay = {}};
   std::deque<Node> nodes_;
   std::vector<std::vector<Wire>> wires_;
-  std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
+  EventQueue<Event> events_;
   std::uint64_t serial_ = 0;
+  // Of the event that ran last.
+  std::uint64_t serial_run_ = 0;
   // Wires with something to do now. Doing it later keeps a node from being entered twice.
   Fifo<Wire*> ready_;
   std::vector<Wire*> busy_;

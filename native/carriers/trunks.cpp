@@ -36,7 +36,6 @@ struct Header {
 };
 
 bool parse(Frame& frame) {
-  frame.encoded = true;
   frame.flits = frame.bytes.size() / flit_size;
   if (!frame.needs_credit()) return true;
   const bool parsed = frame.kind == Frame::Kind::management

@@ -43,8 +43,7 @@ void Endpoint::receive(std::uint16_t port, const Packet& packet, Instant now) {
 
 void Endpoint::receive_reliable(const Route& from, const Packet& packet, Instant now) {
   const TransportHeader& header = packet.transport;
-  const auto found = paths_.find(header.destination_tpn);
-  Path* path = found != paths_.end() ? found->second : nullptr;
+  Path* path = find_path(header.destination_tpn);
   if (path == nullptr || !path->channel || path->peer.transport != Transport::rtp ||
       path->channel->terms.remote_tpn != header.source_tpn || path->route.address != from.address) {
     ++counters.unexpected;
@@ -195,16 +194,19 @@ void Endpoint::tick(Peer& peer, Instant now) {
 }
 
 void Endpoint::drop_receives(const std::function<bool(Receive&)>& unwanted) {
-  for (const auto& [tpn, path] : paths_) {
-    Execution& execution = path->inbound.execution;
-    if (execution.receive() && unwanted(*execution.receive())) execution.drop_receive(*this);
+  for (const auto& [serial, peer] : active_) {
+    for (const auto& path : peer->paths) {
+      Execution& execution = path->inbound.execution;
+      if (execution.receive() && unwanted(*execution.receive())) execution.drop_receive(*this);
+    }
   }
 }
 
 bool Endpoint::owes_replies() const {
-  return std::any_of(paths_.begin(), paths_.end(), [](const auto& entry) {
-    const Path& path = *entry.second;
-    return path.peer.accepted_silence && (!path.replies.empty() || !path.channel->sender.idle());
+  return std::ranges::any_of(accepted_, [](const auto& entry) {
+    return std::ranges::any_of(entry.second->paths, [](const auto& path) {
+      return !path->replies.empty() || !path->channel->sender.idle();
+    });
   });
 }
 

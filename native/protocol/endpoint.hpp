@@ -4,8 +4,8 @@
 #include <map>
 #include <memory>
 #include <tuple>
-#include <unordered_map>
 
+#include "protocol/base/number_map.hpp"
 #include "protocol/base/random.hpp"
 #include "protocol/link/lanes.hpp"
 #include "protocol/peer.hpp"
@@ -39,7 +39,7 @@ class Endpoint final : public Context {
   bool pull(std::uint16_t port, Instant now, Packet& packet, std::uint8_t vl = 0);
   bool may_send(std::uint16_t port) const { return waiting_lanes(port) != 0; }
   LaneSet waiting_lanes(std::uint16_t port) const { return ports_[port].waiting; }
-  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) const;
+  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl);
   // A port that has been given work since it was last returned here.
   std::optional<std::uint16_t> take_woken_port();
   // Where turns are fixed: puts the peer's channels last, and lets that many turns go by.
@@ -47,6 +47,10 @@ class Endpoint final : public Context {
   void skip_turns(std::uint16_t port, std::uint8_t vl, std::uint32_t count);
   // Asks the host again for the port of every channel that is free to move.
   void reroute();
+
+  // Fetches the memory that receiving `packet`, or else a pull, will need. It takes steps 1 to 3,
+  // each of which reads what the one before has fetched.
+  void expect(std::uint16_t port, const Packet* packet, int step);
 
   void tick(Instant now);
   Deadline deadline();
@@ -83,13 +87,23 @@ class Endpoint final : public Context {
     Fifo<Notice> notices;
   };
   struct Port {
+    // Of a lane that has been used.
+    Queue& queue(std::uint8_t vl) { return vl == first_vl ? first : others[vl]; }
+
     Address address = 0;
     std::uint32_t burst = 1;
     LaneSet waiting = 0;
     bool woken = false;
-    std::array<std::unique_ptr<Queue>, virtual_lanes> queues;
+    // Most ports only ever use one lane, so the first to be used is kept at hand.
+    std::optional<std::uint8_t> first_vl;
+    Queue first;
+    std::vector<Queue> others;
   };
 
+  Path* find_path(std::uint32_t tpn) {
+    Path** found = paths_.find(tpn);
+    return found != nullptr ? *found : nullptr;
+  }
   void receive_reliable(const Route& from, const Packet& packet, Instant now);
   void receive_datagram(const Route& from, const Packet& packet, Instant now);
   void deliver(Peer& source, std::uint16_t port, const Packet& packet, Instant now);
@@ -121,6 +135,7 @@ class Endpoint final : public Context {
   void say_goodbye(Peer& peer, Loss reason);
   void close(Peer& peer, Loss loss, Instant now);
 
+  NumberMap<Path*> paths_;
   Random random_;
   std::vector<Port> ports_;
   Fifo<std::uint16_t> woken_;
@@ -135,7 +150,6 @@ class Endpoint final : public Context {
   // Every peer that is not closed, by serial number.
   std::map<std::uint64_t, std::shared_ptr<Peer>> active_;
   std::uint64_t next_serial_ = 0;
-  std::unordered_map<std::uint32_t, Path*> paths_;
   // Peers whose deadline is worked out when one is next asked for, and not for each packet.
   std::vector<Peer*> unscheduled_;
   // A peer's entry may be earlier than its true deadline, which saves moving it for each packet.

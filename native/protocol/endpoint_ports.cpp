@@ -1,4 +1,5 @@
 // Which of an endpoint's packets leaves next, and by which port.
+#include "protocol/base/prefetch.hpp"
 #include "protocol/endpoint.hpp"
 
 namespace softub {
@@ -23,10 +24,11 @@ std::uint16_t Endpoint::port_for(const Route& route) {
 Endpoint::Queue& Endpoint::queue_for(std::uint16_t number, std::uint8_t service_level) {
   Port& port = ports_[number];
   const std::uint8_t vl = profile.managed ? lane_of(service_level, profile.layers) : 0;
-  if (!port.queues[vl]) port.queues[vl] = std::make_unique<Queue>();
+  if (!port.first_vl) port.first_vl = vl;
+  if (vl != port.first_vl && port.others.empty()) port.others.resize(virtual_lanes);
   port.waiting |= lane_bit(vl);
   if (!std::exchange(port.woken, true)) woken_.push_back(number);
-  return *port.queues[vl];
+  return port.queue(vl);
 }
 
 std::optional<std::uint16_t> Endpoint::take_woken_port() {
@@ -35,9 +37,10 @@ std::optional<std::uint16_t> Endpoint::take_woken_port() {
   return woken_.pop_front();
 }
 
-std::uint32_t Endpoint::waiting_channels(std::uint16_t port, std::uint8_t vl) const {
-  const Queue* queue = ports_[port].queues[vl].get();
-  return queue != nullptr ? queue->paths.size() + queue->notices.size() : 0;
+std::uint32_t Endpoint::waiting_channels(std::uint16_t port, std::uint8_t vl) {
+  if ((ports_[port].waiting & lane_bit(vl)) == 0) return 0;
+  const Queue& queue = ports_[port].queue(vl);
+  return queue.paths.size() + queue.notices.size();
 }
 
 void Endpoint::wake(Path& path) {
@@ -63,7 +66,7 @@ void Endpoint::rank_last(Peer& peer) {
 }
 
 void Endpoint::skip_turns(std::uint16_t port, std::uint8_t vl, std::uint32_t count) {
-  Queue& queue = *ports_[port].queues[vl];
+  Queue& queue = ports_[port].queue(vl);
   for (; count != 0; --count)
     queue.last_rank = queue.paths.push_back(queue.paths.pop_front())->rank;
 }
@@ -104,10 +107,28 @@ void Endpoint::reroute() {
   }
 }
 
+void Endpoint::expect(std::uint16_t port, const Packet* packet, int step) {
+  if (step == 1) {
+    prefetch<2 * cache_line>(&ports_[port]);
+    if (packet != nullptr) prefetch(paths_.home(packet->transport.destination_tpn));
+    return;
+  }
+  const Fifo<Path*>& waiting = ports_[port].first.paths;
+  const Path* path = packet != nullptr ? find_path(packet->transport.destination_tpn)
+                     : waiting.empty() ? nullptr
+                                       : waiting.front();
+  if (path == nullptr) return;
+  if (step == 2) {
+    prefetch<sizeof(Path)>(path);
+  } else {
+    path->expect();
+  }
+}
+
 bool Endpoint::pull(std::uint16_t number, Instant now, Packet& packet, std::uint8_t vl) {
   Port& port = ports_[number];
   if ((port.waiting & lane_bit(vl)) == 0) return false;
-  Queue& queue = *port.queues[vl];
+  Queue& queue = port.queue(vl);
   const bool has_notice = !queue.notices.empty();
   if (has_notice) pull_notice(queue, packet);
   const bool pulled = has_notice || pull_channel(port, queue, now, packet);

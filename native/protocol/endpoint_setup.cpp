@@ -61,7 +61,8 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
   path.port = port_for(route);
   path.rank = ++ranks_;
   std::uint32_t tpn = 0;
-  while (tpn == 0 || !paths_.emplace(tpn, &path).second) tpn = random_.next() & psn_mask;
+  while (tpn == 0 || find_path(tpn) != nullptr) tpn = random_.next() & psn_mask;
+  paths_.set(tpn, &path);
 
   const RouteLimits limits = host.limits(route);
   const Duration silence = profile.idle_timeout + 2 * profile.timeout;
@@ -98,8 +99,7 @@ void Endpoint::on_setup(const Route& from, const EntityHeader& entity, const Set
     notify(from, entity.source, answer_hello(from, entity, message, now));
     return;
   }
-  const auto found = paths_.find(message.receiver_tpn);
-  Path* path = found != paths_.end() ? found->second : nullptr;
+  Path* path = find_path(message.receiver_tpn);
   if (path == nullptr || path->route.address != from.address ||
       (path->channel && path->channel->terms.remote_tpn != message.sender_tpn)) {
     if (message.kind != SetupMessage::close) ++counters.unexpected;

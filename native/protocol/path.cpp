@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "protocol/base/prefetch.hpp"
 #include "protocol/packet/bits.hpp"
 #include "protocol/packet/lines.hpp"
 #include "protocol/peer.hpp"
@@ -79,6 +80,12 @@ bool Path::ack_answers(const TransactionHeader& request) const {
   if (fetches(request.opcode)) return false;
   if (peer.transport == Transport::rtp) return request.requester == Requester::rol_queue;
   return peer.transport == Transport::utp || request.no_taack;
+}
+
+void Path::expect() const {
+  prefetch<5 * cache_line>(&peer);
+  if (rota_) prefetch<sizeof(Rota)>(rota_.get());
+  if (channel) channel->sender.expect();
 }
 
 bool Path::next_operation(std::uint32_t msn, Operation& operation) {

@@ -32,6 +32,9 @@ struct Path final : ChannelUser {
   // Whether the transport's ack is this request's only answer.
   bool ack_answers(const TransactionHeader& request) const;
 
+  // Fetches the memory that it points to.
+  void expect() const;
+
   Peer& peer;
   // Its LBF changes when the channel fails over.
   Route route;
@@ -88,30 +91,29 @@ struct Peer : std::enable_shared_from_this<Peer> {
   const std::vector<Route> routes;
 
   State state = State::closed;
+  bool unscheduled = false;
+  std::uint32_t busy_lanes = 0;
   std::vector<std::unique_ptr<Path>> paths;
-  std::uint64_t group = 0;
   // Set when the other end opened the channels, and so is the one to close them when idle.
   std::optional<Duration> accepted_silence;
+  // When the peer was last heard from, or became needed, whichever is later.
+  Instant quiet_since;
+  Deadline next_probe;
+  // Its place among the endpoint's timers. The serial number breaks ties repeatably.
+  Deadline scheduled;
+  std::uint64_t serial = 0;
 
-  std::unordered_map<std::uint32_t, Lane> lanes;
   // Lanes that any channel may serve, waiting for their turn.
   Fifo<Lane*> shared_lanes;
   // Lanes that wait to send a refused segment again.
   std::vector<Lane*> backing_off;
-  std::uint32_t busy_lanes = 0;
+  std::unordered_map<std::uint32_t, Lane> lanes;
   // A new lane numbers its segments from here, so that it cannot take an old lane's answers.
   std::uint16_t segments_issued = 0;
+  std::uint32_t hellos = 0;
+  std::uint64_t group = 0;
   Responder responder;
   BypassTags bypass_tags;
-
-  // When the peer was last heard from, or became needed, whichever is later.
-  Instant quiet_since;
-  Deadline next_probe;
-  std::uint32_t hellos = 0;
-  // Its place among the endpoint's timers. The serial number breaks ties repeatably.
-  Deadline scheduled;
-  std::uint64_t serial = 0;
-  bool unscheduled = false;
 
  private:
   void remove(Lane& lane);

@@ -57,11 +57,12 @@ Runner::Outcome Runner::run(Deadline limit, bool left_alone, std::uint64_t event
   if (!std::exchange(begun_, true)) begin();
   for (; completed_ < transfers_.size(); --events) {
     if (failed_) return Outcome::failed;
+    if (events == 0) return Outcome::paused;
+    if (network_.run_next(limit.value_or(network_.now() + horizon))) continue;
     const Deadline next = network_.next_event();
     if (left_alone && (!next || *next - network_.now() > horizon)) return Outcome::stuck;
-    if (events == 0 || !network_.step(limit.value_or(next.value_or(Instant{})))) {
-      return Outcome::paused;
-    }
+    network_.step(limit.value_or(network_.now()));
+    return Outcome::paused;
   }
   return Outcome::done;
 }

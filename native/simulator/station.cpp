@@ -36,9 +36,9 @@ Station::Station(Network& network, Node& node, Role role, const StationModel& mo
   const int ports = role == Role::urma ? node.inner_port() + 1 : 1;
   for (int port = 0; port < ports; ++port) endpoint_.add_port(cna_, 1);
   begun_.resize(ports);
-  TctEntry& memory = endpoint_.ummu.tect[endpoint_.eid].tct[token_id];
-  memory.matt.insert(0, all_memory, {});
-  memory.checks_mapt = false;
+  TectEntry& memory = endpoint_.ummu.tect[endpoint_.eid];
+  memory.stages = Stages::second;
+  memory.second_stage.insert(0, all_memory, {});
   network.attach(node, entity_of(cna_), *this);
 }
 
@@ -96,6 +96,15 @@ void Station::reroute() {
   network_.arm(timer_, network_.now());
 }
 
+void Station::expect(std::uint16_t port, const Packet* packet, int step) {
+  if (step == 0) {
+    prefetch<sizeof(Station)>(this);
+    if (packet != nullptr) prefetch<sizeof(Packet)>(packet);
+  } else if (role_ == Role::urma) {
+    endpoint_.expect(port, packet, step);
+  }
+}
+
 void Station::settle() {
   flush();
   while (!completed_.empty()) owner_.on_complete(*completed_.pop_front());
@@ -125,7 +134,7 @@ LaneSet Station::waiting_lanes(std::uint16_t port) const {
   return role_ == Role::urma ? endpoint_.waiting_lanes(port) : 0;
 }
 
-std::uint32_t Station::waiting_channels(std::uint16_t port, std::uint8_t vl) const {
+std::uint32_t Station::waiting_channels(std::uint16_t port, std::uint8_t vl) {
   return role_ == Role::urma ? endpoint_.waiting_channels(port, vl) : 0;
 }
 

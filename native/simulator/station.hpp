@@ -39,9 +39,10 @@ class Station final : Entity, Host {
   void deliver(FramePtr frame, Instant now) override;
   void on_move(Eid /*eid*/, Address /*from*/, Address /*to*/, Instant /*now*/) override {}
   LaneSet waiting_lanes(std::uint16_t port) const override;
-  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) const override;
+  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) override;
   FramePtr pull(std::uint16_t port, std::uint8_t vl, Instant now) override;
   void reroute() override;
+  void expect(std::uint16_t port, const Packet* packet, int step) override;
 
   void on_complete(Request& request) override { completed_.push_back(&request); }
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,

@@ -60,7 +60,6 @@ bool RingEntity::receive() {
   return reader_.drain([&](ByteView bytes) {
     FramePtr frame = network_.pool.make(Frame::Kind::packet);
     frame->keep(bytes);
-    frame->encoded = true;
     const bool parsed = decode(frame->bytes, Framing::relayed, frame->packet) == DecodeResult::ok;
     frame->in_vl = frame->packet.link.vl;
     taken_[frame->in_vl] += bytes.size();

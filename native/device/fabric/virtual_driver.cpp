@@ -86,7 +86,7 @@ class VirtualDriver final : public Driver, Entity {
   }
 
   LaneSet waiting_lanes(std::uint16_t port) const override { return endpoint_.waiting_lanes(port); }
-  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) const override {
+  std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl) override {
     return endpoint_.waiting_channels(port, vl);
   }
 

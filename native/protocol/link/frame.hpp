@@ -1,10 +1,12 @@
 // What crosses a link, and the queues and the pool that hold it.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "protocol/base/prefetch.hpp"
 #include "protocol/base/time.hpp"
 #include "protocol/link/flits.hpp"
 #include "protocol/packet/packet.hpp"
@@ -12,6 +14,7 @@
 namespace softub {
 
 class FramePool;
+struct Frame;
 
 struct FrameFields {
   enum class Kind : std::uint8_t { packet, management, control, training };
@@ -19,9 +22,11 @@ struct FrameFields {
 
   bool needs_credit() const { return kind == Kind::packet || kind == Kind::management; }
 
+  // A switch reads no further than the transport's mode.
+  static constexpr std::size_t switched_size = 2 * cache_line;
+
+  Frame* next = nullptr;
   Kind kind = Kind::packet;
-  // Whether `bytes` has it whole, from the LPH on. Otherwise that has only its payload.
-  bool encoded = false;
   // It was hit on this link, so its block CRC fails.
   bool damaged = false;
   std::uint16_t flits = 0;
@@ -43,7 +48,7 @@ struct FrameFields {
   Packet packet;
 };
 
-struct Frame : FrameFields {
+struct alignas(cache_line) Frame : FrameFields {
   void keep(ByteView content) { bytes.assign(content.begin(), content.end()); }
   // Makes the payload its own, so that it outlives the memory that it came from.
   void keep_payload() {
@@ -57,8 +62,8 @@ struct Frame : FrameFields {
     size = flits * flit_size;
   }
 
+  // Its payload, or all of it from the LPH on if it came as bytes or is not a packet.
   std::vector<std::byte> bytes;
-  Frame* next = nullptr;
   FramePool* pool = nullptr;
 };
 
@@ -77,7 +82,7 @@ class FramePool {
       static_cast<FrameFields&>(*frame) = {};
       frame->bytes.clear();
     } else {
-      frame = all_.emplace_back(std::make_unique<Frame>()).get();
+      frame = &all_.emplace_back();
       frame->pool = this;
     }
     frame->kind = kind;
@@ -96,7 +101,7 @@ class FramePool {
 
  private:
   friend Recycle;
-  std::vector<std::unique_ptr<Frame>> all_;
+  std::deque<Frame> all_;
   Frame* spare_ = nullptr;
 };
 

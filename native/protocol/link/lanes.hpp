@@ -7,7 +7,6 @@
 namespace softub {
 
 inline constexpr std::uint32_t virtual_lanes = 16;
-inline constexpr std::uint32_t service_levels = 16;
 
 // A bit for each virtual lane.
 using LaneSet = std::uint16_t;

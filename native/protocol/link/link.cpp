@@ -32,15 +32,18 @@ std::uint32_t offered_cells(const LinkOptions& options) {
 
 Link::Link(FramePool& pool, const LinkOptions& options, PortCounters& counters, End self,
            std::uint32_t first_attempt)
-    : pool_(pool),
-      options_(options),
+    : flow_control_(options.flow_control),
+      watches_silence_(options.max_silence),
+      capacity_(options.credit_terms
+                    ? options.credit_terms->capacity
+                    : std::max(options.buffer / cell_size, offered_cells(options))),
+      lmsm_(first_attempt),
       counters_(counters),
+      pool_(pool),
+      options_(options),
       self_(self),
       largest_(largest_cells(options)),
-      offer_(offered_cells(options)),
-      capacity_(options.credit_terms ? options.credit_terms->capacity
-                                     : std::max(options.buffer / cell_size, offer_)),
-      lmsm_(first_attempt) {}
+      offer_(offered_cells(options)) {}
 
 void Link::start(Instant now) {
   if (lmsm_.state() != Lmsm::State::idle) return;
@@ -89,7 +92,7 @@ void Link::start_retry() {
 }
 
 FramePtr Link::receive(FramePtr frame, Instant now) {
-  last_heard_ = now;
+  if (watches_silence_) last_heard_ = now;
   if (frame->kind == Frame::Kind::training) {
     if (const auto signal = Lmsm::Signal::decode(frame->bytes)) on_signal(*signal);
   } else if (state_ == State::disabled) {
@@ -126,7 +129,7 @@ ControlBlock Link::own_init() const {
   // The grains in which one Crd_Ack can return all that makes it due.
   const std::uint32_t least = std::bit_ceil(offer_ / owed_part / ControlBlock::max_grains + 1);
   return {.kind = ControlBlock::init,
-          .shares_buffer = options_.flow_control == FlowControl::shared,
+          .shares_buffer = flow_control_ == FlowControl::shared,
           .lanes = all_lanes,
           .retry_depth = static_cast<std::uint16_t>(options_.retry_depth),
           .credit_grains = static_cast<std::uint8_t>(~(least - 1))};
@@ -218,7 +221,7 @@ FramePtr Link::on_packet(FramePtr frame) {
   if (header.ack) acknowledge(data_ack_grain);
   if (!up()) return {};
 
-  const bool shared = options_.flow_control == FlowControl::shared;
+  const bool shared = flow_control_ == FlowControl::shared;
   std::uint32_t& held = held_[shared ? 0 : header.vl];
   if (held + cells_of(frame->flits) > capacity_ * (shared ? virtual_lanes : 1)) {
     ++counters_.dropped;
@@ -226,7 +229,6 @@ FramePtr Link::on_packet(FramePtr frame) {
   }
   held += cells_of(frame->flits);
   update_pause(header.vl);
-  frame->in_port = self_.port;
   frame->in_vl = header.vl;
   frame->epoch = epoch_;
   ++counters_.packets_received;
@@ -236,13 +238,13 @@ FramePtr Link::on_packet(FramePtr frame) {
 
 void Link::release(const Frame& frame) {
   if (frame.epoch != epoch_) return;
-  held_[options_.flow_control == FlowControl::shared ? 0 : frame.in_vl] -= cells_of(frame.flits);
+  held_[flow_control_ == FlowControl::shared ? 0 : frame.in_vl] -= cells_of(frame.flits);
   if (counts_credit()) debts_.add(frame.in_vl, cells_of(frame.flits));
   update_pause(frame.in_vl);
 }
 
 void Link::update_pause(std::uint8_t vl) {
-  if (options_.flow_control != FlowControl::pfc) return;
+  if (flow_control_ != FlowControl::pfc) return;
   if (held_[vl] >= options_.pause_at) pausing_ |= lane_bit(vl);
   if (held_[vl] <= options_.resume_at) pausing_ &= ~lane_bit(vl);
 }
@@ -259,7 +261,6 @@ bool Link::has_control() const {
 FramePtr Link::frame_of(const ControlBlock& block) {
   FramePtr frame = pool_.make(Frame::Kind::control);
   block.encode(frame->bytes);
-  frame->encoded = true;
   frame->flits = block.kept_for_retry() ? frame->bytes.size() / flit_size : retry_set_flits;
   frame->size = frame->flits * flit_size;
   return frame;
@@ -271,7 +272,7 @@ FramePtr Link::pull(FrameQueue& packets, Instant now) {
     FramePtr frame = pool_.make(Frame::Kind::training);
     frame->keep(lmsm_.take_signal().encode());
     frame->size = flit_size;
-    if (options_.max_silence) next_signal_ = now + *options_.max_silence / signals_per_silence;
+    if (watches_silence_) next_signal_ = now + *options_.max_silence / signals_per_silence;
     return frame;
   }
 
@@ -280,7 +281,7 @@ FramePtr Link::pull(FrameQueue& packets, Instant now) {
     frame = pull_new(packets);
     if (frame && retry_) retry_->buffer.store(*frame);
   }
-  if (frame && options_.max_silence) next_signal_ = now + signal_after_packets;
+  if (frame && watches_silence_) next_signal_ = now + signal_after_packets;
   return frame;
 }
 
@@ -314,7 +315,7 @@ FramePtr Link::pull_new(FrameQueue& packets) {
 
 void Link::tick(Instant now) {
   if (retry_) retry_->requester.tick(now);
-  if (!options_.max_silence || lmsm_.state() == Lmsm::State::idle) return;
+  if (!watches_silence_ || lmsm_.state() == Lmsm::State::idle) return;
   if (lmsm_.state() != Lmsm::State::probe && now - last_heard_ >= *options_.max_silence) {
     train_again();
   }
@@ -325,7 +326,7 @@ void Link::tick(Instant now) {
 }
 
 Deadline Link::deadline() const {
-  const bool signals = options_.max_silence && lmsm_.state() != Lmsm::State::idle;
+  const bool signals = watches_silence_ && lmsm_.state() != Lmsm::State::idle;
   return earliest(retry_ ? retry_->requester.deadline() : Deadline{},
                   signals ? Deadline(next_signal_) : Deadline{});
 }

@@ -47,6 +47,9 @@ class Link {
     std::uint16_t port = 0;
   };
 
+  // The part that every packet touches.
+  static constexpr std::size_t hot_size = 5 * cache_line;
+
   Link(FramePool& pool, const LinkOptions& options, PortCounters& counters, End self,
        std::uint32_t first_attempt);
 
@@ -73,6 +76,7 @@ class Link {
   FramePtr pull(FrameQueue& packets, Instant now);
 
   void tick(Instant now);
+  bool has_timers() const { return watches_silence_ || retry_; }
   Deadline deadline() const;
 
   bool up() const { return state_ == State::normal; }
@@ -91,8 +95,7 @@ class Link {
   };
 
   bool counts_credit() const {
-    return options_.flow_control == FlowControl::credits ||
-           options_.flow_control == FlowControl::shared;
+    return flow_control_ == FlowControl::credits || flow_control_ == FlowControl::shared;
   }
   bool owes_credit_ack() const;
   bool has_room(std::uint32_t flits) const {
@@ -115,35 +118,36 @@ class Link {
   FramePtr pull_retry(Instant now);
   FramePtr pull_new(FrameQueue& packets);
 
-  FramePool& pool_;
-  const LinkOptions options_;
-  PortCounters& counters_;
-  const End self_;
-  // In cells: the largest packet, what this end offers each lane, and what it can hold for one.
-  const std::uint32_t largest_;
-  const std::uint32_t offer_;
-  const std::uint32_t capacity_;
-
-  Lmsm lmsm_;
+  // What every packet touches comes first.
+  const FlowControl flow_control_;
+  const bool watches_silence_;
   State state_ = State::disabled;
+  // PFC: the lanes that the far end has paused, those that this end wants paused, and as last told.
+  LaneSet paused_ = 0;
+  LaneSet pausing_ = 0;
+  LaneSet announced_ = 0;
   std::uint32_t epoch_ = 0;
-  End neighbour_;
+  // In cells: what this end can hold for a lane.
+  const std::uint32_t capacity_;
+  Lmsm lmsm_;
   FrameQueue blocks_;
   std::unique_ptr<Retry> retry_;
-
-  std::uint32_t grain_ = 1;
-  std::uint32_t granted_ = 0;
-  bool pools_credit_ = false;
+  PortCounters& counters_;
   Credits credits_;
   Debts debts_;
   // The cells in the receive buffer, by lane, or all under lane 0 if the lanes share it.
   std::array<std::uint32_t, virtual_lanes> held_{};
 
-  // PFC: the lanes that the far end has paused, those that this end wants paused, and as last told.
-  LaneSet paused_ = 0;
-  LaneSet pausing_ = 0;
-  LaneSet announced_ = 0;
-
+  FramePool& pool_;
+  const LinkOptions options_;
+  const End self_;
+  End neighbour_;
+  // In cells: the largest packet, and what this end offers each lane.
+  const std::uint32_t largest_;
+  const std::uint32_t offer_;
+  std::uint32_t grain_ = 1;
+  std::uint32_t granted_ = 0;
+  bool pools_credit_ = false;
   Instant last_heard_;
   Instant next_signal_;
 };

@@ -9,9 +9,9 @@ namespace softub {
 // One virtual lane's packets. Each source has a queue, and the sources take turns by packet.
 class LaneQueue {
  public:
-  explicit LaneQueue(std::uint32_t first_source) : next_source_(first_source) {}
+  explicit LaneQueue(std::uint32_t first_source = 0) : next_source_(first_source) {}
 
-  bool empty() const { return inputs_.empty(); }
+  bool empty() const { return bytes_ == 0; }
   std::uint64_t bytes() const { return bytes_; }
 
   void push(std::uint32_t source, FramePtr frame);
@@ -19,6 +19,9 @@ class LaneQueue {
   FramePtr pop_in_turn();
   // Each source's packets stay in order.
   void drain_into(FrameQueue& out);
+
+  void expect() const { prefetch<2 * cache_line>(inputs_.data()); }
+  const Frame* likely_next();
 
   // The turns that the node's own channels have left, after the sources' round.
   std::uint32_t local_turns = 0;
@@ -29,10 +32,14 @@ class LaneQueue {
     FrameQueue frames;
   };
 
-  // In order of source, and none is empty.
-  std::vector<Input> inputs_;
+  std::span<Input> inputs() { return only_.frames.empty() ? inputs_ : std::span(&only_, 1); }
+
   std::uint32_t next_source_ = 0;
   std::uint64_t bytes_ = 0;
+  // Most often there is one source at most, and then it is kept here.
+  Input only_;
+  // Otherwise they are in order of source, and none is empty.
+  std::vector<Input> inputs_;
 };
 
 // The lanes of one class of service take turns.
@@ -49,12 +56,14 @@ struct Scheduling {
 class LaneScheduler {
  public:
   std::uint8_t pick(LaneSet eligible, const Scheduling& rules);
-  void charge(std::uint32_t bytes) { deficits_[class_] -= bytes; }
+  void charge(std::uint32_t bytes, const Scheduling& rules) {
+    if (rules.weighted) deficits_[class_] -= bytes;
+  }
 
  private:
-  std::array<std::int64_t, virtual_lanes> deficits_{};
-  std::array<std::uint8_t, virtual_lanes> last_lanes_{};
   std::uint8_t class_ = 0;
+  std::array<std::uint8_t, virtual_lanes> last_lanes_{};
+  std::array<std::int64_t, virtual_lanes> deficits_{};
 };
 
 }  // namespace softub

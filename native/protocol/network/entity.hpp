@@ -20,12 +20,13 @@ class Entity {
   virtual void on_freed(const Frame& /*frame*/) {}
 
   virtual LaneSet waiting_lanes(std::uint16_t /*port*/) const { return 0; }
-  virtual std::uint32_t waiting_channels(std::uint16_t /*port*/, std::uint8_t /*vl*/) const {
-    return 0;
-  }
+  virtual std::uint32_t waiting_channels(std::uint16_t /*port*/, std::uint8_t /*vl*/) { return 0; }
   virtual FramePtr pull(std::uint16_t /*port*/, std::uint8_t /*vl*/, Instant /*now*/) { return {}; }
   // Node::egress() may now give other answers.
   virtual void reroute() {}
+
+  // The port will soon deliver this packet or, with none, pull. See Endpoint::expect().
+  virtual void expect(std::uint16_t /*port*/, const Packet* /*packet*/, int /*step*/) {}
 };
 
 }  // namespace softub

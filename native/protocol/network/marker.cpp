@@ -22,7 +22,6 @@ constexpr double caqm_mark_chance = 0.1;
 }  // namespace
 
 bool Marker::pass(Frame& frame, std::uint64_t queued, bool last_hop, Random& random, Instant now) {
-  if (algorithm_ == Congestion::none) return false;
   std::uint16_t& field = frame.packet.network.cci;
   bool marked = false;
   if (algorithm_ == Congestion::caqm) {

@@ -13,10 +13,16 @@ Link& Node::add_link(std::uint16_t number, const LinkOptions& options, double bi
                            shared_.random.next());
 }
 
-void Node::check_link(std::uint16_t number, Instant now) {
+void Node::assume_up(std::uint16_t number, const Link::End& far) {
+  ports_[number].link->assume_up(far);
+  if (!std::exchange(ports_[number].up, true)) --ports_down_;
+}
+
+void Node::follow_link(std::uint16_t number, Instant now) {
   Port& port = ports_[number];
   const bool lost = std::exchange(port.epoch, port.link->epoch()) != port.link->epoch() && port.up;
   if (!lost && port.up == port.link->up()) return;
+  ports_down_ += (port.up ? 1 : 0) - (lost ? 0 : 1);
   port.up = !lost;
   if (number != inner_port()) shared_.host.on_link(*this, number, port.up);
   for (Entity* entity : attached_) entity->reroute();
@@ -27,7 +33,7 @@ void Node::check_link(std::uint16_t number, Instant now) {
 
   note_stalls(number, 0, now);
   while (!port.egress.empty()) drop(port.egress.pop(), port.counters.dropped);
-  for (FrameQueue stranded = drain(port, all_lanes); !stranded.empty();) {
+  for (FrameQueue stranded = drain(number, all_lanes); !stranded.empty();) {
     FramePtr frame = stranded.pop();
     if (frame->kind == Frame::Kind::management) {
       drop(std::move(frame), port.counters.dropped);
@@ -48,8 +54,13 @@ void Node::set_routes(RouteTable table, Instant now) {
   for (Entity* entity : attached_) entity->reroute();
 }
 
+Node::Registration& Node::registration(std::uint8_t entity) {
+  if (entities_.size() <= entity) entities_.resize(entity + 1);
+  return entities_[entity];
+}
+
 void Node::attach(std::uint8_t entity, Entity* device) {
-  Registration& slot = entities_[entity];
+  Registration& slot = registration(entity);
   std::erase(attached_, slot.entity);
   if (device != nullptr) attached_.push_back(device);
   slot.entity = device;
@@ -68,13 +79,15 @@ void Node::receive(std::uint16_t number, FramePtr frame, Instant now) {
   if (!is_packet || !port.egress.empty() || port.link->has_control()) {
     shared_.host.on_sendable(*this, number);
   }
-  if (frame) forward(std::move(frame), now);
+  if (!frame) return;
+  frame->in_port = number;
+  forward(std::move(frame), now);
 }
 
 void Node::submit(std::uint8_t entity, FramePtr frame, Instant now) {
   frame->in_entity = entity;
   frame->in_vl = frame->packet.link.vl;
-  frame->epoch = entity != 0 ? entities_[entity].epoch : 0;
+  frame->epoch = entity != 0 ? registration(entity).epoch : 0;
   forward(std::move(frame), now);
 }
 
@@ -91,12 +104,18 @@ void Node::release(Frame& frame) {
 }
 
 LaneQueue& Node::lane_of(std::uint16_t number, std::uint8_t vl) {
-  std::vector<LaneQueue>& lanes = ports_[number].lanes;
+  Port& port = ports_[number];
+  if (vl == port.first_vl) return port.first_lane;
+  if (vl < port.lanes.size()) return port.lanes[vl];
   // Each port starts its turns at another input.
   const std::uint32_t first =
       shared_.options.turns_by_port ? (index + number) % std::max<int>(inner_port(), 1) : 0;
-  while (lanes.size() <= vl) lanes.emplace_back(first);
-  return lanes[vl];
+  if (port.first_vl == Port::unused) {
+    port.first_vl = vl;
+    return port.first_lane = LaneQueue(first);
+  }
+  while (port.lanes.size() <= vl) port.lanes.emplace_back(first);
+  return port.lanes[vl];
 }
 
 // Turns go by the packet's source and not by its last link, so that the senders behind one link
@@ -115,22 +134,28 @@ void Node::enqueue(std::uint16_t number, FramePtr frame) {
   shared_.host.on_waiting(*this, number);
 }
 
-FrameQueue Node::drain(Port& port, LaneSet lanes) {
+FrameQueue Node::drain(std::uint16_t number, LaneSet lanes) {
+  Port& port = ports_[number];
   FrameQueue frames;
-  for (std::uint32_t vl = 0; vl < port.lanes.size(); ++vl) {
-    if ((lanes & lane_bit(vl)) == 0) continue;
-    port.counters.queued_bytes -= port.lanes[vl].bytes();
-    port.lanes[vl].drain_into(frames);
+  for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) {
+    if ((lanes & port.queued & lane_bit(vl)) == 0) continue;
+    port.counters.queued_bytes -= port.bytes_queued(vl);
+    lane_of(number, vl).drain_into(frames);
   }
   port.queued &= ~lanes;
   return frames;
 }
 
+LaneSet Node::waiting_lanes(std::uint16_t number) const {
+  LaneSet waiting = ports_[number].queued;
+  for (const Entity* entity : attached_) waiting |= entity->waiting_lanes(number);
+  return waiting;
+}
+
 bool Node::allocate(std::uint16_t number, Instant now) {
   Port& port = ports_[number];
   if (!port.up) return false;
-  LaneSet waiting = port.queued;
-  for (const Entity* entity : attached_) waiting |= entity->waiting_lanes(number);
+  const LaneSet waiting = waiting_lanes(number);
   const LaneSet open = port.link->open_lanes();
   note_stalls(number, waiting & ~open, now);
 
@@ -141,10 +166,11 @@ bool Node::allocate(std::uint16_t number, Instant now) {
       eligible &= ~lane_bit(vl);
       continue;
     }
-    port.scheduler.charge(frame->size);
+    port.scheduler.charge(frame->size, shared_.options.scheduling);
     port.link->pay(*frame);
-    const bool last_hop = is_controller(port.link->neighbour().guid);
-    if (port.marker.pass(*frame, port.lanes[vl].bytes(), last_hop, shared_.random, now)) {
+    if (shared_.options.congestion != Congestion::none &&
+        port.marker.pass(*frame, port.bytes_queued(vl), is_controller(port.link->neighbour().guid),
+                         shared_.random, now)) {
       ++port.counters.marked;
     }
     release(*frame);
@@ -169,7 +195,7 @@ FramePtr Node::take(std::uint16_t number, std::uint8_t vl, Instant now) {
       if (lane.empty()) port.queued &= ~lane_bit(vl);
       return frame;
     }
-    for (const Entity* entity : attached_) lane.local_turns += entity->waiting_channels(number, vl);
+    for (Entity* entity : attached_) lane.local_turns += entity->waiting_channels(number, vl);
     if (lane.empty() && lane.local_turns == 0) break;
   }
   return {};
@@ -177,12 +203,13 @@ FramePtr Node::take(std::uint16_t number, std::uint8_t vl, Instant now) {
 
 FramePtr Node::pull_local(std::uint16_t number, std::uint8_t vl, Instant now) {
   for (std::size_t tried = 0; tried < attached_.size(); ++tried) {
-    FramePtr frame = attached_[next_attached_++ % attached_.size()]->pull(number, vl, now);
+    if (next_attached_ >= attached_.size()) next_attached_ = 0;
+    FramePtr frame = attached_[next_attached_++]->pull(number, vl, now);
     if (!frame) continue;
     LinkHeader& header = frame->packet.link;
-    if (const Ways* ways =
+    if (const RouteTable::Entry* route =
             header.shortest_only ? nullptr : routes_.find(frame->packet.network.destination)) {
-      header.shortest_only = std::ranges::count(ways->shortest, number) == 0;
+      header.shortest_only = std::ranges::count(routes_.ways(*route).shortest, number) == 0;
     }
     return frame;
   }
@@ -215,7 +242,7 @@ void Node::tick(std::uint16_t number, Instant now) {
   port.link->tick(now);
   check_link(number, now);
   if (!is_due(deadlock_deadline(port), now)) return;
-  for (FrameQueue stuck = drain(port, std::exchange(port.long_stalled, 0)); !stuck.empty();) {
+  for (FrameQueue stuck = drain(number, std::exchange(port.long_stalled, 0)); !stuck.empty();) {
     drop(stuck.pop(), port.counters.dropped);
   }
   shared_.host.on_waiting(*this, number);
@@ -226,6 +253,19 @@ Deadline Node::deadlock_deadline(const Port& port) const {
   if (port.long_stalled == 0 || !routes_replaced_) return {};
   if (port.stalled_at - *routes_replaced_ > port.queue_timeout) return {};
   return std::max(port.stalled_at, *routes_replaced_) + port.queue_timeout;
+}
+
+void Node::expect_round(Port& port, int step) {
+  if (step == 0) {
+    if (!port.egress.empty()) prefetch<Frame::switched_size>(port.egress.front());
+    port.first_lane.expect();
+  } else if (const Frame* next = port.first_lane.likely_next()) {
+    if (step == 1) {
+      prefetch<Frame::switched_size>(next);
+    } else if (next->in_port != Frame::local) {
+      prefetch<Link::hot_size>(&ports_[next->in_port].link);
+    }
+  }
 }
 
 Deadline Node::deadline(std::uint16_t number) const {

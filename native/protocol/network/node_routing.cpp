@@ -20,6 +20,18 @@ std::uint64_t flow_hash(Address source, Address destination, std::uint64_t salt)
   return Random(Random(source << 32 ^ destination).next() + salt).next() >> 1;
 }
 
+// With no early exit, so that it is vectorised.
+bool has(const PortList& ports, std::uint16_t port) {
+  std::uint16_t found = 0;
+  for (const std::uint16_t each : ports) found |= each == port ? 1 : 0;
+  return found != 0;
+}
+
+// A division takes as long as the rest of the choice, and most counts are powers of two.
+std::size_t remainder(std::size_t value, std::size_t count) {
+  return (count & (count - 1)) == 0 ? value & (count - 1) : value % count;
+}
+
 // Access lists say who may start something. Answers always come back.
 bool is_request(const Packet& packet) {
   const TransactionHeader& header = packet.transaction;
@@ -46,6 +58,7 @@ void Node::forward(FramePtr frame, Instant now) {
     drop(std::move(frame), counters.no_route);
     return;
   }
+  prefetch<Port::hot_size>(&ports_[*out]);
   std::uint8_t& vl = frame->packet.link.vl;
   const bool steps = routes_.steps(frame->in_port, *out);
   if (steps) ++vl;
@@ -94,8 +107,12 @@ void Node::follow_path(FramePtr frame) {
   }
 }
 
-// Returns how many of them, from the first, are on a shortest path.
-std::size_t Node::gather_candidates(const Ways& ways, bool shortest_only, std::uint16_t in_port) {
+Node::Candidates Node::gather_candidates(const Ways& ways, bool shortest_only,
+                                         std::uint16_t in_port) {
+  if (ports_down_ == 0 && (shortest_only || ways.other.empty()) && !ways.shortest.empty() &&
+      !has(ways.shortest, in_port)) {
+    return {ways.shortest, ways.shortest.size()};
+  }
   candidates_.clear();
   const auto add = [&](const PortList& ports) {
     for (const std::uint16_t number : ports) {
@@ -106,23 +123,23 @@ std::size_t Node::gather_candidates(const Ways& ways, bool shortest_only, std::u
   const std::size_t shortest = candidates_.size();
   if (!shortest_only) add(ways.other);
   if (candidates_.empty()) add(ways.backup);
-  if (candidates_.empty() && std::ranges::count(ways.backup, in_port) != 0 && ports_[in_port].up) {
+  if (candidates_.empty() && has(ways.backup, in_port) && ports_[in_port].up) {
     candidates_.push_back(in_port);
   }
-  return shortest;
+  return {candidates_, shortest};
 }
 
 std::uint16_t Node::egress(Address source, Address destination, std::uint8_t lbf,
                            bool shortest_only) {
-  const Ways* ways = node_cna(destination) != cna ? routes_.find(destination) : nullptr;
-  if (ways == nullptr) return inner_port();
-  const std::size_t shortest = gather_candidates(*ways, shortest_only, Frame::local);
-  if (candidates_.empty()) return inner_port();
+  const auto* route = node_cna(destination) != cna ? routes_.find(destination) : nullptr;
+  if (route == nullptr) return inner_port();
+  const auto [ports, shortest] =
+      gather_candidates(routes_.ways(*route), shortest_only, Frame::local);
+  if (ports.empty()) return inner_port();
   // Shortest paths first, starting at a different one for each pair of devices.
-  const std::size_t turn = lbf % candidates_.size();
+  const std::size_t turn = lbf % ports.size();
   const std::size_t spread = turn + flow_hash(source, destination, shared_.salt);
-  return candidates_[turn < shortest ? spread % shortest
-                                     : shortest + spread % (candidates_.size() - shortest)];
+  return ports[turn < shortest ? spread % shortest : shortest + spread % (ports.size() - shortest)];
 }
 
 std::optional<std::uint16_t> Node::select(Frame& frame) {
@@ -130,44 +147,59 @@ std::optional<std::uint16_t> Node::select(Frame& frame) {
   const NetworkHeader& network = frame.packet.network;
   const NodeOptions& options = shared_.options;
   const bool at_origin = frame.in_port == Frame::local;
-  Ways* ways = routes_.find(options.murmur && at_origin ? node_cna(network.destination)
-                                                        : network.destination);
-  if (ways == nullptr) return {};
-  const std::size_t shortest = gather_candidates(*ways, link.shortest_only, frame.in_port);
-  if (candidates_.empty()) return {};
+  RouteTable::Entry* route = routes_.find(
+      options.murmur && at_origin ? node_cna(network.destination) : network.destination);
+  if (route == nullptr) return {};
+  if (route->only && *route->only != frame.in_port && ports_down_ == 0) return route->only;
+  const auto [ports, shortest] =
+      gather_candidates(routes_.ways(*route), link.shortest_only, frame.in_port);
+  if (ports.empty()) return {};
 
   std::size_t choice = 0;
-  if (candidates_.size() == 1) {
+  if (ports.size() == 1) {
     choice = 0;
   } else if (options.murmur) {
-    choice =
-        options.adaptive ? least_loaded(0, link.vl) : murmur_choice(frame.packet, cna, at_origin);
+    choice = options.adaptive ? least_loaded(ports, 0, link.vl)
+                              : murmur_choice(frame.packet, cna, at_origin);
   } else if (!link.per_packet && at_origin) {
     const std::uint16_t out =
         egress(network.source, network.destination, network.lbf, link.shortest_only);
-    choice = std::ranges::find(candidates_, out) - candidates_.begin();
+    choice = std::ranges::find(ports, out) - ports.begin();
   } else if (!link.per_packet) {
     // Added, not hashed, so that the channels of a TPG stay apart and a failover always moves.
     choice = flow_hash(network.source, network.destination, shared_.salt + cna) + network.lbf;
   } else {
-    choice = ways->turn++ % candidates_.size();
-    if (options.adaptive) choice = least_loaded(choice, link.vl);
+    choice = remainder(route->turn++, ports.size());
+    if (options.adaptive) choice = least_loaded(ports, choice, link.vl);
   }
-  choice %= candidates_.size();
+  choice = remainder(choice, ports.size());
   // One detour at most, so that no packet circles.
   if (choice >= shortest) link.shortest_only = true;
-  return candidates_[choice];
+  return ports[choice];
 }
 
 // A tie goes to candidate `first`.
-std::size_t Node::least_loaded(std::size_t first, std::uint8_t vl) const {
+std::size_t Node::least_loaded(std::span<const std::uint16_t> ports, std::size_t first,
+                               std::uint8_t vl) const {
   const auto load = [&](std::size_t i) {
-    const Port& port = ports_[candidates_[i]];
-    return (vl < port.lanes.size() ? port.lanes[vl].bytes() : 0) +
-           (port.egress.empty() ? 0 : port.egress.front()->size);
+    const Port& port = ports_[ports[i]];
+    return port.bytes_queued(vl) + (port.egress.empty() ? 0 : port.egress.front()->size);
   };
-  for (std::size_t i = 0; i < candidates_.size(); ++i) first = load(i) < load(first) ? i : first;
+  for (std::size_t i = 0; i < ports.size(); ++i) first = load(i) < load(first) ? i : first;
   return first;
+}
+
+std::optional<std::uint16_t> Node::expect(const Frame& frame, int step) {
+  const Address destination = frame.packet.network.destination;
+  if (node_cna(destination) == cna) {
+    if (step == 0) prefetch<2 * sizeof(Registration)>(entities_.data());
+  } else if (step == 0) {
+    routes_.expect(destination);
+  } else if (const RouteTable::Entry* route = routes_.find(destination)) {
+    if (!route->only) prefetch(routes_.ways(*route).shortest.data());
+    return route->only;
+  }
+  return {};
 }
 
 void Node::accept(FramePtr frame, Instant now) {
@@ -176,11 +208,11 @@ void Node::accept(FramePtr frame, Instant now) {
     release(*frame);
     return;
   }
-  const auto slot = entities_.find(entity_of(frame->packet.network.destination));
-  if (slot == entities_.end() || slot->second.entity == nullptr) {
+  const std::uint8_t number = entity_of(frame->packet.network.destination);
+  if (number >= entities_.size() || entities_[number].entity == nullptr) {
     drop(std::move(frame), counters.no_entity);
-  } else if (admits(slot->second, frame->packet)) {
-    slot->second.entity->deliver(std::move(frame), now);
+  } else if (admits(entities_[number], frame->packet)) {
+    entities_[number].entity->deliver(std::move(frame), now);
   } else {
     release(*frame);
   }

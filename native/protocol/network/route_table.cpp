@@ -4,13 +4,24 @@
 
 namespace softub {
 
-void RouteTable::add_prefix(std::uint32_t cna, std::uint32_t length, Ways ways) {
+std::uint32_t RouteTable::add_ways(Ways ways) {
+  ways_.push_back(std::move(ways));
+  return ways_.size() - 1;
+}
+
+RouteTable::Entry RouteTable::entry_for(std::uint32_t ways) const {
+  const Ways& ports = ways_[ways];
+  const bool single = ports.shortest.size() == 1 && ports.other.empty();
+  return {.ways = ways, .only = single ? std::optional(ports.shortest.front()) : std::nullopt};
+}
+
+void RouteTable::add_prefix(std::uint32_t cna, std::uint32_t length, std::uint32_t ways) {
   const std::uint32_t ignored = cna_bits - std::min(length, cna_bits);
   auto level = std::ranges::lower_bound(prefixes_, ignored, {}, &Prefixes::ignored_bits);
   if (level == prefixes_.end() || level->ignored_bits != ignored) {
     level = prefixes_.insert(level, {ignored, {}});
   }
-  level->routes[cna >> ignored] = std::move(ways);
+  level->routes.set(cna >> ignored, entry_for(ways));
 }
 
 void RouteTable::add_step(std::uint16_t in, std::uint16_t out) {
@@ -19,13 +30,11 @@ void RouteTable::add_step(std::uint16_t in, std::uint16_t out) {
   steps_[in][out] = true;
 }
 
-Ways* RouteTable::find(Address cna) {
+RouteTable::Entry* RouteTable::find(Address cna) {
   for (auto& [ignored_bits, routes] : prefixes_) {
-    const auto found = routes.find(cna >> ignored_bits);
-    if (found != routes.end()) return &found->second;
+    if (Entry* found = routes.find(cna >> ignored_bits)) return found;
   }
-  const auto found = exact_.find(node_cna(cna));
-  if (found != exact_.end()) return &found->second;
+  if (Entry* found = exact_.find(cna >> entity_bits)) return found;
   return default_ ? &*default_ : nullptr;
 }
 

@@ -2,6 +2,7 @@
 
 #include "protocol/base/counters.hpp"
 #include "protocol/base/fifo.hpp"
+#include "protocol/base/prefetch.hpp"
 #include "protocol/transport/congestion/control.hpp"
 #include "protocol/transport/operation.hpp"
 #include "protocol/transport/round_trip.hpp"
@@ -36,6 +37,13 @@ class Sender {
   Duration round_trip() const { return round_trip_.smoothed(); }
   std::uint32_t next_msn() const { return (oldest_msn_ + operations_.size()) & psn_mask; }
   bool is_mid_operation() const { return unsent_packets_ != 0; }
+  void expect() const {
+    if (!operations_.empty()) prefetch<sizeof(Pending)>(&operations_.back());
+    if (!sent_.empty()) {
+      prefetch(&sent_.front());
+      prefetch(&sent_.back());
+    }
+  }
   bool idle() const { return operations_.empty(); }
   bool has_given_up(Instant now) const;
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from softub import _native
 from softub.cli._failure import Failure
 from softub.cli._sim_output import progress_bar, show, warn
 from softub.sim._phrases import count
@@ -37,6 +38,7 @@ def run(
 ) -> None:
     # A scenario is a great many small tuples, and none of them is garbage before the exit.
     gc.disable()
+    _native.dedicate_process()
     scenario = find(Path(case), changes).load()
     prepare(out)
     results = watch(scenario, samples=report or trace)
