@@ -2,12 +2,12 @@
 #include "simulator/runner.hpp"
 
 #include <malloc.h>
-#include <sys/mman.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "bindings/network.hpp"
 #include "simulator/sampler.hpp"
@@ -32,7 +32,8 @@ void dedicate_process() {
 
 struct RunnerHandle {
   ~RunnerHandle() {
-    static auto& kept = *new std::vector<std::pair<std::shared_ptr<Simulation>, std::unique_ptr<Runner>>>;
+    static auto& kept =
+        *new std::vector<std::pair<std::shared_ptr<Simulation>, std::unique_ptr<Runner>>>;
     if (dedicated) kept.emplace_back(simulation, std::move(runner));
   }
 

@@ -247,7 +247,8 @@ void Network::look_ahead(const Fifo<Event>& coming) {
     prefetch(&second - second.port + *out);
   }
   const Wire& last = *coming[0].wire;
-  if (coming[0].frame == nullptr && last.state->queued != 0) last.node->expect_round(*last.state, 2);
+  if (coming[0].frame == nullptr && last.state->queued != 0)
+    last.node->expect_round(*last.state, 2);
 }
 
 Deadline Network::next_event() const {

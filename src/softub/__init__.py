@@ -3,9 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from softub._completion import Completion
-from softub._completion_queue import CompletionQueue
-from softub._device import Device, open
+from softub import _lazy
 from softub._errors import (
     AccessDenied,
     Closed,
@@ -26,14 +24,6 @@ from softub._errors import (
     SimulationStuck,
     Timeout,
 )
-from softub._events import Event
-from softub._group import JettyGroup
-from softub._jetty import Jetty
-from softub._receive_queue import ReceiveQueue
-from softub._remote import RemoteJetty, RemoteSegment
-from softub._segment import Segment
-from softub._shortcuts import install as _install_shortcuts
-from softub._ticket import Ticket
 
 __all__ = [
     "AccessDenied",
@@ -68,20 +58,44 @@ __all__ = [
     "open",
 ]
 
-_install_shortcuts(RemoteSegment, Jetty)
-
 # Tracebacks and pickles should name the public place, which will not move.
-for _name in __all__:
+for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__
 
+# The rest loads on first use, since a short simulation would spend a tenth of its time on it.
 if _TYPE_CHECKING:
     from softub import fabric as fabric
     from softub import memory as memory
     from softub import sim as sim
+    from softub._completion import Completion
+    from softub._completion_queue import CompletionQueue
+    from softub._device import Device, open
+    from softub._events import Event
+    from softub._group import JettyGroup
+    from softub._jetty import Jetty
+    from softub._receive_queue import ReceiveQueue
+    from softub._remote import RemoteJetty, RemoteSegment
+    from softub._segment import Segment
+    from softub._ticket import Ticket
 else:
+    _find, __dir__ = _lazy.exports(
+        __name__,
+        {
+            "Completion": "_completion",
+            "CompletionQueue": "_completion_queue",
+            "Device": "_device",
+            "open": "_device",
+            "Event": "_events",
+            "JettyGroup": "_group",
+            "Jetty": "_jetty",
+            "ReceiveQueue": "_receive_queue",
+            "RemoteJetty": "_remote",
+            "RemoteSegment": "_remote",
+            "Segment": "_segment",
+            "Ticket": "_ticket",
+        },
+    )
 
     def __getattr__(name: str) -> object:
-        """Load these packages on first use, since they are slow to import."""
-        if name not in ("fabric", "memory", "sim"):
-            raise AttributeError(f"module 'softub' has no attribute {name!r}")
-        return _import_module(f"softub.{name}")
+        is_package = name in ("fabric", "memory", "sim")
+        return _import_module(f"softub.{name}") if is_package else _find(name)

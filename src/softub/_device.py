@@ -8,9 +8,10 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Literal
 
-from softub import _events, _host_memory, _native, _opcodes, _services, _waiting
+from softub import _events, _host_memory, _native, _opcodes, _services, _shortcuts, _waiting
 from softub._buffers import Data
 from softub._clock import Clock
+from softub._completion import Completion
 from softub._completion_queue import CompletionQueue
 from softub._eid import eid_address, eid_host, eid_text, is_flat
 from softub._errors import Error, InvalidTicket, OutOfMemory, PathUnavailable, Timeout
@@ -298,3 +299,21 @@ def _shut_down(native: _native.Device, lent: dict[object, _native.Buffer]) -> bo
         _native.keep_for_ever(list(lent.values()))
     lent.clear()
     return released
+
+
+_shortcuts.install(RemoteSegment, Jetty)
+# A device hands these out, whether or not the program has asked the package for them.
+for _public in (
+    Completion,
+    CompletionQueue,
+    Device,
+    Event,
+    Jetty,
+    JettyGroup,
+    ReceiveQueue,
+    RemoteJetty,
+    RemoteSegment,
+    Segment,
+    Ticket,
+):
+    _public.__module__ = "softub"

@@ -33,7 +33,9 @@ class RouteTable {
   // Many routes may share them.
   std::uint32_t add_ways(Ways ways);
   void add_prefix(std::uint32_t cna, std::uint32_t length, std::uint32_t ways);
-  void add_exact(std::uint32_t cna, std::uint32_t ways) { exact_.set(cna >> entity_bits, entry_for(ways)); }
+  void add_exact(std::uint32_t cna, std::uint32_t ways) {
+    exact_.set(cna >> entity_bits, entry_for(ways));
+  }
   void set_default(std::uint32_t ways) { default_ = entry_for(ways); }
   // A packet that comes in by `in` and leaves by `out` moves up one virtual lane.
   void add_step(std::uint16_t in, std::uint16_t out);

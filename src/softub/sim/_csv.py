@@ -1,6 +1,5 @@
 """task_statistics.csv and throughput.csv, with the columns that ns-3-UB's tools write."""
 
-from itertools import repeat
 from pathlib import Path
 
 from softub.fabric._units import TIME
@@ -37,26 +36,15 @@ def write_tasks(result: Result, path: Path) -> None:
     tasks, names = result.scenario.tasks, _names(result.scenario)
     delays, labels = Memo(TIME.write), Memo(text_cell)
     afters = Memo[tuple[int, ...], str](lambda phases: " ".join(map(str, phases)))
-    packets = (
-        f"{first / 1e6:.6f},{last / 1e6:.6f}"
-        for first, last in zip(result.first_packets, result.last_acks, strict=True)
-    )
-    rows = zip(
-        tasks,
-        result.starts,
-        result.completions,
-        packets if result.first_packets else repeat(",", len(tasks)),
-        strict=True,
-    )
     with path.open("w", encoding="utf-8") as file:
         file.write(_TASK_COLUMNS + (",sourceName,destName,label\n" if names else "\n"))
-        for task, start, end, packet_times in rows:
+        for task, start, end in zip(tasks, result.starts, result.completions, strict=True):
             number, source, destination, size, op, priority, delay, phase, after = task[:9]
             named = f",{names[source]},{names[destination]},{labels[task.label]}" if names else ""
             file.write(
                 f"{number},{source},{destination},{size},{_OPERATIONS[op]},{priority},"
                 f"{delays[delay]},{phase},{afters[after]},{start / 1e6:.6f},{end / 1e6:.6f},"
-                f"{packet_times},{_GBPS * size / (end - start) if end > start else 0:.4f}{named}\n"
+                f",,{_GBPS * size / (end - start) if end > start else 0:.4f}{named}\n"
             )
 
 

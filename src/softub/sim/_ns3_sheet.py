@@ -103,6 +103,8 @@ class Sheet:
             self._warnings.append(f"{self._path.name}: further warnings are left out")
 
     def whole(self, name: str, text: str, least: int, most: int) -> int:
+        if len(text) < 10 and text.isdecimal() and least <= (number := int(text)) <= most:
+            return number
         first, dots, _ = text.partition("..")
         if dots:
             self.warn(

@@ -37,9 +37,6 @@ class Result:
     # In the order of the scenario's tasks.
     starts: Sequence[int]
     completions: Sequence[int]
-    # When each task's first packet left and its last ack came, if the mode records them.
-    first_packets: Sequence[int] = ()
-    last_acks: Sequence[int] = ()
     # Ports that sent nothing are left out, and so are idle ports from the samples.
     traffic: Sequence[Traffic]
     samples: Sequence[Sample] = ()
