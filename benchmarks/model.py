@@ -16,7 +16,9 @@ class BenchmarkError(Exception):
 class Work:
     """An operation that is repeated and timed."""
 
-    op: Literal["write", "stream", "fetch-add", "scan", "update", "idle", "start"]
+    op: Literal[
+        "write", "stream", "fetch-add", "scan", "update", "idle", "start", "simulate", "memory"
+    ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     A `scan` loads every word, and an `update` also stores it."""
     size: int = 8
@@ -24,7 +26,7 @@ class Work:
 
 Sampler = Callable[[Work, Path], float]
 """Takes the work and the peers' directory. Returns a cost, so lower is better: seconds per
-operation, or for `idle` the share of one core."""
+operation, for `idle` the share of one core, and for `memory` the peak in MiB."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Unit:
 
 MICROSECONDS = Unit("µs", lambda cost, work: cost * 1e6)
 SECONDS = Unit("s", lambda cost, work: cost)
+MEBIBYTES = Unit("MiB", lambda cost, work: cost)
 GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
 MILLIONS_PER_SECOND = Unit("M/s", lambda cost, work: 1e-6 / cost)
 PERCENT_OF_CORE = Unit("% of a core", lambda cost, work: cost * 100)

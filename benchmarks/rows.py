@@ -4,6 +4,7 @@ from benchmarks.contenders import (
     c_programs,
     mooncake,
     openmpi,
+    simulator,
     softub_fabric,
     softub_idle,
     softub_ops,
@@ -13,6 +14,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.model import (
     GB_PER_SECOND,
+    MEBIBYTES,
     MIB,
     MICROSECONDS,
     MILLIONS_PER_SECOND,
@@ -96,6 +98,15 @@ _IDLE_FABRIC = (
     f"{softub_fabric.IDLE_SECONDS:g} s. The figure is the CPU time of all its processes and the "
     "devices together."
 )
+_CASES = (
+    "The whole `softub sim run CASE --no-report` process: the geometric mean of the wall time of "
+    "the four `clos128`, `clos256` and `clos1024` cases, or the peak memory of the last. Each "
+    "makespan is checked. ns-3-UB is not run: its figures are its best on a 2.6 GHz EPYC."
+)
+_GROWTH = (
+    "The same process, for a sprayed permutation of 40 MiB for each of 64 hosts against one of "
+    "4 MiB. A ratio of 0.1 is ten times the cost."
+)
 
 _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
@@ -146,12 +157,22 @@ _ALWAYS = (
         softub_fabric.FABRIC, None, SECONDS, 5, _START),
     Row("fabric idle, 16 hosts", Work("idle"),
         softub_fabric.FABRIC, None, PERCENT_OF_CORE, 5, _IDLE_FABRIC),
+    Row("simulator, ten times the traffic", Work("simulate", 4 * MIB),
+        simulator.TENFOLD, simulator.ONEFOLD, SECONDS, 0.1, _GROWTH),
+    Row("simulator, ten times the traffic, memory", Work("memory", 4 * MIB),
+        simulator.TENFOLD, simulator.ONEFOLD, MEBIBYTES, 0.9, _GROWTH),
     Row("wire 1 MiB write, pipelined", Work("stream", MIB),
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
     Row("wire 64 MiB write, pipelined", Work("stream", 64 * MIB),
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
     Row("direct 64 MiB write, registered heap, from C", Work("write", 64 * MIB),
         c_programs.URMA, c_programs.SYSTEM_CALL, _GBS, None, _SYSTEM_CALL),
+)
+_WITH_CASES = (
+    Row("simulator, four Clos cases", Work("simulate"),
+        simulator.CASES, simulator.NS3_UB, SECONDS, 30, _CASES),
+    Row("simulator, 1024 hosts, memory", Work("memory"),
+        simulator.CASES, simulator.NS3_UB, MEBIBYTES, 10, _CASES),
 )
 _WITH_STOCK = (
     Row("direct 8 B stock write_lat", Work("write", 8),
@@ -161,4 +182,8 @@ _WITH_STOCK = (
 )
 # fmt: on
 
-ROWS = _ALWAYS + _WITH_STOCK if urma_perftest.FOLDER else _ALWAYS
+ROWS = (
+    *_ALWAYS,
+    *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),
+    *(_WITH_STOCK if urma_perftest.FOLDER else ()),
+)

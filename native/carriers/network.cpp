@@ -215,13 +215,16 @@ void Network::schedule(Duration delay, Event::Kind kind, Wire& wire, FramePtr fr
 // Memory is fetched in steps as an event comes nearer, each step reading what the last has fetched.
 void Network::look_ahead(const Fifo<Event>& coming) {
   constexpr int entity_steps = 4;
-  if (coming.size() > entity_steps + 4) {
-    const Event& event = coming[entity_steps + 4];
-    prefetch<Wire::hot_size>(event.wire);
-    if (event.frame != nullptr) prefetch<Frame::switched_size>(event.frame);
+  constexpr std::uint32_t ports_at = entity_steps + 3;
+  constexpr std::uint32_t wires_at = ports_at + 4;
+  constexpr std::uint32_t events_at = wires_at + 8;
+  if (coming.size() <= ports_at) return;
+  if (coming.size() > events_at) prefetch(&coming[events_at]);
+  if (coming.size() > wires_at) {
+    prefetch<Wire::hot_size>(coming[wires_at].wire);
+    if (const Frame* frame = coming[wires_at].frame) prefetch<Frame::switched_size>(frame);
   }
-  if (coming.size() <= entity_steps + 2) return;
-  const Wire& farthest = *coming[entity_steps + 2].wire;
+  const Wire& farthest = *coming[ports_at].wire;
   prefetch<Node::Port::hot_size>(farthest.state);
   prefetch<3 * cache_line>(farthest.node);
   if (farthest.entity != nullptr) prefetch(farthest.entity);

@@ -8,7 +8,7 @@ from softub.fabric import _images, _tlvs
 from softub.fabric import _messages as msg
 from softub.fabric import _registers as reg
 from softub.fabric._agent import REPORT_TRIES
-from softub.fabric._hardware import guid_of
+from softub.fabric._guid import guid_of
 from softub.fabric._images import Block
 from softub.fabric._load import load
 from softub.fabric._messages import Command, Kind, Pdu, Vendor

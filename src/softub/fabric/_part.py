@@ -10,7 +10,7 @@ from softub.fabric._agent import Agent
 from softub.fabric._blocks import Directory
 from softub.fabric._config_space import ConfigSpace
 from softub.fabric._entities import MAX_ENTITIES
-from softub.fabric._hardware import guid_of
+from softub.fabric._guid import guid_of
 from softub.fabric._messages import is_report
 from softub.fabric._topology import Link, Topology
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from softub._errors import AccessDenied
-from softub.fabric._hardware import guid_of
+from softub.fabric._guid import guid_of
 from softub.fabric._settings import Settings
 from softub.fabric._topology import EidPlan, EndpointRule, Topology
 

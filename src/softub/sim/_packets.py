@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from softub import _native
-from softub.fabric._hardware import guid_of
+from softub.fabric._guid import guid_of
 from softub.fabric._tables import Wiring, cna_of
 from softub.sim._order import check_order
 from softub.sim._result import Result, Sample, Traffic
