@@ -67,7 +67,7 @@ Payload payload_of(Context& context, const Operation& operation, TransactionHead
 
 }  // namespace
 
-std::uint32_t Path::segment_size(Opcode /*op*/, std::uint64_t /*left*/) const {
+std::uint32_t Path::segment_size() const {
   return peer.transport == Transport::rtp ? peer.context.profile.segment_size : channel->terms.mtu;
 }
 

@@ -26,8 +26,7 @@ struct Path final : ChannelUser {
   Response accept(const Packet& packet, bool placed, Instant now) override;
   bool place_early(const Packet& packet) override;
 
-  // Of the next segment, when `left` bytes of a request remain.
-  std::uint32_t segment_size(Opcode op, std::uint64_t left) const;
+  std::uint32_t segment_size() const;
   std::uint32_t packets_for(std::uint32_t size) const;
   // Whether the transport's ack is this request's only answer.
   bool ack_answers(const TransactionHeader& request) const;

@@ -6,9 +6,6 @@
 
 namespace softub {
 
-// What a TP bypass request's address and length must be multiples of.
-inline constexpr std::uint32_t bypass_unit = 64;
-
 // A compact header names neither a queue nor an offset. So all bypass requests to one peer share
 // one series of TASSNs, and what an answer lacks is kept here until it comes.
 class BypassTags {

@@ -102,7 +102,7 @@ bool Lane::cut_segment(const Path& path) {
 
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
-  std::uint32_t size = path.segment_size(request.header.opcode, left);
+  std::uint32_t size = path.segment_size();
   if (path.peer.transport == Transport::bypass) {
     size = compact_piece(request.header.address + request.issued, left, size);
   }
