@@ -104,7 +104,7 @@ def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
     wait_until(lambda: not right.on_pool("describe")["regions"])
 
     # A shared window keeps its memory on the host for as long as it is open.
-    right.alloc("3MiB")
+    right.alloc("3MiB", "pinned")
     assert right.map() == "shared"
     right.store(DATA)
     left.on_pool("lend", "4MiB", "left")
@@ -112,7 +112,13 @@ def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
         right.on_pool("drain", "right", timeout=0)
     wait_until(lambda: "off this host" in str(right.on_pool("describe")["lenders"]))
     right.store(b"moved")
+    local = hosts[1].adopt(spawn()).make(Borrower, store=etcd.url)
+    local.open("pinned")
     right.unmap()
+    # So does a borrower on loopback.
+    wait_until(lambda: "on loopback" in str(right.on_pool("describe")["lenders"]))
+    assert local.read(5) == b"moved"
+    local.close()
     right.on_pool("drain", "right")
     assert right.read(3 * MIB) == b"moved" + DATA[5:]
 

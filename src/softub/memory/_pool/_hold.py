@@ -267,8 +267,9 @@ class Hold:
         return state.regions[self.record.id]
 
     def _lost(self, state: State, lender: str, cause: Error) -> PeerLost:
+        name = state.lenders[lender].name if lender in state.lenders else lender
         return PeerLost(
-            f"region {self.record.label!r}: its lender {state.lenders[lender].name!r} is lost, "
+            f"region {self.record.label!r}: its lender {name!r} is lost, "
             f"and no other has those bytes ({cause}); bring it back if it is only stopped or cut "
             "off, or else allocate again, perhaps with copies=2"
         )

@@ -101,8 +101,8 @@ class Lender:
             while not self.ended.wait(_LOOK_EVERY):
                 if any(event.type == "port_down" for event in self._device.events()):
                     return
-                # While the directory is out of reach, everything stays as it is.
-                with suppress(Error):
+                # While the directory is out of reach or threads are short, everything stays.
+                with suppress(Error, RuntimeError):
                     state = self._tidy()
                     if not self._stays(state):
                         return

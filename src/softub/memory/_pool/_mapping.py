@@ -44,11 +44,15 @@ class Mappings:
                 window._pass_on_counts()
 
     @contextmanager
-    def moving(self, index: int) -> Iterator[Callable[[], None]]:
+    def moving(self, index: int, direct: bool) -> Iterator[Callable[[], None]]:
+        """Keep the windows off a stripe, and yield what points them at its new copies."""
         # One that has failed has nothing left to move.
         windows = [w for w in self.windows.copy() if index in w._parts and not w._native.failure()]
-        if any(window.kind == "shared" for window in windows):
-            self._check_mappable(index)
+        if not direct and any(window.kind == "shared" for window in windows):
+            raise Later(
+                "a shared window cannot follow it off this host; close the window, or lend more on "
+                "this host, and next time map it with kind='paged'"
+            )
         with ExitStack() as stack:
             switches = []
             for window in windows:
@@ -72,18 +76,6 @@ class Mappings:
         with ExitStack() as stack:
             for window in self.windows.copy():
                 stack.callback(window.close)
-
-    def _check_mappable(self, index: int) -> None:
-        state, line = self.hold.directory.read(), self.hold.line
-        if (move := self.hold.listed(state).stripes[index].move) is None:
-            raise Later("the move has been called off")
-        target = state.lenders[move.target.lender]
-        with line.device.import_jetty(line.find(target.peer)) as remote:
-            if remote.path != "direct":
-                raise Later(
-                    f"a shared window cannot follow it to {target.name!r}, off this host; close "
-                    "the window, or lend more on this host, and next time map it with kind='paged'"
-                )
 
     def _fail(self, error: Error) -> None:
         for window in self.windows.copy():

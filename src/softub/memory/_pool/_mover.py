@@ -47,7 +47,7 @@ class Mover:
     def run(self, ended: threading.Event) -> None:
         wait = _LOOK_EVERY
         while not ended.wait(wait):
-            with suppress(Error):
+            with suppress(Error, RuntimeError):
                 wait = _LOOK_EVERY if self._round() else min(2 * wait, _LONGEST_WAIT)
 
     def _round(self) -> bool:

@@ -2,32 +2,29 @@
 
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import TypeAlias
 
 from softub._errors import Error, Timeout
 from softub.fabric._store import StoreError
 from softub.memory._pool._calls import PATIENCE, in_background
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold
+from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._state import State
-
-# Keeps the region's windows off a stripe, and gives what points them at its new copies.
-Windows: TypeAlias = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
 _LOOK_EVERY = 0.25
 
 
 class Pause:
-    def __init__(self, hold: Hold, index: int, target: str, windows: Windows) -> None:
+    def __init__(self, hold: Hold, index: int, target: str, windows: Mappings) -> None:
         """Returns once all that this handle has stored in the stripe is at its lenders."""
         self._hold = hold
         self._index = index
         self._target = target
         self._news = threading.Event()
+        # A handle that agreed to a move that it cannot follow would lose its memory.
+        self._direct = self._path_to_target() == "direct"
         with hold.changed:
             if not hold.ready or hold.stripes[index].paused:
                 raise Later("the borrower is not ready")
@@ -40,13 +37,23 @@ class Pause:
         self._news.set()
         self._thread.join(PATIENCE)
 
-    def _sit_out(self, windows: Windows, paused: Future[None]) -> None:
+    def _path_to_target(self) -> str:
+        hold, line, state = self._hold, self._hold.line, self._hold.directory.read()
+        if (move := hold.listed(state).stripes[self._index].move) is None:
+            raise Later("the move has been called off")
+        target = state.lenders[move.target.lender]
+        if hold.site.distance(line.me, target.peer) is None:
+            raise Later(f"a device on loopback cannot follow it to {target.name!r}")
+        with line.device.import_jetty(line.find(target.peer)) as remote:
+            return remote.path
+
+    def _sit_out(self, windows: Mappings, paused: Future[None]) -> None:
         hold, stripe = self._hold, self._hold.stripes[self._index]
         try:
             with hold.changed:
                 if not hold.changed.wait_for(lambda: not stripe.users, hold.site.timeout):
                     raise Later("the borrower is busy")
-            with windows(self._index) as switch:
+            with windows.moving(self._index, self._direct) as switch:
                 paused.set_result(None)
                 self._follow()
                 switch()

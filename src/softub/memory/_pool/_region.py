@@ -224,7 +224,7 @@ class Region(Resource):
                     _heat.report(self._hold.line, lenders[key].peer, by_lender[key])
 
     def _pause(self, index: int, target: str) -> None:
-        self._pauses[index] = Pause(self._hold, index, target, self._mappings.moving)
+        self._pauses[index] = Pause(self._hold, index, target, self._mappings)
 
     def _resume(self, index: int) -> None:
         if pause := self._pauses.pop(index, None):

@@ -37,7 +37,10 @@ class Watch:
             watched.silence = 0.0 if watched.answered else watched.silence + step
             if not watched.asking and now - watched.asked_at > min(allowed[peer] / 4, 1.0):
                 watched.asking, watched.answered, watched.asked_at = True, False, now
-                in_background(self._ask, peer, watched)
+                try:
+                    in_background(self._ask, peer, watched)
+                except RuntimeError:  # no thread to ask with, which is not the peer's fault
+                    watched.asking, watched.answered = False, True
         return {p for p, each in self._peers.items() if each.ended or each.silence > allowed[p]}
 
     def _ask(self, peer: Peer, watched: _Watched) -> None:
