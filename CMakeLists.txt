@@ -7,6 +7,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Each C++ library is one translation unit, so names private to a file must differ between files.
+# That builds five times as fast, and lets the compiler inline across the layers.
+option(SOFTUB_UNITY "Compile each library as one unit. Turn it off for quick rebuilds" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 set(SOFTUB_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(SOFTUB_SANITIZE)
   add_compile_options(-fsanitize=${SOFTUB_SANITIZE} -fno-sanitize-recover=all
@@ -31,12 +36,6 @@ target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
 target_link_options(softub PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
 target_link_libraries(softub PUBLIC Threads::Threads)
-option(SOFTUB_LTO "Optimise at link time, which makes each rebuild slow" ON)
-if(SOFTUB_LTO AND NOT SOFTUB_SANITIZE)
-  include(CheckIPOSupported)
-  check_ipo_supported(RESULT has_lto)
-  set_target_properties(softub PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
-endif()
 
 find_library(ISAL_LIBRARY isal)
 find_path(ISAL_INCLUDE_DIR isa-l/crc.h)
@@ -55,6 +54,7 @@ nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${b
 target_compile_options(_native PRIVATE ${SOFTUB_WARNINGS})
 target_link_libraries(_native PRIVATE softub)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(softub _native PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
 install(TARGETS _native LIBRARY DESTINATION softub)

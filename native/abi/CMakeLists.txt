@@ -61,7 +61,7 @@ endforeach()
 file(GLOB urma_sources CONFIGURE_DEPENDS urma/*.cpp)
 add_library(urma SHARED ${urma_sources})
 set_target_properties(urma PROPERTIES
-  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON UNITY_BUILD ${SOFTUB_UNITY}
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
 target_compile_options(urma PRIVATE ${SOFTUB_WARNINGS})
 target_link_options(urma PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)

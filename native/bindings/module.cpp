@@ -12,7 +12,7 @@ void raise_error(const char* function, nb::handle code, const char* message) {
   PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
-void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
@@ -58,7 +58,7 @@ NB_MODULE(_native, m) {
   using namespace softub::python;
   // Objects that a program keeps until it exits are not leaks.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate);
+  nb::register_exception_translator(translate_error);
   m.attr("CRC_LIBRARY") = softub::crc_library();
   bind_buffers(m);
   bind_device(m);

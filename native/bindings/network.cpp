@@ -81,8 +81,8 @@ void apply_model(nb::handle model, Network::Options& options) {
   }
 }
 
-void init(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool live,
-          std::uint64_t start, nb::handle model) {
+void init_network(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool live,
+                  std::uint64_t start, nb::handle model) {
   const FabricTerms terms = read_terms(settings, live);
   Network::Options options{
       .node = {.scheduling = {terms.layers,
@@ -243,14 +243,14 @@ void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb
   registration(self.node(node), entity).allowed = std::move(allowed);
 }
 
-void send(NetworkHandle& self, std::uint32_t node, const nb::bytes& packet) {
+void send_management(NetworkHandle& self, std::uint32_t node, const nb::bytes& packet) {
   const Guard guard = self.lock();
   if (!self.network().send_management(self.node(node), view_of(packet))) {
     throw nb::value_error("a management packet has from 8 to 2108 bytes");
   }
 }
 
-nb::list take_events(NetworkHandle& self) {
+nb::list take_reports(NetworkHandle& self) {
   Guard guard = self.lock();
   const std::vector<Report> reports =
       self.live ? self.live->take_reports() : self.network().take_reports();
@@ -305,7 +305,7 @@ void bind_network(nb::module_& m) {
   nb::class_<NetworkHandle> network(m, "Network");
   bind_simulation(network);
   network
-      .def("__init__", init, "settings"_a, "seed"_a = 0, "live"_a = false, "start"_a = 0,
+      .def("__init__", init_network, "settings"_a, "seed"_a = 0, "live"_a = false, "start"_a = 0,
            "model"_a.none() = nb::none())
       .def(
           "add_node",
@@ -353,8 +353,8 @@ void bind_network(nb::module_& m) {
              const Guard guard = self.lock();
              self.network().set_directory(value, cna, upi);
            })
-      .def("send", send)
-      .def("take_events", take_events)
+      .def("send", send_management)
+      .def("take_events", take_reports)
       .def("wake_at",
            [](NetworkHandle& self, std::uint64_t time) {
              const Guard guard = self.lock();

@@ -8,8 +8,8 @@ namespace softub::python {
 namespace {
 
 // A size of 0 makes it a Jetty.
-void init(Remote* self, DeviceHandle& device, nb::handle eid, std::uint32_t id,
-          std::uint32_t token_value, std::uint64_t address, std::uint64_t size) {
+void init_remote(Remote* self, DeviceHandle& device, nb::handle eid, std::uint32_t id,
+                 std::uint32_t token_value, std::uint64_t address, std::uint64_t size) {
   std::optional<Target::Segment> segment;
   if (size != 0) segment = {id, token_value, address};
   auto target = std::make_shared<Target>(to_eid(eid), segment);
@@ -81,7 +81,7 @@ const std::shared_ptr<Target>& Remote::open_target() const {
 
 void bind_remote(nb::module_& m) {
   nb::class_<Remote>(m, "Remote", nb::is_weak_referenceable())
-      .def("__init__", init)
+      .def("__init__", init_remote)
       .def("_settle", settle)
       .def("_release", release);
   nb::class_<HeartbeatHandle>(m, "Heartbeat")

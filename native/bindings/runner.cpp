@@ -103,8 +103,8 @@ Transfer read_task(nb::handle task, const NetworkHandle& network) {
           .priority = nb::cast<std::uint8_t>(task[5])};
 }
 
-void init(RunnerHandle* self, const NetworkHandle& network, nb::handle scenario, bool lossy,
-          bool samples) {
+void init_runner(RunnerHandle* self, const NetworkHandle& network, nb::handle scenario, bool lossy,
+                 bool samples) {
   std::vector<ChannelGroup> groups;
   for (const nb::handle each : scenario.attr("channels")) {
     ChannelGroup& group = groups.emplace_back(
@@ -222,7 +222,7 @@ nb::tuple obstacles(const RunnerHandle& self) {
 void bind_runner(nb::module_& m) {
   m.def("dedicate_process", dedicate_process);
   nb::class_<RunnerHandle>(m, "Runner")
-      .def("__init__", init, "network"_a, "scenario"_a, "lossy"_a, "samples"_a)
+      .def("__init__", init_runner, "network"_a, "scenario"_a, "lossy"_a, "samples"_a)
       .def("run", run, "until"_a.none(), "events"_a)
       .def("times", times)
       .def("traffic", traffic)

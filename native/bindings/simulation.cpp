@@ -52,9 +52,9 @@ void apply_profile(nb::handle profile, VirtualDevice& device) {
   }
 }
 
-DeviceHandle open_device(NetworkHandle& self, std::uint32_t index, std::uint8_t entity,
-                         std::uint64_t seed, const std::map<std::string, std::string>& given,
-                         nb::handle profile) {
+DeviceHandle open_virtual(NetworkHandle& self, std::uint32_t index, std::uint8_t entity,
+                          std::uint64_t seed, const std::map<std::string, std::string>& given,
+                          nb::handle profile) {
   const Settings settings = Settings::read(given, false);
   Node& node = self.node(index);
   FabricTerms terms = self.terms_for(node, entity);
@@ -104,7 +104,8 @@ bool run_until(NetworkHandle& self, nb::handle done, std::int64_t duration) {
 }
 
 // As if it had come over a link.
-void inject(NetworkHandle& self, std::uint32_t index, std::uint8_t entity, const nb::bytes& bytes) {
+void inject_packet(NetworkHandle& self, std::uint32_t index, std::uint8_t entity,
+                   const nb::bytes& bytes) {
   Entity* device = self.node(index).registration(entity).entity;
   if (device == nullptr) return;
   FramePtr frame = self.network().pool.make(Frame::Kind::packet);
@@ -126,11 +127,11 @@ nb::list trace(NetworkHandle& self) {
 
 void bind_simulation(nb::class_<NetworkHandle>& network) {
   network
-      .def("open", open_device, "node"_a, "entity"_a, "seed"_a, "settings"_a,
+      .def("open", open_virtual, "node"_a, "entity"_a, "seed"_a, "settings"_a,
            "profile"_a.none() = nb::none())
       .def("set_listener", set_listener, "listener"_a.none())
       .def("set_tap", set_tap, "tap"_a.none())
-      .def("inject", inject)
+      .def("inject", inject_packet)
       .def("run_until", run_until)
       .def("run_for", [](NetworkHandle& self,
                          std::int64_t duration) { run_until(self, nb::none(), duration); })

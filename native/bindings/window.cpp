@@ -27,7 +27,7 @@ struct Held {
   std::shared_ptr<void> pin;
 };
 
-int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+int get_window_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   const View& view = *nb::inst_ptr<View>(self);
   const ByteSpan bytes = view.window->area()[view.window->bytes()];
   return PyBuffer_FillInfo(buffer, self, bytes.data(), std::ssize(bytes), view.writable ? 0 : 1,
@@ -90,7 +90,7 @@ nb::object failure(Window& self) {
 
 void bind_common(nb::module_& m) {
   static const std::array<PyType_Slot, 2> slots{
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_window_buffer)}, {0, nullptr}}};
   const nb::class_<View> view(m, "WindowView", nb::type_slots(slots.data()));
   nb::class_<Window>(m, "Window")
       .def("view", [](std::shared_ptr<Window> self, nb::object owner,

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <queue>
 #include <vector>
@@ -13,7 +12,8 @@ namespace softub {
 // When an event runs. Those of one instant run in the order they were scheduled.
 struct Turn {
   friend bool operator>(const Turn& a, const Turn& b) {
-    return a.time != b.time ? a.time > b.time : a.serial > b.serial;
+    const Duration later = a.time - b.time;
+    return later.count() + (a.serial > b.serial ? 1 : 0) > 0;
   }
 
   Instant time;
@@ -28,7 +28,7 @@ class EventQueue {
  public:
   bool empty() const { return heads_.empty() && others_.empty(); }
   const Turn& next() const {
-    return other_is_next() ? static_cast<const Turn&>(others_.top()) : heads_.front();
+    return other_is_next() ? static_cast<const Turn&>(others_.top()) : heads_.back();
   }
 
   void push(const Event& event) { others_.push(event); }
@@ -39,8 +39,8 @@ class EventQueue {
       Series& series = series_[(hash + probe) % series_.size()];
       if (series.events.empty()) {
         series.delay = delay;
-        heads_.push_back({event, &series.events});
-        std::ranges::push_heap(heads_, std::greater<Turn>());
+        heads_.emplace_back();
+        place({event, &series.events});
       }
       if (series.delay == delay) {
         series.events.push_back(event);
@@ -58,13 +58,12 @@ class EventQueue {
       others_.pop();
       return event;
     }
-    Fifo<Event>& events = *heads_.front().events;
+    Fifo<Event>& events = *heads_.back().events;
     const Event event = events.pop_front();
     if (events.empty()) {
-      std::ranges::pop_heap(heads_, std::greater<Turn>());
       heads_.pop_back();
     } else {
-      sink({events.front(), &events});
+      place({events.front(), &events});
       look_ahead(events);
     }
     return event;
@@ -83,21 +82,17 @@ class EventQueue {
   };
 
   bool other_is_next() const {
-    return heads_.empty() || (!others_.empty() && heads_.front() > others_.top());
+    return heads_.empty() || (!others_.empty() && heads_.back() > others_.top());
   }
 
-  // Replaces the top of the heap.
-  void sink(const Head& head) {
-    std::size_t at = 0;
-    for (std::size_t child = 1; child < heads_.size(); child = 2 * at + 1) {
-      if (child + 1 < heads_.size() && heads_[child] > heads_[child + 1]) ++child;
-      if (heads_[child] > head) break;
-      heads_[at] = heads_[child];
-      at = child;
-    }
-    heads_[at] = head;
+  // In place of the last. The series with the most events have the shortest way to go.
+  void place(const Head& head) {
+    Head* at = &heads_.back();
+    for (; at != heads_.data() && head > at[-1]; --at) *at = at[-1];
+    *at = head;
   }
 
+  // Latest first.
   std::vector<Head> heads_;
   std::priority_queue<Event, std::vector<Event>, std::greater<Turn>> others_;
   std::array<Series, 1U << series_bits> series_;

@@ -274,7 +274,7 @@ bool Network::step(Instant limit) {
   return false;
 }
 
-bool Network::run_next(Instant limit) {
+[[gnu::flatten]] bool Network::run_next(Instant limit) {
   if (ready_.empty()) {
     if (events_.empty() || limit < events_.next().time) return false;
     const Event event = events_.pop([](const Fifo<Event>& coming) {
@@ -389,7 +389,7 @@ void Network::send(Wire& wire, FramePtr frame) {
 }
 
 // A control block is real bytes, so its CRC is left to find the wrong bit.
-void Network::spoil(Frame& frame, double error_rate) {
+[[gnu::noinline]] void Network::spoil(Frame& frame, double error_rate) {
   if (frame.kind == Frame::Kind::training) return;
   const bool is_block = frame.kind == Frame::Kind::control;
   const auto bits = static_cast<std::uint32_t>(8 * (is_block ? frame.bytes.size() : frame.size));

@@ -5,7 +5,7 @@
 namespace softub {
 namespace {
 
-constexpr int runs_per_receive = 16;
+constexpr int trunk_runs_per_receive = 16;
 // Every IPv4 path carries this much.
 constexpr std::uint32_t least_path_mtu = 576;
 
@@ -94,7 +94,7 @@ void Trunks::send(Trunk& trunk, Frame& frame) {
 
 bool Trunks::receive() {
   int runs = 0;
-  for (; runs < runs_per_receive; ++runs) {
+  for (; runs < trunk_runs_per_receive; ++runs) {
     const auto run = socket_.receive(incoming_.span());
     if (!run) break;
     for (ByteView rest = run->bytes; !rest.empty();) {

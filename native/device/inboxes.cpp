@@ -5,8 +5,6 @@
 namespace softub {
 namespace {
 
-constexpr Response aborted{Response::error, Response::aborted};
-
 template <typename Map>
 auto* find_in(Map& map, std::uint32_t id) {
   const auto found = map.find(id);

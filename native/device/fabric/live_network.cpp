@@ -6,7 +6,7 @@
 namespace softub {
 namespace {
 
-constexpr Duration socket_check_interval = 50us;
+constexpr Duration fabric_check_interval = 50us;
 // These bound how long the rings and other threads wait for a turn.
 constexpr int events_per_turn = 4096;
 
@@ -63,7 +63,7 @@ bool LiveNetwork::progress() {
   if (worked) catch_up();
 
   const Instant now = monotonic_now();
-  if (now - last_socket_check_ >= socket_check_interval) serve_sockets();
+  if (now - last_socket_check_ >= fabric_check_interval) serve_sockets();
   for (const auto& entity : entities_) worked = entity->flush(now) || worked;
   if (trunks_) trunks_->flush();
   if (network_.has_reports() && !std::exchange(reports_announced_, true)) reported_.set();

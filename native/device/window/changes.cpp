@@ -8,18 +8,18 @@ namespace softub {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-using Word = std::uint64_t;
-constexpr Word low_bits = 0x7f7f7f7f7f7f7f7f;
+using Octets = std::uint64_t;
+constexpr Octets low_bits = 0x7f7f7f7f7f7f7f7f;
 
 // Whole, so that a word that one instruction stored is never seen in part.
-Word load(const std::byte* at) {
-  return __atomic_load_n(reinterpret_cast<const Word*>(at), __ATOMIC_RELAXED);
+Octets load(const std::byte* at) {
+  return __atomic_load_n(reinterpret_cast<const Octets*>(at), __ATOMIC_RELAXED);
 }
 
 // The top bit of each byte that is not zero.
-Word nonzero_bytes(Word word) { return (((word & low_bits) + low_bits) | word) & ~low_bits; }
-Word as_byte_mask(Word top_bits) { return (top_bits >> 7) * 0xff; }
-std::uint8_t as_bits(Word top_bits) { return top_bits * 0x0002040810204081 >> 56; }
+Octets nonzero_bytes(Octets word) { return (((word & low_bits) + low_bits) | word) & ~low_bits; }
+Octets as_byte_mask(Octets top_bits) { return (top_bits >> 7) * 0xff; }
+std::uint8_t as_bits(Octets top_bits) { return top_bits * 0x0002040810204081 >> 56; }
 
 void add_run(Range run, std::vector<Change>& changes) {
   const bool joins = !changes.empty() && !changes.back().masked() &&
@@ -47,11 +47,11 @@ void collect_line(const std::byte* memory, std::byte* twin, std::uint64_t start,
                   std::vector<Change>& changes) {
   Change change{{start, start + Change::line}, 0, {}};
   for (std::uint64_t i = 0; i < change.mask.size(); ++i) {
-    const Word now = load(memory + start + 8 * i);
+    const Octets now = load(memory + start + 8 * i);
     change.mask[i] = as_bits(nonzero_bytes(now ^ load(twin + start + 8 * i)));
     std::memcpy(twin + start + 8 * i, &now, sizeof now);
   }
-  const auto words = std::bit_cast<std::array<Word, Change::line / 64>>(change.mask);
+  const auto words = std::bit_cast<std::array<Octets, Change::line / 64>>(change.mask);
   Range changed{Change::line, 0};
   for (std::uint64_t i = 0; i < words.size(); ++i) {
     if (words[i] == 0) continue;
@@ -85,13 +85,13 @@ void collect_changes(const std::byte* memory, std::byte* twin, Range range,
 
 void merge_fresh(ByteSpan memory, std::byte* twin, const std::byte* fresh) {
   for (std::size_t at = 0; at < memory.size(); at += 8) {
-    const Word old = load(twin + at);
-    const Word theirs = load(fresh + at);
+    const Octets old = load(twin + at);
+    const Octets theirs = load(fresh + at);
     if (old == theirs) continue;
-    const std::atomic_ref word(*reinterpret_cast<Word*>(memory.data() + at));
-    Word seen = word.load(std::memory_order_relaxed);
+    const std::atomic_ref word(*reinterpret_cast<Octets*>(memory.data() + at));
+    Octets seen = word.load(std::memory_order_relaxed);
     while (true) {
-      const Word mine = as_byte_mask(nonzero_bytes(seen ^ old));
+      const Octets mine = as_byte_mask(nonzero_bytes(seen ^ old));
       if (word.compare_exchange_weak(seen, (seen & mine) | (theirs & ~mine))) break;
     }
     std::memcpy(twin + at, &theirs, sizeof theirs);
@@ -100,11 +100,11 @@ void merge_fresh(ByteSpan memory, std::byte* twin, const std::byte* fresh) {
 
 void apply_changes(ByteView memory, const std::byte* twin, std::byte* target) {
   for (std::size_t at = 0; at < memory.size(); at += 8) {
-    const Word now = load(memory.data() + at);
-    const Word mine = as_byte_mask(nonzero_bytes(now ^ load(twin + at)));
+    const Octets now = load(memory.data() + at);
+    const Octets mine = as_byte_mask(nonzero_bytes(now ^ load(twin + at)));
     if (mine == 0) continue;
-    const std::atomic_ref word(*reinterpret_cast<Word*>(target + at));
-    Word seen = word.load(std::memory_order_relaxed);
+    const std::atomic_ref word(*reinterpret_cast<Octets*>(target + at));
+    Octets seen = word.load(std::memory_order_relaxed);
     while (!word.compare_exchange_weak(seen, (now & mine) | (seen & ~mine))) {
     }
   }

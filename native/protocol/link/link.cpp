@@ -56,7 +56,7 @@ void Link::stop() {
   lmsm_.restart(Lmsm::State::idle);
 }
 
-void Link::train_again() {
+[[gnu::noinline]] void Link::train_again() {
   disable();
   lmsm_.restart(Lmsm::State::probe);
 }
@@ -112,7 +112,7 @@ void Link::on_damage() {
   if (retry_ && retry_->requester.on_damage()) ++counters_.link_retries;
 }
 
-void Link::on_signal(const Lmsm::Signal& signal) {
+[[gnu::noinline]] void Link::on_signal(const Lmsm::Signal& signal) {
   lmsm_.receive(signal);
   if (lmsm_.state() != Lmsm::State::active) disable();
   if (lmsm_.state() != Lmsm::State::active || state_ != State::disabled) return;
@@ -135,7 +135,7 @@ ControlBlock Link::own_init() const {
           .credit_grains = static_cast<std::uint8_t>(~(least - 1))};
 }
 
-void Link::on_block(const ControlBlock& block, std::uint32_t flits) {
+[[gnu::noinline]] void Link::on_block(const ControlBlock& block, std::uint32_t flits) {
   if (retry_ && block.kept_for_retry()) {
     if (!retry_->requester.accepts()) return;
     retry_->requester.count(flits);
@@ -258,7 +258,7 @@ bool Link::has_control() const {
          (retry_ && (retry_->buffer.replaying() || retry_->requester.has_request()));
 }
 
-FramePtr Link::frame_of(const ControlBlock& block) {
+[[gnu::noinline]] FramePtr Link::frame_of(const ControlBlock& block) {
   FramePtr frame = pool_.make(Frame::Kind::control);
   block.encode(frame->bytes);
   frame->flits = block.kept_for_retry() ? frame->bytes.size() / flit_size : retry_set_flits;
@@ -285,7 +285,7 @@ FramePtr Link::pull(FrameQueue& packets, Instant now) {
   return frame;
 }
 
-FramePtr Link::pull_retry(Instant now) {
+[[gnu::noinline]] FramePtr Link::pull_retry(Instant now) {
   if (const auto answer = retry_->buffer.take_answer()) return frame_of(*answer);
   if (retry_->requester.has_request()) return frame_of(retry_->requester.take_request(now));
   return retry_->buffer.replay();

@@ -18,7 +18,7 @@ void Node::assume_up(std::uint16_t number, const Link::End& far) {
   if (!std::exchange(ports_[number].up, true)) --ports_down_;
 }
 
-void Node::follow_link(std::uint16_t number, Instant now) {
+[[gnu::noinline]] void Node::follow_link(std::uint16_t number, Instant now) {
   Port& port = ports_[number];
   const bool lost = std::exchange(port.epoch, port.link->epoch()) != port.link->epoch() && port.up;
   if (!lost && port.up == port.link->up()) return;
@@ -134,7 +134,7 @@ void Node::enqueue(std::uint16_t number, FramePtr frame) {
   shared_.host.on_waiting(*this, number);
 }
 
-FrameQueue Node::drain(std::uint16_t number, LaneSet lanes) {
+[[gnu::noinline]] FrameQueue Node::drain(std::uint16_t number, LaneSet lanes) {
   Port& port = ports_[number];
   FrameQueue frames;
   for (std::uint32_t vl = 0; vl < virtual_lanes; ++vl) {
@@ -237,7 +237,7 @@ FramePtr Node::transmit(std::uint16_t number, Instant now) {
   return frame;
 }
 
-void Node::tick(std::uint16_t number, Instant now) {
+[[gnu::noinline]] void Node::tick(std::uint16_t number, Instant now) {
   Port& port = ports_[number];
   port.link->tick(now);
   check_link(number, now);

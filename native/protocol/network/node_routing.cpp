@@ -69,7 +69,7 @@ void Node::forward(FramePtr frame, Instant now) {
   enqueue(*out, std::move(frame));
 }
 
-void Node::follow_path(FramePtr frame) {
+[[gnu::noinline]] void Node::follow_path(FramePtr frame) {
   const ByteSpan bytes = frame->bytes;
   std::uint32_t type = 0;
   std::uint32_t hops = 0;

@@ -11,8 +11,6 @@
 namespace softub {
 namespace {
 
-constexpr Response aborted{Response::error, Response::aborted};
-constexpr Response unsupported{Response::error, Response::unsupported};
 // Far above any segment size in use; it bounds what one request can make the Home send.
 constexpr std::uint32_t max_read_segment = 16 << 20;
 

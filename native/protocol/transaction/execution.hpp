@@ -6,6 +6,9 @@
 
 namespace softub {
 
+inline constexpr Response aborted{Response::error, Response::aborted};
+inline constexpr Response unsupported{Response::error, Response::unsupported};
+
 // One incoming segment, as the Home carries it out packet by packet. After a failure its
 // remaining packets change nothing.
 class Execution {

@@ -12,7 +12,6 @@ constexpr std::size_t max_parked_bytes = 16 << 20;
 constexpr std::size_t max_parked_packets = 1024;  // of one segment
 // A fault that is already resolved: it forces a resend and uses up no RNR retry.
 constexpr Response try_again{Response::page_fault, 0};
-constexpr Response unsupported{Response::error, Response::unsupported};
 
 bool extends(const TransactionHeader& taack, const TransactionHeader& next) {
   constexpr std::uint8_t max_further = 31;

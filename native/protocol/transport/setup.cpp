@@ -9,7 +9,7 @@ namespace softub {
 namespace {
 
 template <typename Cursor, typename Message>
-void lay_out(Cursor& c, Message& m) {
+void lay_out_setup(Cursor& c, Message& m) {
   whole<1>(c, m.version);
   whole<1>(c, m.kind);
   whole<2>(c, m.reason);
@@ -42,14 +42,14 @@ bool makes_a_usable_offer(const SetupMessage& m) {
 std::array<std::byte, SetupMessage::size> SetupMessage::encode() const {
   std::array<std::byte, size> bytes{};
   BitWriter writer(bytes.data());
-  lay_out(writer, *this);
+  lay_out_setup(writer, *this);
   return bytes;
 }
 
 std::optional<SetupMessage> SetupMessage::decode(ByteView bytes) {
   SetupMessage m;
   BitReader reader(bytes);
-  lay_out(reader, m);
+  lay_out_setup(reader, m);
   if (!reader.ok() || m.kind < hello || m.kind > close) return {};
   if (m.version == setup_version && m.kind != close && !makes_a_usable_offer(m)) return {};
   return m;

@@ -5,18 +5,18 @@
 namespace softub {
 namespace {
 
-struct Extent {
+struct Stretch {
   std::uint64_t address = 0;
   std::uint64_t length = 0;
 };
 
-// Maps the start of `extent` through one stage, shortening it to what stays contiguous.
-bool step(Matt* matt, Rights right, Extent& extent) {
+// Maps the start of `stretch` through one stage, shortening it to what stays contiguous.
+bool step(Matt* matt, Rights right, Stretch& stretch) {
   if (matt == nullptr) return true;
-  const Matt::Range* range = matt->find(extent.address);
+  const Matt::Range* range = matt->find(stretch.address);
   if (range == nullptr || (range->value.rights & right) == 0) return false;
-  const std::uint64_t offset = extent.address - range->base;
-  extent = {range->value.output + offset, std::min(extent.length, range->size - offset)};
+  const std::uint64_t offset = stretch.address - range->base;
+  stretch = {range->value.output + offset, std::min(stretch.length, range->size - offset)};
   return true;
 }
 
@@ -57,12 +57,12 @@ Ummu::Result Ummu::translate(const Access& access) {
 
   Result result;
   for (std::uint64_t done = 0; done < access.length;) {
-    Extent extent{access.address + done, access.length - done};
-    if (!step(first, access.right, extent) || !step(second, access.right, extent)) {
+    Stretch stretch{access.address + done, access.length - done};
+    if (!step(first, access.right, stretch) || !step(second, access.right, stretch)) {
       return {Refusal::translation, {}};
     }
-    if (done == 0) result.memory = {reinterpret_cast<std::byte*>(extent.address), extent.length};
-    done += extent.length;
+    if (done == 0) result.memory = {reinterpret_cast<std::byte*>(stretch.address), stretch.length};
+    done += stretch.length;
   }
   return result;
 }

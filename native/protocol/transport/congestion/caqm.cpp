@@ -7,7 +7,7 @@
 namespace softub {
 namespace {
 
-constexpr double first_window = 10;
+constexpr double caqm_first_window = 10;
 // In MTUs for each window, after slow start.
 constexpr double increase = 0.5;
 constexpr int calm_round_trips = 10;
@@ -24,7 +24,7 @@ class Caqm final : public CongestionControl {
       : mtu_(terms.mtu),
         ceiling_(terms.window),
         counters_(counters),
-        window_(first_window * mtu_) {}
+        window_(caqm_first_window * mtu_) {}
 
   std::uint32_t window() const override { return static_cast<std::uint32_t>(window_); }
 

@@ -8,7 +8,7 @@ namespace softub {
 namespace {
 
 // All in packets of one MTU.
-constexpr double first_window = 16;
+constexpr double ldcp_first_window = 16;
 constexpr double increase_per_window = 0.25;
 constexpr double decrease_per_mark = 0.25;
 constexpr double least_window = 0.125;
@@ -62,7 +62,7 @@ class Ldcp final : public CongestionControl {
   double mtu_;
   double ceiling_;
   Counters& counters_;
-  double window_ = first_window;
+  double window_ = ldcp_first_window;
   // Until the first mark, the window doubles in each round trip.
   bool starting_ = true;
   Duration round_trip_{};
