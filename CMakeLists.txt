@@ -19,6 +19,10 @@ if(SOFTUB_SANITIZE)
   add_link_options(-fsanitize=${SOFTUB_SANITIZE})
 endif()
 set(SOFTUB_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 takes an empty std::optional's contents for uninitialised once it has inlined enough.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND SOFTUB_WARNINGS -Wno-maybe-uninitialized)
+endif()
 # By default GCC clears each packet and request with `rep stos`, which is slow to start.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_compile_options(-mstringop-strategy=libcall)

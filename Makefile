@@ -63,7 +63,7 @@ lint: $(VENV)/linters
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 tidy: $(VENV)/linters
-	@scripts/clang-tidy $(BIN)/clang-tidy $(BUILD) $(filter %.c %.cpp,$(NATIVE))
+	@scripts/clang-tidy $(BIN)/clang-tidy $(BUILD)
 
 format: $(VENV)/linters
 	$(BIN)/ruff format

@@ -22,6 +22,12 @@ struct StationModel {
     std::uint32_t requests = 0;
   };
 
+  // Whether an endpoint's timers could ever go off: for a resend, a late ack or pacing.
+  bool is_timed() const {
+    return profile.timeout != never || !profile.separate_acks ||
+           profile.congestion != Congestion::none;
+  }
+
   Profile profile;
   // Without `patience`, it follows from the network's links.
   std::optional<Duration> patience;

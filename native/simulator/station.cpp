@@ -127,7 +127,8 @@ void Station::flush() {
   while (const auto port = endpoint_.take_woken_port()) {
     if (role_ == Role::urma) network_.on_waiting(node_, *port);
   }
-  if (const Deadline due = endpoint_.deadline()) network_.arm(timer_, *due);
+  if (const Deadline due = model_.is_timed() ? endpoint_.deadline() : Deadline{})
+    network_.arm(timer_, *due);
 }
 
 LaneSet Station::waiting_lanes(std::uint16_t port) const {

@@ -28,8 +28,7 @@ def main() -> None:
         if sys.argv[1:3] == ["sim", "run"]:
             from softub.cli._sim_run import run_if_plain
 
-            if run_if_plain(sys.argv[3:]):
-                return
+            run_if_plain(sys.argv[3:])
         from softub.cli._commands import app
 
         app(prog_name="softub")

@@ -3,8 +3,10 @@
 import gc
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from softub import _native
 from softub.cli._failure import Failure
@@ -17,10 +19,10 @@ from softub.sim._scenario import Scenario
 _FLAGS = ("--no-report", "--trace", "--json")
 
 
-def run_if_plain(args: Sequence[str]) -> bool:
+def run_if_plain(args: Sequence[str]) -> None:
     """Run `CASE --out DIR` and its flags without typer, which takes longer than many a case.
 
-    Returns False for any other arguments, which typer then reads or refuses.
+    Returns only for other arguments, which typer then reads or refuses.
     """
     match [arg for arg in args if arg not in _FLAGS]:
         case [case, "--out", out] | ["--out", out, case] if (
@@ -29,13 +31,11 @@ def run_if_plain(args: Sequence[str]) -> bool:
         ):
             no_report, trace, as_json = (flag in args for flag in _FLAGS)
             run(case, out, {}, report=not no_report, trace=trace, as_json=as_json)
-            return True
-    return False
 
 
 def run(
     case: str, out: str, changes: Mapping[str, object], *, report: bool, trace: bool, as_json: bool
-) -> None:
+) -> NoReturn:
     # A scenario is a great many small tuples, and none of them is garbage before the exit.
     gc.disable()
     _native.dedicate_process()
@@ -53,7 +53,10 @@ def run(
             f"{results.makespan_us:,.3f} us ({scenario.mode} mode{hops})\n{summary['bottleneck']}\n"
             f"Wrote {', '.join(file.name for file in files)} to {out}"
         )
-    gc.freeze()
+    # Taking a large scenario apart would take as long as writing its results.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def prepare(out: str) -> None:
