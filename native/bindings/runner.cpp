@@ -16,6 +16,7 @@ namespace softub::python {
 namespace {
 
 bool dedicated = false;
+std::vector<std::pair<std::shared_ptr<Simulation>, std::unique_ptr<Runner>>> finished_runs;
 
 // For a process that makes one run and exits. Its heap goes on huge pages, since a large run would
 // miss the TLB at every step, and the run is not taken apart at the end.
@@ -32,9 +33,7 @@ void dedicate_process() {
 
 struct RunnerHandle {
   ~RunnerHandle() {
-    static auto& kept =
-        *new std::vector<std::pair<std::shared_ptr<Simulation>, std::unique_ptr<Runner>>>;
-    if (dedicated) kept.emplace_back(simulation, std::move(runner));
+    if (dedicated) finished_runs.emplace_back(simulation, std::move(runner));
   }
 
   std::shared_ptr<Simulation> simulation;

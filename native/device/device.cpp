@@ -12,6 +12,7 @@ Device::Device(Eid eid, const Profile& profile, const Tunables& own_tunables, st
   driver_ = make_driver(*this);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a Peer is always shared, so shared_from_this() holds.
 Device::~Device() { close(); }
 
 Guard Device::lock() {
