@@ -64,6 +64,7 @@ for _name in globals().keys() & __all__:
 
 # The rest loads on first use, since a short simulation would spend a tenth of its time on it.
 if _TYPE_CHECKING:
+    from softub import collectives as collectives
     from softub import fabric as fabric
     from softub import memory as memory
     from softub import sim as sim
@@ -97,5 +98,5 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        is_package = name in ("fabric", "memory", "sim")
+        is_package = name in ("collectives", "fabric", "memory", "sim")
         return _import_module(f"softub.{name}") if is_package else _find(name)

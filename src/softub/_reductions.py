@@ -1,0 +1,52 @@
+"""The element types and functions of a reduction, and how the native core numbers them."""
+
+import sys
+from typing import Final, Literal, TypeAlias
+
+from softub._buffers import Data
+from softub._opcodes import choose
+
+Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor"]
+
+# By Combine and Element in native/protocol/transaction/reductions.hpp.
+FUNCTIONS: Final = {"sum": 0, "product": 1, "min": 2, "max": 3, "and": 4, "or": 5, "xor": 6}
+FLOATS: Final = {"float16": 9, "bfloat16": 10, "float32": 11, "float64": 12}
+_ELEMENTS: Final = {
+    **{f"int{8 << n}": 1 + n for n in range(4)},
+    **{f"uint{8 << n}": 5 + n for n in range(4)},
+    **FLOATS,
+    "bool": 5,
+}
+WIDTHS: Final = {name: int(name.lstrip("abfilnotu") or 8) // 8 for name in _ELEMENTS}
+_ON_BOOLS: Final = {"sum": "or", "max": "or", "product": "and", "min": "and"}
+_FORMATS: Final = {"?": "bool", **dict.fromkeys("efd", "float")}
+_FORMATS.update(dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQNc", "uint"))
+
+# str() of a numpy type takes longer than a short reduction.
+_names: dict[object, str] = {}
+
+
+def type_of(data: Data) -> str:
+    """What numpy or torch calls the elements of `data`."""
+    dtype = getattr(data, "dtype", None)
+    if dtype is not None:
+        if dtype not in _names:
+            _names[dtype] = str(dtype).removeprefix("torch.")
+        return _names[dtype]
+    with memoryview(data) as view:
+        kind = _FORMATS.get(view.format.lstrip("@=<" if sys.byteorder == "little" else "@="))
+        if kind is None:
+            return f"format {view.format!r}"
+        return kind if kind == "bool" else f"{kind}{8 * view.itemsize}"
+
+
+def encode(op: str, dtype: str) -> int:
+    """The element type in the high four bits, and the function in the low four."""
+    function = choose("op", FUNCTIONS, op)
+    if dtype not in _ELEMENTS:
+        raise TypeError(f"cannot reduce elements of {dtype}; use one of {', '.join(_ELEMENTS)}")
+    if dtype in FLOATS and function >= FUNCTIONS["and"]:
+        raise TypeError(f"{op!r} is for integers, and these elements are {dtype}")
+    if dtype == "bool":
+        function = FUNCTIONS[_ON_BOOLS.get(op, op)]
+    return _ELEMENTS[dtype] << 4 | function

@@ -1,0 +1,88 @@
+"""A call's arguments as bytes, and what ranks that disagree on them are told."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from softub import _buffers, _reductions
+from softub._buffers import Data
+from softub._errors import Error
+from softub._opcodes import choose
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+NOTHING: Bytes = np.empty(0, np.uint8)
+_OPS = {**{op: op for op in _reductions.FUNCTIONS}, "average": "sum"}
+
+
+class Mismatch(Error, ValueError):
+    """Ranks disagree on a call. No data has moved, and the group can still be used."""
+
+    __module__ = "softub.collectives"
+
+
+def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:
+    """The memory of `data`, and the type of its elements."""
+    if isinstance(data, np.ndarray) and not data.dtype.hasobject:
+        in_order = data.flags.c_contiguous
+        if writable and not data.flags.writeable:
+            raise TypeError("the array is read-only; use a writable one")
+        memory = data
+    else:
+        memory = _buffers.convert(data, writable)
+        with memoryview(memory) as view:
+            in_order = view.c_contiguous
+    # Ranks whose elements lay in different orders would combine the wrong ones.
+    if not in_order:
+        raise ValueError("the array is not contiguous in C order; use numpy.ascontiguousarray()")
+    return np.frombuffer(memory, np.uint8), _reductions.type_of(data)
+
+
+def describe(memory: Bytes, dtype: str) -> str:
+    return f"{len(memory):,} bytes of {dtype[:200]}"
+
+
+def reduction(op: str, dtype: str) -> int:
+    code = _reductions.encode(choose("op", _OPS, op), dtype)
+    if op == "average" and dtype not in _reductions.FLOATS:
+        raise TypeError(f"'average' is for floats, and these elements are {dtype}; use 'sum'")
+    return code
+
+
+def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> list[Bytes]:
+    """The parts of `data`, which must be one `like` for each rank. Only "out" is written."""
+    whole, dtype = flatten(data, writable=name == "out")
+    each = len(like[0])
+    if (len(whole), dtype) != (each * ranks, like[1]):
+        raise ValueError(
+            f"{name} must hold {describe(*like)} for each of {ranks} ranks, "
+            f"and it has {describe(whole, dtype)}"
+        )
+    return [whole[rank * each : (rank + 1) * each] for rank in range(ranks)]
+
+
+def split(
+    name: str, data: Data, memory: Bytes, splits: Sequence[int] | None, ranks: int
+) -> list[Bytes]:
+    """The parts of `data` that have `splits` of its rows each."""
+    rows = len(data) if getattr(data, "ndim", 1) else 1
+    if splits is None:
+        if rows % ranks:
+            raise ValueError(f"{rows:,} rows do not divide among {ranks} ranks; give {name}")
+        splits = [rows // ranks] * ranks
+    counts = [operator.index(count) for count in splits]
+    if len(counts) != ranks or min(counts) < 0 or sum(counts) != rows:
+        raise ValueError(
+            f"{name} must be {ranks} counts, none negative, that add up to {rows:,}; got {counts}"
+        )
+    row = len(memory) // max(rows, 1)
+    ends = itertools.accumulate(counts, initial=0)
+    return [memory[start * row : end * row] for start, end in itertools.pairwise(ends)]
+
+
+def overlap(a: Bytes, b: Bytes) -> bool:
+    return bool(np.may_share_memory(a, b))

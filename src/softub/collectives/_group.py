@@ -1,0 +1,390 @@
+"""Groups of ranks, and their collectives."""
+
+import json
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Literal, Protocol, TypeAlias, get_args
+
+from softub import _reductions
+from softub._buffers import Data
+from softub._clock import VirtualClock
+from softub._device import Device
+from softub._errors import Closed, Error, PeerLost, Timeout
+from softub._resource import Resource
+from softub._waiting import checked_timeout
+from softub.collectives import _calls, _kernels, _plan
+from softub.collectives._calls import NOTHING, Bytes, Mismatch, describe, flatten, one_for_each
+from softub.collectives._exchange import Exchange, outbox_size, piece_size
+from softub.collectives._mailbox import Mailbox
+from softub.collectives._pairs import Pairs
+from softub.collectives._schedules import Algorithm
+
+Op: TypeAlias = _reductions.Reduction | Literal["average"]
+
+_VERSION = 1
+_MAX_RANKS = 256
+
+
+class Store(Protocol):
+    def set(self, key: str, value: bytes, /) -> object: ...
+    def get(self, key: str, /) -> bytes: ...
+
+
+class Group(Resource):
+    """One rank of `size` that compute together. Making it waits for all the others.
+
+    store: where the ranks meet. Its `get` waits for the key, as that of a torch Store does.
+    name: tells this group from any other that uses, or has used, the same store.
+    timeout: how long a call waits for another rank to do its next part. None is for ever.
+    shape: the ranks as a grid, whose last dimension joins the nearest. By default, by their hosts.
+    algorithm: insists on one, instead of choosing by size and shape.
+
+    One thread at a time may call collectives, and any threads may send and receive meanwhile.
+    A collective that fails once it has begun, other than with Mismatch, ends the group for all.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        rank: int,
+        size: int,
+        store: Store,
+        *,
+        name: str = "world",
+        timeout: float | None = 300.0,
+        shape: Sequence[int] | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> None:
+        if not 1 <= operator.index(size) <= _MAX_RANKS:
+            raise ValueError(f"size must be from 1 to {_MAX_RANKS}, got {size}")
+        self._size = operator.index(size)
+        self._rank = self._checked_rank("rank", rank)
+        checked_timeout(timeout)
+        grid = None if shape is None else tuple(map(operator.index, shape))
+        if grid is not None and (min(grid, default=0) < 1 or math.prod(grid) != size):
+            raise ValueError(f"shape must be sides that multiply to {size}, got {shape}")
+        if algorithm not in (None, *get_args(Algorithm)):
+            choices = ", ".join(get_args(Algorithm))
+            raise ValueError(f"algorithm must be one of {choices}, got {algorithm!r}")
+        if isinstance(device._clock, VirtualClock):
+            raise ValueError(
+                "a group's ranks wait in real time, and this device is in virtual time; "
+                "simulate the collective as a workload instead"
+            )
+        self._name = name
+        self._algorithm = algorithm
+        self._piece = piece_size(self._size)
+        self._busy = threading.Lock()
+        self._failure: Error | None = None
+        with ExitStack() as held:
+            hosts = self._join(device, store, timeout, held)
+            self._held = held.pop_all()
+        self._one_host = len(set(hosts)) == 1
+        self._shape = grid or _plan.shape_of(hosts)
+        try:
+            self._collective(f"Group(shape={self._shape}, algorithm={algorithm!r})", lambda: None)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def timeout(self) -> float | None:
+        return self._mailboxes[0].timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        for mailbox in self._mailboxes:
+            mailbox.timeout = checked_timeout(seconds)
+
+    def all_reduce(self, data: Data, op: Op = "sum") -> None:
+        """Replace `data`, on every rank, with the same reduction of all ranks' data."""
+        memory, dtype = flatten(data, writable=True)
+        code = _calls.reduction(op, dtype)
+
+        def work() -> None:
+            moves = self._moves("all-reduce", len(memory))
+            for whole, chunks in self._slices(memory):
+                self._exchange.run(moves, chunks, chunks, code)
+                self._average(whole, op, code)
+
+        self._collective(f"all_reduce({describe(memory, dtype)}, op={op!r})", work)
+
+    def reduce(self, data: Data, root: int, op: Op = "sum") -> None:
+        """Replace the root's `data` with the reduction of all ranks'. The others keep theirs."""
+        at_root = self._checked_rank("root", root) == self._rank
+        memory, dtype = flatten(data, writable=at_root)
+        code = _calls.reduction(op, dtype)
+
+        def work() -> None:
+            moves = self._moves("reduce", len(memory), root)
+            for whole, chunks in self._slices(memory):
+                self._exchange.run(moves, chunks, chunks if at_root else [None] * self._size, code)
+                if at_root:
+                    self._average(whole, op, code)
+
+        self._collective(f"reduce({describe(memory, dtype)}, root={root}, op={op!r})", work)
+
+    def reduce_scatter(self, out: Data, data: Data, op: Op = "sum") -> None:
+        """`data` has a part for each rank. Fill `out` with the reduction of this rank's parts."""
+        mine, dtype = flatten(out, writable=True)
+        parts = one_for_each("data", data, (mine, dtype), self._size)
+        code = _calls.reduction(op, dtype)
+
+        def work() -> None:
+            moves = self._moves("reduce-scatter", len(mine) * self._size)
+            targets: list[Bytes | None] = [None] * self._size
+            for piece in self._pieces(len(mine)):
+                result = targets[self._rank] = mine[piece]
+                chunks = self._exchange.run(moves, [part[piece] for part in parts], targets, code)
+                if chunks[self._rank] is not result:
+                    result[:] = chunks[self._rank]
+                self._average(result, op, code)
+
+        self._collective(f"reduce_scatter({describe(mine, dtype)} each, op={op!r})", work)
+
+    def broadcast(self, data: Data, root: int) -> None:
+        """Replace every rank's `data` with the root's."""
+        memory, dtype = flatten(data, writable=self._checked_rank("root", root) != self._rank)
+
+        def work() -> None:
+            moves = self._moves("broadcast", len(memory), root)
+            for _, chunks in self._slices(memory):
+                self._exchange.run(moves, chunks, chunks)
+
+        self._collective(f"broadcast({describe(memory, dtype)}, root={root})", work)
+
+    def all_gather(self, out: Data, data: Data) -> None:
+        """Fill `out` with every rank's `data`, in the order of the ranks."""
+        mine, dtype = flatten(data, writable=False)
+        parts = one_for_each("out", out, (mine, dtype), self._size)
+
+        def work() -> None:
+            parts[self._rank][:] = mine
+            self._copy("all-gather", parts)
+
+        self._collective(f"all_gather({describe(mine, dtype)} each)", work)
+
+    def gather(self, out: Data | None, data: Data, root: int) -> None:
+        """As `all_gather`, but only at the root. The others' `out` is ignored."""
+        mine, dtype = flatten(data, writable=False)
+        parts = self._parts_at_root("out", out, (mine, dtype), root)
+
+        def work() -> None:
+            if root == self._rank:
+                parts[root][:] = mine
+            self._copy("gather", parts, root)
+
+        self._collective(f"gather({describe(mine, dtype)} each, root={root})", work)
+
+    def scatter(self, out: Data, data: Data | None, root: int) -> None:
+        """Fill `out` with this rank's part of the root's `data`. The others' `data` is ignored."""
+        mine, dtype = flatten(out, writable=True)
+        parts = self._parts_at_root("data", data, (mine, dtype), root)
+
+        def work() -> None:
+            self._copy("scatter", parts, root)
+            if root == self._rank:
+                mine[:] = parts[root]
+
+        self._collective(f"scatter({describe(mine, dtype)} each, root={root})", work)
+
+    def all_to_all(
+        self,
+        out: Data,
+        data: Data,
+        out_splits: Sequence[int] | None = None,
+        in_splits: Sequence[int] | None = None,
+    ) -> None:
+        """Send `in_splits[r]` rows of `data` to each rank r, and get `out_splits[r]` rows from it.
+
+        Rows lie along the first dimension. Splits that are left out are equal.
+        """
+        target, out_type = flatten(out, writable=True)
+        source, dtype = flatten(data, writable=False)
+        if out_type != dtype:
+            raise ValueError(f"out has elements of {out_type} and data of {dtype}; use one type")
+        if _calls.overlap(target, source):
+            raise ValueError("all_to_all cannot work in place; give it an `out` of its own")
+        outs = _calls.split("out_splits", out, target, out_splits, self._size)
+        parts = _calls.split("in_splits", data, source, in_splits, self._size)
+        call = f"all_to_all({dtype[:200]})"
+        self._collective(call, lambda: self._exchange.all_to_all(outs, parts))
+
+    def barrier(self) -> None:
+        """Return once every rank has called this."""
+        self._collective("barrier()", lambda: None)
+
+    def send(self, data: Data, rank: int, tag: int = 0) -> None:
+        """Return once `rank` has received `data`."""
+        self._between("send to", self._pairs.send, flatten(data, writable=False), rank, tag)
+
+    def recv(self, out: Data, rank: int, tag: int = 0) -> None:
+        """Fill `out` with the oldest message that `rank` has sent with this tag."""
+        self._between("recv from", self._pairs.recv, flatten(out, writable=True), rank, tag)
+
+    def close(self) -> None:
+        """Leave the group. Calls in other threads raise Closed, and other ranks' PeerLost."""
+        self._failure = self._failure or Closed("the group is closed")
+        self._held.close()
+
+    def _join(
+        self, device: Device, store: Store, timeout: float | None, held: ExitStack
+    ) -> list[str]:
+        """Connect to every rank, and return the host of each."""
+        rank, size = self._rank, self._size
+        outbox = held.enter_context(device.alloc(outbox_size(size), "r"))
+        # Two, so that a collective never waits for a thread in send or recv to pass messages on.
+        self._mailboxes = [Mailbox(device, rank, size, timeout) for _ in range(2)]
+        for mailbox in self._mailboxes:
+            held.callback(mailbox.close)
+        self._exchange = Exchange(self._mailboxes[0], outbox, size)
+        self._pairs = Pairs(device, self._mailboxes[1])
+        mine = {
+            "version": _VERSION,
+            "size": size,
+            "host": device.address.partition(":")[0],
+            "outbox": str(outbox.grant()),
+            "jetties": [str(mailbox.jetty.grant()) for mailbox in self._mailboxes],
+        }
+        key = f"softub/collectives/{self._name}/"
+        store.set(f"{key}{rank}", json.dumps(mine).encode())
+
+        hosts = []
+        for peer in range(size):
+            card = mine if peer == rank else json.loads(store.get(f"{key}{peer}"))
+            for field in ("version", "size"):
+                if card[field] != mine[field]:
+                    raise Mismatch(
+                        f"joining group {self._name!r}: its {field} is {card[field]} at rank "
+                        f"{peer} and {mine[field]} at rank {rank}; make them the same"
+                    )
+            hosts.append(str(card["host"]))
+            if peer != rank:
+                self._connect(device, peer, card, held)
+        return hosts
+
+    def _connect(self, device: Device, peer: int, card: Data, held: ExitStack) -> None:
+        try:
+            outbox = held.enter_context(device.import_segment(card["outbox"]))
+            for mailbox, ticket in zip(self._mailboxes, card["jetties"], strict=True):
+                mailbox.connect(peer, device.import_jetty(ticket), outbox)
+        except PeerLost as error:
+            raise PeerLost(
+                f"joining group {self._name!r}: rank {peer} is lost ({error}). If the store has "
+                "held a group of this name before, choose another name"
+            ) from None
+
+    def _collective(self, call: str, work: Callable[[], None]) -> None:
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError("another thread is in a collective of this group; call them in turn")
+        try:
+            if self._failure is None:
+                try:
+                    self._exchange.agree(call)
+                    work()
+                except Mismatch:
+                    self._exchange.finish()
+                    raise
+                self._exchange.finish()
+                return
+        except Mismatch:
+            raise
+        except BaseException as error:
+            self._give_up(error)
+            if not isinstance(error, Error):
+                raise
+        finally:
+            self._busy.release()
+        raise self._explained(call, self._failure)
+
+    def _give_up(self, error: BaseException) -> None:
+        """The ranks are out of step for good, so let none of them wait for this one."""
+        if self._failure is not None:
+            return
+        told = isinstance(error, PeerLost | Timeout)
+        why = str(error) if told else f"rank {self._rank} was stopped by {error!r}"
+        kind = type(error) if isinstance(error, Error) else Closed
+        self._failure = kind(f"{why}. The group has ended; make a new one")
+        try:
+            with suppress(Error):
+                self._mailboxes[0].abort(why, late=isinstance(error, Timeout))
+        finally:
+            with suppress(Error):
+                self.close()
+
+    def _between(
+        self,
+        verb: str,
+        action: Callable[[Bytes, str, int, int], None],
+        data: tuple[Bytes, str],
+        rank: int,
+        tag: int,
+    ) -> None:
+        if self._checked_rank("rank", rank) == self._rank:
+            raise ValueError(f"rank {rank} cannot {verb} itself")
+        if not -(1 << 63) <= operator.index(tag) < 1 << 63:
+            raise ValueError(f"tag must fit in 64 bits, got {tag}")
+        try:
+            action(*data, operator.index(rank), operator.index(tag))
+        except (Closed, PeerLost, Timeout) as error:
+            raise self._explained(f"{verb} rank {rank}", self._failure or error) from None
+
+    def _explained(self, call: str, cause: Error | None) -> Error:
+        assert cause is not None
+        return type(cause)(f"{call} in group {self._name!r}: {cause}")
+
+    def _checked_rank(self, name: str, rank: int) -> int:
+        if not 0 <= operator.index(rank) < self._size:
+            raise ValueError(f"{name} must be from 0 to {self._size - 1}, got {rank}")
+        return operator.index(rank)
+
+    def _parts_at_root(
+        self, name: str, data: Data, mine: tuple[Bytes, str], root: int
+    ) -> list[Bytes]:
+        if self._checked_rank("root", root) == self._rank:
+            return one_for_each(name, data, mine, self._size)
+        return [mine[0] if rank == self._rank else NOTHING for rank in range(self._size)]
+
+    def _moves(self, pattern: _plan.Pattern, nbytes: int, root: int = 0) -> list[_plan.Move]:
+        algorithm = self._algorithm or _plan.choose_algorithm(self._shape, self._one_host, nbytes)
+        return _plan.moves(pattern, algorithm, self._shape, self._rank, operator.index(root))
+
+    def _pieces(self, nbytes: int) -> Iterator[slice]:
+        return (slice(at, at + self._piece) for at in range(0, nbytes, self._piece))
+
+    def _slices(self, memory: Bytes) -> Iterator[tuple[Bytes, list[Bytes]]]:
+        """Runs of `memory`, each with its chunks. Those end on cache lines, and so on elements."""
+        size = self._size
+        for start in range(0, len(memory), self._piece * size):
+            whole = memory[start : start + self._piece * size]
+            each = -(-len(whole) // (64 * size)) * 64
+            yield whole, [whole[rank * each : (rank + 1) * each] for rank in range(size)]
+
+    def _copy(self, pattern: _plan.Pattern, parts: list[Bytes], root: int = 0) -> None:
+        each = len(parts[self._rank])
+        moves = self._moves(pattern, each * self._size, root)
+        for piece in self._pieces(each):
+            chunks = [part[piece] for part in parts]
+            self._exchange.run(moves, chunks, chunks)
+
+    def _average(self, memory: Bytes, op: Op, code: int) -> None:
+        if op == "average":
+            _kernels.divide(memory, code, self._size)
+
+    def __repr__(self) -> str:
+        return f"<Group {self._name!r}, rank {self._rank} of {self._size}>"

@@ -1,0 +1,185 @@
+"""Short messages between ranks, and noticing that a rank has gone."""
+
+import math
+import struct
+import threading
+import time
+from collections import deque
+from typing import TypeAlias
+
+from softub._buffers import Data
+from softub._completion import Completion
+from softub._device import Device
+from softub._errors import AccessDenied, Error, PeerLost, Timeout
+from softub._remote import RemoteJetty, RemoteSegment
+
+# The most data that travels in a message, which saves reading it and saying so.
+INLINE = 4096
+AGREE, OFFER, DONE, _ABORT, _READ = range(5)
+
+_HEAD = struct.Struct("<HHq")  # sender, kind, tag
+_MESSAGE = INLINE + 512
+_RECEIVES = 256
+_PROBE_EVERY = 0.1
+_LAST_WORDS = 0.5
+
+_Key: TypeAlias = tuple[int, int, int]
+
+
+class Mailbox:
+    """Any number of threads may wait. One collects completions, and sorts them for the others."""
+
+    def __init__(self, device: Device, rank: int, size: int, timeout: float | None) -> None:
+        self.rank = rank
+        self.timeout = timeout
+        self.jetty = device.create_jetty(depth=4096)
+        self._linger = device.timeout
+        self._peers: dict[int, tuple[RemoteJetty, RemoteSegment]] = {}
+        self._lock = threading.Lock()
+        self._sorted = threading.Condition(self._lock)
+        self._collecting = False
+        self._waiters = 0
+        self._letters: dict[_Key, deque[bytes]] = {}
+        self._unacknowledged = [0] * size
+        self._probed: set[int] = set()
+        self._lost: dict[int, str] = {}
+        self.abandoned: Error | None = None
+        self._probe_byte = bytearray(1)
+        for _ in range(_RECEIVES + size):
+            buffer = memoryview(bytearray(_MESSAGE))
+            self.jetty.post_recv(buffer, wr_id=buffer)
+
+    def connect(self, peer: int, jetty: RemoteJetty, outbox: RemoteSegment) -> None:
+        self._peers[peer] = jetty, outbox
+
+    def send(self, peer: int, kind: int, tag: int = 0, body: bytes = b"") -> None:
+        with self._lock:
+            message = _HEAD.pack(self.rank, kind, tag) + body
+            self.jetty.post_send(self._peers[peer][0], message, wr_id=(peer, kind))
+            self._unacknowledged[peer] += 1
+
+    def take(self, peer: int, kind: int, tag: int = 0) -> bytes:
+        """The oldest such message from `peer`, once there is one."""
+        key = peer, kind, tag
+        started = probed = time.monotonic()
+        with self._lock:
+            while key not in self._letters:
+                if self.abandoned is not None:
+                    raise type(self.abandoned)(*self.abandoned.args)
+                if peer in self._lost:
+                    raise PeerLost(self._lost[peer])
+                now = time.monotonic()
+                left = math.inf if self.timeout is None else started + self.timeout - now
+                if left <= 0:
+                    raise Timeout(
+                        f"rank {peer} kept rank {self.rank} waiting for {self.timeout:g} s; check "
+                        "that it makes the matching call, or raise the group's timeout"
+                    )
+                if now - probed >= _PROBE_EVERY:
+                    probed = now
+                    self._probe(peer)
+                self._collect(min(left, _PROBE_EVERY))
+            letters = self._letters[key]
+            if len(letters) == 1:
+                del self._letters[key]
+            return letters.popleft()
+
+    def read(self, peer: int, out: Data, offset: int, reduction: int = 0) -> None:
+        """Start to read from the outbox of `peer`. `finish_read` waits for it."""
+        outbox = self._peers[peer][1]
+        if reduction:
+            from softub.collectives import _kernels
+
+            _kernels.read_reduce(outbox, out, offset, reduction)
+            self._file((peer, _READ, 0), b"")
+        else:
+            self.jetty.post_read(outbox, out, offset, wr_id=(peer, _READ))
+
+    def finish_read(self, peer: int) -> None:
+        self.take(peer, _READ)
+
+    def drain(self, peer: int | None = None, patience: float | None = None) -> None:
+        """Wait until what was sent has arrived, so that this process may exit at once.
+
+        A peer that has gone is no error here: it may have finished, with its last ack lost.
+        """
+        counts = self._unacknowledged
+        deadline = time.monotonic() + (patience or self._linger)
+        with self._lock:
+            while any(counts) if peer is None else counts[peer]:
+                if (left := deadline - time.monotonic()) <= 0:
+                    return
+                self._collect(min(left, _PROBE_EVERY))
+
+    def abort(self, why: str, *, late: bool) -> None:
+        """Tell the others, who could otherwise only guess why this rank has gone."""
+        for peer in self._peers.keys() - self._lost.keys():
+            self.send(peer, _ABORT, late, why.encode()[:INLINE])
+        self.drain(patience=_LAST_WORDS)
+
+    def close(self) -> None:
+        self.jetty.close()
+        for jetty, _ in self._peers.values():
+            jetty.close()
+
+    def _probe(self, peer: int) -> None:
+        # A read needs no receive, so it succeeds however long the peer computes between calls.
+        if peer not in self._probed:
+            self._probed.add(peer)
+            self.jetty.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
+
+    def _collect(self, patience: float) -> None:
+        """With the lock, which it lets go of while it waits."""
+        if self._collecting:
+            self._waiters += 1
+            try:
+                self._sorted.wait(patience)
+            finally:
+                self._waiters -= 1
+            return
+        self._collecting = True
+        self._lock.release()
+        try:
+            completions = self.jetty.wait(1, patience)
+        except Timeout:
+            completions = []
+        finally:
+            self._lock.acquire()
+            self._collecting = False
+            if self._waiters:
+                self._sorted.notify_all()
+        for completion in completions:
+            self._sort(completion)
+
+    def _sort(self, completion: Completion) -> None:
+        about = completion.wr_id
+        if type(about) is memoryview:
+            sender, kind, tag = _HEAD.unpack_from(about)
+            body = about[_HEAD.size : completion.nbytes].tobytes()
+            self.jetty.post_recv(about, wr_id=about)
+            if not completion.ok:
+                return
+            if kind != _ABORT:
+                self._file((sender, kind, tag), body)
+            elif self.abandoned is None:
+                self.abandoned = (Timeout if tag else PeerLost)(body.decode(errors="replace"))
+            return
+
+        peer, kind = about
+        if kind is None:
+            self._probed.discard(peer)
+        elif kind != _READ:
+            self._unacknowledged[peer] -= 1
+        elif completion.ok:
+            self._file((peer, _READ, 0), b"")
+        if completion.error is not None:
+            self._lost.setdefault(peer, loss(peer, completion.error))
+
+    def _file(self, key: _Key, body: bytes) -> None:
+        self._letters.setdefault(key, deque()).append(body)
+
+
+def loss(peer: int, error: Error) -> str:
+    if isinstance(error, AccessDenied):
+        return f"rank {peer} has closed the group or given up the call"
+    return f"rank {peer} is lost ({error})"

@@ -1,0 +1,51 @@
+"""Send and receive. The sender lends its memory, and the receiver reads it from there."""
+
+import itertools
+from contextlib import ExitStack
+
+import numpy as np
+
+from softub._device import Device
+from softub._errors import AccessDenied, PeerLost
+from softub.collectives._calls import Bytes, Mismatch, describe
+from softub.collectives._mailbox import DONE, INLINE, OFFER, Mailbox, loss
+
+
+class Pairs:
+    def __init__(self, device: Device, mailbox: Mailbox) -> None:
+        self._device = device
+        self._mailbox = mailbox
+        self._serials = itertools.count()
+
+    def send(self, data: Bytes, dtype: str, peer: int, tag: int) -> None:
+        serial = next(self._serials)
+        with ExitStack() as lent:
+            if len(data) <= INLINE:
+                content = data.tobytes()
+            else:
+                content = str(lent.enter_context(self._device.register(data, "r")).grant()).encode()
+            head = f"{serial}\0{describe(data, dtype)}\0".encode()
+            self._mailbox.send(peer, OFFER, tag, head + content)
+            if complaint := self._mailbox.take(peer, DONE, serial):
+                raise Mismatch(complaint.decode())
+
+    def recv(self, out: Bytes, dtype: str, peer: int, tag: int) -> None:
+        serial, sent, content = self._mailbox.take(peer, OFFER, tag).split(b"\0", 2)
+        complaint = ""
+        if sent.decode() != describe(out, dtype):
+            complaint = (
+                f"rank {peer} sent {sent.decode()} with tag {tag}, but rank {self._mailbox.rank} "
+                f"received into {describe(out, dtype)}; the message is dropped, so send it again"
+            )
+        elif len(out) <= INLINE:
+            out[:] = np.frombuffer(content, np.uint8)
+        else:
+            try:
+                with self._device.import_segment(content.decode()) as remote:
+                    remote.read_into(out)
+            except (AccessDenied, PeerLost) as error:
+                raise PeerLost(loss(peer, error)) from None
+        self._mailbox.send(peer, DONE, int(serial), complaint.encode())
+        self._mailbox.drain(peer)
+        if complaint:
+            raise Mismatch(complaint)

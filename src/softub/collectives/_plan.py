@@ -1,0 +1,66 @@
+"""One rank's part in a schedule, and which schedule suits a call."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from softub.collectives._schedules import Algorithm, Collective, Step, Transfer, schedule
+
+Pattern: TypeAlias = Collective | Literal["reduce", "gather", "scatter"]
+
+# Below this many bytes for each rank, the number of messages matters more than their size.
+_SHORT_CHUNK = 32 << 10
+# Up to this many ranks of one host, each exchanges with all the others at once.
+_FEW = 8
+
+
+class Move(NamedTuple):
+    """A rank's part in one step. It reduces in the order of `incoming`, on which bits depend."""
+
+    outgoing: list[tuple[range, list[int]]]
+    incoming: list[Transfer]
+
+
+def shape_of(hosts: Sequence[str]) -> tuple[int, ...]:
+    """Hosts by ranks on each, if every host has the same run of ranks, and otherwise one line."""
+    runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
+    is_grid = len(set(runs)) == 1 and len(runs) == len(set(hosts))
+    return (len(runs), runs[0]) if is_grid and min(len(runs), runs[0]) > 1 else (len(hosts),)
+
+
+def choose_algorithm(shape: tuple[int, ...], one_host: bool, nbytes: int) -> Algorithm:
+    ranks = math.prod(shape)
+    if len(shape) > 1 or (one_host and ranks <= _FEW):
+        return "dimensions"
+    return "halving-doubling" if nbytes < _SHORT_CHUNK * ranks else "ring"
+
+
+@functools.lru_cache(maxsize=1024)
+def moves(
+    pattern: Pattern, algorithm: Algorithm, shape: tuple[int, ...], rank: int, root: int
+) -> list[Move]:
+    others = [r for r in range(math.prod(shape)) if r != root]
+    gather = [Transfer(r, root, range(r, r + 1), False) for r in others]
+    steps: list[Step]
+    match pattern:
+        case "gather":
+            steps = [gather]
+        case "scatter":
+            steps = [[Transfer(root, r, range(r, r + 1), False) for r in others]]
+        case "reduce":
+            steps = [*schedule("reduce-scatter", algorithm, shape), gather]
+        case _:
+            steps = schedule(pattern, algorithm, shape, root=root)
+
+    mine = []
+    for step in steps:
+        readers: dict[range, list[int]] = {}
+        for transfer in step:
+            if transfer.source == rank:
+                readers.setdefault(transfer.chunks, []).append(transfer.destination)
+        incoming = [transfer for transfer in step if transfer.destination == rank]
+        if readers or incoming:
+            mine.append(Move(list(readers.items()), incoming))
+    return mine
