@@ -4,7 +4,7 @@ import operator
 import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from softub._opcodes import Atomic
 from softub._remote import RemoteSegment
 from softub._resource import Resource
 from softub.memory._ownership import SharedWindow
-from softub.memory._pool import _heat
+from softub.memory._pool import _batch, _heat
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
@@ -64,7 +64,7 @@ class Region(Resource):
 
     def write(self, data: Data, offset: int = 0) -> None:
         """Copy `data` into the region."""
-        for index, start, part in self._spread("write", "w", data, offset):
+        for index, start, part in self._spread("write", "w", [(offset, data)]):
             self._hold.run(index, operator.methodcaller("write", part, start), every=True)
 
     def read(self, nbytes: int, offset: int = 0) -> bytes:
@@ -76,8 +76,16 @@ class Region(Resource):
 
     def read_into(self, out: Data, offset: int = 0) -> None:
         """Fill `out` from the region."""
-        for index, start, part in self._spread("read", "r", out, offset):
+        for index, start, part in self._spread("read", "r", [(offset, out)]):
             self._hold.run(index, operator.methodcaller("read_into", part, start))
+
+    def write_many(self, pieces: Iterable[tuple[int, Data]]) -> None:
+        """`write` each `(offset, data)`, all in flight together. In an overlap, the later wins."""
+        _batch.write(self._hold, self._spread("write", "w", pieces))
+
+    def read_many(self, pieces: Iterable[tuple[int, Data]]) -> None:
+        """`read_into` each `(offset, out)`, all in flight together."""
+        _batch.read(self._hold, self._spread("read", "r", pieces))
 
     def fetch_add(self, offset: int, value: int) -> int:
         """Add to the 8 bytes at `offset`, atomically, and return their old value."""
@@ -180,20 +188,28 @@ class Region(Resource):
             index, offset, nbytes = index + 1, offset + length, nbytes - length
 
     def _spread(
-        self, action: str, right: str, data: Data, offset: int
-    ) -> Iterator[tuple[int, int, memoryview]]:
-        buffers = data if isinstance(data, list) else [data]
-        views = [_native.Buffer.borrow(each, right == "r").view() for each in buffers]
-        nbytes = sum(map(len, views))
-        offset = self._check(action, right, offset, nbytes)
-        if nbytes:
-            self._count(dict.fromkeys(range(offset // PAGE, (offset + nbytes - 1) // PAGE + 1), 1))
-        for view in views:
-            done = 0
-            for index, start, length in self._parts(offset, len(view)):
-                yield index, start, view[done : done + length]
-                done += length
-            offset += done
+        self, action: str, right: str, pieces: Iterable[tuple[int, Data]]
+    ) -> list[_batch.Part]:
+        """Check them all, and only then count them and say where their bytes are."""
+        parts = []
+        touched: list[int] = []
+        for offset, data in pieces:
+            buffers = data if isinstance(data, list) else [data]
+            views = [_native.Buffer.borrow(each, right == "r").view() for each in buffers]
+            nbytes = sum(map(len, views))
+            at = self._check(action, right, offset, nbytes)
+            if nbytes:
+                touched += range(at // PAGE, (at + nbytes - 1) // PAGE + 1)
+            for view in views:
+                done = 0
+                for index, start, length in self._parts(at, len(view)):
+                    parts.append((index, start, view[done : done + length]))
+                    done += length
+                at += done
+        with self._lock:
+            for page in touched:
+                self._touches[page] += 1
+        return parts
 
     def _count(self, touches: dict[int, int]) -> None:
         with self._lock:

@@ -1,0 +1,83 @@
+"""Many reads or writes in one call."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+from support.homes import pattern
+from support.pools import MIB, kill, lenders, listing, stop
+
+import softub
+from softub.memory import LeaseExpired
+
+
+def scattered(size, count, seed):
+    """Ranges that overlap, with one across each boundary between MiB."""
+    draw = random.Random(seed)
+    starts = [*range(MIB - 3, size - 3, MIB), *(draw.randrange(size - 999) for _ in range(count))]
+    return [(start, draw.randbytes(draw.randrange(999))) for start in starts]
+
+
+def read_back(region, pieces):
+    outs = [(offset, bytearray(len(data))) for offset, data in pieces]
+    region.read_many(iter(outs))
+    return outs
+
+
+def test_a_batch_does_what_its_pieces_would_in_turn_on_every_copy(pool, make_pool):
+    for name in "abc":
+        pool.lend("2MiB", name)
+    pool.alloc("3MiB", "cache", copies=2)
+    model = bytearray(3 * MIB)
+    regions = [make_pool(path=path, timeout=1).open("cache") for path in ("wire", "direct")]
+    for seed, region in enumerate(regions):
+        pieces = scattered(3 * MIB, 1500, seed)
+        region.write_many(iter(pieces))
+        for offset, data in pieces:
+            model[offset : offset + len(data)] = data
+        assert region.read(3 * MIB) == model
+        assert read_back(region, pieces) == [(at, model[at : at + len(d)]) for at, d in pieces]
+
+    region.write_many([])
+    with pytest.raises(softub.AccessDenied, match="outside"):
+        region.write_many([(0, pattern(MIB, 1)), (3 * MIB, b"x")])
+    with pytest.raises(TypeError, match="read-only"):
+        region.read_many([(0, b"x")])
+
+    kill(pool, "a")
+    assert read_back(region, [(0, model)]) == [(0, model)]
+    assert listing(pool, "cache")["state"] == "degraded"
+    pool.delete("cache")
+    for late in (region.write_many, region.read_many):
+        with pytest.raises(LeaseExpired):
+            late([(0, bytearray(1))])
+
+
+@pytest.mark.slow
+def test_a_batch_strikes_a_silent_copy_and_raises_when_none_is_left(make_pool):
+    pool = make_pool(path="wire", timeout=0.5)
+    for name in "ab":
+        pool.lend("2MiB", name)
+    region = pool.alloc("2MiB", copies=2)
+    pids = {name: each["pid"] for name, each in lenders(pool).items()}
+    pieces = [(offset, os.urandom(64)) for offset in range(0, 2 * MIB, 256)]
+    stop(pids["a"])
+    region.write_many(pieces)
+    assert listing(pool, region.id)["lenders"] == {"b": 2 * MIB}
+    assert read_back(region, pieces) == pieces
+    os.kill(pids["a"], signal.SIGKILL)
+    kill(pool, "b")
+    with pytest.raises(softub.PeerLost, match="lender 'b' is lost"):
+        read_back(region, pieces)
+
+
+def test_the_pieces_of_a_batch_share_their_round_trips(pool, make_pool):
+    pool.lend("1MiB", "a")
+    region = make_pool(path="wire", faults="delay=20ms").alloc("1MiB")
+    pieces = [(offset, os.urandom(8)) for offset in range(0, MIB, 1024)]
+    start = time.monotonic()
+    region.write_many(pieces)
+    assert read_back(region, pieces) == pieces
+    assert time.monotonic() - start < 20  # in turn, the delays alone would come to 41 s
