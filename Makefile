@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch test-ray test-browser bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-ray test-mooncake test-browser bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -26,6 +26,12 @@ test-torch: setup
 test-ray: setup
 	$(BIN)/pip install -q ray==2.61.0
 	SOFTUB_TEST_RAY=1 $(BIN)/pytest -q tests/sim/test_sweep_ray.py
+
+# Apart for the same reason. It needs root, to keep Mooncake in a network namespace.
+test-mooncake: setup
+	scripts/install-system-packages libibverbs1 libnuma1 libcurl4
+	$(BIN)/pip install -q mooncake-transfer-engine-non-cuda==0.3.13.post1
+	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py
 
 # Apart for the same reason. The browser is Debian's, and Playwright only drives it.
 test-browser: setup

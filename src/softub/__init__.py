@@ -68,6 +68,7 @@ if _TYPE_CHECKING:
     from softub import fabric as fabric
     from softub import memory as memory
     from softub import sim as sim
+    from softub import transfer as transfer
     from softub._completion import Completion
     from softub._completion_queue import CompletionQueue
     from softub._device import Device, open
@@ -98,5 +99,5 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        is_package = name in ("collectives", "fabric", "memory", "sim")
+        is_package = name in ("collectives", "fabric", "memory", "sim", "transfer")
         return _import_module(f"softub.{name}") if is_package else _find(name)

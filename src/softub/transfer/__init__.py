@@ -1,0 +1,9 @@
+"""A transfer engine with the Python interface of Mooncake's."""
+
+from softub.transfer._engine import TransferEngine, TransferNotify, TransferOpcode
+from softub.transfer._switch import replace_mooncake
+
+__all__ = ["TransferEngine", "TransferNotify", "TransferOpcode", "replace_mooncake"]
+
+for _public in (TransferEngine, TransferNotify, TransferOpcode):
+    _public.__module__ = __name__

@@ -1,0 +1,417 @@
+"""Mooncake's methods, argument names and return codes. A failure is a code and one logged line."""
+
+import json
+import logging
+import os
+import threading
+import time
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self
+
+from softub._device import Device
+from softub._errors import Closed, Error, Timeout
+from softub._resource import Resource
+from softub.transfer import _addresses, _directory, _settings
+from softub.transfer._errors import BadArgument, DirectoryFailed, NotRegistered, Overlap
+from softub.transfer._node import Node
+
+_log = logging.getLogger("softub.transfer")
+
+_FAILURES = (Error, OSError)
+_FAILED, _TIMED_OUT, _NOT_REGISTERED, _OVERLAP, _SOCKET, _METADATA = -1, -2, -3, -7, -102, -200
+
+
+class TransferOpcode(IntEnum):
+    Read = 0
+    Write = 1
+
+
+_Opcode = TransferOpcode  # which the engine's attribute of the same name would hide
+_READ, _WRITE = TransferOpcode
+
+
+@dataclass
+class TransferNotify:
+    """A message that the peer gets from `get_notifies`, once its transfer has finished."""
+
+    name: str = ""
+    msg: str = ""
+
+
+class TransferEngine(Resource):
+    """Reads and writes other engines' registered memory, by address. Any thread may use it.
+
+    `options` are those of `softub.open`, for each of its devices. `protocol` and `transport_hint`
+    are accepted and change nothing. Causes of failures go to the logger "softub.transfer".
+    """
+
+    TransferOpcode = TransferOpcode
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._lock = threading.Lock()
+        self._running: Node | None = None
+        self._finalizer: weakref.finalize[[], TransferEngine] | None = None
+
+    def initialize(
+        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str
+    ) -> int:
+        """Open the devices, and listen for peers. Returns 0 or -1."""
+        return self.initialize_ext(local_hostname, metadata_server, protocol, device_name, "etcd")
+
+    def initialize_ext(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        protocol: str,
+        device_name: str | None,
+        metadata_type: str,
+    ) -> int:
+        """As `initialize`, where a server without a scheme is of `metadata_type`."""
+        device_name = device_name or ""
+        _check_text(local_hostname, metadata_server, protocol, device_name, metadata_type)
+        if metadata_server != _directory.P2P and "://" not in metadata_server:
+            metadata_server = f"{metadata_type}://{metadata_server}"
+        try:
+            with self._lock:
+                if self._running is not None:
+                    raise BadArgument("it is initialized already; close it, or make another")
+                self._running = Node(local_hostname, metadata_server, device_name, self._options)
+                self._finalizer = weakref.finalize(self, self._running.close)
+        except _FAILURES as error:
+            return _report(f"initialize as {local_hostname!r}", error)
+        return 0
+
+    def close(self) -> None:
+        """Fail its transfers, give up its name and memory, and close its devices."""
+        with self._lock:
+            self._running = None
+            if self._finalizer is not None:
+                self._finalizer()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """One for each entry of `device_name`, for their counters and for injecting failures."""
+        return tuple(self._node().devices)
+
+    def get_rpc_port(self) -> int:
+        try:
+            return self._node().port
+        except _FAILURES as error:
+            return _report("tell its port", error)
+
+    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int:
+        """Let peers use that memory, which the caller keeps alive. Returns 0, -7 or -1."""
+        return self.batch_register_memory([buffer_addr], [capacity], location)
+
+    def batch_register_memory(
+        self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
+    ) -> int:
+        """Register all of them, or none."""
+        addresses, lengths = _unsigned(buffer_addresses), _unsigned(capacities)
+        _check_text(location)
+        try:
+            if len(addresses) != len(lengths):
+                raise BadArgument("give as many capacities as addresses")
+            self._node().regions.register(list(zip(addresses, lengths, strict=True)), location)
+        except (*_FAILURES, ValueError) as error:
+            return _report(
+                "register memory", error, _OVERLAP if isinstance(error, Overlap) else _FAILED
+            )
+        return 0
+
+    def unregister_memory(self, buffer_addr: int) -> int:
+        """Once this returns 0, no peer touches that memory again. An unknown address gives -3."""
+        return self.batch_unregister_memory([buffer_addr])
+
+    def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
+        """Unregister all of them, or none."""
+        try:
+            self._node().regions.unregister(_unsigned(buffer_addresses))
+        except _FAILURES as error:
+            unknown = isinstance(error, NotRegistered)
+            return _report("unregister memory", error, _NOT_REGISTERED if unknown else _FAILED)
+        return 0
+
+    def allocate_managed_buffer(self, length: int) -> int:
+        """Return the address of registered memory that peers on this host map, or 0."""
+        try:
+            return self._node().managed.allocate(*_unsigned([length]))
+        except _FAILURES as error:
+            return _report("allocate a managed buffer", error, 0)
+
+    def free_managed_buffer(self, buffer_addr: int, length: int) -> int:
+        try:
+            self._node().managed.free(_unsigned([buffer_addr, length])[0])
+        except _FAILURES as error:
+            return _report("free a managed buffer", error)
+        return 0
+
+    def write_bytes_to_buffer(self, dest_address: int, data: bytes | str, length: int) -> int:
+        """Store the first `length` bytes of `data` in this process's memory."""
+        dest_address, length = _unsigned([dest_address, length])
+        source = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+        try:
+            if length > len(source):
+                raise BadArgument(f"the length is {length:,}, and the data has {len(source):,}")
+            self._node().regions.check_local([dest_address], [length], True)
+        except _FAILURES as error:
+            return _report("write bytes to a buffer", error)
+        _addresses.view(dest_address, length)[:] = source[:length]
+        return 0
+
+    def read_bytes_from_buffer(self, source_address: int, length: int) -> bytes:
+        """Load from this process's memory. Having no code for a bad address, it raises."""
+        source_address, length = _unsigned([source_address, length])
+        self._node().regions.check_local([source_address], [length], False)
+        return bytes(_addresses.view(source_address, length))
+
+    def transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        """Return 0 once the bytes are in the peer's memory, or -1."""
+        return self.batch_transfer_sync(
+            target_hostname, [buffer], [peer_buffer_address], [length], _WRITE
+        )
+
+    def transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        """Return 0 once the peer's bytes are in `buffer`, or -1."""
+        return self.batch_transfer_sync(
+            target_hostname, [buffer], [peer_buffer_address], [length], _READ
+        )
+
+    def transfer_sync(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(
+            target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify
+        )
+
+    def batch_transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(
+            target_hostname, buffers, peer_buffer_addresses, lengths, _WRITE
+        )
+
+    def batch_transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(
+            target_hostname, buffers, peer_buffer_addresses, lengths, _READ
+        )
+
+    def batch_transfer_sync(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        """Return 0 once every request, and then `notify`, has taken effect; or -1."""
+        note = None if notify is None else (notify.name, notify.msg)
+        _check_text(target_hostname, *note or ())
+        lists = _unsigned(buffers), _unsigned(peer_buffer_addresses), _unsigned(lengths)
+        writing = _is_write(opcode)
+        try:
+            node = self._node()
+            node.move(node.plan(target_hostname, writing, *lists), note)
+        except _FAILURES as error:
+            return _report(_action(writing, target_hostname), error)
+        return 0
+
+    def transfer_submit_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(
+            target_hostname, [buffer], [peer_buffer_address], [length], _WRITE
+        )
+
+    def batch_transfer_async_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(
+            target_hostname, buffers, peer_buffer_addresses, lengths, _WRITE
+        )
+
+    def batch_transfer_async_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(
+            target_hostname, buffers, peer_buffer_addresses, lengths, _READ
+        )
+
+    def batch_transfer_async(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        transport_hint: str = "",
+    ) -> int:
+        """Start a batch, and return its id, or 0. Leave its buffers alone until it has ended."""
+        _check_text(target_hostname)
+        lists = _unsigned(buffers), _unsigned(peer_buffer_addresses), _unsigned(lengths)
+        writing = _is_write(opcode)
+        try:
+            node = self._node()
+            return node.submit(node.plan(target_hostname, writing, *lists))
+        except _FAILURES as error:
+            return _report(_action(writing, target_hostname), error, 0)
+
+    def get_batch_transfer_status(self, batch_ids: Sequence[int]) -> int:
+        """Wait until all have ended, and forget them. Returns 0, or -1 if any failed."""
+        outcomes = [self._collect(batch_id) for batch_id in dict.fromkeys(_unsigned(batch_ids))]
+        return _FAILED if any(outcomes) else 0
+
+    def transfer_check_status(self, batch_id: int) -> int:
+        """Return 0 while it runs. Then forget it, and return 1, -1, or -2 if it timed out."""
+        (batch_id,) = _unsigned([batch_id])
+        if (node := self._running) is not None and node.batches.is_running(batch_id):
+            # A caller that polls in a tight loop would otherwise starve the batch of the GIL.
+            time.sleep(0)
+            return 0
+        return self._collect(batch_id) or 1
+
+    def get_notifies(self) -> list[TransferNotify]:
+        """Take the notifications that have come."""
+        node = self._running
+        return [TransferNotify(*each) for each in node.take_notifies()] if node else []
+
+    def send_probe(self, peer_server_name: str) -> int:
+        """Return 0 if that engine answers now."""
+        _check_text(peer_server_name)
+        try:
+            self._node().probe(peer_server_name)
+        except _FAILURES as error:
+            codes: dict[type, int] = {Closed: _FAILED, DirectoryFailed: _METADATA}
+            return _report(f"probe {peer_server_name!r}", error, codes.get(type(error), _SOCKET))
+        return 0
+
+    def get_first_buffer_address(self, segment_name: str) -> int:
+        """The address of that engine's oldest registration, or 0."""
+        _check_text(segment_name)
+        try:
+            return self._node().first_address(segment_name)
+        except _FAILURES as error:
+            return _report(f"look up {segment_name!r}", error, 0)
+
+    def get_local_topology(self, device_name: str | None = None) -> str:
+        """JSON: for each place that memory can be in, its preferred devices and its others."""
+        if device_name is None and (node := self._running) is not None:
+            names = node.device_names
+        else:
+            names = _settings.device_names(device_name or "")
+        return json.dumps({"cpu:0": [names, []]})
+
+    def warmup_efa_segment(self, segment_name: str) -> int:
+        """Return 0, as Mooncake does wherever there is no EFA."""
+        return 0
+
+    def get_engine(self) -> Self:
+        """Return this engine, which has no inner one."""
+        return self
+
+    def get_engine_ptr(self) -> int:
+        """Return 0, since there is no C++ object for Mooncake's other libraries to share."""
+        error = BadArgument("it is no C++ object; let the library that asks make its own engine")
+        return _report("give a pointer to the engine", error, 0)
+
+    def _node(self) -> Node:
+        if (node := self._running) is None:
+            raise Closed("the engine is closed or not initialized; call initialize first")
+        if node.pid != os.getpid():
+            raise Closed("the engine was inherited through fork; make one in this process")
+        return node
+
+    def _collect(self, batch_id: int) -> int:
+        try:
+            self._node().batches.collect(batch_id)
+        except _FAILURES as error:
+            code = _TIMED_OUT if isinstance(error, Timeout) else _FAILED
+            return _report(f"finish batch {batch_id}", error, code)
+        return 0
+
+
+def _report(action: str, error: Exception, code: int = _FAILED) -> int:
+    _log.error("softub: cannot %s: %s", action, str(error))
+    return code
+
+
+def _action(writing: bool, peer: str) -> str:
+    return f"write to {peer!r}" if writing else f"read from {peer!r}"
+
+
+def _is_write(opcode: TransferOpcode) -> bool:
+    if not isinstance(opcode, TransferOpcode):
+        raise TypeError(f"opcode must be TransferOpcode.Read or .Write, got {opcode!r}")
+    return opcode is _WRITE
+
+
+def _unsigned(numbers: Iterable[int]) -> list[int]:
+    try:
+        # list() keeps array from taking bytes for its own machine form.
+        return array("Q", list(numbers)).tolist()
+    except (TypeError, OverflowError) as error:
+        raise TypeError(
+            f"addresses, lengths and ids are integers from 0 to 2**64 - 1, as from "
+            f"tensor.data_ptr() ({error})"
+        ) from None
+
+
+def _check_text(*values: str) -> None:
+    for value in values:
+        if not isinstance(value, str):
+            raise TypeError(f"expected text, got {type(value).__name__}")

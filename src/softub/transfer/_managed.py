@@ -1,0 +1,44 @@
+"""Managed buffers. Small ones share slabs, since each segment takes a descriptor and an import."""
+
+import threading
+from collections import defaultdict
+
+from softub.transfer._errors import BadArgument
+from softub.transfer._regions import Regions
+
+_SMALLEST = 4096
+_LARGEST_IN_A_SLAB = 4 << 20
+_SMALLEST_SLAB = 4 << 20
+_FEWEST_IN_A_SLAB = 8
+
+
+class ManagedBuffers:
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
+        self._lock = threading.Lock()
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self._sizes: dict[int, int] = {}
+
+    def allocate(self, length: int) -> int:
+        size = 1 << (max(length, _SMALLEST) - 1).bit_length()
+        with self._lock:
+            if size > _LARGEST_IN_A_SLAB:
+                address = self._regions.allocate(length)
+            else:
+                if not (free := self._free[size]):
+                    slab = max(_SMALLEST_SLAB, _FEWEST_IN_A_SLAB * size)
+                    start = self._regions.allocate(slab)
+                    free.extend(reversed(range(start, start + slab, size)))
+                address = free.pop()
+            self._sizes[address] = size
+        return address
+
+    def free(self, address: int) -> None:
+        with self._lock:
+            if (size := self._sizes.get(address)) is None:
+                raise BadArgument(f"{address:#x} is not a managed buffer, or is free already")
+            if size > _LARGEST_IN_A_SLAB:
+                self._regions.unregister([address], managed=True)
+            else:
+                self._free[size].append(address)
+            del self._sizes[address]

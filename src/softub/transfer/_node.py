@@ -1,0 +1,154 @@
+"""An initialized engine: its devices, its place in the directory, and its answers to peers."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import softub
+from softub._errors import Error, LimitReached
+from softub.transfer import _directory, _handshake, _settings
+from softub.transfer._batches import Batches
+from softub.transfer._endpoints import Endpoints
+from softub.transfer._errors import BadArgument, HandshakeFailed
+from softub.transfer._handshake import Location, Message
+from softub.transfer._managed import ManagedBuffers
+from softub.transfer._mover import Mover, Transfer
+from softub.transfer._regions import Regions
+
+MAX_NOTIFY = 65_536
+_MAX_UNREAD = 65_536
+_MAX_UNREAD_CHARACTERS = 64 << 20
+_PROBE_PATIENCE = 5.0
+
+
+class Node:
+    def __init__(self, name: str, metadata: str, devices: str, options: Mapping[str, Any]) -> None:
+        self.pid = os.getpid()
+        self._settings = _settings.Settings.from_environment()
+        self._instance = secrets.token_hex(8)
+        self._lock = threading.Lock()
+        self._unread: list[tuple[str, str]] = []
+        self._unread_characters = 0
+
+        named = metadata != _directory.P2P
+        # Peers that go by a directory learn the address from it, so there a name can be anything.
+        host = (named and _settings.given(options, "address")) or name
+        address = _settings.resolve(host.rpartition(":")[0] or host)
+        _settings.check_trust(address, options)
+        with ExitStack() as stack:
+            self.device_names = _settings.device_names(devices)
+            self.devices = [
+                stack.enter_context(self._open(each, address, options))
+                for each in self.device_names
+            ]
+            self.regions = Regions(self.devices)
+            self.managed = ManagedBuffers(self.regions)
+            self.batches = Batches()
+
+            listener = _handshake.Listener(address)
+            stack.callback(listener.close)
+            self.port = listener.location[1]
+            self.name = name if named else f"{address}:{self.port}"
+            listener.serve(self._answer)
+
+            locate = _directory.locate_directly
+            if named:
+                directory = _directory.Directory(metadata)
+                stack.callback(directory.close)
+                directory.claim(name, listener.location, self._instance, self._has_my_name)
+                locate = directory.locate
+            self._endpoints = Endpoints(self.devices, locate, named=named)
+            self._mover = Mover(self.devices, self._endpoints, self._settings)
+            self._closing = stack.pop_all()
+
+    def plan(
+        self,
+        peer: str,
+        writing: bool,
+        local: Sequence[int],
+        remote: Sequence[int],
+        lengths: Sequence[int],
+    ) -> Transfer:
+        """Check a transfer, and start its clock."""
+        if not len(local) == len(remote) == len(lengths):
+            raise BadArgument(
+                f"there are {len(local)} buffers, {len(remote)} peer addresses and "
+                f"{len(lengths)} lengths; give as many of each"
+            )
+        self.regions.check_local(local, lengths, not writing)
+        deadline = time.monotonic() + self._settings.timeout + sum(lengths) * 1e-9
+        return Transfer(peer, writing, list(zip(local, remote, lengths, strict=True)), deadline)
+
+    def move(self, transfer: Transfer, notify: tuple[str, str] | None = None) -> None:
+        if notify is not None and len(notify[0]) + len(notify[1]) > MAX_NOTIFY:
+            raise LimitReached(f"a notification has at most {MAX_NOTIFY:,} characters")
+        endpoint = self._mover.move(transfer)
+        if notify is not None:
+            request = {"op": "notify", "instance": endpoint.instance, "notify": notify}
+            _handshake.ask(endpoint.location, request, transfer.deadline)
+
+    def submit(self, transfer: Transfer) -> int:
+        self._endpoints.get(transfer.peer, transfer.deadline)
+        return self.batches.submit(transfer.peer, lambda: self._mover.move(transfer))
+
+    def probe(self, peer: str) -> None:
+        self._endpoints.ask(peer, {"op": "probe"}, time.monotonic() + _PROBE_PATIENCE)
+
+    def first_address(self, peer: str) -> int:
+        deadline = time.monotonic() + self._settings.timeout
+        return self._endpoints.refresh(peer, deadline).first_address
+
+    def take_notifies(self) -> list[tuple[str, str]]:
+        with self._lock:
+            taken, self._unread, self._unread_characters = self._unread, [], 0
+        return taken
+
+    def close(self) -> None:
+        # A forked child shares the parent's name and port, which are not its to give up.
+        if os.getpid() == self.pid:
+            self._closing.close()
+
+    def _open(self, name: str, default: str, options: Mapping[str, Any]) -> softub.Device:
+        options = dict(options)
+        if not _settings.given(options, "fabric"):
+            options["address"] = _settings.address_of_device(name, default)
+            _settings.check_trust(options["address"], options)
+        if not _settings.given(options, "timeout"):
+            # A rail must be given up while there is still time to try another.
+            options["timeout"] = min(5, self._settings.timeout / 4)
+        return softub.open(**options)
+
+    def _has_my_name(self, location: Location) -> bool:
+        try:
+            answer = _handshake.ask(location, {"op": "probe"}, time.monotonic() + _PROBE_PATIENCE)
+        except Error:
+            return False
+        return answer.get("name") == self.name and answer.get("instance") != self._instance
+
+    def _answer(self, request: Message) -> Message:
+        me: Message = {"name": self.name, "instance": self._instance}
+        match request:
+            case {"op": "probe"}:
+                return me
+            case {"op": "describe"}:
+                return (
+                    me | {"devices": [each.eid for each in self.devices]} | self.regions.describe()
+                )
+            case {"op": "notify", "instance": instance, "notify": [str(name), str(text)]}:
+                if instance != self._instance:
+                    raise HandshakeFailed("it has restarted since the transfer")
+                self._keep_notify(name, text)
+                return me
+        raise HandshakeFailed("it does not know that request")
+
+    def _keep_notify(self, name: str, text: str) -> None:
+        with self._lock:
+            characters = self._unread_characters + len(name) + len(text)
+            if len(self._unread) >= _MAX_UNREAD or characters > _MAX_UNREAD_CHARACTERS:
+                raise LimitReached("too many notifications are unread; call get_notifies there")
+            self._unread.append((name, text))
+            self._unread_characters = characters

@@ -1,0 +1,147 @@
+"""The memory that an engine lends: one segment for each registration on each device."""
+
+import threading
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+
+from softub._device import Device
+from softub._errors import LimitReached
+from softub._segment import Segment
+from softub.transfer._addresses import Mappings, address_of, describe, view
+from softub.transfer._errors import BadArgument, NotRegistered, Overlap
+
+MAX_REGIONS = 16_384
+_HOST_LOCATIONS = ("", "*", "cpu")
+
+
+@dataclass(frozen=True)
+class _Region:
+    length: int
+    writable: bool
+    managed: bool
+    segments: list[Segment]
+    tickets: list[str]
+
+
+class Regions:
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._devices = devices
+        # Held through a change, which may wait for peers' copies to end.
+        self._changing = threading.Lock()
+        # Held only to touch the tables, so that transfers and handshakes never wait for that.
+        self._lock = threading.Lock()
+        self._regions: dict[int, _Region] = {}
+        self._starts: list[int] = []
+        self._generation = 0
+
+    def register(self, ranges: list[tuple[int, int]], location: str) -> None:
+        """All of them, or none."""
+        if location.partition(":")[0] not in _HOST_LOCATIONS:
+            raise BadArgument(
+                f"softub moves host memory only, and this is on {location!r}; register a CPU buffer"
+            )
+        if any(length == 0 for _, length in ranges):
+            raise BadArgument("cannot register 0 bytes")
+        for (address, length), (following, _) in pairwise(sorted(ranges)):
+            if following < address + length:
+                raise Overlap(f"{describe(address, length)} overlap another buffer of the batch")
+        with self._changing, ExitStack() as undo:
+            self._check_room(len(ranges))
+            mappings, made = Mappings(), {}
+            for address, length in ranges:
+                self._check_free(address, length)
+                access = "rw" if mappings.check(address, length) else "r"
+                first = self._devices[0].register(view(address, length), access)
+                made[address] = self._spread(first, undo, managed=False)
+            self._add(made)
+            undo.pop_all()
+
+    def allocate(self, length: int) -> int:
+        """Make and register memory that peers on this host can map."""
+        with self._changing, ExitStack() as undo:
+            self._check_room(1)
+            first = self._devices[0].alloc(length, "rw")
+            region, address = self._spread(first, undo, managed=True), address_of(first.buffer)
+            self._check_free(address, length)
+            self._add({address: region})
+            undo.pop_all()
+        return address
+
+    def unregister(self, addresses: Iterable[int], *, managed: bool = False) -> None:
+        """All of them, or none. When it returns, no peer touches them again."""
+        with self._changing:
+            leaving = {}
+            for address in addresses:
+                region = self._regions.get(address)
+                if region is None or region.managed != managed:
+                    raise NotRegistered(
+                        f"no registration starts at {address:#x}; pass an address that "
+                        "register_memory was given"
+                    )
+                leaving[address] = region
+            # If a stopped peer makes this time out, they stay listed, so the call can be repeated.
+            with ExitStack() as closing:
+                for region in leaving.values():
+                    for segment in region.segments:
+                        closing.enter_context(segment)
+            with self._lock:
+                for address in leaving:
+                    del self._regions[address]
+                    del self._starts[bisect_right(self._starts, address) - 1]
+                self._generation += 1
+
+    def check_local(self, addresses: Iterable[int], lengths: Iterable[int], storing: bool) -> None:
+        """Raise unless this process can use each range. Registered ones are quick to check."""
+        others = []
+        start = end = 0
+        with self._lock:
+            for address, length in zip(addresses, lengths, strict=True):
+                if start <= address <= end - length or length == 0:
+                    continue
+                if index := bisect_right(self._starts, address):
+                    region = self._regions[start := self._starts[index - 1]]
+                    end = start + region.length if region.writable or not storing else 0
+                if not start <= address <= end - length:
+                    others.append((address, length))
+        if others:
+            mappings = Mappings()
+            for address, length in others:
+                mappings.check(address, length, storing)
+
+    def describe(self) -> dict[str, object]:
+        """For peers, with the oldest first."""
+        with self._lock:
+            regions = [[start, r.length, r.tickets] for start, r in self._regions.items()]
+            return {"generation": self._generation, "regions": regions}
+
+    def _spread(self, first: Segment, undo: ExitStack, *, managed: bool) -> _Region:
+        segments = [undo.enter_context(first)]
+        for device in self._devices[1:]:
+            segments.append(undo.enter_context(device.register(first.buffer, first.access)))
+        tickets = [str(segment.grant()) for segment in segments]
+        return _Region(first.size, "w" in first.access, managed, segments, tickets)
+
+    def _add(self, made: dict[int, _Region]) -> None:
+        with self._lock:
+            self._regions.update(made)
+            for address in made:
+                insort(self._starts, address)
+            self._generation += 1
+
+    def _check_room(self, count: int) -> None:
+        if len(self._regions) + count > MAX_REGIONS:
+            raise LimitReached(
+                f"an engine holds at most {MAX_REGIONS:,} registrations; register larger buffers"
+            )
+
+    def _check_free(self, address: int, length: int) -> None:
+        if index := bisect_right(self._starts, address + length - 1):
+            region = self._regions[start := self._starts[index - 1]]
+            if start + region.length > address:
+                raise Overlap(
+                    f"{describe(address, length)} overlap {describe(start, region.length)}, "
+                    "which are registered already"
+                )

@@ -1,0 +1,31 @@
+"""Making `mooncake.engine` ours. It goes by the import path, so that workers inherit it."""
+
+import os
+import sys
+from pathlib import Path
+
+from softub._errors import InvalidSetting
+
+FOLDER = Path(__file__).absolute().parent / "_dropin"
+
+
+def replace_mooncake() -> None:
+    """Make `mooncake.engine` softub's, in this process and in those that it starts."""
+    ours = str(FOLDER / "mooncake")
+    loaded = sys.modules.get("mooncake.engine")
+    if loaded is not None and os.path.dirname(loaded.__file__ or "") != ours:
+        raise InvalidSetting(
+            "replace_mooncake: Mooncake's own engine has already been imported; call this "
+            "earlier, or start the program with `softub run --mooncake`"
+        )
+    if (package := sys.modules.get("mooncake")) is not None:
+        package.__path__ = list(dict.fromkeys([ours, *package.__path__]))
+    sys.path[:] = [str(FOLDER), *(entry for entry in sys.path if entry != str(FOLDER))]
+    os.environ["PYTHONPATH"] = python_path()
+
+
+def python_path() -> str:
+    """PYTHONPATH with our folder first."""
+    # An empty entry means the working directory, so an empty variable must not leave one.
+    old = os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else []
+    return ":".join(dict.fromkeys([str(FOLDER), *old]))
