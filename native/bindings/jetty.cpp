@@ -3,13 +3,17 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 
+#include "protocol/transaction/reductions.hpp"
+
 namespace softub::python {
 namespace {
 
 TransactionHeader header_for(const Remote& remote, std::int64_t offset, const Description& d) {
   TransactionHeader header{.opcode = d.opcode, .order = d.order, .has_token = true};
-  header.has_function = d.opcode == Opcode::atomic_load || d.opcode == Opcode::atomic_store;
-  header.function = d.function;
+  header.function = d.function & 15;
+  header.element = d.function >> 4;
+  header.has_function = d.opcode == Opcode::atomic_load || d.opcode == Opcode::atomic_store ||
+                        (header.element != 0 && is_write(d.opcode));
   (is_send(d.opcode) ? header.target_id : header.token_id) = remote.id;
   header.token_value = remote.token_value;
   header.address = remote.address + offset;
@@ -18,7 +22,7 @@ TransactionHeader header_for(const Remote& remote, std::int64_t offset, const De
   header.hint = d.hint;
   if (const Remote* other = d.extra_target) {
     other->open_target();
-    (d.opcode == Opcode::write_notify ? header.notify_token_id : header.target_id) = other->id;
+    (has_notify(d.opcode) ? header.notify_token_id : header.target_id) = other->id;
     header.notify_address = other->address + d.extra_offset;
     header.extra_token_value = other->token_value;
   }
@@ -110,11 +114,15 @@ void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset,
   const std::uint64_t length = is_atomic(op)   ? local.size() / 2
                                : is_masked(op) ? local.size() / 9 * 8
                                                : local.size();
+  if (header.element != 0 && !Reduction::of(header).fits(length)) {
+    throw Error(Error::invalid, "a reduction takes whole elements, and " + std::to_string(length) +
+                                    " bytes are not; check the dtype");
+  }
   // The Home judges each segment alone, so it would execute those before the one that overruns.
   const bool in_range =
-      is_send(op) || (remote.covers(offset, length) &&
-                      (op != Opcode::write_notify ||
-                       description.extra_target->covers(description.extra_offset, 8)));
+      is_send(op) ||
+      (remote.covers(offset, length) &&
+       (!has_notify(op) || description.extra_target->covers(description.extra_offset, 8)));
 
   Guard guard = lock();
   Work* work = jetty_->prepare(description.is_shortcut);

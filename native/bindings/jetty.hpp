@@ -12,6 +12,7 @@ struct Description {
   Order order = Order::strong;
   bool fence = false;
   bool signalled = true;
+  // That of an atomic or a reduction. The high four bits are a reduction's element type.
   std::uint8_t function = 0;
   // The immediate or the notify data.
   std::uint64_t extra = 0;

@@ -29,7 +29,7 @@ void for_each_field(Packet& packet, Visitor visit) {
   F(transaction.has_function); F(transaction.poison); F(transaction.no_taack);
   F(transaction.ordered_completion); F(transaction.solicited); F(transaction.retry);
   F(transaction.wants_context); F(transaction.grants_context); F(transaction.exclusive);
-  F(transaction.to_group); F(transaction.function); F(transaction.hint);
+  F(transaction.to_group); F(transaction.function); F(transaction.element); F(transaction.hint);
   F(transaction.response.status); F(transaction.response.info); F(transaction.tassn);
   F(transaction.requester_id); F(transaction.target_id); F(transaction.token_id);
   F(transaction.token_value); F(transaction.length); F(transaction.offset_kib);

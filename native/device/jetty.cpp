@@ -161,7 +161,8 @@ Status Jetty::check_fit(const Work& work) const {
   const Opcode op = work.header.opcode;
   if (options_.transport == Transport::bypass) {
     const Address cnas = target.routes.front().address | device_.endpoint().address(0);
-    if (!(op == Opcode::write || is_masked(op) || fetches(op)) || cnas > max_short_cna) {
+    if (!(op == Opcode::write || is_masked(op) || fetches(op)) || work.header.element != 0 ||
+        cnas > max_short_cna) {
       return Status::unsupported_opcode;
     }
     const bool astride = is_masked(op) && work.header.address % line_size != 0;

@@ -82,7 +82,7 @@ _MEANINGS: dict[str, tuple[type[_errors.Error], str]] = {
     "unsupported_opcode": (
         _errors.RequestFailed,
         "this device does not support the operation; "
-        "TP bypass has only reads, plain and masked writes and atomics, between 16-bit CNAs",
+        "TP bypass has only plain reads, plain and masked writes and atomics, between 16-bit CNAs",
     ),
     "loc_len": (
         _errors.RequestFailed,
@@ -186,6 +186,7 @@ def _denial(completion: Completion, remote: "_Import", offset: int, length: int)
     other = {
         _opcodes.WRITE_IMMEDIATE: ", or the Jetty that gets the immediate refused it",
         _opcodes.WRITE_NOTIFY: ", or the notify word's ticket does not allow writing there",
+        _opcodes.WRITE_ADD: ", or the counter's ticket does not allow atomics there",
     }.get(completion._opcode, "")
     return (
         f"the ticket was revoked, its segment is closed or its token is wrong{other}; "

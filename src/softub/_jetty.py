@@ -3,13 +3,14 @@
 import operator
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
-from softub import _native, _opcodes, _waiting
+from softub import _native, _opcodes, _reductions, _waiting
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._completion_queue import CompletionQueue
 from softub._group import JettyGroup
 from softub._opcodes import ORDERS, Atomic, Order, as_offset, choose, encode_atomic, unsigned
 from softub._receive_queue import ReceiveQueue
+from softub._reductions import Reduction
 from softub._remote import RemoteJetty, RemoteSegment, _Import
 from softub._ticket import Ticket
 
@@ -114,24 +115,33 @@ class Jetty(_native.Jetty):
         wr_id: Any = None,
         immediate: tuple[RemoteJetty, int] | None = None,
         notify: tuple[RemoteSegment, int, int] | None = None,
+        add: tuple[RemoteSegment, int, int] | None = None,
         mask: int | None = None,
+        reduce: Reduction | None = None,
+        dtype: str | None = None,
         order: Order = "so",
         fence: bool = False,
         signalled: bool = True,
         solicited: bool = False,
         hint: int = 0,
     ) -> None:
-        """Write `data`, in at most one of three special forms.
+        """Write `data`, in at most one of four special forms.
 
         With `immediate=(jetty, value)`, it then completes a receive of that Jetty with `value`;
         `solicited` and `hint` are then as for `post_send`.
         With `notify=(segment, offset, value)`, it then stores `value` in 8 bytes there.
+        With `add=(segment, offset, value)`, it then adds `value` to 8 bytes there, atomically.
         With `mask`, it stores byte n only if bit n is set; `data` has 64, 128, ... or 1024 bytes.
+
+        `reduce` and `dtype` are as for `RemoteSegment.write_reduce`, and go with `notify` or `add`.
         """
         _expect(RemoteSegment, remote, "remote")
         opcode, extra, other, other_offset = _opcodes.WRITE, 0, None, 0
-        if (immediate is not None) + (notify is not None) + (mask is not None) > 1:
-            raise ValueError("a write takes only one of immediate, notify and mask")
+        if (immediate is None) + (notify is None) + (add is None) + (mask is None) < 3:
+            raise ValueError("a write takes only one of immediate, notify, add and mask")
+        reduction = self._reduction(remote, reduce, data, dtype)
+        if reduction and (immediate is not None or mask is not None):
+            raise ValueError("a write with reduce takes no immediate or mask; use notify or add")
         if immediate is None and (solicited or hint):
             raise ValueError(
                 "solicited and hint concern a receive, so the write needs an immediate"
@@ -149,6 +159,10 @@ class Jetty(_native.Jetty):
             other = _beside(remote, _expect(RemoteSegment, notify[0], "the notify word's target"))
             other_offset = as_offset(notify[1])
             extra = unsigned("the notify value", notify[2], 8)
+        elif add is not None:
+            self._check_answerable(remote, "a write with add")
+            opcode = _opcodes.WRITE_ADD
+            other, other_offset, extra = _counter(remote, add)
         elif mask is not None:
             opcode, data = _opcodes.WRITE_MASKED, _masked(data, mask)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
@@ -159,7 +173,7 @@ class Jetty(_native.Jetty):
             as_offset(offset),
             wr_id,
             *marks,
-            0,
+            reduction,
             extra,
             other,
             other_offset,
@@ -174,14 +188,17 @@ class Jetty(_native.Jetty):
         offset: int = 0,
         *,
         wr_id: Any = None,
+        reduce: Reduction | None = None,
+        dtype: str | None = None,
         order: Order = "so",
         fence: bool = False,
         signalled: bool = True,
     ) -> None:
-        """Fill `out` from the segment."""
+        """Fill `out` from the segment, or with `reduce` do as `RemoteSegment.read_reduce`."""
         self._check_answerable(remote, "a read")
+        reduction = self._reduction(remote, reduce, out, dtype)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
-        self._post(remote, _opcodes.READ, out, as_offset(offset), wr_id, *marks)
+        self._post(remote, _opcodes.READ, out, as_offset(offset), wr_id, *marks, reduction)
 
     def post_atomic(
         self,
@@ -312,6 +329,16 @@ class Jetty(_native.Jetty):
         if self._mode == "uno":
             raise ValueError(f"nothing is answered in mode 'uno', so {what} needs another mode")
 
+    def _reduction(
+        self, remote: RemoteSegment, op: Reduction | None, data: Data, dtype: str | None
+    ) -> int:
+        if op is None:
+            if dtype is not None:
+                raise ValueError("dtype concerns a reduction, so the request needs reduce=")
+            return 0
+        self._check_answerable(remote, "a reduction")
+        return _reductions.for_request(op, data, dtype)
+
     def _move(self, action: str, state: State) -> None:
         if not self._set_state(_STATES.index(state)):
             raise ValueError(
@@ -349,8 +376,19 @@ def _checked_hint(hint: int) -> int:
 
 def _beside(remote: RemoteSegment, other: _Import) -> _Import:
     if other._ticket.eid != remote._ticket.eid:
-        raise ValueError("an immediate or notify word must go to the device that the write goes to")
+        raise ValueError("an immediate, notify or add must go to the device that the write goes to")
     return other
+
+
+def _counter(
+    remote: RemoteSegment, add: tuple[RemoteSegment, int, int]
+) -> tuple[_Import, int, int]:
+    if not isinstance(add, tuple) or len(add) != 3:
+        raise TypeError("add is (remote_segment, offset, value): where to add what")
+    segment = _beside(remote, _expect(RemoteSegment, add[0], "the counter's segment"))
+    offset = as_offset(add[1])
+    _, _, operands = encode_atomic("add", segment._ticket.address + offset, add[2], None, 8)
+    return segment, offset, int.from_bytes(operands, "little")
 
 
 def _masked(data: Data, mask: int) -> bytes:

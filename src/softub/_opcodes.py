@@ -14,6 +14,7 @@ ATOMIC_STORE: Final = 0x09
 ATOMIC_LOAD: Final = 0x0A
 FETCH_XOR: Final = 0x0F
 WRITE_MASKED: Final = 0x14
+WRITE_ADD: Final = 0x19
 # Added to the opcode in the completion of a receive.
 RECEIVED: Final = 0x80
 # In its place, in the completion that marks the end of a Jetty's started requests.

@@ -1,9 +1,8 @@
 """The element types and functions of a reduction, and how the native core numbers them."""
 
-import sys
 from typing import Final, Literal, TypeAlias
 
-from softub._buffers import Data
+from softub._buffers import Data, convert
 from softub._opcodes import choose
 
 Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor"]
@@ -17,10 +16,11 @@ _ELEMENTS: Final = {
     **FLOATS,
     "bool": 5,
 }
-WIDTHS: Final = {name: int(name.lstrip("abfilnotu") or 8) // 8 for name in _ELEMENTS}
 _ON_BOOLS: Final = {"sum": "or", "max": "or", "product": "and", "min": "and"}
 _FORMATS: Final = {"?": "bool", **dict.fromkeys("efd", "float")}
-_FORMATS.update(dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQNc", "uint"))
+_FORMATS.update(dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQN", "uint"))
+
+UNTYPED: Final = "no type"
 
 # str() of a numpy type takes longer than a short reduction.
 _names: dict[object, str] = {}
@@ -33,8 +33,11 @@ def type_of(data: Data) -> str:
         if dtype not in _names:
             _names[dtype] = str(dtype).removeprefix("torch.")
         return _names[dtype]
-    with memoryview(data) as view:
-        kind = _FORMATS.get(view.format.lstrip("@=<" if sys.byteorder == "little" else "@="))
+    with memoryview(convert(data, False)) as view:
+        # Not uint8: to reduce floats as the bytes that hold them would give nonsense, and no error.
+        if view.format in ("B", "c"):
+            return UNTYPED
+        kind = _FORMATS.get(view.format.lstrip("@=<"))
         if kind is None:
             return f"format {view.format!r}"
         return kind if kind == "bool" else f"{kind}{8 * view.itemsize}"
@@ -43,6 +46,8 @@ def type_of(data: Data) -> str:
 def encode(op: str, dtype: str) -> int:
     """The element type in the high four bits, and the function in the low four."""
     function = choose("op", FUNCTIONS, op)
+    if dtype == UNTYPED:
+        raise TypeError("bytes do not say what their elements are; pass an array or a tensor")
     if dtype not in _ELEMENTS:
         raise TypeError(f"cannot reduce elements of {dtype}; use one of {', '.join(_ELEMENTS)}")
     if dtype in FLOATS and function >= FUNCTIONS["and"]:
@@ -50,3 +55,16 @@ def encode(op: str, dtype: str) -> int:
     if dtype == "bool":
         function = FUNCTIONS[_ON_BOOLS.get(op, op)]
     return _ELEMENTS[dtype] << 4 | function
+
+
+def for_request(op: str, data: Data, dtype: str | None) -> int:
+    """As `encode`, for data that may be a list. Without a `dtype`, they must tell their own."""
+    if dtype is None:
+        pieces = data if isinstance(data, list) else [data]
+        types = {type_of(piece) for piece in pieces}
+        if len(types) != 1:
+            raise TypeError("the pieces of a reduction must have one type; or pass dtype=")
+        (dtype,) = types
+    elif not isinstance(dtype, str):
+        raise TypeError(f"dtype must be a name such as 'float32', got {dtype!r}")
+    return encode(op, dtype)

@@ -5,12 +5,13 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from softub import _native, _opcodes, _waiting
+from softub import _native, _opcodes, _reductions, _waiting
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._eid import eid_address
 from softub._errors import AccessDenied, Closed
 from softub._opcodes import Atomic, as_offset, encode_atomic
+from softub._reductions import Reduction
 from softub._ticket import Ticket
 
 if TYPE_CHECKING:
@@ -141,6 +142,22 @@ class RemoteSegment(_Import):
     def read_into(self, out: Data, offset: int = 0) -> None:
         """Fill `out` from the segment."""
         self._call(_opcodes.READ, out, as_offset(offset))
+
+    def write_reduce(
+        self, data: Data, offset: int = 0, op: Reduction = "sum", *, dtype: str | None = None
+    ) -> None:
+        """Have the Home combine `data` with the elements in the segment, exactly once.
+
+        `dtype` names their type, as in "bfloat16", if it is not that of `data`.
+        """
+        reduction = _reductions.for_request(op, data, dtype)
+        self._call(_opcodes.WRITE, data, as_offset(offset), reduction)
+
+    def read_reduce(
+        self, out: Data, offset: int = 0, op: Reduction = "sum", *, dtype: str | None = None
+    ) -> None:
+        """Combine elements of the segment with those in `out`, exactly once."""
+        self._call(_opcodes.READ, out, as_offset(offset), _reductions.for_request(op, out, dtype))
 
     def fetch_add(self, offset: int, value: int) -> int:
         """Add to the 8 bytes at `offset`, atomically, and return their old value."""

@@ -88,7 +88,7 @@ def test_truncated_headers_are_refused_without_an_icrc(opcode):
 
 def test_reserved_opcodes_are_refused():
     frame = encode_packet(WRITE | {"payload": bytes(64)}, "bare")
-    for opcode in (0x02, 0x16, *range(0x19, 0x100)):
+    for opcode in (0x02, 0x16, *range(0x1A, 0x100)):
         assert not survives(frame[:16] + bytes([opcode]) + frame[17:], "bare")
     for opcode in (4, 7, *range(9, 0x80)):
         assert not survives(bytes([opcode]) + frame[1:], "bare")

@@ -69,6 +69,7 @@ EXTENSIONS = {
     READ_RESPONSE: ["OFSTETAH"],
     ATOMIC_RESPONSE: [],
     0x15: ["MAETAH"],
+    0x19: ["MAETAH", "NTFETAH", "TVETAH"],
     **{opcode: ["MAETAH", "TVETAH"] for opcode in (WRITE, *ATOMICS, 0x14, 0x17, 0x18)},
 }
 

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "device/direct/stream_copy.hpp"
+#include "protocol/transaction/reductions.hpp"
 
 namespace softub {
 namespace {
@@ -25,7 +26,7 @@ constexpr bool stores_stay_in_order = false;
 
 std::uint64_t direct_length(const Request& request) {
   const Opcode op = request.header.opcode;
-  if (op != Opcode::write_immediate && op != Opcode::write_notify) return request.length;
+  if (op != Opcode::write_immediate && !has_notify(op)) return request.length;
   return request.length < split_extra_from ? 0 : request.length - 1;
 }
 
@@ -118,6 +119,15 @@ Lease::Outcome Lease::read(std::uint64_t address, std::byte* data, std::uint64_t
   });
 }
 
+Lease::Outcome Lease::read_reduce(const Request& request, std::uint32_t size) {
+  const std::uint64_t address = request.header.address + request.issued;
+  return while_granted([&] {
+    if (size >= prefault_block) prefault(address, size, false);
+    Reduction::of(request.header).apply(request.local, request.issued, {find(address), size});
+    return Outcome::done;
+  });
+}
+
 Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64_t address,
                              std::uint32_t width, const std::byte* operands, std::byte* old) {
   if (!mapped() || width > 8 || !is_valid_atomic(address, width) ||
@@ -177,6 +187,8 @@ bool Lease::serves(const Request& request) const {
   if ((word_.load(std::memory_order_relaxed) & LinkMemory::ended) != 0) return false;
   if (is_atomic(op)) return mapped() && request.length <= 8;
   if (!mapped() && !link_->crosses.load(std::memory_order_relaxed)) return false;
+  // Writes with reduce are left to the Home, whose lock makes them atomic among themselves.
+  if (header.element != 0 && !(op == Opcode::read && mapped())) return false;
   if (op == Opcode::read) return covers(header.address, request.length, may_read);
   return is_write(op) && !is_masked(op) && covers(header.address, request.length, may_write) &&
          (op == Opcode::write || request.issued < direct_length(request));
@@ -198,13 +210,17 @@ Lease::Outcome Lease::advance(Request& request) {
   const std::uint64_t address = header.address + request.issued;
   const bool stream = request.length >= stream_from;
   Outcome outcome = length == 0 ? while_granted([] { return Outcome::done; }) : Outcome::done;
+  const auto copy = [&](std::byte* data, std::uint64_t size, std::uint64_t at) {
+    if (outcome != Outcome::done) return;
+    outcome = header.opcode == Opcode::read ? read(address + at, data, size, stream)
+                                            : write(address + at, data, size, stream);
+  };
   const Buffers own(request.own.data(), request.own.size());
-  (request.own.empty() ? request.local : own)
-      .for_each(request.issued, length, [&](std::byte* data, std::uint64_t size, std::uint64_t at) {
-        if (outcome != Outcome::done) return;
-        outcome = header.opcode == Opcode::read ? read(address + at, data, size, stream)
-                                                : write(address + at, data, size, stream);
-      });
+  if (header.element != 0) {
+    outcome = read_reduce(request, length);
+  } else {
+    (request.own.empty() ? request.local : own).for_each(request.issued, length, copy);
+  }
   if (outcome != Outcome::done) return outcome;
   request.issued += length;
   if (request.issued < end) return Outcome::more;

@@ -53,6 +53,7 @@ class Lease {
   template <typename Action>
   Outcome while_granted(Action action);
   void prefault(std::uint64_t address, std::uint64_t size, bool writing);
+  Outcome read_reduce(const Request& request, std::uint32_t size);
   Outcome cross(bool writing, std::uint64_t address, std::byte* data, std::uint64_t size);
 
   std::atomic<std::uint32_t>& word_;

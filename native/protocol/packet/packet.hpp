@@ -129,6 +129,8 @@ enum class Opcode : std::uint8_t {
   prefetch = 0x15,
   writeback = 0x17,
   writeback_masked = 0x18,
+  // A vendor opcode: a write, and then an atomic add to the word that its NTFETAH names.
+  write_add = 0x19,
 };
 
 constexpr bool is_send(Opcode op) { return op <= Opcode::send_immediate; }
@@ -141,9 +143,12 @@ constexpr bool is_response(Opcode op) {
 constexpr bool is_masked(Opcode op) {
   return op == Opcode::write_masked || op == Opcode::writeback_masked;
 }
+constexpr bool has_notify(Opcode op) {
+  return op == Opcode::write_notify || op == Opcode::write_add;
+}
 constexpr bool is_write(Opcode op) {
   return (op >= Opcode::write && op <= Opcode::write_notify) || op == Opcode::writeback ||
-         is_masked(op);
+         op == Opcode::write_add || is_masked(op);
 }
 constexpr bool has_immediate(Opcode op) {
   return op == Opcode::send_immediate || op == Opcode::write_immediate;
@@ -175,6 +180,8 @@ struct TransactionHeader {
   bool exclusive = false;
   bool to_group = false;
   std::uint8_t function = 0;
+  // If not 0, the data are elements of this type, which `function` combines with those in place.
+  std::uint8_t element = 0;
   std::uint8_t hint = 0;
   Response response;
   std::uint16_t tassn = 0;

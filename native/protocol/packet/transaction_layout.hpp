@@ -11,7 +11,7 @@ namespace softub::layout {
 
 constexpr bool is_defined(Opcode opcode) {
   const auto code = static_cast<std::uint8_t>(opcode);
-  return code <= 0x18 && code != 0x02 && code != 0x16;
+  return code <= 0x19 && code != 0x02 && code != 0x16;
 }
 
 // The bytes of its line that a compact read or atomic concerns, which its MAETAH cannot say.
@@ -108,6 +108,7 @@ template <typename Cursor, typename Header>
 void udetah(Cursor& c, Header& h, LinePart& part, bool may_have_part) {
   c.template word<4>([&](auto& f) {
     f(8, 4, h.function);
+    if (is_write(h.opcode)) f(12, 4, h.element);
     if (!may_have_part) return;
     f(19, 1, part.present);
     f(20, 6, part.first);
@@ -188,7 +189,7 @@ void transaction(Cursor& c, Header& h, bool compact, std::uint32_t& pdu_length) 
     derive(c, h.length, part.count);
   }
   if (has_immediate(op)) immetah(c, h);
-  if (op == Opcode::write_notify) ntfetah(c, h);
+  if (has_notify(op)) ntfetah(c, h);
   if (h.has_token && op != Opcode::prefetch) whole<4>(c, h.token_value);
 }
 

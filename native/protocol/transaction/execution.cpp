@@ -1,5 +1,6 @@
 #include "protocol/transaction/execution.hpp"
 
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -7,6 +8,7 @@
 #include "protocol/packet/codec.hpp"
 #include "protocol/packet/lines.hpp"
 #include "protocol/transaction/atomics.hpp"
+#include "protocol/transaction/reductions.hpp"
 
 namespace softub {
 namespace {
@@ -107,9 +109,10 @@ bool Execution::allowed(Context& context, const Access& access) {
 // Every check comes before the first byte that depends on it is stored.
 void Execution::write(Context& context, const Packet& packet, bool placed, bool last) {
   const TransactionHeader& header = packet.transaction;
-  const bool has_extra =
-      header.opcode == Opcode::write_immediate || header.opcode == Opcode::write_notify;
-  if (has_extra && !last) {
+  const bool has_extra = header.opcode == Opcode::write_immediate || has_notify(header.opcode);
+  // An immediate that finds no receive makes its whole segment come again.
+  const bool may_repeat = header.element != 0 && header.opcode == Opcode::write_immediate;
+  if ((has_extra && !last) || may_repeat) {
     response = unsupported;
     return;
   }
@@ -118,17 +121,34 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
   }
 
   Access notify = access_of(context, header, sizeof header.extra, may_write);
-  if (header.opcode == Opcode::write_notify) {
+  ByteSpan counter;
+  if (has_notify(header.opcode)) {
     notify.token_id = header.notify_token_id;
     notify.token_value = token_of(header, header.extra_token_value);
     notify.address = header.notify_address;
-    if (!allowed(context, notify)) return;
+    if (header.opcode == Opcode::write_add) {
+      notify.right = may_atomic;
+      counter = atomic_cell(context, notify);
+    } else {
+      allowed(context, notify);
+    }
+    if (!response.succeeded()) return;
   } else if (header.opcode == Opcode::write_immediate) {
     if (!take_receive(context, header, header.extra_token_value)) return;
   }
 
-  if (!placed && !write_payload(context, packet, last)) {
+  if (header.element != 0) {
+    reduce(context, packet);
+  } else if (!placed && !write_payload(context, packet, last)) {
     response = aborted;
+  }
+  if (!response.succeeded()) return;
+
+  if (header.opcode == Opcode::write_add && !context.profile.hollow) {
+    const std::array<std::uint64_t, 2> operands{header.extra};
+    std::array<std::byte, sizeof header.extra> old;
+    execute_atomic(Opcode::fetch_add, {}, counter,
+                   reinterpret_cast<const std::byte*>(operands.data()), old.data());
   } else if (header.opcode == Opcode::write_notify) {
     store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
   } else if (header.opcode == Opcode::write_immediate) {
@@ -137,12 +157,29 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
   }
 }
 
+void Execution::reduce(Context& context, const Packet& packet) {
+  const Reduction reduction = Reduction::of(packet.transaction);
+  const Access access = access_of(context, packet.transaction, packet.payload.size, may_write);
+  Buffers memory;
+  const auto collect = [&](ByteSpan piece, std::uint64_t) {
+    memory.append(piece.data(), piece.size());
+  };
+  if (!reduction.fits(packet.payload.size)) {
+    response = unsupported;
+  } else if (context.ummu.for_each_piece(access, collect) != Refusal::none) {
+    response = aborted;
+  } else {
+    reduction.apply(memory, 0, packet.payload);
+  }
+}
+
 // The mask is a big-endian integer whose bit n enables byte n.
 void Execution::write_masked(Context& context, const Packet& packet) {
   const std::uint32_t mask_size = packet.payload.size / 9;
   const std::uint32_t length = packet.transaction.length;
   if (length != 8 * mask_size || packet.payload.size != 9 * mask_size ||
-      !std::has_single_bit(length) || length < 64 || length > 1024) {
+      !std::has_single_bit(length) || length < 64 || length > 1024 ||
+      packet.transaction.element != 0) {
     response = unsupported;
     return;
   }
@@ -206,19 +243,24 @@ void Execution::atomic(Context& context, const Packet& packet) {
     response = unsupported;
     return;
   }
-  const auto [refusal, memory] =
-      context.ummu.translate(access_of(context, header, width, may_atomic));
-  if (refusal != Refusal::none) {
-    response = aborted;
-  } else if (memory.size() != width ||
-             !is_valid_atomic(reinterpret_cast<std::uintptr_t>(memory.data()), width)) {
-    response = unsupported;
-  } else if (packet.payload.data != nullptr) {
+  const ByteSpan memory = atomic_cell(context, access_of(context, header, width, may_atomic));
+  if (!memory.empty() && packet.payload.data != nullptr) {
     Bytes old(width);
     execute_atomic(header.opcode, AtomicFunction{header.function}, memory, packet.payload.data,
                    old.data());
     if (header.opcode != Opcode::atomic_store) result = std::move(old);
   }
+}
+
+ByteSpan Execution::atomic_cell(Context& context, const Access& access) {
+  const auto [refusal, memory] = context.ummu.translate(access);
+  if (refusal != Refusal::none) {
+    response = aborted;
+  } else if (memory.size() != access.length ||
+             !is_valid_atomic(reinterpret_cast<std::uintptr_t>(memory.data()), access.length)) {
+    response = unsupported;
+  }
+  return response.succeeded() ? memory : ByteSpan{};
 }
 
 void Execution::send(Context& context, const Packet& packet, bool last) {

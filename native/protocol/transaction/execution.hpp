@@ -29,12 +29,15 @@ class Execution {
 
  private:
   void write(Context& context, const Packet& packet, bool placed, bool last);
+  void reduce(Context& context, const Packet& packet);
   void write_masked(Context& context, const Packet& packet);
   void read(Context& context, const Packet& packet);
   void atomic(Context& context, const Packet& packet);
   void send(Context& context, const Packet& packet, bool last);
 
   bool allowed(Context& context, const Access& access);
+  // The memory for an atomic. If it is empty, the request has failed.
+  ByteSpan atomic_cell(Context& context, const Access& access);
   bool take_receive(Context& context, const TransactionHeader& header, std::uint32_t token);
   void deliver(Context& context, const TransactionHeader& header);
 

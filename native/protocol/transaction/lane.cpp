@@ -4,6 +4,7 @@
 
 #include "protocol/packet/lines.hpp"
 #include "protocol/peer.hpp"
+#include "protocol/transaction/reductions.hpp"
 
 namespace softub {
 namespace {
@@ -42,6 +43,13 @@ Payload wanted(const Packet& packet, const Request& request, std::uint64_t offse
 
 void fail(Request& request, Status status) {
   if (request.status == Status::success) request.status = status;
+}
+
+void take_response(Request& request, std::uint64_t position, Payload payload) {
+  if (request.header.element == 0) return request.local.scatter(position, payload);
+  const Reduction reduction = Reduction::of(request.header);
+  if (!reduction.fits(payload.size)) return fail(request, Status::response_length);
+  reduction.apply(request.local, position, payload);
 }
 
 }  // namespace
@@ -151,7 +159,7 @@ void Lane::describe(std::uint32_t index, const Path& path, Operation& operation)
   header.length = segment.placeholder ? 0 : segment.length;
   header.offset_kib = segment.offset / 1024 & psn_mask;
   header.message_length = request.length;
-  const bool has_extra = has_immediate(header.opcode) || header.opcode == Opcode::write_notify;
+  const bool has_extra = has_immediate(header.opcode) || has_notify(header.opcode);
   if (segment.placeholder || (has_extra && !segment.final)) header.opcode = Opcode::write;
   if (context_ && segment.final && segment.offset != 0 && is_write(header.opcode)) {
     header.order = Order::strong;
@@ -196,6 +204,7 @@ bool Lane::place_early(const Packet& packet) {
   const Segment* segment = find(header.tassn);
   // Placing an SO read's data early could let an earlier read overwrite it.
   if (segment == nullptr || segment->request->order_on_wire == Order::strong) return false;
+  if (segment->request->header.element != 0) return false;
   const auto position = position_of(packet, *segment);
   if (position) segment->request->local.scatter(*position, packet.payload);
   return position.has_value();
@@ -223,7 +232,7 @@ bool Lane::on_response(const Packet& packet, bool placed, Instant now) {
       fail(request, Status::remote_poison);
     } else if (const auto position = position_of(packet, *segment)) {
       const Payload payload = wanted(packet, request, segment->offset, segment->length);
-      if (!placed) request.local.scatter(*position, payload);
+      if (!placed) take_response(request, *position, payload);
       segment->received += payload.size;
     }
     if (!packet.ends_operation()) return true;

@@ -208,6 +208,8 @@ Responder::Sequence* Responder::sequence_of(const TransactionHeader& request) {
 bool Responder::place_early(const Packet& packet) {
   const TransactionHeader& request = packet.transaction;
   if (request.opcode != Opcode::write || request.order == Order::strong) return false;
+  // Unlike a store, a reduction cannot be repeated if its segment is refused and comes again.
+  if (request.element != 0) return false;
   return !packet.transport.last && write_payload(context_, packet, false);
 }
 

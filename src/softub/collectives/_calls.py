@@ -43,7 +43,12 @@ def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:
 
 
 def describe(memory: Bytes, dtype: str) -> str:
-    return f"{len(memory):,} bytes of {dtype[:200]}"
+    return f"{len(memory):,} bytes of {name_of(dtype)}"
+
+
+def name_of(dtype: str) -> str:
+    """What must be the same at both ends. It has to fit in a message."""
+    return "uint8" if dtype == _reductions.UNTYPED else dtype[:100]
 
 
 def reduction(op: str, dtype: str) -> int:
@@ -57,7 +62,7 @@ def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> 
     """The parts of `data`, which must be one `like` for each rank. Only "out" is written."""
     whole, dtype = flatten(data, writable=name == "out")
     each = len(like[0])
-    if (len(whole), dtype) != (each * ranks, like[1]):
+    if (len(whole), name_of(dtype)) != (each * ranks, name_of(like[1])):
         raise ValueError(
             f"{name} must hold {describe(*like)} for each of {ranks} ranks, "
             f"and it has {describe(whole, dtype)}"

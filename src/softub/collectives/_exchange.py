@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from softub import _native
 from softub._segment import Segment
-from softub.collectives import _kernels
 from softub.collectives._calls import Bytes, Mismatch
 from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, Mailbox
 from softub.collectives._plan import Move
@@ -179,7 +179,7 @@ def _unpack(body: bytes, pieces: list[Bytes], reduction: int) -> None:
     rest = np.frombuffer(body, np.uint8)
     for piece in pieces:
         if reduction:
-            _kernels.reduce(piece, rest[: len(piece)], reduction)
+            _native.reduce(piece, rest[: len(piece)], reduction)
         else:
             piece[:] = rest[: len(piece)]
         rest = rest[len(piece) :]

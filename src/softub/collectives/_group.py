@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Literal, Protocol, TypeAlias, get_args
 
-from softub import _reductions
+from softub import _native, _reductions
 from softub._buffers import Data
 from softub._clock import VirtualClock
 from softub._device import Device
 from softub._errors import Closed, Error, PeerLost, Timeout
 from softub._resource import Resource
 from softub._waiting import checked_timeout
-from softub.collectives import _calls, _kernels, _plan
+from softub.collectives import _calls, _plan
 from softub.collectives._calls import NOTHING, Bytes, Mismatch, describe, flatten, one_for_each
 from softub.collectives._exchange import Exchange, outbox_size, piece_size
 from softub.collectives._mailbox import Mailbox
@@ -216,13 +216,13 @@ class Group(Resource):
         """
         target, out_type = flatten(out, writable=True)
         source, dtype = flatten(data, writable=False)
-        if out_type != dtype:
+        if _calls.name_of(out_type) != _calls.name_of(dtype):
             raise ValueError(f"out has elements of {out_type} and data of {dtype}; use one type")
         if _calls.overlap(target, source):
             raise ValueError("all_to_all cannot work in place; give it an `out` of its own")
         outs = _calls.split("out_splits", out, target, out_splits, self._size)
         parts = _calls.split("in_splits", data, source, in_splits, self._size)
-        call = f"all_to_all({dtype[:200]})"
+        call = f"all_to_all({_calls.name_of(dtype)})"
         self._collective(call, lambda: self._exchange.all_to_all(outs, parts))
 
     def barrier(self) -> None:
@@ -384,7 +384,7 @@ class Group(Resource):
 
     def _average(self, memory: Bytes, op: Op, code: int) -> None:
         if op == "average":
-            _kernels.divide(memory, code, self._size)
+            _native.divide(memory, code, self._size)
 
     def __repr__(self) -> str:
         return f"<Group {self._name!r}, rank {self._rank} of {self._size}>"

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import TypeAlias
 
+from softub import _opcodes
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._device import Device
@@ -86,14 +87,8 @@ class Mailbox:
 
     def read(self, peer: int, out: Data, offset: int, reduction: int = 0) -> None:
         """Start to read from the outbox of `peer`. `finish_read` waits for it."""
-        outbox = self._peers[peer][1]
-        if reduction:
-            from softub.collectives import _kernels
-
-            _kernels.read_reduce(outbox, out, offset, reduction)
-            self._file((peer, _READ, 0), b"")
-        else:
-            self.jetty.post_read(outbox, out, offset, wr_id=(peer, _READ))
+        outbox, about = self._peers[peer][1], (peer, _READ)
+        self.jetty._post(outbox, _opcodes.READ, out, offset, about, 0, False, True, reduction)
 
     def finish_read(self, peer: int) -> None:
         self.take(peer, _READ)

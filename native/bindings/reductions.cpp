@@ -1,0 +1,49 @@
+// The kernels, for memory of this process.
+#include "protocol/transaction/reductions.hpp"
+
+#include "bindings/common.hpp"
+#include "device/direct/stream_copy.hpp"
+
+namespace softub::python {
+namespace {
+
+Reduction reduction_for(const Pin& values, std::uint8_t code) {
+  const Reduction reduction{static_cast<Combine>(code & 15), static_cast<Element>(code >> 4)};
+  if (!reduction.fits(values.size())) throw nb::value_error("not a reduction of whole elements");
+  return reduction;
+}
+
+template <typename Action>
+void with_pair(nb::handle out, nb::handle data, Action action) {
+  const Pin into = Pin::take(out, true);
+  const Pin from = Pin::take(data, false);
+  if (into.size() != from.size()) throw nb::value_error("the buffers differ in size");
+  action(into, from);
+}
+
+}  // namespace
+
+void bind_reductions(nb::module_& m) {
+  m.def("reduce", [](nb::handle out, nb::handle data, std::uint8_t code) {
+    with_pair(out, data, [&](const Pin& into, const Pin& from) {
+      const Reduction reduction = reduction_for(into, code);
+      const ReleaseGil unlocked(into.size() >= long_copy);
+      reduction.apply(into.data(), from.data(), into.size());
+    });
+  });
+  m.def("stream_copy", [](nb::handle out, nb::handle data) {
+    with_pair(out, data, [](const Pin& into, const Pin& from) {
+      const ReleaseGil unlocked(into.size() >= long_copy);
+      if (into.size() != 0) stream_copy(into.data(), from.data(), into.size());
+    });
+  });
+  m.def("divide", [](nb::handle out, std::uint8_t code, std::uint32_t by) {
+    const Pin values = Pin::take(out, true);
+    const Reduction reduction = reduction_for(values, code);
+    if (!reduction.is_float()) throw nb::value_error("only floats are divided");
+    const ReleaseGil unlocked(values.size() >= long_copy);
+    reduction.divide({values.data(), values.size()}, by);
+  });
+}
+
+}  // namespace softub::python
