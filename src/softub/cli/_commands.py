@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from softub.cli import _fabric_commands, _pool_commands, _sim_commands
+from softub.cli import _fabric_commands, _plan_commands, _pool_commands, _sim_commands
 from softub.cli._failure import BadUsage
 from softub.cli._options import (
     AddressOption,
@@ -31,6 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(_fabric_commands.app, name="fabric")
+app.add_typer(_plan_commands.app, name="plan")
 app.add_typer(_pool_commands.app, name="pool")
 app.add_typer(_sim_commands.app, name="sim")
 

@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from fractions import Fraction
 
 from softub.fabric._cabling import cable_lists, cable_shape
+from softub.fabric._link_sizes import packet_credit
 from softub.fabric._mistakes import Mistake, S, unknown
 from softub.fabric._schema import File, PartSection
 from softub.fabric._settings import Settings
 from softub.fabric._short_form import read_short_form
 from softub.fabric._topology import EidPlan, EndpointRule, Node, Topology
-
-_CELL = 160
-# More than the headers, CRCs and padding that any packet has on a link.
-_OVERHEAD = 256
 
 
 def assemble(file: File, name: str) -> Topology:
@@ -58,7 +55,7 @@ def _merged(table: str, in_file: S, in_shape: S) -> S:
 
 
 def check_credit(settings: Settings) -> None:
-    needed = 2 * math.ceil((settings.mtu + _OVERHEAD) / _CELL) * _CELL
+    needed = 2 * packet_credit(settings.mtu)
     if settings.buffer < (least := math.ceil(needed / Fraction(str(settings.credit_share)))):
         raise Mistake(
             f"buffer: must be at least {least} bytes, not {settings.buffer}, so that its "

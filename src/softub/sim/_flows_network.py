@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softub._errors import InvalidScenario
+from softub.fabric._link_sizes import MOST_CREDIT
 from softub.fabric._tables import ENTITY_BITS, Wiring
 from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, sums
 from softub.sim._flows_tables import Lookup
 from softub.sim._scenario import Fault, Scenario
 
-_MOST_CREDIT = 4095 * 160
 # Routing a few channels at a time keeps the arrays in the cache.
 _BATCH = 8192
 # Each costs about 100 bytes at the peak.
@@ -221,7 +221,7 @@ def _credit(scenario: Scenario) -> float:
     if model.credits:
         return model.credits.initial * model.credits.cell_size
     # Up to an eighth is owed and not yet returned.
-    return min(settings.buffer * settings.credit_share, _MOST_CREDIT) * 7 / 8
+    return min(settings.buffer * settings.credit_share, MOST_CREDIT) * 7 / 8
 
 
 def _first_choice(hashed: Ints, lbf: Ints, shortest: Ints, choices: Ints) -> Ints:

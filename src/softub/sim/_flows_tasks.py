@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from softub.fabric._link_sizes import ANSWER, BLOCK, BLOCK_HEADER, DATA_HEADERS, FLIT
 from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out
 from softub.sim._model import FrameSizes
 from softub.sim._scenario import Scenario
@@ -13,8 +14,9 @@ _WINDOW = 1 << 20
 _FIRST_WINDOW_PACKETS = 32
 _THREADS = 2
 # The headers of the real encoding, before flits.
-_ENCODED = FrameSizes(data=98, taack=90, tpack=40, memory_request=28, memory_response=16)
-_FLIT, _BLOCK, _BLOCK_HEADER = 20, 640, 6
+_ENCODED = FrameSizes(
+    data=DATA_HEADERS, taack=ANSWER, tpack=40, memory_request=28, memory_response=16
+)
 
 
 class Streams(NamedTuple):
@@ -123,6 +125,6 @@ class Transfers:
     def _on_wire(self, size: Reals) -> Reals:
         if self._model.frame_sizes:
             return size.astype(np.float64)
-        blocks = np.ceil(size / (_BLOCK - _BLOCK_HEADER))
-        flits: Reals = np.ceil((size + blocks * _BLOCK_HEADER) / _FLIT)
-        return flits * _FLIT
+        blocks = np.ceil(size / (BLOCK - BLOCK_HEADER))
+        flits: Reals = np.ceil((size + blocks * BLOCK_HEADER) / FLIT)
+        return flits * FLIT

@@ -1,0 +1,28 @@
+"""What packets and credit take on a link, in bytes."""
+
+import math
+
+CELL = 160
+MOST_CREDIT = 4095 * CELL
+FLIT, BLOCK, BLOCK_HEADER = 20, 640, 6
+# The headers of a write's packet, and its answer.
+DATA_HEADERS, ANSWER = 98, 90
+# The most payload in a management packet.
+MANAGEMENT = 2112
+# More than the headers, CRCs and padding that any packet has.
+_OVERHEAD = 256
+
+
+def on_link(size: int) -> int:
+    """A packet of `size` bytes, in whole flits."""
+    blocks = -(-size // (BLOCK - BLOCK_HEADER))
+    return -(-(size + blocks * BLOCK_HEADER) // FLIT) * FLIT
+
+
+def in_cells(size: float) -> int:
+    return math.ceil(size / CELL) * CELL
+
+
+def packet_credit(mtu: int) -> int:
+    """What a lane must hold before it may send."""
+    return in_cells(mtu + _OVERHEAD)
