@@ -5,7 +5,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal, Protocol, TypeAlias, get_args
 
 from softub import _native, _reductions
@@ -231,11 +231,19 @@ class Group(Resource):
 
     def send(self, data: Data, rank: int, tag: int = 0) -> None:
         """Return once `rank` has received `data`."""
-        self._between("send to", self._pairs.send, flatten(data, writable=False), rank, tag)
+        memory, dtype = flatten(data, writable=False)
+        with self._between("send to", operator.index(rank), tag):
+            self._pairs.send(memory, dtype, operator.index(rank), operator.index(tag))
 
-    def recv(self, out: Data, rank: int, tag: int = 0) -> None:
-        """Fill `out` with the oldest message that `rank` has sent with this tag."""
-        self._between("recv from", self._pairs.recv, flatten(out, writable=True), rank, tag)
+    def recv(self, out: Data, rank: int | None = None, tag: int = 0) -> int:
+        """Fill `out` with the oldest message with this tag from `rank`, or from any rank.
+
+        Return the rank that sent it.
+        """
+        memory, dtype = flatten(out, writable=True)
+        peer = None if rank is None else operator.index(rank)
+        with self._between("recv from", peer, tag):
+            return self._pairs.recv(memory, dtype, peer, operator.index(tag))
 
     def close(self) -> None:
         """Leave the group. Calls in other threads raise Closed, and other ranks' PeerLost."""
@@ -327,22 +335,17 @@ class Group(Resource):
             with suppress(Error):
                 self.close()
 
-    def _between(
-        self,
-        verb: str,
-        action: Callable[[Bytes, str, int, int], None],
-        data: tuple[Bytes, str],
-        rank: int,
-        tag: int,
-    ) -> None:
-        if self._checked_rank("rank", rank) == self._rank:
-            raise ValueError(f"rank {rank} cannot {verb} itself")
+    @contextmanager
+    def _between(self, verb: str, rank: int | None, tag: int) -> Iterator[None]:
+        if self._size == 1 if rank is None else self._checked_rank("rank", rank) == self._rank:
+            raise ValueError(f"rank {self._rank} cannot {verb} itself")
         if not -(1 << 63) <= operator.index(tag) < 1 << 63:
             raise ValueError(f"tag must fit in 64 bits, got {tag}")
         try:
-            action(*data, operator.index(rank), operator.index(tag))
+            yield
         except (Closed, PeerLost, Timeout) as error:
-            raise self._explained(f"{verb} rank {rank}", self._failure or error) from None
+            other = "any rank" if rank is None else f"rank {rank}"
+            raise self._explained(f"{verb} {other}", self._failure or error) from None
 
     def _explained(self, call: str, cause: Error | None) -> Error:
         assert cause is not None

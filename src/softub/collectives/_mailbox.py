@@ -1,10 +1,10 @@
 """Short messages between ranks, and noticing that a rank has gone."""
 
-import math
 import struct
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from softub import _opcodes
@@ -42,6 +42,7 @@ class Mailbox:
         self._waiters = 0
         self._letters: dict[_Key, deque[bytes]] = {}
         self._unacknowledged = [0] * size
+        self._last_served = rank
         self._probed: set[int] = set()
         self._lost: dict[int, str] = {}
         self.abandoned: Error | None = None
@@ -62,28 +63,18 @@ class Mailbox:
     def take(self, peer: int, kind: int, tag: int = 0) -> bytes:
         """The oldest such message from `peer`, once there is one."""
         key = peer, kind, tag
-        started = probed = time.monotonic()
         with self._lock:
-            while key not in self._letters:
-                if self.abandoned is not None:
-                    raise type(self.abandoned)(*self.abandoned.args)
-                if peer in self._lost:
-                    raise PeerLost(self._lost[peer])
-                now = time.monotonic()
-                left = math.inf if self.timeout is None else started + self.timeout - now
-                if left <= 0:
-                    raise Timeout(
-                        f"rank {peer} kept rank {self.rank} waiting for {self.timeout:g} s; check "
-                        "that it makes the matching call, or raise the group's timeout"
-                    )
-                if now - probed >= _PROBE_EVERY:
-                    probed = now
-                    self._probe(peer)
-                self._collect(min(left, _PROBE_EVERY))
-            letters = self._letters[key]
-            if len(letters) == 1:
-                del self._letters[key]
-            return letters.popleft()
+            if key not in self._letters:
+                self._await((key,))
+            return self._pop(key)
+
+    def take_any(self, kind: int, tag: int) -> tuple[int, bytes]:
+        """The same from any rank, with that rank. Those with one waiting are served in turn."""
+        with self._lock:
+            peers = sorted(self._peers, key=lambda peer: (peer <= self._last_served, peer))
+            key = self._await([(peer, kind, tag) for peer in peers])
+            self._last_served = key[0]
+            return key[0], self._pop(key)
 
     def read(self, peer: int, out: Data, offset: int, reduction: int = 0) -> None:
         """Start to read from the outbox of `peer`. `finish_read` waits for it."""
@@ -117,9 +108,40 @@ class Mailbox:
         for jetty, _ in self._peers.values():
             jetty.close()
 
+    def _pop(self, key: _Key) -> bytes:
+        letters = self._letters[key]
+        if len(letters) == 1:
+            del self._letters[key]
+        return letters.popleft()
+
+    def _await(self, keys: Sequence[_Key]) -> _Key:
+        """The first of `keys` to have a letter. It fails when none of their ranks is left."""
+        started = probed = time.monotonic()
+        patience = _PROBE_EVERY if self.timeout is None else min(self.timeout, _PROBE_EVERY)
+        while True:
+            for key in keys:
+                if key in self._letters:
+                    return key
+            if self.abandoned is not None:
+                raise type(self.abandoned)(*self.abandoned.args)
+            if self._lost and all(peer in self._lost for peer, _, _ in keys):
+                raise PeerLost(self._lost[keys[0][0]])
+            now = time.monotonic()
+            if self.timeout is not None and now - started > self.timeout:
+                who = f"rank {keys[0][0]}" if len(keys) == 1 else "every other rank"
+                raise Timeout(
+                    f"{who} kept rank {self.rank} waiting for {self.timeout:g} s; check that it "
+                    "makes the matching call, or raise the group's timeout"
+                )
+            if now - probed >= _PROBE_EVERY:
+                probed = now
+                for peer, _, _ in keys:
+                    self._probe(peer)
+            self._collect(patience)
+
     def _probe(self, peer: int) -> None:
         # A read needs no receive, so it succeeds however long the peer computes between calls.
-        if peer not in self._probed:
+        if peer not in self._probed and peer not in self._lost:
             self._probed.add(peer)
             self.jetty.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
 

@@ -29,8 +29,12 @@ class Pairs:
             if complaint := self._mailbox.take(peer, DONE, serial):
                 raise Mismatch(complaint.decode())
 
-    def recv(self, out: Bytes, dtype: str, peer: int, tag: int) -> None:
-        serial, sent, content = self._mailbox.take(peer, OFFER, tag).split(b"\0", 2)
+    def recv(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
+        if peer is None:
+            peer, offer = self._mailbox.take_any(OFFER, tag)
+        else:
+            offer = self._mailbox.take(peer, OFFER, tag)
+        serial, sent, content = offer.split(b"\0", 2)
         complaint = ""
         if sent.decode() != describe(out, dtype):
             complaint = (
@@ -49,3 +53,4 @@ class Pairs:
         self._mailbox.drain(peer)
         if complaint:
             raise Mismatch(complaint)
+        return peer

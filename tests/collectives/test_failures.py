@@ -1,0 +1,204 @@
+"""Ranks that die, stall, leave or disagree, and bad arguments."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import ranks as support
+from support.managed import CLOS
+
+import softub
+import softub.sim
+from softub.collectives import Group, Mismatch
+
+
+def still_works(group):
+    group.all_reduce(data := np.ones(10_001))
+    assert (data == group.size).all()
+
+
+def disagree(group):
+    """The last rank is the odd one out."""
+    odd, size = int(group.rank == group.size - 1), group.size
+    data = np.ones(30_000 * size, "i4")
+    splits = [30_000] * size
+    uneven = [30_000 + odd, 30_000 - odd, *splits[2:]]
+    out = np.ones_like(data)
+    for words, call in [
+        ("119,996 bytes", lambda: group.all_reduce(data[: 30_000 - odd])),
+        (r"\(0 bytes", lambda: group.all_reduce(data[:0] if odd else data)),
+        ("float32", lambda: group.all_reduce(data.view("f4") if odd else data)),
+        ("'max'", lambda: group.all_reduce(data, "max" if odd else "sum")),
+        ("root=1", lambda: group.broadcast(data, odd)),
+        ("barrier", lambda: group.barrier() if odd else group.reduce(data, 0)),
+        ("which expects", lambda: group.all_to_all(out, data + 1, splits, uneven)),
+    ]:
+        with pytest.raises(Mismatch, match=words):
+            call()
+        assert (data == 1).all()
+        assert (out == 1).all()
+    if group.rank < 2:
+        with pytest.raises(Mismatch, match="received into"):
+            group.recv(out[1:], 0) if group.rank else group.send(data + 1, 1)
+        assert (out == 1).all()
+    still_works(group)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_ranks_that_disagree_all_get_an_error(ranks, path, size):
+    ranks(size).join({"path": path}).run(disagree)
+
+
+def reduce_until_failure(group, victim):
+    data = np.ones(1 << 20, "i4")
+    if group.rank == victim:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    try:
+        while True:
+            group.all_reduce(data, "max")
+    except softub.PeerLost as error:
+        with pytest.raises(softub.PeerLost, match="group has ended"):
+            group.barrier()
+        return str(error)
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "dimensions"])
+def test_a_rank_killed_in_mid_call_makes_the_others_raise(ranks, path, algorithm):
+    group = ranks(4).join({"path": path}, algorithm=algorithm, timeout=None)
+    group.start(reduce_until_failure, 3)
+    for process in group.processes[:3]:
+        assert "rank 3 is lost" in process.result()
+
+
+@pytest.mark.parametrize("call", ["send", "recv"])
+def test_a_killed_rank_ends_a_send_or_receive(ranks, path, call):
+    group = ranks(2).join({"path": path}, timeout=None)
+    group.start(getattr(Group, call), np.ones(10_000), 1, on=[0])
+    group.processes[1].kill()
+    with pytest.raises(softub.PeerLost, match="rank 1 is lost"):
+        group.processes[0].result()
+
+
+def impatient_barrier(group):
+    if group.rank == 0:
+        group.timeout = 0.2
+    group.barrier()
+
+
+def test_a_stalled_rank_times_everyone_out(ranks, path):
+    group = ranks(3).join({"path": path}, timeout=None)
+    group.start(impatient_barrier, on=[0, 1])
+    for rank in (0, 1):
+        with pytest.raises(softub.Timeout, match=r"rank 2 kept rank 0 waiting for 0\.2 s"):
+            group.processes[rank].result()
+    group.start(two_barriers, on=[2])
+    with pytest.raises(softub.Timeout, match="rank 2 kept"):
+        group.processes[2].result()
+
+
+def come_late(group):
+    if group.rank == 1:
+        time.sleep(3)
+        group.recv(bytearray(1), 0)
+    elif group.rank == 0:
+        group.send(b"x", 1)
+    still_works(group)
+
+
+@pytest.mark.slow
+def test_a_rank_may_compute_for_longer_than_the_device_waits(ranks, path):
+    ranks(3).join({"path": path, "timeout": 2}).run(come_late)
+
+
+def test_leaving_is_noticed(ranks, path):
+    group = ranks(2).join({"path": path}, timeout=None)
+    group.start(Group.barrier, on=[0])
+    group.start(Group.close, on=[1])
+    with pytest.raises(softub.PeerLost, match="rank 1 has closed the group"):
+        group.processes[0].result()
+
+
+def finish_and_leave(group):
+    group.broadcast(data := np.full(100_001, group.rank), 0)
+    support.device().close()
+    assert not data.any()
+
+
+def test_a_rank_may_leave_as_soon_as_its_call_returns(ranks):
+    group = ranks(3)
+    for seed in range(3):
+        group.join({"faults": f"loss=0.05,reorder=0.1,seed={seed}"}).run(finish_and_leave)
+
+
+def two_barriers(group):
+    """The first may pass, since the rank that gave up had reached it."""
+    group.barrier()
+    group.barrier()
+
+
+def interrupted_barrier(group):
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(KeyboardInterrupt):
+        group.barrier()
+
+
+def test_an_interrupt_ends_the_group(ranks):
+    group = ranks(2).join()
+    group.start(interrupted_barrier, on=[0])
+    group.processes[0].result()
+    group.start(two_barriers, on=[1])
+    with pytest.raises(softub.PeerLost, match="rank 0 was stopped by KeyboardInterrupt"):
+        group.processes[1].result()
+
+
+def close_under_waiters(group):
+    group.timeout = 0.05
+    with pytest.raises(softub.Timeout):
+        group.recv(bytearray(1), 1)
+    group.timeout = None
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(group.recv, bytearray(1), 1, tag) for tag in range(2)]
+        calls.append(pool.submit(group.barrier))
+        time.sleep(0.05)
+        group.close()
+        assert [type(call.exception()) for call in calls] == [softub.Closed] * 3
+    assert support.device().counters()["registered_bytes"] == 0
+
+
+def test_closing_wakes_other_threads(ranks):
+    group = ranks(2).join()
+    group.start(close_under_waiters, on=[0])
+    group.processes[0].result()
+
+
+def test_bad_arguments(tmp_path):
+    store, data = support.FolderStore(tmp_path), np.ones((4, 4), "i4")
+    with softub.open() as device, Group(device, 0, 1, store) as group:
+        for kind, words, call in [
+            (ValueError, "size must be", lambda: Group(device, 0, 0, store)),
+            (ValueError, "rank must be", lambda: Group(device, 2, 2, store)),
+            (ValueError, "shape must be", lambda: Group(device, 0, 2, store, shape=(2, 2))),
+            (ValueError, "algorithm must", lambda: Group(device, 0, 1, store, algorithm="tree")),
+            (Mismatch, "its size is 1", lambda: Group(device, 1, 2, store)),
+            (ValueError, "op must be", lambda: group.all_reduce(data, "mean")),
+            (TypeError, "for floats", lambda: group.all_reduce(data, "average")),
+            (TypeError, "pass an array", lambda: group.all_reduce(bytearray(8))),
+            (ValueError, "C order", lambda: group.all_reduce(data.T)),
+            (TypeError, "read-only", lambda: group.all_gather(b"ab", b"ab")),
+            (TypeError, "expected a buffer", lambda: group.all_reduce([1, 2])),
+            (ValueError, "root must be", lambda: group.broadcast(data, 1)),
+            (ValueError, "out must hold", lambda: group.all_gather(data[1:], data)),
+            (ValueError, "add up to 4", lambda: group.all_to_all(data + 1, data, [4], [3])),
+            (ValueError, "in place", lambda: group.all_to_all(data, data)),
+            (ValueError, "itself", lambda: group.send(data, 0)),
+        ]:
+            with pytest.raises(kind, match=words):
+                call()
+        still_works(group)
+    with softub.sim.start(CLOS) as fabric, pytest.raises(ValueError, match="virtual time"):
+        Group(fabric.open("host0"), 0, 1, store)

@@ -1,0 +1,236 @@
+"""Every collective, between processes, against numpy."""
+
+import functools
+import hashlib
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import ranks as support
+from support.managed import CLOS
+
+import softub.fabric
+from softub.collectives import _plan
+
+UFUNCS = {
+    "sum": np.add,
+    "product": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+# Nothing, fewer than ranks, in messages, and through the outbox.
+COUNTS = (0, 1, 3, 1001, 20_011)
+SEVERAL_SLICES = 650_011
+
+
+def inputs(size, count, dtype="int32", below=1 << 30):
+    return [np.random.default_rng(r).integers(0, below, count).astype(dtype) for r in range(size)]
+
+
+def frozen(array):
+    array.flags.writeable = False
+    return array
+
+
+def check_collectives(group, counts):
+    rank, size = group.rank, group.size
+    for turn, count in enumerate(counts):
+        root = turn % size
+        each = [frozen(array) for array in inputs(size, count)]
+        total, joined = functools.reduce(np.add, each), frozen(np.concatenate(each))
+
+        group.all_reduce(data := each[rank].copy())
+        assert np.array_equal(data, total)
+        group.reduce(data := each[rank].copy(), root)
+        assert np.array_equal(data, total if rank == root else each[rank])
+        group.broadcast(data := each[rank] if rank == root else each[rank].copy(), root)
+        assert np.array_equal(data, each[root])
+        group.all_gather(out := np.zeros_like(joined), each[rank])
+        assert np.array_equal(out, joined)
+        group.gather(out := np.zeros_like(joined) if rank == root else None, each[rank], root)
+        assert rank != root or np.array_equal(out, joined)
+        group.scatter(out := np.zeros_like(total), joined if rank == root else None, root)
+        assert np.array_equal(out, each[rank])
+        group.reduce_scatter(out := np.zeros_like(total), frozen(joined + rank))
+        assert np.array_equal(out, each[rank] * size + sum(range(size)))
+        group.all_to_all(out := np.zeros_like(joined), frozen(joined + rank))
+        assert np.array_equal(out, np.concatenate([each[rank] + r for r in range(size)]))
+        group.barrier()
+
+        # In place, as FSDP calls them.
+        data = joined + rank
+        mine = data[rank * count : (rank + 1) * count]
+        group.reduce_scatter(mine, data)
+        group.all_gather(data, mine)
+        assert np.array_equal(data, joined * size + sum(range(size)))
+
+
+def check_uneven(group, longest):
+    rank, size = group.rank, group.size
+    rows = np.random.default_rng(1).choice([0, 1, 7, longest], (size, size))
+
+    def block(source, target):
+        first = 1000 * source + target
+        return np.arange(first, first + 3 * rows[source, target]).reshape(-1, 3)
+
+    expected = np.concatenate([block(r, rank) for r in range(size)])
+    data = np.concatenate([block(rank, r) for r in range(size)])
+    group.all_to_all(out := np.zeros_like(expected), data, rows[:, rank], rows[rank])
+    assert np.array_equal(out, expected)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+def test_collectives_match_numpy(ranks, path, size):
+    group = ranks(size).join({"path": path})
+    group.run(check_collectives, COUNTS)
+    group.run(check_uneven, 50_001)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3, 4, 5])
+def test_every_algorithm_on_several_slices(ranks, path, size):
+    group = ranks(size)
+    for algorithm in ("ring", "halving-doubling", "dimensions"):
+        group.join({"path": path}, algorithm=algorithm, shape=(2, 2) if size == 4 else None)
+        group.run(check_collectives, (*COUNTS, SEVERAL_SLICES))
+
+
+def check_ops(group):
+    types = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    for dtype in [*types, "bool", "float16", "float32", "float64"]:
+        is_float = dtype.startswith("float")
+        for count in (5, 15_001):
+            # Floats this small are exact in any order.
+            each = inputs(
+                group.size, count, dtype, 2 if dtype == "bool" else 12 if is_float else 999
+            )
+            for op in list(UFUNCS)[: 4 if is_float else 7]:
+                group.all_reduce(data := each[group.rank].copy(), op)
+                assert np.array_equal(data, functools.reduce(UFUNCS[op], each)), (dtype, op)
+            if is_float:
+                mean = functools.reduce(np.add, each) / group.size
+                group.all_reduce(data := each[group.rank].copy(), "average")
+                assert_array_equal(data, mean, strict=True)
+                group.reduce(data := each[group.rank].copy(), 1, "average")
+                assert_array_equal(data, mean if group.rank == 1 else each[group.rank])
+                group.reduce_scatter(data, np.tile(each[group.rank], group.size), "average")
+                assert_array_equal(data, mean)
+
+
+def test_every_op_on_every_type(ranks, path):
+    ranks(3).join({"path": path}).run(check_ops)
+
+
+def noisy_sum(group):
+    each = [np.random.default_rng(r).standard_normal(200_003, "f4") for r in range(group.size)]
+    group.all_reduce(data := each[group.rank].copy())
+    np.testing.assert_allclose(data, np.sum(each, axis=0, dtype="f8"), atol=1e-5)
+    return hashlib.sha256(data).hexdigest(), support.device().counters()["retransmits"]
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "halving-doubling", "dimensions"])
+def test_bits_are_the_same_on_every_rank_run_and_path(ranks, algorithm):
+    group = ranks(3)
+    faults = "loss=0.03,duplicate=0.03,reorder=0.1,seed=1"
+    results = []
+    for device in ({"path": "direct"}, {"path": "wire"}, {"faults": faults}):
+        results += group.join(device, algorithm=algorithm).run(noisy_sum)
+    assert len({digest for digest, _ in results}) == 1
+    assert sum(retransmits for _, retransmits in results[-3:]) > 0
+
+
+def talk_while_reducing(group):
+    others = [r for r in range(group.size) if r != group.rank]
+    counts = (0, 5, 300_001)
+
+    def message(source, target, tag):
+        return np.arange(counts[tag]) + 100 * source + 10 * target + tag
+
+    def receive(source, tag):
+        group.recv(out := np.zeros(counts[tag], int), source, tag)
+        assert np.array_equal(out, message(source, group.rank, tag))
+
+    with ThreadPoolExecutor(16) as pool:
+        calls = [
+            pool.submit(group.send, message(group.rank, r, tag), r, tag)
+            for r in others
+            for tag in range(3)
+        ]
+        calls += [pool.submit(lambda r: [receive(r, tag) for tag in (2, 1, 0)], r) for r in others]
+        check_collectives(group, [20_011])
+        for call in calls:
+            call.result()
+
+
+def test_sends_match_by_tag_while_collectives_run(ranks, path):
+    ranks(3).join({"path": path}).run(talk_while_reducing)
+
+
+def collect_from_any(group):
+    data = np.full(5000, group.rank)
+    if group.rank != 0:
+        group.send(data, 0, tag=7)
+        return group.close()
+    senders = [(group.recv(data, None, tag=7), set(data)) for _ in range(2)]
+    assert sorted(senders) == [(1, {1}), (2, {2})]
+    with pytest.raises(softub.PeerLost, match="recv from any rank"):
+        group.recv(data)
+
+
+def test_a_receive_from_any_rank_lasts_while_one_is_left(ranks, path):
+    ranks(3).join({"path": path}).run(collect_from_any)
+
+
+def memory_taken(group):
+    data, out = np.ones(8 << 20, "f4"), np.ones(4 << 20, "f4")
+    tracemalloc.start()
+    group.all_reduce(data)
+    group.reduce(data, 0)
+    group.reduce_scatter(out, data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (out == 6).all()
+    return peak + support.device().counters()["registered_bytes"]
+
+
+def test_memory_does_not_grow_with_the_data(ranks):
+    assert max(ranks(2).join().run(memory_taken)) < 5 << 20
+
+
+def shape_and_results(group):
+    check_collectives(group, [20_011])
+    return group.shape
+
+
+def test_ranks_are_arranged_by_their_hosts(ranks):
+    devices = [{"address": f"127.0.0.{1 + rank // 2}"} for rank in range(4)]
+    assert ranks(4).join(devices).run(shape_and_results) == [(2, 2)] * 4
+
+
+@pytest.mark.parametrize(
+    ("hosts", "nbytes", "shape", "algorithm"),
+    [
+        ("aaaa", 1 << 20, (4,), "dimensions"),
+        ("aaabbb", 8, (2, 3), "dimensions"),
+        ("abcd", 1 << 10, (4,), "halving-doubling"),
+        ("abcd", 1 << 20, (4,), "ring"),
+        ("aab", 1 << 20, (3,), "ring"),
+        ("aabbaa", 1 << 20, (6,), "ring"),
+    ],
+)
+def test_the_algorithm_follows_size_and_hosts(hosts, nbytes, shape, algorithm):
+    assert _plan.shape_of(hosts) == shape
+    assert _plan.choose_algorithm(shape, len(set(hosts)) == 1, nbytes) == algorithm
+
+
+@pytest.mark.slow
+def test_on_a_managed_fabric(ranks):
+    with softub.fabric.start(CLOS) as fabric:
+        group = ranks(3).join([{"fabric": fabric.name, "node": f"host{n}"} for n in range(3)])
+        group.run(check_collectives, (*COUNTS, 100_003))
+        group.run(talk_while_reducing)
