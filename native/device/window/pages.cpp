@@ -21,7 +21,7 @@ constexpr int populate_write = 23;
 // The kernel's units of work, such as page tables, then start where the window's do.
 constexpr std::uint64_t alignment = 2 << 20;
 
-void* map_blank(void* at, std::size_t size) {
+void* map_private(void* at, std::size_t size) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at != nullptr ? MAP_FIXED : 0);
   void* data = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (data == MAP_FAILED) return nullptr;
@@ -29,6 +29,20 @@ void* map_blank(void* at, std::size_t size) {
   // A huge page would make 511 others present that nobody asked for.
   madvise(data, size, MADV_NOHUGEPAGE);
   return data;
+}
+
+// After mlockall(MCL_FUTURE), a new mapping has all its pages at once. One that grows from an
+// unlocked page has none.
+void* map_blank(void* at, std::size_t size) {
+  void* seed = map_private(nullptr, page_size);
+  if (seed == nullptr) return nullptr;
+  munlock(seed, page_size);
+  madvise(seed, page_size, MADV_DONTNEED);
+  const int flags = MREMAP_MAYMOVE | (at != nullptr ? MREMAP_FIXED : 0);
+  void* data = mremap(seed, page_size, size, flags, at);
+  if (data != MAP_FAILED) return data;
+  munmap(seed, page_size);
+  return nullptr;
 }
 
 uffdio_range range_of(ByteSpan pages) {
@@ -54,7 +68,11 @@ Area::~Area() {
 }
 
 void Area::drop(Range pages) const {
-  checked(madvise(data() + pages.begin, pages.size(), MADV_DONTNEED), "dropping a window's pages");
+  const auto give_back = [&] { return madvise(data() + pages.begin, pages.size(), MADV_DONTNEED); };
+  if (give_back() == 0) return;
+  // The program has locked them since they were mapped.
+  munlock(data(), bytes_.size());
+  checked(give_back(), "dropping a window's pages");
 }
 
 std::vector<bool> Area::backed(Range pages) const {
@@ -78,7 +96,9 @@ void Area::populate(Range pages, bool writing) const {
 }
 
 bool Area::blank(Range pages) const noexcept {
-  return map_blank(data() + pages.begin, pages.size()) != nullptr;
+  // The second needs no spare mapping, and so works in a process that has run out of them.
+  return map_blank(data() + pages.begin, pages.size()) != nullptr ||
+         map_private(data() + pages.begin, pages.size()) != nullptr;
 }
 
 // An old size of 0 asks for a second mapping of the same pages, so no descriptor has to be kept.

@@ -150,6 +150,24 @@ def test_paging_needs_no_privilege(home, spawn):
     assert spawn().call(load_as_nobody, home.grant()) == ("paged", pattern(MIB)[:8])
 
 
+def map_with_memory_locked(ticket, kind):
+    remote = softub.open(path="wire", timeout=30).import_segment(ticket)
+    libc, future = ctypes.CDLL(None), 2
+    assert libc.mlockall(future) == 0
+    with remote.map(kind=kind) as window:
+        with window.own("write"):
+            as_array(window)[:2] += 1
+            assert libc.mlock(ctypes.c_void_p(window.address), ctypes.c_size_t(PAGE)) == 0
+        assert window.counters()["resident"] == 0
+
+
+@pytest.mark.unsanitized
+@pytest.mark.skipif(os.getuid() != 0, reason="needs leave to lock that much memory")
+def test_a_process_that_locks_its_memory_has_caches_too(home, spawn, cache_kind):
+    spawn().call(map_with_memory_locked, home.grant(), cache_kind)
+    assert home.peek(2) == (np.array(pattern(MIB)[:2]) + 1).tobytes()
+
+
 @pytest.mark.parametrize("closing", ["window", "device"])
 def test_closing_flushes_and_leaves_arrays_with_zeros(home, connect, kind, closing):
     remote = connect(home.grant(), kind)
