@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +22,7 @@ enum { kLowestLine = 300 };
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static int depth;
 static int cancel_state;
+static sigset_t signal_mask;
 
 // The keeper takes its end as the end of this process's mappings.
 static int line = -1;
@@ -44,6 +46,28 @@ static void after_fork_in_child(void) {
   mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
   depth = 0;
   pthread_setcancelstate(cancel_state, NULL);
+  pthread_sigmask(SIG_SETMASK, &signal_mask, NULL);
+}
+
+static bool is_fault(int number) {
+  return number == SIGSEGV || number == SIGBUS || number == SIGILL || number == SIGFPE ||
+         number == SIGTRAP || number == SIGSYS;
+}
+
+// On hardware these are system calls, so a handler that cleans up never finds one half done. Here
+// it would take the answer to the call that it interrupted. Signals with no handler stay as they
+// are, so that Ctrl-C ends a program whose keeper is stopped.
+static void hold_off_handlers(void) {
+  const int earlier = errno;
+  sigset_t handled;
+  sigemptyset(&handled);
+  for (int number = 1; number < NSIG; ++number) {
+    struct sigaction action;
+    if (is_fault(number) || sigaction(number, NULL, &action) != 0) continue;
+    if (action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) sigaddset(&handled, number);
+  }
+  pthread_sigmask(SIG_BLOCK, &handled, &signal_mask);
+  errno = earlier;
 }
 
 static void watch_forks(void) { pthread_atfork(obmm_lock, obmm_unlock, after_fork_in_child); }
@@ -52,14 +76,23 @@ void obmm_lock(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
   pthread_mutex_lock(&mutex);
-  if (depth++ == 0) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+  if (depth == 0) {
+    hold_off_handlers();
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+  }
+  ++depth;
 }
 
 void obmm_unlock(void) {
   const bool last = --depth == 0;
   const int state = cancel_state;
+  const sigset_t mask = signal_mask;
   pthread_mutex_unlock(&mutex);
-  if (last) pthread_setcancelstate(state, NULL);
+  if (!last) return;
+  const int error = errno;
+  pthread_setcancelstate(state, NULL);
+  pthread_sigmask(SIG_SETMASK, &mask, NULL);
+  errno = error;
 }
 
 static const char* variable(const char* name, const char* otherwise) {
@@ -90,7 +123,7 @@ static int receive(int fd, time_t seconds, struct obmm_answer* answer) {
   struct timespec start;
   clock_gettime(CLOCK_MONOTONIC, &start);
   ssize_t got = 0;
-  // Counted from the start, since a program's timer may interrupt each wait.
+  // Counted from the start, since stopping and resuming the program interrupts the wait.
   for (time_t left = seconds;;) {
     set_deadline(fd, left);
     got = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);

@@ -73,7 +73,7 @@ mem_id obmm_export(const size_t length[OBMM_MAX_LOCAL_NUMA_NODES], unsigned long
                    struct obmm_mem_desc* desc) {
   static const uint8_t no_eid[sizeof desc->deid];
   if (length == NULL || desc == NULL) return refuse_region(__func__, EINVAL, "a NULL argument");
-  if ((flags & ~(OBMM_EXPORT_FLAG_ALLOW_MMAP | OBMM_EXPORT_FLAG_FAST)) != 0) {
+  if ((flags & ~OBMM_EXPORT_FLAG_MASK) != 0) {
     return refuse_region(__func__, EINVAL, "unknown flags");
   }
   if (desc->priv_len > OBMM_MAX_PRIV_LEN) {
@@ -118,7 +118,7 @@ mem_id obmm_import(const struct obmm_mem_desc* desc, unsigned long flags, int ba
     return refuse_region(__func__, EINVAL, "give ALLOW_MMAP alone, or NUMA_REMOTE");
   }
   if (flags == OBMM_IMPORT_FLAG_NUMA_REMOTE && base_dist != 0 &&
-      (base_dist <= 10 || base_dist > 255)) {
+      (base_dist <= 10 || base_dist > MAX_NUMA_DIST)) {
     return refuse_region(__func__, EINVAL, "base_dist must be 0, or from 11 to 255");
   }
   if (desc->addr == 0 || desc->length == 0 || (desc->addr | desc->length) % kUnit != 0 ||

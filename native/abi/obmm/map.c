@@ -38,6 +38,9 @@ static int check(const struct wish* wish, int flags) {
     return refuse(EACCES, "the descriptor was not opened for that access");
   }
   if (type != MAP_SHARED && type != MAP_SHARED_VALIDATE) return refuse(EINVAL, "use MAP_SHARED");
+  if ((wish->offset & OBMM_MMAP_FLAG_HUGETLB_PUD) != 0) {
+    return refuse(EOPNOTSUPP, "HUGETLB_PUD is reserved, as it is on hardware");
+  }
   if (wish->offset >> 60 != 0) return refuse(EINVAL, "of the offset's flags, only PMD is served");
   if (wish->length == 0 || wish->length >> 46 != 0) return refuse(EINVAL, "a length out of range");
   if ((wish->offset | wish->length | fixed_at) % wish->granule != 0) {

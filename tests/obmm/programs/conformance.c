@@ -211,7 +211,8 @@ static void mapping_rules(mem_id id) {
   FAILS(EINVAL, map(fd, 0, PROT_READ, 0));
   FAILS(EINVAL, map(fd, page, PROT_READ, 1));
   FAILS(EINVAL, map(fd, 2 * kUnit, PROT_READ, page));
-  for (int bit = 60; bit < 63; ++bit) FAILS(EINVAL, map(fd, kUnit, PROT_READ, 1L << bit));
+  for (int bit = 60; bit < 62; ++bit) FAILS(EINVAL, map(fd, kUnit, PROT_READ, 1L << bit));
+  FAILS(EOPNOTSUPP, map(fd, kUnit, PROT_READ, OBMM_MMAP_FLAG_HUGETLB_PUD));
   FAILS(EACCES, map(reader, page, kBoth, 0));
   FAILS(EACCES, map(writer, page, PROT_WRITE, 0));
 
@@ -386,6 +387,31 @@ static void sysfs(void) {
   CHECK(obmm_unexport(1, 0) == 0);
 }
 
+static mem_id asked_about;
+static volatile unsigned long handlers_answer;
+static void ask_in_handler(int number) {
+  unsigned long address = (unsigned long)number;
+  obmm_query_pa_by_memid(asked_about, page, &address);
+  handlers_answer = address;
+}
+
+// As a handler does that cleans up after Ctrl-C.
+static void calls_from_a_signal_handler(void) {
+  struct obmm_mem_desc desc;
+  asked_about = export(kUnit, &desc);
+  signal(SIGALRM, ask_in_handler);
+  for (useconds_t delay = 10; delay < 200; delay += 10) {
+    handlers_answer = 0;
+    ualarm(delay, 0);
+    while (handlers_answer == 0) {
+      unsigned long address = 0;
+      CHECK(obmm_query_pa_by_memid(asked_about, 0, &address) == 0 && address == desc.addr);
+    }
+    CHECK(handlers_answer == desc.addr + page);
+  }
+  CHECK(obmm_unexport(asked_about, 0) == 0);
+}
+
 int main(int argc, char** argv) {
   page = (size_t)getpagesize();
   on_wire = argc > 1 && strcmp(argv[1], "wire") == 0;
@@ -397,6 +423,7 @@ int main(int argc, char** argv) {
   devices();
   huge_pages();
   sysfs();
+  calls_from_a_signal_handler();
   puts("passed");
   return 0;
 }
