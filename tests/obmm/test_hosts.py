@@ -14,6 +14,7 @@ from support.urma_programs import on_both_paths
 
 import softub
 from softub.memory import _keeper
+from softub.memory._obmm._cache import Cache
 
 slow = pytest.mark.slow
 
@@ -105,6 +106,19 @@ def test_part_of_an_export_is_found_by_its_address_alone(on, path):
     part.store(PAGE, 9)
     part.close()
     assert home.load(3 * UNIT + PAGE) == 9
+
+
+def test_a_cache_may_be_far_larger_than_its_machine():
+    with softub.open() as device:
+        segment = device.alloc(UNIT)
+        segment.buffer[:2] = b"ab"
+        cache = Cache(device, device.import_segment(segment.grant()), 0, 1 << 40)
+        cache.fetch(0, PAGE)
+        cache.watch(0, PAGE)
+        os.pwrite(cache.fileno(), b"!", 1)
+        cache.write_back(0, PAGE)
+        cache.close()
+        assert segment.buffer[:2] == b"a!"
 
 
 @slow

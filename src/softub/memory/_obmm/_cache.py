@@ -26,7 +26,10 @@ class Cache:
         self._file.truncate(size)
         self._bytes = np.frombuffer(mmap.mmap(self.fileno(), size), np.uint8)
         # For pages that may be written: what they held when last in step with the Home.
-        self._twin = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        # A file too, since the kernel refuses anonymous memory that is larger than the machine's.
+        with open(os.memfd_create("softub-obmm-twin"), "r+b", buffering=0) as twin:
+            twin.truncate(size)
+            self._twin = np.frombuffer(mmap.mmap(twin.fileno(), size), np.uint8)
         self._jetty = device.create_jetty(depth=_STEP // _BLOCK)
 
     def fileno(self) -> int:
