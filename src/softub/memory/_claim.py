@@ -54,6 +54,8 @@ class Claim:
         if self._ahead:
             holders = sum(bool(entry.word & HELD) for entry in self._ahead.values())
             why = f"{holders} holding and {len(self._ahead) - holders} waiting are ahead"
+        elif self._slots:
+            why = "another thread has lost its hold on that range, and has yet to release it"
         else:
             why = f"all {self._queue.capacity} places in its queue are taken"
         raise Timeout(
@@ -101,6 +103,8 @@ class Claim:
                 queue.evict_if_silent(entry)
             if self._ahead:
                 return len(self._ahead)
+            if self._is_obstructed():
+                return 1
             if not queue.hold(self._slots):
                 # It was taken for dead while it waited, and has only its place to lose.
                 queue.leave(self._slots, died=True)
@@ -127,6 +131,10 @@ class Claim:
             return entry.ticket < self._ticket and entry.conflicts(self._ranges)
         # One that began to choose after the first look will draw a later ticket.
         return self._ahead is None or any(e.word == entry.word for e in self._ahead.values())
+
+    def _is_obstructed(self) -> bool:
+        """Whether a lost claim of this process is in the way, which the queue does not show."""
+        return False
 
     def _gain(self) -> None:
         """Called when it has become held."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol
 from softub._errors import Closed
 from softub._resource import Resource
 from softub._waiting import DEFAULT_WAIT
+from softub.memory import _window_rights
 from softub.memory._claim import Claim, Latest
 from softub.memory._queue import Queue, Range
 from softub.memory._table import Memory
@@ -32,7 +33,13 @@ class Ownership(Claim):
     ) -> None:
         super().__init__(queue, ranges, timeout)
         self._window = window
-        self._rights = ExitStack()
+        # Where ranges overlap, the later right counts.
+        self._rights = [
+            _window_rights.Claim(start, end, "write" if write else "read")
+            for start, end, write in sorted(ranges, key=lambda each: each.write)
+        ]
+        # Only a release has made sure that nobody else holds the range by now.
+        self._forfeit = weakref.finalize(self, window._forfeit, self._rights)
 
     @property
     def buffers(self) -> list[memoryview]:
@@ -54,20 +61,37 @@ class Ownership(Claim):
         return sorted({(dead.start, dead.end - dead.start) for dead in self._dead})
 
     def _gain(self) -> None:
-        with ExitStack() as rights:
-            # Where ranges overlap, the later right counts.
-            for start, end, write in sorted(self._ranges, key=lambda each: each.write):
+        window = self._window
+        window._provisional.update(each for each in self._rights if each.right == "write")
+        try:
+            for each in self._rights:
                 # Even if another thread here has a right to it, which a stop may have outdated.
-                self._window.invalidate(start, end - start)
-                right: Right = "write" if write else "read"
-                rights.enter_context(self._window.own(right, start, end - start))
-            self._rights = rights.pop_all()
+                window.invalidate(each.start, each.end - each.start)
+                window._take(each)
+        except BaseException:
+            self._forfeit()
+            raise
 
     def _give_up(self, *, publish: bool) -> None:
-        with self._rights:
-            for start, end, write in self._ranges:
-                if write and not publish:
-                    self._window._discard(start, end - start)
+        window = self._window
+        try:
+            for each in reversed(self._rights) if publish else ():
+                if each.right == "write" and window._cache and each not in window._provisional:
+                    raise Closed(
+                        "the window was closed under this hold, which dropped its unflushed "
+                        "stores; release first, or close the SharedWindow itself"
+                    )
+                window._give_up(each)
+        finally:
+            self._forfeit()
+
+    def _is_obstructed(self) -> bool:
+        # The two have one cache, in which their stores could not be told apart.
+        return self._window.kind != "shared" and any(
+            lost.start < each.end and each.start < lost.end
+            for lost in self._window._provisional.copy()
+            for each in self._rights
+        )
 
 
 class SharedWindow(Resource):

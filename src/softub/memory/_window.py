@@ -5,7 +5,7 @@ import mmap
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -73,6 +73,10 @@ class Window(Resource):
         self._starts = [0, *accumulate(operator.index(each.nbytes) for each in self._extents)]
         self._rights = Rights()
         self._rights_lock = threading.RLock()
+        # What an explicit window keeps for each claim.
+        self._pins: dict[Claim, _native.HeldPages] = {}
+        # Claims to write whose stores count only if `_give_up` ends them.
+        self._provisional: set[Claim] = set()
         # The thread that is moving each extent.
         self._movers: dict[int, int] = {}
         self._moved = threading.Condition()
@@ -132,8 +136,7 @@ class Window(Resource):
         """Make later loads see other nodes' stores. This node's unflushed ones are kept."""
         offset, nbytes = self._range("invalidate", offset, nbytes)
         with self._synchronising(offset, nbytes):
-            if self._cache:
-                self._cache.invalidate(offset, nbytes)
+            self._refresh(offset, nbytes)
 
     def prefetch(self, offset: int = 0, nbytes: int | None = None, *, write: bool = False) -> None:
         """Fetch what is not here yet, so that loads do not fault. With `write`, nor do stores."""
@@ -162,12 +165,8 @@ class Window(Resource):
             self._check_writable("own for writing")
         claim = Claim(offset, offset + nbytes, right)
         with ExitStack() as stack:
-            with self._rights_lock, self._synchronising(offset, nbytes):
-                changes = self._rights.begin(claim)
-                stack.push(lambda kind, error, traceback: self._give_up(claim, error))
-                self._apply(changes)
-                if self._cache and self._kind == "explicit" and right != "none":
-                    stack.callback(self._cache.pin(offset, nbytes).release)
+            stack.push(lambda kind, error, traceback: self._give_up(claim, error))
+            self._take(claim)
             yield
 
     def counters(self) -> dict[str, int]:
@@ -184,6 +183,7 @@ class Window(Resource):
             return
         try:
             if not self._reported:
+                self._forfeit(self._provisional)
                 self._write_back(0, self.size)
                 # A Home that leaves first is no mistake, unless its memory was used afterwards.
                 if self._cache or self._native.is_touched():
@@ -242,24 +242,50 @@ class Window(Resource):
         places = self._cache.lost() if self._cache else []
         return [self._extents[place // 2].copies[place % 2] for place in places]
 
-    def _discard(self, offset: int = 0, nbytes: int | None = None) -> None:
-        """Undo the stores that were not flushed."""
-        offset, nbytes = self._range("discard", offset, nbytes)
-        if self._cache:
-            self._cache.revert(offset, nbytes)
-
     def _fail(self, error: BaseException) -> None:
         """Put zeros in place of the memory, and have synchronising calls raise `error`."""
         self._imposed = self._imposed or error
         self._native.close()
 
-    def _give_up(self, claim: Claim, error: BaseException | None) -> None:
+    def _take(self, claim: Claim) -> None:
+        """Even if it raises, `_give_up` or `_forfeit` must follow."""
+        offset, nbytes = claim.start, claim.end - claim.start
+        with self._rights_lock, self._synchronising(offset, nbytes):
+            self._apply(self._rights.begin(claim))
+            if self._cache and self._kind == "explicit" and claim.right != "none":
+                self._pins[claim] = self._cache.pin(offset, nbytes)
+
+    def _give_up(self, claim: Claim, error: BaseException | None = None) -> None:
+        offset, nbytes = claim.start, claim.end - claim.start
+        self._unpin(claim)
         with self._rights_lock:
             changes = self._rights.end(claim)
             # A failure that is already on its way out of the block is not raised twice.
-            if self._finalizer.alive and not (error is not None and self._reported):
-                with self._synchronising(claim.start, claim.end - claim.start):
+            if changes and self._finalizer.alive and not (error is not None and self._reported):
+                with self._synchronising(offset, nbytes):
+                    # Whatever right the blocks of other threads leave the window with.
+                    if claim.right == "write" and any(each.new != "none" for each in changes):
+                        self._write_back(offset, nbytes)
                     self._apply(changes)
+        self._provisional.discard(claim)
+
+    def _forfeit(self, claims: Iterable[Claim]) -> None:
+        """End claims, and undo the unflushed stores of those that are provisional.
+
+        The collector may call it on any thread, so it sends nothing and takes no Python lock.
+        """
+        if self._device._native.inherited:
+            return
+        for claim in list(claims):
+            if self._cache and claim in self._provisional:
+                self._cache.revert(claim.start, claim.end - claim.start)
+            self._unpin(claim)
+            self._rights.end(claim)
+            self._provisional.discard(claim)
+
+    def _unpin(self, claim: Claim) -> None:
+        if pin := self._pins.pop(claim, None):
+            pin.release()
 
     def _apply(self, changes: list[Change]) -> None:
         cache = self._cache
@@ -270,16 +296,25 @@ class Window(Resource):
                 self._write_back(offset, nbytes)
             if cache and new == "none":
                 cache.evict(offset, nbytes)
-            elif cache and old == "none":
+            elif old == "none" != new:
                 # Hardware has nothing cached there. This may have read ahead, or been used anyway.
-                cache.invalidate(offset, nbytes)
+                self._refresh(offset, nbytes)
+
+    def _refresh(self, offset: int, nbytes: int) -> None:
+        # Other nodes may have followed a move already, and published at its new place.
+        self._await_moves(offset, nbytes)
+        if self._cache:
+            self._cache.invalidate(offset, nbytes)
 
     def _write_back(self, offset: int, nbytes: int) -> None:
         # A move holds stores back, but not those from before it began, which it flushes itself.
-        with self._moved:
-            self._moved.wait_for(lambda: self._is_still(offset, nbytes))
+        self._await_moves(offset, nbytes)
         if self._cache:
             self._cache.flush(offset, nbytes)
+
+    def _await_moves(self, offset: int, nbytes: int) -> None:
+        with self._moved:
+            self._moved.wait_for(lambda: self._is_still(offset, nbytes))
 
     def _is_still(self, offset: int, nbytes: int) -> bool:
         first = bisect.bisect_right(self._starts, offset) - 1

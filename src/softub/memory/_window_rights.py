@@ -31,25 +31,35 @@ class Rights:
     """
 
     def __init__(self) -> None:
+        # Changed in place and read through copies, since the collector may end a claim at any time.
         self._claims: list[Claim] = []
 
     def begin(self, claim: Claim) -> list[Change]:
-        return self._become([*self._claims, claim], claim)
+        before = self._claims.copy()
+        self._claims.append(claim)
+        return _changes(before, [*before, claim], claim)
 
     def end(self, claim: Claim) -> list[Change]:
-        return self._become([other for other in self._claims if other is not claim], claim)
+        """Nothing, if it has ended or never began."""
+        before = self._claims.copy()
+        try:
+            self._claims.remove(claim)
+        except ValueError:
+            return []
+        return _changes(before, [other for other in before if other is not claim], claim)
 
     def owned(self, start: int, end: int) -> list[tuple[int, int, bool]]:
         """The offset and size of each part that has a right, and whether that is to write."""
-        parts = [(a, b - a, _right_at(self._claims, a)) for a, b in _cut(self._claims, start, end)]
+        claims = self._claims.copy()
+        parts = [(a, b - a, _right_at(claims, a)) for a, b in _cut(claims, start, end)]
         return [(a, size, right == "write") for a, size, right in parts if right != "none"]
 
-    def _become(self, claims: list[Claim], about: Claim) -> list[Change]:
-        before, self._claims = self._claims, claims
-        return [
-            Change(a, b - a, _right_at(before, a), _right_at(claims, a))
-            for a, b in _cut(claims, about.start, about.end)
-        ]
+
+def _changes(before: list[Claim], after: list[Claim], about: Claim) -> list[Change]:
+    return [
+        Change(a, b - a, _right_at(before, a), _right_at(after, a))
+        for a, b in _cut(after, about.start, about.end)
+    ]
 
 
 def _cut(claims: list[Claim], start: int, end: int) -> list[tuple[int, int]]:

@@ -9,6 +9,7 @@ from support.homes import pattern
 from support.windows import MIB, PAGE, Mapper, as_array, mapped
 
 import softub
+from softub.memory import SharedWindow
 
 
 def test_a_shared_window_is_the_homes_memory(home, connect):
@@ -148,6 +149,16 @@ def test_blocks_may_end_in_any_order_or_with_an_error(home, connect, kind):
     assert home.peek(150) == b"x" * 60 + b"\0" + b"x" * 89
 
 
+@pytest.mark.parametrize("other", ["read", "write"])
+def test_a_writers_block_publishes_even_if_another_goes_on(home, connect, cache_kind, other):
+    window = connect(home.grant()).map(kind=cache_kind)
+    mine, other_threads = window.own("write", 0, 4), window.own(other)
+    mine.__enter__(), other_threads.__enter__()
+    window.buffer[:4] = b"mine"
+    mine.__exit__(None, None, None)
+    assert home.peek(4) == b"mine"
+
+
 def test_a_strict_window_reports_access_without_the_right(home, connect):
     window = connect(home.grant(), "shared").map(strict=True)
     buffer = window.buffer
@@ -181,9 +192,14 @@ def test_an_explicit_window_refuses_stores_to_what_it_never_fetched(home, connec
         strict.flush()
 
 
-def test_discarding_undoes_just_those_stores(home, connect, cache_kind):
-    window = mapped(connect(home.grant()), kind=cache_kind)
-    window.buffer[:6] = b"abcdef"
-    window._discard(2, 2)
-    window.flush()
-    assert home.peek(6) == window.buffer[:6] == b"ab" + pattern(MIB)[2:4] + b"ef"
+def test_closing_under_a_hold_undoes_just_its_stores(home, connect, cache_kind):
+    home.poke(bytes(SharedWindow.RESERVED), MIB - SharedWindow.RESERVED)
+    shared = connect(home.grant()).share(kind=cache_kind)
+    held = shared.own("write", 2, 2).wait()
+    shared.window.buffer[:6] = b"abcdef"
+    shared.window.close()
+    assert home.peek(6) == b"ab" + pattern(MIB)[2:4] + b"ef"
+    with pytest.raises(softub.Closed, match="dropped its unflushed stores"):
+        held.release()
+    with connect(home.grant()).share() as other, other.own("read") as held:
+        assert held.abandoned == [(2, 2)]

@@ -1,6 +1,7 @@
 """What a pool needs: stripes, second copies and moves."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -110,6 +111,28 @@ def test_a_move_holds_up_a_flush_but_not_a_store_that_has_the_gil(new_home, devi
         switch(whole(device, new))
     flusher.join()
     assert (old.peek(), new.peek(7)) == (pattern(MIB), b"meother")
+
+
+@pytest.mark.parametrize("call", ["invalidate", "own"])
+def test_what_others_publish_during_a_move_is_seen(new_home, device, kind, call):
+    old, new = new_home(), new_home()
+    window = Window(device, [whole(device, old)], kind=kind)
+    window.prefetch()
+
+    def look():
+        if call == "invalidate":
+            window.invalidate()
+            return bytes(window.buffer[:5])
+        with window.own("read"):
+            return bytes(window.buffer[:5])
+
+    with ThreadPoolExecutor(1) as thread, window._moving(0) as switch:
+        # Another borrower may have followed the move before this one.
+        new.poke(b"other")
+        seen = thread.submit(look)
+        wait([seen], 0.05)
+        switch(whole(device, new))
+    assert seen.result() == b"other"
 
 
 @pytest.mark.parametrize("kind", ["shared"])

@@ -121,6 +121,7 @@ class RegionWindow(Window):
             stack.callback(self._mappings.windows.discard, self)
             stack.callback(super().close)
             if not (self._reported or self._imposed):
+                self._forfeit(self._provisional)
                 self._write_back(0, self.size)
                 self._pass_on_counts()
                 for index in self._with_losses():
