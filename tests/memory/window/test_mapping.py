@@ -139,7 +139,7 @@ def test_userfaultfd_can_be_turned_off(home, connect, monkeypatch):
 
 
 def load_as_nobody(ticket):
-    softub.memory.Window  # noqa: B018  (imported while the files can still be read)
+    softub.open, softub.memory.Window  # noqa: B018  (imported while the files can still be read)
     os.setuid(65534)
     window = softub.open(timeout=30).import_segment(ticket).map()
     return window.kind, bytes(window.buffer[:8])
