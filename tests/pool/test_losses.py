@@ -3,8 +3,12 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import keepers
 from support.homes import pattern
 from support.pools import MIB, Borrower, kill, lenders, listing, really_held, stop, used
 from support.processes import wait_until
@@ -22,6 +26,15 @@ def test_a_dead_borrowers_memory_comes_back_zeroed_without_waiting_for_its_lease
     borrower.process.kill()
     wait_until(lambda: used(pool) == {"a": 0})
     assert pool.alloc("2MiB").read(2 * MIB) == bytes(2 * MIB)
+
+
+@pytest.mark.slow
+def test_a_dead_borrower_loses_its_lease_before_its_parent_collects_it(pool):
+    pool.lend("1MiB", "a")
+    script = "import os, softub; softub.memory.Pool(lease=3600).alloc(1); os._exit(0)"
+    with subprocess.Popen([sys.executable, "-c", script]) as child:
+        assert os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT).si_status == 0
+        wait_until(lambda: used(pool) == {"a": 0})
 
 
 def hold_the_interpreter(seconds):
@@ -129,6 +142,83 @@ def test_a_copy_that_missed_a_write_is_never_read_again(make_pool):
     assert reader.read(3) == b"new"
 
 
+@pytest.mark.slow
+def test_other_holders_leave_a_struck_copy_whose_lender_is_stopped(make_pool):
+    pool = make_pool(path="wire", timeout=0.5)
+    pool.lend("1MiB", "a")
+    pool.lend("1MiB", "b")
+    region = pool.alloc("1MiB", "shared", copies=2)
+    # A stopped lender goes on serving the direct path.
+    reader, adder = (make_pool(path="direct").open("shared") for _ in range(2))
+    window = reader.map()
+    adder._refresh = lambda: None  # as if word had yet to reach it
+    stop(pid := lenders(pool)["a"]["pid"])
+    region.write(b"new", 8)
+    assert region.fetch_add(0, 100) == 0
+
+    with pytest.raises(softub.PeerLost, match="once or not at all"):
+        adder.fetch_add(0, 1)
+    assert adder.fetch_add(0, 0) == 100
+    wait_until(lambda: reader.read(3, 8) == b"new")
+    window.invalidate()
+    assert window.buffer[8:11] == b"new"
+    os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_silent_lender_is_not_drained_in_favour_of_a_dead_one(make_pool):
+    pool = make_pool(timeout=0.5)
+    pool.lend("1MiB", "a")
+    pool.lend("1MiB", "b")
+    with pool.alloc("1MiB", "kept", copies=2) as region:
+        region.write(b"kept")
+    pids = {name: each["pid"] for name, each in lenders(pool).items()}
+    stop(pids["a"])
+    keepers.end(pids["b"], signal.SIGKILL)
+    with pytest.raises(softub.PeerLost, match="only copy"):
+        pool.drain("a")
+    os.kill(pids["a"], signal.SIGCONT)
+    wait_until(lambda: lenders(pool)["a"]["state"] == "lending")
+    assert pool.open("kept").read(4) == b"kept"
+
+
+@pytest.mark.slow
+def test_an_atomic_whose_lender_dies_halfway_counts_once_or_raises(pool, monkeypatch):
+    atomic, steps = softub.RemoteSegment.atomic, []
+
+    def stepping(*arguments, **options):
+        if steps and (step := steps.pop(0)):
+            step()
+        return atomic(*arguments, **options)
+
+    def death():
+        if name:
+            other.fetch_add(0, 100)  # which takes what the first copy has to the second
+        kill(pool, "first")
+
+    monkeypatch.setattr(softub.RemoteSegment, "atomic", stepping)
+    pool.lend("1MiB", "second")
+    # Before the operation, just after it, and when the second copy has just been given its value.
+    for name, requests, result, total in (
+        ("word", 0, 100, 101),
+        ("word", 2, "in doubt", 101),
+        ("word", 5, 0, 101),
+        (None, 1, 0, 1),
+        (None, 4, 0, 1),
+    ):
+        pool.lend("2MiB", "first")
+        with pool.alloc(8, name, copies=2) as region:
+            other = name and pool.open(name)
+            steps[:] = [None] * requests + [death]
+            if result == "in doubt":
+                with pytest.raises(softub.PeerLost, match="once or not at all"):
+                    region.fetch_add(0, 1)
+            else:
+                assert region.fetch_add(0, 1) == result
+            assert (steps, region.fetch_add(0, 0)) == ([], total)
+            pool.delete(region.id)
+
+
 class Adder(Borrower):
     def add(self, times):
         for _ in range(times):
@@ -208,3 +298,19 @@ def test_a_drain_goes_on_without_the_process_that_asked_for_it(pool, spawn):
         operator.on_pool("drain", "a")
     wait_until(lambda: used(pool) == {"b": 2})
     assert region.read(2 * MIB) == pattern(2 * MIB, 4)
+
+
+@pytest.mark.slow
+def test_lending_again_stops_a_drain_that_is_waited_for(pool, spawn):
+    pool.lend("1MiB", "a")
+    borrower = spawn().make(Borrower)
+    borrower.alloc("1MiB")
+    borrower.process.stop()  # which holds the drain up
+    pool.lend("1MiB", "b")
+    with ThreadPoolExecutor(1) as threads:
+        drain = threads.submit(pool.drain, "a", timeout=20)
+        wait_until(lambda: lenders(pool)["a"]["state"] == "draining")
+        pool.lend("1MiB", "a")
+        with pytest.raises(softub.Error, match="lent again, which stops"):
+            drain.result()
+    assert lenders(pool)["a"]["state"] == "lending"

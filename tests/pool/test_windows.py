@@ -122,6 +122,7 @@ class Storer(Borrower):
 
     def begin(self, word, flushing):
         self._rounds, self._done, self._error = 0, False, None
+        self._doubts = 0
         self._thread = threading.Thread(target=self._store, args=(word, flushing))
         self._thread.start()
 
@@ -131,7 +132,7 @@ class Storer(Borrower):
             while not self._done:
                 for place in range(word, len(words), 512):
                     words[place] += 1  # with the interpreter's lock held
-                self.region.fetch_add(0, 1)
+                self._add()
                 self._rounds += 1
                 time.sleep(0)  # or each step of a move would wait 5 ms for the interpreter
                 if flushing:
@@ -139,6 +140,17 @@ class Storer(Borrower):
             self.window.flush()
         except softub.Error as error:
             self._error = error
+
+    def _add(self):
+        try:
+            self.region.fetch_add(0, 1)
+        except softub.PeerLost as error:
+            if "once or not at all" not in str(error):
+                raise
+            self._doubts += 1
+
+    def doubts(self):
+        return self._doubts
 
     def rounds(self):
         if self._error:
@@ -156,11 +168,13 @@ def go_on(storers):
     wait_until(lambda: all(s.rounds() > n + 1 for s, n in zip(storers, before, strict=True)))
 
 
-def assert_nothing_lost(region, storers):
+def assert_nothing_lost(region, storers, deaths=0):
     rounds = [storer.end() for storer in storers]
     words = np.frombuffer(region.read(region.size), np.uint64).reshape(-1, 512)
     assert (words[:, 1 : 1 + len(rounds)] == rounds).all()
-    assert words[0, 0] == sum(rounds)
+    doubts = sum(storer.doubts() for storer in storers)
+    assert sum(rounds) - int(words[0, 0]) in range(doubts + 1)
+    assert doubts <= deaths
 
 
 @slow
@@ -253,7 +267,7 @@ def test_a_death_in_the_middle_of_a_move_leaves_nobody_paused(pool, spawn, victi
     pool.drain("a")
     wait_until(lambda: listing(pool, "busy")["state"] == "ready")
     go_on([storer])
-    assert_nothing_lost(region, [storer])
+    assert_nothing_lost(region, [storer], deaths=victim == "source")
     assert sum(used(pool).values()) == 4
     status = Path(f"/proc/{pid}/status")
     assert not status.exists() or "State:\tZ" in status.read_text()

@@ -4,6 +4,7 @@ import os
 import secrets
 import select
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -30,10 +31,14 @@ def end(pid, number=signal.SIGTERM):
 
 def end_all():
     """End this namespace's keepers in the caller's network namespace."""
+    pids = []
     for name in names():
         if connection := _keeper.find(name):
             with connection:
-                end(connection.pid)
+                pids.append(connection.pid)
+    # Together, since each takes a moment to notice.
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(end, pids))
 
 
 @contextmanager

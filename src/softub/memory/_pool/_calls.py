@@ -60,14 +60,27 @@ class Line:
     def find(self, peer: Peer) -> softub.Ticket:
         """Raises PeerLost unless the peer answers."""
         try:
-            if peer.host == self.me.host:
-                with suppress(PermissionError):
-                    os.kill(peer.pid, 0)
-            return self.device.fetch(peer.eid, _label(peer))
-        except (ProcessLookupError, AccessDenied):
-            raise Gone(f"{_name(peer)} has ended") from None
+            if not self.has_exited(peer):
+                return self.device.fetch(peer.eid, _label(peer))
+        except AccessDenied:
+            pass
         except (PeerLost, Timeout, softub.PathUnavailable, softub.ReceiverNotReady) as error:
             raise PeerLost(f"{_name(peer)} does not answer ({error})") from None
+        raise Gone(f"{_name(peer)} has ended")
+
+    def has_exited(self, peer: Peer) -> bool:
+        """Known only of a process on this host, which its parent need not have collected."""
+        if peer.host != self.me.host:
+            return False
+        try:
+            process = os.pidfd_open(peer.pid)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        poll = select.poll()
+        poll.register(process, select.POLLIN)
+        exited = bool(poll.poll(0))
+        os.close(process)
+        return exited
 
     def call(self, peer: Peer, op: str, /, patience: float = PATIENCE, **fields: Any) -> Message:
         """Raises PeerLost if the peer ends or falls silent, and what its handler raised."""

@@ -178,15 +178,6 @@ class Hold:
 
     def run(self, index: int, work: Callable[[RemoteSegment], _T], every: bool = False) -> _T:
         """Do `work` on the first copy that answers, or on `every` one."""
-        return self.run_both(index, work, (lambda _, copy: work(copy)) if every else None)
-
-    def run_both(
-        self,
-        index: int,
-        work: Callable[[RemoteSegment], _T],
-        follow: Callable[[RemoteSegment, RemoteSegment], object] | None,
-    ) -> _T:
-        """Do `work` on the first copy that answers, and `follow(first, other)` for the other."""
         # `using` again, whose generator would cost more than a direct read.
         stripe = self.stripes[index]
         with self.changed:
@@ -195,15 +186,13 @@ class Hold:
             stripe.users += 1
         try:
             self.check()
-            first: RemoteSegment | None = None
+            answered = False
             failed: dict[Piece, Error] = {}
             copies = stripe.copies
             for piece, copy in copies.items():
                 try:
-                    if first is None:
-                        result, first = work(copy), copy
-                    elif follow is not None:
-                        follow(first, copy)
+                    if every or not answered:
+                        result, answered = work(copy), True
                 except (PeerLost, AccessDenied) as error:
                     failed[piece] = error
             if failed:

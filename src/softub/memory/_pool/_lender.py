@@ -18,7 +18,9 @@ from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_LENDERS, PAGE, LenderRecord, Peer, Piece, State, Stripe
 from softub.memory._pool._watch import Watch
 
-_LOOK_EVERY = 0.2
+# The seconds between looks at the directory and the peers. One change is often followed by more, so
+# the shorter holds for a while after each.
+_LOOK_EVERY, _IDLE_LOOK_EVERY, _IDLE_AFTER = 0.2, 1.0, 3.0
 # Each lender watches this many of those after it, so that the work grows only with their number.
 _NEIGHBOURS = 2
 _MAX_HOLDERS = 4096
@@ -33,7 +35,9 @@ class Lender:
         self._device = site.open_device()
         self._me = site.peer(self._device)
         self._shelf = Shelf()
+        self._seen: State | None = None
         self._tidied: State | None = None
+        self._news = threading.Event()
         handlers: dict[str, Any] = {
             "attach": self._attach,
             "detach": self._detach,
@@ -53,7 +57,7 @@ class Lender:
             self._device.close()
             raise
         in_background(self._run)
-        in_background(self._mover.run, self.ended)
+        in_background(self._mover.run, self.ended, self._news.set)
 
     def resize(self, pages: int) -> bool:
         """It also stops a drain. False means that this lender has left the pool."""
@@ -73,6 +77,8 @@ class Lender:
 
     def close(self) -> None:
         self.ended.set()
+        self._news.set()
+        self._mover.news.set()
         with suppress(Error):
             self._directory.change(lambda state: state.mark_lost(self._me.id))
         self._directory.close()
@@ -98,8 +104,13 @@ class Lender:
 
     def _run(self) -> None:
         try:
-            while not self.ended.wait(_LOOK_EVERY):
-                if any(event.type == "port_down" for event in self._device.events()):
+            idle_from = 0.0
+            while True:
+                wait = _LOOK_EVERY if time.monotonic() < idle_from else _IDLE_LOOK_EVERY
+                if self._news.wait(wait):
+                    self._news.clear()
+                    idle_from = time.monotonic() + _IDLE_AFTER
+                if self.ended.is_set() or self._fabric_has_ended():
                     return
                 # While the directory is out of reach or threads are short, everything stays.
                 with suppress(Error, RuntimeError):
@@ -111,11 +122,18 @@ class Lender:
         finally:
             self.close()
 
+    def _fabric_has_ended(self) -> bool:
+        return any(event.type == "port_down" for event in self._device.events())
+
     def _tidy(self) -> State:
         """Free what the directory no longer lists."""
         with self._shelf.lock:
             # Read under the lock, or it might be older than the newest piece.
             state = self._directory.read()
+            if state is not self._seen:
+                self._seen = state
+                self._news.set()
+                self._mover.news.set()
             if state is not self._tidied:
                 listed = {piece.id for _, _, stripe in state.stripes() for piece in stripe.pieces}
                 unlisted = self._shelf.pieces.keys() - listed

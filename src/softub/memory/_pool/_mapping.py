@@ -43,6 +43,11 @@ class Mappings:
             if sample or window.kind != "shared":
                 window._pass_on_counts()
 
+    def given(self, index: int) -> set[Piece]:
+        """The copies of a stripe that any window has."""
+        live = (window for window in self.windows.copy() if not window._native.failure())
+        return {piece for window in live for piece in window._given.get(index, ())}
+
     @contextmanager
     def moving(self, index: int, direct: bool) -> Iterator[Callable[[], None]]:
         """Keep the windows off a stripe, and yield what points them at its new copies."""

@@ -6,7 +6,7 @@ bytes are copied, and one transaction puts the new copy in. Until then anyone ma
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -37,24 +37,41 @@ class Mover:
     def __init__(self, site: Site, directory: Directory, line: Line, shelf: Shelf) -> None:
         # The piece that is being copied. It must stay until its holders have left it.
         self.source: str | None = None
+        # Set when the directory has changed, or the lender has ended.
+        self.news = threading.Event()
         self._site = site
         self._directory = directory
         self._line = line
         self._shelf = shelf
         self._me = line.me
         self._lost_since: dict[str, float] = {}
+        self._is_in_doubt = False
+        # The holders of pieces here that have been told that the other copy is struck.
+        self._warned: set[tuple[Piece, Holder]] = set()
 
-    def run(self, ended: threading.Event) -> None:
+    def run(self, ended: threading.Event, on_round: Callable[[], None]) -> None:
         wait = _LOOK_EVERY
-        while not ended.wait(wait):
+        while not ended.is_set():
+            self.news.clear()
+            smooth = False
             with suppress(Error, RuntimeError):
-                wait = _LOOK_EVERY if self._round() else min(2 * wait, _LONGEST_WAIT)
+                smooth = self._round()
+            on_round()
+            if smooth:
+                wait = _LOOK_EVERY
+                self.news.wait(wait if self._is_in_doubt else None)
+            else:
+                # Not for news, of which a failed move makes its own.
+                wait = min(2 * wait, _LONGEST_WAIT)
+                ended.wait(wait)
 
     def _round(self) -> bool:
-        """Return whether every move that was tried succeeded."""
+        """Return whether everything that was tried succeeded."""
         state, now = self._directory.read(), time.monotonic()
         lost = (key for key, lender in state.lenders.items() if lender.lost)
         self._lost_since = {key: self._lost_since.get(key, now) for key in lost}
+        self._is_in_doubt = any(now - since <= _DOUBT for since in self._lost_since.values())
+        warned = self._warn(state)
         troubled: dict[str, str] = {}
         due = [each for each in state.stripes() if self._is_due(state, each[0], each[2])]
         used = state.used() if due else None
@@ -74,7 +91,24 @@ class Mover:
 
         if self._me.id in state.lenders and state.lenders[self._me.id].problem != problem:
             self._directory.change(note)
-        return not troubled
+        return warned and not troubled
+
+    def _warn(self, state: State) -> bool:
+        """A struck copy's lender may be stopped or cut off, and still serve some of its holders."""
+        exposed = {
+            (piece, holder)
+            for region, _, stripe in state.stripes()
+            if region.name and region.ready and len(stripe.copies) < region.copies
+            for piece in stripe.copies
+            if piece.lender == self._me.id
+            for holder in self._holders(piece)
+        }
+        try:
+            self.tell({holder for _, holder in exposed - self._warned}, "refresh")
+        except Error:
+            return False
+        self._warned = exposed
+        return True
 
     def _is_due(self, state: State, region: RegionRecord, stripe: Stripe) -> bool:
         if stripe.move:
@@ -121,6 +155,7 @@ class Mover:
             with suppress(Error):
                 self.tell(holders, "resume", index=index)
             self.source = None
+            self._warned -= {(source, holder) for holder in holders}
 
     def _plan(self, key: str, index: int, state: State) -> Move | None:
         stripe = state.stripe(key, index)

@@ -17,14 +17,17 @@ _LOOK_EVERY = 0.25
 
 
 class Pause:
-    def __init__(self, hold: Hold, index: int, target: str, windows: Mappings) -> None:
-        """Returns once all that this handle has stored in the stripe is at its lenders."""
+    def __init__(self, hold: Hold, index: int, target: str | None, windows: Mappings) -> None:
+        """Returns once all that this handle has stored in the stripe is at its lenders.
+
+        With no `target` nothing moves, and the handle only takes up the copies that are listed.
+        """
         self._hold = hold
         self._index = index
         self._target = target
         self._news = threading.Event()
         # A handle that agreed to a move that it cannot follow would lose its memory.
-        self._direct = self._path_to_target() == "direct"
+        self._direct = target is None or self._path_to_target() == "direct"
         with hold.changed:
             if not hold.ready or hold.stripes[index].paused:
                 raise Later("the borrower is not ready")

@@ -72,14 +72,14 @@ def destination(
     return next((lender for lender, free in offers if free >= pages(stripe.nbytes)), None)
 
 
-def stranded(state: State, lender: str, distance: Distance) -> int:
-    """The bytes of a lender that the others have no room for."""
-    used, left = state.used(), 0
+def stranded(state: State, lender: str, distance: Distance) -> list[int]:
+    """The sizes of a lender's stripes that the others have no room for."""
+    used, left = state.used(), []
     for _, _, stripe in sorted(state.stripes(), key=lambda each: -each[2].nbytes):
         if stripe.move is None and any(piece.lender == lender for piece in stripe.copies):
             source = state.lenders[lender].peer
             if target := destination(state, stripe, source, distance, used):
                 used[target] += pages(stripe.nbytes)
             else:
-                left += stripe.nbytes
+                left.append(stripe.nbytes)
     return left

@@ -1,21 +1,18 @@
 """The handle on a pool."""
 
 import atexit
-import math
 import operator
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import softub
-from softub._errors import Closed, Error, InvalidSetting, LimitReached, PeerLost, Timeout
+from softub._errors import Closed, Error, LimitReached, Timeout
 from softub._resource import Resource
 from softub._ticket import access_of, rights_of
 from softub._waiting import checked_timeout
@@ -23,36 +20,32 @@ from softub.fabric._names import checked_name
 from softub.fabric._units import SIZE
 from softub.memory import _keeper
 from softub.memory._keeper import Message
-from softub.memory._pool import _heat, _placement
+from softub.memory._pool import _drain, _heat
 from softub.memory._pool._calls import PATIENCE, Line, in_background
 from softub.memory._pool._description import describe
 from softub.memory._pool._errors import (
     LeaseExpired,
-    PoolExhausted,
-    QuotaExceeded,
     RegionExists,
     RegionNotFound,
     Unusable,
 )
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._region import Region
+from softub.memory._pool._reservation import reserve
+from softub.memory._pool._roll import Roll
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import (
     MAX_QUOTAS,
-    MAX_REGIONS,
     PAGE,
-    LenderRecord,
     RegionRecord,
     State,
     new_id,
-    pages,
 )
 
 _SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
 _LARGEST = 1 << 50
 _REPORT_EVERY = 5.0
 _LOOK_EVERY = 0.05
-_MOST_AT_ONCE = 32
 
 
 class Pool(Resource):
@@ -97,11 +90,13 @@ class Pool(Resource):
             handlers: dict[str, Any] = {
                 "pause": self._pause,
                 "resume": self._resume,
+                "refresh": self._refresh,
                 "report": self._report,
             }
             self._line = Line(self._device, self._me, handlers)
             stack.callback(self._line.close)
             self._resources = stack.pop_all()
+        self._roll = Roll(self._site, self._directory, self._line)
         in_background(self._do_chores)
         atexit.register(self._close_at_exit)
 
@@ -135,7 +130,7 @@ class Pool(Resource):
     ) -> Region:
         """Borrow zeroed memory from the nearest lenders that have room.
 
-        name: others may `open` it, and it stays until `delete`. Otherwise it ends with its handle.
+        name: others may `open` it, and it stays until `delete`. Otherwise closing it frees it.
         copies: 2 keeps each byte on two lenders.
         exist_ok: if there is a region of that name, size and copies, open it.
         """
@@ -186,10 +181,7 @@ class Pool(Resource):
         record = self._directory.change(edit)
         lenders = self._state().lenders
         for key in {piece.lender for s in record.stripes for piece in s.pieces} & lenders.keys():
-            # One that does not hear this reads it in the directory.
-            if self._is_in_reach(lenders[key]):
-                with suppress(Error):
-                    self._line.call(lenders[key].peer, "tidy")
+            self._roll.nudge(lenders[key])
 
     def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
         """Move a lender's data to the others, and end it. Borrowers go on meanwhile.
@@ -197,25 +189,7 @@ class Pool(Resource):
         With `force` nothing is moved, and the regions that have bytes nowhere else are deleted.
         """
         checked_timeout(timeout)
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        lenders = self._state().lenders
-        keys = [key for key, each in lenders.items() if each.name == lender]
-        if not keys:
-            known = ", ".join(sorted(each.name for each in lenders.values()))
-            raise InvalidSetting(
-                f"drain: the pool {self.name!r} has no lender {lender!r}; it has {known or 'none'}"
-            )
-        # A lender that died may share its name with its successor, and then it goes first.
-        keys = [key for key in keys if lenders[key].lost] or keys
-        while keys := [key for key in keys if not self._drain_step(key, force)]:
-            if time.monotonic() > deadline:
-                lenders = self._state().lenders
-                problem = "".join(lenders[key].problem for key in lenders.keys() & keys)
-                raise Timeout(
-                    f"drain of {lender!r}: it still holds data after {timeout:g} s"
-                    f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
-                )
-            time.sleep(2 * _LOOK_EVERY)
+        _drain.drain(self._roll, self._state, lender, force, timeout)
 
     def set_quota(self, tenant: str, size: int | str | None) -> None:
         """Limit what a tenant may hold, second copies included. None lifts the limit."""
@@ -234,13 +208,9 @@ class Pool(Resource):
 
     def describe(self) -> dict[str, Any]:
         """Its lenders, regions and tenants, ready for `json.dumps`."""
-        self._ask_all(self._state(), self._answers)
-        state, moving = self._state(), set()
-        # A move is over only when the borrowers have followed it, which the directory does not say.
-        self._ask_all(
-            state, lambda each: moving.add(self._line.call(each.peer, "status")["moving"])
-        )
-        return describe(self._site, state, moving)
+        self._state()
+        self._roll.check_all()
+        return describe(self._site, self._state(), self._roll.moving())
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -269,43 +239,12 @@ class Pool(Resource):
 
         with ExitStack() as on_failure:
             on_failure.callback(self._abandon, wanted.id)
-            region = self._attach(
-                self._directory.change(partial(self._place, wanted, avoid)), "rwa"
-            )
+            place = partial(reserve, self._site, wanted, avoid)
+            region = self._attach(self._directory.change(place), "rwa")
             on_failure.callback(region.close)
             self._directory.change(finish)
             on_failure.pop_all()
         return region
-
-    def _place(self, wanted: RegionRecord, avoid: dict[str, str], state: State) -> RegionRecord:
-        """Every check and the reservation are one transaction, so nothing is promised twice."""
-        action = f"alloc of {wanted.size:,} bytes in the pool {self.name!r}"
-        if wanted.name and state.named(wanted.name):
-            raise RegionExists(
-                f"{action}: a region is named {wanted.name!r} already; open it, delete it, or pass "
-                "exist_ok=True"
-            )
-        if len(state.regions) >= MAX_REGIONS:
-            raise LimitReached(f"{action}: it has {MAX_REGIONS:,} regions; use fewer, larger ones")
-        needed = pages(wanted.size) * PAGE * wanted.copies
-        held, quota = state.charged()[wanted.tenant], state.quotas.get(wanted.tenant)
-        if quota is not None and held + needed > quota:
-            raise QuotaExceeded(
-                f"{action}: the tenant {wanted.tenant!r} holds {held:,} bytes, and {needed:,} more "
-                f"would pass its quota of {quota:,}; close a region, or see `softub pool quota`"
-            )
-        offers = _placement.candidates(state, self._me, self._site.distance, avoid)
-        if (stripes := _placement.lay_out(wanted.size, wanted.copies, offers)) is None:
-            free = sum(free for _, free in offers) * PAGE
-            room = f"the lenders in reach that have room ({len(offers)}) have {free:,} bytes free"
-            twice = ", and each byte needs two of them" if wanted.copies == 2 else ""
-            failed = f", and one has failed ({next(iter(avoid.values()))})" if avoid else ""
-            raise PoolExhausted(
-                f"{action}: {room if state.lenders else 'it has no lenders'}{twice}{failed}; "
-                "lend more with `softub pool lend SIZE` or pool.lend(size)"
-            )
-        state.regions[wanted.id] = replace(wanted, stripes=stripes)
-        return state.regions[wanted.id]
 
     def _attach(self, record: RegionRecord, access: str) -> Region:
         hold = Hold(self._site, self._directory, self._line, record, self._lease, access)
@@ -359,56 +298,16 @@ class Pool(Resource):
         state = self._state()
         return _heat.hottest(self._line, state, self._find("hot", state, region), count)
 
-    def _is_in_reach(self, lender: LenderRecord) -> bool:
-        return not lender.lost and self._site.distance(self._me, lender.peer) is not None
-
-    def _ask_all(self, state: State, ask: Callable[[LenderRecord], object]) -> None:
-        """Those that fail are passed over."""
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-            for lender in filter(self._is_in_reach, state.lenders.values()):
-                threads.submit(ask, lender)
-
-    def _answers(self, lender: LenderRecord) -> None:
-        with suppress(Error):
-            try:
-                self._line.find(lender.peer)
-            except PeerLost:
-                self._directory.change(partial(State.mark_lost, lender=lender.peer.id))
-
-    def _drain_step(self, key: str, force: bool) -> bool:
-        """Return whether the lender has left. It does the work itself, so this process may die."""
-
-        def edit(state: State) -> bool:
-            if (lender := state.lenders.get(key)) is None:
-                return True
-            action = f"drain of {lender.name!r}"
-            if force or (lender.lost and not state.depends_on(key)):
-                state.remove_lender(key)
-                return True
-            if lender.lost:
-                regions = ", ".join(region.label for region in state.depends_on(key)[:8])
-                raise PeerLost(
-                    f"{action}: it does not answer, and has the only copy of bytes in {regions}; "
-                    "bring it back, or force the drain to delete those regions"
-                )
-            if left := _placement.stranded(state, key, self._site.distance):
-                raise PoolExhausted(
-                    f"{action}: no other lender has room for {left:,} of its bytes; lend more, or "
-                    "force the drain to give them up"
-                )
-            state.lenders[key] = replace(lender, draining=True)
-            return False
-
-        if (lender := self._state().lenders.get(key)) and not force and self._is_in_reach(lender):
-            self._answers(lender)
-        return self._directory.change(edit)
-
     def _pause(self, holder: str, index: int, target: str) -> Message:
         self._region(holder)._pause(index, target)
         return {}
 
     def _resume(self, holder: str, index: int) -> Message:
         self._region(holder)._resume(index)
+        return {}
+
+    def _refresh(self, holder: str) -> Message:
+        self._region(holder)._refresh()
         return {}
 
     def _report(self, holder: str) -> Message:

@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Literal
 
 from softub import _native
@@ -15,15 +15,12 @@ from softub._opcodes import Atomic
 from softub._remote import RemoteSegment
 from softub._resource import Resource
 from softub.memory._ownership import SharedWindow
-from softub.memory._pool import _batch, _heat
+from softub.memory._pool import _atomics, _batch, _heat
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
 from softub.memory._window import Window
-
-# Past this many, others are changing the word too, and the last of them will finish the job.
-_MIRROR_ROUNDS = 4
 
 
 class Region(Resource):
@@ -40,6 +37,7 @@ class Region(Resource):
         self._starts = [stripe.offset for stripe in hold.stripes]
         self._lock = threading.Lock()
         self._reporting = threading.Lock()
+        self._atomic_turn = threading.Lock()
         self._touches: Counter[int] = Counter()
         self._closed = False
         self._pauses: dict[int, Pause] = {}
@@ -107,23 +105,10 @@ class Region(Resource):
         def apply(copy: RemoteSegment) -> int:
             return copy.atomic(op, start, value, expected=expected, width=width)
 
-        def mirror(first: RemoteSegment, second: RemoteSegment) -> None:
-            # Two borrowers' atomics may reach the second copy in another order than the first, so
-            # it is given the first's value and not the operation.
-            for _ in range(_MIRROR_ROUNDS):
-                stale = second.atomic("or", start, 0, width=width)
-                try:
-                    fresh = first.atomic("or", start, 0, width=width)
-                except Error as error:
-                    raise _FirstLost from error
-                if stale == fresh:
-                    return
-                second.atomic("compare_swap", start, fresh, expected=stale, width=width)
-
-        while True:
-            # Its outcome went with the first copy, and the next try will find that out.
-            with suppress(_FirstLost):
-                return self._hold.run_both(index, apply, mirror)
+        if self._hold.record.copies == 1:
+            return self._hold.run(index, apply)
+        with nullcontext() if self.name else self._atomic_turn:
+            return _atomics.run(self._hold, index, start, width, apply)
 
     def map(
         self,
@@ -242,13 +227,16 @@ class Region(Resource):
     def _pause(self, index: int, target: str) -> None:
         self._pauses[index] = Pause(self._hold, index, target, self._mappings)
 
+    def _refresh(self) -> None:
+        """Stop using the copies that other handles have struck."""
+        listed = self._hold.listed(self._hold.directory.read()).stripes
+        for index, stripe in enumerate(self._hold.stripes):
+            if {*stripe.copies, *self._mappings.given(index)}.difference(listed[index].copies):
+                Pause(self._hold, index, None, self._mappings).finish()
+
     def _resume(self, index: int) -> None:
         if pause := self._pauses.pop(index, None):
             pause.finish()
 
     def __repr__(self) -> str:
         return f"<Region {self._hold.record.label!r} of {self._size:,} bytes>"
-
-
-class _FirstLost(Exception):
-    """The copy that an atomic ran on failed before the other had its result."""

@@ -201,9 +201,13 @@ class State:
         self.lenders.pop(lender, None)
 
     def depends_on(self, lender: str) -> list[RegionRecord]:
-        """The regions that have bytes nowhere else."""
+        """The regions that have bytes on it, and on no other lender that answers."""
         return [
             region
             for region in self.regions.values()
-            if any({piece.lender for piece in s.copies} == {lender} for s in region.stripes)
+            if any(
+                any(piece.lender == lender for piece in stripe.copies)
+                and all(piece.lender == lender for piece in self.sound(stripe))
+                for stripe in region.stripes
+            )
         ]

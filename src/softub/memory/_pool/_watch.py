@@ -9,7 +9,8 @@ from softub.memory._pool._calls import Gone, Line, in_background
 from softub.memory._pool._state import Peer
 
 # A longer gap between two looks means that this process was stopped, which is not the peer's fault.
-_LONGEST_STEP = 1.0
+_LONGEST_STEP = 1.5
+_LONGEST_BETWEEN_QUESTIONS = 5.0
 
 
 @dataclass
@@ -35,7 +36,10 @@ class Watch:
         self._peers = {peer: self._peers.get(peer) or _Watched() for peer in allowed}
         for peer, watched in self._peers.items():
             watched.silence = 0.0 if watched.answered else watched.silence + step
-            if not watched.asking and now - watched.asked_at > min(allowed[peer] / 4, 1.0):
+            if self._line.has_exited(peer):
+                watched.ended = True
+            interval = min(allowed[peer] / 2, _LONGEST_BETWEEN_QUESTIONS) if watched.answered else 0
+            if not (watched.asking or watched.ended) and now - watched.asked_at > interval:
                 watched.asking, watched.answered, watched.asked_at = True, False, now
                 try:
                     in_background(self._ask, peer, watched)

@@ -1,0 +1,80 @@
+"""Asking a lender to leave, and waiting until it has. It does the work, so this process may die."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from softub._errors import Error, InvalidSetting, PeerLost, Timeout
+from softub.memory._pool import _placement
+from softub.memory._pool._errors import PoolExhausted
+from softub.memory._pool._roll import Roll
+from softub.memory._pool._state import State
+
+_FIRST_LOOK, _LOOK_EVERY = 0.01, 0.1
+
+
+def drain(
+    roll: Roll, read: Callable[[], State], name: str, force: bool, timeout: float | None
+) -> None:
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    lenders = read().lenders
+    keys = [key for key, each in lenders.items() if each.name == name]
+    if not keys:
+        known = ", ".join(sorted(each.name for each in lenders.values()))
+        raise InvalidSetting(
+            f"drain: the pool {roll.site.pool!r} has no lender {name!r}; it has {known or 'none'}"
+        )
+    # A lender that died may share its name with its successor, and then it goes first.
+    keys = [key for key in keys if lenders[key].lost] or keys
+    begun, pause = False, _FIRST_LOOK
+    while keys := [key for key in keys if not _step(roll, read, key, force, begun)]:
+        if time.monotonic() > deadline:
+            lenders = read().lenders
+            problem = "".join(lenders[key].problem for key in lenders.keys() & keys)
+            raise Timeout(
+                f"drain of {name!r}: it still holds data after {timeout:g} s"
+                f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
+            )
+        time.sleep(pause)
+        begun, pause = True, min(2 * pause, _LOOK_EVERY)
+
+
+def _step(roll: Roll, read: Callable[[], State], key: str, force: bool, begun: bool) -> bool:
+    """Return whether the lender has left."""
+    if (lender := read().lenders.get(key)) is None:
+        return True
+    if not force:
+        roll.check(lender)
+        if read().is_lost(key):
+            # It may only be stopped, and its copies go only for others that are known to be there.
+            roll.check_all()
+    left = roll.directory.change(partial(_edit, roll.site.distance, key, force, begun))
+    if not (begun or force or read().is_lost(key)):
+        roll.nudge(lender)
+    return left
+
+
+def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, state: State) -> bool:
+    if (lender := state.lenders.get(key)) is None:
+        return True
+    action = f"drain of {lender.name!r}"
+    if force or (lender.lost and not state.depends_on(key)):
+        state.remove_lender(key)
+        return True
+    if lender.lost:
+        regions = ", ".join(region.label for region in state.depends_on(key)[:8])
+        raise PeerLost(
+            f"{action}: it does not answer, and has the only copy within reach of bytes in "
+            f"{regions}; bring it back, or force the drain to give those up"
+        )
+    if begun and not lender.draining:
+        raise Error(f"{action}: it has been lent again, which stops the drain; drain it again")
+    if left := _placement.stranded(state, key, distance):
+        raise PoolExhausted(
+            f"{action}: no other lender has room for {sum(left):,} of its bytes, which move in "
+            f"whole stripes of up to {max(left):,}; lend more, or force the drain to give them up"
+        )
+    state.lenders[key] = replace(lender, draining=True)
+    return False

@@ -1,0 +1,55 @@
+"""Asking lenders whether they are there, and recording those that are not."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from softub._errors import Error, PeerLost
+from softub.memory._pool._calls import Line
+from softub.memory._pool._directory import Directory
+from softub.memory._pool._site import Site
+from softub.memory._pool._state import LenderRecord, State
+
+_MOST_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Roll:
+    """Lenders that are lost or out of reach are passed over."""
+
+    site: Site
+    directory: Directory
+    line: Line
+
+    def check(self, lender: LenderRecord) -> None:
+        if self._is_in_reach(lender):
+            try:
+                self.line.find(lender.peer)
+            except PeerLost:
+                self.directory.change(partial(State.mark_lost, lender=lender.peer.id))
+
+    def check_all(self) -> None:
+        self._ask_all(self.check)
+
+    def nudge(self, lender: LenderRecord) -> None:
+        """Have it read the directory now. One that does not hear this does so within a second."""
+        if self._is_in_reach(lender):
+            with suppress(Error):
+                self.line.call(lender.peer, "tidy")
+
+    def moving(self) -> set[str]:
+        """The regions whose borrowers are following a move, which the directory does not say."""
+        regions: set[str] = set()
+        self._ask_all(lambda each: regions.add(self.line.call(each.peer, "status")["moving"]))
+        return regions
+
+    def _is_in_reach(self, lender: LenderRecord) -> bool:
+        return not lender.lost and self.site.distance(self.line.me, lender.peer) is not None
+
+    def _ask_all(self, ask: Callable[[LenderRecord], object]) -> None:
+        """Failures are dropped."""
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+            for lender in filter(self._is_in_reach, self.directory.read().lenders.values()):
+                threads.submit(ask, lender)

@@ -1,0 +1,80 @@
+"""Locks, counters, barriers and shared windows in a region."""
+
+import pytest
+from support.pools import MIB, Borrower, kill, listing
+from support.processes import wait_until
+
+import softub
+from softub.memory import Barrier, Counter, LeaseExpired, Lock
+
+pytestmark = pytest.mark.slow
+
+# The lock lies across the boundary between two stripes.
+LOCK, BARRIER, COUNTER, GUARDED = MIB - 2048, 8192, 0, 8
+
+
+class Party(Borrower):
+    def meet(self, parties):
+        self.lock = Lock(self.region, LOCK)
+        self.barrier = Barrier(self.region, BARRIER, parties=parties)
+
+    def work(self, until):
+        """Add to a plain word under the lock, until the counter says that it is enough."""
+        rounds, stop = 0, Counter(self.region, COUNTER)
+        self.barrier.wait()
+        while stop.value < until:
+            with self.lock:
+                value = int.from_bytes(self.read(8, GUARDED), "little")
+                self.write((value + 1).to_bytes(8, "little"), GUARDED)
+            rounds += 1
+        self.barrier.wait()
+        return rounds
+
+    def own(self, data):
+        self.shared = self.share(lease=0.5)
+        self.held = self.shared.own("write", 0, len(data)).wait()
+        self.held.buffer[:] = data
+        self.lock = Lock(self.region, LOCK, lease=0.5)
+        self.lock.acquire()
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_lock_and_a_barrier_hold_while_their_region_moves(pool, spawn, copies):
+    for name in "ab":
+        pool.lend(copies * MIB, name)
+    region = pool.alloc("2MiB", "words", copies=copies)
+    parties = [spawn().make(Party, {"path": path}) for path in ("direct", "wire")]
+    for party in parties:
+        party.open("words")
+        party.meet(2)
+        party.start("work", 1)
+    pool.lend("2MiB", "c")
+    done = Counter(region, GUARDED)
+    done.wait_for(10)
+    pool.drain("a")
+    done.wait_for(done.value + 10)
+    assert Counter(region, COUNTER).add() == 0
+    rounds = [party.process.result() for party in parties]
+    assert done.value == sum(rounds)
+    assert all(rounds)
+
+
+def test_a_dead_holder_is_passed_over_after_a_lender_has_died_too(pool, spawn):
+    for name in "abc":
+        pool.lend("2MiB", name)
+    region = pool.alloc("2MiB", "words", copies=2)
+    holder = spawn().make(Party)
+    holder.open("words")
+    holder.own(b"half done")
+    lock, shared = Lock(region, LOCK), region.share()
+    kill(pool, "a")
+    wait_until(lambda: listing(pool, "words")["lenders"] == {"b": 2 * MIB, "c": 2 * MIB})
+    with pytest.raises(softub.Timeout):
+        lock.acquire(0)
+
+    holder.process.kill()
+    with lock as held, shared.own("read", 0, 9) as seen:
+        assert (held.previous_died, seen.abandoned) == (True, [(0, 9)])
+    pool.delete("words")
+    with pytest.raises(LeaseExpired):
+        lock.acquire()
