@@ -63,6 +63,13 @@ def test_unusual_arguments_are_left_to_typer(args):
     assert not _sim_run.run_if_plain(args.split())
 
 
+def test_a_run_leaves_its_callers_process_running(command, monkeypatch):
+    monkeypatch.setattr(
+        "os._exit", lambda status: pytest.fail("the tests would end here, as passed")
+    )
+    assert "Wrote" in command("run", INCAST, "--out", "a", "--mode", "flow", "--no-report")
+
+
 def test_runs_are_compared_with_the_first(command):
     command("run", INCAST, "--out", "a", "--mode", "flow", "--no-report")
     command("run", INCAST, "--out", "b", "--mode=flow", "--no-report", "--set=topology.rate=1e11")

@@ -26,8 +26,10 @@ def main() -> None:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _stop)
         if sys.argv[1:3] == ["sim", "run"]:
+            from softub import _native
             from softub.cli._sim_run import run_if_plain
 
+            _native.dedicate_process()
             run_if_plain(sys.argv[3:])
         from softub.cli._commands import app
 

@@ -6,9 +6,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
 
-from softub import _native
 from softub.cli._failure import Failure
 from softub.cli._sim_output import progress_bar, show, warn
 from softub.sim._phrases import count
@@ -30,15 +28,18 @@ def run_if_plain(args: Sequence[str]) -> None:
             and args[args.index("--out") + 1] == out
         ):
             no_report, trace, as_json = (flag in args for flag in _FLAGS)
-            run(case, out, {}, report=not no_report, trace=trace, as_json=as_json)
+            # Held to the end: taking it apart would take as long as writing it did.
+            _results = run(case, out, {}, report=not no_report, trace=trace, as_json=as_json)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
 
 
 def run(
     case: str, out: str, changes: Mapping[str, object], *, report: bool, trace: bool, as_json: bool
-) -> NoReturn:
+) -> Results:
     # A scenario is a great many small tuples, and none of them is garbage before the exit.
     gc.disable()
-    _native.dedicate_process()
     scenario = find(Path(case), changes).load()
     prepare(out)
     results = watch(scenario, samples=report or trace)
@@ -53,10 +54,8 @@ def run(
             f"{results.makespan_us:,.3f} us ({scenario.mode} mode{hops})\n{summary['bottleneck']}\n"
             f"Wrote {', '.join(file.name for file in files)} to {out}"
         )
-    # Taking a large scenario apart would take as long as writing its results.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    gc.freeze()
+    return results
 
 
 def prepare(out: str) -> None:
