@@ -9,11 +9,11 @@ from contextlib import ExitStack
 import pytest
 from support.managed import CLOS, assert_bytes_move, endpoints
 from support.processes import PATIENCE
+from support.topologies import parse
 
 import softub
 import softub.fabric
 from softub.fabric._live import _door, _wire
-from softub.fabric._load import parse
 
 NOBODY = 65534
 

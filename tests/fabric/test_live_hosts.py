@@ -12,10 +12,10 @@ from support.homes import pattern
 from support.live import Load, addresses, has_ended
 from support.managed import reachable
 from support.processes import Process, wait_until
+from support.topologies import parse
 
 import softub
 import softub.fabric
-from softub.fabric._load import parse
 
 pytestmark = pytest.mark.slow
 

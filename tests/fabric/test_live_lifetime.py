@@ -12,12 +12,12 @@ import pytest
 from support.live import has_ended, pids_of
 from support.managed import CLOS, assert_bytes_move
 from support.processes import PATIENCE, run_script, wait_until
+from support.topologies import parse
 
 import softub
 import softub.fabric
 from softub.fabric._live._plan import Plan
 from softub.fabric._live._wire import decode, encode
-from softub.fabric._load import parse
 
 STAR = "star:hosts=2"
 PARTED = """

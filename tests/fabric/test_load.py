@@ -2,9 +2,10 @@ import dataclasses
 from collections import Counter
 
 import pytest
+from support.topologies import parse
 
 import softub
-from softub.fabric._load import load, parse
+from softub.fabric._load import load
 from softub.fabric._schema import SettingsSection
 from softub.fabric._settings import Settings
 from softub.fabric._topology import EidPlan, EndpointRule, Link, Node

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 from support.routes import wiring_of
+from support.topologies import parse
 
-from softub.fabric._load import load, parse
+from softub.fabric._load import load
 from softub.fabric._routing import compute
 from softub.fabric._settings import Settings
 from softub.fabric._tables import cna_of

@@ -8,10 +8,10 @@ from support.etcd import Etcd
 from support.homes import pattern
 from support.pools import MIB, Borrower, listing
 from support.processes import Process, wait_until
+from support.topologies import parse
 
 import softub
 import softub.fabric
-from softub.fabric._load import parse
 from softub.memory import Pool, PoolExhausted
 
 pytestmark = pytest.mark.slow

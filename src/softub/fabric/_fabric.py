@@ -13,7 +13,7 @@ from softub._resource import Resource
 from softub._ticket import Ticket
 from softub.fabric import _requests
 from softub.fabric._backend import Backend
-from softub.fabric._names import checked_name
+from softub.fabric._names import checked_name, listed
 from softub.fabric._topology import Topology
 
 SECOND = 10**12
@@ -231,10 +231,3 @@ def _picoseconds(what: str, seconds: float) -> int:
 
 def _list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def listed(names: Iterable[str]) -> str:
-    every = list(names)
-    if len(every) > 32:
-        return f"{', '.join(every[:16])}, ... {', '.join(every[-16:])}"
-    return ", ".join(every) or "none"

@@ -34,13 +34,7 @@ def load(spec: str | os.PathLike[str] | Topology) -> Topology:
             ) from None
         except UnicodeDecodeError:
             raise Mistake("the file is not UTF-8 text; save it as UTF-8") from None
-        return _from_toml(text, path.stem)
-
-
-def parse(text: str) -> Topology:
-    """The topology that this TOML describes."""
-    with _reporting("from TOML"):
-        return _from_toml(text, "fabric")
+        return assemble(validated(File, read_toml(text, VERSION)), path.stem)
 
 
 def _is_short_form(spec: str) -> bool:
@@ -64,10 +58,6 @@ def read_toml(text: str, latest: int) -> dict[str, Any]:
     if isinstance(version := written.get("version"), int) and version > latest:
         raise Mistake(f"version: is {version}, and this softub reads {latest}; upgrade softub")
     return written
-
-
-def _from_toml(text: str, name: str) -> Topology:
-    return assemble(validated(File, read_toml(text, VERSION)), name)
 
 
 @contextmanager

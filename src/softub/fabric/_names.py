@@ -16,6 +16,15 @@ def matches(name: str | None, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name or "", pattern) for pattern in patterns)
 
 
+def listed(names: Iterable[object], most: int = 32) -> str:
+    """For a message. Of a long list it has the two ends."""
+    every = list(map(str, names))
+    if len(every) <= most:
+        return ", ".join(every) or "none"
+    first, last = every[: most // 2], every[-(most // 2) :]
+    return f"{', '.join(first)}, ... {', '.join(last)} ({len(every):,} in all)"
+
+
 def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidSetting(f"{what} must be 1 to 48 letters, digits and . _ @ -, got {name!r}")

@@ -23,7 +23,6 @@ class VirtualBackend:
     def __init__(self, topology: Topology, *, seed: int = 0, trace: bool = False) -> None:
         self._topology = topology
         self._seed = seed
-        self._opened = 0
         self._tracing = trace
         self._patience = _LEAST_PATIENCE + round_trip_bound(topology)
         # For starting and opening, which take no timeout and many round trips.
@@ -95,10 +94,7 @@ class VirtualBackend:
             if reply is None:
                 raise _requests.no_answer("open")
             _requests.checked(reply)
-            # A successor with the same EID must not get its predecessor's channels and tokens.
-            self._opened += 1
-            seed = (self._seed + (self._opened << 32)) % 2**64
-            device = _hardware.open_virtual(self.network, node, entity, seed=seed, **settings)
+            device = _hardware.open_virtual(self.network, node, entity, seed=self._seed, **settings)
             on_failure.pop_all()
         return device
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from softub.fabric._settings import VIRTUAL_LANES
 from softub.sim._flows_arrays import Ints, Reals, fan_out, sums
-from softub.sim._flows_channels import Channels
+from softub.sim._flows_channels import Channels, select
 from softub.sim._flows_network import Crossings, Network
 from softub.sim._flows_tasks import SEGMENT
 
@@ -36,8 +36,8 @@ class Queues:
         self, network: Network, channels: Channels, crossings: Crossings, backlog: Backlog
     ) -> None:
         self._order = order = np.argsort(crossings.channel, kind="stable")
-        channel, wire, self._cost = (column[order] for column in crossings)
-        self._queued, self._rate = (column[order] for column in backlog)
+        channel, wire, self._cost = select(crossings, order)
+        self._queued, self._rate = select(backlog, order)
         self._channel, self._channel_count = channel, len(channels.stream)
         self._credit = network.credit
         self.longest_step = _STEP * network.credit / network.rate[wire].max()
@@ -147,14 +147,15 @@ class Queues:
             moved[rows] = np.minimum(moved[rows] + spare[rows], queued[rows])
         queued -= moved
         self._rate = moved / step
-        return moved[last]
+        arrived: Reals = moved[last]
+        return arrived
 
 
 def _take_turns(place: Ints, wanted: Reals, room: Reals) -> Reals:
     """Equal parts of each place's room, and what one does not want goes to the others."""
     given = np.zeros(len(place))
     for _ in range(_FILLING_ROUNDS):
-        hungry = sums(place, given < wanted, len(room))
+        hungry = np.bincount(place, given < wanted, len(room))
         part = (room - sums(place, given, len(room))) / np.maximum(hungry, 1)
         given = np.minimum(given + np.maximum(part, 0)[place], wanted)
     # What is still over is small, and goes by need.

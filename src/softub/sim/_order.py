@@ -6,14 +6,11 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from softub._errors import SimulationStuck
+from softub.fabric._names import listed
 from softub.sim._scenario import Task
 
-_SHOWN = 8
-
-
-def listed(names: Sequence[object]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(str, names[:_SHOWN])) + more
+# The most tasks or ports that a stuck run names.
+SHOWN = 8
 
 
 def check_order(tasks: Sequence[Task]) -> None:
@@ -33,5 +30,5 @@ def check_order(tasks: Sequence[Task]) -> None:
             for earlier, phase in pairwise(cycle)
         ]
         raise SimulationStuck(
-            f"the run cannot finish, because of a dependency cycle: {listed(steps)}"
+            f"the run cannot finish, because of a dependency cycle: {listed(steps, SHOWN)}"
         ) from None

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from softub import _native
 from softub._errors import SimulationStuck
+from softub.fabric._names import listed
 from softub.fabric._tables import ENTITY_BITS
-from softub.sim._order import listed
+from softub.sim._order import SHOWN
 from softub.sim._scenario import Scenario
 
 
@@ -17,10 +18,10 @@ def explain(
     for task, start, completion in zip(scenario.tasks, *runner.times(), strict=True):
         if completion < 0:
             (waiting if start < 0 else started).append(task.id)
-    behind = f", and tasks {listed(waiting)} wait for them" if waiting else ""
+    behind = f", and tasks {listed(waiting, SHOWN)} wait for them" if waiting else ""
     return SimulationStuck(
         f"the run cannot finish, because {_cause(scenario, runner, numbers)}. "
-        f"At {now / 1e6:,.3f} us, tasks {listed(started)} are under way{behind}"
+        f"At {now / 1e6:,.3f} us, tasks {listed(started, SHOWN)} are under way{behind}"
     )
 
 
@@ -32,9 +33,12 @@ def _cause(scenario: Scenario, runner: _native.Runner, numbers: Sequence[int]) -
         ways = [
             f"from {names[node]} to {by_number[cna >> ENTITY_BITS]}" for node, cna in unroutable
         ]
-        return f"there is no route {listed(ways)}; acknowledgements need one too"
+        return (
+            f"there is no route {listed(ways, SHOWN)}; acknowledgements need one too, and no "
+            "packet leaves by the port that it came in by"
+        )
     if stalled:
-        ports = listed([f"port {port} of {names[node]}" for node, port in stalled])
+        ports = listed([f"port {port} of {names[node]}" for node, port in stalled], SHOWN)
         if scenario.model.pfc:
             return f"of a PFC deadlock at {ports}; the routes form a cycle"
         return (

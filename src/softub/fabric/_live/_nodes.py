@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 from softub._errors import InvalidSetting
 from softub.fabric import _hardware, _requests
-from softub.fabric._fabric import SECOND, listed
+from softub.fabric._fabric import SECOND
 from softub.fabric._live._plan import Plan, now
+from softub.fabric._names import listed
 from softub.fabric._part import Part
 from softub.fabric._requests import Reply, Request
 

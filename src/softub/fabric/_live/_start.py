@@ -11,11 +11,11 @@ from ipaddress import IPv4Address
 
 from softub._errors import Error, InvalidSetting, Timeout
 from softub.fabric import _requests
-from softub.fabric._fabric import Fabric, listed
+from softub.fabric._fabric import Fabric
 from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
 from softub.fabric._live._plan import Plan
-from softub.fabric._names import checked_name
+from softub.fabric._names import checked_name, listed
 from softub.fabric._store import keep_trying
 from softub.fabric._topology import Topology
 
