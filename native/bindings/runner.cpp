@@ -71,6 +71,7 @@ StationModel read_model(const FabricTerms& terms, nb::handle model, bool lossy) 
   profile.last_byte_last = flag("last_byte_last");
   profile.aggregate_taacks = flag("aggregate_taacks");
   profile.spray = attribute<std::optional<bool>>(model, "spray").value_or(terms.spray);
+  profile.any_length = result.frame_sizes.has_value();
   profile.hollow = true;
   profile.idle_timeout = never;
   if (const auto packets = attribute<std::optional<std::uint32_t>>(model, "max_in_flight")) {

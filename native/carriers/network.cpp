@@ -98,10 +98,8 @@ void Network::plug(Node& node, std::uint16_t port, bool plugged) {
 
 void Network::change_cable(Node& node, std::uint16_t port, double bits_per_second,
                            double error_rate) {
-  Wire& near = wire(node, port);
-  for (Wire* end : {&near, near.far}) {
-    if (end != nullptr) end->cable = {bits_per_second, end->cable.delay, error_rate};
-  }
+  Cable& cable = wire(node, port).cable;
+  cable = {bits_per_second, cable.delay, error_rate};
 }
 
 std::vector<Network::PortId> Network::take_busy_ports() {

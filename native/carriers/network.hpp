@@ -81,7 +81,7 @@ class Network final : NodeHost {
   // A null frame stands for one that was lost.
   void receive(Node& node, std::uint16_t port, FramePtr frame);
   void plug(Node& node, std::uint16_t port, bool plugged);
-  // Changes both directions. Bit errors need a cable that was laid with some.
+  // Changes what leaves by this port. Bit errors need a cable that was laid with some.
   void change_cable(Node& node, std::uint16_t port, double bits_per_second, double error_rate);
   const Usage& usage(PortId id) const { return wires_[id.node][id.port].usage; }
   // The ports that have sent, queued or stalled since the last call.

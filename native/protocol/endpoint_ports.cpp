@@ -154,6 +154,7 @@ bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packe
     }
     if (!pulled) continue;
     queue.last_rank = path.rank;
+    if (packet.transport.last) path.fill_up(profile.segments_held);
     stamp(packet, path.route, path.peer.eid);
     if (packet.link.per_packet) {
       packet.network.far_port = path.route.far_port;

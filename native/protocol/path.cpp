@@ -110,11 +110,11 @@ void Path::hold_segments(std::uint32_t count) {
   }
 }
 
-// Not as work is posted, so that each channel of a group has had one segment by then.
-void Path::fill_up() {
+void Path::fill_up(std::uint32_t count) {
   const std::uint32_t most = peer.context.profile.segments_held;
   if (most == 1 || peer.transport != Transport::rtp) return;
-  hold_segments(most - (channel->sender.is_mid_operation() ? 1 : 0));
+  const std::uint32_t room = most - (channel->sender.is_mid_operation() ? 1 : 0);
+  hold_segments(std::min(room, (rota_ ? rota_->held.size() : 0) + count));
   if (!rota_->held.empty()) peer.context.wake(*this);
 }
 
@@ -126,7 +126,6 @@ bool Path::issue(std::uint32_t msn, Operation& operation) {
 }
 
 void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet) {
-  if (rota_ && index != 0 && index + 1 != operation.packets) fill_up();
   TransactionHeader& header = packet.transaction;
   header = operation.header;
   const bool last = index + 1 == operation.packets;
@@ -153,9 +152,10 @@ void Path::delivered(const Operation& operation, Response response, Instant now)
 }
 
 Response Path::accept(const Packet& packet, bool placed, Instant now) {
-  fill_up();
   if (packet.transport.fake || !is_response(packet.transaction.opcode)) {
-    return peer.responder.accept(*this, packet, placed);
+    const Response response = peer.responder.accept(*this, packet, placed);
+    if (!replies.empty()) fill_up(1);
+    return response;
   }
   if (peer.transport != Transport::bypass) {
     on_response(packet, placed, now);

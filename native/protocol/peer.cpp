@@ -105,6 +105,12 @@ void Peer::wake_paths() {
   for (const auto& path : paths) context.wake(*path);
 }
 
+void Peer::deal_segments() {
+  for (std::uint32_t round = 0; round < context.profile.segments_held; ++round) {
+    for (const auto& path : paths) path->fill_up(1);
+  }
+}
+
 void Peer::tick_lanes(Instant now) {
   for (Lane* lane : std::exchange(backing_off, {})) {
     lane->backing_off = false;

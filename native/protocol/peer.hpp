@@ -31,6 +31,8 @@ struct Path final : ChannelUser {
   // Whether the transport's ack is this request's only answer.
   bool ack_answers(const TransactionHeader& request) const;
 
+  // If the profile holds segments, takes up to `count` more.
+  void fill_up(std::uint32_t count);
   // Fetches the memory that it points to.
   void expect() const;
 
@@ -56,7 +58,6 @@ struct Path final : ChannelUser {
   void on_response(const Packet& packet, bool placed, Instant now);
   bool issue(std::uint32_t msn, Operation& operation);
   void hold_segments(std::uint32_t count);
-  void fill_up();
 
   // Only if the profile holds segments.
   std::unique_ptr<Rota> rota_;
@@ -78,6 +79,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   // Removes every lane, and returns their requests.
   std::vector<Request*> drain_lanes();
   void wake_paths();
+  // Where channels hold segments: gives one to each that has room, in order, until all are full.
+  void deal_segments();
   // Lets lanes that have waited long enough send again.
   void tick_lanes(Instant now);
   Deadline lane_deadline();

@@ -41,6 +41,8 @@ struct Profile {
   // Channels take their turns at a port in a fixed order, not as they get work.
   bool fixed_turns = false;
   bool last_byte_last = true;
+  // A bypass request may have any length up to the MTU, which no real header could say.
+  bool any_length = false;
   // There is no memory behind the UMMU, so responses have a size and no bytes.
   bool hollow = false;
 

@@ -81,6 +81,8 @@ void Runner::start_due() {
   }
   for (const auto& [group, end] : std::exchange(unranked_, {}))
     end.first->endpoint().rank_last(*end.second);
+  // Only now, so that none of the transfers that start together has a head start.
+  for (Peer* peer : std::exchange(undealt_, {})) peer->deal_segments();
   if (!starts_.empty()) network_.arm(timer_, starts_.top().time);
 }
 
@@ -146,7 +148,10 @@ void Runner::post(Stream& stream) {
   for (; stream.room != 0 && !stream.parts.empty(); --stream.room) {
     Part& part = stream.parts.front();
     const Transfer& transfer = transfers_[part.transfer];
-    if (!stream.peer) stream.peer = peer_for(transfer, stream.station);
+    if (!stream.peer) {
+      stream.peer = peer_for(transfer, stream.station);
+      if (!is_memory(transfer)) undealt_.push_back(stream.peer.get());
+    }
     if (spare_pieces_.empty()) spare_pieces_.push_back(&pieces_.emplace_back());
     Piece& piece = *spare_pieces_.back();
     spare_pieces_.pop_back();

@@ -94,6 +94,8 @@ class Runner final : Station::Owner {
   // The far ends of groups that have just been opened. They join their ports' turns when a transfer
   // there needs them, or else after all that start together.
   std::map<std::int32_t, std::pair<Station*, Peer*>> unranked_;
+  // The peers of the URMA transfers that have just started.
+  std::vector<Peer*> undealt_;
   std::map<Address, std::unique_ptr<Station>> stations_;
   Network::TimerId timer_;
 

@@ -119,8 +119,8 @@ def test_what_is_switched_off_gives_no_warning(load):
 
 def test_a_lowered_rate_becomes_a_fault(load):
     case = load({"UB_FAULT_ENABLE": "true"}, fault=["5,2,0,0,3 1 2500,0 0,0"])
-    assert case.faults == [Fault(0, 3, "rate", 2.5e9)]
-    assert "both directions" in case.warnings[0]
+    assert case.faults == [Fault(0, 3, "rate", 2.5e9, (1,))]
+    assert case.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,13 @@ void LaneQueue::drain_into(FrameQueue& out) {
   bytes_ = 0;
 }
 
+std::uint8_t LaneScheduler::begin_turn(LaneSet eligible, const Scheduling& rules) {
+  class_ = next_lane(eligible, class_);
+  deficits_[class_] = std::min<std::int64_t>(deficits_[class_], 0);
+  deficits_[class_] += std::max(rules.quantum[class_], 1U);
+  return class_;
+}
+
 std::uint8_t LaneScheduler::pick(LaneSet eligible, const Scheduling& rules) {
   if (!rules.weighted && rules.layers == 1) return std::countr_zero(eligible);
   const auto eligible_in = [&](std::uint32_t number) -> LaneSet {

@@ -59,6 +59,9 @@ class LaneScheduler {
   void charge(std::uint32_t bytes, const Scheduling& rules) {
     if (rules.weighted) deficits_[class_] -= bytes;
   }
+  // For turns that take a round each, with one lane to a class.
+  std::uint8_t begin_turn(LaneSet eligible, const Scheduling& rules);
+  bool has_turn() const { return deficits_[class_] > 0; }
 
  private:
   std::uint8_t class_ = 0;

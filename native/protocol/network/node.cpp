@@ -159,25 +159,55 @@ bool Node::allocate(std::uint16_t number, Instant now) {
   const LaneSet open = port.link->open_lanes();
   note_stalls(number, waiting & ~open, now);
 
+  const Scheduling& rules = shared_.options.scheduling;
+  if (rules.weighted && rules.layers == 1 && shared_.options.turns_by_port) {
+    return allocate_turn(number, waiting & open, now);
+  }
   for (LaneSet eligible = waiting & open; eligible != 0;) {
-    const std::uint8_t vl = port.scheduler.pick(eligible, shared_.options.scheduling);
+    const std::uint8_t vl = port.scheduler.pick(eligible, rules);
     FramePtr frame = take(number, vl, now);
     if (!frame) {
       eligible &= ~lane_bit(vl);
       continue;
     }
-    port.scheduler.charge(frame->size, shared_.options.scheduling);
-    port.link->pay(*frame);
-    if (shared_.options.congestion != Congestion::none &&
-        port.marker.pass(*frame, port.bytes_queued(vl), is_controller(port.link->neighbour().guid),
-                         shared_.random, now)) {
-      ++port.counters.marked;
-    }
-    release(*frame);
-    port.egress.push(std::move(frame));
+    admit(port, vl, std::move(frame), now);
     return true;
   }
   return false;
+}
+
+// As in ns-3-UB, a round is one lane's whole turn, however many packets that is.
+[[gnu::noinline]] bool Node::allocate_turn(std::uint16_t number, LaneSet eligible, Instant now) {
+  Port& port = ports_[number];
+  while (eligible != 0) {
+    const std::uint8_t vl = port.scheduler.begin_turn(eligible, shared_.options.scheduling);
+    if (!port.scheduler.has_turn()) {
+      shared_.host.on_waiting(*this, number);
+      return false;
+    }
+    bool moved = false;
+    while (port.scheduler.has_turn() && (port.link->open_lanes() & lane_bit(vl)) != 0) {
+      FramePtr frame = take(number, vl, now);
+      if (!frame) break;
+      admit(port, vl, std::move(frame), now);
+      moved = true;
+    }
+    if (moved) return true;
+    eligible &= ~lane_bit(vl);
+  }
+  return false;
+}
+
+void Node::admit(Port& port, std::uint8_t vl, FramePtr frame, Instant now) {
+  port.scheduler.charge(frame->size, shared_.options.scheduling);
+  port.link->pay(*frame);
+  if (shared_.options.congestion != Congestion::none &&
+      port.marker.pass(*frame, port.bytes_queued(vl), is_controller(port.link->neighbour().guid),
+                       shared_.random, now)) {
+    ++port.counters.marked;
+  }
+  release(*frame);
+  port.egress.push(std::move(frame));
 }
 
 // A round is each source with a packet queued, and then each of the node's own channels.

@@ -15,7 +15,8 @@ struct NodeOptions {
   Scheduling scheduling;
   // Packets that may be sprayed take the shortest queue, instead of each port in turn.
   bool adaptive = false;
-  // As in ns-3-UB: input ports take turns instead of sources, and paths are chosen by its hash.
+  // As in ns-3-UB: input ports take turns instead of sources, and a turn of DWRR takes one round;
+  // paths are chosen by its hash.
   bool turns_by_port = false;
   bool murmur = false;
   Congestion congestion = Congestion::none;
@@ -135,7 +136,7 @@ class alignas(cache_line) Node {
     const Port& port = ports_[number];
     return port.egress.empty() && (waiting_lanes(number) | port.stalled) == 0;
   }
-  // One round of the port's allocator, which moves at most one packet to its egress queue.
+  // One round of the port's allocator, which moves a packet or a DWRR turn to its egress queue.
   bool allocate(std::uint16_t number, Instant now);
   // The next frame for the port's wire.
   FramePtr transmit(std::uint16_t number, Instant now);
@@ -176,6 +177,8 @@ class alignas(cache_line) Node {
   LaneSet waiting_lanes(std::uint16_t number) const;
   LaneQueue& lane_of(std::uint16_t number, std::uint8_t vl);
   void enqueue(std::uint16_t number, FramePtr frame);
+  bool allocate_turn(std::uint16_t number, LaneSet eligible, Instant now);
+  void admit(Port& port, std::uint8_t vl, FramePtr frame, Instant now);
   FramePtr take(std::uint16_t number, std::uint8_t vl, Instant now);
   FramePtr pull_local(std::uint16_t number, std::uint8_t vl, Instant now);
   FrameQueue drain(std::uint16_t number, LaneSet lanes);

@@ -111,7 +111,7 @@ bool Lane::cut_segment(const Path& path) {
   Request& request = *waiting_.front();
   const std::uint64_t left = request.length - request.issued;
   std::uint32_t size = path.segment_size();
-  if (path.peer.transport == Transport::bypass) {
+  if (path.peer.transport == Transport::bypass && !path.peer.context.profile.any_length) {
     size = compact_piece(request.header.address + request.issued, left, size);
   }
   const bool final = !is_sliced(request.header.opcode) || left <= size;

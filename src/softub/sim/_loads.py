@@ -50,11 +50,13 @@ class Loads:
             self.ways[sent.node][sent.port]: sent for sent in result.traffic
         }
 
-        # By link, the times and the new rates.
+        # By way, the times and the new rates.
         self.rate_changes: dict[int, list[tuple[int, float]]] = {}
         for fault in sorted(result.scenario.faults, key=lambda fault: fault.at):
             if fault.change == "rate" and fault.at < self.end:
-                self.rate_changes.setdefault(fault.link, []).append((fault.at, fault.value))
+                for side in fault.sides:
+                    changes = self.rate_changes.setdefault(2 * fault.link + side, [])
+                    changes.append((fault.at, fault.value))
 
         # By way, the share of the run that it spent sending.
         self.load = [0.0] * (2 * len(self.links))
@@ -65,7 +67,7 @@ class Loads:
 
     def _weigh_rate_changes(self) -> None:
         """A byte keeps a link busy for longer once it has slowed, so when it was sent matters."""
-        changed = (way for way in self.traffic if way // 2 in self.rate_changes)
+        changed = (way for way in self.traffic if way in self.rate_changes)
         for way, kept in self.samples_of(changed).items():
             sent = self.traffic[way]
             spans = [(each.bytes, self.interval_before(each.time), each.time) for each in kept]
@@ -84,7 +86,7 @@ class Loads:
     def share(self, way: int, nbytes: int, start: int, stop: int) -> float:
         """How much of what the way could send between two times these bytes are."""
         rate, since, capacity = self.links[way // 2].rate, start, 0.0
-        for at, changed in self.rate_changes.get(way // 2, ()):
+        for at, changed in self.rate_changes.get(way, ()):
             at = min(max(at, start), stop)
             capacity += rate * (at - since)
             rate, since = changed, at
@@ -105,7 +107,7 @@ class Loads:
         return sum(loads) / len(loads) if loads else 0.0
 
     def slowest_rate(self, way: int) -> float:
-        changes = self.rate_changes.get(way // 2, ())
+        changes = self.rate_changes.get(way, ())
         return min([self.links[way // 2].rate, *(rate for _, rate in changes)])
 
     def ends(self, way: int) -> tuple[int, int]:
@@ -127,7 +129,7 @@ class Loads:
                 change = f"gets an error rate of {fault.value:g}"
             case _:
                 change = f"goes {fault.change}"
-        return f"the link from {self.name(2 * fault.link)} {change}"
+        return f"the link from {self.name(2 * fault.link + fault.sides[0])} {change}"
 
     @cached_property
     def tiers(self) -> list[int]:

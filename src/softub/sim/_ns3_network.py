@@ -103,8 +103,8 @@ def read_faults(path: Path, network: Network, warnings: list[str]) -> Iterator[F
                 raise ValueError(f"type {kind} needs 'node port Mbps', not {lowered!r:.60}")
             node = network.ids(sheet, "the node")[parts[0]]
             link = network.link_at(node, sheet.whole("the port", parts[1], 0, MAX_PORTS - 1))
-            sheet.warn("the lower rate holds for both directions of the link, not for one port")
-            yield Fault(0, link, "rate", 1e6 * sheet.whole("Mbps", parts[2], 1, 10**8))
+            rate = 1e6 * sheet.whole("Mbps", parts[2], 1, 10**8)
+            yield Fault(0, link, "rate", rate, (int(node == network.links[link].b),))
 
 
 def warn_of_packet_rules(path: Path, warnings: list[str]) -> None:

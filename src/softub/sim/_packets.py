@@ -72,6 +72,8 @@ class _Fabric:
                     error_rate=_TRACE_OF_ERRORS
                 )
         self._down: set[int] = set()
+        # By node and port, the rate and the error rate that faults have given it.
+        self._cables: dict[tuple[int, int], tuple[float, float]] = {}
         # Latest first. None stands for new tables.
         self._changes: list[tuple[int, Fault | None]] = [(f.at, f) for f in scenario.faults]
         if scenario.routes is None:
@@ -108,12 +110,12 @@ class _Fabric:
             (self._down.add if fault.change == "down" else self._down.discard)(fault.link)
             self.network.plug(link.a, link.a_port, fault.change == "up")
             return
-        if fault.change == "rate":
-            link = link._replace(rate=fault.value)
-        else:
-            link = link._replace(error_rate=fault.value)
-        self._links[fault.link] = link
-        self.network.change_cable(link.a, link.a_port, link.rate, link.error_rate)
+        for side in fault.sides:
+            end = (link.b, link.b_port) if side else (link.a, link.a_port)
+            rate, errors = self._cables.get(end, (link.rate, link.error_rate))
+            cable = (fault.value, errors) if fault.change == "rate" else (rate, fault.value)
+            self._cables[end] = cable
+            self.network.change_cable(*end, *cable)
 
     def _computed_routes(self) -> Routes:
         # Here, since a case that brings its own routes should not wait for the graph library.

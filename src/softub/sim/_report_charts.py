@@ -137,7 +137,7 @@ def over_time(loads: Loads) -> list[Chart]:
 
     rates = np.array([loads.links[way // 2].rate for way in ways])
     load = np.minimum(1, sent * BYTE_TIME / (rates[row] * (stop - start)))
-    changed = np.array([way // 2 in loads.rate_changes for way in ways])
+    changed = np.array([way in loads.rate_changes for way in ways])
     for n in np.flatnonzero(changed[row]):
         load[n] = loads.share(ways[row[n]], int(sent[n]), int(start[n]), int(stop[n]))
     charts = [chart("Link load", "The share of each interval spent sending.", _SHARES, load)]

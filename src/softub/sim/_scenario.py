@@ -55,6 +55,8 @@ class Fault(NamedTuple):
     link: int
     change: Literal["down", "up", "rate", "error_rate"]
     value: float = 0.0
+    # The directions whose rate changes: 0 is from the link's `a`, and 1 from its `b`.
+    sides: tuple[int, ...] = (0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
