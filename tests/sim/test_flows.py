@@ -12,7 +12,7 @@ from softub.fabric._tables import Wiring
 from softub.sim import _flows, _packets
 from softub.sim._flows_network import Crossings
 from softub.sim._flows_rates import fair_rates
-from softub.sim._model import NS3_UB
+from softub.sim._model import NS3_UB, Credits, Model
 from softub.sim._presets import NAMES, preset
 from softub.sim._scenario import Channels, Fault, Routes, Scenario, Task
 from softub.sim._workloads import Workload, expand, shape_of
@@ -233,3 +233,31 @@ def test_more_bytes_take_no_more_steps():
 )
 def test_collectives_are_within_a_tenth_of_packet_mode(spec, kind):
     assert_modes_agree(workload_on(spec, kind=kind, size="16MiB"), 0.1)
+
+
+@pytest.mark.parametrize("op", ["store", "load"])
+def test_a_packet_or_its_answer_takes_at_least_a_round_of_the_allocator(op):
+    tasks = [Task(0, 0, 1, MIB, op), Task(1, 1, 0, MIB, op)]
+    assert_modes_agree(scenario_of("star:hosts=2", tasks), 0.03)
+    small = Model(store_size=64, load_size=64)
+    assert_modes_agree(scenario_of("star:hosts=2", tasks[:1], model=small), 0.03)
+
+
+def test_the_gap_between_frames_takes_time_and_counts_as_no_bytes():
+    scenario = scenario_of("star:hosts=2", [Task(0, 0, 1, MIB)], model=Model(interframe_gap=40_000))
+    flows, packets = assert_modes_agree(scenario, 0.03)
+    assert flows.traffic[0].bytes == pytest.approx(packets.traffic[0].bytes, rel=0.01)
+
+
+def test_stores_that_would_queue_at_their_node_are_reported():
+    tasks = [Task(n, 0, n + 1, MIB, "store") for n in range(2)]
+    (warning,) = _flows.run(scenario_of("mesh:3", tasks)).scenario.warnings
+    assert "one task at a time" in warning
+    assert not _flows.run(scenario_of("mesh:3", tasks[:1])).scenario.warnings
+
+
+def test_credit_that_would_never_come_back_is_reported():
+    model = Model(credits=Credits(initial=500))
+    result = _flows.run(scenario_of("mesh:2", [Task(0, 0, 1, MIB)], model=model))
+    (warning,) = result.scenario.warnings
+    assert "deadlock" in warning

@@ -73,6 +73,10 @@ def test_a_preset_has_its_size_and_names_its_sources(name, ranks, gigabytes):
     assert len(made.ranks) == ranks
     assert sum(link.rate for link in made.topology.links if link.a == 0) == gigabytes * 8e9
     assert {note.split()[0].strip(",:") for note in made.topology.notes} == {"Published", "Assumed"}
+    # Or else its allocators could not keep its links busy.
+    settings = made.topology.settings
+    fastest = max(link.rate for link in made.topology.links)
+    assert settings.allocation_time <= settings.mtu * 8e12 / fastest
 
 
 def test_cloudmatrix_reads_take_the_published_time():

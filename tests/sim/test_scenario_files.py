@@ -126,6 +126,26 @@ def test_a_mistake_is_reported_by_its_key(load, text, words):
     assert words in str(caught.value)
 
 
+def test_links_too_fast_for_their_allocators_are_reported(load):
+    (warning,) = load(f'topology = "star:hosts=2,rate=8Tbps"\n{INCAST}').warnings
+    assert warning.startswith("links of 8 Tbps carry at most 3.28 Tbps")
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        ('source = "host9"\ndestination = "host1"\nsize = 1', "line 7, tasks[1].source: "),
+        ('source = "host0"\ndestination = "host1"\nsize = 1\nafter = [4]', "line 10, tasks[1].af"),
+        ('source = "host0"', "line 6, tasks[1]: a write needs"),
+    ],
+)
+def test_a_mistake_in_a_list_of_tables_has_its_line(load, last, words):
+    first = '[[tasks]]\nsource = "host0"\nop = "compute"\n\n'
+    with pytest.raises(InvalidScenario) as caught:
+        load(f"{STAR}{first}[[ tasks ]]  # the second\n{last}")
+    assert words in str(caught.value)
+
+
 def test_the_examples_and_the_scenarios_of_the_manual_load(load):
     texts = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/simulator.md").read_text(), re.S)
     assert texts

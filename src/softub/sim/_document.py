@@ -1,8 +1,10 @@
 """A scenario file as read, with keys replaced, before it is checked."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +24,10 @@ class Document(NamedTuple):
 
     path: Path
     keys: dict[str, Any]
+    text: str
 
     def load(self) -> Scenario:
-        with reporting(f"cannot load scenario {self.path}"):
+        with reporting(f"cannot load scenario {self.path}", self.text):
             return assemble(validated(ScenarioFile, self.keys), self.path.stem)
 
 
@@ -34,7 +37,7 @@ def read_document(path: Path, changes: Mapping[str, object]) -> Document:
         keys = changed(read_toml(text, VERSION), changes)
         if isinstance(spec := keys.get("topology"), str) and spec.lower().endswith(".toml"):
             keys["topology"] = load(path.parent / spec)
-    return Document(path, keys)
+    return Document(path, keys, text)
 
 
 def changed(keys: dict[str, Any], changes: Mapping[str, object]) -> dict[str, Any]:
@@ -45,13 +48,29 @@ def changed(keys: dict[str, Any], changes: Mapping[str, object]) -> dict[str, An
 
 
 @contextmanager
-def reporting(what: str) -> Iterator[None]:
+def reporting(what: str, text: str = "") -> Iterator[None]:
+    """`text` is the file's, in which to find the line of a mistake."""
     try:
         yield
     except (Mistake, InvalidTopology, InvalidScenario) as mistake:
-        lines = [line.strip() for line in str(mistake).splitlines()]
-        causes = "\n  ".join(["", *lines]) if lines[1:] else f" {mistake}"
+        lines = [_with_line(line.strip(), text) for line in str(mistake).splitlines()]
+        causes = "\n  ".join(["", *lines]) if lines[1:] else f" {lines[0]}"
         raise InvalidScenario(f"{what}:{causes}") from None
+
+
+def _with_line(mistake: str, text: str) -> str:
+    """Nobody should have to count [[tasks]] to find tasks[57]. tomllib keeps no positions."""
+    if not (found := re.match(r"(\w+)\[(\d+)\]\.?(\w*)", mistake)):
+        return mistake
+    name, index, key = found.groups()
+    lines = [line.partition("#")[0].replace(" ", "").strip() for line in text.split("\n")]
+    headers = [n for n, line in enumerate(lines) if line == f"[[{name}]]"]
+    if int(index) >= len(headers):
+        return mistake
+    header = headers[int(index)]
+    own = takewhile(lambda n: not lines[n].startswith("["), range(header + 1, len(lines)))
+    at = next((n for n in own if lines[n].startswith(f"{key}=")), header)
+    return f"line {at + 1}, {mistake}"
 
 
 def _change(keys: dict[str, Any], key: str, value: object) -> None:

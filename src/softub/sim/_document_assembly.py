@@ -11,9 +11,10 @@ from softub.fabric._settings import Settings
 from softub.fabric._shapes import SHAPES
 from softub.fabric._topology import Topology
 from softub.fabric._values import Section
-from softub.sim import _presets
+from softub.sim import _phrases, _presets
 from softub.sim._document_keys import FaultSection, ScenarioFile
 from softub.sim._document_tasks import all_tasks, node_finder
+from softub.sim._loads import BYTE_TIME
 from softub.sim._model import PROFILES, Credits, FrameSizes, Model
 from softub.sim._scenario import Fault, Routes, Scenario
 from softub.sim._workloads import shape_of
@@ -122,6 +123,13 @@ def _without_effect(file: ScenarioFile, topology: Topology, model: Model) -> Ite
         yield "settings.balancing is packet, but nothing is sprayed unless model.spray is true"
     if (settings.weights or file.model.quanta) and settings.scheduler != "dwrr":
         yield "weights and quanta have no effect unless settings.scheduler is dwrr"
+    fastest = max((link.rate for link in topology.links), default=0)
+    if settings.allocation_time * fastest > settings.mtu * BYTE_TIME:
+        most = _phrases.rate(settings.mtu * BYTE_TIME / settings.allocation_time)
+        yield (
+            f"links of {_phrases.rate(fastest)} carry at most {most}, since a port sends one "
+            "packet for each settings.allocation_time; shorten that, or raise settings.mtu"
+        )
 
 
 def _faults(sections: Sequence[FaultSection], topology: Topology) -> Iterator[Fault]:

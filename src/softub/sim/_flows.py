@@ -1,23 +1,22 @@
 """Flow mode: tasks as fluids on the routes that packets would take."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from softub._errors import SimulationStuck
+from softub.fabric._names import listed
 from softub.sim._flows_arrays import Ints, Reals, most
 from softub.sim._flows_network import Network
 from softub.sim._flows_phases import Phases
 from softub.sim._flows_tasks import Transfers
 from softub.sim._flows_traffic import InFlight
-from softub.sim._order import check_order
+from softub.sim._order import SHOWN, check_order
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario
-
-_MOST_NAMED = 5
 
 
 def run(scenario: Scenario, *, progress: Callable[[int, int], None] | None = None) -> Result:
@@ -112,26 +111,36 @@ class _Simulation:
     def _stuck(self) -> SimulationStuck:
         tasks, nodes = self._scenario.tasks, self._scenario.topology.nodes
         stranded = [tasks[n] for n in np.unique(self.in_flight.streams.task)]
-        named = ", ".join(
+        named = (
             f"task {task.id} ({nodes[task.source].name} to {nodes[task.destination].name})"
-            for task in stranded[:_MOST_NAMED]
+            for task in stranded
         )
-        more = f" and {len(stranded) - _MOST_NAMED} more" if stranded[_MOST_NAMED:] else ""
         return SimulationStuck(
             f"the run is stuck at {self._now / 1e6:g} us with {len(tasks) - self.phases.done} "
-            f"tasks waiting: there is no route for {named}{more}; "
+            f"tasks waiting: there is no route for {listed(named, SHOWN)}; "
             "check the routes and the links that are down"
         )
 
 
 def _not_modelled(scenario: Scenario, blocked: bool) -> list[str]:
     topology, model, faults = scenario.topology, scenario.model, scenario.faults
-    settings = topology.settings
+    settings, credits = topology.settings, None if model.pfc else model.credits
+    starved = credits is not None and credits.initial < credits.threshold
     errors = [link.error_rate for link in topology.links]
     errors += [fault.value for fault in faults if fault.change == "error_rate"]
+    queued = Counter(
+        (task.source, task.op, task.after)
+        for task in scenario.tasks
+        if task.op in ("store", "load")
+    )
     limits = {
         f"congestion control ({settings.congestion})": settings.congestion != "none",
         "all of the backpressure between these hashed flows, so the times may be short": blocked,
+        "that a node serves its loads, or its stores, one task at a time, so the times may be "
+        "short": max(queued.values(), default=0) > 1,
+        "the deadlock of a link whose credit is below the threshold at which it is returned": (
+            settings.flow_control == "credits" and starved
+        ),
         "bit errors": any(errors),
         "PFC's pauses": model.pfc is not None,
         "loss from full buffers": settings.flow_control == "none" and model.pfc is None,

@@ -39,9 +39,8 @@ def append(table: _Columns, more: _Columns) -> _Columns:
 
 
 def open_channels(
-    network: Network, transfers: Transfers, streams: Streams, gap: int
+    network: Network, transfers: Transfers, streams: Streams
 ) -> tuple[Channels, Crossings]:
-    """`gap` is the time between frames."""
     task, width = streams.task, streams.width
     source, destination = transfers.source[task], transfers.destination[task]
     ways = np.maximum(network.count_ways(source, destination, transfers.detours[task]), 1)
@@ -64,7 +63,7 @@ def open_channels(
 
     count, packet = len(task), transfers.packet[task]
     # A packet is stored and forwarded at every hop, and one of those is in the rate already.
-    fixed = network.delay[wire] + network.allocation[network.node[wire]] + gap
+    fixed = network.delay[wire] + network.allocation[network.node[wire]] + network.gap
     fixed = sums(channel, share * fixed, count)
     slowness = sums(channel, share / network.rate[wire], count)
     slowest = most(channel, share / network.rate[wire], count)
@@ -74,8 +73,8 @@ def open_channels(
 
     # What is lost on the way is sent again.
     share = share * (transfers.cost[task] / np.maximum(arrived, 1e-9))[channel]
-    if gap:
-        share *= 1 + gap * network.rate[wire] / packet[channel]
+    if network.stretches(pacing := transfers.pacing[task]):
+        share *= network.stretch(wire, pacing[channel])
     # The last window of a stream waits for no ack.
     window, left = weight * transfers.window[task], streams.left[stream]
     trips = np.maximum(left / window - 1, 1e-9)

@@ -56,6 +56,7 @@ class Network:
         self.rate: Reals = np.repeat(links[:, 4] / 8e12, 2)
         self.delay: Reals = np.repeat(links[:, 5], 2)
         self.credit = _credit(scenario)
+        self.gap = scenario.model.interframe_gap
         self.turns_by_port = scenario.model.turns == "port"
         self.up = np.ones(len(self.node), bool)
         self.allocation = np.full(count, float(topology.settings.allocation_time))
@@ -71,10 +72,24 @@ class Network:
         self._salt = _mix(np.array([scenario.seed % (1 << 64)], np.uint64))
         self._lookup = Lookup(scenario.routes.tables) if scenario.routes else self._compute()
 
+    def stretch(self, wire: Ints, frame: Reals) -> Reals:
+        """The time for which a frame holds a wire, over the time of its bytes.
+
+        A gap follows it, and no frame takes less than a round of the allocator.
+        """
+        pace = self.rate[wire] / frame
+        held: Reals = np.maximum(1 + self.gap * pace, self.allocation[self.node[wire]] * pace)
+        return held
+
+    def stretches(self, frames: Reals) -> bool:
+        """False if `stretch` is 1 for all of these, which is much quicker to tell."""
+        one_round = self.allocation.max() * self.rate.max(initial=0)
+        return bool(self.gap or (frames < one_round).any())
+
     def apply(self, faults: list[Fault]) -> None:
         before = self.up.copy()
         for fault in faults:
-            wires = slice(2 * fault.link, 2 * fault.link + 2)
+            wires = [2 * fault.link + side for side in fault.sides]
             if fault.change == "rate":
                 self.rate[wires] = fault.value / 8e12
             elif fault.change != "error_rate":

@@ -104,6 +104,8 @@ class Transfers:
         answer = np.where(pulls, asking, sizes.memory_response)
         self.answer = self._on_wire(np.where(memory, answer, sizes.taack))
         packets += rest > 0
+        # The frame that sets its pace. A lone one's gap and rounds are all in its latency.
+        self.pacing: Reals = np.where(packets > 1, self.packet, np.inf)
         tpacks = np.ceil(packets / model.ack_every) * self._on_wire(np.array(sizes.tpack))
         returned = np.where(
             memory, packets * self.answer, np.ceil(size / SEGMENT) * self.answer + tpacks

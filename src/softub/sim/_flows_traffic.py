@@ -30,7 +30,6 @@ class InFlight:
     def __init__(self, scenario: Scenario, network: Network, transfers: Transfers) -> None:
         self._network, self._transfers = network, transfers
         model, settings = scenario.model, scenario.topology.settings
-        self._gap = model.interframe_gap
         self._quanta = None
         if settings.scheduler == "dwrr":
             self._quanta = np.array([*(model.quanta or settings.weights), *[1] * 16], np.float64)
@@ -67,7 +66,7 @@ class InFlight:
         return min(max(self.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
 
     def add(self, streams: Streams, since: Reals) -> None:
-        channels, crossings = open_channels(self._network, self._transfers, streams, self._gap)
+        channels, crossings = open_channels(self._network, self._transfers, streams)
         self._put_queues_away()
         self._added = True
         if self._backlog:
@@ -119,7 +118,20 @@ class InFlight:
                 if (rates <= held * _BLOCKING_MARGIN).all():
                     break
                 limit = np.minimum(channels.limit, held)
-            self._rates = leave_room_for_acks(crossings, rates, transfers.acks[task], self._room)
+            self._rates = leave_room_for_acks(crossings, rates, self._acks(), self._room)
+
+    def _acks(self) -> Reals:
+        """By channel, the time that answers hold the way back, over that of its own packets."""
+        transfers, egress = self._transfers, self._channels.egress
+        task = self.streams.task[self._channels.stream]
+        acks = transfers.acks[task]
+        # Only loads and stores have answers enough for their rounds to matter.
+        rows = np.flatnonzero(
+            transfers.memory[task] & (egress >= 0) & np.isfinite(transfers.pacing[task])
+        )
+        acks[rows] *= self._network.stretch(egress[rows], transfers.answer[task[rows]])
+        acks[rows] /= self._network.stretch(egress[rows], transfers.packet[task[rows]])
+        return acks
 
     def _choose_model(self) -> None:
         """Queues are followed from a collision until the fabric is empty, or they cannot be."""
@@ -152,7 +164,7 @@ class InFlight:
         span = self.slack * (now - starts + to_go).min()
         step = min(span, self._queues.longest_step)
         steps = min(int(span / step), _STEPS)
-        acks = self._rates * self._transfers.acks[self.streams.task[channels.stream]]
+        acks = self._rates * self._acks()
         room = self._room - opposite(load(crossings, acks, len(self._room)))
         self._rates = self._queues.run(left, speeds, room, step, steps)
         if self._rates.sum() < _STEADY * min(channels.limit.min(), room.min()):
@@ -257,6 +269,8 @@ class InFlight:
         transfers, sent, wires = self._transfers, self._channels.sent, len(self._bytes)
         stream = self._channels.stream
         task = self.streams.task[stream]
+        if self._network.stretches(pacing := transfers.pacing[task]):
+            crossings.share[:] /= self._network.stretch(crossings.wire, pacing[crossings.channel])
         returned = sent * transfers.acks[task]
         self._bytes += load(crossings, sent, wires) + opposite(load(crossings, returned, wires))
         self._frames += load(crossings, sent / transfers.packet[task], wires)

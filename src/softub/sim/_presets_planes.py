@@ -21,6 +21,8 @@ class Design(NamedTuple):
     downlink: Cable
     uplink: Cable
     buffer: int
+    # A port sends one packet in this time at most, so it must suit the fastest link.
+    allocation_time: int
     notes: tuple[str, ...]
 
 
@@ -32,6 +34,7 @@ CLOUDMATRIX_384 = Design(
     downlink=Cable(448e9, 280_000),
     uplink=Cable(224e9, 160_000),
     buffer=256 << 10,
+    allocation_time=10_000,
     notes=(
         "Published (arXiv:2506.12708, partly as others quote it): 48 nodes of 8 NPUs and 7 "
         "first-tier switches; 392 GB/s each way for an NPU; 448 GB/s up from each switch.",
@@ -51,12 +54,14 @@ ATLAS_950 = Design(
     downlink=Cable(2e12, 750_000),
     uplink=Cable(8e12, 250_000),
     buffer=800 << 10,
+    allocation_time=2_000,
     notes=(
         "Published (the vendor's claims of 2025, as the press reports them): 8192 NPUs in 128 "
         "cabinets; 2 TB/s for an NPU; a latency of 2.1 us.",
         "Assumed: all of the wiring, which is 4 planes, each with a switch in every cabinet and "
         "16 above, and no oversubscription; that 2 TB/s counts both directions; that 2.1 us is "
-        "one way between cabinets, spent on the links; buffers, spraying and routes.",
+        "one way between cabinets, spent on the links; 2 ns to allocate a port; buffers, "
+        "spraying and routes.",
     ),
 )
 
@@ -89,6 +94,12 @@ def switched(name: str, design: Design) -> Preset:
             for bit in range(bits, bits + groups.bit_length()):
                 table.prefixes[prefix(parts.numbers[leaf] ^ 1 << bit, bit)] = upward
 
-    settings = Settings(balancing="packet", channels=design.planes, layers=1, buffer=design.buffer)
+    settings = Settings(
+        balancing="packet",
+        channels=design.planes,
+        layers=1,
+        buffer=design.buffer,
+        allocation_time=design.allocation_time,
+    )
     topology, routes = parts.finish(name, settings, design.notes)
     return Preset(topology, routes, range(groups * seats), design.groups + design.group)
