@@ -82,7 +82,7 @@ class Claim:
         try:
             return self.wait(self._timeout)
         except BaseException:
-            self._withdraw()
+            self._abort()
             raise
 
     def __exit__(self, kind: object, *exception: object) -> None:
@@ -141,6 +141,11 @@ class Claim:
 
     def _give_up(self, *, publish: bool) -> None:
         """Called before a hold ends. Nothing may be written unless `publish`."""
+
+    def _abort(self) -> None:
+        """Its caller will never have it, though Ctrl-C may have come just after it was granted."""
+        with suppress(Error):
+            self._end(finished=False)
 
     def _withdraw(self) -> None:
         if not self._held and self._pid == os.getpid():
@@ -209,5 +214,9 @@ class Latest(threading.local):
                 f"this thread already has a claim on {claim._queue.table.name}, and waiting for a "
                 f"second could deadlock; {advice}"
             )
-        self.claim = claim
-        claim.ready()
+        try:
+            self.claim = claim
+            claim.ready()
+        except BaseException:
+            claim._abort()
+            raise

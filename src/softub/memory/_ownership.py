@@ -38,8 +38,6 @@ class Ownership(Claim):
             _window_rights.Claim(start, end, "write" if write else "read")
             for start, end, write in sorted(ranges, key=lambda each: each.write)
         ]
-        # Only a release has made sure that nobody else holds the range by now.
-        self._forfeit = weakref.finalize(self, window._forfeit, self._rights)
 
     @property
     def buffers(self) -> list[memoryview]:
@@ -62,7 +60,9 @@ class Ownership(Claim):
 
     def _gain(self) -> None:
         window = self._window
-        window._provisional.update(each for each in self._rights if each.right == "write")
+        # Only a release makes sure that nobody else holds the range by then.
+        self._finalizer = weakref.finalize(self, window._forfeit, self._rights)
+        window._provisional |= {c: weakref.ref(self) for c in self._rights if c.right == "write"}
         try:
             for each in self._rights:
                 # Even if another thread here has a right to it, which a stop may have outdated.
@@ -86,12 +86,20 @@ class Ownership(Claim):
             self._forfeit()
 
     def _is_obstructed(self) -> bool:
-        # The two have one cache, in which their stores could not be told apart.
-        return self._window.kind != "shared" and any(
-            lost.start < each.end and each.start < lost.end
-            for lost in self._window._provisional.copy()
-            for each in self._rights
-        )
+        window = self._window
+        for lost, reference in window._provisional.copy().items():
+            if not any(lost.start < each.end and each.start < lost.end for each in self._rights):
+                continue
+            if (holder := reference()) is None or holder._ended:
+                window._forfeit([lost])  # Ctrl-C cut its end short
+            elif window._cache:
+                # The two have one cache, in which their stores could not be told apart.
+                return True
+        return False
+
+    def _forfeit(self) -> None:
+        self._window._forfeit(self._rights)
+        self._finalizer.detach()
 
 
 class SharedWindow(Resource):

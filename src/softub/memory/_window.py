@@ -21,6 +21,7 @@ from softub.memory._window_rights import Change, Claim, Right, Rights
 
 if TYPE_CHECKING:
     from softub._device import Device
+    from softub.memory._ownership import Ownership
 
 __all__ = ["Extent", "Window", "_CannotHoldStores"]
 
@@ -75,8 +76,8 @@ class Window(Resource):
         self._rights_lock = threading.RLock()
         # What an explicit window keeps for each claim.
         self._pins: dict[Claim, _native.HeldPages] = {}
-        # Claims to write whose stores count only if `_give_up` ends them.
-        self._provisional: set[Claim] = set()
+        # Claims to write whose stores count only if `_give_up` ends them, and who made each.
+        self._provisional: dict[Claim, weakref.ref[Ownership]] = {}
         # The thread that is moving each extent.
         self._movers: dict[int, int] = {}
         self._moved = threading.Condition()
@@ -256,6 +257,8 @@ class Window(Resource):
                 self._pins[claim] = self._cache.pin(offset, nbytes)
 
     def _give_up(self, claim: Claim, error: BaseException | None = None) -> None:
+        if self._device._native.inherited:
+            return
         offset, nbytes = claim.start, claim.end - claim.start
         self._unpin(claim)
         with self._rights_lock:
@@ -267,7 +270,7 @@ class Window(Resource):
                     if claim.right == "write" and any(each.new != "none" for each in changes):
                         self._write_back(offset, nbytes)
                     self._apply(changes)
-        self._provisional.discard(claim)
+        self._provisional.pop(claim, None)
 
     def _forfeit(self, claims: Iterable[Claim]) -> None:
         """End claims, and undo the unflushed stores of those that are provisional.
@@ -281,7 +284,7 @@ class Window(Resource):
                 self._cache.revert(claim.start, claim.end - claim.start)
             self._unpin(claim)
             self._rights.end(claim)
-            self._provisional.discard(claim)
+            self._provisional.pop(claim, None)
 
     def _unpin(self, claim: Claim) -> None:
         if pin := self._pins.pop(claim, None):
@@ -376,7 +379,7 @@ class Window(Resource):
 
     def _range(self, action: str, offset: int, nbytes: int | None) -> tuple[int, int]:
         offset = operator.index(offset)
-        nbytes = self.size - offset if nbytes is None else operator.index(nbytes)
+        nbytes = max(self.size - offset, 0) if nbytes is None else operator.index(nbytes)
         if not 0 <= offset <= offset + nbytes <= self.size:
             raise ValueError(
                 f"cannot {action} {nbytes:,} bytes at offset {offset:,}: "

@@ -7,7 +7,7 @@ import pytest
 from support.processes import run_script
 
 import softub
-from softub.memory import Window
+from softub.memory import Claim, Lock, Window
 
 
 def rob(remote, thief):
@@ -44,22 +44,41 @@ def test_nor_does_one_that_is_held_at_exit(home):
     assert home.peek(8) == b"done\0\0\0\0"
 
 
-def test_an_interrupted_release_leaves_no_stores_to_land_later(segment, user, monkeypatch):
+@pytest.mark.parametrize("steps", [["_write_back"], ["_write_back", "_forfeit"]])
+def test_an_interrupted_release_leaves_no_stores_to_land_later(segment, user, monkeypatch, steps):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     shared, other = user().share(), user(1).share()
-    held = shared.own("write", 0, 4).wait()
-    held.buffer[:] = b"late"
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Window, "_write_back", interrupt)
-        held.release()
+    interrupted = shared.own("write", 0, 4).wait()
+    interrupted.buffer[:] = b"late"
+    with monkeypatch.context() as patch:
+        for step in steps:
+            patch.setattr(Window, step, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            interrupted.release()
     with other.own("write", 0, 4) as held:
         assert held.previous_died
         held.buffer[:] = b"next"
     with shared.own("read", 0, 4) as held:
         assert held.buffer == b"next"
     assert segment.buffer[:4] == b"next"
+
+
+@pytest.mark.parametrize("step", ["ready", "wait"])
+def test_an_acquire_that_is_interrupted_as_it_succeeds_holds_nothing(user, monkeypatch, step):
+    def interrupt_after(claim, *_):
+        assert claim._advance() == 0
+        raise KeyboardInterrupt
+
+    lock = Lock(user())
+    with monkeypatch.context() as patch:
+        patch.setattr(Claim, step, interrupt_after)
+        with pytest.raises(KeyboardInterrupt):
+            lock.acquire()
+    for each in (Lock(user(1)), lock):
+        with each.acquire(0) as held:
+            assert not held.previous_died
 
 
 def test_a_thread_waits_for_a_sibling_that_has_yet_to_learn_of_its_loss(segment, user):

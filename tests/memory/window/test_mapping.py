@@ -232,12 +232,13 @@ def test_a_forked_child_gets_no_window_and_exit_flushes(home, path):
         window = softub.open(path=sys.argv[2], timeout=30).import_segment(sys.argv[1]).map()
         buffer = window.buffer
         buffer[:2] = b"ok"
-        if os.fork() == 0:
-            try:
-                window.flush()
-            except softub.Closed:
-                sys.exit(window.close())
-            sys.exit(1)
+        with window.own("read", 8192, 1):
+            if os.fork() == 0:
+                try:
+                    window.flush()
+                except softub.Closed:
+                    sys.exit(window.close())
+                sys.exit(1)
         print(os.wait()[1])
         if os.fork() == 0:
             buffer[:2] = b"no"
