@@ -1,0 +1,168 @@
+"""How the ranks of a new group find each other, and which address each listens on."""
+
+import json
+import os
+import secrets
+import socket
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import astuple, dataclass
+from datetime import timedelta
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Self
+
+import torch.distributed as dist
+
+import softub
+from softub._eid import eid_host, is_flat
+from softub._errors import Error, InvalidSetting, Timeout
+from softub.torch import _devices
+
+VERSION = 1
+_LOOK_EVERY = 0.01
+
+
+@dataclass(frozen=True)
+class _Host:
+    # The same for two processes that share a loopback.
+    identity: str
+    name: str
+    # Its own guess at an address that others can reach.
+    address: str | None
+
+    @classmethod
+    def this(cls, store: dist.Store) -> Self:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        identity = f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        address = _facing(store.host) if isinstance(store, dist.TCPStore) else None
+        return cls(identity, socket.gethostname(), address)
+
+
+def join(
+    stack: ExitStack, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> tuple[softub.Device, dist.Store]:
+    """Return a device that reaches the other ranks', and a part of the store that is new."""
+    me = _Host.this(store)
+    session, hosts = (
+        _lead(store, me, size, timeout) if rank == 0 else _ask(store, me, rank, timeout)
+    )
+    store = dist.PrefixStore(session, store)
+    try:
+        device = _open(stack, me, hosts)
+    except Error as error:
+        # The others would otherwise wait out the timeout, and not learn why.
+        store.set(f"problem/{rank}", str(error))
+        with suppress(Error, dist.DistError):
+            _problems(store, rank, size, timeout)
+        raise
+    store.set(f"problem/{rank}", "")
+    for other, problem in enumerate(_problems(store, rank, size, timeout)):
+        if problem:
+            raise InvalidSetting(f"on rank {other} ({hosts[other].name}): {problem.decode()}")
+    return device, store
+
+
+def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[str, list[_Host]]:
+    """torchrun's store outlives a group, and may hold the keys of an earlier one of this name.
+
+    So each rank greets with a random word, and believes only an answer under that word.
+    """
+    session, hosts, answered = secrets.token_hex(8), {0: me}, set()
+    deadline = time.monotonic() + timeout.total_seconds()
+    while missing := [rank for rank in range(size) if rank not in hosts]:
+        if time.monotonic() > deadline:
+            raise Timeout(
+                f'start of a group on "ub": the ranks {missing[:16]} have not joined after '
+                f"{timeout.total_seconds():g} s; see that they run, and ask for the same backend"
+            )
+        for rank in missing:
+            if store.check([key := f"{session}/host/{rank}"]):
+                hosts[rank] = _Host(*json.loads(store.get(key)))
+            elif store.check([key := f"hello/{rank}"]):
+                if (word := store.get(key).decode()) not in answered:
+                    answered.add(word)
+                    store.set(f"welcome/{word}", f"{VERSION} {session}")
+        time.sleep(_LOOK_EVERY)
+    ordered = [hosts[rank] for rank in range(size)]
+    store.set(f"{session}/hosts", json.dumps([astuple(host) for host in ordered]))
+    return session, ordered
+
+
+def _ask(store: dist.Store, me: _Host, rank: int, timeout: timedelta) -> tuple[str, list[_Host]]:
+    store.set(f"hello/{rank}", word := secrets.token_hex(8))
+    (welcome,) = _await(store, [f"welcome/{word}"], "rank 0", timeout)
+    version, _, session = welcome.decode().partition(" ")
+    if version != str(VERSION):
+        raise Error(
+            f'start of a group on "ub": rank 0 speaks version {version}, and this rank {VERSION}; '
+            "install the same softub everywhere"
+        )
+    store.set(f"{session}/host/{rank}", json.dumps(astuple(me)))
+    (hosts,) = _await(store, [f"{session}/hosts"], "some rank", timeout)
+    return session, [_Host(*host) for host in json.loads(hosts)]
+
+
+def _problems(store: dist.Store, rank: int, size: int, timeout: timedelta) -> list[bytes]:
+    problems = _await(store, [f"problem/{each}" for each in range(size)], "some rank", timeout)
+    if any(problems):
+        # The store may be in rank 0's process, which must not exit before the others have read.
+        with suppress(Error, dist.DistError):
+            store.set(f"told/{rank}", "")
+            if rank == 0:
+                _await(store, [f"told/{each}" for each in range(size)], "some rank", timeout)
+    return problems
+
+
+def _await(store: dist.Store, keys: list[str], who: str, timeout: timedelta) -> list[bytes]:
+    try:
+        store.wait(keys, timeout)
+    except RuntimeError as error:
+        kind = softub.PeerLost if isinstance(error, dist.DistNetworkError) else Timeout
+        raise kind(
+            f'start of a group on "ub": {who} has not joined ({error}); see that all ranks run, '
+            "and ask for the same backend"
+        ) from None
+    return list(store.multi_get(keys))
+
+
+def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> softub.Device:
+    others = [host for host in hosts if host.identity != me.identity]
+    if not others:
+        return stack.enter_context(_devices.shared(None))
+    apart = f'the backend "ub" has ranks on other hosts, such as {others[0].name}'
+    if any(os.environ.get(name, "").strip() for name in ("SOFTUB_ADDRESS", "SOFTUB_FABRIC")):
+        device = stack.enter_context(_devices.shared(None))
+        if is_flat(device._native.eid) and eid_host(device._native.eid).is_loopback:
+            raise InvalidSetting(
+                f"{apart}, and SOFTUB_ADDRESS is on loopback; unset it, or give an address that "
+                "they can reach"
+            )
+        return device
+    # The store's own host may know itself only by a loopback address.
+    peers = [*(host.address for host in others if host.address), me.name]
+    if (address := me.address or next(filter(None, map(_facing, peers)), None)) is None:
+        raise InvalidSetting(
+            f"{apart}, and cannot tell which IPv4 address they reach this one by; on each host, "
+            "set SOFTUB_ADDRESS to its address and SOFTUB_TRUSTED=1"
+        )
+    try:
+        return stack.enter_context(_devices.shared(address))
+    except InvalidSetting as error:
+        if "SOFTUB_TRUSTED=1" not in str(error):
+            raise
+        raise InvalidSetting(
+            f"{apart}, so it must listen on {address}, where anyone on the network can read and "
+            "forge its packets; if you trust them all, set SOFTUB_TRUSTED=1 on every host"
+        ) from None
+
+
+def _facing(peer: str) -> str | None:
+    """This host's address on the route to `peer`, unless that is loopback. Nothing is sent."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        address: str = probe.getsockname()[0]
+        return None if IPv4Address(address).is_loopback else address
+    return None

@@ -1,0 +1,237 @@
+"""Operations in progress, and the threads that run them in order."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from softub._errors import Closed, Error, LimitReached, Timeout
+
+MAX_WAITING = 65_536
+MAX_LANES = 1024
+# How long a lane's thread waits for more work before it ends.
+_LINGER = 1.0
+
+
+class Work(dist.Work):
+    """torch's own work around a future hides its exception, and crashes DDP."""
+
+    def __init__(
+        self,
+        action: str,
+        task: Callable[[], Any],
+        outputs: list[Tensor],
+        patience: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.action = action
+        self._task: Callable[[], Any] | None = task
+        self._outputs = outputs
+        self._patience = patience
+        self._returned: Any = None
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        # Made on demand, since a future costs more than all the rest of a blocking call.
+        self._futures: list[Future[list[Tensor]]] = []
+
+    def run(self) -> None:
+        task, self._task = self._task, None
+        assert task is not None
+        try:
+            self._returned = task()
+        except Error as error:
+            self._error = _for_torch(type(error), str(error)).with_traceback(error.__traceback__)
+        except Exception as error:
+            self._error = error
+        self._done.set()
+        # Their callbacks run here, so what those submit has the same place in line on every rank.
+        for future in self._futures[:]:
+            self._settle(future)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # To torch, zero means none. The operation has the group's timeout in any case.
+        seconds = timeout.total_seconds() if timeout else self._patience
+        if not self._done.is_set() and not self._done.wait(seconds):
+            raise _for_torch(
+                Timeout,
+                f"{self.action}: not done after {seconds:g} s, since some rank has not got that "
+                "far. It goes on, and may be waited for again",
+            )
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def get_future(self) -> Future[list[Tensor]]:
+        self._futures.append(future := Future[list[Tensor]]())
+        if self._done.is_set():
+            self._settle(future)
+        # C++ sees an exception only if a callback raised it.
+        return future.then(lambda done: done.value())
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        self.wait()
+        return int(self._returned)
+
+    source_rank = _source_rank
+
+    def _settle(self, future: Future[list[Tensor]]) -> None:
+        try:
+            self._futures.remove(future)
+        except ValueError:
+            return  # another thread has it
+        if self._error is None:
+            future.set_result(self._outputs)
+        else:
+            future.set_exception(self._error)
+
+
+class _Lane:
+    def __init__(self, lock: threading.Lock) -> None:
+        self.waiting: deque[Work] = deque()
+        self.changed = threading.Condition(lock)
+        self.thread: threading.Thread | None = None
+        # The thread that is running one of its works, be it the lane's own or a caller's.
+        self.runner: int | None = None
+
+    def is_idle(self) -> bool:
+        return not self.waiting and self.runner is None
+
+    def has_turn(self) -> bool:
+        return bool(self.waiting) and self.runner is None
+
+
+class Lanes:
+    """The works of one lane run in the order they came, and lanes do not wait for each other."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._closed = False
+
+    def submit(self, key: Hashable, work: Work, *, blocking: bool = False) -> Work:
+        """With `blocking`, the caller is about to wait, and may as well do the work."""
+        me = threading.get_ident()
+        with self._lock:
+            lane = self._lane(key, work)
+            # A future's callback may wait for what it submits, as DDP's PowerSGD hook does.
+            nested = lane.runner == me
+            if not nested and not (blocking and lane.is_idle()):
+                self._queue(key, lane, work)
+                return work
+            lane.runner = me
+        try:
+            work.run()
+        finally:
+            if not nested:
+                self._release(lane)
+        return work
+
+    def drain(self, key: Hashable) -> None:
+        with suppress(Closed):
+            self.submit(key, Work("shutdown", lambda: None, []), blocking=True).wait()
+
+    def close(self, timeout: float) -> None:
+        """Take no more, and wait for the threads. Whatever they run must have been made to end."""
+        with self._lock:
+            self._closed = True
+            threads = [lane.thread for lane in self._lanes.values() if lane.thread]
+            for lane in self._lanes.values():
+                lane.changed.notify_all()
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(timeout)
+
+    def _lane(self, key: Hashable, work: Work) -> _Lane:
+        if self._closed:
+            raise _for_torch(Closed, f"{work.action}: the process group has been destroyed")
+        if key not in self._lanes:
+            if len(self._lanes) >= MAX_LANES:
+                self._drop_idle()
+            if len(self._lanes) >= MAX_LANES:
+                raise _for_torch(
+                    LimitReached,
+                    f"{work.action}: {MAX_LANES:,} pairs of peer and tag have work pending; wait "
+                    "for some, or use fewer tags",
+                )
+            self._lanes[key] = _Lane(self._lock)
+        return self._lanes[key]
+
+    def _drop_idle(self) -> None:
+        for key, lane in list(self._lanes.items()):
+            if lane.is_idle():
+                del self._lanes[key]
+                lane.changed.notify_all()
+
+    def _queue(self, key: Hashable, lane: _Lane, work: Work) -> None:
+        if len(lane.waiting) >= MAX_WAITING:
+            message = f"{work.action}: {MAX_WAITING:,} are pending; wait for some"
+            raise _for_torch(LimitReached, message)
+        if lane.thread is None:
+            # A daemon, or a receive that nobody answers would hold up the process's exit.
+            thread = threading.Thread(
+                target=self._serve, args=(key, lane), name="softub-torch", daemon=True
+            )
+            thread.start()
+            lane.thread = thread
+        lane.waiting.append(work)
+        lane.changed.notify_all()
+
+    def _release(self, lane: _Lane) -> None:
+        with self._lock:
+            lane.runner = None
+            if lane.waiting:
+                lane.changed.notify()
+
+    def _serve(self, key: Hashable, lane: _Lane) -> None:
+        def has_news() -> bool:
+            unwanted = self._closed or self._lanes.get(key) is not lane
+            return lane.has_turn() or (unwanted and not lane.waiting)
+
+        while True:
+            with self._lock:
+                lane.changed.wait_for(has_news, _LINGER)
+                if not lane.waiting:
+                    lane.thread = None
+                    return
+                if not lane.has_turn():
+                    continue
+                work, lane.runner = lane.waiting.popleft(), threading.get_ident()
+            try:
+                work.run()
+            finally:
+                del work
+                self._release(lane)
+
+
+def _for_torch(kind: type[Error], message: str) -> Error:
+    """The error as torch's too, since programs written for gloo catch RuntimeError."""
+    return _joined(kind)(message)
+
+
+@functools.cache
+def _joined(kind: type[Error]) -> type[Error]:
+    members = {
+        "__module__": kind.__module__,
+        "__reduce__": lambda self: (_for_torch, (kind, str(self))),
+    }
+    return type(kind.__name__, (kind, dist.DistBackendError), members)

@@ -1,0 +1,96 @@
+"""Ranks that die, stall or never come."""
+
+import time
+from datetime import timedelta
+
+import pytest
+from support import torch_ranks
+from support.torch_ranks import Ranks, import_torch
+
+import softub
+
+torch = import_torch()
+dist = torch.distributed
+
+kept = {}
+
+
+def prepare():
+    from support.torch_training import DistributedDataParallel
+
+    model = DistributedDataParallel(torch.nn.Linear(3, 3), process_group=dist.new_group())
+    kept["model"], kept["loss"] = model, model(torch.ones(1, 3)).sum()
+    kept["pairs"] = dist.new_group()
+    if dist.get_rank() < 2:
+        kept["pending"] = dist.irecv(torch.ones(1), 2, kept["pairs"])
+
+
+def survive():
+    with pytest.raises(softub.PeerLost, match="rank 2") as caught:
+        dist.all_reduce(torch.ones(100_000))
+    assert isinstance(caught.value, dist.DistBackendError)
+    with pytest.raises(RuntimeError, match="PeerLost.*rank 2"):
+        kept["loss"].backward()
+    with pytest.raises(softub.PeerLost, match="rank 2"):
+        kept["pending"].wait()
+    with pytest.raises(softub.PeerLost):
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_a_killed_rank_makes_the_others_raise(trio, spawn, tmp_path, path):
+    survivors, victim = trio.first(2), spawn()
+    ranks = Ranks([*survivors, victim])
+    # Waiting this out would be a Timeout, and longer than the test may take.
+    ranks.begin(str(tmp_path), 600, SOFTUB_PATH=path, SOFTUB_TIMEOUT="2")
+    ranks.results()
+    ranks.run(prepare)
+    survivors.start(survive)
+    time.sleep(0.2)
+    victim.kill()
+    survivors.results()
+
+
+def wait_in_vain():
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if dist.get_rank() < 2:
+        with pytest.raises(softub.Timeout, match="rank"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+def test_a_rank_that_never_calls_is_a_timeout_in_that_group_only(world):
+    world.run(wait_in_vain)
+
+
+def abort_while_waiting():
+    work = dist.irecv(torch.ones(1), (dist.get_rank() + 1) % 3)
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group()
+    with pytest.raises((softub.Closed, softub.PeerLost)):
+        work.wait()
+
+
+def test_abort_ends_what_is_pending(world):
+    world.run(abort_while_waiting)
+
+
+def test_ranks_that_never_join_are_named(trio, tmp_path):
+    with pytest.raises(softub.Timeout, match=r"ranks \[1, 2\] have not joined after 0.2 s"):
+        trio[0].call(torch_ranks._begin, str(tmp_path), 0, 3, 0.2, {})
+    trio[0].call(forget_the_attempt)
+
+
+def forget_the_attempt():
+    dist.distributed_c10d._world.group_count = 0
+
+
+def test_a_bad_setting_on_one_rank_is_told_to_all(trio, tmp_path):
+    for rank, settings in enumerate([{}, {"SOFTUB_PATH": "scenic"}, {}]):
+        trio[rank].start(torch_ranks._begin, str(tmp_path), rank, 3, 60, settings)
+    for rank in range(3):
+        with pytest.raises(softub.InvalidSetting, match="scenic") as caught:
+            trio[rank].result()
+        assert str(caught.value).startswith("on rank 1") == (rank != 1)
+    trio.run(forget_the_attempt)
