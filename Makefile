@@ -18,9 +18,10 @@ test-slow: setup
 
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
-	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
 	$(BIN)/pytest -q tests/live/test_buffers.py
 	$(BIN)/pytest -q tests/memory/window -k torch
+	SOFTUB_TEST_TORCH=1 $(BIN)/pytest -q tests/pytorch
 
 # Apart for the same reason.
 test-ray: setup
