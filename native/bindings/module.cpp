@@ -66,6 +66,7 @@ NB_MODULE(_native, m) {
   bind_collector(m);
   bind_receives(m);
   bind_jetty(m);
+  bind_batch(m);
   bind_shortcuts(m);
   bind_protocol(m);
   bind_network(m);

@@ -128,6 +128,31 @@ Lease::Outcome Lease::read_reduce(const Request& request, std::uint32_t size) {
   });
 }
 
+bool Lease::copy_many(bool writing, std::span<const iovec> local, std::span<const iovec> remote,
+                      std::uint64_t total) {
+  std::uint64_t size = 0;
+  for (std::size_t i = 0; i < local.size(); ++i) {
+    const auto address = reinterpret_cast<std::uintptr_t>(remote[i].iov_base);
+    auto* data = static_cast<std::byte*>(local[i].iov_base);
+    const std::uint64_t length = local[i].iov_len;
+    if (!covers(address, length, writing ? may_write : may_read)) return false;
+    size += length;
+    if (!mapped()) continue;
+    const bool stream = total >= stream_from;
+    const Outcome outcome =
+        writing ? write(address, data, length, stream) : read(address, data, length, stream);
+    if (outcome != Outcome::done) return false;
+  }
+  if (mapped()) return true;
+  const auto cross_all = [&] {
+    const ssize_t moved = (writing ? process_vm_writev : process_vm_readv)(
+        link_->pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+    return std::cmp_equal(moved, size) ? Outcome::done : Outcome::use_packets;
+  };
+  return link_->crosses.load(std::memory_order_relaxed) &&
+         while_granted(cross_all) == Outcome::done;
+}
+
 Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64_t address,
                              std::uint32_t width, const std::byte* operands, std::byte* old) {
   if (!mapped() || width > 8 || !is_valid_atomic(address, width) ||

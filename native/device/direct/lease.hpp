@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include "device/direct/user.hpp"
 #include "protocol/transaction/atomics.hpp"
 
@@ -33,6 +35,10 @@ class Lease {
   Outcome write(std::uint64_t address, const std::byte* data, std::uint64_t size,
                 bool stream = false);
   Outcome read(std::uint64_t address, std::byte* data, std::uint64_t size, bool stream = false);
+  // Pairs of pieces, in one system call at most: up to IOV_MAX, and a chunk in all, out of a copy
+  // of `total` bytes. False if some may not have moved, which advance() then does or explains.
+  bool copy_many(bool writing, std::span<const iovec> local, std::span<const iovec> remote,
+                 std::uint64_t total);
   Outcome atomic(Opcode opcode, AtomicFunction function, std::uint64_t address, std::uint32_t width,
                  const std::byte* operands, std::byte* old);
 

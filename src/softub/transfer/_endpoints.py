@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,10 +12,10 @@ from typing import TypeAlias
 
 from softub._device import Device
 from softub._errors import Error, PeerLost, Timeout
+from softub._native import AddressRanges, Batch
 from softub._remote import RemoteSegment
 from softub.transfer import _handshake
-from softub.transfer._addresses import describe
-from softub.transfer._errors import Gone, HandshakeFailed, NotRegistered
+from softub.transfer._errors import Gone, HandshakeFailed
 from softub.transfer._handshake import Location, Message, in_background
 from softub.transfer._settings import MAX_DEVICES
 
@@ -31,10 +30,43 @@ Rail: TypeAlias = tuple[int, int]
 @dataclass(frozen=True, slots=True)
 class RemoteRegion:
     start: int
-    end: int
+    length: int
     tickets: tuple[str, ...] = field(repr=False)
     # Never closed, since another thread may be using one. They end with their last reference.
     imports: dict[Rail, RemoteSegment] = field(default_factory=dict, compare=False)
+
+
+class Layout:
+    """The memory that a peer had registered at one time."""
+
+    def __init__(self, devices: Sequence[Device], regions: Iterable[RemoteRegion]) -> None:
+        self._devices = devices
+        self.regions = sorted(regions, key=lambda region: region.start)
+        self.ranges = AddressRanges([(region.start, region.length) for region in self.regions])
+
+    def imports(self, placed: Batch, rail: Rail, deadline: float) -> dict[int, RemoteSegment]:
+        """Those that the batch needs on that rail, by their regions' numbers."""
+        found = {}
+        for number in placed.ranges():
+            region = self.regions[number]
+            found[number] = region.imports.get(rail) or self._connect(region, rail, deadline)
+        return found
+
+    def _connect(self, region: RemoteRegion, rail: Rail, deadline: float) -> RemoteSegment:
+        device, ticket = self._devices[rail[0]], region.tickets[rail[1]]
+        outcome: Future[RemoteSegment] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(device.import_segment(ticket))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # An import waits for as long as its device's timeout, which may pass our deadline.
+        in_background(attempt).join(deadline - time.monotonic())
+        if not outcome.done():
+            raise Timeout("the peer's device does not answer")
+        return region.imports.setdefault(rail, outcome.result())
 
 
 class Endpoint:
@@ -56,12 +88,12 @@ class Endpoint:
         # When to ping each rail that has failed.
         self._down: dict[Rail, float] = {}
         self._lock = threading.Lock()
-        self._table: tuple[list[int], list[RemoteRegion]] = [], []
+        self.layout = Layout(devices, [])
         self.update(answer)
 
     def update(self, answer: Message) -> None:
         listed = [
-            RemoteRegion(int(start), int(start) + int(length), tuple(map(str, tickets)))
+            RemoteRegion(int(start), int(length), tuple(map(str, tickets)))
             for start, length, tickets in answer["regions"]
         ]
         if any(len(region.tickets) != len(self._eids) for region in listed):
@@ -69,21 +101,10 @@ class Endpoint:
         with self._lock:
             # Answers to two threads may overtake each other.
             if answer["generation"] > self._generation:
-                known = {region: region for region in self._table[1]}
-                regions = sorted((known.get(r, r) for r in listed), key=lambda r: r.start)
-                self._table = [region.start for region in regions], regions
+                known = {region: region for region in self.layout.regions}
+                self.layout = Layout(self._devices, (known.get(each, each) for each in listed))
                 self.first_address = listed[0].start if listed else 0
                 self._generation = answer["generation"]
-
-    def region_of(self, address: int, length: int) -> RemoteRegion:
-        starts, regions = self._table
-        index = bisect_right(starts, address)
-        if index == 0 or address + length > regions[index - 1].end:
-            raise NotRegistered(
-                f"{describe(address, length)} are not inside one buffer that the peer has "
-                "registered; check the address, or register them there first"
-            )
-        return regions[index - 1]
 
     def rails(self) -> list[Rail]:
         """Those to use now."""
@@ -106,25 +127,9 @@ class Endpoint:
         with self._lock:
             for rail in rails:
                 self._down[rail] = time.monotonic() + _REST
-                for region in self._table[1]:
+                for region in self.layout.regions:
                     region.imports.pop(rail, None)
             return len(self._down) < len(self._all)
-
-    def connect(self, region: RemoteRegion, rail: Rail, deadline: float) -> RemoteSegment:
-        device, ticket = self._devices[rail[0]], region.tickets[rail[1]]
-        outcome: Future[RemoteSegment] = Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(device.import_segment(ticket))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        # An import waits for as long as its device's timeout, which may pass our deadline.
-        in_background(attempt).join(deadline - time.monotonic())
-        if not outcome.done():
-            raise Timeout("the peer's device does not answer")
-        return region.imports.setdefault(rail, outcome.result())
 
     def _ping(self, rail: Rail) -> None:
         try:

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from softub._device import Device
 from softub._errors import Closed, Error, Timeout
+from softub._native import Batch
 from softub._resource import Resource
 from softub.transfer import _addresses, _directory, _settings
 from softub.transfer._errors import BadArgument, DirectoryFailed, NotRegistered, Overlap
@@ -158,7 +159,7 @@ class TransferEngine(Resource):
         try:
             if length > len(source):
                 raise BadArgument(f"the length is {length:,}, and the data has {len(source):,}")
-            self._node().regions.check_local([dest_address], [length], True)
+            self._node().regions.check_local(_batch([dest_address], [0], [length]), True)
         except _FAILURES as error:
             return _report("write bytes to a buffer", error)
         _addresses.view(dest_address, length)[:] = source[:length]
@@ -167,7 +168,7 @@ class TransferEngine(Resource):
     def read_bytes_from_buffer(self, source_address: int, length: int) -> bytes:
         """Load from this process's memory. Having no code for a bad address, it raises."""
         source_address, length = _unsigned([source_address, length])
-        self._node().regions.check_local([source_address], [length], False)
+        self._node().regions.check_local(_batch([source_address], [0], [length]), False)
         return bytes(_addresses.view(source_address, length))
 
     def transfer_sync_write(
@@ -247,11 +248,10 @@ class TransferEngine(Resource):
         """Return 0 once every request, and then `notify`, has taken effect; or -1."""
         note = None if notify is None else (notify.name, notify.msg)
         _check_text(target_hostname, *note or ())
-        lists = _unsigned(buffers), _unsigned(peer_buffer_addresses), _unsigned(lengths)
         writing = _is_write(opcode)
         try:
-            node = self._node()
-            node.move(node.plan(target_hostname, writing, *lists), note)
+            requests, node = _batch(buffers, peer_buffer_addresses, lengths), self._node()
+            node.move(node.plan(target_hostname, writing, requests), note)
         except _FAILURES as error:
             return _report(_action(writing, target_hostname), error)
         return 0
@@ -303,11 +303,10 @@ class TransferEngine(Resource):
     ) -> int:
         """Start a batch, and return its id, or 0. Leave its buffers alone until it has ended."""
         _check_text(target_hostname)
-        lists = _unsigned(buffers), _unsigned(peer_buffer_addresses), _unsigned(lengths)
         writing = _is_write(opcode)
         try:
-            node = self._node()
-            return node.submit(node.plan(target_hostname, writing, *lists))
+            requests, node = _batch(buffers, peer_buffer_addresses, lengths), self._node()
+            return node.submit(node.plan(target_hostname, writing, requests))
         except _FAILURES as error:
             return _report(_action(writing, target_hostname), error, 0)
 
@@ -400,15 +399,33 @@ def _is_write(opcode: TransferOpcode) -> bool:
     return opcode is _WRITE
 
 
+def _batch(local: Iterable[int], remote: Iterable[int], lengths: Iterable[int]) -> Batch:
+    try:
+        local, remote, lengths = tuple(local), tuple(remote), tuple(lengths)
+        requests = Batch(local, remote, lengths)
+    except (TypeError, OverflowError) as error:
+        raise _not_unsigned(error) from None
+    if not len(local) == len(remote) == len(lengths):
+        raise BadArgument(
+            f"there are {len(local)} buffers, {len(remote)} peer addresses and "
+            f"{len(lengths)} lengths; give as many of each"
+        )
+    return requests
+
+
 def _unsigned(numbers: Iterable[int]) -> list[int]:
     try:
         # list() keeps array from taking bytes for its own machine form.
         return array("Q", list(numbers)).tolist()
     except (TypeError, OverflowError) as error:
-        raise TypeError(
-            f"addresses, lengths and ids are integers from 0 to 2**64 - 1, as from "
-            f"tensor.data_ptr() ({error})"
-        ) from None
+        raise _not_unsigned(error) from None
+
+
+def _not_unsigned(error: Exception) -> TypeError:
+    return TypeError(
+        "addresses, lengths and ids are integers from 0 to 2**64 - 1, as from "
+        f"tensor.data_ptr() ({error})"
+    )
 
 
 def _check_text(*values: str) -> None:

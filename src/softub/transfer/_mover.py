@@ -2,35 +2,41 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from softub._device import Device
 from softub._errors import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
-from softub._jetty import Jetty
-from softub.transfer._addresses import view
-from softub.transfer._endpoints import Endpoint, Endpoints, Rail, RemoteRegion
+from softub._native import Batch, BatchJetty
+from softub.transfer._addresses import describe
+from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import DirectoryFailed, Gone, NotRegistered
 from softub.transfer._settings import Settings
 
 # The slices that a rail has in flight.
-_DEPTH = 512
+_DEPTH = 4096
+# What is copied directly between two looks at the clock and at signals.
+_STRETCH = 256 << 20
 # What a peer gets for saying whether it lives. Its handshake may cross the link that failed.
 _INQUIRY = 1.0
-
-# A local address, the peer's address, and a length.
-Request: TypeAlias = tuple[int, int, int]
-_Slice: TypeAlias = tuple[int, int, int, RemoteRegion]
 
 
 @dataclass(slots=True)
 class Transfer:
     peer: str
     writing: bool
-    requests: list[Request]
+    requests: Batch
     deadline: float
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """A transfer, fitted to the memory that one run of its peer had at one time."""
+
+    transfer: Transfer
+    endpoint: Endpoint
+    layout: Layout
+    pending: Batch
 
 
 class Mover:
@@ -39,44 +45,45 @@ class Mover:
         self._endpoints = endpoints
         self._settings = settings
         # A transfer has its Jetties to itself, so closing them cancels nobody else's.
-        self._spare: list[list[Jetty]] = [[] for _ in devices]
+        self._spare: list[list[BatchJetty]] = [[] for _ in devices]
         self._turn = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
         """However this ends, the local buffers are not touched afterwards."""
-        endpoint = self._endpoints.get(transfer.peer, transfer.deadline)
-        pending, retries = transfer.requests, self._settings.retries
-        while True:
-            try:
-                placed = _place(endpoint, pending)
-            except NotRegistered:
-                # It may have registered more, or restarted, since it was last asked.
-                known, endpoint = (
-                    endpoint,
-                    self._endpoints.refresh(transfer.peer, transfer.deadline),
-                )
-                pending = pending if endpoint is known else transfer.requests
-                placed = _place(endpoint, pending)
-
-            known = endpoint
-            pending, errors = self._send(transfer, endpoint, placed)
-            if not errors:
-                return endpoint
-
+        attempt = self._begin(transfer, self._endpoints.get(transfer.peer, transfer.deadline))
+        retries = self._settings.retries
+        while errors := self._send(attempt):
             failure = next(iter(errors.values()))
             if denied := [e for e in errors.values() if isinstance(e, AccessDenied)]:
+                # The memory may have been registered anew, which makes new tickets.
                 endpoint = self._endpoints.refresh(transfer.peer, transfer.deadline)
-                if endpoint is known and not any(_replaced(endpoint, each) for each in placed):
+                if endpoint.layout is attempt.layout:
                     raise denied[0]
-            else:
-                untried = endpoint.note_failures(errors)
-                endpoint = self._inquire(transfer, endpoint)
-                if endpoint is known and isinstance(failure, PathUnavailable) and not untried:
-                    raise failure
-            if endpoint is not known:
-                pending = transfer.requests  # what its last run took has gone with it
-            elif (retries := retries - 1) < 0:
+                attempt = self._begin(transfer, endpoint)
+                continue
+            untried = attempt.endpoint.note_failures(errors)
+            if (endpoint := self._inquire(transfer, attempt.endpoint)) is not attempt.endpoint:
+                attempt = self._begin(transfer, endpoint)  # what its last run took has gone with it
+            elif retries == 0 or (isinstance(failure, PathUnavailable) and not untried):
                 raise failure
+            else:
+                retries -= 1
+        return attempt.endpoint
+
+    def _begin(self, transfer: Transfer, endpoint: Endpoint) -> _Attempt:
+        """Find every request's region first, so that one bad address lets no byte move."""
+        layout = endpoint.layout
+        if (placed := transfer.requests.place(layout.ranges)) is None:
+            # It may have registered more, or restarted, since it was last asked.
+            endpoint = self._endpoints.refresh(transfer.peer, transfer.deadline)
+            layout = endpoint.layout
+            if (placed := transfer.requests.place(layout.ranges)) is None:
+                stray = transfer.requests.strays(layout.ranges, remote=True)[0]
+                raise NotRegistered(
+                    f"{describe(*stray)} are not inside one buffer that the peer has registered; "
+                    "check the address, or register them there first"
+                )
+        return _Attempt(transfer, endpoint, layout, placed)
 
     def _inquire(self, transfer: Transfer, endpoint: Endpoint) -> Endpoint:
         """Learn whether a peer whose rails failed has ended or restarted."""
@@ -88,95 +95,65 @@ class Mover:
         except (PeerLost, DirectoryFailed):
             return endpoint
 
-    def _send(
-        self, transfer: Transfer, endpoint: Endpoint, placed: list[_Slice]
-    ) -> tuple[list[Request], dict[Rail, Error]]:
-        """Stops after a round with failures. Returns what is left to do, and those failures."""
-        rails = endpoint.rails()
-        if len(rails) > 1:
-            # Or every short transfer would take the first.
-            first = next(self._turn) % len(rails)
-            rails = rails[first:] + rails[:first]
-        slices = _cut(placed, self._settings.slice_size)
-        while round_ := list(itertools.islice(slices, _DEPTH * len(rails))):
-            shares = {rail: round_[n :: len(rails)] for n, rail in enumerate(rails[: len(round_)])}
-            failed, errors = self._run(transfer, endpoint, shares)
-            if errors:
-                return [piece[:3] for piece in itertools.chain(failed, slices)], errors
-        return [], {}
-
-    def _run(
-        self, transfer: Transfer, endpoint: Endpoint, shares: dict[Rail, list[_Slice]]
-    ) -> tuple[list[_Slice], dict[Rail, Error]]:
-        failed: list[_Slice] = []
-        errors: dict[Rail, Error] = {}
-        busy: list[tuple[Rail, Jetty]] = []
-        posted: dict[Rail, int] = {}
-        deadline = transfer.deadline
+    def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
+        """Stops after a round with failures, which it returns. What failed stays pending."""
+        transfer, pending, rails = attempt.transfer, attempt.pending, attempt.endpoint.rails()
         try:
-            if time.monotonic() >= deadline:
-                raise Timeout
-            for rail, share in shares.items():
-                try:
-                    jetty = self._spare[rail[0]].pop()
-                except IndexError:
-                    jetty = self._devices[rail[0]].create_jetty(depth=_DEPTH)
-                busy.append((rail, jetty))
-                post = jetty.post_write if transfer.writing else jetty.post_read
-                count = 0
-                try:
-                    for piece in share:
-                        local, address, length, region = piece
-                        remote = region.imports.get(rail)
-                        if remote is None:
-                            remote = endpoint.connect(region, rail, deadline)
-                        post(remote, view(local, length), address - region.start, wr_id=piece)
-                        count += 1
-                except (PeerLost, PathUnavailable) as error:
-                    errors[rail] = error
-                    failed += share[count:]
-                posted[rail] = count
-            while busy:
-                rail, jetty = busy[-1]
-                for done in jetty.wait(posted[rail], max(0, deadline - time.monotonic())):
-                    if done.error is not None:
-                        errors.setdefault(rail, done.error)
-                        failed.append(done.wr_id)
-                self._spare[rail[0]].append(busy.pop()[1])
+            # On the direct path this thread does the copying, so one rail is as fast as many.
+            try:
+                imports = attempt.layout.imports(pending, rails[0], transfer.deadline)
+            except (PeerLost, PathUnavailable) as error:
+                return {rails[0]: error}
+            while pending:
+                _check_time(transfer)
+                if not pending.copy(imports, transfer.writing, _STRETCH):
+                    break
+
+            while pending:
+                _check_time(transfer)
+                # Or every short transfer would take the first.
+                first = next(self._turn) % len(rails)
+                if errors := self._run_round(attempt, rails[first:] + rails[:first]):
+                    return errors
         except Timeout:
             raise Timeout(
                 f"it did not finish within MC_TRANSFER_TIMEOUT ({self._settings.timeout:g} s, and "
                 "1 ns a byte), and may have partly run; check the peer and the network"
             ) from None
+        return {}
+
+    def _run_round(self, attempt: _Attempt, rails: list[Rail]) -> dict[Rail, Error]:
+        transfer, pending = attempt.transfer, attempt.pending
+        shares = pending.deal(len(rails), _DEPTH, self._settings.slice_size)
+        errors: dict[Rail, Error] = {}
+        busy: list[tuple[Rail, BatchJetty]] = []
+        try:
+            for rail, share in zip(rails, shares, strict=False):
+                try:
+                    imports = attempt.layout.imports(share, rail, transfer.deadline)
+                except (PeerLost, PathUnavailable) as error:
+                    errors[rail] = error
+                    pending.extend(share)
+                    continue
+                try:
+                    jetty = self._spare[rail[0]].pop()
+                except IndexError:
+                    jetty = BatchJetty(self._devices[rail[0]]._native, _DEPTH)
+                busy.append((rail, jetty))
+                jetty.post(share, imports, transfer.writing)
+            while busy:
+                rail, jetty = busy[-1]
+                if not jetty.wait(max(0, transfer.deadline - time.monotonic())):
+                    raise Timeout
+                if (failed := jetty.collect(pending)) is not None and failed.error is not None:
+                    errors[rail] = failed.error
+                self._spare[rail[0]].append(busy.pop()[1])
         finally:
             for _, jetty in busy:
-                with suppress(Error):
-                    jetty.close()
-        return failed, errors
+                jetty.close()
+        return errors
 
 
-def _place(endpoint: Endpoint, requests: list[Request]) -> list[_Slice]:
-    """Find every request's region first, so that one bad address lets no byte move."""
-    placed = []
-    region = None
-    for local, address, length in requests:
-        if length:
-            if region is None or not region.start <= address <= region.end - length:
-                region = endpoint.region_of(address, length)
-            placed.append((local, address, length, region))
-    return placed
-
-
-def _replaced(endpoint: Endpoint, piece: _Slice) -> bool:
-    """Whether its region has been registered anew. Raises if it has been unregistered."""
-    return endpoint.region_of(piece[1], piece[2]) != piece[3]
-
-
-def _cut(placed: Iterable[_Slice], size: int) -> Iterator[_Slice]:
-    for piece in placed:
-        local, address, length, region = piece
-        if length <= size:
-            yield piece
-        else:
-            for done in range(0, length, size):
-                yield local + done, address + done, min(size, length - done), region
+def _check_time(transfer: Transfer) -> None:
+    if time.monotonic() >= transfer.deadline:
+        raise Timeout

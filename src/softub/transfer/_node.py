@@ -4,16 +4,17 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import softub
 from softub._errors import Error, LimitReached
+from softub._native import Batch
 from softub.transfer import _directory, _handshake, _settings
 from softub.transfer._batches import Batches
 from softub.transfer._endpoints import Endpoints
-from softub.transfer._errors import BadArgument, HandshakeFailed
+from softub.transfer._errors import HandshakeFailed
 from softub.transfer._handshake import Location, Message
 from softub.transfer._managed import ManagedBuffers
 from softub.transfer._mover import Mover, Transfer
@@ -65,23 +66,11 @@ class Node:
             self._mover = Mover(self.devices, self._endpoints, self._settings)
             self._closing = stack.pop_all()
 
-    def plan(
-        self,
-        peer: str,
-        writing: bool,
-        local: Sequence[int],
-        remote: Sequence[int],
-        lengths: Sequence[int],
-    ) -> Transfer:
+    def plan(self, peer: str, writing: bool, requests: Batch) -> Transfer:
         """Check a transfer, and start its clock."""
-        if not len(local) == len(remote) == len(lengths):
-            raise BadArgument(
-                f"there are {len(local)} buffers, {len(remote)} peer addresses and "
-                f"{len(lengths)} lengths; give as many of each"
-            )
-        self.regions.check_local(local, lengths, not writing)
-        deadline = time.monotonic() + self._settings.timeout + sum(lengths) * 1e-9
-        return Transfer(peer, writing, list(zip(local, remote, lengths, strict=True)), deadline)
+        self.regions.check_local(requests, not writing)
+        deadline = time.monotonic() + self._settings.timeout + requests.nbytes * 1e-9
+        return Transfer(peer, writing, requests, deadline)
 
     def move(self, transfer: Transfer, notify: tuple[str, str] | None = None) -> None:
         if notify is not None and len(notify[0]) + len(notify[1]) > MAX_NOTIFY:

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from softub._device import Device
 from softub._errors import LimitReached
+from softub._native import AddressRanges, Batch
 from softub._segment import Segment
 from softub.transfer._addresses import Mappings, address_of, describe, view
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
@@ -36,6 +37,8 @@ class Regions:
         self._regions: dict[int, _Region] = {}
         self._starts: list[int] = []
         self._generation = 0
+        # By whether they are to be stored in. Made on first use after each change.
+        self._usable: dict[bool, AddressRanges] = {}
 
     def register(self, ranges: list[tuple[int, int]], location: str) -> None:
         """All of them, or none."""
@@ -92,21 +95,17 @@ class Regions:
                     del self._regions[address]
                     del self._starts[bisect_right(self._starts, address) - 1]
                 self._generation += 1
+                self._usable.clear()
 
-    def check_local(self, addresses: Iterable[int], lengths: Iterable[int], storing: bool) -> None:
+    def check_local(self, requests: Batch, storing: bool) -> None:
         """Raise unless this process can use each range. Registered ones are quick to check."""
-        others = []
-        start = end = 0
-        with self._lock:
-            for address, length in zip(addresses, lengths, strict=True):
-                if start <= address <= end - length or length == 0:
-                    continue
-                if index := bisect_right(self._starts, address):
-                    region = self._regions[start := self._starts[index - 1]]
-                    end = start + region.length if region.writable or not storing else 0
-                if not start <= address <= end - length:
-                    others.append((address, length))
-        if others:
+        if (usable := self._usable.get(storing)) is None:
+            with self._lock:
+                listed = ((start, self._regions[start]) for start in self._starts)
+                usable = self._usable[storing] = AddressRanges(
+                    [(start, each.length) for start, each in listed if each.writable or not storing]
+                )
+        if others := requests.strays(usable, remote=False):
             mappings = Mappings()
             for address, length in others:
                 mappings.check(address, length, storing)
@@ -130,6 +129,7 @@ class Regions:
             for address in made:
                 insort(self._starts, address)
             self._generation += 1
+            self._usable.clear()
 
     def _check_room(self, count: int) -> None:
         if len(self._regions) + count > MAX_REGIONS:
