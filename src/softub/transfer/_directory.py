@@ -38,7 +38,8 @@ class _Etcd:
         ]
 
     def get(self, key: str) -> bytes | None:
-        found: list[Any] = self._ask(lambda member: member.get(key))
+        # The client would take text for Latin-1.
+        found: list[Any] = self._ask(lambda member: member.get(key.encode()))
         return bytes(found[0]) if found else None
 
     def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:

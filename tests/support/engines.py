@@ -1,0 +1,85 @@
+"""A transfer engine with some memory, for use here or, by `Process.make`, in another process."""
+
+import logging
+import mmap
+import os
+import random
+
+from softub.transfer import TransferEngine
+from softub.transfer._addresses import address_of, view
+
+SIZE = 1 << 20
+
+
+class Peer:
+    """`size` random bytes at `base` are registered, and as many again after them are not."""
+
+    def __init__(
+        self,
+        size=SIZE,
+        *,
+        host="127.0.0.1",
+        server="P2PHANDSHAKE",
+        devices="",
+        managed=False,
+        **options,
+    ):
+        self.engine = TransferEngine(**options)
+        assert self.engine.initialize(host, server, "rdma", devices) == 0
+        self.name = f"{host}:{self.engine.get_rpc_port()}" if server == "P2PHANDSHAKE" else host
+        if managed:
+            self.base = self.engine.allocate_managed_buffer(size)
+            self.memory = view(self.base, size)
+        else:
+            self.memory = memoryview(mmap.mmap(-1, 2 * size))
+            self.base = address_of(self.memory)
+            assert self.engine.register_memory(self.base, size) == 0
+        self.memory[:] = os.urandom(len(self.memory))
+        self.size = size
+
+    def where(self):
+        return self.name, self.base
+
+    def bytes(self, start=0, length=None):
+        return bytes(self.memory[start : start + (self.size if length is None else length)])
+
+    def call(self, method, *arguments):
+        return getattr(self.engine, method)(*arguments)
+
+    def write(self, where, length=None):
+        """From the start of its memory to the start of another's."""
+        name, base = where
+        return self.engine.transfer_sync_write(name, self.base, base, length or self.size)
+
+    def scramble(self):
+        self.memory[:] = os.urandom(len(self.memory))
+
+    def counter(self, name):
+        return [device.counters()[name] for device in self.engine.devices]
+
+    def descriptors(self):
+        return len(os.listdir("/proc/self/fd"))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.engine.close()
+
+
+def scattered(seed, size, count):
+    """`count` local offsets, remote offsets and lengths. Some are neighbours, and none overlap."""
+    chance, slot = random.Random(seed), size // count
+    slots = list(range(count))
+    for start in range(0, count, 16):
+        slots[start : start + 8] = chance.sample(slots[start : start + 8], len(slots[start:][:8]))
+    lengths = [chance.choice([slot, slot, chance.randrange(slot)]) for _ in slots]
+    return [n * slot for n in range(count)], [n * slot for n in slots], lengths
+
+
+def cause(caplog):
+    """The one line that the last failure logged."""
+    (record,) = [each for each in caplog.records if each.name == "softub.transfer"]
+    assert record.levelno == logging.ERROR
+    caplog.clear()
+    return record.getMessage()

@@ -1,0 +1,156 @@
+"""Several devices, and peers or links that fail."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.engines import SIZE, Peer, cause
+from support.processes import wait_until
+
+TWO = {"devices": "mlx5_0, mlx5_1", "path": "wire"}
+
+
+@pytest.fixture(autouse=True)
+def _small_slices(monkeypatch):
+    monkeypatch.setenv("MC_SLICE_SIZE", "65536")
+
+
+def test_slices_are_spread_evenly_over_the_devices(peer):
+    ours, theirs = peer(**TWO), peer(**TWO)
+
+    assert ours.write(theirs.where()) == 0
+
+    assert theirs.bytes() == ours.bytes()
+    # Half of the 16 slices, and one request to connect.
+    assert ours.counter("requests") == [9, 9]
+    assert min(theirs.counter("bytes_received")) >= SIZE // 2
+
+
+def test_short_transfers_take_the_devices_in_turn(peer):
+    ours, theirs = peer(path="wire"), peer(**TWO)
+    for _ in range(10):
+        assert ours.write(theirs.where(), 1000) == 0
+    assert min(theirs.counter("bytes_received")) >= 5000
+
+
+@pytest.mark.parametrize("rule", ["status=ack_timeout,count=all", "event=port_down"])
+@pytest.mark.parametrize("broken", [0, 1])
+def test_what_fails_on_one_device_is_retried_on_the_other(peer, path, broken, rule):
+    ours, theirs = (peer(**TWO | {"path": path}) for _ in range(2))
+    ours.engine.devices[broken].inject(rule)
+
+    assert ours.write(theirs.where()) == 0
+
+    assert theirs.bytes() == ours.bytes()
+    # The direct path has no use for a second device while the first works.
+    assert ours.counter("requests_failed")[broken] > 0 or (path, broken) == ("direct", 1)
+
+
+def test_a_silent_device_of_the_peer_is_avoided_until_it_answers_again(peer):
+    ours, theirs = peer(**TWO, timeout=0.5), peer(**TWO)
+    assert ours.write(theirs.where()) == 0
+    ours.scramble()
+    theirs.engine.devices[1].inject("event=port_down")
+
+    assert ours.write(theirs.where()) == 0
+    assert theirs.bytes() == ours.bytes()
+    assert ours.counter("requests_failed")[1] >= 8
+
+    theirs.engine.devices[1].inject("event=port_active")
+    wanted = theirs.counter("bytes_received")[1] + SIZE // 2
+    wait_until(
+        lambda: ours.write(theirs.where()) == 0 and theirs.counter("bytes_received")[1] >= wanted
+    )
+
+
+@pytest.mark.parametrize(("failures", "result"), [(2, 0), (3, -1)])
+def test_mc_retry_cnt_bounds_the_retries(peer, path, monkeypatch, failures, result):
+    monkeypatch.setenv("MC_RETRY_CNT", "2")
+    ours, theirs = peer(path=path), peer(path=path)
+    ours.engine.devices[0].inject(f"status=ack_timeout,count={failures}")
+
+    assert ours.write(theirs.where(), 100) == result
+    assert (theirs.bytes(0, 100) == ours.bytes(0, 100)) == (result == 0)
+    assert ours.write(theirs.where()) == 0
+
+
+def test_a_lossy_wire_changes_no_byte(peer):
+    faults = "loss=0.05,reorder=0.05,duplicate=0.05,corrupt=0.02,seed=1"
+    ours, theirs = peer(**TWO, faults=faults), peer(**TWO, faults=faults)
+
+    assert ours.write(theirs.where()) == 0
+
+    assert theirs.bytes() == ours.bytes()
+    assert sum(ours.counter("retransmits")) > 0
+
+
+def test_a_killed_peer_fails_at_once_and_says_so(peer, spawn, path, caplog):
+    ours, theirs = peer(path=path, timeout=1), spawn().make(Peer, path=path)
+    where = theirs.where()
+    assert ours.write(where) == 0
+
+    theirs.process.kill()
+
+    assert ours.write(where) == -1
+    assert f"cannot write to '{where[0]}': nothing listens" in cause(caplog)
+    assert ours.engine.send_probe(where[0]) == -102
+
+
+@pytest.mark.slow
+def test_mc_transfer_timeout_ends_transfers_to_a_stopped_peer(peer, spawn, monkeypatch, caplog):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "5")
+    # The device would wait for longer, so only that setting can end them.
+    ours, other = peer(path="wire", timeout=100), peer(path="wire")
+    theirs = spawn().make(Peer, path="wire")
+    name, base = theirs.where()
+    assert ours.write((name, base), 8) == 0
+    theirs.process.stop()
+    before, start = ours.bytes(), time.monotonic()
+
+    batch = ours.engine.batch_transfer_async_read(name, [ours.base], [base], [SIZE])
+    assert ours.write(other.where()) == 0
+    assert ours.engine.transfer_check_status(batch) == 0
+    assert ours.engine.transfer_sync_read(name, ours.base, base, SIZE) == -1
+
+    assert 5 <= time.monotonic() - start < 25
+    assert "MC_TRANSFER_TIMEOUT (5 s" in cause(caplog)
+    wait_until(lambda: ours.engine.transfer_check_status(batch) == -2)
+
+    # The reads that were given up must not land when the peer wakes.
+    theirs.process.resume()
+    assert ours.write((name, base), 8) == 0
+    assert ours.bytes() == before
+
+
+def test_closing_the_engine_ends_a_transfer_that_waits(peer, spawn):
+    ours, theirs = peer(path="wire"), spawn().make(Peer, path="wire")
+    where = theirs.where()
+    assert ours.write(where, 8) == 0
+    theirs.process.stop()
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(ours.write, where)
+        wait_until(lambda: ours.counter("requests")[0] > 2)
+        ours.engine.close()
+        assert outcome.result(20) == -1
+
+
+@pytest.mark.slow
+def test_between_two_hosts_a_cut_link_is_routed_around(hosts, spawn):
+    a, b = hosts
+    a.run(f"ip link add eth1 type veth peer name eth1 netns {b.pid}")
+    for number, host in enumerate(hosts, 1):
+        host.run(f"ip address add 198.51.100.{number}/24 dev eth1")
+        host.run("ip link set eth1 up")
+    options = {"devices": "eth0,eth1", "trusted": True, "timeout": 1}
+    ours, theirs = (host.adopt(spawn()).make(Peer, host=host.address, **options) for host in hosts)
+    where = theirs.where()
+    assert ours.write(where) == 0
+    assert min(theirs.counter("bytes_received")) >= SIZE // 2
+
+    # The one that the handshake uses too.
+    b.run("ip link set eth0 down")
+    ours.scramble()
+
+    assert ours.write(where) == 0
+    assert theirs.bytes() == ours.bytes()

@@ -1,0 +1,134 @@
+"""Finding peers by name, on a real etcd and a real Redis."""
+
+import shutil
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from support.engines import Peer, cause
+from support.etcd import Etcd, free_ports
+from support.processes import wait_until
+
+from softub.transfer import TransferEngine
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def redis_server(folder, *options):
+    if shutil.which("redis-server") is None:
+        pytest.skip("needs Redis; run scripts/install-redis")
+    (port,) = free_ports(1)
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until(listens)
+            yield f"redis://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@contextmanager
+def started(kind, folder):
+    if kind == "redis":
+        with redis_server(folder) as url:
+            yield url
+    else:
+        with Etcd(folder) as etcd:
+            yield etcd.url.replace("http", "etcd")
+
+
+@pytest.fixture(scope="module", params=["etcd", "redis"])
+def server(request, tmp_path_factory):
+    with started(request.param, tmp_path_factory.mktemp("server")) as url:
+        yield url
+
+
+def test_engines_find_each_other_by_name_until_one_closes(server, peer, spawn, caplog):
+    ours = peer(host="127.0.0.1:1", server=server)
+    theirs = spawn().make(Peer, host="localhost:décode/0", server=server)
+    where = theirs.where()
+
+    assert ours.write(where) == 0
+    assert theirs.bytes() == ours.bytes()
+
+    theirs.call("close")
+    assert ours.write(where) == -1
+    assert "lists no engine by that name" in cause(caplog)
+
+
+def test_a_name_is_kept_from_others_while_its_engine_lives(server, peer, spawn, path, caplog):
+    ours = peer(host="127.0.0.1:2", server=server, path=path, timeout=1)
+    options = {"host": "127.0.0.1:3", "server": server, "path": path}
+    first = spawn().make(Peer, **options)
+    assert ours.write(first.where()) == 0
+
+    assert TransferEngine().initialize("127.0.0.1:3", server, "tcp", "") == -1
+    assert "a running engine is called" in cause(caplog)
+
+    first.process.kill()
+    second = peer(**options)
+    assert ours.write(second.where()) == 0
+    assert second.bytes() == ours.bytes()
+
+
+def test_clusters_do_not_see_each_other(server, peer, monkeypatch):
+    monkeypatch.setenv("MC_METADATA_CLUSTER_ID", "one")
+    ours, theirs = (peer(host=f"127.0.0.1:{n}", server=server) for n in (4, 5))
+    monkeypatch.setenv("MC_METADATA_CLUSTER_ID", "two")
+    stranger = peer(host="127.0.0.1:4", server=server)
+
+    assert ours.write(theirs.where()) == 0
+    assert stranger.write(theirs.where()) == -1
+
+
+def test_the_kind_of_server_can_be_given_apart(server, peer):
+    kind, _, address = server.partition("://")
+    theirs = peer(host="127.0.0.1:6", server=server)
+    with TransferEngine() as engine:
+        assert engine.initialize_ext("127.0.0.1:7", address, "tcp", "", kind) == 0
+        assert engine.get_first_buffer_address(theirs.name) == theirs.base
+
+
+@pytest.mark.parametrize("kind", ["etcd", "redis"])
+def test_known_peers_outlast_the_server(kind, peer, tmp_path, caplog):
+    with started(kind, tmp_path) as url:
+        ours, known, unknown = (peer(host=f"127.0.0.1:{n}", server=url) for n in range(3))
+        assert ours.write(known.where()) == 0
+
+    more = known.base + known.size
+    assert known.engine.register_memory(more, 64) == 0
+    assert ours.write((known.name, more), 64) == 0
+    assert known.bytes(known.size, 64) == ours.bytes(0, 64)
+
+    assert ours.engine.send_probe(unknown.name) == -200
+    assert f"cannot use {url}" in cause(caplog)
+    assert TransferEngine().initialize("127.0.0.1:9", url, "tcp", "") == -1
+    assert f"cannot use {url}" in cause(caplog)
+
+
+def test_another_member_of_etcd_is_tried(peer, tmp_path):
+    with started("etcd", tmp_path) as url, socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        both = url.replace("//", f"//127.0.0.1:{down.getsockname()[1]},")
+        ours, theirs = peer(host="127.0.0.1:1", server=both), peer(host="127.0.0.1:2", server=url)
+        assert ours.write(theirs.where()) == 0
+
+
+def test_redis_takes_its_password_from_mooncakes_variable(peer, tmp_path, monkeypatch, caplog):
+    with redis_server(tmp_path, "--requirepass", "sesame") as url:
+        monkeypatch.setenv("MC_REDIS_PASSWORD", "barley")
+        assert TransferEngine().initialize("127.0.0.1", url, "tcp", "") == -1
+        message = cause(caplog)
+        assert "password" in message
+        assert "barley" not in message
+
+        monkeypatch.setenv("MC_REDIS_PASSWORD", "sesame")
+        ours, theirs = (peer(host=f"127.0.0.1:{n}", server=url) for n in (1, 2))
+        assert ours.write(theirs.where()) == 0
