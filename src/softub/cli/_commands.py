@@ -129,6 +129,8 @@ def perf(
     TEST is write_lat, read_lat, send_lat, atomic_lat, write_bw, read_bw, send_bw or atomic_bw.
     On one host it starts its own peer. On two, run --listen on one and -S HOST on the other, each
     with its own --address and --trusted.
+
+    The transfer engine's test has options of its own: see softub perf transfer --help.
     """
     from softub.cli import _perf, _perf_plan
 
@@ -151,6 +153,9 @@ def run(
     command: Annotated[
         list[str], Argument(metavar="PROGRAM", help="The program and its arguments.")
     ],
+    mooncake: Annotated[
+        bool, Option("--mooncake", help="Make Python's mooncake.engine softub's transfer engine.")
+    ] = False,
     devices: DevicesOption = None,
     path: PathOption = None,
     address: AddressOption = None,
@@ -171,7 +176,7 @@ def run(
     from softub.cli import _run
 
     settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
-    _run.execute(command, settings, devices)
+    _run.execute(command, settings, devices, mooncake)
 
 
 @app.command()

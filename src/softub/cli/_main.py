@@ -31,6 +31,10 @@ def main() -> None:
 
             _native.dedicate_process()
             run_if_plain(sys.argv[3:])
+        if sys.argv[1:3] == ["perf", "transfer"]:  # which shares few options with the other tests
+            from softub.cli import _transfer_command
+
+            _transfer_command.app(sys.argv[3:], prog_name="softub perf transfer")
         from softub.cli._commands import app
 
         app(prog_name="softub")

@@ -97,19 +97,19 @@ def plan(
 
 def _sizes(test: Test, text: str | None, all_sizes: bool) -> list[int]:
     if test.operation == "atomic":
-        if all_sizes or (text is not None and _parse_size(text) != 8):
+        if all_sizes or (text is not None and parse_size(text) != 8):
             raise BadUsage(f"{test} has one size, 8 bytes")
         return [8]
     usual = 2 if test.is_latency and not all_sizes else 64 << 10
-    size = usual if text is None else _parse_size(text)
+    size = usual if text is None else parse_size(text)
     if size not in test.sizes:
         raise BadUsage(f"--size of {test} must be from 1 to {test.sizes[-1]:,} bytes, not {size:,}")
     smaller = [1 << n for n in range(1, (size - 1).bit_length())] if all_sizes else []
     return [*smaller, size]
 
 
-def _parse_size(text: str) -> int:
+def parse_size(text: str, option: str = "--size") -> int:
     match = re.fullmatch(r"([0-9]{1,20}) ?(?:([kmg])(?:i?b)?|b)?", text.strip().lower())
     if match is None:
-        raise BadUsage(f"--size takes bytes, as in 512, 64K or 4MiB, not {text!r}")
+        raise BadUsage(f"{option} takes bytes, as in 512, 64K or 4MiB, not {text!r}")
     return int(match[1]) << {None: 0, "k": 10, "m": 20, "g": 30}[match[2]]

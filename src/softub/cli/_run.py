@@ -15,11 +15,17 @@ from softub.cli._settings import Settings
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
 
-def execute(command: list[str], settings: Settings, devices: str | None) -> NoReturn:
+def execute(
+    command: list[str], settings: Settings, devices: str | None, mooncake: bool
+) -> NoReturn:
     program = command[0]
     if not program:
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
     variables = _callers_environment() | _environment.for_running(settings, devices)
+    if mooncake:
+        from softub.transfer._switch import python_path
+
+        variables["PYTHONPATH"] = python_path()
     if settings.managed_by:
         # A refusal would otherwise surface as the program's own "no device".
         settings.open().close()

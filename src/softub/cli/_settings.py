@@ -32,16 +32,16 @@ class Settings:
         return os.environ.get("SOFTUB_FABRIC", "").strip() or (DEFAULT_FABRIC if self.node else "")
 
     def open(self) -> softub.Device:
-        return softub.open(**self._arguments())
+        return softub.open(**self.arguments())
 
     def variables(self) -> dict[str, str]:
         return {
             f"SOFTUB_{name.upper()}": str(int(value) if isinstance(value, bool) else value)
-            for name, value in self._arguments().items()
+            for name, value in self.arguments().items()
             if value is not None
         }
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return asdict(self) | ({"fabric": self.managed_by} if self.node else {})
 
 

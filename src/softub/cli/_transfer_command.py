@@ -1,0 +1,106 @@
+"""The options of `softub perf transfer`, which are spelled as transfer_engine_bench's."""
+
+import math
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from softub.cli._failure import BadUsage
+from softub.cli._options import FaultsOption, JsonOption, PathOption, TrustedOption
+from softub.cli._perf_plan import parse_size
+from softub.cli._settings import LOOPBACK, Settings
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_UNITS = {
+    f"{prefix}{unit}": base**power / divisor
+    for power, prefix in enumerate("KMG", 1)
+    for unit, base, divisor in (("B", 1000, 1), ("iB", 1024, 1), ("b", 1000, 8))
+}
+
+
+class Mode(StrEnum):
+    initiator = "initiator"
+    target = "target"
+
+
+class Operation(StrEnum):
+    read = "read"
+    write = "write"
+
+
+def _flag(name: str, metavar: str, text: str, **limits: Any) -> Any:
+    spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+    return Option(*spellings, metavar=metavar, help=text, **limits)
+
+
+@app.command()
+def transfer(
+    mode: Annotated[Mode, Option(help="A target serves until it is interrupted.")] = Mode.initiator,
+    segment_id: Annotated[
+        str | None, _flag("segment_id", "NAME", "The target.  [default: one that it starts]")
+    ] = None,
+    metadata_server: Annotated[
+        str, _flag("metadata_server", "URL", "Or etcd://HOST:PORT, or redis://HOST:PORT.")
+    ] = "P2PHANDSHAKE",
+    local_server_name: Annotated[
+        str, _flag("local_server_name", "HOST", "This engine's address and name.")
+    ] = LOOPBACK,
+    device_name: Annotated[str, _flag("device_name", "NAMES", "With commas between.")] = "",
+    protocol: Annotated[str, _flag("protocol", "NAME", "Accepted, and changes nothing.")] = "ub",
+    operation: Annotated[Operation, Option(help="What the initiator does.")] = Operation.read,
+    buffer_size: Annotated[
+        str | None,
+        _flag("buffer_size", "BYTES", "A target's memory.  [default: 1GiB, or what the run uses]"),
+    ] = None,
+    block_size: Annotated[str, _flag("block_size", "BYTES", "Of each request.")] = "64K",
+    batch_size: Annotated[
+        int, _flag("batch_size", "N", "Requests in each call.", min=1, max=1 << 20)
+    ] = 128,
+    threads: Annotated[int, _flag("threads", "N", "Callers.", min=1, max=1024)] = 12,
+    duration: Annotated[float, _flag("duration", "SECONDS", "How long it runs.")] = 10,
+    report_unit: Annotated[str, _flag("report_unit", "UNIT", f"{', '.join(_UNITS)}.")] = "GB",
+    report_precision: Annotated[
+        int, _flag("report_precision", "N", "Decimal places.", min=0, max=12)
+    ] = 2,
+    managed: Annotated[
+        bool, Option("--managed", help="Use managed buffers instead of registered memory.")
+    ] = False,
+    path: PathOption = None,
+    trusted: TrustedOption = None,
+    faults: FaultsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure the transfer engine, as Mooncake's transfer_engine_bench does."""
+    from softub.cli import _transfer
+
+    if not 0 < duration < math.inf:
+        raise BadUsage(f"--duration must be a positive number of seconds, not {duration:g}")
+    if report_unit not in _UNITS:
+        raise BadUsage(f"--report_unit must be one of {', '.join(_UNITS)}, not {report_unit!r}")
+    block = parse_size(block_size, "--block_size")
+    size = None if buffer_size is None else parse_size(buffer_size, "--buffer_size")
+    if 0 in (block, size):
+        raise BadUsage("--block_size and --buffer_size must be 1 or more")
+
+    settings = Settings(path=path, trusted=trusted, faults=faults)
+    end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
+    if mode is Mode.target:
+        _transfer.serve(end, size or 1 << 30, as_json)
+        return
+    load = _transfer.Load(operation.value, block, batch_size, threads, duration)
+    if size is not None and size < load.nbytes:
+        raise BadUsage(
+            f"--buffer_size must hold --block_size x --batch_size x --threads, which is "
+            f"{load.nbytes:,} bytes"
+        )
+    result = _transfer.measure(end, load, segment_id)
+    rate = result.bytes_per_second / _UNITS[report_unit]
+    result.show(f"{rate:.{report_precision}f} {report_unit}/s", as_json)
