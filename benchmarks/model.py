@@ -17,9 +17,19 @@ class Work:
     """An operation that is repeated and timed."""
 
     op: Literal[
-        "write", "stream", "fetch-add", "scan", "update", "idle", "start", "simulate", "memory"
+        "write",
+        "stream",
+        "blocks",
+        "fetch-add",
+        "scan",
+        "update",
+        "idle",
+        "start",
+        "simulate",
+        "memory",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
+    `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.
     A `scan` loads every word, and an `update` also stores it."""
     size: int = 8
 

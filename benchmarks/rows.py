@@ -56,6 +56,11 @@ _MOONCAKE = (
     "Blocking `write` against `transfer_sync_write`, so each side has one in flight. "
     "Both are called from Python, and both have their bytes checked."
 )
+_ENGINES = (
+    "One Python program on each engine: `transfer_sync_write` between registered heap buffers, "
+    "or for blocks `batch_transfer_sync_write` of every 4 KiB in a shuffled order. Both have "
+    "their bytes checked."
+)
 _UCX_FETCH_ADD = (
     "Blocking `fetch_add` from Python against `ucx_perftest -t ucp_fadd -O 1` from C: the mean "
     "of whole round trips, one at a time. UCX's target polls; softub's makes no call."
@@ -143,6 +148,10 @@ _ALWAYS = (
         _WIRE, ucx.TCP, _GBS, 1, _UCX_STREAM),
     Row("wire 64 MiB write, 1 % loss", Work("write", 64 * MIB),
         _LOSSY, softub_ops.LOSSLESS, _GBS, 0.5, _LOSS),
+    Row("transfer engine, one host, 8 MiB", Work("write", 8 * MIB),
+        mooncake.SOFTUB, mooncake.TCP, _GBS, 2.5, _ENGINES),
+    Row("transfer engine, one host, 2,048 blocks of 4 KiB", Work("blocks", 8 * MIB),
+        mooncake.SOFTUB, mooncake.TCP, _GBS, None, _ENGINES),
     Row("direct 64 MiB window, scan", Work("scan", 64 * MIB),
         softub_windows.DIRECT, softub_windows.LOCAL, _GBS, 0.9, _SHARED_WINDOW),
     Row("direct 64 MiB window, update", Work("update", 64 * MIB),

@@ -1,7 +1,9 @@
-"""Mooncake's transfer engine over TCP. The program runs in the peers' interpreter."""
+"""One program for Mooncake's engine: in the peers' interpreter over its TCP, or on softub's."""
 
 import ctypes
+import random
 import sys
+from importlib import import_module
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,21 @@ from benchmarks.model import BenchmarkError, Contender, Sampler, Work
 
 _MODULE = "benchmarks.contenders.mooncake"
 _TUNED = {"MC_TCP_SLICE_SIZE": "4194304", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+_BLOCK = 4096
 
 
-def _form(settings: dict[str, str], placement: str) -> Sampler:
+def _form(settings: dict[str, str], placement: str, engine: str = "mooncake") -> Sampler:
     def sample(work: Work, directory: Path) -> float:
-        assert work.op == "write"
-        command = [*peers.python(directory), "-m", _MODULE, placement, str(work.size)]
-        return processes.run_for_figure(command, env=settings)
+        assert work.op in ("write", "blocks")
+        arguments = [placement, str(work.size), work.op]
+        return processes.run_for_figure([*_program(engine, directory), *arguments], env=settings)
 
     return sample
+
+
+def _program(engine: str, directory: Path) -> list[str | Path]:
+    python = peers.python(directory) if engine == "mooncake" else [sys.executable]
+    return [*python, "-m", _MODULE, engine]
 
 
 TCP = Contender(
@@ -31,46 +39,53 @@ TCP = Contender(
         "tuned, unpinned": _form(_TUNED, "unpinned"),
     },
 )
+SOFTUB = Contender("softub", {"default": _form({}, "unpinned", "softub")}, needs_peers=False)
 
 
-def _open(buffer: memoryview) -> tuple[Any, int]:
+def _open(kind: str, buffer: memoryview) -> tuple[Any, int]:
     """Return an engine with `buffer` registered, and the buffer's address."""
-    from mooncake.engine import TransferEngine
-
-    engine = TransferEngine()
+    module = import_module("mooncake.engine" if kind == "mooncake" else "softub.transfer")
+    engine = module.TransferEngine()
     address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") != 0:
-        raise BenchmarkError("Mooncake could not start")
+        raise BenchmarkError(f"{kind} could not start")
     if engine.register_memory(address, len(buffer)) != 0:
-        raise BenchmarkError("Mooncake could not register memory")
+        raise BenchmarkError(f"{kind} could not register memory")
     return engine, address
 
 
-def _serve(size: int) -> None:
+def _serve(kind: str, size: int) -> None:
     buffer = timing.new_buffer(size)
-    engine, address = _open(buffer)
+    engine, address = _open(kind, buffer)
     print(f"127.0.0.1:{engine.get_rpc_port()} {address}", flush=True)
     for _ in sys.stdin:
         print(timing.checksum(buffer), flush=True)
 
 
-def _measure(size: int, pinned: bool) -> float:
+def _measure(kind: str, size: int, op: str, pinned: bool) -> float:
     cpu, target_cpu = cores.pair() if pinned else (None, None)
-    command = [*peers.python(Path(sys.prefix)), "-m", _MODULE, "target", str(size)]
+    command = [*_program(kind, Path(sys.prefix)), "target", str(size), op]
     with processes.Child(command, cpu=target_cpu) as target:
         # The caller spins while it waits, and would starve an I/O thread on its own core.
         # So it gets one core to itself, and the threads of both engines share the other.
         cores.pin(target_cpu)
         source = timing.new_buffer(size)
-        engine, address = _open(source)
+        engine, address = _open(kind, source)
         cores.pin(cpu)
         name, remote_text = target.read_line().split()
         write, remote = engine.transfer_sync_write, int(remote_text)
+        local: Any = address
+        there: Any = remote
+        length: Any = size
+        if op == "blocks":
+            offsets = random.Random(1).sample(range(0, size, _BLOCK), size // _BLOCK)
+            write, length = engine.batch_transfer_sync_write, [_BLOCK] * len(offsets)
+            local, there = [address + n for n in offsets], [remote + n for n in offsets]
 
         def loop(count: int) -> None:
             for _ in repeat(None, count):
-                if write(name, address, remote, size) != 0:
-                    raise BenchmarkError("a Mooncake write failed")
+                if write(name, local, there, length) != 0:
+                    raise BenchmarkError(f"a write by {kind} failed")
 
         count = timing.warm_up(loop)
         timing.scramble(source)
@@ -80,7 +95,8 @@ def _measure(size: int, pinned: bool) -> float:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "target":
-        _serve(int(sys.argv[2]))
+    kind, role, size, op = sys.argv[1:]
+    if role == "target":
+        _serve(kind, int(size))
     else:
-        print(_measure(int(sys.argv[2]), pinned=sys.argv[1] == "pinned"))
+        print(_measure(kind, int(size), op, pinned=role == "pinned"))
