@@ -130,7 +130,8 @@ def _from_root(scatter: list[Step], root: int) -> list[Step]:
 
     steps = []
     for step in scatter:
-        steps.append([t._replace(reduce=False) for t in step if holds(t.source, t.chunks)])
+        needed = [t for t in step if t.destination != root and holds(t.source, t.chunks)]
+        steps.append([t._replace(reduce=False) for t in needed])
         for _, rank, chunks, _ in steps[-1]:
             held[rank][chunks.step].add(chunks.start)
     for step in _backward(scatter):
