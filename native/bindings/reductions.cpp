@@ -37,10 +37,10 @@ void bind_reductions(nb::module_& m) {
       if (into.size() != 0) stream_copy(into.data(), from.data(), into.size());
     });
   });
-  m.def("divide", [](nb::handle out, std::uint8_t code, std::uint32_t by) {
+  m.def("divide", [](nb::handle out, std::uint8_t code, std::uint16_t by) {
     const Pin values = Pin::take(out, true);
     const Reduction reduction = reduction_for(values, code);
-    if (!reduction.is_float()) throw nb::value_error("only floats are divided");
+    if (by == 0) throw nb::value_error("cannot divide by zero");
     const ReleaseGil unlocked(values.size() >= long_copy);
     reduction.divide({values.data(), values.size()}, by);
   });

@@ -68,7 +68,7 @@ def reduce_until_failure(group, victim):
 
 @pytest.mark.parametrize("algorithm", ["ring", "dimensions"])
 def test_a_rank_killed_in_mid_call_makes_the_others_raise(ranks, path, algorithm):
-    group = ranks(4).join({"path": path}, algorithm=algorithm, timeout=None)
+    group = ranks(4, victim=3).join({"path": path}, algorithm=algorithm, timeout=None)
     group.start(reduce_until_failure, 3)
     for process in group.processes[:3]:
         assert "rank 3 is lost" in process.result()
@@ -76,7 +76,7 @@ def test_a_rank_killed_in_mid_call_makes_the_others_raise(ranks, path, algorithm
 
 @pytest.mark.parametrize("call", ["send", "recv"])
 def test_a_killed_rank_ends_a_send_or_receive(ranks, path, call):
-    group = ranks(2).join({"path": path}, timeout=None)
+    group = ranks(2, victim=1).join({"path": path}, timeout=None)
     group.start(getattr(Group, call), np.ones(10_000), 1, on=[0])
     group.processes[1].kill()
     with pytest.raises(softub.PeerLost, match="rank 1 is lost"):
@@ -118,6 +118,7 @@ def test_leaving_is_noticed(ranks, path):
     group = ranks(2).join({"path": path}, timeout=None)
     group.start(Group.barrier, on=[0])
     group.start(Group.close, on=[1])
+    group.processes[1].result()
     with pytest.raises(softub.PeerLost, match="rank 1 has closed the group"):
         group.processes[0].result()
 
@@ -186,7 +187,7 @@ def test_bad_arguments(tmp_path):
             (ValueError, "algorithm must", lambda: Group(device, 0, 1, store, algorithm="tree")),
             (Mismatch, "its size is 1", lambda: Group(device, 1, 2, store)),
             (ValueError, "op must be", lambda: group.all_reduce(data, "mean")),
-            (TypeError, "for floats", lambda: group.all_reduce(data, "average")),
+            (TypeError, "for numbers", lambda: group.all_reduce(data > 0, "average")),
             (TypeError, "pass an array", lambda: group.all_reduce(bytearray(8))),
             (ValueError, "C order", lambda: group.all_reduce(data.T)),
             (TypeError, "read-only", lambda: group.all_gather(b"ab", b"ab")),

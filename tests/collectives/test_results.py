@@ -13,6 +13,7 @@ from support.managed import CLOS
 
 import softub.fabric
 from softub.collectives import _plan
+from softub.collectives._exchange import piece_size
 
 UFUNCS = {
     "sum": np.add,
@@ -25,7 +26,6 @@ UFUNCS = {
 }
 # Nothing, fewer than ranks, in messages, and through the outbox.
 COUNTS = (0, 1, 3, 1001, 20_011)
-SEVERAL_SLICES = 650_011
 
 
 def inputs(size, count, dtype="int32", below=1 << 30):
@@ -68,6 +68,9 @@ def check_collectives(group, counts):
         group.reduce_scatter(mine, data)
         group.all_gather(data, mine)
         assert np.array_equal(data, joined * size + sum(range(size)))
+        data = joined + rank
+        group.reduce_scatter(first := data[:count], data)
+        assert np.array_equal(first, each[rank] * size + sum(range(size)))
 
 
 def check_uneven(group, longest):
@@ -84,6 +87,16 @@ def check_uneven(group, longest):
     assert np.array_equal(out, expected)
 
 
+def check_long_buffer(group):
+    ramp = frozen(np.arange(2_300_011, dtype="i4"))
+    group.all_reduce(data := ramp + group.rank)
+    assert np.array_equal(data, ramp * group.size + sum(range(group.size)))
+    group.reduce(data := ramp + group.rank, 1, "max")
+    assert np.array_equal(data, ramp + (group.size - 1 if group.rank == 1 else group.rank))
+    group.broadcast(data := ramp + group.rank, 1)
+    assert np.array_equal(data, ramp + 1)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 def test_collectives_match_numpy(ranks, path, size):
     group = ranks(size).join({"path": path})
@@ -97,7 +110,9 @@ def test_every_algorithm_on_several_slices(ranks, path, size):
     group = ranks(size)
     for algorithm in ("ring", "halving-doubling", "dimensions"):
         group.join({"path": path}, algorithm=algorithm, shape=(2, 2) if size == 4 else None)
-        group.run(check_collectives, (*COUNTS, SEVERAL_SLICES))
+        # Each rank's part of the last takes two pieces.
+        group.run(check_collectives, (*COUNTS, piece_size(size) // 4 + 11))
+        group.run(check_long_buffer)
 
 
 def check_ops(group):
@@ -112,8 +127,9 @@ def check_ops(group):
             for op in list(UFUNCS)[: 4 if is_float else 7]:
                 group.all_reduce(data := each[group.rank].copy(), op)
                 assert np.array_equal(data, functools.reduce(UFUNCS[op], each)), (dtype, op)
-            if is_float:
-                mean = functools.reduce(np.add, each) / group.size
+            if dtype != "bool":
+                total = functools.reduce(np.add, each)
+                mean = (total / group.size).astype(dtype)
                 group.all_reduce(data := each[group.rank].copy(), "average")
                 assert_array_equal(data, mean, strict=True)
                 group.reduce(data := each[group.rank].copy(), 1, "average")
@@ -122,6 +138,7 @@ def check_ops(group):
                 assert_array_equal(data, mean)
 
 
+@pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
 def test_every_op_on_every_type(ranks, path):
     ranks(3).join({"path": path}).run(check_ops)
 
@@ -199,7 +216,7 @@ def memory_taken(group):
 
 
 def test_memory_does_not_grow_with_the_data(ranks):
-    assert max(ranks(2).join().run(memory_taken)) < 5 << 20
+    assert max(ranks(2).join().run(memory_taken)) < 9 << 20
 
 
 def shape_and_results(group):
@@ -228,9 +245,15 @@ def test_the_algorithm_follows_size_and_hosts(hosts, nbytes, shape, algorithm):
     assert _plan.choose_algorithm(shape, len(set(hosts)) == 1, nbytes) == algorithm
 
 
+def leave(group):
+    group.barrier()
+    support.device().close()
+
+
 @pytest.mark.slow
 def test_on_a_managed_fabric(ranks):
     with softub.fabric.start(CLOS) as fabric:
         group = ranks(3).join([{"fabric": fabric.name, "node": f"host{n}"} for n in range(3)])
         group.run(check_collectives, (*COUNTS, 100_003))
         group.run(talk_while_reducing)
+        group.run(leave)

@@ -138,7 +138,7 @@ void combine(Combine function, std::byte* into, const std::byte* from, std::size
 
 template <typename Format>
 void divide(ByteSpan values, std::uint32_t by) {
-  const auto divisor = static_cast<decltype(Format::widen({}))>(by);
+  const auto divisor = static_cast<decltype(+Format::widen({}))>(by);
   each<Format>(values.data(), values.data(), values.size(),
                [divisor](auto a, auto) { return a / divisor; });
 }
@@ -150,7 +150,8 @@ struct Kind {
 };
 
 template <typename T>
-constexpr Kind integer{sizeof(T), combine<Plain<T>, Plain<std::make_unsigned_t<T>>>, nullptr};
+constexpr Kind integer{sizeof(T), combine<Plain<T>, Plain<std::make_unsigned_t<T>>>,
+                       divide<Plain<T>>};
 template <typename Format>
 constexpr Kind real{sizeof(typename Format::Stored), combine<Format>, divide<Format>};
 

@@ -38,7 +38,7 @@ struct Reduction {
   void apply(std::byte* into, const std::byte* from, std::size_t size) const;
   // An element may lie across pieces.
   void apply(const Buffers& into, std::uint64_t offset, Payload from) const;
-  // Turns a sum of floats into an average.
+  // Turns a sum into an average. Integers round toward zero.
   void divide(ByteSpan values, std::uint32_t by) const;
 
   Combine combine = Combine::sum;

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,20 @@ from softub import _buffers, _reductions
 from softub._buffers import Data
 from softub._errors import Error
 from softub._opcodes import choose
+from softub._reductions import Reduction
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 NOTHING: Bytes = np.empty(0, np.uint8)
-_OPS = {**{op: op for op in _reductions.FUNCTIONS}, "average": "sum"}
+_OPS: dict[str, Reduction] = {**{op: op for op in get_args(Reduction)}, "average": "sum"}
+
+
+class Combining(NamedTuple):
+    """A reduction as requests name it, and as the kernels number it."""
+
+    op: Reduction
+    dtype: str
+    code: int
 
 
 class Mismatch(Error, ValueError):
@@ -51,11 +60,11 @@ def name_of(dtype: str) -> str:
     return "uint8" if dtype == _reductions.UNTYPED else dtype[:100]
 
 
-def reduction(op: str, dtype: str) -> int:
-    code = _reductions.encode(choose("op", _OPS, op), dtype)
-    if op == "average" and dtype not in _reductions.FLOATS:
-        raise TypeError(f"'average' is for floats, and these elements are {dtype}; use 'sum'")
-    return code
+def reduction(op: str, dtype: str) -> Combining:
+    function = choose("op", _OPS, op)
+    if op == "average" and dtype == "bool":
+        raise TypeError("'average' is for numbers, and these elements are bool; convert them first")
+    return Combining(function, dtype, _reductions.encode(function, dtype))
 
 
 def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> list[Bytes]:

@@ -11,9 +11,10 @@ import numpy as np
 
 from softub import _native
 from softub._segment import Segment
-from softub.collectives._calls import Bytes, Mismatch
+from softub.collectives._calls import Bytes, Combining, Mismatch
 from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, Mailbox
 from softub.collectives._plan import Move
+from softub.collectives._staging import Stager
 
 _LINE = 64
 _BANKS = 2
@@ -21,7 +22,7 @@ _BANKS = 2
 
 def piece_size(ranks: int) -> int:
     """The most of one rank's chunk that goes through a schedule at a time."""
-    bank = min(max(ranks * (256 << 10), 2 << 20), 16 << 20)
+    bank = min(max(ranks * (256 << 10), 4 << 20), 16 << 20)
     return bank // ranks // _LINE * _LINE
 
 
@@ -39,6 +40,7 @@ class Exchange:
         # One bank is filled while the other is read.
         self._bank = 0
         self._readers: list[list[int]] = [[] for _ in range(_BANKS)]
+        self._stager = Stager()
         self._scratch = np.empty((ranks, self._piece), np.uint8)
 
     def extremes(self, text: str) -> tuple[tuple[str, int], tuple[str, int]]:
@@ -67,7 +69,7 @@ class Exchange:
         moves: Sequence[Move],
         sources: Sequence[Bytes],
         targets: Sequence[Bytes | None],
-        reduction: int = 0,
+        reduction: Combining | None = None,
     ) -> list[Bytes]:
         """Take up to a piece of each chunk through a schedule, and return where each now is.
 
@@ -89,7 +91,7 @@ class Exchange:
         for outgoing, incoming in moves:
             self._offer(([chunks[i] for i in sent], readers) for sent, readers in outgoing)
             self._accept(
-                (peer, [changing(i, reduces) for i in taken], reduction if reduces else 0)
+                (peer, [changing(i, reduces) for i in taken], reduction if reduces else None)
                 for peer, _, taken, reduces in incoming
             )
         return chunks
@@ -113,7 +115,7 @@ class Exchange:
         for start in range(0, longest, self._piece):
             piece = slice(start, start + self._piece)
             self._offer(([parts[peer][piece]], [peer]) for peer in ahead)
-            self._accept((peer, [outs[peer][piece]], 0) for peer in reversed(ahead))
+            self._accept((peer, [outs[peer][piece]], None) for peer in reversed(ahead))
 
     def finish(self) -> None:
         """After this the others need nothing more of this rank."""
@@ -135,8 +137,10 @@ class Exchange:
                 if end is None:
                     end = self._next_bank()
                 body = b"%d" % end
+                # What goes by the wire is read again by this core.
+                copy = self._stager.copy if readers[0] in mailbox.direct else np.copyto
                 for piece in pieces:
-                    self._outbox[end : end + len(piece)] = piece
+                    copy(self._outbox[end : end + len(piece)], piece)
                     end += len(piece)
                 end += -end % _LINE
                 self._readers[self._bank] += readers
@@ -151,7 +155,7 @@ class Exchange:
             self._mailbox.take(readers.pop(), DONE)
         return self._bank * self._ranks * self._piece
 
-    def _accept(self, offers: Iterable[tuple[int, list[Bytes], int]]) -> None:
+    def _accept(self, offers: Iterable[tuple[int, list[Bytes], Combining | None]]) -> None:
         mailbox = self._mailbox
         reading: list[int] = []
         for peer, pieces, reduction in offers:
@@ -175,11 +179,11 @@ class Exchange:
         peers.clear()
 
 
-def _unpack(body: bytes, pieces: list[Bytes], reduction: int) -> None:
+def _unpack(body: bytes, pieces: list[Bytes], reduction: Combining | None) -> None:
     rest = np.frombuffer(body, np.uint8)
     for piece in pieces:
         if reduction:
-            _native.reduce(piece, rest[: len(piece)], reduction)
+            _native.reduce(piece, rest[: len(piece)], reduction.code)
         else:
             piece[:] = rest[: len(piece)]
         rest = rest[len(piece) :]

@@ -16,7 +16,15 @@ from softub._errors import Closed, Error, PeerLost, Timeout
 from softub._resource import Resource
 from softub._waiting import checked_timeout
 from softub.collectives import _calls, _plan
-from softub.collectives._calls import NOTHING, Bytes, Mismatch, describe, flatten, one_for_each
+from softub.collectives._calls import (
+    NOTHING,
+    Bytes,
+    Combining,
+    Mismatch,
+    describe,
+    flatten,
+    one_for_each,
+)
 from softub.collectives._exchange import Exchange, outbox_size, piece_size
 from softub.collectives._mailbox import Mailbox
 from softub.collectives._pairs import Pairs
@@ -114,13 +122,13 @@ class Group(Resource):
     def all_reduce(self, data: Data, op: Op = "sum") -> None:
         """Replace `data`, on every rank, with the same reduction of all ranks' data."""
         memory, dtype = flatten(data, writable=True)
-        code = _calls.reduction(op, dtype)
+        how = _calls.reduction(op, dtype)
 
         def work() -> None:
             moves = self._moves("all-reduce", len(memory))
             for whole, chunks in self._slices(memory):
-                self._exchange.run(moves, chunks, chunks, code)
-                self._average(whole, op, code)
+                self._exchange.run(moves, chunks, chunks, how)
+                self._average(whole, op, how)
 
         self._collective(f"all_reduce({describe(memory, dtype)}, op={op!r})", work)
 
@@ -128,14 +136,14 @@ class Group(Resource):
         """Replace the root's `data` with the reduction of all ranks'. The others keep theirs."""
         at_root = self._checked_rank("root", root) == self._rank
         memory, dtype = flatten(data, writable=at_root)
-        code = _calls.reduction(op, dtype)
+        how = _calls.reduction(op, dtype)
 
         def work() -> None:
             moves = self._moves("reduce", len(memory), root)
             for whole, chunks in self._slices(memory):
-                self._exchange.run(moves, chunks, chunks if at_root else [None] * self._size, code)
+                self._exchange.run(moves, chunks, chunks if at_root else [None] * self._size, how)
                 if at_root:
-                    self._average(whole, op, code)
+                    self._average(whole, op, how)
 
         self._collective(f"reduce({describe(memory, dtype)}, root={root}, op={op!r})", work)
 
@@ -143,17 +151,20 @@ class Group(Resource):
         """`data` has a part for each rank. Fill `out` with the reduction of this rank's parts."""
         mine, dtype = flatten(out, writable=True)
         parts = one_for_each("data", data, (mine, dtype), self._size)
-        code = _calls.reduction(op, dtype)
+        how = _calls.reduction(op, dtype)
+        if mine.ctypes.data != parts[self._rank].ctypes.data:
+            # Results would overwrite such a part before it has been used.
+            parts = [part.copy() if _calls.overlap(mine, part) else part for part in parts]
 
         def work() -> None:
             moves = self._moves("reduce-scatter", len(mine) * self._size)
             targets: list[Bytes | None] = [None] * self._size
             for piece in self._pieces(len(mine)):
                 result = targets[self._rank] = mine[piece]
-                chunks = self._exchange.run(moves, [part[piece] for part in parts], targets, code)
+                chunks = self._exchange.run(moves, [part[piece] for part in parts], targets, how)
                 if chunks[self._rank] is not result:
                     result[:] = chunks[self._rank]
-                self._average(result, op, code)
+                self._average(result, op, how)
 
         self._collective(f"reduce_scatter({describe(mine, dtype)} each, op={op!r})", work)
 
@@ -385,9 +396,9 @@ class Group(Resource):
             chunks = [part[piece] for part in parts]
             self._exchange.run(moves, chunks, chunks)
 
-    def _average(self, memory: Bytes, op: Op, code: int) -> None:
+    def _average(self, memory: Bytes, op: Op, how: Combining) -> None:
         if op == "average":
-            _native.divide(memory, code, self._size)
+            _native.divide(memory, how.code, self._size)
 
     def __repr__(self) -> str:
         return f"<Group {self._name!r}, rank {self._rank} of {self._size}>"

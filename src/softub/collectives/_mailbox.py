@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from softub import _opcodes
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._device import Device
 from softub._errors import AccessDenied, Error, PeerLost, Timeout
 from softub._remote import RemoteJetty, RemoteSegment
+from softub.collectives._calls import Combining
 
 # The most data that travels in a message, which saves reading it and saying so.
 INLINE = 4096
@@ -33,7 +33,12 @@ class Mailbox:
     def __init__(self, device: Device, rank: int, size: int, timeout: float | None) -> None:
         self.rank = rank
         self.timeout = timeout
-        self.jetty = device.create_jetty(depth=4096)
+        self._completions = device.create_completion_queue()
+        self.jetty = device.create_jetty(depth=4096, completions=self._completions)
+        # On the other Jetty, a direct read would wait for the acks of earlier messages.
+        self._reader = device.create_jetty(depth=2 * size, completions=self._completions)
+        # The ranks on the direct path.
+        self.direct: set[int] = set()
         self._linger = device.timeout
         self._peers: dict[int, tuple[RemoteJetty, RemoteSegment]] = {}
         self._lock = threading.Lock()
@@ -53,6 +58,8 @@ class Mailbox:
 
     def connect(self, peer: int, jetty: RemoteJetty, outbox: RemoteSegment) -> None:
         self._peers[peer] = jetty, outbox
+        if outbox.path == "direct":
+            self.direct.add(peer)
 
     def send(self, peer: int, kind: int, tag: int = 0, body: bytes = b"") -> None:
         with self._lock:
@@ -76,10 +83,11 @@ class Mailbox:
             self._last_served = key[0]
             return key[0], self._pop(key)
 
-    def read(self, peer: int, out: Data, offset: int, reduction: int = 0) -> None:
+    def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
         """Start to read from the outbox of `peer`. `finish_read` waits for it."""
         outbox, about = self._peers[peer][1], (peer, _READ)
-        self.jetty._post(outbox, _opcodes.READ, out, offset, about, 0, False, True, reduction)
+        op, dtype, _ = how or (None, None, None)
+        self._reader.post_read(outbox, out, offset, wr_id=about, reduce=op, dtype=dtype, order="no")
 
     def finish_read(self, peer: int) -> None:
         self.take(peer, _READ)
@@ -104,7 +112,7 @@ class Mailbox:
         self.drain(patience=_LAST_WORDS)
 
     def close(self) -> None:
-        self.jetty.close()
+        self._completions.close()
         for jetty, _ in self._peers.values():
             jetty.close()
 
@@ -143,7 +151,7 @@ class Mailbox:
         # A read needs no receive, so it succeeds however long the peer computes between calls.
         if peer not in self._probed and peer not in self._lost:
             self._probed.add(peer)
-            self.jetty.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
+            self._reader.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
 
     def _collect(self, patience: float) -> None:
         """With the lock, which it lets go of while it waits."""
@@ -157,7 +165,7 @@ class Mailbox:
         self._collecting = True
         self._lock.release()
         try:
-            completions = self.jetty.wait(1, patience)
+            completions = self._completions.wait(1, patience)
         except Timeout:
             completions = []
         finally:
