@@ -27,6 +27,7 @@ class Work:
         "start",
         "simulate",
         "memory",
+        "all-reduce",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.

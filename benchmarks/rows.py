@@ -1,6 +1,7 @@
 """The comparisons, and how each is made like for like."""
 
 from benchmarks.contenders import (
+    all_reduce,
     c_programs,
     mooncake,
     openmpi,
@@ -112,6 +113,15 @@ _GROWTH = (
     "The same process, for a sprayed permutation of 40 MiB for each of 64 hosts against one of "
     "4 MiB. A ratio of 0.1 is ten times the cost."
 )
+_GLOO = (
+    "Blocking `torch.distributed.all_reduce` of an ordinary float32 tensor between two ranks, on "
+    'the backend "ub" and on gloo. The figure is the size of the tensor over the time of a call. '
+    "Both have their sums checked."
+)
+_MPI_ALL_REDUCE = (
+    "The same through torch, against `Allreduce` in place from mpi4py, on huge pages and with no "
+    "torch. Both have their sums checked."
+)
 
 _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
@@ -189,10 +199,25 @@ _WITH_STOCK = (
     Row("direct 8 B stock send_lat", Work("write", 8),
         urma_perftest.SEND_LAT, c_programs.SYSTEM_CALL, _US, 1 / 3, _STOCK),
 )
+_WITH_TORCH = (
+    Row("direct 1 MiB all-reduce", Work("all-reduce", MIB),
+        all_reduce.DIRECT, all_reduce.GLOO, _GBS, 4, _GLOO),
+    Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
+        all_reduce.DIRECT, all_reduce.GLOO, _GBS, 4, _GLOO),
+    Row("wire 1 MiB all-reduce", Work("all-reduce", MIB),
+        all_reduce.WIRE, all_reduce.GLOO, _GBS, 1, _GLOO),
+    Row("wire 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
+        all_reduce.WIRE, all_reduce.GLOO, _GBS, 1, _GLOO),
+    Row("direct 1 MiB all-reduce", Work("all-reduce", MIB),
+        all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
+    Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
+        all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
+)
 # fmt: on
 
 ROWS = (
     *_ALWAYS,
+    *(_WITH_TORCH if all_reduce.HAS_TORCH else ()),
     *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),
     *(_WITH_STOCK if urma_perftest.FOLDER else ()),
 )

@@ -29,6 +29,7 @@ RMA = Contender(
     "mpi4py RMA",
     {"pinned": _form(_SHARED_MEMORY, "pinned"), "unpinned": _form(_SHARED_MEMORY, "unpinned")},
 )
+ALL_REDUCE = Contender("Open MPI shared memory", RMA.forms)
 TCP = Contender(
     "Open MPI TCP",
     {

@@ -91,12 +91,38 @@ def _two_sided(size: int, window: int) -> None:
         print(cost)
 
 
+def _all_reduce(size: int) -> None:
+    data = timing.new_buffer(size).cast("f")
+    data.cast("B")[:] = bytes(size)
+
+    def loop(count: int) -> None:
+        for _ in repeat(None, count):
+            _WORLD.Allreduce(MPI.IN_PLACE, data)
+
+    loop(3)
+    count = _WORLD.bcast(max(3, round(timing.SAMPLE_SECONDS / timing.time_each(loop, 3))))
+    cost = timing.time_each(loop, count)
+
+    # Repeated sums of anything but zeros would overflow, so one more call is the check.
+    def ramp(slope: int) -> memoryview:
+        period = array("f", range(0, 1001 * slope, slope))
+        return memoryview(period * (len(data) // len(period) + 1))[: len(data)]
+
+    data[:] = ramp(1 + _WORLD.rank)
+    loop(1)
+    timing.verify(ramp(3), timing.checksum(data))
+    if _WORLD.rank == 0:
+        print(cost)
+
+
 def _main(op: str, size: str, placement: str, window: str) -> None:
     processes.die_with_parent()
     if placement == "pinned":
         cores.pin(cores.pair()[_WORLD.rank])
     if op == "stream":
         _two_sided(int(size), int(window))
+    elif op == "all-reduce":
+        _all_reduce(int(size))
     else:
         _one_sided(op, int(size))
 
