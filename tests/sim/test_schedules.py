@@ -44,6 +44,8 @@ def test_every_collective_leaves_the_right_chunks(shape, algorithm, torus):
     assert (result("all-gather") == given.diagonal()).all()
     for root in range(ranks):
         assert (result("broadcast", root) == given[root]).all()
+        steps = schedule("broadcast", algorithm, shape, root=root, torus=torus)
+        assert all(transfer.destination != root for step in steps for transfer in step)
 
 
 @pytest.mark.parametrize(("algorithm", "torus"), METHODS)
