@@ -66,7 +66,7 @@ def test_bypass_takes_byte_enables_but_no_messages(fabric):
     masked, astride, message, one_line = jetty.wait(4)
     assert (masked.ok, one_line.ok) == (True, True)
     assert "must start at a multiple of 64" in str(astride.error)
-    assert "only reads, plain and masked writes and atomics" in str(message.error)
+    assert "only plain reads, plain and masked writes and atomics" in str(message.error)
     assert segment.buffer[:192] == bytes(64) + b"x\0x" + bytes(124) + b"x"
     assert segment.buffer[192:256] == bytes(9) + b"z\0\0z" + bytes(51)
 
