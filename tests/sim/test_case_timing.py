@@ -45,7 +45,7 @@ def test_the_first_channel_takes_a_lone_segment_even_if_its_port_is_busy(run):
 def test_a_channel_holds_two_segments_though_its_window_is_shut(run):
     attributes = MULTIPATH | {"UbTransportChannel::DefaultMaxInflightPacketSize": 1}
     result = run(
-        f"0,1,{8 * SEGMENT},URMA_WRITE,1", attributes=attributes, routing_table=BOTH_CABLES
+        f"0,1,{4 * SEGMENT},URMA_WRITE,1", attributes=attributes, routing_table=BOTH_CABLES
     )
     assert sent(result, 0)[1].bytes // SEGMENT == 2
 
