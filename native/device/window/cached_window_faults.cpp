@@ -62,13 +62,18 @@ Range CachedWindow::allowed_around(std::uint64_t page, bool writing) {
 void CachedWindow::find_strays(Range pages) {
   if (options_.paged) return;
   const std::vector<bool> backed = area().backed(pages);
+  std::vector<bool> stored_to;
   for (const Range run : table_.runs(pages, {0, present})) {
     for (std::uint64_t page = run.begin; page < run.end; page += page_size) {
-      if (!backed[(page - pages.begin) / page_size]) continue;
+      const std::size_t index = (page - pages.begin) / page_size;
+      if (!backed[index]) continue;
+      if (stored_to.empty()) stored_to = area().stored_to(pages);
       const ByteSpan held = area()[{page, page + page_size}];
       const auto stored = std::ranges::find_if(held, [](std::byte b) { return b != std::byte{}; });
       if (!trespass_ && stored != held.end()) trespass_ = {page + (stored - held.begin()), true};
-      if (!trespass_ && options_.strict) trespass_ = {std::max(page, bytes().begin), false};
+      if (!trespass_ && (stored_to[index] || options_.strict)) {
+        trespass_ = {std::max(page, bytes().begin), stored_to[index]};
+      }
       area().drop({page, page + page_size});
     }
   }

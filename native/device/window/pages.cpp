@@ -82,6 +82,18 @@ std::vector<bool> Area::backed(Range pages) const {
   return {states.begin(), states.end()};
 }
 
+std::vector<bool> Area::stored_to(Range pages) const {
+  constexpr std::uint64_t exclusive = 1ULL << 56;
+  std::vector<std::uint64_t> entries(pages.size() / page_size);
+  const Fd page_map(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+  const auto first = reinterpret_cast<std::uintptr_t>(data() + pages.begin) / page_size;
+  if (!page_map || pread(page_map.get(), entries.data(), entries.size() * 8, first * 8) < 0) {
+    return std::vector<bool>(entries.size());
+  }
+  for (std::uint64_t& entry : entries) entry &= exclusive;
+  return {entries.begin(), entries.end()};
+}
+
 bool Area::is_touched() const {
   constexpr std::uint64_t step = 256 << 20;
   for (Range left = all(); !left.empty(); left.begin += step) {

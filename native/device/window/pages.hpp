@@ -47,6 +47,9 @@ class Area {
   void drop(Range pages) const;
   // For each page, whether the kernel has one there. A private one it has only once touched.
   std::vector<bool> backed(Range pages) const;
+  // For each private page, whether it was stored to, where a load only borrows the kernel's page of
+  // zeros. None was, in a sandbox that hides this.
+  std::vector<bool> stored_to(Range pages) const;
   bool is_touched() const;
   // Saves a fault for each page. If it fails, they fault as usual.
   void populate(Range pages, bool writing) const;

@@ -183,6 +183,9 @@ def test_an_explicit_window_refuses_stores_to_what_it_never_fetched(home, connec
     window.buffer[PAGE + 3] = 1
     with pytest.raises(softub.AccessDenied, match=r"offset 4,099 .* own\(\) or prefetch\(\)"):
         window.flush()
+    window.buffer[2 * PAGE] = 0
+    with pytest.raises(softub.AccessDenied, match=r"store .* offset 8,192"):
+        window.flush()
     with window.own("read"):
         assert home.peek() == window.buffer == pattern(MIB)
 
