@@ -22,6 +22,7 @@ def test_it_starts_its_own_target(cli, options):
     assert result["bytes_per_second"] == pytest.approx(moved / result["duration"])
 
 
+@pytest.mark.slow
 def test_it_takes_the_command_lines_of_transfer_engine_bench(cli):
     common = "perf", "transfer", "--metadata_server=P2PHANDSHAKE", "--protocol=tcp"
     target = cli.start(
@@ -37,6 +38,7 @@ def test_it_takes_the_command_lines_of_transfer_engine_bench(cli):
     assert "interrupted" in cli.last_words(target, -signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_it_notices_bytes_that_did_not_move(cli):
     cli.sabotage(
         "engine = softub.transfer.TransferEngine\n"
@@ -47,6 +49,7 @@ def test_it_notices_bytes_that_did_not_move(cli):
     assert "buffers differ" in cli.failure("perf", "transfer", *SHORT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--block_size=big", "--buffer_size=1K", "--report_unit=TB"])
 def test_a_bad_option_is_named(cli, option):
     assert option.partition("=")[0] in cli.failure("perf", "transfer", option, status=2)

@@ -112,6 +112,7 @@ def test_a_malformed_peer_name_is_explained(peer, name, caplog):
     ("host", "server", "devices", "variables", "message"),
     [
         ("0.0.0.0", "P2PHANDSHAKE", "", {}, "one IPv4 address"),
+        ("::1", "P2PHANDSHAKE", "", {}, "'::1' does not name one IPv4 address"),
         ("192.0.2.1", "P2PHANDSHAKE", "", {}, "SOFTUB_TRUSTED=1"),
         ("127.0.0.1", "P2PHANDSHAKE", "192.0.2.1", {}, "SOFTUB_TRUSTED=1"),
         ("127.0.0.1", "P2PHANDSHAKE", "d," * 17, {}, "at most 16 devices"),
@@ -132,7 +133,7 @@ def test_a_bad_setting_fails_initialize_and_leaves_it_to_be_tried_again(
         assert engine.register_memory(4096, 1) == -1
         assert "call initialize first" in cause(caplog)
 
-        assert engine.initialize("localhost:12345", "P2PHANDSHAKE", "tcp", " lo,b,") == 0
+        assert engine.initialize("localhost:12345:npu_0", "P2PHANDSHAKE", "tcp", " lo,b,") == 0
         assert json.loads(engine.get_local_topology()) == {"cpu:0": [["lo", "b"], []]}
         assert engine.send_probe(f"localhost:{engine.get_rpc_port()}") == 0
 

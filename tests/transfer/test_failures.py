@@ -1,11 +1,14 @@
 """Several devices, and peers or links that fail."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.engines import SIZE, Peer, cause
-from support.processes import wait_until
+from support.processes import run_script, wait_until
+
+import softub
 
 TWO = {"devices": "mlx5_0, mlx5_1", "path": "wire"}
 
@@ -46,6 +49,7 @@ def test_what_fails_on_one_device_is_retried_on_the_other(peer, path, broken, ru
     assert ours.counter("requests_failed")[broken] > 0 or (path, broken) == ("direct", 1)
 
 
+@pytest.mark.slow
 def test_a_silent_device_of_the_peer_is_avoided_until_it_answers_again(peer):
     ours, theirs = peer(**TWO, timeout=0.5), peer(**TWO)
     assert ours.write(theirs.where()) == 0
@@ -154,3 +158,49 @@ def test_between_two_hosts_a_cut_link_is_routed_around(hosts, spawn):
 
     assert ours.write(where) == 0
     assert theirs.bytes() == ours.bytes()
+
+
+def test_a_program_may_exit_with_batches_running(path):
+    script = """
+        import numpy as np
+        from softub.transfer import TransferEngine
+
+        engine, memory = TransferEngine(), np.ones(2 << 20, np.uint8)
+        engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        name, base = f"127.0.0.1:{engine.get_rpc_port()}", memory.ctypes.data
+        engine.register_memory(base, memory.nbytes)
+        lists = [base] * 1000, [base + (1 << 20)] * 1000, [1 << 20] * 1000
+        print(all([engine.batch_transfer_async_write(name, *lists) for _ in range(20)]))
+    """
+    done = run_script(script, env={"SOFTUB_PATH": path})
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")
+
+
+class Interrupted(Peer):
+    def read_until_interrupted(self, name, base):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            self.engine.transfer_sync_read(name, self.base, base, SIZE)
+
+
+def test_an_interrupted_read_never_touches_its_buffer_again(spawn):
+    ours, theirs = (spawn().make(Interrupted, path="wire") for _ in range(2))
+    where = theirs.where()
+    assert ours.write(where, 8) == 0
+    before = ours.bytes()
+    theirs.process.stop()
+
+    ours.read_until_interrupted(*where)
+
+    theirs.process.resume()
+    assert ours.write(where, 8) == 0
+    assert ours.bytes() == before
+
+
+@pytest.mark.slow
+def test_engines_run_on_a_managed_fabric(peer):
+    with softub.fabric.start("clos:hosts=2,leaves=2,spines=2") as fabric:
+        ours, theirs = (peer(fabric=fabric.name, node=f"host{n}") for n in range(2))
+        assert ours.write(theirs.where()) == 0
+        assert theirs.bytes() == ours.bytes()

@@ -3,6 +3,8 @@
 import pytest
 from support.processes import run_script
 
+pytestmark = pytest.mark.slow
+
 ASK = "from mooncake.engine import TransferEngine; print(TransferEngine.__module__, flush=True)"
 
 

@@ -191,8 +191,7 @@ def test_a_notification_follows_its_bytes_and_never_a_failure(peer, path, caplog
     assert theirs.bytes() == ours.bytes()
 
 
-@pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
-@pytest.mark.unsanitized
+@pytest.mark.slow
 def test_100_000_transfers_leave_the_descriptor_count_flat(spawn, path):
     ours, theirs = (spawn().make(Counted, path=path) for _ in range(2))
     where = theirs.where()

@@ -142,7 +142,7 @@ def perf(
     if listen:
         _perf.listen(test, settings, port, as_json)
     elif test is None:
-        raise BadUsage(f"name a test: {', '.join(Test)}")
+        raise BadUsage(f"name a test: {', '.join(Test)} or transfer")
     else:
         plan = _perf_plan.plan(test, size, all_sizes, iterations, duration, depth, atomic, heap)
         _perf.measure(plan, settings, server, port, peer_node, as_json)

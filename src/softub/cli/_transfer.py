@@ -167,7 +167,7 @@ def _run(ours: _Engine, load: Load, target: str, remote: int) -> Result:
 
 
 def _host(name: str) -> str:
-    return name.rpartition(":")[0] or name
+    return name.partition(":")[0]
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Node:
         named = metadata != _directory.P2P
         # Peers that go by a directory learn the address from it, so there a name can be anything.
         host = (named and _settings.given(options, "address")) or name
-        address = _settings.resolve(host.rpartition(":")[0] or host)
+        address = _settings.resolve(host)
         _settings.check_trust(address, options)
         with ExitStack() as stack:
             self.device_names = _settings.device_names(devices)

@@ -49,8 +49,9 @@ def given(options: Mapping[str, Any], name: str) -> str:
 
 
 def resolve(host: str) -> str:
+    """Whatever follows a colon is no part of the host: SGLang may append a port and a device."""
     try:
-        address = socket.gethostbyname(host)
+        address = socket.gethostbyname(host.partition(":")[0])
     except (OSError, ValueError, TypeError):
         address = "0.0.0.0"
     if address == "0.0.0.0":
