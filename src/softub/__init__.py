@@ -66,6 +66,7 @@ for _name in globals().keys() & __all__:
 if _TYPE_CHECKING:
     from softub import collectives as collectives
     from softub import fabric as fabric
+    from softub import kv as kv
     from softub import memory as memory
     from softub import sim as sim
     from softub import transfer as transfer
@@ -99,5 +100,5 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        is_package = name in ("collectives", "fabric", "memory", "sim", "transfer")
+        is_package = name in ("collectives", "fabric", "kv", "memory", "sim", "transfer")
         return _import_module(f"softub.{name}") if is_package else _find(name)

@@ -1,0 +1,60 @@
+"""How a cache's size is divided into shards and slots. Nothing here does I/O."""
+
+import operator
+from dataclasses import dataclass
+from typing import Self
+
+from softub.fabric._units import SIZE
+
+_MIB = 1 << 20
+_MAX_SLOTS = 1 << 22
+# Each change to a pool reads its whole directory, so a large cache has larger shards, not more.
+_MOST_SHARDS = 64
+_SMALLEST_SHARD = 4 * _MIB
+# Less than a block is left over at the end of each shard.
+_FEWEST_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    size: int
+    block_bytes: int
+    capacity: int
+    shard_slots: int
+
+    @classmethod
+    def of(cls, size: int | str, block_bytes: int | str) -> Self:
+        size, block = _bytes("size", size), _bytes("block_bytes", block_bytes)
+        if size < block:
+            raise ValueError(f"a size of {size:,} bytes has no room for a block of {block:,}")
+        least = max(_SMALLEST_SHARD, _FEWEST_BLOCKS * block, -(-size // _MOST_SHARDS))
+        # The pool lends whole MiB.
+        shard = -(-least // _MIB) * _MIB
+        capacity = size // shard * (shard // block) + size % shard // block
+        if capacity > _MAX_SLOTS:
+            raise ValueError(
+                f"a KV cache holds at most {_MAX_SLOTS:,} blocks, and this one would have "
+                f"{capacity:,}; put more tokens in a block"
+            )
+        return cls(size, block, capacity, shard // block)
+
+    @property
+    def shards(self) -> int:
+        return -(-self.capacity // self.shard_slots)
+
+    def slots_of(self, shard: int) -> range:
+        return range(self.capacity)[shard * self.shard_slots : (shard + 1) * self.shard_slots]
+
+    def offset_of(self, slot: int) -> int:
+        """Where a slot starts, within its shard."""
+        return slot % self.shard_slots * self.block_bytes
+
+
+def _bytes(what: str, size: int | str) -> int:
+    try:
+        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}") from None
+    if not 0 < nbytes <= 1 << 50:
+        raise ValueError(f"{what} must be from 1 byte to 1024TiB, got {size!r}")
+    return nbytes

@@ -1,0 +1,148 @@
+"""Lenders that die, stop, drain, or are on another host."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack
+
+import pytest
+from support import keepers
+from support.caches import User, get, keys, put
+from support.etcd import Etcd
+from support.pools import kill, lenders, stop, used
+from support.processes import Process, wait_until
+
+NEAR, FAR = keys("near", 64), keys("far", 128)
+
+
+@pytest.fixture
+def filled(pool, make_cache):
+    """Makes a cache whose index and NEAR are on the lender "near", and FAR on "far"."""
+
+    def make(**settings):
+        pool.lend("5MiB", "near")
+        cache = make_cache("12MiB", **settings)
+        assert all(put(cache, NEAR))
+        pool.lend("16MiB", "far")
+        assert all(put(cache, FAR))
+        assert used(pool) == {"near": 5, "far": 8}
+        return cache
+
+    return make
+
+
+@pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
+def test_a_dead_lender_costs_its_blocks_only(pool, filled, make_cache, caplog, path):
+    cache = filled(path=path, timeout=2)
+    other = make_cache("12MiB", path=path, timeout=2)
+    assert all(get(other, FAR))
+    kill(pool, "far")
+    assert get(cache, FAR[:1] + NEAR) == [False] + [True] * 64
+    assert cache.counters()["failures"] == 1
+    assert "'far' is lost" in caplog.text
+    assert other.lookup(FAR[64:]) == 0
+
+    pool.lend("8MiB", "new")
+    assert all(put(other, FAR))
+    assert all(get(cache, NEAR + FAR))
+    assert used(pool) == {"near": 5, "far": 0, "new": 8}
+
+
+@pytest.mark.slow
+def test_a_put_that_finds_its_lender_dead_goes_elsewhere(pool, filled):
+    cache = filled()
+    cache.lookup(NEAR)
+    kill(pool, "far")
+    assert all(put(cache, keys("new", 8)))
+    assert get(cache, keys("new", 8) + FAR[:1]) == [True] * 8 + [False]
+    assert cache.lookup(NEAR) == 56
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["get", "put", "open", "drain"])
+def test_without_its_index_a_cache_starts_again(pool, filled, make_cache, first):
+    cache = filled()
+    kill(pool, "near")
+    if first == "drain":
+        pool.drain("near", force=True)
+    if first == "open":
+        assert make_cache("12MiB").lookup(FAR) == 0
+    if first != "put":
+        assert not any(get(cache, NEAR + FAR))
+    assert all(put(cache, NEAR + FAR))
+    assert all(get(make_cache("12MiB"), NEAR + FAR))
+    assert used(pool)["far"] == 13
+
+
+@pytest.mark.slow
+def test_with_no_lender_left_nothing_raises(pool, make_cache, monkeypatch):
+    monkeypatch.setattr("softub.kv._cache.REST", 0.0)
+    pool.lend("8MiB", "only")
+    cache = make_cache("1MiB")
+    put(cache, ["a"])
+    kill(pool, "only")
+    assert (put(cache, ["b"]), get(cache, ["a"]), cache.lookup(["a"])) == ([False], [False], 0)
+    pool.lend("8MiB", "new")
+    assert put(cache, ["a"]) == get(cache, ["a"]) == [True]
+
+
+@pytest.mark.slow
+def test_a_stopped_lender_is_given_up(pool, filled):
+    cache = filled(path="wire", timeout=2)
+    stop(pid := lenders(pool)["far"]["pid"])
+    try:
+        assert get(cache, FAR + NEAR) == [False] * 128 + [True] * 64
+        assert cache.counters()["failures"] == 1
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: lenders(pool)["far"]["state"] == "lending")
+    assert put(cache, FAR) == get(cache, FAR) == [True] * 128
+
+
+@pytest.mark.slow
+def test_a_drain_loses_nothing(pool, filled):
+    cache = filled()
+    pool.drain("near")
+    assert all(get(cache, NEAR + FAR))
+    assert cache.counters()["failures"] == 0
+
+
+@pytest.mark.slow
+def test_a_user_that_outsleeps_its_lease_carries_on(pool, spawn):
+    pool.lend("8MiB")
+    user = spawn().make(User, "4MiB", lease=1)
+    user.put(NEAR)
+
+    def has_noticed():
+        user.process.stop()
+        time.sleep(3)
+        user.process.resume()
+        assert all(user.get(NEAR))
+        return user.counters()["failures"]
+
+    wait_until(has_noticed)
+
+
+@pytest.mark.slow
+def test_a_cache_fills_its_own_host_and_spills_to_another(hosts, spawn, tmp_path, monkeypatch):
+    monkeypatch.delenv("SOFTUB_POOL_STORE")
+    with Etcd(tmp_path, hosts[0]) as etcd, ExitStack() as stack:
+
+        def join(host):
+            stack.callback(host.adopt(stack.enter_context(Process())).call, keepers.end_all)
+            device = {"address": host.address, "trusted": True}
+            return host.adopt(spawn()).make(User, "32MiB", device=device, store=etcd.url)
+
+        def lent():
+            return {e["name"]: e["used"] >> 20 for e in left.on_pool("describe")["lenders"]}
+
+        left, right = map(join, hosts)
+        left.on_pool("lend", "5MiB", "left")
+        right.on_pool("lend", "64MiB", "right")
+        assert all(left.put(NEAR))
+        assert lent() == {"left": 5, "right": 0}
+        assert all(left.put(FAR))
+        assert lent() == {"left": 5, "right": 8}
+        assert all(right.get(NEAR + FAR))
+        assert all(right.put(["back"]))
+        assert all(left.get(["back", *NEAR, *FAR]))

@@ -1,0 +1,75 @@
+"""KV caches whose every block's bytes follow from its key, and users for other processes."""
+
+import os
+import signal
+import zlib
+from functools import lru_cache
+
+from support.homes import pattern
+
+import softub
+from softub.kv import KVCache
+from softub.memory import Pool, Region
+
+BLOCK = 64 << 10
+
+
+def keys(prefix, count):
+    return [f"{prefix}{number}" for number in range(count)]
+
+
+@lru_cache(16)
+def block(key, nbytes=BLOCK):
+    return pattern(nbytes, zlib.crc32(key.encode()))
+
+
+def put(cache, names):
+    return cache.put(names, [block(key, cache.block_bytes) for key in names])
+
+
+def get(cache, names):
+    """Which are hits. Each must have its key's bytes."""
+    out = [bytearray(cache.block_bytes) for _ in names]
+    hits = cache.get(names, out)
+    for key, hit, got in zip(names, hits, out, strict=True):
+        assert not hit or got == bytes(block(key, cache.block_bytes)), f"wrong bytes for {key}"
+    return hits
+
+
+class User:
+    """Other methods are the cache's."""
+
+    def __init__(self, size, block_bytes=BLOCK, device=None, **options):
+        self.pool = Pool(softub.open(**device or {}), **options)
+        self.settings = {"size": size, "block_bytes": block_bytes}
+
+    def __getattr__(self, name):
+        if name == "cache":
+            self.cache = KVCache(self.pool, "test", **self.settings)
+            return self.cache
+        return getattr(self.cache, name)
+
+    def on_pool(self, method, *arguments):
+        return getattr(self.pool, method)(*arguments)
+
+    def put(self, names):
+        return put(self.cache, names)
+
+    def get(self, names):
+        return get(self.cache, names)
+
+    def signal_at(self, step, number=signal.SIGKILL, only=None):
+        """Signal this process before its write or atomic of that number, or that to one region."""
+        self.counters()
+        left = iter(range(step, -1000, -1))
+
+        def wrap(real):
+            def call(region, *arguments):
+                if only in (None, region.name) and next(left) == 0:
+                    os.kill(os.getpid(), number)
+                return real(region, *arguments)
+
+            return call
+
+        for name in ("write_many", "compare_swap", "fetch_add"):
+            setattr(Region, name, wrap(getattr(Region, name)))
