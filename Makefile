@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch test-ray test-mooncake test-browser bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -22,6 +22,12 @@ test-torch: setup
 	$(BIN)/pytest -q tests/live/test_buffers.py
 	$(BIN)/pytest -q tests/memory/window -k torch
 	SOFTUB_TEST_TORCH=1 $(BIN)/pytest -q tests/pytorch
+
+# Apart for the same reason. It downloads distilbert/distilgpt2.
+test-model: setup
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q transformers==5.27.1
+	SOFTUB_TEST_MODEL=1 $(BIN)/pytest -q tests/kv/test_model.py
 
 # Apart for the same reason.
 test-ray: setup

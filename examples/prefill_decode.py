@@ -67,7 +67,7 @@ def generate(model, tokens, past=None):
     output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        past_key_values=past,
+        cache=past,
         max_new_tokens=NEW_TOKENS,
         do_sample=False,
         pad_token_id=model.config.eos_token_id,
