@@ -238,7 +238,7 @@ def in_background():
     data, go = torch.ones(5), torch.zeros(1)
     if me == 0:
         work = dist.all_reduce(data, async_op=True)
-        with pytest.raises(softub.Timeout, match="all_reduce: not done after 0.05 s"):
+        with pytest.raises(softub.Timeout, match=r"all_reduce: not done after 0\.05 s"):
             work.wait(timedelta(seconds=0.05))
         assert not work.is_completed()
         # These pass the collective that is stuck.

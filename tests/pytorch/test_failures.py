@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from support import torch_ranks
@@ -29,13 +30,12 @@ def survive():
     with pytest.raises(softub.PeerLost, match="rank 2") as caught:
         dist.all_reduce(torch.ones(100_000))
     assert isinstance(caught.value, dist.DistBackendError)
-    with pytest.raises(RuntimeError, match="PeerLost.*rank 2"):
+    with pytest.raises(RuntimeError, match=r"PeerLost.*rank 2"):
         kept["loss"].backward()
     with pytest.raises(softub.PeerLost, match="rank 2"):
         kept["pending"].wait()
     with pytest.raises(softub.PeerLost):
         dist.barrier()
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("path", ["direct", "wire"])
@@ -49,7 +49,10 @@ def test_a_killed_rank_makes_the_others_raise(trio, spawn, tmp_path, path):
     survivors.start(survive)
     time.sleep(0.2)
     victim.kill()
-    survivors.results()
+    try:
+        survivors.results()
+    finally:
+        survivors.end()
 
 
 def wait_in_vain():
@@ -94,3 +97,71 @@ def test_a_bad_setting_on_one_rank_is_told_to_all(trio, tmp_path):
             trio[rank].result()
         assert str(caught.value).startswith("on rank 1") == (rank != 1)
     trio.run(forget_the_attempt)
+
+
+def with_own_timeouts():
+    me, group = dist.get_rank(), dist.new_group()
+    if me == 0:
+        with pytest.raises(softub.Timeout, match="barrier: not done after"):
+            dist.barrier(group, timeout=timedelta(seconds=0.05))
+    dist.barrier()
+    if me != 0:
+        dist.barrier(group)
+    dist.barrier(group)
+
+    group.set_timeout(timedelta(seconds=0.1))
+    time.sleep(0.5 * (me == 0))
+    dist.barrier(group, timeout=timedelta(seconds=60))
+    if me == 0:
+        with pytest.raises(softub.Timeout, match=r"waiting for 0\.1 s"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+def test_a_call_may_have_a_shorter_or_a_longer_timeout_than_its_group(world):
+    world.run(with_own_timeouts)
+
+
+def refuse_accelerators():
+    # No accelerator is needed for a tensor that has a device and no memory.
+    class Elsewhere(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *arguments: NotImplemented)
+
+    torch.utils.rename_privateuse1_backend("npu")
+    for device in ("cuda:0", "npu:0"):
+        with mock.patch("torch.cuda._lazy_init"):
+            away = torch.Tensor._make_wrapper_subclass(Elsewhere, [3], device=device)
+        for call in (
+            dist.all_reduce,
+            lambda tensor: dist.broadcast(tensor, 0),
+            lambda tensor: dist.all_gather_single(torch.ones(3), tensor),
+        ):
+            with pytest.raises(TypeError, match=f"host memory only.* on {device}; use tensor.cpu"):
+                call(away)
+
+
+def test_a_cuda_or_npu_tensor_is_refused(spawn, tmp_path):
+    (alone := spawn()).call(torch_ranks._begin, str(tmp_path), 0, 1, 60, {})
+    alone.call(refuse_accelerators)
+
+
+def overfill():
+    from softub.torch import _work
+
+    me, data = dist.get_rank(), torch.zeros(1)
+    if me == 0:
+        with mock.patch.multiple(_work, MAX_WAITING=4, MAX_LANES=3):
+            works = [dist.isend(data, 1, tag=tag) for tag in range(3)]
+            with pytest.raises(softub.LimitReached, match="3 pairs of peer and tag"):
+                dist.isend(data, 1, tag=3)
+            with pytest.raises(softub.LimitReached, match="4 are pending"):
+                works.extend(dist.isend(data, 1) for _ in range(5))
+    dist.broadcast(count := torch.tensor(len(works) if me == 0 else 0), 0)
+    if me == 1:
+        for tag in (1, 2, *[0] * (count.item() - 2)):
+            dist.recv(data, 0, tag=tag)
+    assert me != 0 or all(work.wait() for work in works)
+
+
+def test_too_much_pending_work_is_refused_and_the_rest_is_done(world):
+    world.run(overfill)

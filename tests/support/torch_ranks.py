@@ -57,6 +57,9 @@ class Ranks:
             place = rank, len(self.processes)
             process.start(_begin, folder, *place, timeout, settings | environment)
 
+    def end(self):
+        self.run(_end)
+
     @contextmanager
     def group(self, timeout=60, **environment):
         """The default group, on "ub", with this process's SOFTUB variables and those given."""
@@ -66,7 +69,7 @@ class Ranks:
             try:
                 yield self
             finally:
-                self.run(_end)
+                self.end()
 
 
 @contextmanager

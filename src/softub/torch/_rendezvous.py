@@ -82,7 +82,8 @@ def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[
             if store.check([key := f"{session}/host/{rank}"]):
                 hosts[rank] = _Host(*json.loads(store.get(key)))
             elif store.check([key := f"hello/{rank}"]):
-                if (word := store.get(key).decode()) not in answered:
+                word = store.get(key).decode()
+                if word not in answered:
                     answered.add(word)
                     store.set(f"welcome/{word}", f"{VERSION} {session}")
         time.sleep(_LOOK_EVERY)

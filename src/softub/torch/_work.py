@@ -223,7 +223,7 @@ class Lanes:
                 self._release(lane)
 
 
-def _for_torch(kind: type[Error], message: str) -> Error:
+def _for_torch(kind: Any, message: str) -> Error:
     """The error as torch's too, since programs written for gloo catch RuntimeError."""
     return _joined(kind)(message)
 
