@@ -1,0 +1,1 @@
+"""Checkpoints in the pool, for torch.distributed.checkpoint."""

@@ -1,0 +1,103 @@
+"""What is known of a checkpoint, wherever it is kept."""
+
+import json
+import os
+import re
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from softub._errors import Error
+
+VERSION = 1
+_LONGEST_ID = 256
+
+
+class CheckpointNotFound(Error, LookupError):
+    """There is no whole checkpoint, or none with that id."""
+
+    __module__ = "softub.torch"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that can be loaded. `time` is when it was committed, and `path` its folder on disk."""
+
+    __module__ = "softub.torch"
+
+    id: str
+    nbytes: int
+    time: float
+    in_pool: bool
+    path: Path | None
+
+
+class Key(NamedTuple):
+    """Orders the saves of a series. The token sets apart two that took the same number."""
+
+    series: str
+    number: int
+    token: str
+
+    @classmethod
+    def fresh(cls, series: str, number: int) -> Self:
+        return cls(series, number, secrets.token_hex(3))
+
+    @classmethod
+    def parse(cls, series: str, text: str) -> Self | None:
+        found = re.fullmatch(rf"{re.escape(series)}@([1-9][0-9]*)-([0-9a-f]{{6}})", text)
+        return cls(series, int(found[1]), found[2]) if found else None
+
+    def __str__(self) -> str:
+        return f"{self.series}@{self.number}-{self.token}"
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    nbytes: int
+    time: float
+    # How many regions hold it, besides its head.
+    parts: int
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, key: Key | Path, data: bytes) -> Self:
+        try:
+            fields = json.loads(data)
+            check_version(key, fields.pop("version"))
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise Error(f"checkpoint {key}: its summary is damaged ({error}); remove it") from None
+
+
+def check_version(key: Key | Path, version: int) -> None:
+    if version != VERSION:
+        raise Error(
+            f"checkpoint {key}: its format is version {version}, and this softub has version "
+            f"{VERSION}; use the softub that wrote it, or another name for the series"
+        )
+
+
+def checked_id(id: str | int | os.PathLike[str] | None) -> str | None:
+    if id is None:
+        return None
+    if not isinstance(id, str | int | os.PathLike):
+        raise TypeError(f"a checkpoint's id must be text or an integer, got {type(id).__name__}")
+    if not 1 <= len(text := str(id)) <= _LONGEST_ID:
+        raise ValueError(f"a checkpoint's id has 1 to {_LONGEST_ID} characters, got {len(text):,}")
+    return text
+
+
+class Entry(NamedTuple):
+    """Where one tensor's chunk, or one pickled object, is. A chunk is in row-major order."""
+
+    rank: int
+    offset: int
+    nbytes: int
+    # Such as "float32". An object has none.
+    dtype: str | None
+    shape: tuple[int, ...]

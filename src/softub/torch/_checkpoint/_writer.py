@@ -1,0 +1,182 @@
+"""The StorageWriter. Every rank writes its data, and the coordinator begins and commits."""
+
+import io
+import os
+import pickle
+import time
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.distributed.checkpoint import FileSystemWriter, Metadata, StorageWriter
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from softub._errors import Error, InvalidSetting
+from softub.torch import _tensors
+from softub.torch._checkpoint._catalogue import Catalogue
+from softub.torch._checkpoint._memory import INDEX
+from softub.torch._checkpoint._records import Entry, Key, Summary, checked_id
+
+_ALIGNMENT = 64
+
+
+@dataclass
+class _Order:
+    """What the coordinator tells a rank."""
+
+    key: Key
+    rank: int
+    for_disk: Any
+    used: bool = False
+
+
+@dataclass
+class _Report:
+    """What a rank tells the coordinator."""
+
+    key: Key
+    entries: dict[MetadataIndex, Entry]
+    on_disk: list[WriteResult]
+
+
+class Writer(StorageWriter):
+    def __init__(self, catalogue: Catalogue, id: str | None) -> None:
+        self._catalogue = catalogue
+        self._id = id
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._id = checked_id(checkpoint_id) or self._id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        # torch cannot make one from an id alone.
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise InvalidSetting(
+                "save: a checkpoint is committed for all ranks at once; leave use_collectives on"
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        self._key = self._catalogue.begin()
+        files = self._files(self._key)
+        return [
+            replace(plan, storage_data=_Order(self._key, rank, plan.storage_data))
+            for rank, plan in enumerate(files.prepare_global_plan(plans) if files else plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        outcome: _Report | Exception
+        try:
+            outcome = self._write(plan, planner)
+        except Exception as error:
+            # If a rank raised, torch would skip finish(), and the others' regions would stay.
+            outcome = error
+        future: Future[list[WriteResult]] = Future()
+        future.set_result([WriteResult(MetadataIndex(""), 0, outcome)])
+        return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        catalogue, key = self._catalogue, self._key
+        try:
+            reports = [
+                self._accept(rank, each.storage_data) for rank, (each,) in enumerate(results)
+            ]
+            summary = self._commit(metadata, reports)
+        except Exception:
+            # What stays is cleared by the next save.
+            with suppress(Error, OSError):
+                catalogue.abandon(key)
+            raise
+        if catalogue.disk:
+            catalogue.disk.commit(key, summary)
+        try:
+            catalogue.prune()
+        except (Error, OSError) as error:
+            message = f"{key} is saved, but older ones stay until the next save: {error}"
+            warnings.warn(message, stacklevel=1)
+
+    def _files(self, key: Key) -> FileSystemWriter | None:
+        disk = self._catalogue.disk
+        return FileSystemWriter(disk.path(key)) if disk else None
+
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> _Report:
+        order: _Order = plan.storage_data
+        key = self._key_of(order)
+        entries, sources, end = {}, [], 0
+        for item in plan.items:
+            data = planner.resolve_data(item)
+            if isinstance(data, io.BytesIO):
+                data = data.getvalue()
+                entry = Entry(order.rank, end, len(data), None, ())
+            else:
+                _tensors.check(f"save of {item.index.fqn!r}", data)
+                dtype = str(data.dtype).removeprefix("torch.")
+                entry = Entry(order.rank, end, data.nbytes, dtype, tuple(data.shape))
+            entries[item.index] = entry
+            sources.append((data, entry))
+            end += entry.nbytes + -entry.nbytes % _ALIGNMENT
+        if end:
+            with self._catalogue.memory.make(key, order.rank, end) as region:
+                for data, entry in sources:
+                    region.write(_tensors.flat(data) if entry.dtype else data, entry.offset)
+        if files := self._files(key):
+            written = files.write_data(replace(plan, storage_data=order.for_disk), planner)
+            return _Report(key, entries, written.wait())
+        return _Report(key, entries, [])
+
+    def _key_of(self, order: _Order) -> Key:
+        memory, disk, key = self._catalogue.memory, self._catalogue.disk, order.key
+        if order.used:
+            # A planner that caches plans hands out an earlier save's. finish() checks this guess.
+            key = max(memory.survey(), default=key)
+        order.used = True
+        if not memory.has(key):
+            raise Error(
+                f"save of {key}: rank {order.rank} does not find it in the pool "
+                f"{memory.pool.name!r}. Either it has another pool than the coordinator (across "
+                "hosts, set SOFTUB_POOL_STORE to one etcd), or a later save has ended it"
+            )
+        if disk and not disk.path(key).is_dir():
+            raise InvalidSetting(
+                f"save of {key}: rank {order.rank} does not see the coordinator's {disk.folder}; "
+                "give a folder that all hosts share"
+            )
+        return key
+
+    def _accept(self, rank: int, outcome: _Report | Exception) -> _Report:
+        if isinstance(outcome, Exception):
+            outcome.add_note(f"Rank {rank} failed so. Earlier checkpoints are untouched.")
+            raise outcome
+        if outcome.key != self._key:
+            raise Error(
+                f"save of {self._key}: rank {rank} wrote to {outcome.key}; with a planner that "
+                "caches plans, wait for each save before the next"
+            )
+        return outcome
+
+    def _commit(self, metadata: Metadata, reports: list[_Report]) -> Summary:
+        memory, key = self._catalogue.memory, self._key
+        id = self._id or str(key.number)
+        entries = {index: entry for each in reports for index, entry in each.entries.items()}
+        metadata.storage_meta = StorageMeta(checkpoint_id=id, save_id=str(key))
+        # As plain tuples, so that the stored form names no class of softub's.
+        metadata.storage_data = {index: tuple(entry) for index, entry in entries.items()}
+        index = pickle.dumps(metadata, protocol=5)
+        with memory.make(key, INDEX, len(index)) as region:
+            region.write(index)
+        if files := self._files(key):
+            files.finish(replace(metadata), [each.on_disk for each in reports])
+        holders = {entry.rank for entry in entries.values() if entry.nbytes}
+        nbytes = sum(entry.nbytes for entry in entries.values())
+        summary = Summary(id, nbytes, time.time(), len(holders) + 1)
+        memory.commit(key, summary)
+        return summary
