@@ -1,7 +1,7 @@
 """Locks, counters, barriers and shared windows in a region."""
 
 import pytest
-from support.pools import MIB, Borrower, kill, listing
+from support.pools import MIB, Borrower, kill, lenders, listing
 from support.processes import wait_until
 
 import softub
@@ -36,6 +36,9 @@ class Party(Borrower):
         self.held.buffer[:] = data
         self.lock = Lock(self.region, LOCK, lease=0.5)
         self.lock.acquire()
+
+    def release(self):
+        self.held.release()
 
 
 @pytest.mark.parametrize("copies", [1, 2])
@@ -75,6 +78,28 @@ def test_a_dead_holder_is_passed_over_after_a_lender_has_died_too(pool, spawn):
     holder.process.kill()
     with lock as held, shared.own("read", 0, 9) as seen:
         assert (held.previous_died, seen.abandoned) == (True, [(0, 9)])
+    shared.close()
     pool.delete("words")
     with pytest.raises(LeaseExpired):
         lock.acquire()
+
+
+def test_a_move_does_not_publish_the_stores_of_a_hold_that_was_lost(pool, spawn):
+    pool.lend("2MiB", "a")
+    region = pool.alloc("2MiB", "words")
+    pool.lend("2MiB", "b")
+    late = spawn().make(Party, {"path": "wire"})
+    late.open("words")
+    late.own(b"stale")
+    late.process.stop()
+    with region.share() as shared, shared.own("write", 0, 5) as held:
+        held.buffer[:] = b"fresh"
+    late.process.resume()
+
+    with pytest.raises(softub.Timeout):
+        pool.drain("a", timeout=0)
+    wait_until(lambda: "a" not in (now := lenders(pool)) or now["a"]["problem"])
+    with pytest.raises(softub.LockLost):
+        late.release()
+    wait_until(lambda: "a" not in lenders(pool))
+    assert region.read(5) == b"fresh"

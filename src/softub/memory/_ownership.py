@@ -85,6 +85,10 @@ class Ownership(Claim):
         finally:
             self._forfeit()
 
+    def _is_intact(self) -> bool:
+        """If not, a flush of its stores would overwrite its successor's."""
+        return self._queue.is_intact(self._slots[:])
+
     def _is_obstructed(self) -> bool:
         window = self._window
         for lost, reference in window._provisional.copy().items():

@@ -109,6 +109,11 @@ class Queue:
             slot.word |= HELD
         return True
 
+    def is_intact(self, slots: Sequence[Slot]) -> bool:
+        """Whether none has been taken away. It changes nothing, so any thread may ask."""
+        found = (int.from_bytes(self.table.read(8, slot.position), "little") for slot in slots)
+        return not any((word ^ s.word) & _OWNER for word, s in zip(found, slots, strict=True))
+
     def leave(self, slots: list[Slot], *, died: bool = False) -> bool:
         """Give them up, and empty the list. False if one had been taken away."""
         leaving, slots[:] = slots[:], []

@@ -48,6 +48,13 @@ class Mappings:
         live = (window for window in self.windows.copy() if not window._native.failure())
         return {piece for window in live for piece in window._given.get(index, ())}
 
+    def check_flushable(self) -> None:
+        """It uses the region, so it must come before a stripe is paused."""
+        for window in self.windows.copy():
+            writers = {reference() for reference in window._provisional.copy().values()}
+            if window._cache and any(each and not each._is_intact() for each in writers):
+                raise Later("a hold on a shared window has been lost, and not yet released")
+
     @contextmanager
     def moving(self, index: int, direct: bool) -> Iterator[Callable[[], None]]:
         """Keep the windows off a stripe, and yield what points them at its new copies."""

@@ -28,6 +28,7 @@ class Pause:
         self._news = threading.Event()
         # A handle that agreed to a move that it cannot follow would lose its memory.
         self._direct = target is None or self._path_to_target() == "direct"
+        windows.check_flushable()
         with hold.changed:
             if not hold.ready or hold.stripes[index].paused:
                 raise Later("the borrower is not ready")
