@@ -314,3 +314,13 @@ def test_lending_again_stops_a_drain_that_is_waited_for(pool, spawn):
         with pytest.raises(softub.Error, match="lent again, which stops"):
             drain.result()
     assert lenders(pool)["a"]["state"] == "lending"
+
+
+@pytest.mark.slow
+def test_lenders_end_with_their_directory(pool, tmp_path):
+    pool.lend("1MiB", "a")
+    region = pool.alloc("1MiB")
+    (tmp_path / "pool.db").unlink()
+    wait_until(lambda: not keepers.names())
+    with pytest.raises(LeaseExpired):
+        region.read(1)

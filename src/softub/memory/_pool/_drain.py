@@ -74,7 +74,8 @@ def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, sta
     if left := _placement.stranded(state, key, distance):
         raise PoolExhausted(
             f"{action}: no other lender has room for {sum(left):,} of its bytes, which move in "
-            f"whole stripes of up to {max(left):,}; lend more, or force the drain to give them up"
+            f"whole stripes of up to {max(left):,}, and never to the lender of their other copy; "
+            "lend more, or force the drain to give them up"
         )
     state.lenders[key] = replace(lender, draining=True)
     return False

@@ -4,6 +4,7 @@ A move is entered in the directory, which keeps new holders out. Those that ther
 bytes are copied, and one transaction puts the new copy in. Until then anyone may call it off.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -23,10 +24,10 @@ from softub.memory._pool._shelf import Holder, Shelf
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import Move, Piece, RegionRecord, State, Stripe, new_id
 
-_LOOK_EVERY = 0.2
+_LOOK_EVERY = 0.05
 _LONGEST_WAIT = 1.6
 # The seconds for which a lender must stay lost before its copies are replaced. One that is alive
-# says so sooner.
+# says so sooner, and of one that has exited on this host there is no doubt.
 _DOUBT = 1.0
 # How long a holder has to pause, and so how long it can keep the others waiting.
 _PAUSE_PATIENCE = 10.0
@@ -68,8 +69,11 @@ class Mover:
     def _round(self) -> bool:
         """Return whether everything that was tried succeeded."""
         state, now = self._directory.read(), time.monotonic()
-        lost = (key for key, lender in state.lenders.items() if lender.lost)
-        self._lost_since = {key: self._lost_since.get(key, now) for key in lost}
+        self._lost_since = {
+            key: -math.inf if self._line.has_exited(lender.peer) else self._lost_since.get(key, now)
+            for key, lender in state.lenders.items()
+            if lender.lost
+        }
         self._is_in_doubt = any(now - since <= _DOUBT for since in self._lost_since.values())
         warned = self._warn(state)
         troubled: dict[str, str] = {}
