@@ -29,6 +29,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86
 endif()
 
 find_package(Threads REQUIRED)
+find_package(OpenSSL 3.0 REQUIRED COMPONENTS Crypto)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
@@ -39,7 +40,7 @@ add_library(softub SHARED ${core_sources})
 target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
 target_link_options(softub PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
-target_link_libraries(softub PUBLIC Threads::Threads)
+target_link_libraries(softub PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto)
 
 find_library(ISAL_LIBRARY isal)
 find_path(ISAL_INCLUDE_DIR isa-l/crc.h)

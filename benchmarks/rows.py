@@ -80,6 +80,10 @@ _LOSS = (
     "Blocking `write` with both devices dropping 1 % of the packets they send, against the same "
     "with no faults. The counters must show losses and retransmissions during the timed writes."
 )
+_KEYED = (
+    "Blocking `write` between devices that have an AES-256-GCM fabric key, against the same with "
+    "no key. Both have their bytes checked."
+)
 _IDLE = (
     "One process holds a device on each path, uses each against its own Home, and then all are "
     f"left alone for {softub_idle.SECONDS:g} s. The figure is the CPU time of the busiest of "
@@ -158,6 +162,10 @@ _ALWAYS = (
         _WIRE, ucx.TCP, _GBS, 1, _UCX_STREAM),
     Row("wire 64 MiB write, 1 % loss", Work("write", 64 * MIB),
         _LOSSY, softub_ops.LOSSLESS, _GBS, 0.5, _LOSS),
+    Row("wire 1 MiB write, AES", Work("write", MIB),
+        softub_ops.KEYED, softub_ops.KEYLESS, _GBS, 0.4, _KEYED),
+    Row("wire 64 MiB write, AES", Work("write", 64 * MIB),
+        softub_ops.KEYED, softub_ops.KEYLESS, _GBS, 0.4, _KEYED),
     Row("transfer engine, one host, 8 MiB", Work("write", 8 * MIB),
         mooncake.SOFTUB, mooncake.TCP, _GBS, 2.5, _ENGINES),
     Row("transfer engine, one host, 2,048 blocks of 4 KiB", Work("blocks", 8 * MIB),

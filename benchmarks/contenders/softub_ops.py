@@ -7,7 +7,9 @@ The process that is started is the initiator, and the Home is its child.
 
 import argparse
 import contextlib
+import subprocess
 import sys
+import tempfile
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,8 @@ DIRECT = _contender("softub", "--path", "direct")
 WIRE = _contender("softub", "--path", "wire")
 LOSSY = _contender("softub", "--path", "wire", "--faults", "loss=0.01,seed=1")
 LOSSLESS = _contender("softub with no loss", "--path", "wire")
+KEYED = _contender("softub", "--path", "wire", "--keyed")
+KEYLESS = _contender("softub with no key", "--path", "wire")
 FLAT = _contender("softub, flat wire", "--path", "wire")
 SWITCHED = _contender("softub", "--path", "wire", "--fabric", softub_fabric.TOPOLOGY, "--unpinned")
 
@@ -122,16 +126,22 @@ _OPERATIONS: dict[str, type[_Write | _FetchAdd]] = {
 
 
 def _measure(
-    work: Work, path: str, faults: str | None, seconds: float, pinned: bool, fabric: str | None
+    work: Work,
+    path: str,
+    faults: str | None,
+    seconds: float,
+    pinned: bool,
+    fabric: str | None,
+    key: str,
 ) -> float:
     cpu, home_cpu = cores.pair() if pinned else (None, None)
     node, home_node = softub_fabric.ENDS if fabric else (None, "")
-    place = {"SOFTUB_FABRIC": fabric or "", "SOFTUB_NODE": home_node}
+    place = {"SOFTUB_FABRIC": fabric or "", "SOFTUB_NODE": home_node, "SOFTUB_KEY": key}
     with softub_home.start(path, work.size, faults, home_cpu, place) as home:
         cores.pin(cpu)
         import softub
 
-        with softub.open(path=path, faults=faults, fabric=fabric, node=node) as device:
+        with softub.open(path=path, faults=faults, fabric=fabric, node=node, key=key) as device:
             remote = device.import_segment(home.ticket)
             if remote.path != path:
                 raise BenchmarkError(f"asked for the {path} path and got {remote.path}")
@@ -144,6 +154,8 @@ def _measure(
             after = device.counters()
 
             timing.verify(operation.expected(), home.checksum())
+            if key and not after["key_exchanges"]:
+                raise BenchmarkError("the device has a key, and made no key exchange")
             if faults and "loss=" in faults:
                 for counter in ("faults_lost", "retransmits"):
                     if after[counter] == before[counter]:
@@ -164,6 +176,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=8, help="bytes per operation")
     parser.add_argument("--faults", help="for both devices, such as loss=0.01,seed=1")
     parser.add_argument("--fabric", help="a topology to start, with both of softub_fabric.ENDS")
+    parser.add_argument("--keyed", action="store_true", help="give both ends a new AES key")
     parser.add_argument("--seconds", type=float, default=timing.SAMPLE_SECONDS)
     parser.add_argument("--unpinned", action="store_true", help="let both sides use any core")
     parser.add_argument("--raw", action="store_true", help="print bare seconds per operation")
@@ -173,13 +186,19 @@ def main() -> None:
         parser.error("--size must be positive, and 8 for fetch-add")
 
     with contextlib.ExitStack() as stack:
-        name = None
+        name, key = None, ""
+        if arguments.keyed:
+            key = f"{stack.enter_context(tempfile.TemporaryDirectory())}/key"
+            keygen = [sys.executable, "-m", "softub", "keygen", key]
+            subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
         if arguments.fabric:
             import softub.fabric
 
-            name = stack.enter_context(softub.fabric.start(arguments.fabric)).name
+            name = stack.enter_context(softub.fabric.start(arguments.fabric, key=key)).name
         pinned = not arguments.unpinned
-        cost = _measure(work, arguments.path, arguments.faults, arguments.seconds, pinned, name)
+        cost = _measure(
+            work, arguments.path, arguments.faults, arguments.seconds, pinned, name, key
+        )
     small_unit = MILLIONS_PER_SECOND if work.op == "stream" else MICROSECONDS
     unit = GB_PER_SECOND if work.size >= _BULK else small_unit
     print(cost if arguments.raw else f"{unit.convert(cost, work):.4g} {unit.symbol}")

@@ -21,6 +21,7 @@ void bind_buffers(nb::module_& m);
 void bind_device(nb::module_& m);
 void bind_remote(nb::module_& m);
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device);
+void bind_key(nb::module_& m, nb::class_<DeviceHandle>& device);
 void bind_collector(nb::module_& m);
 void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);
@@ -129,6 +130,11 @@ struct DeviceHandle {
 
   std::shared_ptr<Device> device;
   std::shared_ptr<AsyncEvents> events;
+  SharedKey key;
+};
+
+struct KeyHandle {
+  SharedKey key;
 };
 
 // An imported segment or Jetty.

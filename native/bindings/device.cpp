@@ -18,7 +18,7 @@ DeviceHandle open_device(const std::map<std::string, std::string>& given) {
       PyGILState_Release(state);
       if (raised) throw Interrupted();
     };
-    DeviceHandle opened{open_live(settings)};
+    DeviceHandle opened{.device = open_live(settings), .key = settings.key};
     opened.listen();
     return opened;
   } catch (const Interrupted&) {
@@ -84,6 +84,7 @@ void bind_device(nb::module_& m) {
   m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
   nb::class_<DeviceHandle> device(m, "Device");
   bind_control(m, device);
+  bind_key(m, device);
   device.def_static("open", open_device)
       .def("close", close_device)
       .def("check_open", [](DeviceHandle& self) { self.device->check_open(); })

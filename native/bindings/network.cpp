@@ -179,6 +179,21 @@ nb::list port_counters(NetworkHandle& self, std::uint32_t index) {
   return result;
 }
 
+nb::dict key_counters(NetworkHandle& self, std::uint32_t index, std::uint16_t port) {
+  nb::dict result;
+  if (!self.live) return result;
+  Guard guard = self.lock();
+  const Counters* found =
+      self.live->has_trunks() ? self.live->trunks().counters(self.node(index), port) : nullptr;
+  if (found == nullptr) return result;
+  const Counters copy = *found;
+  guard = {};
+#define SOFTUB_REPORT(name) result[#name] = copy.name;
+  SOFTUB_KEY_COUNTERS(SOFTUB_REPORT)
+#undef SOFTUB_REPORT
+  return result;
+}
+
 nb::dict node_counters(NetworkHandle& self, std::uint32_t index) {
   Guard guard = self.lock();
   const NodeCounters copy = self.node(index).counters;
@@ -319,11 +334,15 @@ void bind_network(nb::module_& m) {
           },
           "guid"_a, "ports"_a, "allocation_time"_a.none() = nb::none())
       .def("connect", connect, "link"_a, "trained"_a = false)
-      .def("open_trunks",
-           [](NetworkHandle& self, Address address, std::uint32_t count) {
-             const Guard guard = self.lock();
-             running(self).open_trunks(address, count);
-           })
+      .def(
+          "open_trunks",
+          [](NetworkHandle& self, Address address, std::uint32_t count,
+             const std::optional<KeyHandle>& key) {
+            const Guard guard = self.lock();
+            running(self).open_trunks(address, count, key ? key->key : nullptr);
+          },
+          "address"_a, "count"_a, "key"_a.none() = nb::none())
+      .def("key_counters", key_counters)
       .def("add_trunk", add_trunk)
       .def("plug",
            [](NetworkHandle& self, std::uint32_t node, std::uint16_t port, bool plugged) {

@@ -5,14 +5,17 @@
 
 #include "carriers/faults.hpp"
 #include "carriers/udp_runs.hpp"
+#include "protocol/cip/cip.hpp"
 #include "protocol/endpoint.hpp"
+#include "protocol/packet/codec.hpp"
 
 namespace softub {
 
-// One port of an endpoint, as UB over Ethernet on a UDP socket. Faults act on what it sends.
-class UdpCarrier {
+// One port of an endpoint, as UB over Ethernet on a UDP socket. With a key, every packet is
+// sealed. Faults act on what it sends.
+class UdpCarrier final : Cip::Carrier {
  public:
-  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults);
+  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key);
 
   // Each returns whether it moved a packet.
   bool receive(Instant now);
@@ -30,12 +33,24 @@ class UdpCarrier {
     Bytes frame;
   };
 
-  void deliver(Address from, ByteView frame, Instant now);
-  void send(const Packet& packet, Instant now);
+  DecodeResult deliver(Address from, ByteView frame, Framing framing, Instant now);
+  void take_plain(Address from, ByteSpan datagram, Instant now);
+  void take_sealed(Address from, ByteSpan datagram, Instant now);
+  void send_plain(const Packet& packet, Instant now);
+  void send_sealed(const Packet& packet, Instant now);
+  // `write` fills in a datagram of `size` bytes, once.
+  template <typename Write>
+  void emit(Address to, std::size_t size, Instant now, Write write);
+  void emit_with_faults(Address to, ByteView datagram, Instant now);
+
+  void send_exchange(Address to, ByteView datagram, Instant now) override;
+  void release(Association& keys, Address to, ByteView frame, Instant now) override;
+  void on_refusal(Address peer, Loss reason, Instant now) override;
 
   UdpSocket socket_;
   Endpoint& endpoint_;
   std::uint16_t port_;
+  Cip cip_;
   std::optional<FaultInjector> faults_;
   std::multimap<Instant, Held> held_;
   std::size_t held_bytes_ = 0;

@@ -21,10 +21,11 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
 }
 
 FlatDriver::Io::Io(Device& device, const Settings& settings, UdpSocket socket)
-    : udp(std::move(socket), device.endpoint(), settings.faults),
+    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key),
       links(device.endpoint()),
-      home(device, links, settings.path != PathKind::wire && !settings.faults.any()),
-      user(device, links) {}
+      home(device, links, settings.path != PathKind::wire && !settings.faults.any(),
+           id_of(settings.key)),
+      user(device, links, id_of(settings.key)) {}
 
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
     : LiveDriver(device),

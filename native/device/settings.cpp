@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "device/device.hpp"
+#include "device/key_file.hpp"
 #include "device/text.hpp"
 
 namespace softub {
@@ -149,6 +150,9 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
     only_flat(settings.path == PathKind::direct,
               "every packet goes through the switches; use path auto");
   });
+  if (given.contains("key") || use_environment) {
+    settings.key = read_key(given.contains("key") ? std::optional(given.at("key")) : std::nullopt);
+  }
   with("trusted", [&](const std::string& text) { settings.trusted = parse_flag(text); });
   with("timeout", [&](const std::string& text) { settings.timeout = parse_timeout(text); });
   with("max_registered",
@@ -170,9 +174,10 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
   with("address", [&](const std::string& text) {
     only_flat(true, "a device has a CNA, and listens on no address; leave it out");
     settings.address = parse_address(text);
-    if (host_of(settings.address) >> 24 != 127 && !settings.trusted) {
+    if (host_of(settings.address) >> 24 != 127 && !settings.key && !settings.trusted) {
       reject(
-          "beyond loopback, anyone on the network can read and forge this device's packets; if "
+          "beyond loopback, anyone on the network can read and forge this device's packets; make a "
+          "key with `softub keygen FILE` and pass key=FILE or set SOFTUB_KEY, or if "
           "you trust them all, pass trusted=True or set SOFTUB_TRUSTED=1");
     }
   });

@@ -7,6 +7,7 @@
 
 #include "carriers/faults.hpp"
 #include "device/injector.hpp"
+#include "protocol/cip/key.hpp"
 #include "protocol/profile.hpp"
 
 namespace softub {
@@ -33,6 +34,7 @@ struct Settings {
 
   PathKind path = PathKind::automatic;
   Address address = ip_address(0x7F000001, 0);
+  SharedKey key;
   bool trusted = false;
   Faults faults;
   std::vector<InjectionRule> injection;

@@ -57,6 +57,8 @@ class Endpoint final : public Context {
 
   // Fails all work that depends on the port and address of `route`.
   void lose_route(const Route& route, Loss loss, Instant now);
+  // The same, for only the work that is still waiting for its channels to open.
+  void refuse_route(const Route& route, Loss loss, Instant now);
   // Closes every channel and tells the other ends.
   void close_all(Instant now, Loss loss = Loss::closed);
   // Fails the messages that are half-way into an unwanted receive, and gives those back.
@@ -132,6 +134,7 @@ class Endpoint final : public Context {
   SetupMessage answer_hello(const Route& from, const EntityHeader& entity,
                             const SetupMessage& hello, Instant now);
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
+  std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
   void say_goodbye(Peer& peer, Loss reason);
   void close(Peer& peer, Loss loss, Instant now);
 

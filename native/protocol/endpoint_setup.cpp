@@ -213,7 +213,7 @@ void Endpoint::close(Peer& peer, Loss loss, Instant now) {
   peer.state = Peer::State::closed;
 }
 
-void Endpoint::lose_route(const Route& route, Loss loss, Instant now) {
+std::vector<std::shared_ptr<Peer>> Endpoint::peers_on(const Route& route) const {
   std::vector<std::shared_ptr<Peer>> affected;
   for (const auto& [serial, peer] : active_) {
     const auto is_it = [&](const Route& r) {
@@ -221,7 +221,17 @@ void Endpoint::lose_route(const Route& route, Loss loss, Instant now) {
     };
     if (std::ranges::any_of(peer->routes, is_it)) affected.push_back(peer);
   }
-  for (const auto& peer : affected) close(*peer, loss, now);
+  return affected;
+}
+
+void Endpoint::lose_route(const Route& route, Loss loss, Instant now) {
+  for (const auto& peer : peers_on(route)) close(*peer, loss, now);
+}
+
+void Endpoint::refuse_route(const Route& route, Loss loss, Instant now) {
+  for (const auto& peer : peers_on(route)) {
+    if (peer->state == Peer::State::connecting) close(*peer, loss, now);
+  }
 }
 
 void Endpoint::close_all(Instant now, Loss loss) {

@@ -3,7 +3,7 @@
 import struct
 from typing import TYPE_CHECKING, Any, Literal
 
-from softub import _errors, _native, _opcodes
+from softub import _errors, _key, _native, _opcodes
 from softub._eid import eid_text, is_flat
 
 if TYPE_CHECKING:
@@ -138,12 +138,15 @@ _SILENT_ON_FABRIC = (
 )
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
 _NO_DIRECT_PATH, _PORT_DOWN = 10, 11
+_KEY_MISMATCHES = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
 
 
 def _cause(
     completion: Completion, loss: int, remote: "_Import", offset: int, length: int
 ) -> tuple[type[_errors.Error], str]:
     status = completion.status
+    if status == "ack_timeout" and loss in _KEY_MISMATCHES:
+        return _errors.KeyMismatch, f"the peer {_KEY_MISMATCHES[loss]}"
     if status == "ack_timeout" and loss == _PORT_DOWN:
         return _errors.PeerLost, (
             "this device's port is down; try again after its 'port_active' event"

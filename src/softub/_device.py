@@ -19,6 +19,7 @@ from softub._events import Event
 from softub._group import JettyGroup
 from softub._injection import checked_rules
 from softub._jetty import Jetty
+from softub._key import Key, KeyFile, path_text
 from softub._opcodes import Mode
 from softub._receive_queue import ReceiveQueue
 from softub._remote import RemoteJetty, RemoteSegment
@@ -33,6 +34,7 @@ def open(
     *,
     path: Literal["auto", "direct", "wire"] | None = None,
     address: str | None = None,
+    key: KeyFile | None = None,
     trusted: bool | None = None,
     faults: str | None = None,
     timeout: float | None = None,
@@ -53,7 +55,9 @@ def open(
     path: "auto" (the default) takes the direct path to peers of the same host and user, and the
         wire to others. "direct" and "wire" insist.
     address: the IPv4 address to listen on, as HOST or HOST:PORT. The default is loopback.
-    trusted: must be true beyond loopback, where anyone on the network can read and forge packets.
+    key: a file from `softub keygen`. It then talks only to devices that have the same one, and
+        every packet on the wire is encrypted and authenticated.
+    trusted: lets it listen beyond loopback with no key, where anyone can read and forge packets.
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is lost. The default is 5.
     inject: failures on demand, as for `Device.inject`.
@@ -64,6 +68,7 @@ def open(
     moderation: the seconds for which completion events are held back, to come in batches.
     eid_cache: how many peers' addresses it remembers on a managed fabric. The default is 1024.
     """
+    key = None if key is None else path_text(key)
     device = Device(_native.Device.open(as_text(locals())))
     device._fabric = (os.environ.get("SOFTUB_FABRIC", "") if fabric is None else fabric).strip()
     return device
@@ -85,6 +90,7 @@ class Device(Resource):
         self._native = native
         self._clock = clock or Clock()
         self._eid = eid_text(native.eid)
+        self._key = Key(native.key)
         # The name of its live managed fabric, if any.
         self._fabric = ""
         # The memory of each open segment, and the segment behind each TokenID. Segments go by a
@@ -272,7 +278,7 @@ class Device(Resource):
         if only_here and not (home.is_loopback or _native.is_on_this_host(eid)):
             raise PathUnavailable(
                 f"import of a {kind} on {home}: this device listens on loopback, so it cannot "
-                "reach other hosts; open it with address=<this host's address>, trusted=True"
+                "reach other hosts; open it with address=<this host's address>, key=FILE"
             )
         return ticket
 

@@ -15,6 +15,10 @@ class PeerLost(Error):
     """The peer exited, closed its device or stopped answering. The request may have partly run."""
 
 
+class KeyMismatch(Error):
+    """A peer or a store has another fabric key, or only one of the two ends has a key."""
+
+
 class PathUnavailable(Error):
     """The path that the device was opened with cannot reach this peer."""
 
@@ -104,6 +108,9 @@ _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
 
 
 def from_refusal(kind: int, message: str) -> Exception:
+    # A fabric's refusal of a device ends with its kind.
+    if message.endswith(mark := f" ({KeyMismatch.__name__})"):
+        return KeyMismatch(message.removesuffix(mark))
     return _REFUSALS[kind](message)
 
 

@@ -1,10 +1,24 @@
 #pragma once
 
+#include <cstdio>
+
 #include "abi/urma/handles.hpp"
 
 namespace softub::urma {
 
+// A record can only say that no acknowledgement came, so the cause is printed, once.
+[[gnu::cold]] inline void explain_key_mismatch(Loss loss) {
+  static std::atomic_flag said;
+  if (said.test_and_set()) return;
+  std::fprintf(
+      stderr, "softub: a request failed because %s; set SOFTUB_KEY to one file at both ends\n",
+      loss == Loss::wrong_key      ? "the peer has another fabric key"
+      : loss == Loss::key_required ? "the peer has a fabric key and this program has none"
+                                   : "this program has a fabric key and the peer has none");
+}
+
 inline urma_cr_t to_record(const Completion& completion) {
+  if (is_about_keys(completion.loss)) explain_key_mismatch(completion.loss);
   urma_cr_t record{
       .status = static_cast<urma_cr_status_t>(completion.status),
       .user_ctx = completion.tag,

@@ -28,10 +28,11 @@ struct DirectHome::HomeLink final : DirectLink {
   std::unordered_map<std::uint32_t, LinkMessage> leases;
 };
 
-DirectHome::DirectHome(Device& device, LinkSet& links, bool willing)
+DirectHome::DirectHome(Device& device, LinkSet& links, bool willing, std::uint64_t key_id)
     : device_(device),
       links_(links),
       willing_(willing),
+      key_id_(key_id),
       listener_(open_unix_socket()),
       beacon_("softub-beacon", sizeof(Beacon)),
       nonce_(secure_random()) {
@@ -75,7 +76,8 @@ void DirectHome::tick(Instant now) {
 }
 
 bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memory) {
-  if (willing_ && hello.version == link_version && hello.kind == LinkMessage::hello) {
+  if (willing_ && hello.version == link_version && hello.kind == LinkMessage::hello &&
+      hello.nonce == key_id_) {
     try {
       link.map(Mapping(memory, sizeof(LinkMemory), true), true);
       const auto address = reinterpret_cast<std::uintptr_t>(&nonce_);

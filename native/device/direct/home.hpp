@@ -12,8 +12,8 @@ namespace softub {
 // UMMU accepts, and ends them when it no longer does.
 class DirectHome {
  public:
-  // If not `willing`, it only tells callers to use the wire.
-  DirectHome(Device& device, LinkSet& links, bool willing);
+  // If not `willing`, it only tells callers to use the wire, as it does those with another key.
+  DirectHome(Device& device, LinkSet& links, bool willing, std::uint64_t key_id);
 
   // The controller thread calls these first and last.
   void light_beacon();
@@ -40,6 +40,7 @@ class DirectHome {
   Device& device_;
   LinkSet& links_;
   bool willing_;
+  std::uint64_t key_id_;
   Fd listener_;
   Deadline resume_accepting_;
   SharedMemory beacon_;

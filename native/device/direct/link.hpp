@@ -24,6 +24,7 @@ struct LinkMessage {
   Kind kind = doorbell;
   // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
+  // hello has the id of the user's fabric key in `nonce`.
   // welcome gives the address and value of a word in the Home's private memory.
   // inject, in place of hello, passes a file of `size` bytes of rules for the device's Injector.
   // recall says that some lease has ended while it was in use, as it is by a window.

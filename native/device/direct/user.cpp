@@ -95,7 +95,7 @@ DirectUser::Reach DirectUser::resolve(Target& target) {
     case UserLink::State::refused:
       target.reason =
           "the peer declined the direct path: it was opened with path='wire' or with "
-          "faults, or is another version of softub";
+          "faults, has another fabric key, or is another version of softub";
       return Reach::unavailable;
     case UserLink::State::open:
       break;
@@ -134,7 +134,7 @@ DirectUser::Reach DirectUser::connect(Target& target) {
     link->map(std::move(memory.mapping), false);
     // The controller may already be asleep, having asked only the older links to wake it.
     link->reader->fall_asleep();
-    checked(link->send({.kind = LinkMessage::hello}, memory.file.get()) ? 0 : -1,
+    checked(link->send({.kind = LinkMessage::hello, .nonce = key_id_}, memory.file.get()) ? 0 : -1,
             "greeting a peer");
     links_.add(link);
     target.link = homes[target.eid] = link;

@@ -56,7 +56,8 @@ class DirectUser {
  public:
   enum class Reach : std::uint8_t { pending, direct, gone, unavailable };
 
-  DirectUser(Device& owner, LinkSet& links) : device(owner), links_(links) {}
+  DirectUser(Device& owner, LinkSet& links, std::uint64_t key_id)
+      : device(owner), links_(links), key_id_(key_id) {}
 
   // Sets the target's `reason`, and its route and lease if it is `direct`.
   Reach resolve(Target& target);
@@ -69,6 +70,7 @@ class DirectUser {
   static bool attach(Target& target);
 
   LinkSet& links_;
+  std::uint64_t key_id_;
 };
 
 }  // namespace softub

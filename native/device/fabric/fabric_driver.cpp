@@ -44,6 +44,7 @@ Attachment attach(const Settings& settings) {
   std::string hello = "attach " + std::to_string(attachment_version);
   for (const auto& [key, value] : settings.placement)
     hello.append("\n").append(key).append("=").append(value);
+  if (settings.key) hello.append("\nkey=").append(std::to_string(settings.key->id));
   send_bytes(socket, std::as_bytes(std::span(hello)));
 
   std::array<char, 4096> answer{};

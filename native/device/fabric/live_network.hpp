@@ -23,7 +23,8 @@ class LiveNetwork {
   int fd() const { return reported_.fd(); }
   std::vector<Report> take_reports();
 
-  void open_trunks(Address address, std::uint32_t count);
+  void open_trunks(Address address, std::uint32_t count, SharedKey key);
+  bool has_trunks() const { return trunks_.has_value(); }
   Trunks& trunks() { return trunks_.value(); }
   void admit(Node& node, Fd socket, const FabricTerms& terms);
 

@@ -37,7 +37,16 @@
   X(faults_reordered)             \
   X(faults_duplicated)            \
   X(faults_corrupted)             \
-  X(faults_delayed)
+  X(faults_delayed)               \
+  SOFTUB_KEY_COUNTERS(X)
+
+// Those of CIP, which a trunk has too.
+#define SOFTUB_KEY_COUNTERS(X) \
+  X(auth_failures)             \
+  X(replays)                   \
+  X(rekeys)                    \
+  X(key_exchanges)             \
+  X(key_mismatches)
 
 // Those of a fabric's ports and nodes, which docs/switches.md explains.
 #define SOFTUB_PORT_COUNTERS(X) \

@@ -200,6 +200,14 @@ std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out) {
   return total;
 }
 
+std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_overhead> out) {
+  layout::Lengths lengths;
+  measure(packet, Framing::bare, lengths);
+  BitWriter writer(out.data());
+  layout::upper_headers(writer, packet, lengths);
+  return writer.position() - out.data();
+}
+
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (bytes.size() > max_frame_size) return DecodeResult::malformed;
   BitReader lower(bytes);

@@ -34,6 +34,10 @@ std::uint32_t encoded_size(const Packet& packet, Framing framing);
 // Writes encoded_size() bytes. A payload without data is sent as zeros.
 std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out);
 
+// Writes only what precedes the payload under Framing::bare, and returns its size. The payload is
+// then padded to a multiple of 4 bytes of the whole.
+std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_overhead> out);
+
 // `packet` must be fresh, but for its network addresses under Framing::udp. Its payload then
 // refers to `bytes`.
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet);

@@ -34,7 +34,13 @@ enum class Loss : std::uint8_t {
   port_down = 11,
   not_in_fabric = 12,
   fabric_gone = 13,
+  // The peer has another fabric key; it has one and this end has none; or the other way round.
+  wrong_key = 14,
+  key_required = 15,
+  keyless = 16,
 };
+
+constexpr bool is_about_keys(Loss loss) { return loss >= Loss::wrong_key && loss <= Loss::keyless; }
 
 struct SetupMessage {
   enum Kind : std::uint8_t { hello = 1, welcome = 2, close = 3 };

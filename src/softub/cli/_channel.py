@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from softub._key import Conversation, Key
 from softub.cli._failure import EXPECTED, Failure, describe
 
 VERSION = 1
@@ -48,14 +49,20 @@ class Channel:
         self._unread = b""
         self._next: Message | None = None
         self._last_heard = time.monotonic()
+        self._talk = Conversation(Key(), "perf", peer, calling=False)
+
+    def protect(self, key: Key, patience: float, *, calling: bool) -> None:
+        """If there is a key, hear that the other end has it too, and seal all that follows."""
+        if not key:
+            return
+        self._talk = Conversation(key, "perf", self.peer, calling=calling)
+        self._send_line(self._talk.greeting())
+        if (line := self._read_line(time.monotonic() + patience)) is None:
+            raise self._silent(patience)
+        self._talk.hear_greeting(line)
 
     def send(self, kind: str, **fields: object) -> None:
-        line = json.dumps({"softub": VERSION, "kind": kind, **fields}).encode() + b"\n"
-        try:
-            self._socket.sendall(line)
-        except OSError:
-            self.check()  # it may have said why it left
-            raise self._gone() from None
+        self._send_line(self._talk.seal(json.dumps({"softub": VERSION, "kind": kind, **fields})))
 
     def receive(self, *kinds: str, patience: float = PATIENCE) -> Message:
         """The next message, which must be of one of `kinds`."""
@@ -105,16 +112,29 @@ class Channel:
         try:
             yield
         except EXPECTED as error:
-            with suppress(Failure):
+            with suppress(*EXPECTED):
                 self.send("failed", why=describe(error)[:500])
             raise
 
+    def _send_line(self, line: str) -> None:
+        try:
+            self._socket.sendall(f"{line}\n".encode())
+        except OSError:
+            self.check()  # it may have said why it left
+            raise self._gone() from None
+
     def _take_line(self, deadline: float) -> bool:
+        line = self._read_line(deadline)
+        if line:
+            self._next = self._parse(self._talk.unseal(line))
+        return line is not None
+
+    def _read_line(self, deadline: float) -> str | None:
         while b"\n" not in self._unread:
             if len(self._unread) >= MAX_MESSAGE:
                 raise Failure(f"{self.peer} sent a set-up message of over {MAX_MESSAGE} bytes")
             if not self._ready(select.POLLIN, deadline - time.monotonic()):
-                return False
+                return None
             try:
                 more = self._socket.recv(MAX_MESSAGE - len(self._unread))
             except OSError:
@@ -124,11 +144,9 @@ class Channel:
             self._unread += more
         line, _, self._unread = self._unread.partition(b"\n")
         self._last_heard = time.monotonic()
-        if line:
-            self._next = self._parse(line)
-        return True
+        return line.decode(errors="replace")
 
-    def _parse(self, line: bytes) -> Message:
+    def _parse(self, line: str) -> Message:
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError):

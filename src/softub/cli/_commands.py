@@ -9,10 +9,12 @@ from softub.cli import _fabric_commands, _plan_commands, _pool_commands, _sim_co
 from softub.cli._failure import BadUsage
 from softub.cli._options import (
     AddressOption,
+    Cipher,
     DevicesOption,
     FabricOption,
     FaultsOption,
     JsonOption,
+    KeyOption,
     NameOption,
     NodeOption,
     PartitionOption,
@@ -111,6 +113,7 @@ def perf(
     ] = DEFAULT_PORT,
     path: PathOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
@@ -128,13 +131,13 @@ def perf(
 
     TEST is write_lat, read_lat, send_lat, atomic_lat, write_bw, read_bw, send_bw or atomic_bw.
     On one host it starts its own peer. On two, run --listen on one and -S HOST on the other, each
-    with its own --address and --trusted.
+    with its own --address, and with --key or --trusted.
 
     The transfer engine's test has options of its own: see softub perf transfer --help.
     """
     from softub.cli import _perf, _perf_plan
 
-    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition, key)
     if peer_node is not None and (listen or server is not None or not settings.managed_by):
         raise BadUsage("--peer-node goes with --node, and with neither --listen nor -S")
     if listen and server is not None:
@@ -159,6 +162,7 @@ def run(
     devices: DevicesOption = None,
     path: PathOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
@@ -175,7 +179,7 @@ def run(
     """
     from softub.cli import _run
 
-    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+    settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition, key)
     _run.execute(command, settings, devices, mooncake)
 
 
@@ -188,6 +192,7 @@ def env(
     devices: DevicesOption = None,
     path: PathOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     timeout: TimeoutOption = None,
@@ -210,8 +215,25 @@ def env(
     elif include_dir:
         _environment.show_folder("include", as_json)
     else:
-        settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition)
+        settings = Settings(
+            path, address, trusted, faults, timeout, fabric, node, name, partition, key
+        )
         _environment.show(settings, devices, as_json)
+
+
+@app.command()
+def keygen(
+    file: Annotated[str, Argument(metavar="FILE", help="A new file, which only you can read.")],
+    cipher: Annotated[Cipher, Option(help="The cipher of every packet.")] = Cipher.aes,
+    rekey: Annotated[
+        str, Option(metavar="SIZE", help="A sender changes its keys after this much.")
+    ] = "4GiB",
+    as_json: JsonOption = False,
+) -> None:
+    """Make a fabric key, which encrypts and authenticates all that goes between hosts."""
+    from softub.cli import _keygen
+
+    _keygen.write(file, cipher, rekey, as_json)
 
 
 @app.command()

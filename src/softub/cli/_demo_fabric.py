@@ -27,7 +27,7 @@ class Findings:
 
 
 def walk_across() -> tuple[Walk, Findings]:
-    with softub.fabric.start(TOPOLOGY) as fabric:
+    with softub.fabric.start(TOPOLOGY, key="") as fabric:
         assert fabric.name is not None
         found = fabric.describe()
         granted = [port["credits"] for node in fabric.counters().values() for port in node["ports"]]

@@ -21,7 +21,7 @@ def open_device(path: str, fabric: str, node: str) -> softub.Device:
     """`fabric` is empty for the flat one."""
     # Explicit, so that SOFTUB_* variables left in a shell cannot change what is shown.
     address, node = ("", node) if fabric else (LOOPBACK, "")
-    return Settings(path, address, False, "", 5, fabric, node, name="", partition="").open()
+    return Settings(path, address, False, "", 5, fabric, node, name="", partition="", key="").open()
 
 
 def _lend(channel: Channel) -> None:

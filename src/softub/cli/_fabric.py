@@ -17,10 +17,11 @@ def up(
     state: str | None,
     part: str | None,
     etcd: str | None,
+    key: str | None,
     trusted: bool | None,
     as_json: bool,
 ) -> None:
-    with _start.launch(topology, name, state, part, etcd, trusted, background=True) as fabric:
+    with _start.launch(topology, name, state, part, etcd, key, trusted, background=True) as fabric:
         found = fabric.describe()
     here = [node for node in found["nodes"] if node["reachable"] and node["part"] == part]
     hosts = [node["name"] for node in here if node["kind"] == "host"]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from softub.cli._options import JsonOption, TrustedOption
+from softub.cli._options import JsonOption, KeyOption, TrustedOption
 from softub.cli._settings import DEFAULT_FABRIC
 
 app = typer.Typer(
@@ -43,13 +43,14 @@ def up(
     etcd: Annotated[
         str | None, Option(metavar="URL", help="The etcd that the parts share.")
     ] = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Start a fabric, and leave it running once it is ready."""
     from softub.cli import _fabric
 
-    _fabric.up(topology, name, state, part, etcd, trusted, as_json)
+    _fabric.up(topology, name, state, part, etcd, key, trusted, as_json)
 
 
 @app.command()

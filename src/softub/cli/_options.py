@@ -12,15 +12,23 @@ class Path(StrEnum):
     wire = "wire"
 
 
+class Cipher(StrEnum):
+    aes = "aes-256-gcm"
+    sm4 = "sm4-gcm"
+
+
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 PathOption = Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")]
 AddressOption = Annotated[
     str | None,
     Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
 ]
+KeyOption = Annotated[
+    str | None, Option("--key", metavar="FILE", help="The fabric key, from `softub keygen`.")
+]
 TrustedOption = Annotated[
     bool | None,
-    Option("--trusted", help="Allow an address where others can read and forge packets."),
+    Option("--trusted", help="Go beyond loopback with no key: others can read and forge packets."),
 ]
 FaultsOption = Annotated[
     str | None, Option(metavar="SPEC", help="Faults on the wire, as in loss=0.01,seed=1.")

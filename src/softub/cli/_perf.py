@@ -60,7 +60,7 @@ def _open(settings: Settings) -> Iterator[tuple[softub.Device, str]]:
             yield device, host_of(device)
         return
     # A device on a managed fabric has no such address, so a flat one checks and resolves it.
-    flat = Settings(address=settings.address, trusted=settings.trusted, fabric="")
+    flat = Settings(address=settings.address, key=settings.key, trusted=settings.trusted, fabric="")
     with flat.open() as device:
         here = host_of(device)
     with dataclasses.replace(settings, address="").open() as device:
@@ -105,7 +105,7 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
     if IPv4Address(here).is_loopback and not IPv4Address(host).is_loopback:
         raise BadUsage(
             f"this end is on loopback, so it cannot reach {server}; "
-            "add --address with this host's address, and --trusted"
+            "add --address with this host's address, and --key or --trusted"
         )
     deadline = time.monotonic() + device.timeout
     while True:
@@ -121,7 +121,9 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
                 ) from None
             time.sleep(0.05)
     with connection:
-        yield _tcp_channel(connection, f"the server at {host}:{port}")
+        channel = _tcp_channel(connection, f"the server at {host}:{port}")
+        channel.protect(device._key, device.timeout, calling=True)
+        yield channel
 
 
 @contextmanager
@@ -142,10 +144,11 @@ def _accept(
             with connection:
                 channel = _tcp_channel(connection, f"the client at {client}")
                 try:
+                    channel.protect(device._key, device.timeout, calling=False)
                     with channel.sharing_failures():
                         hello = channel.receive("hello", patience=device.timeout)
                         order = _perf_server.Order.read(hello)
-                except Failure as error:
+                except (Failure, softub.Error) as error:
                     # A port probe must not use up the one turn.
                     print(f"Still waiting: {error}", file=sys.stderr)
                     continue

@@ -18,13 +18,14 @@ def opened(
     name: str | None,
     store: str | None,
     address: str | None,
+    key: str | None,
     trusted: bool | None,
     fabric: str | None,
     node: str | None,
     partition: str | None,
 ) -> Iterator[Pool]:
     settings = Settings(
-        address=address, trusted=trusted, fabric=fabric, node=node, partition=partition
+        address=address, key=key, trusted=trusted, fabric=fabric, node=node, partition=partition
     )
     with settings.open() as device, Pool(device, name, store=store) as pool:
         try:

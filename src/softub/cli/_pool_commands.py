@@ -9,6 +9,7 @@ from softub.cli._options import (
     AddressOption,
     FabricOption,
     JsonOption,
+    KeyOption,
     NodeOption,
     PartitionOption,
     TrustedOption,
@@ -41,6 +42,7 @@ def lend(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -50,7 +52,7 @@ def lend(
     """Start a lender and leave it running, or change its size."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.lend(opened, size, name, as_json)
 
 
@@ -59,6 +61,7 @@ def list_(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -68,7 +71,7 @@ def list_(
     """List the lenders, regions and tenants."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.show(opened, as_json)
 
 
@@ -84,6 +87,7 @@ def drain(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -93,7 +97,7 @@ def drain(
     """Move a lender's data to the others, and end it."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.drain(opened, lender, force, wait, as_json)
 
 
@@ -103,6 +107,7 @@ def delete(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -112,7 +117,7 @@ def delete(
     """Give a region's memory back, and lock out whoever has it open."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.delete(opened, region, as_json)
 
 
@@ -123,6 +128,7 @@ def quota(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -132,7 +138,7 @@ def quota(
     """Limit what a tenant may hold."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.quota(opened, tenant, size, as_json)
 
 
@@ -143,6 +149,7 @@ def hot(
     pool: PoolOption = None,
     store: StoreOption = None,
     address: AddressOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     fabric: FabricOption = None,
     node: NodeOption = None,
@@ -152,5 +159,5 @@ def hot(
     """List the pages of a region that are used most."""
     from softub.cli import _pool
 
-    with _pool.opened(pool, store, address, trusted, fabric, node, partition) as opened:
+    with _pool.opened(pool, store, address, key, trusted, fabric, node, partition) as opened:
         _pool.hot(opened, region, count, as_json)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import softub
+from softub._key import Key
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_FABRIC = "default"
@@ -23,6 +24,7 @@ class Settings:
     node: str | None = None
     name: str | None = None
     partition: str | None = None
+    key: str | None = None
 
     @property
     def managed_by(self) -> str:
@@ -35,9 +37,11 @@ class Settings:
         return softub.open(**self.arguments())
 
     def variables(self) -> dict[str, str]:
+        # A program may change its directory, and a keeper does.
+        key = Key.read(self.key).path or self.key
         return {
             f"SOFTUB_{name.upper()}": str(int(value) if isinstance(value, bool) else value)
-            for name, value in self.arguments().items()
+            for name, value in (self.arguments() | {"key": key}).items()
             if value is not None
         }
 

@@ -281,11 +281,14 @@ class Group(Resource):
             "jetties": [str(mailbox.jetty.grant()) for mailbox in self._mailboxes],
         }
         key = f"softub/collectives/{self._name}/"
-        store.set(f"{key}{rank}", json.dumps(mine).encode())
+        store.set(f"{key}{rank}", device._key.seal(f"{key}{rank}", json.dumps(mine)).encode())
 
         hosts = []
         for peer in range(size):
-            card = mine if peer == rank else json.loads(store.get(f"{key}{peer}"))
+            card = mine
+            if peer != rank:
+                place, sender = f"{key}{peer}", f"joining group {self._name!r}: rank {peer}"
+                card = json.loads(device._key.unseal(place, store.get(place).decode(), sender))
             for field in ("version", "size"):
                 if card[field] != mine[field]:
                     raise Mismatch(

@@ -1,6 +1,7 @@
 """A store in etcd 3.4 or later, for a fabric across hosts.
 
 Under /softub/NAME/ are `version`, `leader`, which lives as long as its lease, and `state/KEY`.
+With a fabric key, the values of the last two are sealed.
 """
 
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from softub._key import Key
 from softub.fabric._etcd_folder import FAILURES, EtcdFolder, Lease, connect
 from softub.fabric._store import FORMAT, StoreError, keep_trying, not_leader
 
@@ -27,15 +29,18 @@ class _Term(NamedTuple):
 
 
 class EtcdStore(EtcdFolder):
-    def __init__(self, url: str, fabric_name: str, *, patience: float = 3.0) -> None:
-        super().__init__(url, fabric_name, patience=patience)
+    def __init__(
+        self, url: str, fabric_name: str, *, key: Key | None = None, patience: float = 3.0
+    ) -> None:
+        super().__init__(url, fabric_name, key=key, patience=patience)
         self._term: _Term | None = None
 
     def lead(self, holder: str, timeout: float) -> bool:
         return keep_trying(lambda: self._try_to_lead(holder), timeout, 0.1)
 
     def load(self) -> dict[str, str]:
-        return self._read_under("state")
+        stored = self._read_under("state")
+        return {key: self._unsealed(f"state/{key}", value) for key, value in stored.items()}
 
     def put(self, changes: Mapping[str, str | None]) -> None:
         if (term := self._term) is None:
@@ -43,7 +48,7 @@ class EtcdStore(EtcdFolder):
         operations = [
             {"request_delete_range": self._range(f"state/{key}")}
             if value is None
-            else self._put(f"state/{key}", value)
+            else self._put(f"state/{key}", self._sealed(f"state/{key}", value))
             for key, value in changes.items()
         ]
         while len(operations) > _FAN_OUT:
@@ -85,7 +90,10 @@ class EtcdStore(EtcdFolder):
         }
         reply = self._transact(
             [self._made_at("leader", 0)],
-            [self._put("leader", holder, lease=lease.id), {"request_txn": stamp}],
+            [
+                self._put("leader", self._sealed("leader", holder), lease=lease.id),
+                {"request_txn": stamp},
+            ],
         )
         if not reply.get("succeeded"):
             return False

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from softub._errors import InvalidSetting
+from softub._key import Key
 from softub.fabric._store import FORMAT, StoreError, wrong_format
 
 try:
@@ -19,18 +20,27 @@ except ImportError as error:
 
 
 class EtcdFolder:
-    def __init__(self, url: str, fabric_name: str, *, patience: float = 3.0) -> None:
+    def __init__(
+        self, url: str, fabric_name: str, *, key: Key | None = None, patience: float = 3.0
+    ) -> None:
         """`patience` is the seconds that any one request waits for etcd."""
         if not re.fullmatch(r"[^/]+", fabric_name):
             raise InvalidSetting(f"a fabric's name must be text with no /, not {fabric_name!r}")
         self._client = connect(url, patience)
         self._url = url
+        self._fabric_key = key or Key()
         self._name = f"fabric {fabric_name} in etcd at {url}"
         self._root = f"/softub/{fabric_name}/"
 
     def leader(self) -> str | None:
         found = self._read(self._range("leader"))
-        return text_of(found[0]) if found else None
+        return self._unsealed("leader", text_of(found[0])) if found else None
+
+    def _sealed(self, key: str, value: str) -> str:
+        return self._fabric_key.seal(self._root + key, value)
+
+    def _unsealed(self, key: str, value: str) -> str:
+        return self._fabric_key.unseal(self._root + key, value, f"{key!r:.60} of {self._name}")
 
     def _read_under(self, folder: str) -> dict[str, str]:
         start = len(f"{self._root}{folder}/")

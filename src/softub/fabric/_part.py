@@ -129,6 +129,7 @@ class Part:
                 names[link.b_port] = self._topology.nodes[link.a].name
         each = [
             {"to": names.get(n), "credits": self._network.port(node, n)["credits"], **port}
+            | self._network.key_counters(node, n)
             for n, port in enumerate(ports)
         ]
         return totals | self._network.node_counters(node) | {"ports": each}

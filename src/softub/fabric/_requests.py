@@ -23,6 +23,7 @@ from softub._errors import (
     Error,
     InvalidSetting,
     InvalidTicket,
+    KeyMismatch,
     LimitReached,
     PathUnavailable,
     Timeout,
@@ -37,6 +38,7 @@ REFUSALS = (
     Closed,
     InvalidSetting,
     InvalidTicket,
+    KeyMismatch,
     LimitReached,
     PathUnavailable,
 )

@@ -1,4 +1,7 @@
-"""What engines say to each other over TCP: one line of JSON each way, on a new connection."""
+"""What engines say to each other over TCP: one line of JSON each way, on a new connection.
+
+With a fabric key, a greeting each way comes first, and every line is sealed.
+"""
 
 import json
 import os
@@ -11,6 +14,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from softub._errors import Error, PeerLost
+from softub._key import Conversation, Key
 from softub.transfer._errors import Gone, HandshakeFailed
 
 VERSION = 1
@@ -35,10 +39,14 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps({"softub_transfer": VERSION, **message}).encode() + b"\n"
+    return f"{_text(message)}\n".encode()
 
 
-def decode(data: bytes, sender: str) -> Message:
+def _text(message: Message) -> str:
+    return json.dumps({"softub_transfer": VERSION, **message})
+
+
+def decode(data: bytes | str, sender: str) -> Message:
     try:
         message = json.loads(data)
         version = message["softub_transfer"]
@@ -54,14 +62,18 @@ def decode(data: bytes, sender: str) -> Message:
     return dict(message)
 
 
-def ask(location: Location, request: Message, deadline: float) -> Message:
+def ask(location: Location, request: Message, deadline: float, key: Key) -> Message:
     """Raises Gone if nothing listens there, and PeerLost if there is no telling."""
     where = "{}:{}".format(*location)
+    talk = Conversation(key, "transfer", f"the engine at {where}", calling=True)
     try:
         with socket.socket() as connection:
             connection.settimeout(_left(deadline))
             connection.connect(location)
-            connection.sendall(encode(request))
+            if key:
+                _send_line(connection, talk.greeting())
+                talk.hear_greeting(_read_line(connection, MAX_REQUEST, deadline))
+            _send_line(connection, talk.seal(_text(request)))
             line = _read_line(connection, _MAX_ANSWER, deadline)
     except ConnectionRefusedError:
         raise Gone(
@@ -73,7 +85,7 @@ def ask(location: Location, request: Message, deadline: float) -> Message:
             f"no handshake with {where} ({error}); check that it runs softub's engine and can be "
             "reached"
         ) from None
-    answer = decode(line, where)
+    answer = decode(talk.unseal(line), where)
     if "refused" in answer:
         raise HandshakeFailed(f"{where} refused: {answer['refused']!r:.300}")
     return answer
@@ -82,7 +94,8 @@ def ask(location: Location, request: Message, deadline: float) -> Message:
 class Listener:
     """Answers each request with `handle`, on a thread of its own."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, key: Key) -> None:
+        self._key = key
         self._socket = socket.create_server((address, 0), backlog=1024)
         _listeners.add(self._socket)
         self.location: Location = self._socket.getsockname()
@@ -111,15 +124,23 @@ class Listener:
                 self._closed.wait(0.05)
 
     def _answer(self, connection: socket.socket, handle: Callable[[Message], Message]) -> None:
+        talk = Conversation(self._key, "transfer", "the caller", calling=False)
+        deadline = time.monotonic() + _PATIENCE
         try:
-            with connection, suppress(OSError):
+            with connection, suppress(OSError, Error):
+                if self._key:
+                    # Whatever came, since a greeting tells a caller that the keys differ.
+                    line = _read_line(connection, MAX_REQUEST, deadline)
+                    _send_line(connection, talk.greeting())
+                    talk.hear_greeting(line)
                 try:
-                    line = _read_line(connection, MAX_REQUEST, time.monotonic() + _PATIENCE)
-                    answer = handle(decode(line, "the caller"))
+                    # Sealing makes a line a third longer.
+                    line = _read_line(connection, MAX_REQUEST * (2 if self._key else 1), deadline)
+                    answer = handle(decode(talk.unseal(line), "the caller"))
                 except Error as error:
                     answer = {"refused": str(error)}
                 connection.settimeout(_PATIENCE)
-                connection.sendall(encode(answer))
+                _send_line(connection, talk.seal(_text(answer)))
         finally:
             self._room.release()
 
@@ -130,7 +151,11 @@ def in_background(work: Callable[..., object], *arguments: object) -> threading.
     return thread
 
 
-def _read_line(connection: socket.socket, limit: int, deadline: float) -> bytes:
+def _send_line(connection: socket.socket, line: str) -> None:
+    connection.sendall(f"{line}\n".encode())
+
+
+def _read_line(connection: socket.socket, limit: int, deadline: float) -> str:
     line = bytearray()
     while not line.endswith(b"\n"):
         connection.settimeout(_left(deadline))
@@ -139,7 +164,7 @@ def _read_line(connection: socket.socket, limit: int, deadline: float) -> bytes:
         line += more
         if len(line) > limit:
             raise HandshakeFailed(f"a handshake message has at most {limit:,} bytes")
-    return bytes(line)
+    return line[:-1].decode(errors="replace")
 
 
 def _left(deadline: float) -> float:

@@ -46,11 +46,12 @@ class Node:
                 stack.enter_context(self._open(each, address, options))
                 for each in self.device_names
             ]
+            self._key = self.devices[0]._key
             self.regions = Regions(self.devices)
             self.managed = ManagedBuffers(self.regions)
             self.batches = Batches()
 
-            listener = _handshake.Listener(address)
+            listener = _handshake.Listener(address, self._key)
             stack.callback(listener.close)
             self.port = listener.location[1]
             self.name = name if named else f"{address}:{self.port}"
@@ -78,7 +79,7 @@ class Node:
         endpoint = self._mover.move(transfer)
         if notify is not None:
             request = {"op": "notify", "instance": endpoint.instance, "notify": notify}
-            _handshake.ask(endpoint.location, request, transfer.deadline)
+            _handshake.ask(endpoint.location, request, transfer.deadline, self._key)
 
     def submit(self, transfer: Transfer) -> int:
         self._endpoints.get(transfer.peer, transfer.deadline)
@@ -112,8 +113,9 @@ class Node:
         return softub.open(**options)
 
     def _has_my_name(self, location: Location) -> bool:
+        deadline = time.monotonic() + _PROBE_PATIENCE
         try:
-            answer = _handshake.ask(location, {"op": "probe"}, time.monotonic() + _PROBE_PATIENCE)
+            answer = _handshake.ask(location, {"op": "probe"}, deadline, self._key)
         except Error:
             return False
         return answer.get("name") == self.name and answer.get("instance") != self._instance

@@ -63,10 +63,11 @@ def resolve(host: str) -> str:
 
 def check_trust(address: str, options: Mapping[str, Any]) -> None:
     trusted = given(options, "trusted").lower() in ("1", "true", "yes", "on")
-    if not (trusted or IPv4Address(address).is_loopback):
+    if not (trusted or given(options, "key") or IPv4Address(address).is_loopback):
         raise InvalidSetting(
             f"{address} is beyond loopback, where anyone on the network could read and write the "
-            "registered memory. If you trust them all, set SOFTUB_TRUSTED=1. To stay on one host, "
+            "registered memory. Make a key with `softub keygen FILE` and set SOFTUB_KEY, or if you "
+            "trust them all, set SOFTUB_TRUSTED=1. To stay on one host, "
             "use 127.0.0.1 (vLLM: VLLM_HOST_IP=127.0.0.1, SGLang: SGLANG_HOST_IP=127.0.0.1)"
         )
 

@@ -64,6 +64,7 @@ class LiveBackend:
                 partition=partition or "",
                 path="auto",
                 address="",
+                key=self.plan.key,
                 faults="",
                 **settings,
             )

@@ -6,7 +6,8 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
-from softub._errors import InvalidSetting
+from softub import _key
+from softub._errors import InvalidSetting, KeyMismatch
 from softub.fabric import _hardware, _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._plan import Plan, now
@@ -21,10 +22,13 @@ _ATTACHMENT = "attach 1"
 class Nodes:
     """`to_ubfm` takes the packets that arrive for a UBFM here."""
 
-    def __init__(self, plan: Plan, to_ubfm: Callable[[Sequence[bytes]], None]) -> None:
+    def __init__(
+        self, plan: Plan, key: _key.Key, to_ubfm: Callable[[Sequence[bytes]], None]
+    ) -> None:
         self._plan = plan
         self._to_ubfm = to_ubfm
-        self._network = _hardware.build(plan.topology, live=True, part=plan.part)
+        self._network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
+        self._key_id = str(key.native.id) if key.native else None
         self.part = Part(self._network, plan.topology, patience=plan.patience, name=plan.part)
         nodes = plan.topology.nodes
         self._ubfm_node = min(self.part.agents, key=lambda n: nodes[n].kind != "switch")
@@ -52,6 +56,9 @@ class Nodes:
         if version != _ATTACHMENT:
             raise InvalidSetting("it was started by another version of softub; use that one")
         given = {key: value for key, _, value in (line.partition("=") for line in lines) if value}
+        if (key_id := given.get("key")) != self._key_id:
+            mismatch = _key.ANOTHER_KEY if key_id else _key.NEEDS_KEY
+            raise KeyMismatch(f"it {mismatch if self._key_id else _key.NO_KEY}")
         node = self._host(given.get("node"))
         # A device that has just closed holds its Entity until its event is handled.
         self.pump()

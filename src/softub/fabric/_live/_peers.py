@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from softub._errors import LimitReached
+from softub._key import Key
 from softub.fabric import _requests
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
@@ -25,7 +26,7 @@ _TASK_WAIT = 60.0
 class Peers:
     """`do` carries out a task for another part. Calls to etcd block, so threads make them."""
 
-    def __init__(self, plan: Plan, do: Callable[[Message], Awaitable[Message]]) -> None:
+    def __init__(self, plan: Plan, key: Key, do: Callable[[Message], Awaitable[Message]]) -> None:
         self._part = plan.part
         self._do = do
         self._numbers = itertools.count()
@@ -35,7 +36,7 @@ class Peers:
         if plan.part is not None:
             from softub.fabric._live._post import Post
 
-            self._post = Post(plan, plan.part)
+            self._post = Post(plan, plan.part, key)
 
     async def join(self) -> None:
         if self._post is None:

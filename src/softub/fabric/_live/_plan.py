@@ -29,6 +29,8 @@ class Plan:
     part: str | None = None
     # A folder that goes when the fabric does.
     scratch: str | None = None
+    # The absolute path of the fabric's key, if it has one.
+    key: str = ""
 
     @property
     def shared_name(self) -> str:

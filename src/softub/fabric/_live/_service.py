@@ -21,6 +21,7 @@ import socket
 from contextlib import suppress
 
 from softub._errors import Error, InvalidSetting, PathUnavailable, Timeout
+from softub._key import Key
 from softub.fabric._live import _courier, _wire
 from softub.fabric._live._candidate import Candidate
 from softub.fabric._live._nodes import Nodes
@@ -41,9 +42,10 @@ class Service:
         self._plan = plan
         self._run = secrets.token_hex(8)
         self._started = now()
-        self.nodes = Nodes(plan, lambda packets: self.candidate.deliver(packets))
+        key = Key.read(plan.key)
+        self.nodes = Nodes(plan, key, lambda packets: self.candidate.deliver(packets))
         self.candidate: Candidate = Candidate(plan, ubfm, self.nodes.send)
-        self.peers = Peers(plan, self._do_for_peer)
+        self.peers = Peers(plan, key, self._do_for_peer)
         # The tasks that pulled a cable or took a node out, by what they were about.
         self._pulled: dict[frozenset[int], Message] = {}
         self.stopping = asyncio.Event()

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 
 from softub._errors import Error, InvalidSetting, Timeout
+from softub._key import Key, KeyFile
 from softub.fabric import _requests
 from softub.fabric._fabric import Fabric
 from softub.fabric._live import _wire
@@ -33,6 +34,7 @@ def start(
     state: str | os.PathLike[str] | None = None,
     part: str | None = None,
     etcd: str | None = None,
+    key: KeyFile | None = None,
     trusted: bool | None = None,
 ) -> Fabric:
     """Start a live fabric, and return once its routes are installed.
@@ -43,10 +45,12 @@ def start(
     name: what other processes open it by. The default is a new one, or with `part`, "default".
     state: an SQLite file, with which names keep their EIDs when the fabric is started again.
     part, etcd: run only this part of the topology, and share state with the others at this URL.
-    trusted: must be true if a part is beyond loopback, where anyone on the network can read and
+    key: a file from `softub keygen`, which every part and device must then have. It protects all
+        that passes between parts, and what they keep in etcd. The default is SOFTUB_KEY.
+    trusted: lets a part be beyond loopback with no key, where anyone on the network can read and
         forge packets. The default is SOFTUB_TRUSTED.
     """
-    return launch(topology, name, state, part, etcd, trusted, background=False)
+    return launch(topology, name, state, part, etcd, key, trusted, background=False)
 
 
 def connect(name: str = DEFAULT_NAME) -> Fabric:
@@ -65,6 +69,7 @@ def launch(
     state: str | os.PathLike[str] | None,
     part: str | None,
     etcd: str | None,
+    key: KeyFile | None,
     trusted: bool | None,
     *,
     background: bool,
@@ -78,13 +83,15 @@ def launch(
     if etcd is not None and state is not None:
         raise InvalidSetting("a fabric across hosts keeps its state in etcd; leave the file out")
 
+    key_path = Key.read(key).path
+
     with ExitStack() as on_failure:
         # It starts up while this process loads the topology.
         process = _PartProcess(background)
         on_failure.callback(process.end)
         topology = _loaded(spec)
         if part is not None:
-            _check_part(topology, part, trusted)
+            _check_part(topology, part, bool(key_path) or trusted)
         store, scratch = etcd if state is None else os.path.abspath(state), None
         if store is None:
             scratch = tempfile.mkdtemp(prefix="softub-fabric-")
@@ -97,6 +104,7 @@ def launch(
                 store=store,
                 part=part,
                 scratch=scratch,
+                key=key_path,
             )
         )
         backend = LiveBackend(name) if background else LiveBackend(name, process.end)
@@ -183,6 +191,7 @@ def _check_part(topology: Topology, part: str, trusted: bool | None) -> None:
         if not (trusted or IPv4Address(address.rpartition(":")[0]).is_loopback):
             raise InvalidSetting(
                 f"the part {other!r} is at {address}, and beyond loopback anyone on the network "
-                "can read and forge the fabric's packets; if you trust them all, pass "
+                "can read and forge the fabric's packets; make a key with `softub keygen FILE` "
+                "and pass key= or --key, or set SOFTUB_KEY. If you trust them all, pass "
                 "trusted=True or --trusted, or set SOFTUB_TRUSTED=1"
             )

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from softub._errors import Error, InvalidSetting, NotLeader
+from softub._key import Key
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan, now
@@ -56,7 +57,7 @@ def _open_store(plan: Plan) -> Store:
         return SqliteStore(plan.store, durable=plan.scratch is None)
     from softub.fabric._etcd import EtcdStore
 
-    return EtcdStore(plan.store, plan.shared_name)
+    return EtcdStore(plan.store, plan.shared_name, key=Key.read(plan.key))
 
 
 def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:

@@ -8,7 +8,7 @@ import softub
 from softub.memory._obmm._terms import Refusal
 
 # Those that a later program cannot ask to have otherwise.
-_BINDING = ("PATH", "ADDRESS", "FAULTS", "FABRIC", "NODE", "PARTITION")
+_BINDING = ("PATH", "ADDRESS", "KEY", "FAULTS", "FABRIC", "NODE", "PARTITION")
 
 
 class Controller:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from softub._errors import Timeout
+from softub._key import Key
 from softub.fabric._store import StoreError
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
 
@@ -39,13 +40,16 @@ class Store(Protocol):
 
 
 class Directory:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, key: Key, pool: str) -> None:
+        """With a key, each entry is sealed for its place in `pool`."""
         self._store = store
+        self._key = key
+        self._pool = pool
         self._lock = threading.RLock()
         self._revision = ""
         self._state = State()
-        # By text, so that a change costs the parsing of only what changed.
-        self._parsed: dict[str, Any] = {}
+        # By key and text, so that a change costs the parsing of only what changed.
+        self._parsed: dict[tuple[str, str], Any] = {}
 
     def read(self) -> State:
         """The state now, which the caller must not change. It is one object until it changes."""
@@ -63,7 +67,10 @@ class Directory:
                 before = self.read()
                 after = before.copy()
                 result = edit(after)
-                changes = _difference(before, after)
+                changes = {
+                    key: text and self._key.seal(f"pool/{self._pool}/{key}", text)
+                    for key, text in _difference(before, after).items()
+                }
                 stamp = f"{VERSION}:{new_id()}"
                 if not changes or self._store.commit(self._revision, changes | {"revision": stamp}):
                     return result
@@ -80,6 +87,10 @@ class Directory:
         with self._lock:
             self._store.close()
 
+    def _decode(self, key: str, text: str) -> Any:
+        sender = f"{key!r:.60} in {self._store.name}"
+        return json.loads(self._key.unseal(f"pool/{self._pool}/{key}", text, sender))
+
     def _load(self) -> None:
         texts = self._store.load()
         revision = texts.pop("revision", "")
@@ -92,13 +103,14 @@ class Directory:
         for key, text in texts.items():
             kind, _, name = key.partition("/")
             try:
-                parsed[text] = self._parsed.get(text) or _READERS[kind](json.loads(text))
+                known = self._parsed.get((key, text))
+                parsed[key, text] = known or _READERS[kind](self._decode(key, text))
             except (KeyError, TypeError, ValueError):
                 raise StoreError(
                     f"{self._store.name} has a damaged entry, {key!r}; remove it, or use another "
                     "pool"
                 ) from None
-            getattr(state, kind)[name] = parsed[text]
+            getattr(state, kind)[name] = parsed[key, text]
         self._revision, self._state, self._parsed = revision, state, parsed
 
 

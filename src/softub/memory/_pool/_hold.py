@@ -128,7 +128,7 @@ class Hold:
             raise PathUnavailable(
                 f"region {self.record.label!r}: its lender {state.lenders[lender].name!r} is on "
                 f"{peer.hostname}, and one of the two listens on loopback; open both devices with "
-                "address=<the host's address>, trusted=True"
+                "address=<the host's address>, key=FILE"
             )
         self._lenders.add(lender)
         for start in range(0, len(pieces), _BATCH):

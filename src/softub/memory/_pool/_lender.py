@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from softub._errors import Error, InvalidSetting, LimitReached
+from softub._key import Key
 from softub.memory._keeper import Message
 from softub.memory._pool._calls import Line, in_background
 from softub.memory._pool._errors import Later, LeaseExpired
@@ -31,7 +32,7 @@ class Lender:
         self.ended = threading.Event()
         self.site = site
         self._name = name
-        self._directory = site.directory(resident=True)
+        self._directory = site.directory(Key.read(site.key), resident=True)
         self._device = site.open_device()
         self._me = site.peer(self._device)
         self._shelf = Shelf()

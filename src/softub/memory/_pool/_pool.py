@@ -13,6 +13,7 @@ from typing import Any
 
 import softub
 from softub._errors import Closed, Error, LimitReached, Timeout
+from softub._key import KeyFile
 from softub._resource import Resource
 from softub._ticket import access_of, rights_of
 from softub._waiting import checked_timeout
@@ -57,6 +58,7 @@ class Pool(Resource):
         SOFTUB_POOL_STORE, or the fabric's etcd, or a file of this user's on this host.
     tenant: whose quota its regions count against. The default is SOFTUB_TENANT, or "default".
     lease: the seconds for which this process may be stopped or cut off and keep its regions.
+    key: the fabric key of a device of its own. The default is SOFTUB_KEY.
     """
 
     def __init__(
@@ -67,9 +69,12 @@ class Pool(Resource):
         store: str | os.PathLike[str] | None = None,
         tenant: str | None = None,
         lease: float = 30.0,
+        key: KeyFile | None = None,
     ) -> None:
         if not isinstance(device, softub.Device | None):
             raise TypeError(f"expected a Device, got {type(device).__name__}; use name=")
+        if device is not None and key is not None:
+            raise ValueError("a pool has its device's key; give key= to softub.open instead")
         name = checked_name("a pool's name", _setting(name, "SOFTUB_POOL"))
         self._tenant = checked_name("a tenant", _setting(tenant, "SOFTUB_TENANT"))
         if not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
@@ -81,9 +86,9 @@ class Pool(Resource):
         self._closing = threading.Lock()
         self._closed = threading.Event()
         with ExitStack() as stack:
-            self._device = device or stack.enter_context(softub.open())
+            self._device = device or stack.enter_context(softub.open(key=key))
             self._site = Site.of(self._device, name, os.fspath(store or ""))
-            self._directory = self._site.directory()
+            self._directory = self._site.directory(self._device._key)
             stack.callback(self._directory.close)
             self._directory.read()
             self._me = self._site.peer(self._device)

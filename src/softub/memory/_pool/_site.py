@@ -14,6 +14,7 @@ from typing import Self
 import softub
 from softub._eid import eid_host, is_flat
 from softub._errors import InvalidSetting
+from softub._key import Key
 from softub.memory import _keeper
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._sqlite import SqliteStore
@@ -26,6 +27,8 @@ class Site:
     # The absolute path of an SQLite file, or the URL of etcd.
     store: str
     timeout: float
+    # The absolute path of the fabric's key, if it has one.
+    key: str = ""
     # On the flat fabric.
     address: str = ""
     # On a managed one.
@@ -41,7 +44,7 @@ class Site:
             store = os.path.abspath(store)
         if is_flat(device._native.eid):
             address = str(eid_host(device._native.eid))
-            return cls(pool, store or _own_store(), device.timeout, address)
+            return cls(pool, store or _own_store(), device.timeout, device._key.path, address)
         if not device._fabric:
             raise InvalidSetting("a pool's lenders are processes, so it cannot run in virtual time")
 
@@ -58,24 +61,26 @@ class Site:
             pool,
             store or _own_store(),
             device.timeout,
+            device._key.path,
             fabric=device._fabric,
             node=endpoint["node"],
             partition=endpoint["partition"],
             cables=[(names[link.a], names[link.b]) for link in plan.topology.links],
         )
 
-    def directory(self, resident: bool = False) -> Directory:
+    def directory(self, key: Key, resident: bool = False) -> Directory:
         """`resident` is for a lender, which reads it all the time and never forks."""
         # Partitions cannot reach each other, so each has pools of its own.
         fabric, pool = self.fabric.partition("@")[0] or "@flat", self.pool
         if self.partition:
             pool = f"{pool}:{self.partition}"
+        name = f"{fabric}/{pool}"
         if "://" not in self.store:
-            return Directory(SqliteStore(self.store, f"{fabric}/{pool}", resident))
+            return Directory(SqliteStore(self.store, name, resident), key, name)
 
         from softub.memory._pool._etcd import EtcdStore
 
-        return Directory(EtcdStore(self.store, fabric, pool))
+        return Directory(EtcdStore(self.store, fabric, pool), key, name)
 
     def keeper_of(self, lender: str) -> str:
         whole = (self.store, self.fabric.partition("@")[0], self.partition, self.pool, lender)
@@ -86,7 +91,8 @@ class Site:
         return softub.open(
             path="auto",
             address=self.address,
-            trusted=bool(self.address),  # as the device that has this address must have been
+            key=self.key,
+            trusted=not self.key,  # as the device that has this address must have been
             faults="",
             timeout=self.timeout,
             inject="",
