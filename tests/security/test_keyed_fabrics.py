@@ -14,12 +14,12 @@ from support.homes import pattern
 from support.keys import GRANT, TRUNK_HEADER, Sealed, kind_of
 from support.processes import PATIENCE, Process, wait_until
 from support.relay import ADDRESSES
+from support.topologies import parse
 
 import softub
 import softub.fabric
 from softub import _native
 from softub._key import Key
-from softub.fabric._load import parse
 from softub.fabric._settings import Settings
 from softub.fabric._topology import Link
 

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from softub.cli._failure import BadUsage
-from softub.cli._options import FaultsOption, JsonOption, PathOption, TrustedOption
+from softub.cli._options import FaultsOption, JsonOption, KeyOption, PathOption, TrustedOption
 from softub.cli._perf_plan import parse_size
 from softub.cli._settings import LOOPBACK, Settings
 
@@ -74,6 +74,7 @@ def transfer(
         bool, Option("--managed", help="Use managed buffers instead of registered memory.")
     ] = False,
     path: PathOption = None,
+    key: KeyOption = None,
     trusted: TrustedOption = None,
     faults: FaultsOption = None,
     as_json: JsonOption = False,
@@ -90,7 +91,7 @@ def transfer(
     if 0 in (block, size):
         raise BadUsage("--block_size and --buffer_size must be 1 or more")
 
-    settings = Settings(path=path, trusted=trusted, faults=faults)
+    settings = Settings(path=path, key=key, trusted=trusted, faults=faults)
     end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
     if mode is Mode.target:
         _transfer.serve(end, size or 1 << 30, as_json)

@@ -147,7 +147,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> softub.Device:
     if (address := me.address or next(filter(None, map(_facing, peers)), None)) is None:
         raise InvalidSetting(
             f"{apart}, and cannot tell which IPv4 address they reach this one by; on each host, "
-            "set SOFTUB_ADDRESS to its address and SOFTUB_TRUSTED=1"
+            "set SOFTUB_ADDRESS to its address, and SOFTUB_KEY or SOFTUB_TRUSTED=1"
         )
     try:
         return stack.enter_context(_devices.shared(address))
@@ -156,7 +156,8 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> softub.Device:
             raise
         raise InvalidSetting(
             f"{apart}, so it must listen on {address}, where anyone on the network can read and "
-            "forge its packets; if you trust them all, set SOFTUB_TRUSTED=1 on every host"
+            "forge its packets; on every host, set SOFTUB_KEY to a file from `softub keygen`, or if "
+            "you trust them all, set SOFTUB_TRUSTED=1"
         ) from None
 
 
