@@ -133,7 +133,7 @@ def refuse_accelerators():
             away = torch.Tensor._make_wrapper_subclass(Elsewhere, [3], device=device)
         for call in (
             dist.all_reduce,
-            lambda tensor: dist.broadcast(tensor, 0),
+            lambda tensor: dist.irecv(tensor),
             lambda tensor: dist.all_gather_single(torch.ones(3), tensor),
         ):
             with pytest.raises(TypeError, match=f"host memory only.* on {device}; use tensor.cpu"):

@@ -80,3 +80,40 @@ def with_dtensor():
 
 def test_dtensor_and_functional_collectives(world):
     world.run(with_dtensor)
+
+
+def with_uneven_inputs():
+    from support.torch_training import DistributedDataParallel, make_model, train
+    from torch.distributed.algorithms import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def run(group):
+        model = DistributedDataParallel(make_model(), process_group=group)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, group, lr=0.02)
+        with Join([model, optimizer]):
+            train(model, 2 + dist.get_rank(), optimizer)
+        return list(model.parameters())
+
+    torch.testing.assert_close(run(dist.group.WORLD), run(dist.new_group(backend="gloo")))
+
+
+def test_zero_with_ranks_that_finish_early(world):
+    world.run(with_uneven_inputs)
+
+
+def in_a_pipeline():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    torch.manual_seed(0)
+    me, layers = dist.get_rank(), [torch.nn.Linear(5, 5) for _ in range(3)]
+    inputs, targets = torch.randn(2, 8, 5)
+    loss = torch.nn.MSELoss()
+    whole = loss(torch.nn.Sequential(*layers)(inputs), targets)
+    (expected,) = torch.autograd.grad(whole, layers[me].weight)
+    stage = PipelineStage(layers[me], me, 3, torch.device("cpu"))
+    Schedule1F1B(stage, 4, loss).step(*[inputs][: me == 0], target=targets if me == 2 else None)
+    torch.testing.assert_close(layers[me].weight.grad, expected)
+
+
+def test_a_pipeline_has_the_gradients_of_one_process(world):
+    world.run(in_a_pipeline)
