@@ -33,6 +33,8 @@ class Driver {
   virtual bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline) = 0;
   // The caller is about to sleep on a descriptor, and will do no more of the work.
   virtual void hand_over() {}
+  // A caller begins or ends a run of waits, between which it is only briefly away.
+  virtual void attend(bool /*begins*/) {}
   // Something happened that a waiting thread may be waiting for.
   virtual void notify() {}
 

@@ -135,7 +135,7 @@ void LiveDriver::control() {
     // A closing device waits for its last acks.
     if (worked && device_.closed()) notify();
 
-    if (spinning_callers_ != 0 || last_caller_) {
+    if (spinning_callers_ != 0 || last_caller_ || (attendants_ != 0 && sleeping_callers_ == 0)) {
       rest(guard, Controller::napping, now + nap);
       nap = std::min(2 * nap, longest_nap);
     } else if (spinner_.may_spin(now - idle_since)) {

@@ -19,6 +19,7 @@ class LiveDriver : public Driver {
   void poll(Guard& guard) final;
   bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline) final;
   void hand_over() final;
+  void attend(bool begins) final { attendants_ += begins ? 1 : -1; }
   void notify() final;
   void stop(Guard& guard) final;
 
@@ -74,6 +75,7 @@ class LiveDriver : public Driver {
   Deadline last_caller_;
   std::uint32_t spinning_callers_ = 0;
   std::uint32_t sleeping_callers_ = 0;
+  int attendants_ = 0;
   std::condition_variable_any changed_;
   Spinner spinner_;
   Instant polled_idle_since_;

@@ -175,7 +175,7 @@ class Exchange:
     def _finish_reads(self, peers: list[int]) -> None:
         for peer in peers:
             self._mailbox.finish_read(peer)
-            self._mailbox.send(peer, DONE)
+            self._mailbox.owe_done(peer)
         peers.clear()
 
 

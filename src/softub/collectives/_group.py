@@ -85,6 +85,8 @@ class Group(Resource):
         self._name = name
         self._algorithm = algorithm
         self._piece = piece_size(self._size)
+        # Tells the device that this thread will do its work between copies.
+        self._attend = device._native.attend
         self._busy = threading.Lock()
         self._failure: Error | None = None
         with ExitStack() as held:
@@ -315,6 +317,7 @@ class Group(Resource):
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("another thread is in a collective of this group; call them in turn")
         try:
+            self._attend(True)
             if self._failure is None:
                 try:
                     self._exchange.agree(call)
@@ -331,6 +334,7 @@ class Group(Resource):
             if not isinstance(error, Error):
                 raise
         finally:
+            self._attend(False)
             self._busy.release()
         raise self._explained(call, self._failure)
 

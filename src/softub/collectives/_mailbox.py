@@ -16,9 +16,9 @@ from softub.collectives._calls import Combining
 
 # The most data that travels in a message, which saves reading it and saying so.
 INLINE = 4096
-AGREE, OFFER, DONE, _ABORT, _READ = range(5)
+AGREE, OFFER, DONE, _EMPTY, _ABORT, _READ = range(6)
 
-_HEAD = struct.Struct("<HHq")  # sender, kind, tag
+_HEAD = struct.Struct("<HHHq")  # sender, kind, the DONEs that ride along, tag
 _MESSAGE = INLINE + 512
 _RECEIVES = 256
 _PROBE_EVERY = 0.1
@@ -47,6 +47,7 @@ class Mailbox:
         self._waiters = 0
         self._letters: dict[_Key, deque[bytes]] = {}
         self._unacknowledged = [0] * size
+        self._owed: dict[int, int] = {}
         self._last_served = rank
         self._probed: set[int] = set()
         self._lost: dict[int, str] = {}
@@ -63,9 +64,11 @@ class Mailbox:
 
     def send(self, peer: int, kind: int, tag: int = 0, body: bytes = b"") -> None:
         with self._lock:
-            message = _HEAD.pack(self.rank, kind, tag) + body
-            self.jetty.post_send(self._peers[peer][0], message, wr_id=(peer, kind))
-            self._unacknowledged[peer] += 1
+            self._send(peer, kind, tag, body)
+
+    def owe_done(self, peer: int) -> None:
+        """Send a DONE with the next message to `peer`, or alone before this rank next waits."""
+        self._owed[peer] = self._owed.get(peer, 0) + 1
 
     def take(self, peer: int, kind: int, tag: int = 0) -> bytes:
         """The oldest such message from `peer`, once there is one."""
@@ -100,6 +103,7 @@ class Mailbox:
         counts = self._unacknowledged
         deadline = time.monotonic() + (patience or self._linger)
         with self._lock:
+            self._settle()
             while any(counts) if peer is None else counts[peer]:
                 if (left := deadline - time.monotonic()) <= 0:
                     return
@@ -116,6 +120,15 @@ class Mailbox:
         for jetty, _ in self._peers.values():
             jetty.close()
 
+    def _send(self, peer: int, kind: int, tag: int = 0, body: bytes = b"") -> None:
+        message = _HEAD.pack(self.rank, kind, self._owed.pop(peer, 0), tag) + body
+        self.jetty.post_send(self._peers[peer][0], message, wr_id=(peer, kind))
+        self._unacknowledged[peer] += 1
+
+    def _settle(self) -> None:
+        while self._owed:
+            self._send(next(iter(self._owed)), _EMPTY)
+
     def _pop(self, key: _Key) -> bytes:
         letters = self._letters[key]
         if len(letters) == 1:
@@ -124,6 +137,7 @@ class Mailbox:
 
     def _await(self, keys: Sequence[_Key]) -> _Key:
         """The first of `keys` to have a letter. It fails when none of their ranks is left."""
+        self._settle()
         started = probed = time.monotonic()
         patience = _PROBE_EVERY if self.timeout is None else min(self.timeout, _PROBE_EVERY)
         while True:
@@ -179,14 +193,16 @@ class Mailbox:
     def _sort(self, completion: Completion) -> None:
         about = completion.wr_id
         if type(about) is memoryview:
-            sender, kind, tag = _HEAD.unpack_from(about)
+            sender, kind, dones, tag = _HEAD.unpack_from(about)
             body = about[_HEAD.size : completion.nbytes].tobytes()
             self.jetty.post_recv(about, wr_id=about)
             if not completion.ok:
                 return
-            if kind != _ABORT:
+            for _ in range(dones):
+                self._file((sender, DONE, 0), b"")
+            if kind <= DONE:
                 self._file((sender, kind, tag), body)
-            elif self.abandoned is None:
+            elif kind == _ABORT and self.abandoned is None:
                 self.abandoned = (Timeout if tag else PeerLost)(body.decode(errors="replace"))
             return
 
