@@ -40,7 +40,7 @@ def keys_of(tokens):
 
 @torch.inference_mode()
 def prefill(model, cache, tokens):
-    past = model(torch.tensor([tokens])).past_key_values
+    past = model(torch.tensor([tokens])).cache
     state = torch.stack([torch.cat([layer.keys, layer.values]) for layer in past.layers])
     keys = keys_of(tokens)
     blocks = [block.contiguous() for block in state.split(BLOCK_TOKENS, dim=3)[: len(keys)]]

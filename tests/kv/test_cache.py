@@ -44,6 +44,21 @@ def test_blocks_are_gathered_and_scattered_and_never_replaced(pool, make_cache):
     assert (cache.put([], []), cache.get([], []), cache.lookup([])) == ([], [], 0)
 
 
+@pytest.mark.parametrize(("put_parts", "get_parts"), [(2, 50), (50, 2)])
+def test_a_block_may_be_read_in_other_parts_than_it_was_put(pool, make_cache, put_parts, get_parts):
+    pool.lend("16MiB")
+    cache, names = make_cache("8MiB", 200_000), keys("a", 30)
+    data = np.array([block(key, 200_000) for key in names])
+    # Slots with gaps, and in two shards.
+    put(cache, keys("b", 10))
+    cache.remove(keys("b", 10)[::3])
+    assert all(cache.put(names, [np.split(row, put_parts) for row in data]))
+    out = np.zeros_like(data[::-2])
+    assert all(cache.get(names[::-2], [np.split(row, get_parts) for row in out]))
+    assert np.array_equal(out, data[::-2])
+    assert sum(get(cache, keys("b", 10))) == 6
+
+
 def test_a_prompt_is_evicted_from_its_end(pool, make_cache):
     pool.lend("4MiB")
     cache, prompt = make_cache(16 * BLOCK), keys("prompt", 20)

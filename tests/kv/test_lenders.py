@@ -12,6 +12,8 @@ from support.etcd import Etcd
 from support.pools import kill, lenders, stop, used
 from support.processes import Process, wait_until
 
+from softub.memory import Pool
+
 NEAR, FAR = keys("near", 64), keys("far", 128)
 
 
@@ -105,6 +107,20 @@ def test_a_drain_loses_nothing(pool, filled):
     pool.drain("near")
     assert all(get(cache, NEAR + FAR))
     assert cache.counters()["failures"] == 0
+
+
+@pytest.mark.slow
+def test_without_the_directory_the_open_shards_go_on(make_cache, tmp_path, monkeypatch):
+    with Etcd(tmp_path) as etcd:
+        monkeypatch.setenv("SOFTUB_POOL_STORE", etcd.url)
+        with Pool() as pool:
+            pool.lend("64MiB")
+        cache = make_cache("64MiB")
+        assert all(put(cache, NEAR))
+        etcd.kill()
+        assert put(cache, FAR[:8]) == get(cache, FAR[:8]) == [True] * 8
+        assert get(cache, NEAR) == [True] * 56 + [False] * 8
+        assert cache.counters()["failures"] == 0
 
 
 @pytest.mark.slow

@@ -1,51 +1,102 @@
-"""The caller's buffers, as blocks."""
+"""The caller's buffers, and moving them to and from a shard."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import TypeAlias
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from softub import _native
 from softub._buffers import Data
+from softub.kv._keys import Digests
 from softub.kv._table import Words
+from softub.memory import Region
 
-# Its parts, such as each layer's keys and values.
-Block: TypeAlias = list[memoryview]
+# A part smaller than this costs less to copy once more than to give a request of its own.
+_SMALL_PART = 64 << 10
 
 
-def blocks_of(data: Iterable[Data], count: int, nbytes: int, *, writable: bool) -> list[Block]:
+class Block(NamedTuple):
+    digest: Words
+    # Such as each layer's keys and values.
+    parts: list[memoryview]
+
+
+def blocks_of(
+    digests: Digests, data: Iterable[Data], nbytes: int, *, writable: bool
+) -> list[Block]:
     if isinstance(data, bytes | bytearray | memoryview | str):
         raise TypeError("expected a list of blocks, got one buffer; put it in a list")
-    blocks = []
+    borrowed = []
     for number, each in enumerate(data):
         parts = each if isinstance(each, list | tuple) else [each]
-        block = [_native.Buffer.borrow(part, writable).view() for part in parts]
-        if (length := sum(map(len, block))) != nbytes:
+        borrowed.append([_native.Buffer.borrow(part, writable) for part in parts])
+        if (length := sum(part.size for part in borrowed[-1])) != nbytes:
             raise ValueError(f"block {number} has {length:,} bytes, and block_bytes is {nbytes:,}")
-        blocks.append(block)
-    if len(blocks) != count:
-        raise ValueError(f"there are {count:,} keys and {len(blocks):,} blocks; give one for each")
-    return blocks
+    if len(borrowed) != len(digests):
+        raise ValueError(
+            f"there are {len(digests):,} keys and {len(borrowed):,} blocks; give one for each"
+        )
+    if writable:
+        spans = sorted((part.address, part.size) for part in chain(*borrowed) if part.size)
+        if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
+            raise ValueError("the buffers in `out` overlap; give each key its own")
+    return [
+        Block(digest, [part.view() for part in parts])
+        for digest, parts in zip(digests, borrowed, strict=True)
+    ]
 
 
-def pieces(block: Block, offset: int) -> Iterator[tuple[int, memoryview]]:
-    for part in block:
-        yield offset, part
-        offset += len(part)
+def write(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
+    """Write blocks to ascending slots of a shard, and return their checksums."""
+    if _are_fine_grained(blocks, nbytes):
+        joined = memoryview(b"".join([part for block in blocks for part in block.parts]))
+        shard.write_many(_runs(slots, joined, nbytes))
+        blocks = _within(joined, blocks, nbytes)
+    else:
+        shard.write_many(_pieces(slots, blocks, nbytes))
+    return list(map(_checksum, blocks))
 
 
-def checksum(digest: Words, block: Block) -> int:
+def read(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
+    """Fill blocks from ascending slots of a shard, and return the checksums of what came."""
+    if not _are_fine_grained(blocks, nbytes):
+        shard.read_many(_pieces(slots, blocks, nbytes))
+        return list(map(_checksum, blocks))
+    joined, at = np.empty(len(blocks) * nbytes, np.uint8).data, 0
+    shard.read_many(_runs(slots, joined, nbytes))
+    for block in blocks:
+        for part in block.parts:
+            part[:] = joined[at : (at := at + len(part))]
+    return list(map(_checksum, _within(joined, blocks, nbytes)))
+
+
+def _are_fine_grained(blocks: Sequence[Block], nbytes: int) -> bool:
+    return len(blocks) * nbytes < _SMALL_PART * sum(len(block.parts) for block in blocks)
+
+
+def _pieces(slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[tuple[int, Data]]:
+    return [(slot * nbytes, block.parts) for slot, block in zip(slots, blocks, strict=True)]
+
+
+def _runs(slots: Sequence[int], joined: memoryview, nbytes: int) -> Iterator[tuple[int, Data]]:
+    starts = [n for n, slot in enumerate(slots) if not n or slot != slots[n - 1] + 1]
+    for start, stop in pairwise([*starts, len(slots)]):
+        yield slots[start] * nbytes, joined[start * nbytes : stop * nbytes]
+
+
+def _within(joined: memoryview, blocks: Sequence[Block], nbytes: int) -> list[Block]:
+    return [
+        Block(block.digest, [joined[n * nbytes : (n + 1) * nbytes]])
+        for n, block in enumerate(blocks)
+    ]
+
+
+def _checksum(block: Block) -> int:
     """It covers the key, so that a tag that was read half old and half new matches nothing."""
-    state = xxhash.xxh3_64(digest.tobytes())
-    for part in block:
+    state = xxhash.xxh3_64(block.digest.tobytes())
+    for part in block.parts:
         state.update(part)
     # Zero marks an empty slot.
     return state.intdigest() or 1
-
-
-def overlap(blocks: Sequence[Block]) -> bool:
-    parts = (np.frombuffer(part, np.uint8) for block in blocks for part in block if part)
-    spans = sorted((part.ctypes.data, len(part)) for part in parts)
-    return any(start + length > later for (start, length), (later, _) in pairwise(spans))

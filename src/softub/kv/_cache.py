@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
 
 import numpy as np
 
@@ -84,9 +83,9 @@ class KVCache(Resource):
 
         After a miss, that buffer may hold anything.
         """
-        digests, layout = digests_of(keys), self._layout
-        blocks = _blocks.blocks_of(out, len(digests), layout.block_bytes, writable=True)
-        hits = [False] * len(blocks)
+        digests, nbytes = digests_of(keys), self.block_bytes
+        blocks = _blocks.blocks_of(digests, out, nbytes, writable=True)
+        hits = np.zeros(len(blocks), bool)
 
         def work(regions: Regions) -> None:
             index = regions.index
@@ -96,38 +95,33 @@ class KVCache(Resource):
                 return
             slots, checksums = found.slots[firsts], found.checksums[firsts]
             index.touch(slots, index.new_stamps(len(digests))[wanted])
-            wrong = []
-            for shard, burst in self._bursts(slots):
-                if not (region := regions.readable(shard)):
-                    continue
-                rows = [(row, wanted[row], at) for row, at in burst if not hits[wanted[row]]]
-                region.read_many(
-                    [piece for _, key, at in rows for piece in _blocks.pieces(blocks[key], at)]
-                )
-                for row, key, _ in rows:
-                    hits[key] = _blocks.checksum(digests[key], blocks[key]) == int(checksums[row])
-                    if not hits[key]:
-                        wrong.append(row)
-            if wrong:
-                if _blocks.overlap(blocks):
-                    raise ValueError("the buffers in `out` overlap; give each key its own")
-                self._count(overwritten=len(wrong))
+            wrong = np.zeros(len(wanted), bool)
+            for shard, rows, within in self._bursts(slots):
+                if region := regions.readable(shard):
+                    here = wanted[rows]
+                    hits[here] = False  # an earlier attempt's bytes are about to be replaced
+                    came = _blocks.read(region, within, [blocks[key] for key in here], nbytes)
+                    hits[here] = np.array(came, np.uint64) == checksums[rows]
+                    wrong[rows] = ~hits[here]
+            if wrong.any():
+                self._count(overwritten=int(wrong.sum()))
                 index.forget(slots[wrong], checksums[wrong])
 
         self._run(work)
-        self._count(hits=sum(hits), misses=len(hits) - sum(hits))
-        return hits
+        answers: list[bool] = hits.tolist()
+        self._count(hits=sum(answers), misses=len(answers) - sum(answers))
+        return answers
 
     def put(self, keys: Iterable[Key], blocks: Iterable[Data]) -> list[bool]:
         """Store a block for each key, and return which keys it has. It evicts to make room.
 
         A key that it has already keeps its bytes. If not all fit, the first ones are stored.
         """
-        given, layout = digests_of(keys), self._layout
-        data = _blocks.blocks_of(blocks, len(given), layout.block_bytes, writable=False)
+        given, nbytes = digests_of(keys), self.block_bytes
+        data = _blocks.blocks_of(given, blocks, nbytes, writable=False)
         first_with: dict[bytes, int] = {}
         firsts = [first_with.setdefault(key.tobytes(), place) for place, key in enumerate(given)]
-        places = list(first_with.values())[: layout.capacity]
+        places = list(first_with.values())[: self.capacity]
         digests = given[places]
         present = np.zeros(len(given), bool)
 
@@ -147,13 +141,9 @@ class KVCache(Resource):
             new = new[: len(slots)]
             checksums = np.empty(len(slots), np.uint64)
             try:
-                for shard, burst in self._bursts(slots):
-                    pieces: list[tuple[int, memoryview]] = []
-                    for row, at in burst:
-                        block = data[places[new[row]]]
-                        checksums[row] = _blocks.checksum(digests[new[row]], block)
-                        pieces += _blocks.pieces(block, at)
-                    regions.borrow(shard).write_many(pieces)
+                for shard, rows, within in self._bursts(slots):
+                    burst = [data[places[key]] for key in new[rows]]
+                    checksums[rows] = _blocks.write(regions.borrow(shard), within, burst, nbytes)
             except Error:
                 with suppress(Error):
                     index.free(slots)
@@ -261,15 +251,15 @@ class KVCache(Resource):
         self._count(failures=1)
         log.warning("KV cache %r may have lost blocks: %s", self._name, error)
 
-    def _bursts(self, slots: Rows) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-        """Groups that share a shard: its number, and each one's row in `slots` and offset."""
-        layout = self._layout
-        most = max(1, _BURST // layout.block_bytes)
-        ordered = sorted(enumerate(slots.tolist()), key=lambda each: each[1])
-        for shard, group in groupby(ordered, lambda each: each[1] // layout.shard_slots):
-            rows = [(row, layout.offset_of(slot)) for row, slot in group]
-            for start in range(0, len(rows), most):
-                yield shard, rows[start : start + most]
+    def _bursts(self, slots: Rows) -> Iterator[tuple[int, Rows, list[int]]]:
+        """Groups that share a shard: its number, their rows in `slots`, and their slots in it."""
+        most = max(1, _BURST // self.block_bytes)
+        order = np.argsort(slots)
+        shards, within = np.divmod(slots, self._layout.shard_slots)
+        for group in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            for start in range(0, len(group), most):
+                rows = group[start : start + most]
+                yield int(shards[rows[0]]), rows, within[rows].tolist()
 
     def _count(self, **amounts: int) -> None:
         with self._counting:

@@ -45,10 +45,6 @@ class Layout:
     def slots_of(self, shard: int) -> range:
         return range(self.capacity)[shard * self.shard_slots : (shard + 1) * self.shard_slots]
 
-    def offset_of(self, slot: int) -> int:
-        """Where a slot starts, within its shard."""
-        return slot % self.shard_slots * self.block_bytes
-
 
 def _bytes(what: str, size: int | str) -> int:
     try:

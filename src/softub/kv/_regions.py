@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softub._errors import Closed, Error, PathUnavailable
+from softub.fabric._store import StoreError
 from softub.kv import _index
 from softub.kv._index import Index
 from softub.kv._layout import Layout
@@ -81,7 +82,7 @@ class Regions:
             return self._shard(shard, create=False)
         except RegionNotFound:
             self.empty(shard)
-        except PathUnavailable as error:
+        except (PathUnavailable, StoreError) as error:
             self._avoid(shard, error)
         return None
 
@@ -95,7 +96,7 @@ class Regions:
                 log.warning("KV cache %r evicts before it has its size: %s", self._cache, error)
             self._no_room_until = time.monotonic() + REST
             self.empty(shard)
-        except PathUnavailable as error:
+        except (PathUnavailable, StoreError) as error:
             self._avoid(shard, error)
         else:
             return True
@@ -149,5 +150,8 @@ class Regions:
 
     def _avoid(self, shard: int, error: Error) -> None:
         if not self._out_of_reach:
-            log.warning("KV cache %r has blocks that are out of reach: %s", self._cache, error)
-        self._out_of_reach[shard] = time.monotonic() + REST
+            log.warning("KV cache %r has shards that are out of reach: %s", self._cache, error)
+        # With no directory, no other shard would open either. Those that are open still work.
+        others = range(self._layout.shards) if isinstance(error, StoreError) else [shard]
+        for each in {*others}.difference(self._shards):
+            self._out_of_reach[each] = time.monotonic() + REST
