@@ -245,6 +245,7 @@ def save_until_killed(folder, step, changes):
         dcp.async_save(state(step), storage_writer=series.writer(step), no_dist=True).result()
 
 
+@pytest.mark.timeout(300)
 def test_a_trainer_killed_at_any_point_leaves_a_whole_checkpoint(pool, tmp_path):
     series, outcomes = Checkpoints("job", pool, keep=1, folder=tmp_path), []
     with Pool(name="empty") as empty:

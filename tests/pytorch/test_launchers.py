@@ -161,9 +161,13 @@ def test_ddp_under_torchrun_has_the_losses_of_gloo(alone, tmp_path, size):
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("each", [1, 2])
-def test_across_hosts_trust_is_the_only_setting(hosts, tmp_path, each):
-    for rank, report in enumerate(torchrun(hosts, each, tmp_path, "auto", SOFTUB_TRUSTED="1")):
+@pytest.mark.parametrize(("each", "keyed"), [(1, False), (2, True)])
+def test_across_hosts_trust_or_a_key_is_the_only_setting(hosts, tmp_path, each, keyed):
+    key = str(tmp_path / "key")
+    if keyed:
+        subprocess.run([sys.executable, "-m", "softub", "keygen", key], check=True)
+    settings = {"SOFTUB_KEY": key} if keyed else {"SOFTUB_TRUSTED": "1"}
+    for rank, report in enumerate(torchrun(hosts, each, tmp_path, "auto", **settings)):
         assert report["auto"]["address"].startswith(hosts[rank // each].address + ":")
 
 
@@ -178,7 +182,8 @@ def test_without_it_every_rank_says_so(hosts):
     ):
         for message in map(output_of, (a, b)):
             assert "it must listen on 192.0.2.1," in message
-            assert message.endswith("set SOFTUB_TRUSTED=1 on every host\n")
+            assert "set SOFTUB_KEY" in message
+            assert message.endswith("set SOFTUB_TRUSTED=1\n")
 
 
 def test_a_rank_may_fork_and_may_exit_with_work_pending(alone):
