@@ -156,8 +156,8 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> softub.Device:
             raise
         raise InvalidSetting(
             f"{apart}, so it must listen on {address}, where anyone on the network can read and "
-            "forge its packets; on every host, set SOFTUB_KEY to a file from `softub keygen`, or if "
-            "you trust them all, set SOFTUB_TRUSTED=1"
+            "forge its packets; on every host, set SOFTUB_KEY to a file from `softub keygen`, or "
+            "if you trust them all, set SOFTUB_TRUSTED=1"
         ) from None
 
 
