@@ -1,5 +1,6 @@
 """Copying data to where another core will read it."""
 
+import math
 import time
 
 from softub import _native
@@ -7,7 +8,8 @@ from softub.collectives._calls import Bytes
 
 # Shorter copies are too quick to time, and for the way they are made to matter.
 _LONG = 128 << 10
-_TRIALS = 4
+# Which trials stream. Sources are cold and warm in turn or in runs, and each way gets both.
+_TRIALS = (False, True, True, False) * 2
 _PERIOD = 256
 # A reader pays for streamed data too, since it must fetch them from memory.
 _HANDICAP = 1.5
@@ -23,22 +25,24 @@ class Stager:
 
     def __init__(self) -> None:
         self._turn = 0
-        # The seconds that a byte took in each trial: the plain ones, and then the streamed.
-        self._costs = [0.0] * 2 * _TRIALS
-        self._streams = False
+        # The least seconds that a byte took in the latest trials, by whether it was streamed.
+        # The least, since a page fault or another process can slow any one of them.
+        self._costs = [math.inf, math.inf]
 
     def copy(self, out: Bytes, data: Bytes) -> None:
         if len(data) < _LONG:
             out[:] = data
             return
         turn, self._turn = self._turn, (self._turn + 1) % _PERIOD
-        is_trial = turn < len(self._costs)
+        if turn == 0:
+            self._costs = [math.inf, math.inf]
+        is_trial = turn < len(_TRIALS)
+        streams = _TRIALS[turn] if is_trial else self._costs[False] > _HANDICAP * self._costs[True]
         started = time.perf_counter()
-        if turn >= _TRIALS if is_trial else self._streams:
+        if streams:
             _native.stream_copy(out, data)
         else:
             out[:] = data
         if is_trial:
-            self._costs[turn] = (time.perf_counter() - started) / len(data)
-            # The least, since a page fault or another process can slow any one of them.
-            self._streams = min(self._costs[:_TRIALS]) > _HANDICAP * min(self._costs[_TRIALS:])
+            cost = (time.perf_counter() - started) / len(data)
+            self._costs[streams] = min(self._costs[streams], cost)
