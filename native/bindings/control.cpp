@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
-#include "device/direct/inject.hpp"
 #include "device/text.hpp"
 
 namespace softub::python {
@@ -45,12 +44,6 @@ void inject(DeviceHandle& self, const std::string& rules) {
   self.device->injector().add(parsed);
 }
 
-bool inject_into_process(pid_t pid, nb::handle eid, const std::string& rules) {
-  const Eid device = to_eid(eid);
-  const ReleaseGil unlocked;
-  return inject_into(pid, device, rules);
-}
-
 }  // namespace
 
 const std::shared_ptr<AsyncEvents>& DeviceHandle::listen() {
@@ -63,7 +56,6 @@ const std::shared_ptr<AsyncEvents>& DeviceHandle::listen() {
 }
 
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device) {
-  m.def("inject_into", inject_into_process);
   m.def("check_injection", [](const std::string& rules) {
     read_setting("inject", rules, [](const std::string& text) { parse_injection(text); });
   });

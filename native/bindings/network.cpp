@@ -149,12 +149,14 @@ nb::dict port_state(NetworkHandle& self, std::uint32_t node, std::uint16_t port)
     Link::End neighbour;
     std::uint32_t granted = 0;
   } seen;
+  Duration stalled{};
   {
     const Guard guard = self.lock();
     if (const std::optional<Link>& link = self.node(node, port).port(port).link) {
       seen = {link->training(), link->state(), link->up() ? link->neighbour() : Link::End{},
               link->granted()};
     }
+    stalled = self.node(node, port).port(port).time_stalled(self.network().now());
   }
   nb::dict result;
   result["up"] = seen.state == Link::State::normal;
@@ -164,6 +166,7 @@ nb::dict port_state(NetworkHandle& self, std::uint32_t node, std::uint16_t port)
   result["neighbour_port"] = seen.neighbour.port;
   result["cell_flits"] = cell_flits;
   result["credits"] = seen.granted;
+  result["stalled_seconds"] = std::chrono::duration<double>(stalled).count();
   return result;
 }
 
@@ -190,6 +193,7 @@ nb::dict key_counters(NetworkHandle& self, std::uint32_t index, std::uint16_t po
   guard = {};
 #define SOFTUB_REPORT(name) result[#name] = copy.name;
   SOFTUB_KEY_COUNTERS(SOFTUB_REPORT)
+  SOFTUB_REPORT(send_errors)
 #undef SOFTUB_REPORT
   return result;
 }

@@ -56,8 +56,7 @@ class Trunks final : Cip::Carrier {
   UdpSocket socket_;
   SharedKey key_;
   std::unordered_map<Address, FarPart> parts_;
-  std::uint64_t send_errors_ = 0;
-  RunWriter runs_{socket_, send_errors_};
+  RunWriter runs_{socket_, [this](Address to) { ++parts_.at(to).counters.send_errors; }};
   // Tells this process's sequence numbers from those of the one before it.
   const std::uint16_t run_ = secure_random();
   LinkOptions link_;

@@ -56,7 +56,7 @@ class UdpCarrier final : Cip::Carrier {
   std::size_t held_bytes_ = 0;
 
   Bytes incoming_{1 << 16};
-  RunWriter runs_{socket_, endpoint_.counters.send_errors};
+  RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }};
 };
 
 }  // namespace softub

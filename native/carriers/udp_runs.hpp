@@ -7,7 +7,9 @@ namespace softub {
 // Gathers datagrams into runs, so that many leave in one system call.
 class RunWriter {
  public:
-  RunWriter(UdpSocket& socket, std::uint64_t& errors) : socket_(socket), errors_(errors) {}
+  // `failed` is told for whom each run was that the socket would not take.
+  RunWriter(UdpSocket& socket, std::function<void(Address)> failed)
+      : socket_(socket), failed_(std::move(failed)) {}
 
   // Room for one datagram, which is sent by flush() at the latest.
   ByteSpan add(Address to, std::size_t size) {
@@ -27,13 +29,14 @@ class RunWriter {
   bool has_room() const { return bytes_ + segment_ <= UdpSocket::max_run_bytes; }
 
   void flush() {
-    if (bytes_ != 0 && !socket_.send({peer_, buffer_.view().first(bytes_), segment_})) ++errors_;
+    if (bytes_ != 0 && !socket_.send({peer_, buffer_.view().first(bytes_), segment_}))
+      failed_(peer_);
     bytes_ = 0;
   }
 
  private:
   UdpSocket& socket_;
-  std::uint64_t& errors_;
+  std::function<void(Address)> failed_;
   Bytes buffer_{UdpSocket::max_run_bytes};
   Address peer_ = 0;
   std::size_t bytes_ = 0;

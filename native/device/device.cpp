@@ -148,6 +148,15 @@ void Device::publish(const std::string& label, const std::string& text) {
   published_[label] = text;
 }
 
+void Device::note_loss(Eid peer, Loss loss) {
+  constexpr std::size_t max_lost_peers = 32;
+  const auto known = std::ranges::find(lost_peers_, peer, &LostPeer::eid);
+  const std::uint64_t before = known != lost_peers_.end() ? known->requests : 0;
+  if (before != 0) lost_peers_.erase(known);
+  if (lost_peers_.size() == max_lost_peers) lost_peers_.erase(lost_peers_.begin());
+  lost_peers_.push_back({peer, loss, driver_->now(), before + 1});
+}
+
 void Device::on_complete(Request& request) {
   Work& work = static_cast<Work&>(request);
   work.jetty->finish(work);

@@ -24,6 +24,13 @@ class ServiceJetty;
 class Device final : Host {
  public:
   using DriverFactory = std::function<std::unique_ptr<Driver>(Device&)>;
+  struct LostPeer {
+    Eid eid;
+    // The latest cause and time, and all the requests that have failed.
+    Loss loss = Loss::none;
+    Instant at;
+    std::uint64_t requests = 0;
+  };
 
   Device(Eid eid, const Profile& profile, const Tunables& own_tunables, std::uint64_t seed,
          const DriverFactory& make_driver);
@@ -58,6 +65,7 @@ class Device final : Host {
   void add_jetty(std::uint32_t id, Jetty& jetty);
   void remove_jetty(Jetty& jetty);
   Jetty* find_jetty(std::uint32_t id);
+  const std::map<std::uint32_t, Jetty*>& jetties() const { return jetties_; }
   // Fails the requests and receives whose local buffers reach into `memory`, so it may be freed.
   void withdraw(Guard& guard, ByteSpan memory);
 
@@ -68,6 +76,10 @@ class Device final : Host {
 
   // Has Jetty 1 answer `label` with `text`. An empty text takes that back.
   void publish(const std::string& label, const std::string& text);
+
+  // The last peers toward which a request failed, for `softub doctor`.
+  void note_loss(Eid peer, Loss loss);
+  const std::vector<LostPeer>& lost_peers() const { return lost_peers_; }
 
   const Tunables tunables;
 
@@ -100,6 +112,7 @@ class Device final : Host {
   std::unique_ptr<ServiceJetty> ping_;
   std::map<std::string, std::string, std::less<>> published_;
   std::unique_ptr<ServiceJetty> ticket_desk_;
+  std::vector<LostPeer> lost_peers_;
 
   std::unique_ptr<Driver> driver_;
 };

@@ -28,7 +28,7 @@ FlatDriver::Io::Io(Device& device, const Settings& settings, UdpSocket socket)
       user(device, links, id_of(settings.key)) {}
 
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
-    : LiveDriver(device),
+    : LiveDriver(device, settings),
       path_(settings.path),
       io_(std::make_unique<Io>(device, settings, std::move(socket))) {
   if (settings.faults.any()) wire_reason_ = "this device was opened with faults";

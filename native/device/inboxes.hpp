@@ -37,6 +37,7 @@ class Inboxes {
   // Also removes its completions and takes it out of its group.
   void remove(std::uint32_t id);
   void clear();
+  const std::unordered_map<std::uint32_t, Inbox>& all() const { return inboxes_; }
   Inbox* find(std::uint32_t id);
   JettyGroup* find_group(std::uint32_t id);
   JettyGroup* group_of(std::uint32_t member);

@@ -53,6 +53,8 @@ void Jetty::post(Work& work) {
   spare_.pop_back();
   ++slots_used_;
   ++device_.endpoint().counters.requests;
+  device_.endpoint().counters.bytes_requested += work.length;
+  ++posted_;
   work.jetty = this;
   if (Work* before = std::exchange(newest_for(work), &work)) {
     before->successor = &work;

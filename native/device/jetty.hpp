@@ -79,6 +79,9 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   CompletionQueue& completions() const { return *completions_; }
   State state() const { return state_; }
   bool closed() const { return closed_; }
+  std::uint64_t posted() const { return posted_; }
+  // Posted, and not yet polled.
+  std::uint32_t outstanding() const { return slots_used_; }
 
   // For the device and the completion queue.
   void advance(Guard& guard) override;
@@ -124,6 +127,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   std::vector<Work*> late_;
   // The newest unreported request of each order of completions.
   std::vector<std::pair<Eid, Work*>> newest_;
+  std::uint64_t posted_ = 0;
   std::uint32_t slots_used_ = 0;
   std::uint32_t unsignalled_ = 0;
 

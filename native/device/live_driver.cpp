@@ -1,5 +1,6 @@
 #include "device/live_driver.hpp"
 
+#include <algorithm>
 #include <cstdio>
 
 namespace softub {
@@ -13,8 +14,11 @@ constexpr Duration longest_nap = 1ms;
 
 }  // namespace
 
-LiveDriver::LiveDriver(Device& device)
-    : device_(device), polled_idle_since_(monotonic_now()), last_socket_check_(monotonic_now()) {}
+LiveDriver::LiveDriver(Device& device, const Settings& settings)
+    : device_(device),
+      control_(std::in_place, device, settings),
+      polled_idle_since_(monotonic_now()),
+      last_socket_check_(monotonic_now()) {}
 
 void LiveDriver::start() {
   thread_ = start_thread("softub", [this] { control(); });
@@ -131,6 +135,7 @@ void LiveDriver::control() {
     if (last_caller_ && monotonic_now() - *last_caller_ >= caller_gap) last_caller_.reset();
     const bool worked = progress_or_fail(guard);
     const Instant now = monotonic_now();
+    control_->serve_if_due(now);
     if (worked) idle_since = now;
     // A closing device waits for its last acks.
     if (worked && device_.closed()) notify();
@@ -152,18 +157,22 @@ void LiveDriver::control() {
 
 void LiveDriver::rest(Guard& guard, Controller how, Deadline until) {
   if (stopping_) return;
-  std::array<pollfd, 3> fds{{{wake_->fd(), POLLIN, 0},
-                             {sockets(), POLLIN, 0},
-                             {how == Controller::asleep ? wire() : -1, POLLIN, 0}}};
+  std::array<pollfd, 3 + ControlSocket::max_watched> fds{
+      {{wake_->fd(), POLLIN, 0},
+       {sockets(), POLLIN, 0},
+       {how == Controller::asleep ? wire() : -1, POLLIN, 0}}};
+  const auto callers = std::span(fds).subspan(3, control_->watch(std::span(fds).subspan(3)));
+  until = earliest(until, control_->deadline());
   controller_ = how;
   controller_wakes_at_ = until;
   guard.unlock();
-  poll_until(fds, until);
+  poll_until(std::span(fds).first(3 + callers.size()), until);
   if (fds[0].revents != 0) wake_->clear();
   guard.lock();
   controller_ = Controller::awake;
   if (fds[2].revents != 0) on_wire((fds[2].revents & POLLERR) != 0);
   if (fds[1].revents != 0) check_sockets(monotonic_now());
+  if (std::ranges::any_of(callers, &pollfd::revents)) control_->serve(monotonic_now());
 }
 
 void LiveDriver::stop(Guard& guard) {
@@ -177,6 +186,7 @@ void LiveDriver::stop(Guard& guard) {
   guard.lock();
   device_.endpoint().close_all(now);
   release(now);
+  control_.reset();
   wake_.reset();
   notify();
 }

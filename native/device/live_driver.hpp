@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
-#include "device/device.hpp"
+#include "device/control_socket.hpp"
 #include "device/spinner.hpp"
 
 namespace softub {
@@ -24,7 +24,7 @@ class LiveDriver : public Driver {
   void stop(Guard& guard) final;
 
  protected:
-  explicit LiveDriver(Device& device);
+  LiveDriver(Device& device, const Settings& settings);
   // The last thing that a constructor does.
   void start();
 
@@ -68,6 +68,7 @@ class LiveDriver : public Driver {
   void rest(Guard& guard, Controller how, Deadline until);
 
   std::optional<Signal> wake_{std::in_place};
+  std::optional<ControlSocket> control_;
   bool stopping_ = false;
   Controller controller_ = Controller::awake;
   Deadline controller_wakes_at_;

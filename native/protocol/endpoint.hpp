@@ -66,6 +66,8 @@ class Endpoint final : public Context {
 
   // Whether some response has yet to be sent or acknowledged.
   bool owes_replies() const;
+  // Those that are not closed.
+  const auto& peers() const { return active_; }
   std::size_t channel_count() const { return paths_.size(); }
 
   // While false, as when the port is down, whatever arrives is lost.

@@ -134,7 +134,7 @@ _LOSSES = {
 _SILENT = 1
 _SILENT_ON_FABRIC = (
     "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
-    "device's partition, and that its access list admits this device"
+    "device's partition, and that its access list admits this device. `softub doctor` tells which"
 )
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
 _NO_DIRECT_PATH, _PORT_DOWN = 10, 11

@@ -1,15 +1,9 @@
 """Giving injection rules to the devices of another process."""
 
-import os
-import re
-from contextlib import suppress
-from pathlib import Path
+from softub import _control, _native
+from softub._errors import LimitReached, Timeout
 
-from softub import _native
-from softub._errors import Error
-
-# The inode and the EID, from a row of /proc/net/unix whose flags say that it listens.
-_LISTENER = re.compile(rb"^\S+ \S+ \S+ 00010000 \S+ \S+ +(\d+) @softub/([0-9a-f]{32})$", re.M)
+_PATIENCE = 5
 
 
 def checked_rules(rules: str) -> str:
@@ -22,27 +16,15 @@ def checked_rules(rules: str) -> str:
 
 def inject_into(pid: int, rules: str) -> list[int]:
     """Return the EIDs of the devices that took the rules, which is none if `pid` has none."""
-    text = checked_rules(rules)
-    return [eid for eid in _devices_of(pid) if _native.inject_into(pid, eid, text)]
-
-
-def _devices_of(pid: int) -> list[int]:
-    process = Path("/proc", str(pid))
-    files = set()
-    try:
-        for descriptor in (process / "fd").iterdir():
-            with suppress(FileNotFoundError):
-                files.add(os.readlink(descriptor))
-        listeners = _LISTENER.findall((process / "net/unix").read_bytes())
-        eids = [int(eid, 16) for inode, eid in listeners if f"socket:[{int(inode)}]" in files]
-        if eids and os.readlink(process / "ns/net") != os.readlink("/proc/thread-self/ns/net"):
-            raise Error(
-                f"process {pid} is in another network namespace; enter it first, as with "
-                f"`nsenter --net --target {pid}`"
-            )
-    except (FileNotFoundError, ProcessLookupError):
-        raise Error(f"there is no process {pid}") from None
-    except PermissionError:
-        raise Error(f"process {pid} has exited or belongs to another user") from None
-    # The table can show a socket twice if it changes while it is read.
-    return sorted(set(eids))
+    request = f"inject 1\n{checked_rules(rules)}".encode()
+    answers = _control.ask(_control.sockets_of(pid), request, _PATIENCE)
+    if any(answer.text is None for answer in answers):
+        raise Timeout(
+            f"process {pid} is stopped, or did not answer within {_PATIENCE} s; check that it is "
+            "running"
+        )
+    if any(answer.text == _control.REFUSED for answer in answers):
+        raise LimitReached(
+            f"process {pid} refused the rules: it has 1,024, or another version of softub"
+        )
+    return [answer.eid for answer in answers]

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
+from support.processes import Process
+from support.watched import Program
 
 DEADLINE = 60
 
@@ -91,3 +93,15 @@ def cli(tmp_path: Path) -> Iterator[Cli]:
     for process in runner.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def program() -> Iterator[Any]:
+    """Starts a `Program` in a process of its own, on `host` if one is given."""
+    with ExitStack() as stack:
+
+        def start(host: Any = None, **settings: Any) -> Any:
+            process = stack.enter_context(Process())
+            return (host.adopt(process) if host else process).make(Program, **settings)
+
+        yield start

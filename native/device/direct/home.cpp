@@ -2,8 +2,6 @@
 
 #include <system_error>
 
-#include "device/text.hpp"
-
 namespace softub {
 
 struct DirectHome::HomeLink final : DirectLink {
@@ -11,9 +9,6 @@ struct DirectHome::HomeLink final : DirectLink {
       : DirectLink(std::move(connected), number), home(owner) {}
 
   bool on_message(const LinkMessage& message, Fd fd) override {
-    if (message.version == link_version && message.kind == LinkMessage::inject) {
-      return home.inject(*this, message, fd);
-    }
     if (!reader) return home.greet(*this, message, fd);
     return message.kind == LinkMessage::attach && home.attach(*this, message);
   }
@@ -88,20 +83,6 @@ bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memor
     }
   }
   link.send({.kind = LinkMessage::refusal});
-  return false;
-}
-
-bool DirectHome::inject(HomeLink& link, const LinkMessage& request, const Fd& file) {
-  try {
-    const Mapping text(file, request.size, false);
-    read_setting(
-        "inject",
-        {reinterpret_cast<const char*>(text.data()), std::min(text.size(), max_setting_size + 1)},
-        [&](const std::string& rules) { device_.injector().add(parse_injection(rules)); });
-    link.send({.kind = LinkMessage::welcome});
-  } catch (const std::runtime_error&) {
-    link.send({.kind = LinkMessage::refusal});
-  }
   return false;
 }
 

@@ -32,7 +32,6 @@ class DirectHome {
   using Key = std::tuple<std::uint32_t, HomeLink*, std::uint32_t>;
 
   bool greet(HomeLink& link, const LinkMessage& hello, const Fd& memory);
-  bool inject(HomeLink& link, const LinkMessage& request, const Fd& file);
   bool attach(HomeLink& link, const LinkMessage& request);
   void forget(HomeLink& link, std::uint32_t slot);
   Beacon& beacon() const { return *reinterpret_cast<Beacon*>(beacon_.mapping.data()); }

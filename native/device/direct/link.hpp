@@ -18,7 +18,7 @@ namespace softub {
 inline constexpr std::uint32_t link_version = 2;
 
 struct LinkMessage {
-  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, inject, recall };
+  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, recall = 7 };
 
   std::uint32_t version = link_version;
   Kind kind = doorbell;
@@ -26,7 +26,6 @@ struct LinkMessage {
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
   // hello has the id of the user's fabric key in `nonce`.
   // welcome gives the address and value of a word in the Home's private memory.
-  // inject, in place of hello, passes a file of `size` bytes of rules for the device's Injector.
   // recall says that some lease has ended while it was in use, as it is by a window.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;

@@ -72,8 +72,8 @@ Attachment attach(const Settings& settings) {
 // One port, on which the node chooses the way.
 class FabricDriver final : public LiveDriver {
  public:
-  FabricDriver(Device& device, Attachment attachment)
-      : LiveDriver(device),
+  FabricDriver(Device& device, const Settings& settings, Attachment attachment)
+      : LiveDriver(device, settings),
         endpoint_(device.endpoint()),
         attachment_(std::move(attachment)),
         memory_(*reinterpret_cast<AttachmentMemory*>(attachment_.mapping.data())),
@@ -179,7 +179,11 @@ class FabricDriver final : public LiveDriver {
 
   bool fall_asleep() override { return reader_.fall_asleep(); }
   void wake_up() override { reader_.wake_up(); }
-  void release(Instant /*now*/) override { attachment_ = {.terms = attachment_.terms}; }
+  void release(Instant /*now*/) override {
+    // A child that is being started has a copy of the descriptor, and would keep the name in use.
+    if (attachment_.socket) shutdown(attachment_.socket.get(), SHUT_RDWR);
+    attachment_ = {.terms = attachment_.terms};
+  }
 
   Endpoint& endpoint_;
   Attachment attachment_;
@@ -200,7 +204,7 @@ std::shared_ptr<Device> open_on_fabric(const Settings& settings) {
   settings.override(terms.timeout, terms.tunables);
   return make_fork_safe<Device>(
       terms.eid, terms.profile(), terms.tunables, secure_random(), [&](Device& device) {
-        return std::make_unique<FabricDriver>(device, std::move(attachment));
+        return std::make_unique<FabricDriver>(device, settings, std::move(attachment));
       });
 }
 

@@ -34,6 +34,8 @@ Guard LiveNetwork::lock() {
 }
 
 std::vector<Report> LiveNetwork::take_reports() {
+  // A device that has closed is reported now, even if the thread has not had a core since.
+  serve_sockets();
   if (std::exchange(reports_announced_, false)) reported_.clear();
   return network_.take_reports();
 }

@@ -6,6 +6,7 @@
 #define SOFTUB_DEVICE_COUNTERS(X) \
   X(requests)                     \
   X(requests_failed)              \
+  X(bytes_requested)              \
   X(access_denied)                \
   X(receiver_not_ready)           \
   X(packets_sent)                 \

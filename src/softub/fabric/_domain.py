@@ -89,13 +89,24 @@ class Domain:
         attached = self.state.attached()
         yield from self._deregister_strays(attached)
         yield from self._install(Block.ACCESS, self._access_lists(attached))
-        directory = _images.encode_directory(
-            {e.eid: (self.cna(e), self.state.upis[e.partition]) for e in attached}
-        )
+        directory = self._directory(attached)
         nearest: dict[int, int] = {}
         for guid, node in self.nodes.items():
             nearest.setdefault(node.part, guid)
         yield from self._install(Block.DIRECTORY, dict.fromkeys(nearest.values(), directory))
+
+    def checksums(self) -> dict[int, dict[str, int]]:
+        """Of the tables that each node in reach should hold."""
+        attached = self.state.attached()
+        access, directory = self._access_lists(attached), self._directory(attached)
+        return {
+            guid: {
+                "routes": _images.checksum(self._routes.get(guid, b"")),
+                "access": _images.checksum(access[guid]),
+                "directory": _images.checksum(directory),
+            }
+            for guid in self.nodes
+        }
 
     def register(self, endpoint: Endpoint) -> Job[None]:
         upi = self.state.upis[endpoint.partition]
@@ -208,6 +219,11 @@ class Domain:
                 eid = int.from_bytes(b"".join(word.to_bytes(4) for word in words))
                 yield from self.configure([(guid, msg.deregister(eid))], [Status.NO_SUCH_OBJECT])
                 self.nodes[guid].entities &= ~(1 << entity)
+
+    def _directory(self, attached: Iterable[Endpoint]) -> bytes:
+        return _images.encode_directory(
+            {e.eid: (self.cna(e), self.state.upis[e.partition]) for e in attached}
+        )
 
     def _access_lists(self, attached: Sequence[Endpoint]) -> dict[int, bytes]:
         lists: dict[int, dict[int, list[int]]] = {guid: {} for guid in self.nodes}

@@ -83,7 +83,7 @@ class Manager:
     def submit(self, request: Request, answer: Callable[[Reply], None]) -> None:
         """`answer` is called once, now or from `advance`. See _requests.py."""
         if request.get("op") == "describe":
-            answer(self._describe())
+            answer(self._describe() | (self._checksums() if request.get("checksums") else {}))
         elif len(self._asked) == MAX_REQUESTS:
             full = f"the fabric's manager has {MAX_REQUESTS:,} requests waiting; try again later"
             answer(_requests.refusal(LimitReached(full)))
@@ -190,6 +190,10 @@ class Manager:
                 reply = _requests.refusal(error)
         self._asked.popleft()
         asked.answer(reply)
+
+    def _checksums(self) -> Reply:
+        name = self._domain.policy.name
+        return {"checksums": {name(guid): own for guid, own in self._domain.checksums().items()}}
 
     def _describe(self) -> Reply:
         domain = self._domain

@@ -134,6 +134,13 @@ class Part:
         ]
         return totals | self._network.node_counters(node) | {"ports": each}
 
+    def node_counters(self, node: int) -> dict[str, int]:
+        return self._network.node_counters(node)
+
+    def port_state(self, node: int, port: int) -> dict[str, Any]:
+        state = self._network.port(node, port)
+        return {key: state[key] for key in ("up", "stalled_seconds")}
+
     def _deliver(self, node: int, packet: bytes) -> bool:
         """Give it to the node's agent, unless it is for a UBFM."""
         try:

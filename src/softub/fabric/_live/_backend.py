@@ -20,9 +20,10 @@ _KINDS = {kind.__name__: kind for kind in (*_requests.REFUSALS, Timeout)}
 
 
 class LiveBackend:
-    """`on_close` ends a fabric that is this handle's own."""
+    """`on_close` ends a fabric that is this handle's own. A part has `patience` seconds."""
 
-    def __init__(self, name: str, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, name: str, on_close: Callable[[], None] = lambda: None, patience: float = _wire.PATIENCE) -> None:
+        self._patience = patience
         self._name = name
         self._on_close = on_close
         self._run: dict[str, str] = {}
@@ -89,6 +90,10 @@ class LiveBackend:
     def counters(self, node: int) -> dict[str, Any]:
         return dict(self._order({"op": "counters", "node": node})["counters"])
 
+    def inspect(self, node: int | None = None) -> _wire.Message:
+        """One node of any part, or else all of the part on this host. It needs no UBFM."""
+        return self._order({"op": "inspect"} | ({} if node is None else {"node": node}))
+
     def trace(self) -> None:
         return None
 
@@ -112,14 +117,14 @@ class LiveBackend:
                 raise self._silent("down")
             time.sleep(0.02)
 
-    def _order(self, order: _wire.Message, seconds: float = _wire.PATIENCE) -> _wire.Message:
+    def _order(self, order: _wire.Message, seconds: float | None = None) -> _wire.Message:
         message = _wire.encode(order | self._run)
         if len(message) > _wire.MAX_REQUEST:
             raise LimitReached(
                 f"a request to a fabric has at most {_wire.MAX_REQUEST:,} bytes; give fewer names"
             )
         what = order.get("request", order)["op"]
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + (self._patience if seconds is None else seconds)
         answer = bytearray()
         try:
             with self._connect(deadline) as connection:
@@ -141,7 +146,7 @@ class LiveBackend:
     def _connect(self, deadline: float) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            connection.settimeout(_wire.PATIENCE)
+            connection.settimeout(self._patience)
             while True:
                 try:
                     connection.connect(_wire.address_of(self._name))

@@ -9,6 +9,8 @@ A handle sends an order, and the part sends a task to each part that the order c
 | presence  | node, present    |                              | both     |
 | unsettled |                  | ports                        | both     |
 | counters  | node             | counters                     | both     |
+| inspect   | node             | nodes                        | both     |
+| inspect   |                  | nodes, pid, ubfm_pid         | an order |
 | down      |                  |                              | both     |
 | detach    |                  |                              | an order |
 | cabling   |                  | tasks, to pull the same ones | a task   |
@@ -18,12 +20,14 @@ import asyncio
 import os
 import secrets
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 
 from softub._errors import Error, InvalidSetting, PathUnavailable, Timeout
 from softub._key import Key
 from softub.fabric._live import _courier, _wire
 from softub.fabric._live._candidate import Candidate
+from softub.fabric._live._inspection import inspect
 from softub.fabric._live._nodes import Nodes
 from softub.fabric._live._peers import Peers
 from softub.fabric._live._plan import Plan, now
@@ -93,6 +97,9 @@ class Service:
         match order:
             case {"op": "hello"}:
                 return {"plan": self._plan.write(), "run": self._run, "started": self._started}
+            case {"op": "inspect"} if "node" not in order:
+                nodes = self._inspect(self.nodes.part.agents)
+                return {"nodes": nodes, "pid": os.getpid(), "ubfm_pid": self.candidate.pid}
             case {"op": "detach"}:
                 self.detached = True
                 return {}
@@ -124,7 +131,7 @@ class Service:
             case {"op": "unsettled"}:
                 replies = [await self._do(order), *await self.peers.call_all(order)]
                 return {"ports": [port for reply in replies for port in reply["ports"]]}
-            case {"op": "counters", "node": int(node)} if self._has(node):
+            case {"op": "counters" | "inspect", "node": int(node)} if self._has(node):
                 if self._plan.runs(node):
                     return await self._do(order)
                 if (reply := await self.peers.call(nodes[node].part, order)) is None:
@@ -169,6 +176,8 @@ class Service:
                 return {"ports": await self._unsettled()}
             case {"op": "counters", "node": int(node)} if node in part.agents:
                 return {"counters": part.counters(node)}
+            case {"op": "inspect", "node": int(node)} if node in part.agents:
+                return {"nodes": self._inspect([node])}
             case {"op": "down"}:
                 self.stopping.set()
             case _:
@@ -206,6 +215,9 @@ class Service:
                 if not {nodes[link.a].part, nodes[link.b].part} <= running:
                     ports -= {(link.a, link.a_port), (link.b, link.b_port)}
         return sorted(ports)
+
+    def _inspect(self, nodes: Iterable[int]) -> dict[str, Message]:
+        return {self._plan.topology.nodes[n].name: inspect(self.nodes.part, n) for n in nodes}
 
     def _add_processes(self, description: Reply) -> None:
         """The UBFM knows nodes only by what it finds in-band."""

@@ -1,0 +1,67 @@
+"""The options of the commands that watch a machine. Each imports its implementation as it runs."""
+
+from typing import Annotated
+
+from typer import Option
+
+from softub.cli._failure import BadUsage
+from softub.cli._options import JsonOption
+
+PidsOption = Annotated[
+    list[int] | None,
+    Option("--pid", metavar="PID", min=1, help="Only this process's devices. It can be repeated."),
+]
+WatchedFabricOption = Annotated[
+    str | None, Option("--fabric", metavar="NAME", help="Only this managed fabric and its devices.")
+]
+IntervalOption = Annotated[
+    float, Option("--interval", metavar="SECONDS", help="The time over which rates are taken.")
+]
+
+
+def checked_interval(seconds: float) -> float:
+    if not 0.05 <= seconds <= 3600:
+        raise BadUsage(f"--interval must be from 0.05 to 3600 seconds, got {seconds:g}")
+    return seconds
+
+
+def top(
+    pids: PidsOption = None,
+    fabric: WatchedFabricOption = None,
+    interval: IntervalOption = 1.0,
+    once: Annotated[bool, Option("--once", help="Print one interval, and exit.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Watch this user's devices, Jetties and fabrics, live.
+
+    Programs need no preparation. Without a terminal, or with --json, it prints once.
+    """
+    from softub.cli import _top
+    from softub.cli._watching import Watcher
+
+    _top.show(Watcher(pids, fabric), checked_interval(interval), once, as_json)
+
+
+def metrics(
+    pids: PidsOption = None,
+    fabric: WatchedFabricOption = None,
+    host: Annotated[
+        str,
+        Option("--host", metavar="HOST", help="Where to listen. Whoever reaches it can read them."),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free one.")
+    ] = 9542,
+    once: Annotated[bool, Option("--once", help="Print them, and exit.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print its URL as JSON.")] = False,
+) -> None:
+    """Serve the counters of `softub top` to Prometheus."""
+    from softub.cli import _metrics
+    from softub.cli._watching import Watcher
+
+    if once and as_json:
+        raise BadUsage("--once prints Prometheus's format; for JSON, use `softub top --json`")
+    if once:
+        _metrics.print_once(Watcher(pids, fabric))
+    else:
+        _metrics.serve(Watcher(pids, fabric), host, port, as_json)

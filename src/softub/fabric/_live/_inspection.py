@@ -1,0 +1,26 @@
+"""What a part's nodes really hold, read without the UBFM, for `softub top` and `doctor`."""
+
+from typing import Any
+
+from softub._eid import eid_text
+from softub.fabric import _registers as reg
+from softub.fabric._images import Block
+from softub.fabric._part import Part
+
+
+def inspect(part: Part, node: int) -> dict[str, Any]:
+    space = part.agents[node].space
+    return {
+        "cna": space.read(reg.CNA),
+        "checksums": {block.name.lower(): space.read(block.commit) for block in Block},
+        "entities": [
+            {"entity": entity, "eid": eid_text(registration.eid), "upi": registration.upi}
+            for entity, registration in space.entities.registered.items()
+        ],
+        "counters": part.node_counters(node),
+        "ports": [
+            {"port": number, **part.port_state(node, number), **port}
+            for number, port in enumerate(part.counters(node)["ports"])
+            if port["to"] is not None
+        ],
+    }
