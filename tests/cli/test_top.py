@@ -202,7 +202,7 @@ def test_prometheus_can_scrape_the_same_counters(cli, program):
         assert url.startswith("http://127.0.0.1:")
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-        def scrape(name, **labels):
+        def scrape(name, /, **labels):
             with direct.open(url, timeout=PATIENCE) as page:
                 families = list(text_string_to_metric_families(page.read().decode()))
             return [

@@ -5,7 +5,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from softub.cli import _fabric_commands, _operations_commands, _plan_commands, _pool_commands, _sim_commands
+from softub.cli import (
+    _fabric_commands,
+    _operations_commands,
+    _plan_commands,
+    _pool_commands,
+    _sim_commands,
+)
 from softub.cli._failure import BadUsage
 from softub.cli._options import (
     AddressOption,
@@ -255,3 +261,4 @@ def inject(
 
 app.command()(_operations_commands.top)
 app.command()(_operations_commands.metrics)
+app.command()(_operations_commands.doctor)

@@ -5,10 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 import softub
+from softub._control import is_stopped
 from softub.cli import _fabric_report
+from softub.cli._failure import Failure
 from softub.cli._settings import DEFAULT_FABRIC
 from softub.fabric import connect
 from softub.fabric._live import _start
+from softub.fabric._live._backend import LiveBackend
+from softub.fabric._names import checked_name
 
 
 def up(
@@ -36,9 +40,22 @@ def up(
     _tell(result, "\n".join(lines), as_json)
 
 
-def show(name: str, as_json: bool) -> None:
+def show(name: str, html: str | None, as_json: bool) -> None:
+    part = LiveBackend(checked_name("a fabric's name", name))
+    # Across hosts, another would lead.
+    if part.plan.part is None and is_stopped(pid := part.inspect()["ubfm_pid"]):
+        raise Failure(
+            f"the UBFM of {name!r}, process {pid}, is stopped; resume it, or kill it to get a "
+            "successor. `softub top` and `softub doctor` work without it"
+        )
     with connect(name) as fabric:
         found = fabric.describe()
+        if html is not None:
+            from softub.cli import _fabric_page
+
+            _fabric_page.write({"fabric": name, **found}, html)
+            _tell({"fabric": name, "html": html}, f"Wrote {html}", as_json)
+            return
         counters = {}
         for node in found["nodes"]:
             # Its part may have stopped.

@@ -54,11 +54,17 @@ def up(
 
 
 @app.command()
-def show(name: NameOption = DEFAULT_FABRIC, as_json: JsonOption = False) -> None:
+def show(
+    name: NameOption = DEFAULT_FABRIC,
+    html: Annotated[
+        str | None, Option(metavar="FILE", help="Write a page with a second of its load instead.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
     """Draw a fabric, and list its addresses, endpoints, routes and counters."""
     from softub.cli import _fabric
 
-    _fabric.show(name, as_json)
+    _fabric.show(name, html, as_json)
 
 
 @app.command()

@@ -5,7 +5,16 @@ from typing import Annotated
 from typer import Option
 
 from softub.cli._failure import BadUsage
-from softub.cli._options import JsonOption
+from softub.cli._options import (
+    AddressOption,
+    JsonOption,
+    KeyOption,
+    NameOption,
+    NodeOption,
+    PartitionOption,
+    TrustedOption,
+)
+from softub.cli._settings import Settings
 
 PidsOption = Annotated[
     list[int] | None,
@@ -65,3 +74,41 @@ def metrics(
         _metrics.print_once(Watcher(pids, fabric))
     else:
         _metrics.serve(Watcher(pids, fabric), host, port, as_json)
+
+
+def doctor(
+    pids: PidsOption = None,
+    fabric: WatchedFabricOption = None,
+    peers: Annotated[
+        list[str] | None,
+        Option("--peer", metavar="EID", help="Also ping this device. It can be repeated."),
+    ] = None,
+    address: AddressOption = None,
+    key: KeyOption = None,
+    trusted: TrustedOption = None,
+    node: NodeOption = None,
+    name: NameOption = None,
+    partition: PartitionOption = None,
+    machine: Annotated[bool, Option(help="Whether to try what the machine allows.")] = True,
+    interval: IntervalOption = 1.0,
+    since: Annotated[
+        int, Option(metavar="SECONDS", min=1, help="How recently a lost peer counts as a fault.")
+    ] = 60,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine, and find what is wrong with running devices and fabrics.
+
+    It exits with 1 if it finds a fault. The options of a device are for the one that pings --peer.
+    """
+    from softub.cli._doctor import _round
+
+    settings = Settings(
+        address=address,
+        trusted=trusted,
+        fabric=fabric,
+        node=node,
+        name=name,
+        partition=partition,
+        key=key,
+    )
+    _round.run(pids, peers or [], settings, machine, checked_interval(interval), since, as_json)

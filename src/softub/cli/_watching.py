@@ -32,9 +32,21 @@ class Sample(NamedTuple):
 
 
 class Watcher:
-    """With `pids`, only those processes and their fabrics. With `fabric`, only that one."""
+    """With `pids`, only those processes and their fabrics. With `fabric`, only that one.
 
-    def __init__(self, pids: Sequence[int] | None, fabric: str | None) -> None:
+    Of a fabric across hosts it reads the part on this one, unless `every_part`.
+    """
+
+    def __init__(
+        self,
+        pids: Sequence[int] | None,
+        fabric: str | None,
+        *,
+        every_part: bool = False,
+        devices: bool = True,
+    ) -> None:
+        self._every_part = every_part
+        self._asks_devices = devices
         self._pids = pids or None
         self._fabric = None if fabric is None else checked_name("a fabric's name", fabric)
         # A device that does not answer is still shown by what it last said it was.
@@ -47,7 +59,7 @@ class Watcher:
                 self._part(fabric)
 
     def sample(self) -> Sample:
-        devices = self._devices()
+        devices = self._devices() if self._asks_devices else {}
         moment = time.monotonic()
         if self._fabric is not None:
             names = {self._fabric}
@@ -58,6 +70,10 @@ class Watcher:
             names = {name.removeprefix(prefix) for name in _control.listeners(prefix)}
         fabrics = {name: found for name in sorted(names) if (found := self._inspect(name))}
         self.parts = {name: part for name, part in self.parts.items() if name in fabrics}
+        for device in devices.values():
+            if "counters" not in device and not device["fabric"]:
+                device |= _place(device, fabrics)
+        devices = {n: each for n, each in devices.items() if self._fabric in (None, each["fabric"])}
         return Sample(moment, devices, fabrics)
 
     def _devices(self) -> dict[str, Record]:
@@ -68,11 +84,7 @@ class Watcher:
             owners = _owners(int(each.name) for each in Path("/proc").glob("[0-9]*"))
         answers = [a._replace(pid=a.pid or owners.get(a.socket)) for a in answers]
         self._known = {a.socket: _device(a, self._known.get(a.socket, {})) for a in answers}
-        devices = sorted(self._known.items(), key=lambda item: (item[1]["pid"] or 0, item[0]))
-        return {name: device for name, device in devices if self._wanted(device)}
-
-    def _wanted(self, device: Record) -> bool:
-        return self._fabric is None or device["fabric"] == self._fabric
+        return dict(sorted(self._known.items(), key=lambda item: (item[1]["pid"] or 0, item[0])))
 
     def _part(self, name: str) -> LiveBackend:
         if name not in self.parts:
@@ -86,7 +98,34 @@ class Watcher:
             return {"name": name, "state": "silent", "nodes": {}}
         except softub.Error:
             return None
-        return {"name": name, "state": "running", "time": time.monotonic(), **found}
+        moment = time.monotonic()
+        if self._every_part:
+            found["nodes"] |= _far_nodes(self.parts[name])
+        return {"name": name, "state": "running", "time": moment, **found}
+
+
+def _far_nodes(part: LiveBackend) -> Record:
+    """Those of a part that does not answer are left out."""
+    nodes: Record = {}
+    silent = set()
+    for index, node in enumerate(part.plan.topology.nodes):
+        if not part.plan.runs(index) and node.part not in silent:
+            try:
+                nodes |= part.inspect(index)["nodes"]
+            except softub.Error:
+                silent.add(node.part)
+    return nodes
+
+
+def _place(device: Record, fabrics: dict[str, Record]) -> Record:
+    """Of a device that has never answered: where the nodes have it for that process."""
+    for name, fabric in fabrics.items():
+        for node, held in fabric["nodes"].items():
+            if any(
+                (e["eid"], e["pid"]) == (device["eid"], device["pid"]) for e in held["entities"]
+            ):
+                return {"fabric": name, "node": node}
+    return {}
 
 
 def _owners(pids: Iterable[int]) -> dict[str, int]:
@@ -111,7 +150,7 @@ def _device(answer: _control.Answer, known: Record) -> Record:
         return device | {"state": "stopped" if pid and _control.is_stopped(pid) else "silent"}
     if answer.text == _control.REFUSED:
         return device | {"state": "incompatible"}
-    status = json.loads(answer.text.decode(errors="replace"))
+    status: Record = json.loads(answer.text.decode(errors="replace"))
     for peer in (*status["peers"], *status["lost"]):
         peer["eid"] = eid_text(int(peer["eid"], 16))
     state = "running" if status.pop("port_up") else "port down"

@@ -27,23 +27,23 @@ class LinkClass(NamedTuple):
 
 
 def write_report(result: Result, path: str | os.PathLike[str]) -> None:
-    page = _templates().get_template("report.html").render(_contents(result))
+    page = templates().get_template("report.html").render(_contents(result))
     # A name taken from a file's name may hold bytes that are not text.
     Path(path).write_text(page, encoding="utf-8", errors="replace")
 
 
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("_report_templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(
+    environment.filters.update(
         duration=duration, percent=percent, rate=rate, size=size, number="{:,}".format
     )
-    return templates
+    return environment
 
 
 def _contents(result: Result) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """A picture of a fabric and its load, laid out in percent of the width and height."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Line(NamedTuple):
     band: int
     path: str
     title: str
+    up: bool
 
 
 class Picture(NamedTuple):
@@ -55,8 +56,13 @@ class Picture(NamedTuple):
     rows: list[str]
 
 
-def picture(nodes: Sequence[Node], links: Sequence[Link], loads: Sequence[float]) -> Picture:
-    """`loads` has, for each link, the share of its capacity in use in the busier direction."""
+def picture(
+    nodes: Sequence[Node], links: Sequence[Link], loads: Sequence[float], down: Container[int] = ()
+) -> Picture:
+    """`loads` has, for each link, the share of its capacity in use in the busier direction.
+
+    `down` has the indexes of links that are down.
+    """
     tiers: dict[int, list[int]] = {}
     for node, tier in enumerate(tiers_of(nodes, links)):
         tiers.setdefault(min(tier, _ROWS - 1), []).append(node)
@@ -81,7 +87,7 @@ def picture(nodes: Sequence[Node], links: Sequence[Link], loads: Sequence[float]
 
     marks = [mark for row in rows.values() for mark in row]
     peak = max(loads, default=0.0)
-    lines = _connect(marks, links, loads, peak, ring)
+    lines = _connect(marks, links, loads, down, peak, ring)
     bands = [f"up to {_fine(peak * band / _BANDS)}" for band in range(1, _BANDS + 1) if peak]
     height = (120 if len(marks) <= 2 else 440) if ring else 130 * len(tiers) + 60 * arcs
     contents = [_contents(tier, row) for tier, row in rows.items()]
@@ -133,13 +139,22 @@ def _place_in_ring(marks: list[Mark]) -> None:
 
 
 def _connect(
-    marks: list[Mark], links: Sequence[Link], loads: Sequence[float], peak: float, ring: bool
+    marks: list[Mark],
+    links: Sequence[Link],
+    loads: Sequence[float],
+    down: Container[int],
+    peak: float,
+    ring: bool,
 ) -> list[Line]:
     mark_of = {node: n for n, mark in enumerate(marks) for node in mark.members}
     bundles: dict[tuple[int, int], list[float]] = {}
-    for link, load in zip(links, loads, strict=True):
+    working = set()
+    for index, (link, load) in enumerate(zip(links, loads, strict=True)):
         a, b = mark_of[link.a], mark_of[link.b]
-        bundles.setdefault((a, b) if a < b else (b, a), []).append(load)
+        ends = (a, b) if a < b else (b, a)
+        bundles.setdefault(ends, []).append(load)
+        if index not in down:
+            working.add(ends)
 
     lines = []
     for (a, b), bundle in sorted(bundles.items(), key=lambda item: max(item[1])):
@@ -151,8 +166,9 @@ def _connect(
         amount = percent(load)
         if bundle[1:]:
             amount = f"{len(bundle):,} links, {amount} at most"
-        title = f"{one.name} and {other.name}: {amount}"
-        lines.append(Line(band, _path(one, other, ring, b - a), title))
+        up = (a, b) in working
+        title = f"{one.name} and {other.name}: {amount if up else 'down'}"
+        lines.append(Line(band, _path(one, other, ring, b - a), title, up))
     return lines
 
 

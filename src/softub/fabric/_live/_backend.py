@@ -22,7 +22,12 @@ _KINDS = {kind.__name__: kind for kind in (*_requests.REFUSALS, Timeout)}
 class LiveBackend:
     """`on_close` ends a fabric that is this handle's own. A part has `patience` seconds."""
 
-    def __init__(self, name: str, on_close: Callable[[], None] = lambda: None, patience: float = _wire.PATIENCE) -> None:
+    def __init__(
+        self,
+        name: str,
+        on_close: Callable[[], None] = lambda: None,
+        patience: float = _wire.PATIENCE,
+    ) -> None:
         self._patience = patience
         self._name = name
         self._on_close = on_close

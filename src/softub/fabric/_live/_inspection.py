@@ -5,16 +5,22 @@ from typing import Any
 from softub._eid import eid_text
 from softub.fabric import _registers as reg
 from softub.fabric._images import Block
-from softub.fabric._part import Part
+from softub.fabric._live._nodes import Nodes
 
 
-def inspect(part: Part, node: int) -> dict[str, Any]:
+def inspect(nodes: Nodes, node: int) -> dict[str, Any]:
+    part = nodes.part
     space = part.agents[node].space
     return {
         "cna": space.read(reg.CNA),
         "checksums": {block.name.lower(): space.read(block.commit) for block in Block},
         "entities": [
-            {"entity": entity, "eid": eid_text(registration.eid), "upi": registration.upi}
+            {
+                "entity": entity,
+                "eid": eid_text(registration.eid),
+                "upi": registration.upi,
+                "pid": nodes.pids.get((node, entity)),
+            }
             for entity, registration in space.entities.registered.items()
         ],
         "counters": part.node_counters(node),

@@ -11,6 +11,7 @@ from softub._errors import InvalidSetting, KeyMismatch
 from softub.fabric import _hardware, _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._plan import Plan, now
+from softub.fabric._live._wire import pid_of
 from softub.fabric._names import listed
 from softub.fabric._part import Part
 from softub.fabric._requests import Reply, Request
@@ -32,6 +33,8 @@ class Nodes:
         self.part = Part(self._network, plan.topology, patience=plan.patience, name=plan.part)
         nodes = plan.topology.nodes
         self._ubfm_node = min(self.part.agents, key=lambda n: nodes[n].kind != "switch")
+        # By node and Entity: the process that last had it.
+        self.pids: dict[tuple[int, int], int] = {}
         self._loop = asyncio.get_running_loop()
         self._alarm = self._loop.call_soon(self.pump)
         self._loop.add_reader(self._network.fileno(), self.pump)
@@ -69,6 +72,7 @@ class Nodes:
             wanted = {key: given.get(key) for key in ("node", "name", "partition")}
             _requests.checked(await ask({"op": "attach", "entity": entity, **wanted}))
             self._network.admit(os.dup(device.fileno()), node, entity)
+            self.pids[node, entity] = pid_of(device)
             on_failure.pop_all()
 
     def close(self) -> None:

@@ -217,7 +217,7 @@ class Service:
         return sorted(ports)
 
     def _inspect(self, nodes: Iterable[int]) -> dict[str, Message]:
-        return {self._plan.topology.nodes[n].name: inspect(self.nodes.part, n) for n in nodes}
+        return {self._plan.topology.nodes[n].name: inspect(self.nodes, n) for n in nodes}
 
     def _add_processes(self, description: Reply) -> None:
         """The UBFM knows nodes only by what it finds in-band."""

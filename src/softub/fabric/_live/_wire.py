@@ -34,6 +34,11 @@ def is_same_user(connection: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
 
 
+def pid_of(connection: socket.socket) -> int:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(peer)[0])
+
+
 def encode(message: Mapping[str, Any]) -> bytes:
     return json.dumps({"softub": VERSION, **message}, separators=(",", ":")).encode() + b"\n"
 
