@@ -43,6 +43,9 @@ class Driver {
   // Whether someone whose access has ended may still be copying. An empty id asks about all.
   virtual bool leases_busy(std::optional<std::uint32_t> /*token_id*/) { return false; }
 
+  // The Homes to which it has a direct link, and so perhaps no channel.
+  virtual std::vector<Eid> linked() const { return {}; }
+
   // Sends what is left to send, and releases everything.
   virtual void stop(Guard& guard) = 0;
 };

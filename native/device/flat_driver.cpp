@@ -120,6 +120,15 @@ bool FlatDriver::leases_busy(std::optional<std::uint32_t> token_id) {
   return io_ ? io_->home.busy(token_id) : left_busy_;
 }
 
+std::vector<Eid> FlatDriver::linked() const {
+  std::vector<Eid> eids;
+  if (!io_) return eids;
+  for (const auto& [eid, link] : io_->user.homes) {
+    if (link->state == UserLink::State::open) eids.push_back(eid);
+  }
+  return eids;
+}
+
 void FlatDriver::on_controller(bool running) {
   running ? io_->home.light_beacon() : io_->home.dim_beacon();
 }

@@ -20,6 +20,7 @@ class FlatDriver final : public LiveDriver {
   void doorbell(bool urgent) override;
   void recheck_leases(std::uint32_t token_id) override;
   bool leases_busy(std::optional<std::uint32_t> token_id) override;
+  std::vector<Eid> linked() const override;
 
  private:
   // Everything that holds a descriptor.

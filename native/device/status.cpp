@@ -112,6 +112,7 @@ void write_peers(JsonWriter& json, Device& device, Instant now) {
     json.flag("awaited", peer->busy_lanes != 0);
     json.number("quiet_ms", quiet(peer));
   });
+  json.list("linked", device.driver().linked(), std::identity(), [&](Eid eid) { json.eid(eid); });
   json.list("lost", device.lost_peers(), &Device::LostPeer::at, [&](const Device::LostPeer& lost) {
     json.eid(lost.eid);
     json.number("cause", static_cast<std::uint8_t>(lost.loss));

@@ -1,6 +1,6 @@
 """Giving injection rules to the devices of another process."""
 
-from softub import _control, _native
+from softub import _native
 from softub._errors import LimitReached, Timeout
 
 _PATIENCE = 5
@@ -16,6 +16,8 @@ def checked_rules(rules: str) -> str:
 
 def inject_into(pid: int, rules: str) -> list[int]:
     """Return the EIDs of the devices that took the rules, which is none if `pid` has none."""
+    from softub import _control  # which a program that only opens devices need not load
+
     request = f"inject 1\n{checked_rules(rules)}".encode()
     answers = _control.ask(_control.sockets_of(pid), request, _PATIENCE)
     if any(answer.text is None for answer in answers):

@@ -5,9 +5,11 @@ import os
 import secrets
 import signal
 import time
+from contextlib import ExitStack
 
 import pytest
 from support import namespaces
+from support.etcd import Etcd
 from support.keys import KeyFile
 from support.managed import CLOS
 from support.processes import PATIENCE, wait_until
@@ -105,7 +107,7 @@ def test_healthy_fabrics_at_full_speed_have_no_fault(cli, program, fabric):
     assert user.counters()["bytes_sent"] > 1 << 20
 
 
-@pytest.mark.parametrize("managed", [False, True])
+@pytest.mark.parametrize("managed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_dead_peer(cli, program, fabric, managed):
     place = {"fabric": fabric.name, "node": "host1"} if managed else {}
     user, dead, alive = (program(**place) for _ in range(3))
@@ -135,6 +137,7 @@ def test_a_stopped_peer_while_it_is_awaited_and_once_it_is_back(cli, program, fa
     assert faults(cli, *only(user, home)) == []
 
 
+@pytest.mark.slow
 def test_an_address_that_another_device_has_taken(cli, program):
     user, first = program(path="wire"), program()
     ticket = first.grant()
@@ -150,18 +153,18 @@ def test_wrong_addresses_between_hosts(cli, program, hosts):
     here, there = hosts
     open_here = program(here, address=here.address, trusted=True, **IMPATIENT)
     open_there = program(there, address=there.address, trusted=True)
-    shut_here, shut_there = program(here, **IMPATIENT), program(there)
+    shut_there = program(there)
     assert open_here.write(open_there.grant()) is None
     assert isinstance(open_here.write(shut_there.grant()), softub.PeerLost)
-    assert isinstance(shut_here.write(open_there.grant()), softub.PeerLost)
     inside = {"inside": here.prefix}
     assert "names loopback" in the_fault(cli, "wrong_address", *only(open_here), **inside)
-    assert "only on loopback" in the_fault(cli, "wrong_address", *only(shut_here), **inside)
 
     idle = only(program(here))
+    from_loopback = [*idle, "--peer", open_there.eid()]
+    assert "listens on loopback" in the_fault(cli, "wrong_address", *from_loopback, **inside)
     own = ["--address", there.address, "--trusted"]
     assert there.address in the_fault(cli, "wrong_address", *idle, *own, machine=True, **inside)
-    ping = [*idle, "--peer", open_there.eid(), "--address", here.address, "--trusted"]
+    ping = [*from_loopback, "--address", here.address, "--trusted"]
     assert faults(cli, *ping, **inside) == []
     there.drop_udp(100)
     assert "UDP port" in the_fault(cli, "dead_peer", *ping, **inside)
@@ -238,6 +241,7 @@ def test_backpressure_and_the_port_where_it_starts(cli, program, tmp_path):
         assert all(way in words for way in ("near:2 > far", "a:0 > near", "b:0 > near"))
 
 
+@pytest.mark.slow
 def test_a_pulled_cable_in_words(cli, program, fabric):
     device = program(fabric=fabric.name, node="host0")
     fabric.link_down("leaf0", "spine1")
@@ -299,3 +303,44 @@ def test_the_page_draws_load_and_a_link_that_is_down(cli, program, tmp_path):
     assert "<td>store</td>" in text
     assert "<td>leaf0 → spine0</td>" in text
     assert "<td>host1 → leaf0</td>" not in text
+
+
+@pytest.mark.slow
+def test_fabrics_across_hosts(cli, hosts, tmp_path):
+    here, there = hosts
+    topology = tmp_path / "pod.toml"
+    topology.write_text(f"""
+        shape = "{CLOS}"
+        parts.left.address = "{here.address}:4800"
+        parts.left.nodes = ["host0", "host1", "leaf0", "spine*"]
+        parts.right = {{ address = "{there.address}:4800", nodes = ["host2", "host3", "leaf1"] }}
+    """)
+    right, wrong = KeyFile(tmp_path / "right"), KeyFile(tmp_path / "wrong")
+
+    def kinds():
+        return {each["kind"] for each in faults(cli, interval=0.5, inside=here.prefix)}
+
+    with Etcd(tmp_path, here) as etcd, ExitStack() as stack:
+
+        def up(host, part, name, key):
+            words = ["--name", name, "--part", part, "--etcd", etcd.url, "--key", key, "--json"]
+            pid = json.loads(cli.output("fabric", "up", topology, *words, inside=host.prefix))[
+                "pid"
+            ]
+            running = stack.enter_context(ExitStack())
+            running.callback(cli.ends, pid)
+            running.callback(os.kill, pid, signal.SIGTERM)
+            return running
+
+        up(here, "left", "pod", right)
+        with up(there, "right", "pod", right):
+            agreed = "tables of 8 nodes agree"
+            wait_until(lambda: agreed in str(examine(cli, inside=here.prefix)))
+            assert kinds() == set()
+        wait_until(lambda: kinds() == {"link_down"})
+        here.run("ip route add unreachable 192.0.2.2/32")
+        wait_until(lambda: kinds() == {"wrong_address"})
+        here.run("ip route del unreachable 192.0.2.2/32")
+        # Under its own name, since etcd would show the mismatch before any trunk did.
+        up(there, "right", "other", wrong)
+        wait_until(lambda: kinds() == {"wrong_key"})

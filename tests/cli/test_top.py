@@ -33,7 +33,7 @@ def rename(name):
     namespaces.checked(ctypes.CDLL(None).prctl(15, name))
 
 
-@pytest.mark.parametrize("path", ["auto", "wire"])
+@pytest.mark.parametrize("path", ["auto", pytest.param("wire", marks=pytest.mark.slow)])
 def test_it_shows_queues_and_refusals_and_no_secret(cli, program, path, tmp_path):
     key = KeyFile(tmp_path / "key")
     home, user = (program(path=path, key=str(key)) for _ in range(2))
@@ -63,6 +63,7 @@ def test_it_shows_queues_and_refusals_and_no_secret(cli, program, path, tmp_path
     assert key.secret.hex() not in text + table
 
 
+@pytest.mark.slow
 def test_rates_are_those_of_a_busy_device(cli, program):
     home, user = program(), program(faults="loss=0.05,seed=1")
     user.stream(home.grant(), 64 << 10)
@@ -76,6 +77,7 @@ def test_rates_are_those_of_a_busy_device(cli, program):
     assert max(j["rate"] for j in device["jetties"]) == device["rates"]["requests"]
 
 
+@pytest.mark.slow
 def test_a_c_program_needs_no_preparation(cli, tmp_path):
     peer = urma_programs.build(tmp_path / "c-peer", [urma_programs.PROGRAMS / "python_peer.c"])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -89,6 +91,7 @@ def test_a_c_program_needs_no_preparation(cli, tmp_path):
     assert [j["receives"] for j in device["jetties"] if j["id"] == int(jetty)] == [1]
 
 
+@pytest.mark.slow
 def test_devices_of_a_managed_fabric_are_seen_and_take_rules(cli, program):
     with softub.fabric.start("star:hosts=2") as fabric, softub.fabric.start("star:hosts=2") as twin:
         home = program(fabric=fabric.name, node="host1", name="store")
@@ -155,6 +158,7 @@ def test_an_idle_device_is_never_woken(program):
     wait_until(sleeps_on, 5)
 
 
+@pytest.mark.slow
 def test_a_programs_name_stays_text_on_a_live_screen(cli, program):
     device = program()
     device.process.call(rename, b"\x1b[31m[b]\n\xff")
@@ -175,6 +179,7 @@ def test_a_programs_name_stays_text_on_a_live_screen(cli, program):
     assert b"\x1b[31m" not in screen
 
 
+@pytest.mark.slow
 def test_with_no_pid_it_finds_every_device_of_the_namespace(cli, program):
     if reason := namespaces.unavailable():
         pytest.skip(reason)

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from support.managed import CLOS, assert_bytes_move, endpoints
@@ -77,6 +78,21 @@ def test_a_name_is_free_as_soon_as_its_device_has_closed(fabric):
         with fabric.open(f"host{turn % 4}", name="restless") as device:
             eids.add(device.eid)
     assert len(eids) == 1
+
+
+def test_a_name_is_free_though_a_starting_child_has_a_copy_of_its_socket(fabric):
+    def sockets():
+        return {int(fd.name) for fd in Path("/proc/self/fd").iterdir() if fd.is_socket()}
+
+    before = sockets()
+    with fabric.open("host0", name="copied"):
+        copies = [os.dup(fd) for fd in sockets() - before]
+    try:
+        assert copies
+        fabric.open("host1", name="copied").close()
+    finally:
+        for fd in copies:
+            os.close(fd)
 
 
 def test_tickets_and_access_lists_go_through_the_ubfm(fabric):

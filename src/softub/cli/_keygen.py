@@ -18,8 +18,12 @@ secret = {secret}
 """
 
 
+def key_text(cipher: str, rekey: str) -> str:
+    return _TEMPLATE.format(cipher=cipher, rekey=ascii(rekey)[1:-1], secret=secrets.token_hex(32))
+
+
 def write(file: str, cipher: str, rekey: str, as_json: bool) -> None:
-    text = _TEMPLATE.format(cipher=cipher, rekey=ascii(rekey)[1:-1], secret=secrets.token_hex(32))
+    text = key_text(cipher, rekey)
     try:
         _native.Key.check(text)
     except InvalidSetting as error:

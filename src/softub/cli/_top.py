@@ -139,7 +139,8 @@ def _drops(fabrics: list[Record]) -> list[_Row]:
 def _label(device: Record) -> str:
     if not device["node"]:
         return str(device["address"])
-    return f"{device['name'] or device['eid'][-9:]}@{device['node']}"
+    short_eid = device["eid"][-9:].lstrip("0:")
+    return f"{device['name'] or f'::{short_eid}'}@{device['node']}"
 
 
 def _amount(value: float) -> str:

@@ -151,7 +151,7 @@ def _device(answer: _control.Answer, known: Record) -> Record:
     if answer.text == _control.REFUSED:
         return device | {"state": "incompatible"}
     status: Record = json.loads(answer.text.decode(errors="replace"))
-    for peer in (*status["peers"], *status["lost"]):
+    for peer in (*status["peers"], *status["linked"], *status["lost"]):
         peer["eid"] = eid_text(int(peer["eid"], 16))
     state = "running" if status.pop("port_up") else "port down"
     return device | status | {"fabric": status["fabric"] or None, "state": state}

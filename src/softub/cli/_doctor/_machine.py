@@ -16,6 +16,7 @@ import softub
 from softub import _native
 from softub.cli._doctor._findings import Finding
 from softub.cli._failure import EXPECTED, describe
+from softub.cli._keygen import key_text
 
 _SIZE = 64 << 10
 _PATIENCE = 30
@@ -144,7 +145,7 @@ def _cipher(cipher: str) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         key = Path(folder, "key")
         key.touch(0o600)
-        key.write_text(f"version = 1\ncipher = {cipher}\nsecret = {secrets.token_hex(32)}\n")
+        key.write_text(key_text(cipher, "4GiB"))
         try:
             with softub.open(path="wire", key=key) as home, softub.open(key=key) as user:
                 segment = home.alloc(_SIZE)

@@ -35,7 +35,8 @@ def check(
         if "counters" not in device:
             continue
         troubles = _troubles(device, since)
-        heard = {p["eid"] for p in device["peers"] if p["connected"]} - troubles.keys()
+        heard = {p["eid"] for p in device["peers"] if p["connected"]}
+        heard = (heard | {home["eid"] for home in device["linked"]}) - troubles.keys()
         if heard:
             scope = f"It still reaches {len(heard)} other{'s' * (len(heard) > 1)}."
         elif len(troubles) > 1:
@@ -173,7 +174,7 @@ def _on_fabric(device: Record, eid: str, survey: Survey) -> _Verdict:
     if own and own[1] != upi:
         theirs = endpoint["partition"] if endpoint else f"UPI {upi}"
         ours = (survey.endpoint(device["eid"]) or {"partition": f"UPI {own[1]}"})["partition"]
-        cause = f"It is in the partition {theirs!r} and its caller in {ours!r}, so {node} drops all"
+        cause = f"It is in the partition {theirs!r} and its caller in {ours!r}"
         return "partition_mismatch", cause, "open both with the same partition="
     allowed = endpoint["allow"] if endpoint else None
     if endpoint and allowed is not None and not matches(device["name"], allowed):

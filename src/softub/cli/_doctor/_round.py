@@ -1,5 +1,6 @@
 """The doctor's round: the machine, and then the operators' questions in their order."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -37,7 +38,9 @@ def run(
     with ExitStack() as stack:
         # What its own device loses is diagnosed with the rest, so it stays open.
         if eids:
+            start = time.monotonic()
             steps["peers"] += _probe(eids, settings, stack)
+            since = max(since, math.ceil(time.monotonic() - start + interval) + 60)
         elif machine and not settings.managed_by:
             steps["machine"] += _try_settings(settings)
         _examine(watcher, interval, since, steps)
@@ -53,17 +56,21 @@ def _checked_eid(text: str) -> str:
         raise BadUsage("--peer takes an EID, as device.eid or ticket.eid gives it") from None
 
 
-def _unusable(error: softub.Error) -> Finding:
+def _host(settings: Settings) -> str:
+    return (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
+
+
+def _unusable(settings: Settings, error: softub.Error) -> Finding:
+    host = _host(settings)
     cause, _, step = str(error).partition("; ")
     kind = "wrong_address" if "address" in cause else "settings"
     step = step or "correct the option, or its SOFTUB_* variable"
-    return Finding("fault", kind, "opening a device with these settings", cause, step)
+    return Finding("fault", kind, f"opening a device{f' at {host}' if host else ''}", cause, step)
 
 
 def _open(settings: Settings) -> softub.Device:
     # The port and the name that the settings give may be those of a running program.
-    address = settings.address or os.environ.get("SOFTUB_ADDRESS", "")
-    own = replace(settings, address=address.partition(":")[0], name=settings.name or "")
+    own = replace(settings, address=_host(settings), name=settings.name or "")
     return softub.open(**replace(own, timeout=_PROBE_TIMEOUT).arguments(), inject="")
 
 
@@ -73,7 +80,7 @@ def _try_settings(settings: Settings) -> list[Finding]:
             host = device.address.rpartition(":")[0]
             return [Finding("ok", "settings", "settings", f"a device opens, on {host}")]
     except softub.Error as error:
-        return [_unusable(error)]
+        return [_unusable(settings, error)]
 
 
 def _probe(eids: Sequence[str], settings: Settings, stack: ExitStack) -> list[Finding]:
@@ -85,14 +92,15 @@ def _probe(eids: Sequence[str], settings: Settings, stack: ExitStack) -> list[Fi
             return [Finding("fault", "ubfm", name, cause, "mend that, and run this again")]
         device = stack.enter_context(_open(settings))
     except softub.Error as error:
-        return [_unusable(error)]
+        return [_unusable(settings, error)]
     findings = []
     for eid in eids:
         peer = eid_address(int(IPv6Address(eid)))
         try:
             cause = f"it answered a ping in {device.ping(eid) * 1e3:.1f} ms"
             findings.append(Finding("ok", "peers", peer, cause))
-        except (softub.PeerLost, softub.KeyMismatch, softub.PathUnavailable) as error:
+        except (softub.PeerLost, softub.KeyMismatch) as error:
+            # The device has noted the loss, whose cause is the fault.
             findings.append(Finding("note", "peers", peer, *str(error).split("; ", 1)))
         except softub.Error as error:
             cause, _, step = str(error).partition("; ")
