@@ -26,6 +26,7 @@ void bind_collector(nb::module_& m);
 void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);
 void bind_batch(nb::module_& m);
+void bind_mailbox(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
 void bind_network(nb::module_& m);

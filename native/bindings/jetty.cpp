@@ -231,11 +231,13 @@ void bind_jetty(nb::module_& m) {
           [](JettyHandle* self, const DeviceHandle& device, std::uint32_t depth, int mode,
              int transport, bool suspend_on_error, bool injectable,
              std::shared_ptr<Collector> completions, std::shared_ptr<Receives> receives,
-             std::uint32_t token, std::optional<std::uint32_t> group, std::uint8_t service_level) {
+             std::uint32_t token, std::optional<std::uint32_t> group, std::uint8_t service_level,
+             bool compact) {
             const Jetty::Options options{.depth = depth,
                                          .mode = static_cast<Mode>(mode),
                                          .transport = static_cast<Transport>(transport),
                                          .service_level = service_level,
+                                         .compact = compact,
                                          .suspend_on_error = suspend_on_error,
                                          .injectable = injectable};
             new (self) JettyHandle(device, options, std::move(completions),
@@ -244,7 +246,7 @@ void bind_jetty(nb::module_& m) {
           "device"_a, "depth"_a, "mode"_a, "transport"_a, "suspend_on_error"_a = false,
           "injectable"_a = true, "completions"_a.none() = nb::none(),
           "receives"_a.none() = nb::none(), "token"_a = 0, "group"_a.none() = nb::none(),
-          "service_level"_a = 0)
+          "service_level"_a = 0, "compact"_a = false)
       .def(
           "_post",
           [](JettyHandle& self, nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,

@@ -67,6 +67,7 @@ NB_MODULE(_native, m) {
   bind_receives(m);
   bind_jetty(m);
   bind_batch(m);
+  bind_mailbox(m);
   bind_shortcuts(m);
   bind_protocol(m);
   bind_network(m);

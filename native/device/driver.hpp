@@ -1,11 +1,20 @@
 #pragma once
 
 #include <functional>
+#include <thread>
 
 #include "device/mutex.hpp"
 #include "device/target.hpp"
 
 namespace softub {
+
+// A second thread in virtual time. It runs only while the thread that drives the simulation is
+// inside resume(), which returns when it calls suspend(). So a run stays repeatable.
+struct Guest {
+  std::thread::id thread;
+  std::function<void()> resume;
+  std::function<void()> suspend;
+};
 
 // What moves a device's packets and time: sockets and a thread, or a simulation. Every call is
 // made with the device's lock held.
@@ -37,6 +46,8 @@ class Driver {
   virtual void attend(bool /*begins*/) {}
   // Something happened that a waiting thread may be waiting for.
   virtual void notify() {}
+  // In virtual time, wait() then suspends that thread instead of running the simulation on it.
+  virtual void set_guest(const Guest& /*guest*/) {}
 
   // The UMMU's entries for this TokenID changed, so direct access under them may have to end.
   virtual void recheck_leases(std::uint32_t /*token_id*/) {}

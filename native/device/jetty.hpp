@@ -37,6 +37,8 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
     Transport transport = Transport::rtp;
     // Only a managed fabric has classes of service.
     std::uint8_t service_level = 0;
+    // See Route::compact.
+    bool compact = false;
     std::uint8_t rnr_retries = SendQueue::retry_for_ever;
     std::optional<Duration> rnr_patience;
     // Completions keep posting order for each peer, and with this across peers too.

@@ -29,16 +29,20 @@ struct Target {
   explicit Target(Eid home, std::optional<Segment> memory = {}) : eid(home), segment(memory) {}
 
   // The peer at its present routes. It lives as long as this does, since requests point to it.
-  Peer& peer(Endpoint& endpoint, Transport transport, std::uint8_t service_level) {
+  Peer& peer(Endpoint& endpoint, Transport transport, std::uint8_t service_level,
+             bool compact = false) {
     for (const std::shared_ptr<Peer>& known : peers) {
       const Route& route = known->routes.front();
-      if (known->transport == transport && route.sl == service_level &&
+      if (known->transport == transport && route.sl == service_level && route.compact == compact &&
           route.address == routes.front().address) {
         return *known;
       }
     }
     std::vector<Route> ways = routes;
-    for (Route& way : ways) way.sl = service_level;
+    for (Route& way : ways) {
+      way.sl = service_level;
+      way.compact = compact;
+    }
     return *peers.emplace_back(endpoint.peer(eid, transport, ways));
   }
 

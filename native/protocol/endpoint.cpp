@@ -22,7 +22,10 @@ std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
   // Without channel numbers a packet must find its peer by its sender alone, and with TP bypass by
   // the sender's address.
   Route key = routes.front();
-  if (transport == Transport::ctp || transport == Transport::bypass) key = {0, key.address, key.sl};
+  if (transport == Transport::ctp || transport == Transport::bypass) {
+    key = {.address = key.address, .sl = key.sl, .compact = key.compact};
+  }
+  if (key.compact) remote = short_eid(remote);
   auto& slot = named_[{transport == Transport::bypass ? Eid{} : remote, transport, key}];
   std::shared_ptr<Peer> peer = slot.lock();
   if (!peer) slot = peer = std::make_shared<Peer>(*this, remote, transport, routes);
@@ -33,7 +36,8 @@ void Endpoint::receive(std::uint16_t port, const Packet& packet, Instant now) {
   if (!plugged) return;
   ++counters.packets_received;
   counters.bytes_received += packet.has_transaction() ? packet.payload.size : 0;
-  const Route from{port, packet.network.source, packet.network.sl, packet.network.lbf};
+  Route from{port, packet.network.source, packet.network.sl, packet.network.lbf};
+  from.compact = packet.link.cfg == Cfg::cna16;
   if (packet.transport.mode == Transport::rtp) {
     receive_reliable(from, packet, now);
   } else {
@@ -79,13 +83,15 @@ void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant
 
   const Transport mode = packet.transport.mode;
   const bool answerable = mode != Transport::utp && paths_.size() < max_channels;
+  const Eid own = from.compact ? short_eid(eid) : eid;
   const bool for_me =
-      mode == Transport::bypass || (packet.entity.present && packet.entity.destination == eid);
+      mode == Transport::bypass || (packet.entity.present && packet.entity.destination == own);
   const bool makes_sense =
       answerable ? !packet.transport.fake : packet.has_transaction() && !fetches(header.opcode);
   if (!for_me || !makes_sense) {
     ++counters.unexpected;
   } else if (answerable) {
+    if (from.compact && packet.has_transaction() && take_mail(packet, now)) return;
     const std::shared_ptr<Peer> source = peer(packet.entity.source, mode, {from});
     if (source->state == Peer::State::closed) open(*source, now);
     source->quiet_since = now;

@@ -9,6 +9,7 @@
 #include "protocol/base/random.hpp"
 #include "protocol/link/lanes.hpp"
 #include "protocol/peer.hpp"
+#include "protocol/transaction/mailbox.hpp"
 
 namespace softub {
 
@@ -70,6 +71,17 @@ class Endpoint final : public Context {
   const auto& peers() const { return active_; }
   std::size_t channel_count() const { return paths_.size(); }
 
+  // Sends one CTP packet under CFG 6, which belongs to no request: software deals with any answer.
+  void send_compact(Eid remote, Address cna, const TransactionHeader& header, ByteView payload,
+                    Instant now);
+  // Answers a read or a write that went to a mailbox.
+  void answer(const Mail& request, Response response, ByteView data, Instant now);
+
+  // By TokenID, which is also the number of the message queue.
+  std::map<std::uint32_t, Mailbox*> mailboxes;
+  // Gets configuration requests. Without one they are told that there is no such target.
+  Mailbox* configuration = nullptr;
+
   // While false, as when the port is down, whatever arrives is lost.
   bool plugged = true;
 
@@ -110,6 +122,7 @@ class Endpoint final : public Context {
   }
   void receive_reliable(const Route& from, const Packet& packet, Instant now);
   void receive_datagram(const Route& from, const Packet& packet, Instant now);
+  bool take_mail(const Packet& packet, Instant now);
   void deliver(Peer& source, std::uint16_t port, const Packet& packet, Instant now);
   void tick(Peer& peer, Instant now);
   Deadline deadline_of(Peer& peer) const;

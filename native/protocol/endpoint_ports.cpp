@@ -190,6 +190,10 @@ void Endpoint::stamp(Packet& packet, const Route& route, Eid remote) const {
   packet.link.cfg = mode == Transport::bypass ? Cfg::bypass
                     : mode == Transport::utp  ? Cfg::ipv4
                                               : Cfg::cna24;
+  if (route.compact) {
+    packet.link.cfg = Cfg::cna16;
+    packet.entity = {true, profile.upi, short_eid(eid), short_eid(remote)};
+  }
   // Only RTP can put packets back in order.
   packet.link.per_packet = rtp_data && profile.spray;
   packet.link.shortest_only = !(rtp_data && profile.detours);

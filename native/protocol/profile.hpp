@@ -67,6 +67,8 @@ struct Route {
   std::uint8_t lbf = 0;
   // Where a simulation has fixed both ends.
   std::uint16_t far_port = 0;
+  // CTP under CFG 6, with 16-bit CNAs and short EIDs.
+  bool compact = false;
   friend auto operator<=>(const Route&, const Route&) = default;
 };
 

@@ -77,11 +77,14 @@ bool RingEntity::receive() {
 bool RingEntity::is_genuine(const Frame& frame) const {
   const Packet& packet = frame.packet;
   const Node::Registration& own = node_.registration(entity_of(terms_.cna));
-  const bool names_sender = packet.link.cfg == Cfg::cna24 && packet.transport.carries_data();
+  const bool compact = packet.link.cfg == Cfg::cna16;
+  const bool has_eids = packet.link.cfg == Cfg::cna24 || compact;
+  const bool names_sender = has_eids && packet.transport.carries_data();
+  const Eid sender = compact ? short_eid(own.eid) : own.eid;
   const std::uint8_t vl = packet.link.vl;
   return own.eid == terms_.eid && packet.network.source == terms_.cna &&
-         (packet.link.cfg == Cfg::cna24 || packet.link.cfg == Cfg::bypass) &&
-         (!names_sender || (packet.entity.source == own.eid && packet.entity.upi == own.upi)) &&
+         (has_eids || packet.link.cfg == Cfg::bypass) && !packet.network.management &&
+         (!names_sender || (packet.entity.source == sender && packet.entity.upi == own.upi)) &&
          vl == lane_of(packet.network.sl, terms_.layers) &&
          packet.payload.size <= std::max(terms_.mtu, max_management_size) &&
          taken_[vl] - freed_[vl] <= AttachmentMemory::allowance + max_frame_size;

@@ -13,6 +13,21 @@ std::vector<Route> routes_of(const VirtualDevice& description) {
   return routes;
 }
 
+class Unlocked {
+ public:
+  explicit Unlocked(Guard& guard) : guard_(guard.owns_lock() ? &guard : nullptr) {
+    if (guard_ != nullptr) guard_->unlock();
+  }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() {
+    if (guard_ != nullptr) guard_->lock();
+  }
+
+ private:
+  Guard* guard_;
+};
+
 class VirtualDriver final : public Driver, Entity {
  public:
   VirtualDriver(Device& device, std::shared_ptr<Simulation> simulation, Node& node,
@@ -46,21 +61,67 @@ class VirtualDriver final : public Driver, Entity {
   void doorbell(bool /*urgent*/) override { kick(); }
   void poll(Guard& /*guard*/) override {}
 
-  bool wait(Guard& /*guard*/, const std::function<bool()>& done, Instant deadline) override {
+  bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline) override {
     if (!done()) kick();
-    while (!done() && network_.step(deadline)) {
+    // Threads take turns, so the lock only stands in the way of a guest.
+    const Unlocked unlocked(guard);
+    if (guest_.thread == std::this_thread::get_id()) {
+      while (!done() && now() < deadline && !stopped_) {
+        awaited_ = {&done, deadline};
+        network_.arm(guest_timers_->deadline, deadline);
+        guest_.suspend();
+      }
+    } else {
+      while (!done() && network_.step(deadline)) {
+      }
     }
     return done();
   }
 
-  void stop(Guard& /*guard*/) override {
+  void notify() override {
+    if (awaited_) network_.arm(guest_timers_->news, now());
+  }
+
+  void set_guest(const Guest& guest) override {
+    guest_ = guest;
+    if (guest_timers_) return;
+    const auto look = [this] { look_after_guest(); };
+    guest_timers_ = {network_.add_timer(look), network_.add_timer(look)};
+  }
+
+  void stop(Guard& guard) override {
     if (endpoint_.profile.managed) send_last_words();
     stopped_ = true;
+    if (guest_timers_) {
+      network_.remove_timer(guest_timers_->news);
+      network_.remove_timer(guest_timers_->deadline);
+      const Unlocked unlocked(guard);
+      if (std::exchange(awaited_, {})) guest_.resume();
+    }
     network_.remove_timer(timer_);
     network_.detach(node_, entity_of(cna_));
   }
 
  private:
+  struct Awaited {
+    const std::function<bool()>* done = nullptr;
+    Instant deadline;
+  };
+  struct GuestTimers {
+    Network::TimerId news = 0;
+    Network::TimerId deadline = 0;
+  };
+
+  void look_after_guest() {
+    if (!awaited_) return;
+    if (now() < awaited_->deadline && !(*awaited_->done)()) {
+      network_.arm(guest_timers_->deadline, awaited_->deadline);
+      return;
+    }
+    awaited_.reset();
+    guest_.resume();
+  }
+
   void deliver(FramePtr frame, Instant now) override {
     const bool fixed = frame->in_port < faults_.size();
     if (frame->corrupt) {
@@ -164,6 +225,7 @@ class VirtualDriver final : public Driver, Entity {
   }
 
   void wake_ports() {
+    notify();
     while (const auto port = endpoint_.take_woken_port()) network_.on_waiting(node_, *port);
     if (const Deadline due = earliest(endpoint_.deadline(), device_.tasks().deadline())) {
       network_.arm(timer_, *due);
@@ -184,6 +246,10 @@ class VirtualDriver final : public Driver, Entity {
   std::vector<FaultInjector> faults_;
   Fifo<std::pair<Instant, Eid>> questions_;
   bool stopped_ = false;
+  Guest guest_;
+  std::optional<GuestTimers> guest_timers_;
+  // Set while the guest is suspended.
+  std::optional<Awaited> awaited_;
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ std::size_t remainder(std::size_t value, std::size_t count) {
 // Access lists say who may start something. Answers always come back.
 bool is_request(const Packet& packet) {
   const TransactionHeader& header = packet.transaction;
-  if (!packet.has_transaction() || is_response(header.opcode)) return false;
+  if (!packet.has_transaction() || header.is_answer()) return false;
   if (!is_setup(packet)) return true;
   const auto message = SetupMessage::decode(packet.payload.view());
   return !message || message->kind == SetupMessage::hello;
@@ -222,8 +222,11 @@ bool Node::admits(const Registration& target, const Packet& packet) {
   // An ack names no Entity, and means something only to a channel that was let through.
   const bool bypass = packet.transport.mode == Transport::bypass;
   if (!bypass && !packet.transport.carries_data()) return true;
-  const EntityHeader sender =
-      bypass ? shared_.directory.sender(packet.network.source) : packet.entity;
+  EntityHeader sender = bypass ? shared_.directory.sender(packet.network.source) : packet.entity;
+  // Access lists hold whole EIDs.
+  if (packet.link.cfg == Cfg::cna16) {
+    sender.source = shared_.directory.sender(packet.network.source).source;
+  }
   if (sender.upi != target.upi) {
     ++counters.wrong_partition;
     return false;

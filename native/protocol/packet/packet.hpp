@@ -14,6 +14,9 @@ struct Eid {
   friend auto operator<=>(const Eid&, const Eid&) = default;
 };
 
+// The 20 bits of it that CFG 6 carries.
+constexpr Eid short_eid(Eid eid) { return {0, eid.low & 0xF'FFFF}; }
+
 // A CNA, or an IPv4 address above a UDP port.
 using Address = std::uint64_t;
 
@@ -200,6 +203,12 @@ struct TransactionHeader {
   std::uint32_t message_length = 0;
   // The MGMTETAH, less its length field.
   std::uint16_t management = 0;
+
+  static constexpr std::uint16_t management_response = 0x100;
+  bool is_answer() const {
+    return opcode == Opcode::management ? (management & management_response) != 0
+                                        : is_response(opcode);
+  }
 };
 
 struct Packet {
