@@ -102,5 +102,5 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        is_package = name in ("collectives", "fabric", "kv", "memory", "sim", "transfer")
+        is_package = name in ("collectives", "fabric", "hostdev", "kv", "memory", "sim", "transfer")
         return _import_module(f"softub.{name}") if is_package else _find(name)

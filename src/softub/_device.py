@@ -3,10 +3,10 @@
 import operator
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from softub import _events, _host_memory, _native, _opcodes, _services, _shortcuts, _waiting
 from softub._buffers import Data
@@ -26,6 +26,9 @@ from softub._remote import RemoteJetty, RemoteSegment
 from softub._resource import Resource, close_all
 from softub._segment import Segment
 from softub._ticket import Ticket, rights_of
+
+if TYPE_CHECKING:
+    from softub.fabric._fabric import Fabric
 
 _MAX_SEGMENT = 1 << 46
 
@@ -93,6 +96,8 @@ class Device(Resource):
         self._key = Key(native.key)
         # The name of its live managed fabric, if any.
         self._fabric = ""
+        # The handle that opened it in virtual time, where a fabric has no name.
+        self._opened_by: Callable[[], Fabric | None] = lambda: None
         # The memory of each open segment, and the segment behind each TokenID. Segments go by a
         # key, since a reference to one would be a cycle that keeps a dropped device running.
         self._lent: dict[object, _native.Buffer] = {}
@@ -100,6 +105,7 @@ class Device(Resource):
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
+        # Windows, and whatever else has last words to send: closed before the device is.
         self._windows: weakref.WeakSet[Resource] = weakref.WeakSet()
         # What blocking calls post to, one at a time.
         self._spare_jetties: list[_native.Jetty] = []

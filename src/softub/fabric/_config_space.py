@@ -23,7 +23,7 @@ _WRITABLE = {
 }
 
 
-def _words(address: int, value: int, count: int = 4) -> Iterator[tuple[int, int]]:
+def words(address: int, value: int, count: int = 4) -> Iterator[tuple[int, int]]:
     return ((address + n, value >> 32 * (count - 1 - n) & _WORD) for n in range(count))
 
 
@@ -54,7 +54,7 @@ class ConfigSpace:
             reg.VERSION: (reg.UBFM_CNA + 1) << 4 | 1,
             reg.COUNTS: (MAX_ENTITIES + 1) << 16 | port_count,
             reg.FEATURES: _FEATURES,
-            **dict(_words(reg.GUID, guid)),
+            **dict(words(reg.GUID, guid)),
             reg.MTU: _tlvs.MTUS.index(mtu),
             reg.ROUTE_CAPACITY: 1 << 16 | _ROUTE_ENTRIES - 1,
             reg.EXACT_ROUTES_ON: 1,
@@ -81,7 +81,7 @@ class ConfigSpace:
         if 0 <= number < self.port_count:
             port = self.port(number)
             registers = {reg.PORT_INDEX: number, reg.NEIGHBOUR_PORT: port.neighbour_port}
-            return (registers | dict(_words(reg.NEIGHBOUR_GUID, port.neighbour))).get(offset, 0)
+            return (registers | dict(words(reg.NEIGHBOUR_GUID, port.neighbour))).get(offset, 0)
         if place := self._route_entry(address):
             cna, word = place
             ways = self._table.default if cna is None else self._table.lookup(cna)
@@ -89,7 +89,7 @@ class ConfigSpace:
                 1 << port % 32 for port in (ways.shortest if ways else ()) if port // 32 == word
             )
         vendor = {block.commit: self._blocks[block].checksum for block in Block}
-        return (vendor | dict(_words(reg.ENTITIES, self.entities.bitmap, 2))).get(address, 0)
+        return (vendor | dict(words(reg.ENTITIES, self.entities.bitmap, 2))).get(address, 0)
 
     def write(self, address: int, value: int) -> None:
         """Only Entity 0 has registers that can be written."""
@@ -121,9 +121,9 @@ class ConfigSpace:
     def _entity_registers(self, entity: int) -> dict[int, int]:
         if entity > MAX_ENTITIES:
             raise Refusal(Status.NO_SUCH_TARGET)
-        registers = dict(_words(reg.GUID, self.guid))
+        registers = dict(words(reg.GUID, self.guid))
         if registration := self.entities.registered.get(entity):
-            registers |= _words(reg.EID, registration.eid)
+            registers |= words(reg.EID, registration.eid)
             registers |= {reg.CNA: self.read(reg.CNA) | entity, reg.UPI: registration.upi}
         return registers
 

@@ -90,6 +90,8 @@ class Fabric(Resource):
         }
         device = self._backend.open(index, name, partition, settings)
         self._devices[next(self._serials)] = device
+        if self._name is None:
+            device._opened_by = weakref.ref(self)
         return device
 
     def link_down(self, a: str, b: str) -> None:

@@ -1,0 +1,110 @@
+"""Both ends' requests under CFG 6: reads and writes over CTP, and configuration messages."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from softub import _native, _opcodes
+from softub._buffers import Data
+from softub._completion import Completion
+from softub._device import Device
+from softub._eid import eid_address, eid_text, is_flat
+from softub._errors import PathUnavailable
+from softub._ticket import Ticket
+from softub.fabric._packets import SHORT_EID
+from softub.hostdev import _layout
+from softub.hostdev._layout import Kind
+
+ADDRESS_SPACE = (1 << 63) - 1
+_TRIES = 4
+
+
+def check_managed(action: str, device: Device) -> None:
+    if not isinstance(device, Device):
+        raise TypeError(f"{action}: expected a Device, got {type(device).__name__}")
+    device._native.check_open()
+    if is_flat(device._native.eid):
+        raise PathUnavailable(
+            f"{action}: the host-device mode needs CNAs, which only a managed fabric has; open the "
+            "device with Fabric.open, or with softub.open(fabric=..., node=...)"
+        )
+
+
+class Space(_native.Remote):
+    """All that lies under one TokenID of another Entity. Any thread may use it."""
+
+    def __init__(self, device: Device, eid: int, token_id: int, token_value: int) -> None:
+        super().__init__(device._native, eid, token_id, token_value, 0, ADDRESS_SPACE)
+        self._spare_jetties: list[_native.Jetty] = []
+        # A failed completion is explained from these, as for an imported segment.
+        self._device = device
+        self._peer = eid_address(eid)
+        self._connected = True
+        self._ticket = Ticket(
+            kind="segment", eid=eid_text(eid), id=token_id, token_value=0, size=ADDRESS_SPACE
+        )
+
+    def call(self, opcode: int, data: Data, address: int) -> Completion:
+        try:
+            jetty = self._spare_jetties.pop()
+        except IndexError:
+            modes = _opcodes.MODES["roi"], _opcodes.TRANSPORTS["ctp"]
+            jetty = _native.Jetty(self._device._native, 1, *modes, compact=True)
+        try:
+            completion = jetty._call(self, opcode, data, _opcodes.as_offset(address), 0)
+        except BaseException:
+            jetty._close()  # so that nothing touches `data` after an interrupt
+            raise
+        self._spare_jetties.append(jetty)
+        return completion
+
+
+class Question(NamedTuple):
+    eid: int
+    kind: Kind
+    pdu: bytes
+
+
+class Answer(NamedTuple):
+    status: int
+    pdu: bytes
+
+
+def ask(device: Device, questions: Sequence[Question], timeout: float) -> list[Answer | None]:
+    """Send them all, and again those that go unanswered. None is for silence, or nobody there."""
+    answers: list[Answer | None] = [None] * len(questions)
+    waiting = dict(enumerate(questions))
+    # A queue of their own keeps other threads' answers, and late ones, apart from these.
+    mailbox = _native.Mailbox(device._native, False, 0)
+    try:
+        for _ in range(_TRIES):
+            addressed = {}
+            for number, (eid, kind, pdu) in list(waiting.items()):
+                if cna := mailbox.locate(eid):
+                    addressed[number] = cna, eid & SHORT_EID
+                    mailbox.send(addressed[number], _layout.header(kind), mailbox.id, number, pdu)
+                else:
+                    del waiting[number]
+            retry_at = device._clock.now() + timeout / _TRIES
+            while waiting:
+                arrivals = mailbox.arrivals
+                if (mail := mailbox.take()) is None:
+                    if (left := retry_at - device._clock.now()) <= 0:
+                        break
+                    mailbox.wait(arrivals, max(left, device._clock.grain))
+                elif mail.source == addressed.get(mail.number) and mail.number in waiting:
+                    del waiting[mail.number]
+                    answers[mail.number] = Answer(_layout.status_of(mail.management), mail.payload)
+            if not timeout:
+                break
+    finally:
+        mailbox.close()
+    return answers
+
+
+def locate(device: Device, eid: int) -> int:
+    """The CNA that the fabric's directory has for `eid`, or 0."""
+    mailbox = _native.Mailbox(device._native, False, 0)
+    try:
+        return mailbox.locate(eid)
+    finally:
+        mailbox.close()
