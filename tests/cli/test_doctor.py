@@ -4,7 +4,9 @@ import json
 import os
 import secrets
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -105,6 +107,23 @@ def test_healthy_fabrics_at_full_speed_have_no_fault(cli, program, fabric):
     assert [each for each in findings if each["level"] == "fault"] == []
     assert any("tables of 8 nodes agree" in each["cause"] for each in findings)
     assert user.counters()["bytes_sent"] > 1 << 20
+
+
+@pytest.mark.slow
+def test_devices_that_come_and_go_are_no_fault(cli, program, fabric):
+    device, done = program(fabric=fabric.name, node="host0"), threading.Event()
+
+    def come_and_go():
+        while not done.is_set():
+            fabric.open("host1", name="restless").close()
+
+    with ThreadPoolExecutor() as pool:
+        churn = pool.submit(come_and_go)
+        try:
+            assert [faults(cli, *only(device)) for _ in range(4)] == [[]] * 4
+        finally:
+            done.set()
+    churn.result()
 
 
 @pytest.mark.parametrize("managed", [False, pytest.param(True, marks=pytest.mark.slow)])

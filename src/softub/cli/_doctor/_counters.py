@@ -10,6 +10,8 @@ from softub.fabric._names import listed
 
 # A port that has no credit for this share of the time is held back.
 _HELD_BACK = 0.25
+# Below this, it has credit. The gap keeps a port that is only a little less stalled from blame.
+_FREE = 0.1
 _REMEDIES = (
     "send less toward it or in smaller slices, give the urgent class more scheduler weight, or "
     "place the traffic on nearer nodes"
@@ -110,7 +112,7 @@ def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
         roots = [
             port
             for port, then in zip(ports, before, strict=True)
-            if stalled(port) < _HELD_BACK
+            if stalled(port) < _FREE
             and min(port["queued_bytes"], then["queued_bytes"]) >= survey.topology.settings.mtu
         ]
         for port in roots:
@@ -120,7 +122,7 @@ def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
                 f"bytes waiting. {spread(name)}"
             )
             yield Finding("fault", "backpressure", _way(name, port), cause, _REMEDIES)
-        if roots or any(stalled(port) >= _HELD_BACK for port in ports):
+        if roots or any(stalled(port) >= _FREE for port in ports):
             continue
         # Software is slower than a link, so this is how any sender at full speed is paced.
         if kinds[name] == "host":

@@ -116,7 +116,9 @@ def _examine(
     if not before.devices and not before.fabrics:
         steps["peers"].append(Finding("ok", "peers", "devices", "none is running"))
         return
+    # The two descriptions enclose both samples, to show whether the UBFM wrote meanwhile.
     first = _descriptions(watcher, before, {})
+    before = watcher.sample() if first else before
     time.sleep(interval)
     after = watcher.sample()
     second = _descriptions(watcher, after, first)
@@ -134,11 +136,7 @@ def _examine(
         described, silence = (None, said) if isinstance(said, str) else (said, None)
         survey = Survey(name, watcher.parts[name].plan.topology, described, fabric["nodes"])
         surveys[name] = survey
-        # A table that is being written differs only for a moment.
-        wrong = _tables.disagreements(said, survey.nodes)
-        wrong &= _tables.disagreements(first.get(name, ""), earlier)
-        lasting = {(n, table) for n, table in wrong if _same(earlier[n], survey.nodes[n], table)}
-        steps["tables"] += _tables.check(survey, silence, lasting)
+        steps["tables"] += _tables.check(survey, silence, first.get(name), earlier)
         steps["counters"] += _counters.of_fabric(survey, earlier, view["seconds"])
 
     devices = view["devices"]
@@ -162,8 +160,3 @@ def _descriptions(
         for name, fabric in sample.fabrics.items()
         if fabric["state"] == "running"
     }
-
-
-def _same(earlier: Record, later: Record, table: str) -> bool:
-    held = [node["checksums"].get(table, node["entities"]) for node in (earlier, later)]
-    return bool(held[0] == held[1])

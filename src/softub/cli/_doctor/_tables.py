@@ -15,10 +15,20 @@ _TABLES = {
 }
 
 
-def disagreements(described: Record | str, nodes: Record) -> set[tuple[str, str]]:
-    """Each is a node and one of its tables. One may merely be about to be written."""
-    if isinstance(described, str) or described["ubfm"]["busy"]:
+def _comparable(first: Record | str | None, second: Record) -> set[str]:
+    """The tables that the UBFM has left alone between two descriptions."""
+    if not isinstance(first, dict):
         return set()
+    before, after = first["ubfm"], second["ubfm"]
+    if before == after and not after["busy"]:
+        return set(_TABLES)
+    # Devices that come and go change no route; only a survey does.
+    surveys = [(ubfm["term"], ubfm["counters"]["surveys"]) for ubfm in (before, after)]
+    return {"routes"} if surveys[0] == surveys[1] and not before["busy"] else set()
+
+
+def _disagreements(described: Record, nodes: Record) -> set[tuple[str, str]]:
+    """Each is a node and one of its tables."""
     found = set()
     for planned in described["nodes"]:
         name = planned["name"]
@@ -34,8 +44,12 @@ def disagreements(described: Record | str, nodes: Record) -> set[tuple[str, str]
     return found
 
 
-def check(survey: Survey, silence: str | None, wrong: set[tuple[str, str]]) -> Iterator[Finding]:
-    """`silence` is why the UBFM gave no description."""
+def check(
+    survey: Survey, silence: str | None, first: Record | str | None, earlier: Record
+) -> Iterator[Finding]:
+    """`silence` is why the UBFM gave no description. `first` and `earlier` are its description
+    and the nodes at the start of the interval.
+    """
     yield from _links(survey)
     subject = f"the UBFM of {survey.name}"
     if survey.described is None:
@@ -47,14 +61,20 @@ def check(survey: Survey, silence: str | None, wrong: set[tuple[str, str]]) -> I
     if ubfm["problem"] or ubfm["silent"]:
         cause = ubfm["problem"] or f"{listed(ubfm['silent'])} did not answer it"
         yield Finding("fault", "ubfm", subject, cause, f"look at {survey.command('show')}")
-    for name, table in sorted(wrong):
+    compared = _comparable(first, survey.described)
+    # Word of a device that has just closed may be on its way, but not at both moments.
+    both = _disagreements(survey.described, earlier) & _disagreements(
+        survey.described, survey.nodes
+    )
+    wrong = sorted((name, table) for name, table in both if table in compared)
+    for name, table in wrong:
         kind, cause = _TABLES[table]
         ports = survey.nodes[name]["ports"]
         far = next((port["to"] for port in ports if port["up"]), "NEIGHBOUR")
         step = f"have the UBFM survey and write it again: {survey.command(f'link {name} {far} up')}"
         yield Finding("fault", kind, name, cause, step)
-    if ubfm["busy"]:
-        cause = "it is at work, so its tables were not compared"
+    if compared != _TABLES.keys():
+        cause = f"it was at work, so {'only routes were' if compared else 'no table was'} compared"
         yield Finding("note", "ubfm", subject, cause, "run this again in a moment")
     elif not wrong:
         count = len(survey.nodes.keys() & survey.described["checksums"].keys())
