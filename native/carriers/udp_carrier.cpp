@@ -120,18 +120,19 @@ bool UdpCarrier::transmit(Instant now) {
 
 template <typename Write>
 void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write) {
-  if (!faults_) {
+  const auto fate = faults_ ? faults_->draw(endpoint_.counters) : FaultInjector::Fate{};
+  if (fate.copies == 1 && !fate.corrupt && fate.delay == Duration::zero()) {
     write(runs_.add(to, size));
     return;
   }
   Bytes datagram(size);
   write(datagram.span());
-  emit_with_faults(to, datagram.view(), now);
+  emit_with_faults(to, datagram.view(), fate, now);
 }
 
-void UdpCarrier::emit_with_faults(Address to, ByteView datagram, Instant now) {
+void UdpCarrier::emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
+                                  Instant now) {
   const std::size_t size = datagram.size();
-  const auto fate = faults_->draw(endpoint_.counters);
   for (int copy = 0; copy < fate.copies; ++copy) {
     ByteSpan frame;
     if (fate.delay == Duration::zero()) {

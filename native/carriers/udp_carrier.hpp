@@ -41,7 +41,8 @@ class UdpCarrier final : Cip::Carrier {
   // `write` fills in a datagram of `size` bytes, once.
   template <typename Write>
   void emit(Address to, std::size_t size, Instant now, Write write);
-  void emit_with_faults(Address to, ByteView datagram, Instant now);
+  void emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
+                        Instant now);
 
   void send_exchange(Address to, ByteView datagram, Instant now) override;
   void release(Association& keys, Address to, ByteView frame, Instant now) override;

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
+#include <climits>
 
 #include "carriers/system.hpp"
 #include "device/error.hpp"
@@ -25,10 +25,16 @@ bool is_hex(unsigned char c) { return std::isxdigit(c) != 0; }
 
 std::map<std::string, std::string> key_fields(std::string_view file) {
   constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  constexpr std::string_view no_break_space = "\xC2\xA0";
   if (file.find('\0') != file.npos)
     reject("it is not plain text; if it is UTF-16, save it as UTF-8");
   std::string text(file.substr(file.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
   std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  // Editors and chat programs add these, and no name or value has any.
+  std::erase_if(text, [](char c) { return c == '"' || c == '\''; });
+  for (std::size_t at = 0; (at = text.find(no_break_space, at)) != text.npos;) {
+    text[at] = text[at + 1] = ' ';
+  }
   if (text.find('\n') == text.npos) std::ranges::replace(text, '\r', '\n');
 
   std::map<std::string, std::string> fields;
@@ -64,6 +70,14 @@ std::string read_private_file(const std::string& path) {
   text.resize(checked(::read(file.get(), text.data(), text.size()), "reading a key file"));
   if (text.size() > max_key_file) reject("it has over 4096 bytes, so it is not a fabric key");
   return text;
+}
+
+std::string absolute_path(const std::string& path) {
+  if (path.starts_with('/')) return path;
+  std::array<char, PATH_MAX> folder;
+  checked(getcwd(folder.data(), folder.size()) != nullptr ? 0 : -1,
+          "finding the key file's folder");
+  return folder.data() + ("/" + path);
 }
 
 // An error about a setting quotes it, and this one may be the secret by mistake.
@@ -132,7 +146,7 @@ SharedKey read_key(const std::optional<std::string>& given) {
   SharedKey key;
   const auto load = [&](const std::string& path) {
     const std::string text = read_private_file(path);
-    key = parse_key(text, std::filesystem::absolute(path));
+    key = parse_key(text, absolute_path(path));
   };
   read_setting(name, setting, load, Case::kept);
   return key;

@@ -41,6 +41,13 @@ def test_keygen_makes_a_private_file_and_never_overwrites(tmp_path):
         meet(first, second)
 
 
+def test_a_program_is_given_the_keys_whole_path(key):
+    command = [sys.executable, "-m", "softub", "run", "printenv", "SOFTUB_KEY"]
+    variables = os.environ | {"SOFTUB_KEY": key.path.name}
+    shown = subprocess.check_output(command, cwd=key.path.parent, env=variables, text=True)
+    assert shown == f"{key}\n"
+
+
 def test_the_variable_stands_in_for_the_argument(key, monkeypatch):
     monkeypatch.setenv("SOFTUB_KEY", str(key))
     meet(key, None)
@@ -53,6 +60,7 @@ def test_the_variable_stands_in_for_the_argument(key, monkeypatch):
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace(" = ", '\xa0= "').replace("\n", '"\n'),
         lambda text: text.upper().rstrip(),
         lambda text: "\n# staging\n\n" + text.replace(" = ", "\t=").replace("\n", "  # note\n "),
         lambda text: "\n".join(reversed(text.splitlines())),

@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +100,14 @@ def test_only_a_proof_with_its_cookie_makes_state(home, stranger, other_key):
     assert kind_of(stranger.ask(stranger.proof())) == GRANT
     assert kind_of(stranger.ask(first)) == CHALLENGE
     assert state_of(home) == [2, 0]
+
+
+@pytest.mark.slow
+def test_a_proof_that_was_held_back_is_no_good(home, stranger):
+    proof = stranger.proof()
+    time.sleep(10)
+    assert kind_of(stranger.ask(proof)) == CHALLENGE
+    assert (state_of(home), home.counters()["replays"]) == ([0, 0], 1)
 
 
 def test_a_proof_is_no_good_from_another_address(home, stranger, key):

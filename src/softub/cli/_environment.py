@@ -28,6 +28,8 @@ def for_running(
         )
     if not settings.managed_by and (settings.name or settings.partition):
         raise BadUsage("--name and --partition are for a managed fabric; add --node")
+    if settings.key is None:
+        settings = dataclasses.replace(settings, key=base.get("SOFTUB_KEY"))
     if settings.faults is not None or settings.timeout is not None:
         # A typing mistake would otherwise surface as the program's own "no device". The address
         # is not tried, since the program may use it in another network namespace.

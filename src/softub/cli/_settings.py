@@ -38,7 +38,7 @@ class Settings:
 
     def variables(self) -> dict[str, str]:
         # A program may change its directory, and a keeper does.
-        key = Key.read(self.key).path or self.key
+        key = self.key and Key.read(self.key).path
         return {
             f"SOFTUB_{name.upper()}": str(int(value) if isinstance(value, bool) else value)
             for name, value in (self.arguments() | {"key": key}).items()
