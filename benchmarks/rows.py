@@ -3,6 +3,7 @@
 from benchmarks.contenders import (
     all_reduce,
     c_programs,
+    ip_streams,
     mooncake,
     openmpi,
     simulator,
@@ -101,6 +102,11 @@ _SHARED_WINDOW = (
 _PAGED_WINDOW = (
     "`invalidate` and then a numpy sum of every word of a paged window, against `read_into` alone, "
     "into huge pages that are already there. Both have their results checked."
+)
+_IPERF = (
+    f"One TCP stream of stock iperf3 for {ip_streams.SECONDS} s between two network namespaces, "
+    "joined by NICs on those two hosts of that Clos, or by a veth pair with the same MTU. veth "
+    "passes the kernel's buffers on whole, with no copy or checksum. iperf3 cannot check bytes."
 )
 _START = "From before `import softub.fabric` until `start` returns, for that Clos."
 _IDLE_FABRIC = (
@@ -221,11 +227,16 @@ _WITH_TORCH = (
     Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
         all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
 )
+_WITH_TUN = (
+    Row("IP over the fabric, iperf3 TCP", Work("stream", MIB),
+        ip_streams.NICS, ip_streams.VETH, _GBS, None, _IPERF),
+)
 # fmt: on
 
 ROWS = (
     *_ALWAYS,
     *(_WITH_TORCH if all_reduce.HAS_TORCH else ()),
+    *(_WITH_TUN if ip_streams.AVAILABLE else ()),
     *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),
     *(_WITH_STOCK if urma_perftest.FOLDER else ()),
 )

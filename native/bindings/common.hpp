@@ -30,6 +30,7 @@ void bind_mailbox(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
 void bind_network(nb::module_& m);
+void bind_nic(nb::module_& m);
 void bind_reductions(nb::module_& m);
 void bind_runner(nb::module_& m);
 void bind_window(nb::module_& m);

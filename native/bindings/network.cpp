@@ -262,6 +262,20 @@ void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb
   registration(self.node(node), entity).allowed = std::move(allowed);
 }
 
+// Each route is a prefix, its length, a CNA and an NPI.
+void set_ip_routes(NetworkHandle& self, nb::handle routes) {
+  IpRoutes table;
+  for (const nb::handle route : routes) {
+    const Eid prefix = to_eid(route[0]);
+    const auto length = nb::cast<std::uint32_t>(route[1]);
+    if (length > 128) throw nb::value_error("a prefix has at most 128 bits");
+    table.add({prefix.high, prefix.low}, length, nb::cast<Address>(route[2]),
+              nb::cast<std::uint32_t>(route[3]));
+  }
+  const Guard guard = self.lock();
+  self.network().directory.ip = std::move(table);
+}
+
 void send_management(NetworkHandle& self, std::uint32_t node, const nb::bytes& packet) {
   const Guard guard = self.lock();
   if (!self.network().send_management(self.node(node), view_of(packet))) {
@@ -376,6 +390,7 @@ void bind_network(nb::module_& m) {
              const Guard guard = self.lock();
              self.network().set_directory(value, cna, upi);
            })
+      .def("set_ip_routes", set_ip_routes)
       .def("send", send_management)
       .def("take_events", take_reports)
       .def("wake_at",

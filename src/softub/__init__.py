@@ -70,6 +70,7 @@ if _TYPE_CHECKING:
     from softub import fabric as fabric
     from softub import kv as kv
     from softub import memory as memory
+    from softub import nic as nic
     from softub import sim as sim
     from softub import transfer as transfer
     from softub._completion import Completion
@@ -102,5 +103,5 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        is_package = name in ("collectives", "fabric", "hostdev", "kv", "memory", "sim", "transfer")
-        return _import_module(f"softub.{name}") if is_package else _find(name)
+        packages = "collectives", "fabric", "hostdev", "kv", "memory", "nic", "sim", "transfer"
+        return _import_module(f"softub.{name}") if name in packages else _find(name)

@@ -50,7 +50,7 @@ class Host:
 
     def adopt(self, process):
         """Move a `Process` here, before it opens a device."""
-        process.call(_enter, self.pid)
+        process.call(enter, f"/proc/{self.pid}/ns/net")
         return process
 
     def run(self, command, stdin=None):
@@ -112,6 +112,6 @@ def _bring_up(host, mtu):
     host.run("ethtool -K eth0 tx-udp-segmentation off")
 
 
-def _enter(pid):
-    with open(f"/proc/{pid}/ns/net") as namespace:
+def enter(path):
+    with open(path) as namespace:
         checked(_libc.setns(namespace.fileno(), NETWORK))

@@ -18,12 +18,6 @@ constexpr Duration attach_timeout = 30s;
 constexpr Duration attach_slice = 50ms;
 constexpr int packets_per_transmit = 64;
 
-struct Attachment {
-  Fd socket;
-  Mapping mapping;
-  FabricTerms terms;
-};
-
 Fd connect_to(const std::string& fabric, Instant deadline) {
   Fd socket = open_unix_socket();
   const AbstractName name("softub-fabric-" + std::to_string(geteuid()) + "-" + fabric);
@@ -38,7 +32,9 @@ Fd connect_to(const std::string& fabric, Instant deadline) {
   return socket;
 }
 
-Attachment attach(const Settings& settings) {
+}  // namespace
+
+Attachment attach_to_fabric(const Settings& settings) {
   const Instant deadline = monotonic_now() + attach_timeout;
   Fd socket = connect_to(settings.fabric, deadline);
   std::string hello = "attach " + std::to_string(attachment_version);
@@ -68,6 +64,8 @@ Attachment attach(const Settings& settings) {
   }
   return {std::move(socket), Mapping(file, sizeof(AttachmentMemory), true), welcome.terms};
 }
+
+namespace {
 
 // One port, on which the node chooses the way.
 class FabricDriver final : public LiveDriver {
@@ -199,7 +197,7 @@ class FabricDriver final : public LiveDriver {
 }  // namespace
 
 std::shared_ptr<Device> open_on_fabric(const Settings& settings) {
-  Attachment attachment = attach(settings);
+  Attachment attachment = attach_to_fabric(settings);
   FabricTerms& terms = attachment.terms;
   settings.override(terms.timeout, terms.tunables);
   return make_fork_safe<Device>(

@@ -77,6 +77,9 @@ bool RingEntity::receive() {
 bool RingEntity::is_genuine(const Frame& frame) const {
   const Packet& packet = frame.packet;
   const Node::Registration& own = node_.registration(entity_of(terms_.cna));
+  if (packet.transport.mode == Transport::none) {
+    return own.eid == terms_.eid && is_genuine_ip(packet);
+  }
   const bool compact = packet.link.cfg == Cfg::cna16;
   const bool has_eids = packet.link.cfg == Cfg::cna24 || compact;
   const bool names_sender = has_eids && packet.transport.carries_data();
@@ -87,6 +90,16 @@ bool RingEntity::is_genuine(const Frame& frame) const {
          (!names_sender || (packet.entity.source == sender && packet.entity.upi == own.upi)) &&
          vl == lane_of(packet.network.sl, terms_.layers) &&
          packet.payload.size <= std::max(terms_.mtu, max_management_size) &&
+         taken_[vl] - freed_[vl] <= AttachmentMemory::allowance + max_frame_size;
+}
+
+// The source must be an address that leads back to this NIC.
+bool RingEntity::is_genuine_ip(const Packet& packet) const {
+  const IpRoutes& routes = network_.directory.ip;
+  const std::uint8_t vl = packet.link.vl;
+  return routes.find(IpPacket(packet.payload.view()).source()) == terms_.cna &&
+         packet.network.npi == routes.npi_of(terms_.cna) &&
+         vl == lane_of(vl / terms_.layers, terms_.layers) && packet.payload.size <= terms_.mtu &&
          taken_[vl] - freed_[vl] <= AttachmentMemory::allowance + max_frame_size;
 }
 

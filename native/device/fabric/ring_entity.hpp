@@ -31,6 +31,7 @@ class RingEntity final : Entity {
   void on_move(Eid eid, Address from, Address to, Instant now) override;
   void on_freed(const Frame& frame) override;
   bool is_genuine(const Frame& frame) const;
+  bool is_genuine_ip(const Packet& packet) const;
   bool write(Frame& frame);
   void tell(const AttachmentMessage& message);
 

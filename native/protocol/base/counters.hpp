@@ -70,9 +70,24 @@
   X(out_of_layers)              \
   X(no_entity)                  \
   X(wrong_partition)            \
+  X(no_ip_route)                \
+  X(wrong_npi)                  \
   X(not_allowed)                \
   X(refused_from_entity)        \
   X(entity_stalled)
+
+#define SOFTUB_NIC_COUNTERS(X) \
+  X(packets_sent)              \
+  X(packets_received)          \
+  X(bytes_sent)                \
+  X(bytes_received)            \
+  X(send_stalls)               \
+  X(marked)                    \
+  X(multicast)                 \
+  X(too_long)                  \
+  X(malformed)                 \
+  X(not_ip)                    \
+  X(undelivered)
 
 #define SOFTUB_DECLARE(name) std::uint64_t name = 0;
 #define SOFTUB_VISIT(name) visit(#name, name);
@@ -92,5 +107,6 @@ namespace softub {
 SOFTUB_COUNTER_SET(Counters, SOFTUB_DEVICE_COUNTERS);
 SOFTUB_COUNTER_SET(PortCounters, SOFTUB_PORT_COUNTERS);
 SOFTUB_COUNTER_SET(NodeCounters, SOFTUB_NODE_COUNTERS);
+SOFTUB_COUNTER_SET(NicCounters, SOFTUB_NIC_COUNTERS);
 
 }  // namespace softub

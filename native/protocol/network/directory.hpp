@@ -3,11 +3,12 @@
 #include <map>
 #include <unordered_map>
 
+#include "protocol/network/ip_routes.hpp"
 #include "protocol/packet/packet.hpp"
 
 namespace softub {
 
-// Where the UBFM says each EID is.
+// Where the UBFM says each EID and IP address is.
 class Directory {
  public:
   // CNA 0 removes it. Returns where it was, or 0.
@@ -34,6 +35,8 @@ class Directory {
     if (found == tenants_.end()) return {};
     return {.present = true, .upi = found->second.upi, .source = found->second.eid};
   }
+
+  IpRoutes ip;
 
  private:
   struct Tenant {

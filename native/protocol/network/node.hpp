@@ -170,6 +170,8 @@ class alignas(cache_line) Node {
                            std::uint8_t vl) const;
   void accept(FramePtr frame, Instant now);
   bool admits(const Registration& target, const Packet& packet);
+  bool resolve_ip(Packet& packet) const;
+  bool admits_ip(const Registration& target, const Packet& packet);
   void drop(FramePtr frame, std::uint64_t& counter);
 
   // When they go: node.cpp.

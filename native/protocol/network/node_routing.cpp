@@ -48,6 +48,10 @@ void Node::forward(FramePtr frame, Instant now) {
     follow_path(std::move(frame));
     return;
   }
+  if (frame->packet.transport.mode == Transport::none && !resolve_ip(frame->packet)) {
+    drop(std::move(frame), counters.no_ip_route);
+    return;
+  }
   if (cna != 0 && node_cna(frame->packet.network.destination) == cna) {
     accept(std::move(frame), now);
     return;
@@ -219,6 +223,7 @@ void Node::accept(FramePtr frame, Instant now) {
 }
 
 bool Node::admits(const Registration& target, const Packet& packet) {
+  if (packet.transport.mode == Transport::none) return admits_ip(target, packet);
   // An ack names no Entity, and means something only to a channel that was let through.
   const bool bypass = packet.transport.mode == Transport::bypass;
   if (!bypass && !packet.transport.carries_data()) return true;
@@ -233,6 +238,28 @@ bool Node::admits(const Registration& target, const Packet& packet) {
   }
   if (!target.allowed || target.allowed->contains(sender.source) || !is_request(packet))
     return true;
+  ++counters.not_allowed;
+  return false;
+}
+
+// The nodes of a part share one directory, so what the first finds serves the others.
+[[gnu::noinline]] bool Node::resolve_ip(Packet& packet) const {
+  if (packet.network.destination != 0) return true;
+  const IpPacket ip(packet.payload.view());
+  packet.network.source = shared_.directory.ip.find(ip.source());
+  packet.network.destination = shared_.directory.ip.find(ip.destination());
+  return packet.network.destination != 0;
+}
+
+[[gnu::noinline]] bool Node::admits_ip(const Registration& target, const Packet& packet) {
+  const auto& directory = shared_.directory;
+  if (!npi::admits(packet.network.npi, directory.ip.npi_of(packet.network.destination))) {
+    ++counters.wrong_npi;
+    return false;
+  }
+  if (!target.allowed || target.allowed->contains(directory.sender(packet.network.source).source)) {
+    return true;
+  }
   ++counters.not_allowed;
   return false;
 }

@@ -6,6 +6,7 @@
 
 #include "protocol/link/flits.hpp"
 #include "protocol/packet/crc.hpp"
+#include "protocol/packet/ip.hpp"
 #include "protocol/packet/transport_layout.hpp"
 
 static_assert(std::endian::native == std::endian::little);
@@ -54,6 +55,37 @@ void cna_nth(Cursor& c, P& packet) {
   derive(c, packet.transport.mode, next == 2 ? Transport::rtp : compact);
 }
 
+template <typename Cursor, typename Header>
+void ip_nth(Cursor& c, Header& h) {
+  c.template word<ip_nth_size>([&](auto& f) {
+    f(0, 16, h.cci);
+    f(23, 25, h.npi);
+  });
+}
+
+constexpr bool is_ip(Cfg cfg) { return cfg == Cfg::ipv4 || cfg == Cfg::ipv6; }
+
+bool has_ip_nth(ByteView frame) {
+  return frame.size() >= lph_size && is_ip(static_cast<Cfg>(frame[1] & std::byte{0xF}));
+}
+
+// The CNAs are left 0, for a node to look up.
+DecodeResult decode_ip(ByteView bytes, Packet& packet) {
+  BitReader reader(bytes);
+  std::uint16_t length = 0;
+  lph(reader, packet.link, length);
+  ip_nth(reader, packet.network);
+  const IpPacket ip(reader.rest());
+  if (!reader.ok() || length != plength(bytes.size() - lph_size) || !ip.valid() ||
+      ip.cfg() != packet.link.cfg || reader.rest().size() > max_mtu) {
+    return DecodeResult::malformed;
+  }
+  packet.network.lbf = ip.entropy();
+  packet.transport.mode = Transport::none;
+  packet.payload = Payload::of(reader.rest());
+  return DecodeResult::ok;
+}
+
 // `udp_payload` counts RTPH to ICRC. The header checksum is left 0.
 template <typename Cursor, typename Header>
 void ip_udp(Cursor& c, Header& h, std::uint32_t udp_payload) {
@@ -100,10 +132,7 @@ void lower_headers(Cursor& c, P& packet, std::uint32_t total) {
   c.require(length == expected);
   const Cfg cfg = packet.link.cfg;
   if (cfg == Cfg::ipv4) {
-    c.template word<6>([&](auto& f) {
-      f(0, 16, packet.network.cci);
-      f(23, 25, packet.network.npi);
-    });
+    ip_nth(c, packet.network);
     ip_udp(c, packet.network, total - lph_size - ip_nth_size - ip_udp_size);
   } else {
     c.require(cfg == Cfg::cna16 || cfg == Cfg::cna24 || cfg == Cfg::bypass);
@@ -210,6 +239,7 @@ std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_o
 
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (bytes.size() > max_frame_size) return DecodeResult::malformed;
+  if (framing == Framing::relayed && has_ip_nth(bytes)) return decode_ip(bytes, packet);
   BitReader lower(bytes);
   if (framing == Framing::native || framing == Framing::relayed) {
     lower_headers(lower, packet, bytes.size());
@@ -237,6 +267,14 @@ DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   return fits_its_headers(packet, lengths) ? DecodeResult::ok : DecodeResult::malformed;
 }
 
+std::uint32_t encode_ip(const Packet& packet, std::byte* out) {
+  BitWriter writer(out);
+  std::uint16_t length = plength(ip_nth_size + packet.payload.size);
+  lph(writer, packet.link, length);
+  ip_nth(writer, packet.network);
+  return std::ranges::copy(packet.payload.view(), writer.position()).out - out;
+}
+
 bool decode_management(ByteView bytes, Packet& packet) {
   BitReader reader(bytes);
   std::uint16_t length = 0;
@@ -251,7 +289,8 @@ void restamp(const Packet& packet, ByteSpan bytes, bool marks) {
   BitWriter link(bytes.data());
   std::uint16_t length = plength(bytes.size() - lph_size);
   lph(link, packet.link, length);
-  BitWriter network(link.position() + (packet.link.cfg == Cfg::cna24 ? 6 : 4));
+  const Cfg cfg = packet.link.cfg;
+  BitWriter network(link.position() + (is_ip(cfg) ? 0 : cfg == Cfg::cna24 ? 6 : 4));
   if (marks) whole<2>(network, packet.network.cci);
 }
 

@@ -21,7 +21,8 @@ enum class Framing : std::uint8_t {
   // UB over Ethernet: a UDP payload, RTPH or UTPH to ICRC. The ICRC also covers the IP and UDP
   // headers, which are taken from the packet's addresses with an IPv4 identification of 0.
   udp,
-  // As `native`, but decoded as a switch does: the ICRC is left for the receiver to check.
+  // As `native`, but decoded as a switch does: the ICRC is left for the receiver to check, and
+  // CFG 3 and 4 are ordinary IP traffic.
   relayed,
   // As `udp` with no ICRC, for memory that two processes share.
   bare,
@@ -41,6 +42,9 @@ std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_o
 // `packet` must be fresh, but for its network addresses under Framing::udp. Its payload then
 // refers to `bytes`.
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet);
+
+// Writes an LPH, an IP-NTH and the payload, which is an IP packet. Returns their size.
+std::uint32_t encode_ip(const Packet& packet, std::byte* out);
 
 // Reads what a switch needs of a management packet: its LPH and its two CNAs.
 bool decode_management(ByteView bytes, Packet& packet);

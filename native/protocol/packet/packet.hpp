@@ -27,9 +27,10 @@ constexpr std::uint32_t host_of(Address address) { return address >> 16; }
 constexpr std::uint16_t port_of(Address address) { return address & 0xFFFF; }
 
 // LPH.CFG: which headers follow the link header.
-enum class Cfg : std::uint8_t { ipv4 = 3, cna16 = 6, cna24 = 7, bypass = 9 };
+enum class Cfg : std::uint8_t { ipv4 = 3, ipv6 = 4, cna16 = 6, cna24 = 7, bypass = 9 };
 
-enum class Transport : std::uint8_t { rtp, ctp, utp, bypass };
+// Ordinary IP traffic has none, and the IP packet is its payload.
+enum class Transport : std::uint8_t { rtp, ctp, utp, bypass, none };
 
 struct LinkHeader {
   Cfg cfg = Cfg::ipv4;

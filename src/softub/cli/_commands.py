@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from softub.cli import (
     _fabric_commands,
+    _nic_command,
     _operations_commands,
     _plan_commands,
     _pool_commands,
@@ -240,6 +241,9 @@ def keygen(
     from softub.cli import _keygen
 
     _keygen.write(file, cipher, rekey, as_json)
+
+
+app.command()(_nic_command.nic)
 
 
 @app.command()

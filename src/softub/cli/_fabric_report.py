@@ -32,6 +32,8 @@ def text(found: dict[str, Any]) -> str:
         _table("Routes", ["node", "to", "shortest", "other", "backup"], _routes(found)),
         _table("Counters", ["node", "those that are not zero"], _counters(found)),
     ]
+    if any(each["ip"] for each in found["endpoints"]):
+        sections.insert(4, _table("NICs", ["IP", "node", "CNA", "NPI", ""], _nics(found)))
     return _printable("\n\n".join(sections), sys.stdout.encoding)
 
 
@@ -63,6 +65,13 @@ def _endpoints(found: dict[str, Any]) -> Iterator[_Row]:
         place = (each["node"], f"{each['cna']:#08x}") if each["node"] else ("closed", "-")
         allow = "*" if each["allow"] is None else " ".join(each["allow"]) or "nobody"
         yield each["name"] or "-", each["eid"], *place, each["partition"], allow
+
+
+def _nics(found: dict[str, Any]) -> Iterator[_Row]:
+    for each in found["endpoints"]:
+        note = "low privilege" if each["low_privilege"] else ""
+        for prefix in each["ip"]:
+            yield prefix, each["node"], f"{each['cna']:#08x}", each["npi"], note
 
 
 def _routes(found: dict[str, Any]) -> Iterator[_Row]:

@@ -41,7 +41,7 @@ class Staged:
 
 
 class Directory(Staged):
-    """Where each EID is now. The nodes of a part share one."""
+    """Where each EID and IP address is now. The nodes of a part share one."""
 
     def __init__(self, network: _native.Network, part: int) -> None:
         super().__init__(self._replace)
@@ -51,6 +51,7 @@ class Directory(Staged):
 
     def _replace(self, content: bytes) -> None:
         entries = _images.decode_directory(content)
+        self._network.set_ip_routes(_images.decode_ip_routes(content))
         for eid in self._entries:
             if eid not in entries:
                 self._network.set_directory(eid, 0, 0)

@@ -5,6 +5,7 @@ from typing import Any
 from softub._eid import eid_text
 from softub.fabric._discovery import Cable
 from softub.fabric._domain import Domain
+from softub.fabric._ip import LOW_PRIVILEGE, shown
 from softub.fabric._state import Endpoint
 from softub.fabric._tables import Table, Ways
 
@@ -58,6 +59,9 @@ def _endpoint(domain: Domain, endpoint: Endpoint) -> dict[str, Any]:
         "upi": domain.state.upis[endpoint.partition],
         "allow": None if allowed is None else list(allowed),
         "labels": sorted(endpoint.labels),
+        "ip": [shown(prefix) for prefix in endpoint.ip],
+        "npi": endpoint.npi % LOW_PRIVILEGE or None,
+        "low_privilege": endpoint.npi >= LOW_PRIVILEGE,
     }
 
 

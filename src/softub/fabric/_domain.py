@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from softub.fabric import _images, _routing
+from softub.fabric import _images, _ip, _routing
 from softub.fabric import _messages as msg
 from softub.fabric import _registers as reg
 from softub.fabric._discovery import Cable, Found, Survey
@@ -220,10 +220,10 @@ class Domain:
                 yield from self.configure([(guid, msg.deregister(eid))], [Status.NO_SUCH_OBJECT])
                 self.nodes[guid].entities &= ~(1 << entity)
 
-    def _directory(self, attached: Iterable[Endpoint]) -> bytes:
-        return _images.encode_directory(
-            {e.eid: (self.cna(e), self.state.upis[e.partition]) for e in attached}
-        )
+    def _directory(self, attached: Sequence[Endpoint]) -> bytes:
+        eids = {e.eid: (self.cna(e), self.state.upis[e.partition]) for e in attached}
+        routes = (_ip.route_to(prefix, self.cna(e), e.npi) for e in attached for prefix in e.ip)
+        return _images.encode_directory(eids) + _images.encode_ip_routes(routes)
 
     def _access_lists(self, attached: Sequence[Endpoint]) -> dict[int, bytes]:
         lists: dict[int, dict[int, list[int]]] = {guid: {} for guid in self.nodes}

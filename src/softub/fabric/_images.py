@@ -5,10 +5,11 @@ An image is a word that holds its length in bytes, then its content, padded to a
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice
 
+from softub.fabric._ip import IpRoute
 from softub.fabric._packets import UBFM_UPI, Garbled
 from softub.fabric._tables import Table, Ways
 
@@ -130,4 +131,26 @@ def decode_directory(content: bytes) -> dict[int, tuple[int, int]]:
     if len(content) % _DIRECTORY_ENTRY.size:
         raise Garbled("a directory entry is cut short")
     entries = _DIRECTORY_ENTRY.iter_unpack(content)
-    return {int.from_bytes(eid): (cna & 0xFF_FFFF, upi & UBFM_UPI) for eid, cna, upi in entries}
+    return {
+        int.from_bytes(eid): (cna, upi & UBFM_UPI) for eid, cna, upi in entries if not cna >> 24
+    }
+
+
+def encode_ip_routes(routes: Iterable[IpRoute]) -> bytes:
+    """They end a directory. Each is a prefix, its length plus 1 above a CNA, and an NPI."""
+    return b"".join(
+        _DIRECTORY_ENTRY.pack(prefix.to_bytes(16), length + 1 << 24 | cna, npi)
+        for prefix, length, cna, npi in sorted(routes)
+    )
+
+
+def decode_ip_routes(content: bytes) -> list[IpRoute]:
+    """Those of a directory that `decode_directory` has taken."""
+    routes = [
+        IpRoute(int.from_bytes(prefix), (word >> 24) - 1, word & 0xFF_FFFF, npi)
+        for prefix, word, npi in _DIRECTORY_ENTRY.iter_unpack(content)
+        if word >> 24
+    ]
+    if any(route.length > 128 for route in routes):
+        raise Garbled("an IP route has too long a prefix")
+    return routes

@@ -6,6 +6,7 @@ from ipaddress import IPv6Address
 from softub._eid import eid_text
 from softub._errors import AccessDenied, Closed, InvalidSetting, LimitReached, PathUnavailable
 from softub._ticket import Ticket
+from softub.fabric import _ip
 from softub.fabric import _messages as msg
 from softub.fabric._domain import Domain
 from softub.fabric._entities import MAX_ENTITIES, MAX_TICKETS, padded, unpadded
@@ -35,6 +36,8 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
     name = None if name is None else checked_name("an endpoint's name", name)
     wanted = None if wanted is None else checked_name("a partition's name", wanted)
     partition = domain.policy.partition(name, wanted)
+    prefixes = _ip.checked_prefixes(request.get("ip", []))
+    npi = _ip.checked_npi(request.get("npi")) if prefixes else 0
     if not isinstance(entity, int) or not 1 <= entity <= MAX_ENTITIES:
         raise InvalidSetting(f"open: an Entity is from 1 to {MAX_ENTITIES}, got {entity!r}")
     node = next((g for g in domain.nodes if domain.policy.name(g) == request.get("node")), None)
@@ -44,6 +47,7 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
     for former in state.attached():
         if (former.node, former.entity) == (node, entity):
             state.detach(former)
+    rivals = yield from _lost_holders(domain, prefixes)
     if name and (holder := state.named(name)) and holder.node:
         # Word that it has closed may still be on its way.
         yield from domain.read_entities([holder.node])
@@ -54,11 +58,29 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
             )
         if holder.node:
             state.detach(holder)
-    endpoint = state.attach(name, partition, node, entity)
+    for rival in rivals:
+        if rival.node:
+            state.detach(rival)
+    endpoint = state.attach(name, partition, node, entity, prefixes, npi)
     # Its access list is in force, and its peers can find it, before it can send or receive.
     yield from domain.reconcile()
     yield from domain.register(endpoint)
     return {"eid": eid_text(endpoint.eid), "cna": domain.cna(endpoint), "partition": partition}
+
+
+def _lost_holders(domain: Domain, prefixes: list[str]) -> Job[list[Endpoint]]:
+    """The NICs out of reach that have any of these. One that is in reach keeps what it has."""
+    holders = [e for e in domain.state.attached() if not set(e.ip).isdisjoint(prefixes)]
+    if holders:
+        yield from domain.read_entities(sorted({holder.node for holder in holders}))
+    for holder in holders:
+        if holder.node in domain.nodes:
+            taken = next(prefix for prefix in prefixes if prefix in holder.ip)
+            raise InvalidSetting(
+                f"{_ip.shown(taken)} is in use on {domain.policy.name(holder.node)}; "
+                "stop that NIC first, or choose another address"
+            )
+    return holders
 
 
 def _allow(domain: Domain, request: Request) -> Job[Reply]:

@@ -2,6 +2,7 @@
 
 | "op"     | Other keys                                  | Reply                  |
 | attach   | node (a name), entity, name, partition      | eid, cna, partition    |
+| attach   | for a NIC also: ip (a list), npi (as text)  |                        |
 | allow    | name, patterns (a list, or null for all)    |                        |
 | publish  | eid, label, ticket, to (a list)             |                        |
 | withdraw | eid, label                                  |                        |

@@ -37,6 +37,9 @@ class Endpoint:
     labels: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     # Orders the detached ones by when they left.
     left: int = 0
+    # Of a NIC, while it is attached: the IP prefixes that lead to it, and its NPI.
+    ip: list[str] = field(default_factory=list)
+    npi: int = 0
 
 
 @dataclass
@@ -90,8 +93,16 @@ class State:
             self.addresses[guid] = Address(number)
         self._put({f"node/{guid:x}": asdict(self.addresses[guid]) for guid in new})
 
-    def attach(self, name: str | None, partition: str, node: int, entity: int) -> Endpoint:
-        """The name must not be attached."""
+    def attach(
+        self,
+        name: str | None,
+        partition: str,
+        node: int,
+        entity: int,
+        ip: Iterable[str] = (),
+        npi: int = 0,
+    ) -> Endpoint:
+        """The name must not be attached, nor any of the prefixes in use."""
         changes: dict[str, Any] = {}
         if partition not in self.upis and len(self.upis) == UBFM_UPI - 1:
             raise LimitReached(f"open: the fabric has had {UBFM_UPI - 1:,} partitions; reuse one")
@@ -102,12 +113,13 @@ class State:
         if partition not in self.upis:
             changes[f"partition/{partition}"] = self.upis[partition] = len(self.upis) + 1
         endpoint.partition, endpoint.node, endpoint.entity = partition, node, entity
+        endpoint.ip, endpoint.npi = list(ip), npi
         self._put(changes | {_key(endpoint): asdict(endpoint)})
         return endpoint
 
     def detach(self, endpoint: Endpoint) -> None:
-        endpoint.node = endpoint.entity = 0
-        endpoint.labels = {}
+        endpoint.node = endpoint.entity = endpoint.npi = 0
+        endpoint.labels, endpoint.ip = {}, []
         if endpoint.name is None:
             del self.endpoints[endpoint.eid]
             self._put({_key(endpoint): None})

@@ -36,6 +36,12 @@ _OF_NODES: _Meanings = {
         "packets came from another partition, and were dropped",
         "open the sender and its peer with the same partition=",
     ),
+    "wrong_npi": (
+        "partition_mismatch",
+        "IP packets were kept out by a NIC's partition",
+        "start both NICs with the same --npi, and at most one with --low-privilege",
+    ),
+    "no_ip_route": (None, "IP packets were for an address that no NIC has", "start its NIC"),
     "not_allowed": (
         "access_list",
         "requests came from endpoints that an access list leaves out",
@@ -44,7 +50,11 @@ _OF_NODES: _Meanings = {
     "no_route": ("drops", "packets had no route", "mend the links and tables that are named above"),
     "out_of_layers": ("drops", "packets ran out of virtual lanes", "raise the setting `layers`"),
     "no_entity": (None, "packets came for a device that had gone", "give its users new tickets"),
-    "refused_from_entity": ("drops", "packets of its own devices were malformed", _CAPTURE),
+    "refused_from_entity": (
+        "drops",
+        "packets of its own devices were malformed, or had another's address",
+        _CAPTURE,
+    ),
     "entity_stalled": (
         "dead_peer",
         "packets were dropped for a device that takes none",

@@ -69,7 +69,9 @@ class Nodes:
         with ExitStack() as on_failure:
             on_failure.callback(self.pump)
             on_failure.callback(self.part.release, node, entity)
-            wanted = {key: given.get(key) for key in ("node", "name", "partition")}
+            wanted: Reply = {key: given.get(key) for key in ("node", "name", "partition")}
+            if "ip" in given:
+                wanted |= {"ip": given["ip"].split(","), "npi": given.get("npi")}
             _requests.checked(await ask({"op": "attach", "entity": entity, **wanted}))
             self._network.admit(os.dup(device.fileno()), node, entity)
             self.pids[node, entity] = pid_of(device)

@@ -1,0 +1,7 @@
+"""IP over UB: a TUN interface on a managed fabric."""
+
+from softub.nic._nic import Nic, open
+
+__all__ = ["Nic", "open"]
+
+Nic.__module__ = open.__module__ = __name__

@@ -1,0 +1,60 @@
+"""`softub nic`, as a process."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.processes import PATIENCE
+
+pytestmark = pytest.mark.slow
+
+SOFTUB = [sys.executable, "-m", "softub"]
+
+
+def start(lab, *arguments, under=()):
+    command = [*under, *SOFTUB, "nic", "--fabric", lab.fabric.name, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = lab.stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+    lab.stack.callback(process.kill)
+    return process
+
+
+def test_it_serves_until_a_signal_and_leaves_nothing(lab):
+    space, peer = lab.space(), lab.host(3, npi=5)
+    arguments = "10.0.0.1/24", "fd00::1/64", "--node=host0", "--npi=5", f"--netns={space.path}"
+    for ending in (signal.SIGKILL, signal.SIGTERM):
+        process = start(lab, *arguments, "--json")
+        about = {"interface": "ub0", "addresses": list(arguments[:2]), "mtu": 4096, "npi": 5}
+        assert json.loads(process.stdout.readline()) == about
+        assert " 0% packet loss" in space.run(f"ping -c 1 -W 30 {peer.v6}")
+        process.send_signal(ending)
+        assert process.wait(PATIENCE) == -ending
+        assert "ub0" not in space.links()
+    assert json.loads(process.stdout.read())["counters"]["packets_received"] == 1
+
+    command = [*SOFTUB, "fabric", "show", "--name", lab.fabric.name]
+    shown = subprocess.run(command, capture_output=True, text=True).stdout
+    row = next(line.split() for line in shown.splitlines() if "fd00::4 " in line)
+    assert (row[1], row[3]) == ("host3", "5")
+
+
+def test_it_fails_when_its_fabric_stops(own_lab):
+    lab = own_lab()
+    process = start(lab, "10.0.0.1/24", "--node=host0", f"--netns={lab.space().path}")
+    assert process.stdout.readline().endswith(": 10.0.0.1/24, MTU 4096, NPI 1\n")
+    lab.fabric.close()
+    assert process.wait(PATIENCE) == 1
+    assert "the fabric has stopped" in process.stderr.read()
+
+
+@pytest.mark.parametrize("capability", ["net_admin", "sys_admin"])
+def test_without_privilege_it_says_what_is_needed(lab, capability):
+    space = lab.space()
+    without = ["setpriv", f"--bounding-set=-{capability}", f"--inh-caps=-{capability}"]
+    process = start(lab, "10.0.0.1/24", "--node=host0", f"--netns={space.path}", under=without)
+    out, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, out, errors.count("\n")) == (1, "", 1)
+    assert f"needs CAP_{capability.upper()}" in errors
+    assert "as root" in errors
