@@ -1,12 +1,14 @@
 """Registers, DMA, interrupts and claims, live and in virtual time."""
 
 import mmap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv6Address
 
 import pytest
 from support.homes import pattern
 from support.models import Probe
+from support.processes import PATIENCE, wait_until
 
 import softub
 import softub.sim
@@ -224,13 +226,45 @@ def test_a_hung_model_times_out_in_virtual_time(fabric, card, host):
 def test_a_handler_that_blocks_cannot_stop_virtual_time_for_good(virtual):
     model = Probe()
     model.max_turn = 1
-    model.serve(virtual.open("host1"))
+    model.serve(device := virtual.open("host1"))
     card = scan(virtual.open("host0"))[0].claim()
     with pytest.raises(DeviceFailed, match="model Probe has kept virtual time still for 1 s"):
         card.write(Probe.hang, 1)
-    model.release()
     with pytest.raises(softub.PeerLost, match="its model has been closed"):
         card.read(Probe.counter)
+    card.close()
+
+    # Its thread wakes, and ends, while the device has a successor.
+    Probe().serve(device)
+    model.release()
+    model._Model__server._thread.join(PATIENCE)
+    card = card.function.claim()
+    card.write(Probe.stall, 1)
+    assert card.read(Probe.counter) == 1
+
+
+def test_closing_ends_a_model_that_is_asleep(virtual):
+    threads = threading.active_count()
+    model = Probe().serve(virtual.open("host1"))
+    model.later(lambda: model.sleep(1000))
+    virtual.sleep(1)
+    model.close()
+    assert virtual.now < 2
+    wait_until(lambda: threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize("settings", ["mtu=1024", "congestion=dcqcn", "balancing=packet"])
+def test_dma_of_several_models_at_once_under_other_settings(settings):
+    with softub.sim.start(f"clos:hosts=4,leaves=2,spines=2,{settings}") as fabric:
+        for node in "host1", "host2", "host3":
+            Probe().serve(fabric.open(node))
+        cards = [each.claim() for each in scan(fabric.open("host0"))]
+        data, outs = pattern(1 << 20), [bytearray(1 << 20) for _ in cards]
+        for card, out in zip(cards, outs, strict=True):
+            addresses = card.map(data, "r").address, card.map(out, "w").address
+            copy(card, *addresses, len(out), Probe.copy_later)
+        assert [card.wait() for card in cards] == [1, 1, 1]
+        assert outs == [data] * 3
 
 
 def test_a_model_that_closes_itself_answers_first(fabric, host):

@@ -2,7 +2,7 @@
 
 import pytest
 from support.models import Probe, serve
-from support.processes import Process, wait_until
+from support.processes import Process, run_script, wait_until
 
 import softub
 from softub.hostdev import scan
@@ -65,3 +65,17 @@ def test_a_model_whose_host_dies_goes_to_the_next(live, far):
         wait_until(lambda: not eid & {each["eid"] for each in live.describe()["endpoints"]})
         live.settle()
         assert function.claim().read(Probe.scratch) == 7
+
+
+def test_a_program_may_exit_in_mid_dma_with_nothing_closed():
+    done = run_script("""
+        import softub
+        from softub.hostdev import Model, scan
+
+        fabric = softub.sim.start("star:hosts=2")
+        model = Model().serve(fabric.open("host1"))
+        mapping = scan(fabric.open("host0"))[0].claim().map(bytearray(1 << 20))
+        model.later(lambda: print(len(model.dma_read(mapping.address, mapping.size))))
+        fabric.sleep(5e-6)
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

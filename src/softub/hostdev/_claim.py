@@ -150,7 +150,8 @@ class Claim(Resource):
         host = self._target.host
         limit = _waiting.checked_timeout(timeout)
         deadline = host._clock.now() + (math.inf if limit is None else limit)
-        what = f"wait for interrupt {', '.join(map(str, vectors))}".strip()
+        what = f"wait for vector {' or '.join(map(str, vectors))}"
+        what = what if vectors else "wait for an interrupt"
         present, quiet = True, False
         while True:
             self._check_open()

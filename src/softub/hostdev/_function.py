@@ -23,14 +23,14 @@ _AT_ONCE = 512
 _IDENTITY = (*range(cfg0.GUID, cfg0.GUID + 4), at.CLASS_CODE, at.VECTORS)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Function:
     """A model as a host has found it. Get them from `scan`."""
 
     name: str | None
     node: str
-    eid: str = field(repr=False)
-    guid: int = field(repr=False)
+    eid: str
+    guid: int
     vendor_id: int
     device_id: int
     revision: int
@@ -39,7 +39,7 @@ class Function:
     vectors: int
     # The bytes of its register space.
     size: int
-    _target: Target = field(repr=False, compare=False)
+    _target: Target = field(compare=False)
 
     def read_config(self, address: int) -> int:
         """Return the word at a word address of its configuration space."""
@@ -50,6 +50,12 @@ class Function:
     def claim(self) -> Claim:
         """Reset it, and become the one host that uses it."""
         return Claim(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Function {self.vendor_id:04x}:{self.device_id:04x} of class {self.class_code:#06x}, "
+            f"{self._target.name} on {self.node}>"
+        )
 
 
 def scan(

@@ -96,7 +96,6 @@ class Server(Resource):
             with suppress(Closed):
                 self._mailbox.stir()
             self._thread.finish()
-            self._cut_off()
 
     def later(self, work: Callable[[], object], delay: float) -> None:
         with self._jobs_lock:
@@ -198,6 +197,8 @@ class Server(Resource):
                 self._signal(at.BACKGROUND)
 
     def _fail(self, subject: int, culprit: str, error: Exception) -> None:
+        # Being stopped in mid-work, as at the interpreter's exit, is no failure.
+        self._device._native.check_open()
         if self.closed:
             raise Closed("the model is closed") from error
         _log.error("%s: %s failed", self._name, culprit, exc_info=error)

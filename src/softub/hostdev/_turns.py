@@ -10,7 +10,7 @@ from softub.hostdev._target import DeviceFailed
 
 
 class ModelThread(threading.Thread):
-    """`cut_off` must keep a model that has overstayed `max_turn` from touching the simulation."""
+    """`cut_off` makes every later call of the model raise Closed."""
 
     def __init__(
         self,
@@ -29,7 +29,9 @@ class ModelThread(threading.Thread):
         self._cut_off = cut_off
         self._max_turn = max_turn
         self._virtual = isinstance(device._clock, VirtualClock)
-        self._ended = False
+        self._ended = self._abandoned = False
+        # The device borrows these, and may still be inside one when the thread has ended.
+        self._turns = self._resume, self._suspend
         self._own_turn = threading.Semaphore(0)
         self._their_turn = threading.Semaphore(0)
 
@@ -39,22 +41,30 @@ class ModelThread(threading.Thread):
             self._their_turn.acquire()
 
     def run(self) -> None:
-        turns = self._resume, self._suspend
         try:
             if self._virtual:
-                self._mailbox.take_turns(*turns)
+                self._mailbox.take_turns(*self._turns)
             self._work()
         finally:
-            self._mailbox.leave_turns()
+            # By now the device may have another model, whose turns those are.
+            if not self._abandoned:
+                self._mailbox.leave_turns()
             # Unlike is_alive(), this is settled before the turn passes.
             self._ended = True
             self._their_turn.release()
 
     def finish(self) -> None:
-        """Give it the device's timeout to end."""
-        if not self._virtual:
+        """Give it the device's timeout to end, and then cut it off."""
+        if self._virtual:
+            self._let_time_pass()
+            self._cut_off()
+            # That ends a sleep, and the turns must be free for the device's next model.
+            self._let_time_pass()
+        else:
             self.join(self._device.timeout)
-            return
+            self._cut_off()
+
+    def _let_time_pass(self) -> None:
         clock = self._device._clock
         deadline = clock.now() + self._device.timeout
         step = 0.0
@@ -71,6 +81,7 @@ class ModelThread(threading.Thread):
                     "time, and is now closed; have it wait with sleep(), or raise its max_turn"
                 )
         except BaseException:
+            self._abandoned = True
             self._cut_off()
             raise
 
