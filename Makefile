@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark bench setup lint tidy format sanitize tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -45,6 +45,11 @@ test-browser: setup
 	APT_OPTIONS=--no-install-recommends scripts/install-system-packages chromium-headless-shell
 	$(BIN)/pip install -q playwright
 	SOFTUB_TEST_BROWSER=chromium-headless-shell $(BIN)/pytest -q tests/sim/test_report_browser.py
+
+# Apart for the same reason. It needs root, to capture in a network namespace of its own.
+test-wireshark: setup
+	APT_OPTIONS=--no-install-recommends scripts/install-system-packages tshark
+	SOFTUB_TEST_TSHARK=1 $(BIN)/pytest -q tests/capture tests/nic/test_capture.py -k dissector
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

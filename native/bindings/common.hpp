@@ -29,6 +29,7 @@ void bind_batch(nb::module_& m);
 void bind_mailbox(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_protocol(nb::module_& m);
+void bind_capture(nb::module_& m);
 void bind_network(nb::module_& m);
 void bind_nic(nb::module_& m);
 void bind_reductions(nb::module_& m);

@@ -72,6 +72,7 @@ NB_MODULE(_native, m) {
   bind_protocol(m);
   bind_network(m);
   bind_nic(m);
+  bind_capture(m);
   bind_reductions(m);
   bind_runner(m);
   bind_window(m);

@@ -135,7 +135,7 @@ void bind_simulation(nb::class_<NetworkHandle>& network) {
       .def("run_until", run_until)
       .def("run_for", [](NetworkHandle& self,
                          std::int64_t duration) { run_until(self, nb::none(), duration); })
-      .def("record_trace", [](NetworkHandle& self) { self.network().trace.emplace(); })
+      .def("record_trace", [](NetworkHandle& self) { self.network().record_trace(); })
       .def("trace", trace);
 }
 

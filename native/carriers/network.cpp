@@ -1,8 +1,10 @@
 #include "carriers/network.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "protocol/packet/codec.hpp"
+#include "protocol/packet/ip.hpp"
 
 namespace softub {
 namespace {
@@ -78,6 +80,7 @@ void Network::connect(Node& node, std::uint16_t port, const Cable& cable, const 
 
 void Network::receive(Node& node, std::uint16_t port, FramePtr frame) {
   if (frame) {
+    if (observed_) capture(wire(node, port), CaptureFile::inbound, *frame);
     node.receive(port, std::move(frame), now_);
   } else {
     node.port(port).link->on_damage();
@@ -312,6 +315,8 @@ void Network::run(const Event& event) {
     wire.sending = false;
     on_waiting(node, wire.port);
     serve(wire);
+  } else if (event.kind == Event::sighting) {
+    capture(wire, CaptureFile::inbound, *FramePtr(event.frame));
   } else if (wire.timer == event.time) {
     wire.timer.reset();
     node.tick(wire.port, now_);
@@ -369,9 +374,6 @@ void Network::serve(Wire& wire) {
 }
 
 void Network::send(Wire& wire, FramePtr frame) {
-  if (trace && trace->size() < max_hops_traced && wire.far != &wire) {
-    trace->push_back({now_, wire.node->index, frame->size, wire.port, frame->packet.link.vl});
-  }
   if (wire.cable.error_rate > 0) spoil(*frame, wire.cable.error_rate);
   wire.sending = true;
   const Duration sending = time_to_send(frame->size, wire.cable);
@@ -379,11 +381,57 @@ void Network::send(Wire& wire, FramePtr frame) {
   wire.usage = {wire.usage.bytes + frame->size, wire.usage.frames + 1,
                 wire.usage.frames == 0 ? now_ : wire.usage.first, now_ + sending};
   const Duration journey = sending + wire.cable.delay + std::exchange(frame->extra_delay, {});
+  if (observed_) observe(wire, *frame, journey);
   const std::uint8_t copies = std::exchange(frame->copies, 1);
   const Event::Kind kind = wire.far != nullptr ? Event::arrival : Event::departure;
   Wire& end = wire.far != nullptr ? *wire.far : wire;
   if (copies > 1) schedule(journey, kind, end, pool.copy(*frame));
   if (copies > 0) schedule(journey, kind, end, std::move(frame));
+}
+
+void Network::record_trace() {
+  trace.emplace();
+  observed_ = true;
+}
+
+void Network::add_capture(std::shared_ptr<PortCapture> capture) {
+  captures_.push_back(std::move(capture));
+  observed_ = true;
+}
+
+void Network::remove_capture(const PortCapture& capture) {
+  std::erase_if(captures_, [&](const auto& each) { return each.get() == &capture; });
+  observed_ = trace || !captures_.empty();
+}
+
+[[gnu::noinline]] void Network::observe(Wire& wire, const Frame& frame, Duration journey) {
+  capture(wire, CaptureFile::outbound, frame);
+  if (wire.far == &wire) return;
+  if (trace && trace->size() < max_hops_traced) {
+    trace->push_back({now_, wire.node->index, frame.size, wire.port, frame.packet.link.vl});
+  }
+  const auto wants_far_end = [&](const auto& each) {
+    return each->wants({wire.far->node->index, wire.far->port});
+  };
+  if (wire.far == nullptr || std::ranges::none_of(captures_, wants_far_end)) return;
+  for (int copy = 0; copy < frame.copies; ++copy) {
+    schedule(journey, Event::sighting, *wire.far, pool.copy(frame));
+  }
+}
+
+void Network::observe_submission(const Node& node, const Frame& frame) {
+  const Packet& packet = frame.packet;
+  const Address to = packet.transport.mode == Transport::none
+                         ? directory.ip.find(IpPacket(packet.payload.view()).destination())
+                         : packet.network.destination;
+  if (node_cna(to) == node.cna)
+    capture(wire(node, node.inner_port()), CaptureFile::outbound, frame);
+}
+
+[[gnu::noinline]] void Network::capture(const Wire& wire, CaptureFile::Flags direction,
+                                        const Frame& frame) {
+  for (const auto& each : captures_)
+    each->add({wire.node->index, wire.port}, direction, frame, now_);
 }
 
 // A control block is real bytes, so its CRC is left to find the wrong bit.

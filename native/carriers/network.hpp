@@ -7,6 +7,7 @@
 #include <map>
 
 #include "carriers/event_queue.hpp"
+#include "carriers/port_capture.hpp"
 #include "protocol/base/fifo.hpp"
 #include "protocol/network/node.hpp"
 
@@ -99,6 +100,15 @@ class Network final : NodeHost {
   // One of the node's Entities has been given work for this port.
   void on_waiting(Node& node, std::uint16_t port) override;
 
+  // Starts to fill `trace`.
+  void record_trace();
+  void add_capture(std::shared_ptr<PortCapture> capture);
+  void remove_capture(const PortCapture& capture);
+  // A live device's packet for another on its node crosses no wire, not even the inner one.
+  void capture_if_local(const Node& node, const Frame& frame) {
+    if (observed_) observe_submission(node, frame);
+  }
+
   TimerId add_timer(std::function<void()> action);
   void remove_timer(TimerId id);
   // Has it go off no later than `time`.
@@ -152,8 +162,9 @@ class Network final : NodeHost {
     Deadline due;
   };
   struct Event : Turn {
-    // A frame arrives at the far wire's port, or departs by its own wire's sink.
-    enum Kind : std::uint8_t { round, sent, arrival, departure, port_timer, timer };
+    // A frame arrives at the far wire's port, or departs by its own wire's sink. A sighting is
+    // a copy that arrives for the captures, so that an arrival need not look for any.
+    enum Kind : std::uint8_t { round, sent, arrival, departure, port_timer, timer, sighting };
 
     Wire* wire = nullptr;
     Frame* frame = nullptr;
@@ -175,10 +186,15 @@ class Network final : NodeHost {
   void make_ready(Wire& wire);
   void serve(Wire& wire);
   void send(Wire& wire, FramePtr frame);
+  void observe(Wire& wire, const Frame& frame, Duration journey);
+  void observe_submission(const Node& node, const Frame& frame);
+  void capture(const Wire& wire, CaptureFile::Flags direction, const Frame& frame);
   void spoil(Frame& frame, double error_rate);
 
   Node::Shared shared_;
   Instant now_;
+  // By the trace or by a capture.
+  bool observed_ = false;
   // The lowest rate and the longest delay.
   Cable worst_{.bits_per_second = 1e15, .delay = {}};
   std::deque<Node> nodes_;
@@ -193,6 +209,7 @@ class Network final : NodeHost {
   std::deque<Timer> timers_;
   std::vector<TimerId> spare_timers_;
   TimerId report_timer_;
+  std::vector<std::shared_ptr<PortCapture>> captures_;
   std::vector<Report> reports_;
   bool news_ = false;
   bool listening_ = false;

@@ -17,11 +17,13 @@ constexpr std::uint32_t max_window = 2 << 20;
 
 }  // namespace
 
-UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key)
+UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
+                       std::unique_ptr<UdpCapture> capture)
     : socket_(std::move(socket)),
       endpoint_(endpoint),
       port_(endpoint.add_port(socket_.address(), burst)),
-      cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random) {
+      cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random),
+      capture_(std::move(capture)) {
   if (faults.any()) faults_.emplace(faults, 200us);
 }
 
@@ -48,6 +50,7 @@ bool UdpCarrier::receive(Instant now) {
     }
     ++runs;
     ByteSpan rest = incoming_.span().first(run->bytes.size());
+    if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
     do {
       const std::size_t size = std::min(run->segment, rest.size());
       if (cip_.keyed()) {

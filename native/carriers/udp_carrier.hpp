@@ -15,7 +15,8 @@ namespace softub {
 // sealed. Faults act on what it sends.
 class UdpCarrier final : Cip::Carrier {
  public:
-  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key);
+  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
+             std::unique_ptr<UdpCapture> capture);
 
   // Each returns whether it moved a packet.
   bool receive(Instant now);
@@ -56,8 +57,9 @@ class UdpCarrier final : Cip::Carrier {
   std::multimap<Instant, Held> held_;
   std::size_t held_bytes_ = 0;
 
+  std::unique_ptr<UdpCapture> capture_;
   Bytes incoming_{1 << 16};
-  RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }};
+  RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }, capture_.get()};
 };
 
 }  // namespace softub

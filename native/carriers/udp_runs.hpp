@@ -1,5 +1,6 @@
 #pragma once
 
+#include "carriers/udp_capture.hpp"
 #include "carriers/udp_socket.hpp"
 
 namespace softub {
@@ -8,8 +9,8 @@ namespace softub {
 class RunWriter {
  public:
   // `failed` is told for whom each run was that the socket would not take.
-  RunWriter(UdpSocket& socket, std::function<void(Address)> failed)
-      : socket_(socket), failed_(std::move(failed)) {}
+  RunWriter(UdpSocket& socket, std::function<void(Address)> failed, UdpCapture* capture = nullptr)
+      : socket_(socket), failed_(std::move(failed)), capture_(capture) {}
 
   // Room for one datagram, which is sent by flush() at the latest.
   ByteSpan add(Address to, std::size_t size) {
@@ -29,14 +30,16 @@ class RunWriter {
   bool has_room() const { return bytes_ + segment_ <= UdpSocket::max_run_bytes; }
 
   void flush() {
-    if (bytes_ != 0 && !socket_.send({peer_, buffer_.view().first(bytes_), segment_}))
-      failed_(peer_);
-    bytes_ = 0;
+    if (bytes_ == 0) return;
+    const ByteView run = buffer_.view().first(std::exchange(bytes_, 0));
+    if (capture_ != nullptr) capture_->add(CaptureFile::outbound, peer_, run, segment_);
+    if (!socket_.send({peer_, run, segment_})) failed_(peer_);
   }
 
  private:
   UdpSocket& socket_;
   std::function<void(Address)> failed_;
+  UdpCapture* capture_;
   Bytes buffer_{UdpSocket::max_run_bytes};
   Address peer_ = 0;
   std::size_t bytes_ = 0;

@@ -1,9 +1,22 @@
 #include "device/flat_driver.hpp"
 
+#include "device/text.hpp"
+
 namespace softub {
 namespace {
 
 constexpr std::uint32_t posts_per_doorbell = 64;
+
+std::unique_ptr<UdpCapture> open_capture(const Settings& settings, const UdpSocket& socket) {
+  if (settings.capture.empty()) return nullptr;
+  try {
+    return std::make_unique<UdpCapture>(settings.capture, settings.capture_limits,
+                                        socket.address());
+  } catch (const std::invalid_argument& cause) {
+    reject("cannot capture to " + quoted(settings.capture) + ": " + cause.what() +
+           "; give capture= or SOFTUB_CAPTURE another file");
+  }
+}
 
 }  // namespace
 
@@ -20,17 +33,21 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
   });
 }
 
-FlatDriver::Io::Io(Device& device, const Settings& settings, UdpSocket socket)
-    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key),
+FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
+                   UdpSocket&& socket)
+    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key, std::move(capture)),
       links(device.endpoint()),
-      home(device, links, settings.path != PathKind::wire && !settings.faults.any(),
+      home(device, links,
+           settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
            id_of(settings.key)),
       user(device, links, id_of(settings.key)) {}
 
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
     : LiveDriver(device, settings),
       path_(settings.path),
-      io_(std::make_unique<Io>(device, settings, std::move(socket))) {
+      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket),
+                               std::move(socket))) {
+  if (!settings.capture.empty()) wire_reason_ = "this device was opened with a capture";
   if (settings.faults.any()) wire_reason_ = "this device was opened with faults";
   if (path_ == PathKind::wire) wire_reason_ = "this device was opened with path='wire'";
   start();

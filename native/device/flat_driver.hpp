@@ -25,7 +25,8 @@ class FlatDriver final : public LiveDriver {
  private:
   // Everything that holds a descriptor.
   struct Io {
-    Io(Device& device, const Settings& settings, UdpSocket socket);
+    Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
+       UdpSocket&& socket);
 
     UdpCarrier udp;
     LinkSet links;

@@ -109,6 +109,26 @@ Faults parse_faults(const std::string& text) {
   return faults;
 }
 
+CaptureLimits parse_capture_limits(const std::string& text) {
+  CaptureLimits limits;
+  for (const auto& [key, value] : parse_pairs(text, "snaplen=128,count=1000,size=64MiB")) {
+    const auto number = parse_number<std::uint64_t>(value);
+    if (key == "snaplen") {
+      if (number < 1U || number > 65535U) reject("snaplen must be from 1 to 65535 bytes");
+      limits.snaplen = number.value_or(0);
+    } else if (key == "count") {
+      if (number < 1U) reject("count must be a whole number from 1 up");
+      limits.count = number.value_or(0);
+    } else if (key == "size") {
+      limits.size = parse_size(value);
+      if (limits.size < 4096) reject("size must be at least 4KiB");
+    } else {
+      reject("there is no limit " + quoted(key) + "; use snaplen, count or size");
+    }
+  }
+  return limits;
+}
+
 void Settings::override(Duration& own_timeout, Tunables& tunables) const {
   own_timeout = timeout.value_or(own_timeout);
   tunables = {max_registered.value_or(tunables.max_registered),
@@ -170,6 +190,17 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
       reject("faults act on the wire, so they cannot be had with the direct path; use path auto");
     }
   });
+  const auto capture = [&](const std::string& text) {
+    only_flat(true, "ports are captured, not devices; use `softub capture --fabric NAME`");
+    if (settings.path == PathKind::direct) {
+      reject("a capture records the wire, so it cannot be had with the direct path; use path auto");
+    }
+    if (text.find('\0') != std::string::npos) reject("a file's name has no NUL");
+    settings.capture = text;
+  };
+  with("capture", capture, Case::kept);
+  with("capture_limits",
+       [&](const std::string& text) { settings.capture_limits = parse_capture_limits(text); });
   with("inject", [&](const std::string& text) { settings.injection = parse_injection(text); });
   with("address", [&](const std::string& text) {
     only_flat(true, "a device has a CNA, and listens on no address; leave it out");

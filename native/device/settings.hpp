@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "carriers/capture_file.hpp"
 #include "carriers/faults.hpp"
 #include "device/injector.hpp"
 #include "protocol/cip/key.hpp"
@@ -38,6 +39,9 @@ struct Settings {
   bool trusted = false;
   Faults faults;
   std::vector<InjectionRule> injection;
+  // A pcapng file for what crosses the wire, unless it is empty.
+  std::string capture;
+  CaptureLimits capture_limits;
 
   // Empty for the flat fabric. `placement` has whichever of node, name and partition were given.
   std::string fabric;
@@ -54,5 +58,6 @@ struct Settings {
 };
 
 Faults parse_faults(const std::string& text);
+CaptureLimits parse_capture_limits(const std::string& text);
 
 }  // namespace softub

@@ -42,6 +42,8 @@ def open(
     faults: str | None = None,
     timeout: float | None = None,
     inject: str | None = None,
+    capture: str | os.PathLike[str] | None = None,
+    capture_limits: str | None = None,
     fabric: str | None = None,
     node: str | None = None,
     name: str | None = None,
@@ -64,6 +66,8 @@ def open(
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is lost. The default is 5.
     inject: failures on demand, as for `Device.inject`.
+    capture: a pcapng file, to which it adds all that it sends and receives. It takes the wire.
+    capture_limits: that file's, as in "snaplen=128,count=1000,size=64MiB".
     fabric, node: a managed fabric that is running on this host, and the node to open it on.
     name, partition: there, the name by which it keeps its EID, and who it can talk to.
     max_registered: the most bytes that its segments may hold together.
@@ -72,6 +76,7 @@ def open(
     eid_cache: how many peers' addresses it remembers on a managed fabric. The default is 1024.
     """
     key = None if key is None else path_text(key)
+    capture = None if capture is None else os.fspath(capture)
     device = Device(_native.Device.open(as_text(locals())))
     device._fabric = (os.environ.get("SOFTUB_FABRIC", "") if fabric is None else fabric).strip()
     return device

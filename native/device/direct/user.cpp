@@ -95,7 +95,7 @@ DirectUser::Reach DirectUser::resolve(Target& target) {
     case UserLink::State::refused:
       target.reason =
           "the peer declined the direct path: it was opened with path='wire' or with "
-          "faults, has another fabric key, or is another version of softub";
+          "faults or a capture, has another fabric key, or is another version of softub";
       return Reach::unavailable;
     case UserLink::State::open:
       break;

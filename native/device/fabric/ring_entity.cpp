@@ -65,6 +65,7 @@ bool RingEntity::receive() {
     taken_[frame->in_vl] += bytes.size();
     if (parsed && is_genuine(*frame)) {
       frame->measure(bytes.size());
+      network_.capture_if_local(node_, *frame);
       node_.submit(entity_of(terms_.cna), std::move(frame), network_.now());
     } else {
       ++node_.counters.refused_from_entity;

@@ -237,6 +237,20 @@ std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_o
   return writer.position() - out.data();
 }
 
+std::uint32_t headers_size(const Packet& packet) {
+  layout::Lengths lengths;
+  const std::uint32_t total = measure(packet, Framing::native, lengths);
+  return total - packet.payload.size - lengths.padding -
+         (has_icrc(packet, Framing::native) ? icrc_size : 0);
+}
+
+void encode_ip_udp(const NetworkHeader& ends, std::uint32_t size,
+                   std::span<std::byte, ip_udp_size> out) {
+  BitWriter writer(out.data());
+  ip_udp(writer, ends, size);
+  fill_ip_checksum(out.data());
+}
+
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (bytes.size() > max_frame_size) return DecodeResult::malformed;
   if (framing == Framing::relayed && has_ip_nth(bytes)) return decode_ip(bytes, packet);

@@ -39,6 +39,13 @@ std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out);
 // then padded to a multiple of 4 bytes of the whole.
 std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_overhead> out);
 
+// The bytes that precede the payload under Framing::native.
+std::uint32_t headers_size(const Packet& packet);
+
+// The IPv4 and UDP headers that the ICRC takes a datagram of `size` bytes to have.
+void encode_ip_udp(const NetworkHeader& ends, std::uint32_t size,
+                   std::span<std::byte, ip_udp_size> out);
+
 // `packet` must be fresh, but for its network addresses under Framing::udp. Its payload then
 // refers to `bytes`.
 DecodeResult decode(ByteView bytes, Framing framing, Packet& packet);

@@ -6,6 +6,7 @@ import typer
 from typer import Argument, Option
 
 from softub.cli import (
+    _capture_commands,
     _fabric_commands,
     _nic_command,
     _operations_commands,
@@ -39,6 +40,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings={"allow_interspersed_args": False})(_capture_commands.capture)
+app.command()(_capture_commands.dissector)
 app.add_typer(_fabric_commands.app, name="fabric")
 app.add_typer(_plan_commands.app, name="plan")
 app.add_typer(_pool_commands.app, name="pool")

@@ -21,7 +21,7 @@ def execute(
     program = command[0]
     if not program:
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
-    variables = _callers_environment() | _environment.for_running(settings, devices)
+    variables = callers_environment() | _environment.for_running(settings, devices)
     if mooncake:
         from softub.transfer._switch import python_path
 
@@ -40,7 +40,7 @@ def execute(
         raise Failure(f"cannot run {program}: {error.strerror}", _CANNOT_EXECUTE) from None
 
 
-def _callers_environment() -> dict[str, str]:
+def callers_environment() -> dict[str, str]:
     """The environment without the LC_CTYPE that Python sets for itself in the C locale."""
     variables = dict(os.environ)
     with suppress(OSError):

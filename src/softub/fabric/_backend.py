@@ -1,9 +1,11 @@
 """What a Fabric needs from whatever runs it, live or in virtual time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from softub._device import Device
+from softub.fabric._capture import Recording
 from softub.fabric._requests import Reply, Request
 
 
@@ -41,6 +43,11 @@ class Backend(Protocol):
 
     def trace(self) -> list[tuple[int, int, int, int, int]] | None:
         """None unless one is being recorded."""
+
+    def capture(
+        self, create: Callable[[], Path], limits: str, ports: list[str]
+    ) -> tuple[Path, Recording]:
+        """Check `ports`, and only then `create` the file and start to record."""
 
     def close(self) -> None:
         """Called once, after the devices have been closed."""

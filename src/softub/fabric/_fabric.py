@@ -2,17 +2,20 @@
 
 import itertools
 import math
+import os
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+from softub._capture import _file
 from softub._device import Device, _parsed
 from softub._errors import Closed, InvalidSetting, Timeout
 from softub._resource import Resource
 from softub._ticket import Ticket
 from softub.fabric import _requests
 from softub.fabric._backend import Backend
+from softub.fabric._capture import Capture
 from softub.fabric._names import checked_name, listed
 from softub.fabric._topology import Topology
 
@@ -31,6 +34,7 @@ class Fabric(Resource):
         self._running: Backend | None = backend
         self._indexes = {node.name: index for index, node in enumerate(topology.nodes)}
         self._devices: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+        self._captures: list[Capture] = []
         self._serials = itertools.count()
         # The serials of the last time that a cable went in, and of the last that has settled.
         self._recabled = self._settled = next(self._serials)
@@ -170,12 +174,34 @@ class Fabric(Resource):
             (time / SECOND, names[node], port, size, vl) for time, node, port, size, vl in frames
         ]
 
+    def capture(
+        self,
+        file: str | os.PathLike[str],
+        ports: str | Iterable[str] = (),
+        *,
+        snaplen: int | None = None,
+        count: int | None = None,
+        size: int | str | None = None,
+    ) -> Capture:
+        """Record packets in a new pcapng file, until the result or this handle is closed.
+
+        ports: each NODE or NODE:PORT, with * and ? as wildcards. The default is all on this host.
+        snaplen: the bytes to keep of each packet.
+        count, size: the most packets and bytes that the file holds. The default is 1 GiB.
+        """
+        limits = _file.limits_text(snaplen, count, size)
+        capture = Capture(*self._backend.capture(lambda: _file.create(file), limits, _list(ports)))
+        self._captures = [each for each in self._captures if not each._recording.ended] + [capture]
+        return capture
+
     def close(self) -> None:
         """Close the devices that `open` made, and then the fabric, unless `connect` gave it."""
         backend, self._running = self._running, None
         if backend is not None:
             with ExitStack() as stack:
                 stack.callback(backend.close)
+                for capture in self._captures:
+                    stack.enter_context(capture)
                 for device in self._own_devices():
                     stack.callback(device.close)
 

@@ -3,8 +3,11 @@
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+from softub import _native
+from softub._capture import _ports
 from softub._device import Device
 from softub.fabric import _hardware, _requests
 from softub.fabric._exchange import round_trip_bound
@@ -34,6 +37,8 @@ class VirtualBackend:
         self._alarm: int | None = None
         if trace:
             self.network.record_trace()
+        self._asked_capture = ExitStack()
+        self._asked_capture.enter_context(_ports.record_if_asked(self.network, topology))
         self._listener = self._pump
         self.network.set_listener(self._listener)
         # Devices may outlive the fabric, and go on without a manager.
@@ -116,7 +121,15 @@ class VirtualBackend:
     def trace(self) -> list[tuple[int, int, int, int, int]] | None:
         return self.network.trace() if self._tracing else None
 
+    def capture(
+        self, create: Callable[[], Path], limits: str, ports: list[str]
+    ) -> tuple[Path, _native.PortCapture]:
+        chosen = _ports.choose(self._topology, ports)
+        path = create()
+        return path, _ports.record(self.network, path, limits, chosen)
+
     def close(self) -> None:
+        self._asked_capture.close()
         self._stop_listening()
         self._manager = None
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from softub import _native
+from softub._capture._ports import record_if_asked
 from softub.fabric._guid import guid_of
 from softub.fabric._tables import Wiring, cna_of
 from softub.sim._order import check_order
@@ -35,10 +36,11 @@ def run(
     unguarded = scenario.topology.settings.flow_control == "none" or scenario.model.pfc is not None
     runner = _native.Runner(fabric.network, scenario, cuts or unguarded, samples)
 
-    while (outcome := runner.run(fabric.next_change, _EVENTS_PER_TURN)) == "paused":
-        fabric.make_changes()
-        if progress:
-            progress(runner.completed, len(scenario.tasks))
+    with record_if_asked(fabric.network, scenario.topology):
+        while (outcome := runner.run(fabric.next_change, _EVENTS_PER_TURN)) == "paused":
+            fabric.make_changes()
+            if progress:
+                progress(runner.completed, len(scenario.tasks))
     if outcome != "done":
         raise explain(scenario, runner, fabric.numbers, fabric.network.now)
 

@@ -4,13 +4,17 @@ import re
 import socket
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import softub
+from softub._capture import _ports
 from softub._errors import InvalidSetting, LimitReached, PeerLost, Timeout
 from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
+from softub.fabric._live._captures import LiveRecording
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply, Request
 
@@ -72,6 +76,7 @@ class LiveBackend:
                 address="",
                 key=self.plan.key,
                 faults="",
+                capture="",
                 **settings,
             )
         except InvalidSetting as error:
@@ -102,6 +107,18 @@ class LiveBackend:
     def trace(self) -> None:
         return None
 
+    def capture(
+        self, create: Callable[[], Path], limits: str, ports: list[str]
+    ) -> tuple[Path, LiveRecording]:
+        _ports.choose(self.plan.topology, ports, self.plan.part)
+        self._order({"op": "hello"})
+        path = create()
+        with ExitStack() as on_failure:
+            order = {"op": "capture", "file": str(path), "limits": limits, "ports": ports}
+            _, connection = self._exchange(order, None, on_failure)
+            on_failure.pop_all()
+        return path, LiveRecording(connection)
+
     def close(self) -> None:
         self._on_close()
 
@@ -123,6 +140,13 @@ class LiveBackend:
             time.sleep(0.02)
 
     def _order(self, order: _wire.Message, seconds: float | None = None) -> _wire.Message:
+        with ExitStack() as stack:
+            return self._exchange(order, seconds, stack)[0]
+
+    def _exchange(
+        self, order: _wire.Message, seconds: float | None, stack: ExitStack
+    ) -> tuple[_wire.Message, socket.socket]:
+        """The reply, and its connection, which `stack` closes."""
         message = _wire.encode(order | self._run)
         if len(message) > _wire.MAX_REQUEST:
             raise LimitReached(
@@ -132,21 +156,21 @@ class LiveBackend:
         deadline = time.monotonic() + (self._patience if seconds is None else seconds)
         answer = bytearray()
         try:
-            with self._connect(deadline) as connection:
-                connection.send(message)
-                while not answer.endswith(b"\n"):
-                    connection.settimeout(max(deadline - time.monotonic(), 1e-3))
-                    piece = connection.recv(_wire.MAX_REQUEST)
-                    if not piece or len(answer) > _wire.MAX_MESSAGE:
-                        raise ConnectionResetError
-                    answer += piece
+            connection = stack.enter_context(self._connect(deadline))
+            connection.send(message)
+            while not answer.endswith(b"\n"):
+                connection.settimeout(max(deadline - time.monotonic(), 1e-3))
+                piece = connection.recv(_wire.MAX_REQUEST)
+                if not piece or len(answer) > _wire.MAX_MESSAGE:
+                    raise ConnectionResetError
+                answer += piece
         except ConnectionError:
             raise PeerLost(
                 f"{what}: the fabric {self._name!r} has stopped on this host; start it again"
             ) from None
         except TimeoutError:
             raise self._silent(what) from None
-        return _requests.checked(_wire.decode(answer))
+        return _requests.checked(_wire.decode(answer)), connection
 
     def _connect(self, deadline: float) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -10,6 +10,7 @@ from softub import _key
 from softub._errors import InvalidSetting, KeyMismatch
 from softub.fabric import _hardware, _requests
 from softub.fabric._fabric import SECOND
+from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._live._wire import pid_of
 from softub.fabric._names import listed
@@ -31,6 +32,7 @@ class Nodes:
         self._network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
         self._key_id = str(key.native.id) if key.native else None
         self.part = Part(self._network, plan.topology, patience=plan.patience, name=plan.part)
+        self.captures = Captures(plan, self._network)
         nodes = plan.topology.nodes
         self._ubfm_node = min(self.part.agents, key=lambda n: nodes[n].kind != "switch")
         # By node and Entity: the process that last had it.

@@ -12,6 +12,7 @@ A handle sends an order, and the part sends a task to each part that the order c
 | inspect   | node             | nodes                        | both     |
 | inspect   |                  | nodes, pid, ubfm_pid         | an order |
 | down      |                  |                              | both     |
+| capture   | see _captures.py |                              | an order |
 | detach    |                  |                              | an order |
 | cabling   |                  | tasks, to pull the same ones | a task   |
 """
@@ -72,6 +73,9 @@ class Service:
                 raise PathUnavailable(
                     f"the fabric {self._plan.name!r} has been started anew; connect to it again"
                 )
+            if order.get("op") == "capture":
+                await self.nodes.captures.serve(client, order)
+                return None
             return _wire.encode(await self._obey(order))
         except Error as error:
             return _wire.encode(_wire.failure(error))

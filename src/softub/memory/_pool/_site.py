@@ -96,6 +96,7 @@ class Site:
             faults="",
             timeout=self.timeout,
             inject="",
+            capture="",
             fabric=self.fabric,
             node=self.node,
             name="",
