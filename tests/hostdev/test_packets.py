@@ -11,7 +11,8 @@ from support.topologies import parse
 
 import softub
 import softub.sim
-from softub.hostdev import DeviceFailed, _wire, scan
+from softub import _native
+from softub.hostdev import DeviceFailed, _layout, _wire, scan
 from softub.hostdev._target import Target
 
 WRITE, READ, MANAGEMENT, TAACK, READ_RESPONSE = 0x03, 0x06, 0x10, 0x11, 0x12
@@ -176,6 +177,17 @@ def test_access_lists_hold_in_both_directions(rig):
             attempt()
     assert rig.model.counter == 1
     assert min(fabric.counters(node)["not_allowed"] for node in ("host0", "host3")) > 0
+
+
+def test_a_request_that_is_marked_as_a_response_is_not_carried_out(rig):
+    rig.fabric.allow("card", [])
+    pdu = Target(rig.host, rig.device._native.eid, None).claim_pdu(True)
+    queue = rig.model._Model__server._mailbox.id
+    mailbox = _native.Mailbox(rig.host._native, False, 0)
+    mailbox.send(addresses(rig.device), _layout.header(0x52, status=0), queue, 0, pdu)
+    rig.fabric.sleep(1e-3)
+    assert rig.device.counters()["packets_received"] == 1
+    assert rig.model.resets == 0
 
 
 def test_eids_that_differ_only_beyond_20_bits_are_told_apart():

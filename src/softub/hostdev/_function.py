@@ -107,6 +107,7 @@ def _neighbours(host: Device) -> list[dict[str, Any]]:
         if own
         and each is not own
         and each["node"] in reachable
+        and not each["ip"]  # a NIC takes only IP packets
         and each["upi"] == own["upi"]
         and (each["allow"] is None or matches(own["name"], each["allow"]))
     ]

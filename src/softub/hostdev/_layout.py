@@ -73,6 +73,10 @@ def header(kind: int, status: int | None = None) -> int:
     return sub_code << 12 | code << 9 | (0 if status is None else _RESPONSE | status)
 
 
+def is_response(header: int) -> bool:
+    return bool(header & _RESPONSE)
+
+
 def kind_of(header: int) -> int:
     return (header >> 9 & 7) << 4 | header >> 12
 

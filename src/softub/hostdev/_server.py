@@ -230,6 +230,9 @@ class Server(Resource):
         return 0, b""
 
     def _answer_message(self, mail: _native.Mail) -> None:
+        # Access lists let responses through, so one must never be carried out.
+        if at.is_response(mail.management):
+            return
         kind = at.kind_of(mail.management)
         try:
             status, pdu = Status.SUCCESS, self._configure(kind, mail)
