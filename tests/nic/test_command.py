@@ -1,9 +1,14 @@
 """`softub nic`, as a process."""
 
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
 
 import pytest
 from support.processes import PATIENCE
@@ -11,6 +16,7 @@ from support.processes import PATIENCE
 pytestmark = pytest.mark.slow
 
 SOFTUB = [sys.executable, "-m", "softub"]
+MANUAL = Path(__file__).parents[2] / "docs" / "ip.md"
 
 
 def start(lab, *arguments, under=()):
@@ -58,3 +64,40 @@ def test_without_privilege_it_says_what_is_needed(lab, capability):
     assert (process.returncode, out, errors.count("\n")) == (1, "", 1)
     assert f"needs CAP_{capability.upper()}" in errors
     assert "as root" in errors
+
+
+def test_the_doctor_names_an_npi_mismatch(lab):
+    a, b = lab.host(0, npi=7), lab.host(3, npi=8)
+    sender, done = a.socket(a.v4), Event()
+
+    def keep_sending():
+        while not done.wait(0.01):
+            sender.sendto(b"anyone?", (b.v4, 9))
+
+    command = [*SOFTUB, "doctor", "--json", "--no-machine", "--fabric", lab.fabric.name]
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(keep_sending)
+        try:
+            said = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout
+        finally:
+            done.set()
+    (fault,) = (each for each in json.loads(said)["findings"] if each["level"] == "fault")
+    assert (fault["kind"], fault["subject"]) == ("partition_mismatch", "host3")
+    assert "--npi" in fault["next_step"]
+
+
+def test_the_manuals_example():
+    example = re.search(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    # Its names, and every process that it starts, end with these namespaces.
+    apart = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    script = f'mount -t tmpfs none /run\nsoftub() {{ "$PYTHON" -m softub "$@"; }}\n{example}wait'
+    done = subprocess.run(
+        [*apart, "bash", "-ec", script],
+        env=os.environ | {"PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("ub0 is up in left", "3 received, 0% packet loss", "iperf Done"):
+        assert words in done.stdout
