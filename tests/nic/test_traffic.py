@@ -12,6 +12,8 @@ from support.homes import pattern
 from support.nics import assert_reaches, stream
 from support.processes import PATIENCE, wait_until
 
+import softub
+
 VERSIONS = pytest.mark.parametrize("version", ["v4", "v6"])
 
 
@@ -225,3 +227,12 @@ def test_an_idle_nic_never_wakes(lab):
 
     wait_until(is_still)
     assert a.nic.counters()["packets_sent"] == 1
+
+
+def test_a_nic_does_not_serve_devices(lab):
+    b = lab.host(3)
+    (eid,) = (each["eid"] for each in lab.fabric.describe()["endpoints"] if b.v4 in each["ip"])
+    with lab.fabric.open("host0", timeout=0.1) as device, pytest.raises(softub.Error):
+        device.ping(eid)
+    wait_until(lambda: b.nic.counters()["not_ip"] > 0)
+    assert b.links()["ub0"]["stats64"]["rx"]["packets"] == 0
