@@ -152,7 +152,7 @@ class Turn {
     std::string header(section_header({}).size(), '\0');
     int full = 0;
     if (pread(fd(), header.data(), header.size(), 0) != std::ssize(header)) return false;
-    // NOLINTNEXTLINE(cert-err34-c): the header is then made again from the numbers, and compared.
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): it is remade and compared.
     std::sscanf(&header[totals_at],
                 "softub capture 1: interfaces=%" SCNu64 " packets=%" SCNu64 " dropped=%" SCNu64
                 " bytes=%" SCNu64 " full=%d",

@@ -9,7 +9,7 @@ from ipaddress import IPv6Address
 
 import numpy as np
 import pytest
-from support.captures import Pcapng, decode, needs_tshark, tshark
+from support.captures import RAW_IP, Pcapng, decode, needs_tshark, tshark, write_pcap
 from support.keys import Sealed, kind_of
 from support.processes import PATIENCE
 
@@ -228,3 +228,28 @@ def test_wireshark_finds_the_installed_dissector(file, tmp_path):
     command = [sys.executable, "-m", "softub", "dissector", "--install"]
     subprocess.run(command, env=variables, check=True)
     assert "Write Addr" in tshark(file, load=False)
+
+
+def test_decode_as_reads_a_foreign_capture_with_no_icrcs(file, tmp_path):
+    with softub.open(capture=file) as home, softub.open() as user:
+        user.import_segment(home.alloc(4096).grant()).write(bytes(4096))
+    cut = [(p.bytes[:160], p.size) for p in Pcapng(file).packets if p.size > 4096]
+    path = write_pcap(tmp_path / "snapped.pcap", RAW_IP, cut)
+    assert "Write" not in tshark(path)
+    assert "Len=4096" in tshark(path, "-d", f"udp.port=={home.address.partition(':')[2]},uboe")
+
+
+def test_bit_errors_are_flagged_and_resent(file, tmp_path):
+    topology = tmp_path / "noisy.toml"
+    topology.write_text(
+        'version = 1\n[[nodes]]\nname = "a"\nkind = "host"\n[[nodes]]\nname = "b"\nkind = "host"\n'
+        '[[links]]\na = "a"\nb = "b"\nerror_rate = 1e-5\n'
+    )
+    with softub.sim.start(topology) as fabric, fabric.capture(file, "b"):
+        user, home = fabric.open("a"), fabric.open("b")
+        user.import_segment(home.alloc(1 << 17).grant()).write(bytes(1 << 17))
+    rows = decode(file, ["ub.tp.psn", "frame.packet_flags_crc_error"], "ub.ta.opcode == 3")
+    hit = {row["ub.tp.psn"] for row in rows if row["frame.packet_flags_crc_error"]}
+    assert hit
+    assert hit <= {row["ub.tp.psn"] for row in rows if not row["frame.packet_flags_crc_error"]}
+    assert any(row["info"].startswith("Retry_Req") for row in decode(file, [], "ub.block"))
