@@ -171,7 +171,7 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
     pool.lend("4MiB")
     cache = make_cache(2 * BLOCK)
     put(cache, ["a", "b"])
-    good = block("c")
+    good, transposed = block("c"), np.zeros((2, BLOCK // 2), "u1").T
     for error, words, call in [
         (ValueError, "block 1 has 3 bytes", lambda: cache.put(["c", "d"], [good, b"abc"])),
         (ValueError, "2 keys and 1 blocks", lambda: cache.put(["c", "d"], [good])),
@@ -180,6 +180,8 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
         (TypeError, "bytes or str", lambda: cache.put([7], [good])),
         (TypeError, "read-only", lambda: cache.get(["a"], [bytes(BLOCK)])),
         (ValueError, "contiguous", lambda: cache.put(["c"], [np.zeros(2 * BLOCK, "u1")[::2]])),
+        (ValueError, "C order", lambda: cache.put(["c"], [transposed])),
+        (ValueError, "C order", lambda: cache.get(["a"], [transposed])),
         (ValueError, "overlap", lambda: cache.get(["a", "b"], [bytearray(BLOCK)] * 2)),
         (ValueError, "no room for a block", lambda: KVCache(pool, "x", size=1, block_bytes=2)),
         (ValueError, "at most", lambda: KVCache(pool, "x", size="1GiB", block_bytes=8)),

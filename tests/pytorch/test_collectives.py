@@ -345,3 +345,19 @@ def with_mistakes():
 
 def test_a_mistake_is_named_and_the_group_goes_on(world):
     world.run(with_mistakes)
+
+
+def then_freed():
+    me, mine, whole = dist.get_rank(), torch.ones(5000), torch.empty(15_000)
+    dist.all_reduce(mine)
+    dist.all_gather_single(whole, mine, async_op=True).wait()
+    if me < 2:
+        (dist.recv if me else dist.send)(mine, 1 - me)
+    assert whole.unique().tolist() == [3]
+    for tensor in (mine, whole):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().nbytes() == 0
+
+
+def test_a_tensor_can_be_freed_afterwards_as_sharded_training_does(world):
+    world.run(then_freed)

@@ -36,18 +36,7 @@ class Mismatch(Error, ValueError):
 
 def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:
     """The memory of `data`, and the type of its elements."""
-    if isinstance(data, np.ndarray) and not data.dtype.hasobject:
-        in_order = data.flags.c_contiguous
-        if writable and not data.flags.writeable:
-            raise TypeError("the array is read-only; use a writable one")
-        memory = data
-    else:
-        memory = _buffers.convert(data, writable)
-        with memoryview(memory) as view:
-            in_order = view.c_contiguous
-    # Ranks whose elements lay in different orders would combine the wrong ones.
-    if not in_order:
-        raise ValueError("the array is not contiguous in C order; use numpy.ascontiguousarray()")
+    memory = _buffers.in_c_order(data, writable)
     return np.frombuffer(memory, np.uint8), _reductions.type_of(data)
 
 

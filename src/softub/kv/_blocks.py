@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from softub import _native
-from softub._buffers import Data
+from softub._buffers import Data, in_c_order
 from softub.kv._keys import Digests
 from softub.kv._table import Words
 from softub.memory import Region
@@ -31,7 +31,9 @@ def blocks_of(
     borrowed = []
     for number, each in enumerate(data):
         parts = each if isinstance(each, list | tuple) else [each]
-        borrowed.append([_native.Buffer.borrow(part, writable) for part in parts])
+        borrowed.append(
+            [_native.Buffer.borrow(in_c_order(part, writable), writable) for part in parts]
+        )
         if (length := sum(part.size for part in borrowed[-1])) != nbytes:
             raise ValueError(f"block {number} has {length:,} bytes, and block_bytes is {nbytes:,}")
     if len(borrowed) != len(digests):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softub._buffers import Data, convert
+
 
 def check(action: str, *tensors: Tensor) -> None:
     for tensor in tensors:
@@ -36,6 +38,11 @@ def flat(tensor: Tensor) -> Tensor:
     dense = _unwrapped(tensor).detach().resolve_conj().resolve_neg().contiguous()
     # reshape() would keep the stride of a lone element, which view(dtype) refuses.
     return dense.as_strided([dense.numel()], [1])
+
+
+def memory_of(tensor: Tensor) -> Data:
+    """The bytes of `flat(tensor)`, for one call."""
+    return convert(flat(tensor), False, briefly=True)
 
 
 @contextmanager
