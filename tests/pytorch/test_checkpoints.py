@@ -108,6 +108,15 @@ def test_every_kind_of_value_comes_back(series):
     assert 36_000_000 < listed.nbytes < 36_010_000
 
 
+def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(series):
+    dcp.save(saved := {"a": torch.ones(9)}, storage_writer=series.writer())
+    dcp.load(loaded := {"a": torch.zeros(9)}, storage_reader=series.reader())
+    assert loaded["a"].tolist() == [1] * 9
+    for tensor in (saved["a"], loaded["a"]):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().nbytes() == 0
+
+
 def test_the_example_in_the_manual(lent):
     manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names := {})
@@ -219,6 +228,33 @@ def test_a_second_copy_or_a_folder_outlives_a_lender(lent, tmp_path):
     # As after a reboot.
     with Pool(name="empty") as pool:
         assert loaded_step(Checkpoints("stored", pool, folder=tmp_path).reader()) == 5
+
+
+@pytest.mark.parametrize("step", ["read_metadata", "read_data"])
+def test_the_folder_takes_over_from_a_lender_that_dies_during_a_load(lent, tmp_path, step):
+    with Pool(name=step) as pool:
+        pool.lend("32MiB", "x")
+        save(series := Checkpoints("job", pool, folder=tmp_path), 7)
+        original = getattr(reader := series.reader(), step)
+
+        def without_the_lender(*arguments):
+            pools.kill(pool, "x")
+            return original(*arguments)
+
+        setattr(reader, step, without_the_lender)
+        assert loaded_step(reader) == 7
+
+
+def test_the_folder_serves_while_a_lender_is_silent(lent, tmp_path):
+    with Pool(name="silent") as pool:
+        pool.lend("32MiB", "x")
+        save(Checkpoints("job", pool, folder=tmp_path), 7)
+        pools.stop(pools.lenders(pool)["x"]["pid"])
+        try:
+            with softub.open(timeout=0.5) as device, Pool(device, "silent") as restarted:
+                assert loaded_step(Checkpoints("job", restarted, folder=tmp_path).reader()) == 7
+        finally:
+            pools.kill(pool, "x")
 
 
 @contextmanager

@@ -5,8 +5,8 @@ import io
 import math
 import os
 import pickle
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import FileSystemReader, Metadata, StorageRead
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from softub._errors import Error
+from softub._errors import Error, PeerLost
 from softub.memory import LeaseExpired, Region, RegionNotFound
 from softub.torch import _tensors
 from softub.torch._checkpoint._catalogue import Catalogue
@@ -42,10 +42,11 @@ class Reader(StorageReader):
         return False
 
     def read_metadata(self) -> Metadata:
-        if self._files:
-            return self._files.read_metadata()
-        with self._catalogue.memory.open(self._key, INDEX) as region:
-            return pickle.loads(region.read(region.size))
+        if not self._files:
+            with self._or_else_the_folder(), self._catalogue.memory.open(self._key, INDEX) as index:
+                return pickle.loads(index.read(index.size))
+        assert self._files
+        return self._files.read_metadata()
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool) -> None:
         self._entries = metadata.storage_data
@@ -65,14 +66,9 @@ class Reader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        try:
-            if not self._files:
+        if not self._files:
+            with self._or_else_the_folder():
                 self._read(plan, planner)
-        except (RegionNotFound, LeaseExpired) as error:
-            raise CheckpointNotFound(
-                f"load of {self._key}: it was removed meanwhile, so the state may be partly "
-                "loaded; load again with a new reader, and raise `keep`"
-            ) from error
         if self._files:
             return self._files.read_data(plan, planner)
         future: Future[None] = Future()
@@ -81,7 +77,25 @@ class Reader(StorageReader):
 
     def _choose(self, id: str | None) -> None:
         self._key, checkpoint = self._catalogue.find(id)
-        self._files = None if checkpoint.in_pool else FileSystemReader(checkpoint.path)
+        self._path = checkpoint.path
+        self._files = None if checkpoint.in_pool else FileSystemReader(self._path)
+
+    @contextmanager
+    def _or_else_the_folder(self) -> Iterator[None]:
+        """If the pool loses the checkpoint during the block, go on with its files."""
+        try:
+            yield
+        except (PeerLost, RegionNotFound, LeaseExpired) as error:
+            if self._path and self._path.is_dir():
+                self._files = FileSystemReader(self._path)
+                self._files.set_up_storage_reader(self._files.read_metadata(), False)
+            elif isinstance(error, PeerLost):
+                raise
+            else:
+                raise CheckpointNotFound(
+                    f"load of {self._key}: it was removed meanwhile, so the state may be partly "
+                    "loaded; load again with a new reader, and raise `keep`"
+                ) from error
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         with ExitStack() as stack:
@@ -128,7 +142,7 @@ def _fetch(
         span = 1 + sum((n - 1) * stride for n, stride in zip(box.shape, strides, strict=True))
         offset = entry.offset + first * dtype.itemsize
         if span == box.numel() and box.dtype == dtype and _tensors.is_plain(box):
-            read_into(box, offset)
+            read_into(_tensors.memory_of(box), offset)
         elif span * dtype.itemsize <= _STAGING:
             staged = torch.empty(span, dtype=dtype, device="cpu")
             read_into(staged, offset)
