@@ -1,5 +1,6 @@
 """Ranks that die, stall or never come."""
 
+import os
 import time
 from datetime import timedelta
 from unittest import mock
@@ -165,3 +166,21 @@ def overfill():
 
 def test_too_much_pending_work_is_refused_and_the_rest_is_done(world):
     world.run(overfill)
+
+
+def in_a_forked_worker():
+    dist.barrier(async_op=True).wait()  # so that its lane has a thread, which the child lacks
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            with pytest.raises(softub.Closed, match="inherited through fork"):
+                dist.barrier(async_op=True).wait(timedelta(seconds=5))
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+
+
+def test_a_forked_worker_is_refused_and_the_group_goes_on(world):
+    world.run(in_a_forked_worker)

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softub._errors import Closed
 from softub.collectives import Group
 from softub.torch import _collectives, _rendezvous, _tensors
 from softub.torch._collectives import Reduction, Task
-from softub.torch._work import Lanes, Work
+from softub.torch._work import Lanes, Work, for_torch
 
 _NAME = "ub"
 _COLLECTIVES = "collectives"
@@ -228,6 +229,13 @@ class ProcessGroup(dist.ProcessGroup):
         opts: Any = None,
         lane: Hashable = _COLLECTIVES,
     ) -> Work:
+        if os.getpid() != self._pid:
+            # Its lanes' threads did not come along, so the work would wait for ever.
+            raise for_torch(
+                Closed,
+                f"{action}: the process group was inherited through fork, as by a DataLoader's "
+                "worker; call it in the process that made it",
+            )
         _tensors.check(action, *outputs, *inputs)
         seconds = getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()
         patience = seconds if seconds > 0 else None

@@ -47,7 +47,7 @@ class Work(dist.Work):
         try:
             self._returned = task()
         except Error as error:
-            self._error = _for_torch(type(error), str(error)).with_traceback(error.__traceback__)
+            self._error = for_torch(type(error), str(error)).with_traceback(error.__traceback__)
         except Exception as error:
             self._error = error
         self._done.set()
@@ -59,7 +59,7 @@ class Work(dist.Work):
         # To torch, zero means none. The operation has the group's timeout in any case.
         seconds = timeout.total_seconds() if timeout else self._patience
         if not self._done.is_set() and not self._done.wait(seconds):
-            raise _for_torch(
+            raise for_torch(
                 Timeout,
                 f"{self.action}: not done after {seconds:g} s, since some rank has not got that "
                 "far. It goes on, and may be waited for again",
@@ -163,12 +163,12 @@ class Lanes:
 
     def _lane(self, key: Hashable, work: Work) -> _Lane:
         if self._closed:
-            raise _for_torch(Closed, f"{work.action}: the process group has been destroyed")
+            raise for_torch(Closed, f"{work.action}: the process group has been destroyed")
         if key not in self._lanes:
             if len(self._lanes) >= MAX_LANES:
                 self._drop_idle()
             if len(self._lanes) >= MAX_LANES:
-                raise _for_torch(
+                raise for_torch(
                     LimitReached,
                     f"{work.action}: {MAX_LANES:,} pairs of peer and tag have work pending; wait "
                     "for some, or use fewer tags",
@@ -185,7 +185,7 @@ class Lanes:
     def _queue(self, key: Hashable, lane: _Lane, work: Work) -> None:
         if len(lane.waiting) >= MAX_WAITING:
             message = f"{work.action}: {MAX_WAITING:,} are pending; wait for some"
-            raise _for_torch(LimitReached, message)
+            raise for_torch(LimitReached, message)
         if lane.thread is None:
             # A daemon, or a receive that nobody answers would hold up the process's exit.
             thread = threading.Thread(
@@ -223,7 +223,7 @@ class Lanes:
                 self._release(lane)
 
 
-def _for_torch(kind: Any, message: str) -> Error:
+def for_torch(kind: Any, message: str) -> Error:
     """The error as torch's too, since programs written for gloo catch RuntimeError."""
     return _joined(kind)(message)
 
@@ -232,6 +232,6 @@ def _for_torch(kind: Any, message: str) -> Error:
 def _joined(kind: type[Error]) -> type[Error]:
     members = {
         "__module__": kind.__module__,
-        "__reduce__": lambda self: (_for_torch, (kind, str(self))),
+        "__reduce__": lambda self: (for_torch, (kind, str(self))),
     }
     return type(kind.__name__, (kind, dist.DistBackendError), members)
