@@ -83,6 +83,7 @@ void bind_remote(nb::module_& m) {
   nb::class_<Remote>(m, "Remote", nb::is_weak_referenceable())
       .def("__init__", init_remote)
       .def("_settle", settle)
+      .def("_has_lapsed", [](const Remote& self) { return self.lease && !self.lease->stands(); })
       .def("_release", release);
   nb::class_<HeartbeatHandle>(m, "Heartbeat")
       .def(nb::init<const Remote&, std::uint64_t, std::uint64_t, std::uint64_t, std::uint64_t,

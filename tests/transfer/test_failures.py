@@ -3,12 +3,14 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.engines import SIZE, Peer, cause
 from support.processes import run_script, wait_until
 
 import softub
+from softub.transfer import _endpoints
 
 TWO = {"devices": "mlx5_0, mlx5_1", "path": "wire"}
 
@@ -98,6 +100,31 @@ def test_a_killed_peer_fails_at_once_and_says_so(peer, spawn, path, caplog):
     assert ours.write(where) == -1
     assert f"cannot write to '{where[0]}': nothing listens" in cause(caplog)
     assert ours.engine.send_probe(where[0]) == -102
+
+
+@pytest.mark.parametrize("end", ["freed", "killed"])
+def test_memory_that_a_peer_has_left_is_not_kept_mapped(peer, spawn, monkeypatch, end):
+    def shared_bytes():
+        lines = [
+            line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd" in line
+        ]
+        bounds = (line.split()[0].split("-") for line in lines)
+        return sum(int(stop, 16) - int(start, 16) for start, stop in bounds)
+
+    monkeypatch.setattr(_endpoints, "_SWEEP_EVERY", 0.01)
+    size = 16 << 20
+    ours, theirs = peer(path="direct"), spawn().make(Peer, size, managed=True, path="direct")
+    where = theirs.where()
+    assert ours.write(where) == 0
+    before = shared_bytes()
+
+    if end == "freed":
+        assert theirs.call("free_managed_buffer", where[1], size) == 0
+    else:
+        theirs.process.kill()
+
+    wait_until(lambda: shared_bytes() <= before - size)
+    assert ours.write(where) == -1
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from softub.transfer._settings import MAX_DEVICES
 MAX_ENDPOINTS = 4096
 # How long a rail that failed is left alone before it is pinged.
 _REST = 1.0
+_SWEEP_EVERY = 1.0
 
 # One of our devices and one of the peer's, by their numbers.
 Rail: TypeAlias = tuple[int, int]
@@ -131,6 +132,12 @@ class Endpoint:
                     region.imports.pop(rail, None)
             return len(self._down) < len(self._all)
 
+    def drop_lapsed(self) -> None:
+        for region in self.layout.regions:
+            for rail, remote in region.imports.copy().items():
+                if remote._has_lapsed():
+                    region.imports.pop(rail, None)
+
     def _ping(self, rail: Rail) -> None:
         try:
             self._devices[rail[0]].ping(self._eids[rail[1]])
@@ -155,6 +162,11 @@ class Endpoints:
         self._named = named
         self._lock = threading.Lock()
         self._cache: dict[str, Endpoint] = {}
+        self._closed = threading.Event()
+        in_background(self._sweep)
+
+    def close(self) -> None:
+        self._closed.set()
 
     def get(self, name: str, deadline: float) -> Endpoint:
         return self._cache.get(name) or self.refresh(name, deadline)
@@ -188,6 +200,18 @@ class Endpoints:
             with self._lock:
                 self._cache.pop(name, None)
             raise
+
+    def _sweep(self) -> None:
+        """A mapped import keeps memory in use after its peer has freed it, or has died.
+
+        No transfer would notice, since a peer that restarts usually has another name.
+        """
+        while not self._closed.wait(_SWEEP_EVERY):
+            self._drop_lapsed()
+
+    def _drop_lapsed(self) -> None:
+        for endpoint in self._cache.copy().values():
+            endpoint.drop_lapsed()
 
     def _ask_at(
         self, location: Location, name: str, request: Message, deadline: float

@@ -64,6 +64,7 @@ class Node:
                 directory.claim(name, listener.location, self._instance, self._has_my_name)
                 locate = directory.locate
             self._endpoints = Endpoints(self.devices, locate, named=named)
+            stack.callback(self._endpoints.close)
             self._mover = Mover(self.devices, self._endpoints, self._settings)
             self._closing = stack.pop_all()
 
