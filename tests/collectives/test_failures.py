@@ -157,6 +157,25 @@ def test_an_interrupt_ends_the_group(ranks):
         group.processes[1].result()
 
 
+def send_again(group):
+    data = np.zeros(9000)
+    if group.rank == 0:
+        usual, group.timeout = group.timeout, 0.05
+        with pytest.raises(softub.Timeout):
+            group.send(data + 1, 1)
+        group.timeout = usual
+    group.barrier()
+    if group.rank == 0:
+        group.send(data + 2, 1)
+    else:
+        group.recv(data, 0)
+        assert (data == 2).all()
+
+
+def test_a_send_that_timed_out_can_be_made_again(ranks, path):
+    ranks(2).join({"path": path}).run(send_again)
+
+
 def close_under_waiters(group):
     group.timeout = 0.05
     with pytest.raises(softub.Timeout):

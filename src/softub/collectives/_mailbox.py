@@ -222,5 +222,5 @@ class Mailbox:
 
 def loss(peer: int, error: Error) -> str:
     if isinstance(error, AccessDenied):
-        return f"rank {peer} has closed the group or given up the call"
+        return f"rank {peer} has closed the group"
     return f"rank {peer} is lost ({error})"

@@ -1,7 +1,7 @@
 """Send and receive. The sender lends its memory, and the receiver reads it from there."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
@@ -30,6 +30,12 @@ class Pairs:
                 raise Mismatch(complaint.decode())
 
     def recv(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
+        while True:
+            # A send that was given up has taken its memory back, and its rank may send again.
+            with suppress(AccessDenied):
+                return self._accept(out, dtype, peer, tag)
+
+    def _accept(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
         if peer is None:
             peer, offer = self._mailbox.take_any(OFFER, tag)
         else:
@@ -47,7 +53,7 @@ class Pairs:
             try:
                 with self._device.import_segment(content.decode()) as remote:
                     remote.read_into(out)
-            except (AccessDenied, PeerLost) as error:
+            except PeerLost as error:
                 raise PeerLost(loss(peer, error)) from None
         self._mailbox.send(peer, DONE, int(serial), complaint.encode())
         self._mailbox.drain(peer)
