@@ -10,20 +10,12 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import ranks as support
 from support.managed import CLOS
+from support.reductions import UFUNCS
 
 import softub.fabric
 from softub.collectives import _plan
 from softub.collectives._exchange import piece_size
 
-UFUNCS = {
-    "sum": np.add,
-    "product": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 # Nothing, fewer than ranks, in messages, and through the outbox.
 COUNTS = (0, 1, 3, 1001, 20_011)
 

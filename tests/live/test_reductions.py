@@ -3,18 +3,10 @@
 import numpy as np
 import pytest
 from support.homes import Home, pattern
+from support.reductions import UFUNCS
 
 import softub
 
-UFUNCS = {
-    "sum": np.add,
-    "product": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
