@@ -48,7 +48,7 @@ def test_a_program_and_its_child_in_order_of_time(cli, file, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["program.py", file.name]
 
 
-@pytest.mark.unsanitized
+@pytest.mark.slow
 def test_a_c_program(cli, file, tmp_path):
     program = urma_programs.build(tmp_path / "writer", [urma_programs.PROGRAMS / "write_once.c"])
     with softub.open() as home:
@@ -64,6 +64,7 @@ def test_a_c_program(cli, file, tmp_path):
     assert any(b"from C." in p.bytes for p in found.on(found.interfaces[0], OUTBOUND))
 
 
+@pytest.mark.slow
 def test_a_scenario(cli, file, tmp_path):
     run = "sim", "run", EXAMPLES / "incast.toml", "--out", tmp_path, "--no-report"
     process = cli.start("capture", "-w", file, "-i", "spine0", "-c", 50, "--", *cli.command, *run)
