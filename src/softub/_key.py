@@ -12,6 +12,8 @@ KeyFile: TypeAlias = str | os.PathLike[str]
 
 _SEALED = "softub-sealed-"
 _VERSION = "1"
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True}
+_FLAGS |= {"": False, "0": False, "false": False, "no": False, "off": False}
 _SAME_KEY = "give every process one key file, with key=, --key or SOFTUB_KEY"
 # What is wrong with a peer, or with something that it wrote.
 ANOTHER_KEY = f"has another fabric key; {_SAME_KEY}"
@@ -32,6 +34,11 @@ class Key:
 
     def __bool__(self) -> bool:
         return self.native is not None
+
+    @property
+    def id(self) -> int:
+        """Tells keys apart on this host. It is 0 for none."""
+        return self.native.id if self.native else 0
 
     @property
     def path(self) -> str:
@@ -102,6 +109,16 @@ class Conversation:
     def _place(self, sender: str, number: int) -> str:
         caller, callee = (self._nonces.get(end) for end in ("caller", "callee"))
         return f"{self._purpose}/{caller}/{callee}/{sender}/{number}"
+
+
+def is_trusted(given: object) -> bool:
+    """Whether the network is trusted. None stands for SOFTUB_TRUSTED."""
+    text = os.environ.get("SOFTUB_TRUSTED", "") if given is None else str(given)
+    if (trusted := _FLAGS.get(text.strip().lower())) is None:
+        raise InvalidSetting(
+            f"{'SOFTUB_TRUSTED' if given is None else 'trusted'}={text!r}: use 1 or 0"
+        )
+    return trusted
 
 
 def path_text(file: KeyFile) -> str:

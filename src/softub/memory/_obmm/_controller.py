@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 
 import softub
+from softub._key import Key
 from softub.memory._obmm._terms import Refusal
 
 # Those that a later program cannot ask to have otherwise.
-_BINDING = ("PATH", "ADDRESS", "KEY", "FAULTS", "FABRIC", "NODE", "PARTITION")
+_BINDING = ("PATH", "ADDRESS", "FAULTS", "FABRIC", "NODE", "PARTITION")
 
 
 class Controller:
@@ -17,11 +18,23 @@ class Controller:
         self._device: softub.Device | None = None
         self._settings: dict[str, str] = {}
 
-    def open(self, variables: Mapping[str, str]) -> softub.Device:
+    def open(self, variables: Mapping[str, str], pid: int) -> softub.Device:
+        """For the program `pid`, which has these variables."""
         settings = _for_keeper(variables)
+        if key := _key_of(settings.get("SOFTUB_KEY", ""), pid):
+            settings["SOFTUB_KEY"] = key.path
         if self._device is None:
             self._device = self._open(settings)
             self._settings = settings
+        # Not by its path, where a new key may have replaced one that leaked.
+        if key and key.id != (own_key := self._device._key).id:
+            raise Refusal(
+                errno.ENODEV,
+                f"SOFTUB_KEY is {key.path!r}, but host {self._host!r} has regions that were made "
+                f"with {'another' if own_key else 'no'} key; remove them, or name another host "
+                "with SOFTUB_OBMM_HOST",
+                loud=True,
+            )
         for name in (f"SOFTUB_{name}" for name in _BINDING):
             if name in settings and settings[name] != (own := self._settings.get(name)):
                 raise Refusal(
@@ -47,6 +60,17 @@ class Controller:
             return softub.open()
         except softub.Error as error:
             raise Refusal(errno.ENODEV, str(error), loud=True) from None
+
+
+def _key_of(setting: str, pid: int) -> Key:
+    """A relative path starts from the program's folder, which is not the keeper's."""
+    beside = f"/proc/{pid}/cwd/{setting}"
+    if setting and not os.path.isabs(setting) and os.path.exists(beside):
+        setting = os.path.realpath(beside)
+    try:
+        return Key.read(setting)
+    except softub.Error as error:
+        raise Refusal(errno.ENODEV, str(error), loud=True) from None
 
 
 def _for_keeper(variables: Mapping[str, str]) -> dict[str, str]:

@@ -80,7 +80,7 @@ class Host(Service):
                 "memory_from_user": "0",
             }
 
-        region = self._add(request, make)
+        region = self._add(client, request, make)
         export = region.backing
         assert isinstance(export, Export)
         deid = IPv6Address(export.eid).packed[::-1].hex()
@@ -107,7 +107,7 @@ class Host(Service):
                 "deid": eid_attribute(deid),
             }
 
-        return {"id": self._add(request, make).number}
+        return {"id": self._add(client, request, make).number}
 
     def _do_remove(self, client: Client, request: Message) -> Message:
         with self._changing:
@@ -177,14 +177,17 @@ class Host(Service):
         return {}
 
     def _add(
-        self, request: Message, make: Callable[[Device], tuple[Backing, dict[str, str]]]
+        self,
+        client: Client,
+        request: Message,
+        make: Callable[[Device], tuple[Backing, dict[str, str]]],
     ) -> Region:
         private = bytes.fromhex(request["priv"])
         with self._changing, ExitStack() as on_failure:
             if len(self._regions) >= MAX_REGIONS:
                 raise Refusal(errno.ENOSPC, f"this host has {MAX_REGIONS:,} regions already")
             on_failure.callback(self._rest)
-            backing, details = make(self._controller.open(_variables(request)))
+            backing, details = make(self._controller.open(_variables(request), client.pid))
             on_failure.callback(backing.close)
             number = next(n for n in itertools.count(1) if n not in self._regions)
             on_failure.callback(self._files.remove, number)
