@@ -196,6 +196,19 @@ def test_bad_options(cli):
     assert "--interval" in cli.failure("top", "--pid", os.getpid(), "--interval", "nan", status=2)
 
 
+def test_metrics_beyond_loopback_take_trust_even_with_a_key(cli, tmp_path):
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    cli.env["SOFTUB_KEY"] = str(KeyFile(tmp_path / "fabric.key"))
+    with namespaces.joined_hosts() as (here, _):
+        for host in ("0.0.0.0", here.address):
+            assert "--trusted" in cli.failure(
+                "metrics", "--host", host, status=2, inside=here.prefix
+            )
+        server = cli.start("metrics", "--host", here.address, "--trusted", inside=here.prefix)
+        assert server.stdout.readline() == f"Serving http://{here.address}:9542/metrics\n"
+
+
 def test_prometheus_can_scrape_the_same_counters(cli, program):
     with softub.fabric.start("star:hosts=2") as fabric:
         home = program(fabric=fabric.name, node="host1", name="store")

@@ -2,11 +2,14 @@
 
 import json
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from ipaddress import ip_address
 
-from softub.cli._failure import Failure
+from softub._key import is_trusted
+from softub.cli._failure import BadUsage, Failure
 from softub.cli._watching import GAUGES, Record, Sample, Watcher, counters_of
 
 try:
@@ -33,9 +36,17 @@ def print_once(watcher: Watcher) -> None:
     sys.stdout.buffer.write(generate_latest(_registry(watcher)))
 
 
-def serve(watcher: Watcher, host: str, port: int, as_json: bool) -> None:
+def serve(watcher: Watcher, host: str, port: int, trusted: bool | None, as_json: bool) -> None:
     try:
-        server, _ = start_http_server(port, host, _registry(watcher))
+        # Resolved once, so that the address that is checked is the one that listens.
+        address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
+        if not (is_trusted(trusted) or ip_address(address).is_loopback):
+            raise BadUsage(
+                f"{host!r:.60} is beyond loopback, where anyone on the network could read the "
+                "metrics, and a fabric key does not protect them. If you trust them all, add "
+                "--trusted; otherwise put a proxy that authenticates in front of 127.0.0.1"
+            )
+        server, _ = start_http_server(port, address, _registry(watcher))
     except (OSError, UnicodeError) as error:
         raise Failure(
             f"cannot listen on {host!r:.60}, port {port}: {error}; give another --host or --port"

@@ -61,6 +61,9 @@ def metrics(
     port: Annotated[
         int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free one.")
     ] = 9542,
+    trusted: Annotated[
+        bool | None, Option("--trusted", help="Allow a --host beyond loopback.")
+    ] = None,
     once: Annotated[bool, Option("--once", help="Print them, and exit.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print its URL as JSON.")] = False,
 ) -> None:
@@ -73,7 +76,7 @@ def metrics(
     if once:
         _metrics.print_once(Watcher(pids, fabric))
     else:
-        _metrics.serve(Watcher(pids, fabric), host, port, as_json)
+        _metrics.serve(Watcher(pids, fabric), host, port, trusted, as_json)
 
 
 def doctor(

@@ -12,6 +12,7 @@ from ipaddress import IPv4Address
 from typing import Any, Self
 
 from softub._errors import InvalidSetting, LimitReached
+from softub._key import is_trusted
 
 MAX_DEVICES = 16
 _SIOCGIFADDR = 0x8915
@@ -62,7 +63,7 @@ def resolve(host: str) -> str:
 
 
 def check_trust(address: str, options: Mapping[str, Any]) -> None:
-    trusted = given(options, "trusted").lower() in ("1", "true", "yes", "on")
+    trusted = is_trusted(options.get("trusted"))
     if not (trusted or given(options, "key") or IPv4Address(address).is_loopback):
         raise InvalidSetting(
             f"{address} is beyond loopback, where anyone on the network could read and write the "

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 
 from softub._errors import Error, InvalidSetting, Timeout
-from softub._key import Key, KeyFile
+from softub._key import Key, KeyFile, is_trusted
 from softub.fabric import _requests
 from softub.fabric._fabric import Fabric
 from softub.fabric._live import _wire
@@ -23,8 +23,6 @@ from softub.fabric._topology import Topology
 DEFAULT_NAME = "default"
 # The seconds that a part has to stop in good order.
 _FAREWELL = 10.0
-_FLAGS = {"1": True, "true": True, "yes": True, "on": True}
-_FLAGS |= {"": False, "0": False, "false": False, "no": False, "off": False}
 
 
 def start(
@@ -91,7 +89,7 @@ def launch(
         on_failure.callback(process.end)
         topology = _loaded(spec)
         if part is not None:
-            _check_part(topology, part, bool(key_path) or trusted)
+            _check_part(topology, part, bool(key_path) or is_trusted(trusted))
         store, scratch = etcd if state is None else os.path.abspath(state), None
         if store is None:
             scratch = tempfile.mkdtemp(prefix="softub-fabric-")
@@ -178,15 +176,11 @@ def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:
     return topology
 
 
-def _check_part(topology: Topology, part: str, trusted: bool | None) -> None:
+def _check_part(topology: Topology, part: str, trusted: bool) -> None:
     if part not in topology.parts:
         raise InvalidSetting(
             f"the topology has no part {part!r}; its parts are {listed(topology.parts)}"
         )
-    if trusted is None:
-        text = os.environ.get("SOFTUB_TRUSTED", "")
-        if (trusted := _FLAGS.get(text.strip().lower())) is None:
-            raise InvalidSetting(f"SOFTUB_TRUSTED={text!r}: use 1 or 0")
     for other, address in topology.parts.items():
         if not (trusted or IPv4Address(address.rpartition(":")[0]).is_loopback):
             raise InvalidSetting(
