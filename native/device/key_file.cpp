@@ -80,10 +80,10 @@ std::string absolute_path(const std::string& path) {
   return folder.data() + ("/" + path);
 }
 
-// An error about a setting quotes it, and this one may be the secret by mistake.
+// An error about a setting quotes it, and this one may be the secret, or part of it, by mistake.
 bool looks_like_a_secret(const std::string& setting) {
   const auto both_hex = [](char a, char) { return is_hex(a); };
-  const auto run = std::ranges::search_n(setting, secret_digits, '0', both_hex);
+  const auto run = std::ranges::search_n(setting, secret_digits / 4, '0', both_hex);
   return !run.empty() && setting.find('/') == setting.npos && access(setting.c_str(), F_OK) != 0;
 }
 

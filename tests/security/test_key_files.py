@@ -112,6 +112,13 @@ def test_what_is_not_a_private_file_is_refused(key, tmp_path):
         softub.open(key=key.secret)
 
 
+def test_a_secret_that_was_cut_or_mistyped_is_not_quoted(key):
+    digits = key.secret.hex()
+    for given in (digits[:-1], digits[:20], f"{digits[:32]} {digits[32:]}"):
+        with pytest.raises(softub.InvalidSetting, match=r"^key takes the path[a-z ,]*$"):
+            softub.open(key=given)
+
+
 def test_sm4_works_or_is_refused_by_name(tmp_path):
     key = KeyFile(tmp_path / "sm4", "sm4-gcm")
     made = keygen(tmp_path / "made", "--cipher", "sm4-gcm")
