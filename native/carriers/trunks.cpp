@@ -147,9 +147,8 @@ void Trunks::on_datagram(Address from, ByteSpan datagram, Instant now) {
     if (!opened) return;
     piece = *opened;
   } else if (key_) {
+    // A refusal would be longer than a training signal. This end's own requests tell the other.
     ++counters.auth_failures;
-    if (header.version == version && header.kind == Frame::Kind::training)
-      cip.demand_key(from, now);
     return;
   }
   const auto found = trunks_.find(header.cable);

@@ -11,7 +11,7 @@ import pytest
 from support import namespaces
 from support.etcd import Etcd, free_ports
 from support.homes import pattern
-from support.keys import GRANT, TRUNK_HEADER, Sealed, kind_of
+from support.keys import GRANT, REQUEST, TRUNK_HEADER, Sealed, kind_of
 from support.processes import PATIENCE, Process, wait_until
 from support.relay import ADDRESSES
 from support.topologies import parse
@@ -110,6 +110,25 @@ def test_a_trunk_stays_down_between_keys_that_differ(relay, mismatch):
     ends = [TrunkEnd(relay, side, mismatch[side]) for side in (0, 1)]
     wait_until(lambda: all(end.count("key_mismatches") >= 3 for end in ends))
     assert not any(end.is_up() or end.count("key_exchanges") for end in ends)
+
+
+def test_a_trunk_does_not_answer_a_short_datagram_with_a_refusal(relay, key):
+    keyed, _ = TrunkEnd(relay, 0, key), TrunkEnd(relay, 1, "")
+    wait_until(lambda: keyed.count("auth_failures") >= 3)
+    assert min(map(len, relay.sent_by(1))) < 24
+    assert set(map(kind_of, relay.sent_by(0))) == {REQUEST}
+
+
+@pytest.mark.parametrize("trusted", [False, "0", "no"])
+def test_a_part_beyond_loopback_takes_a_key_or_trust(tmp_path, monkeypatch, trusted):
+    monkeypatch.setenv("SOFTUB_TRUSTED", "1")
+    (file := tmp_path / "fabric.toml").write_text(TOPOLOGY.format("192.0.2.1:1", "192.0.2.2:1"))
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with Process() as apart:
+        apart.call(namespaces.unshare, namespaces.NETWORK)
+        with pytest.raises(softub.InvalidSetting, match="beyond loopback"):
+            apart.call(softub.fabric.start, file, part="a", etcd="127.0.0.1:1", trusted=trusted)
 
 
 def test_a_trunk_comes_back_when_one_end_restarts(relay, key):

@@ -122,7 +122,8 @@ std::optional<ByteSpan> Cip::open(Address from, ByteSpan datagram, std::size_t c
   if (const Contact* contact = find(from)) {
     for (auto each = contact->associations.rbegin(); each != contact->associations.rend(); ++each) {
       Association& association = **each;
-      if (association.terms.local_id != header.id) continue;
+      // Only a new exchange sweeps, so one that is still here may be long past its time.
+      if (association.terms.local_id != header.id || now - association.used >= kept_idle) continue;
       const auto opened = association.open(datagram, clear, channel, header);
       if (opened) association.used = now;
       return opened;
@@ -236,7 +237,9 @@ void Cip::on_offer(Address from, const ExchangeMessage& offer, Instant now) {
 
 void Cip::on_answer(Address from, const ExchangeMessage& answer, Instant now) {
   Contact* contact = find(from);
-  if (contact == nullptr || !contact->attempt || contact->attempt->message.nonce != answer.nonce) {
+  // A grant that was held back would send frames that their senders have long given up on.
+  if (contact == nullptr || !contact->attempt || contact->attempt->message.nonce != answer.nonce ||
+      now - contact->attempt->began >= attempt_life) {
     ++counters_.replays;
     return;
   }
