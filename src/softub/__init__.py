@@ -93,10 +93,11 @@ else:
             "open": "_device",
             "Event": "_events",
             "JettyGroup": "_group",
-            "Jetty": "_jetty",
+            # These two are whole only once `_device` has given them their shortcuts.
+            "Jetty": "_device",
+            "RemoteSegment": "_device",
             "ReceiveQueue": "_receive_queue",
             "RemoteJetty": "_remote",
-            "RemoteSegment": "_remote",
             "Segment": "_segment",
             "Ticket": "_ticket",
         },

@@ -178,7 +178,7 @@ def test_each_kind_of_mistake_is_caught(abi: dict, language: str, tmp_path: Path
         ("type of urma_poll_jfc", "int urma_poll_jfc(", "long urma_poll_jfc("),
     ]
     include = shutil.copytree(INCLUDE, tmp_path / "include")
-    for header in include.iterdir():
+    for header in include.glob("*.h"):
         text = header.read_text()
         for _, right, wrong in mistakes:
             text = text.replace(right, wrong)
