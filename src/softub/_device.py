@@ -110,8 +110,8 @@ class Device(Resource):
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
-        # Windows, and whatever else has last words to send: closed before the device is.
-        self._windows: weakref.WeakSet[Resource] = weakref.WeakSet()
+        # What has last words to send: windows, models and claims.
+        self._close_first: weakref.WeakSet[Resource] = weakref.WeakSet()
         # What blocking calls post to, one at a time.
         self._spare_jetties: list[_native.Jetty] = []
         self._spare_bypass_jetties: list[_native.Jetty] = []
@@ -259,9 +259,9 @@ class Device(Resource):
     def close(self) -> None:
         """Close the device and everything made from it."""
         # First, while they can still be flushed. Whoever wants to hear of a failure closes them.
-        while self._windows:
+        while self._close_first:
             with suppress(Error):
-                close_all(self._windows)
+                close_all(self._close_first)
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
         for children in (self._imports, self._jetties, self._queues):

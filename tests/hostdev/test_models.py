@@ -359,3 +359,41 @@ def test_mistakes_in_a_model_are_named(virtual):
     Unready().serve(device)
     with pytest.raises(DeviceFailed, match=r"reset\(\) raised"):
         scan(virtual.open("host1"))[0].claim()
+
+
+@pytest.mark.parametrize("name", ["reset", "interrupt", "close"])
+def test_a_register_cannot_hide_a_method(name):
+    with pytest.raises(ValueError, match=rf"hides Model\.{name}\(\)"):
+        type("Card", (Model,), {name: Register(0)})
+
+
+def test_functions_that_a_call_would_not_run_are_refused(model):
+    async def awaits(*_):
+        pass
+
+    def yields(*_):
+        yield
+
+    def as_reset(function):
+        type("Card", (Model,), {"reset": function})
+
+    for give in Register(0).on_write, Register(0).on_read, model.later, as_reset:
+        for function in awaits, yields:
+            with pytest.raises(TypeError, match="is async or yields"):
+                give(function)
+
+
+def test_a_value_given_before_serving_is_the_reset_value(virtual):
+    class Sized(Model):
+        capacity = Register(0, reset=1)
+
+        def __init__(self, capacity):
+            self.capacity = capacity
+
+    model, device, host = Sized(7), virtual.open("host1"), virtual.open("host0")
+    for _ in range(2):
+        with model.serve(device):
+            card = scan(host)[0].claim()
+            assert card.read(Sized.capacity) == 7
+            card.write(Sized.capacity, 9)
+        card.close()

@@ -76,7 +76,7 @@ class Claim(Resource):
         self._function = function
         self._target = target = function._target
         host = target.host
-        for other in list(host._windows):
+        for other in list(host._close_first):
             if isinstance(other, Claim) and other._target.eid == target.eid and not other._closed:
                 raise AccessDenied(f"claim on {target.name}: this host has it already; close that")
         self._mappings: set[Mapping] = set()
@@ -91,7 +91,7 @@ class Claim(Resource):
         self._space = _wire.Space(host, target.eid, *token)
         token_value = secrets.randbits(32)
         self._mailbox = _native.Mailbox(host._native, False, token_value)
-        host._windows.add(self)
+        host._close_first.add(self)
         try:
             for address, value in (
                 (at.HOST_TOKEN_VALUE, token_value),

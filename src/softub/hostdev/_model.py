@@ -11,6 +11,7 @@ from softub._device import Device
 from softub._errors import Closed
 from softub._resource import Resource
 from softub.hostdev._layout import MAX_VECTORS
+from softub.hostdev._register import Register, RegisterFile, check_plain
 from softub.hostdev._server import Identity, Server
 from softub.hostdev._wire import check_managed
 
@@ -41,8 +42,19 @@ class Model(Resource):
     # In virtual time, the real seconds for which a handler may run without letting time pass.
     max_turn: float | None = 60.0
 
-    # Mangled, so that it is not in the way of a subclass's own names.
+    # Mangled, so that they are not in the way of a subclass's own names.
     __server: Server | None = None
+    __registers: RegisterFile | None = None
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        for name, member in vars(Model).items():
+            if callable(member) and isinstance(getattr(cls, name), Register):
+                raise ValueError(
+                    f"{cls.__name__}: the register {getattr(cls, name)} hides Model.{name}(); "
+                    "give it another name"
+                )
+        check_plain(cls.reset)
 
     def serve(self, device: Device) -> Self:
         """Become `device` to the hosts of its partition, until either is closed."""
@@ -58,7 +70,8 @@ class Model(Resource):
                 )
         if self.max_turn is not None:
             _checked_delay(self.max_turn)
-        self.__server = Server(self, device, Identity(**values))
+        self.__registers = self.__registers or RegisterFile(self)
+        self.__server = Server(self, self.__registers, device, Identity(**values))
         self.__server.start()
         return self
 
@@ -90,6 +103,7 @@ class Model(Resource):
         """Call `work` after the present access is answered and `delay` seconds have passed."""
         if not callable(work):
             raise TypeError(f"later takes a function to call, got {type(work).__name__}")
+        check_plain(work)
         self.__serving().later(work, _checked_delay(delay))
 
     def sleep(self, seconds: float) -> None:

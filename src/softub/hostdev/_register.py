@@ -1,5 +1,6 @@
 """A model's registers."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
@@ -11,6 +12,16 @@ if TYPE_CHECKING:
 
 _Reader = TypeVar("_Reader", bound=Callable[[Any], int])
 _Writer = TypeVar("_Writer", bound=Callable[[Any, int], object])
+
+
+def check_plain(function: object) -> None:
+    """Calling a coroutine or a generator would run none of it, and report no failure."""
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(is_kind(function) for is_kind in kinds):
+        raise TypeError(
+            f"{getattr(function, '__name__', 'work')}() is async or yields, and a model calls only "
+            "plain functions; let time pass with sleep() or later()"
+        )
 
 
 class Register:
@@ -72,6 +83,7 @@ class Register:
         return f"<Register {self._name or '?'} of {self.size} bytes at {self.offset:#x}>"
 
     def _mark(self, method: Any, access: str) -> None:
+        check_plain(method)
         if access not in self.access:
             verb = "read" if access == "r" else "written"
             raise ValueError(f"{self} has access {self.access!r}, so it is never {verb}")
@@ -87,7 +99,7 @@ class Register:
 
 
 class RegisterFile:
-    """The registers of one model, as its host sees them."""
+    """A model's registers, as its host sees them. A reset gives them their present values."""
 
     def __init__(self, model: "Model") -> None:
         self._model = model
@@ -114,6 +126,7 @@ class RegisterFile:
                     f"{type(model).__name__}: {name}() handles a register at {offset:#x}, and "
                     "there is none; give the method another name than its register's"
                 )
+        self._at_reset = {r._name: getattr(model, r._name) for r in self._by_offset.values()}
 
     def find(self, offset: int, size: int, access: str) -> Register | None:
         register = self._by_offset.get(offset)
@@ -134,5 +147,4 @@ class RegisterFile:
             setattr(self._model, register._name, value)
 
     def reset(self) -> None:
-        for register in self._by_offset.values():
-            vars(self._model).pop(register._name, None)
+        vars(self._model).update(self._at_reset)

@@ -53,11 +53,13 @@ class Identity(NamedTuple):
 class Server(Resource):
     MAX_DMA = 256 << 20
 
-    def __init__(self, model: "Model", device: Device, identity: Identity) -> None:
+    def __init__(
+        self, model: "Model", registers: RegisterFile, device: Device, identity: Identity
+    ) -> None:
         self._model = model
         self._name = type(model).__name__
         self._device = device
-        self._registers = RegisterFile(model)
+        self._registers = registers
         self._mailbox = _native.Mailbox(device._native, True, 0)
         self._config = ConfigSpace(
             guid=identity.guid,
@@ -85,7 +87,7 @@ class Server(Resource):
         self._stopping = self.closed = False
 
     def start(self) -> None:
-        self._device._windows.add(self)
+        self._device._close_first.add(self)
         self._thread.start()
 
     def close(self) -> None:

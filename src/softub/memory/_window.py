@@ -88,7 +88,7 @@ class Window(Resource):
         self._finalizer = weakref.finalize(
             self, _abandon, device, self._native, self.size if live else 0
         )
-        device._windows.add(self)
+        device._close_first.add(self)
         try:
             with self._synchronising(0, self.size):
                 pass
