@@ -75,6 +75,15 @@ def test_a_plan_with_room_passes(cli):
     )
 
 
+def test_wide_fields_are_judged_exactly(cli):
+    assert plan(cli, "eids", "--field", f"tenant:64={1 << 63}")["problems"] == []
+    assert "give it 65 bits" in cli.failure("plan", "eids", "--field", f"tenant:64={(1 << 63) + 1}")
+
+
+def test_an_empty_topology_is_no_plan_that_passes(cli):
+    assert "either a TOPOLOGY" in cli.failure("plan", "eids", "", status=2)
+
+
 def test_a_topology_is_full_exactly_when_the_plan_says_so(cli, tmp_path):
     file = tmp_path / "pod.toml"
     file.write_text('shape = "star:hosts=2"\n[eids]\nnode_bits = 2\nentity_bits = 2\n')

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from softub.cli._failure import BadUsage, Failure
@@ -25,11 +26,11 @@ class Field(NamedTuple):
 def run(
     topology: str | None, fields: Sequence[str], endpoints: int | None, growth: float, as_json: bool
 ) -> None:
-    if (topology is None) == (not fields):
+    if bool(topology) == bool(fields):
         raise BadUsage("give either a TOPOLOGY, or a --field for each bit field of the plan")
     if not 1 <= growth <= 1e9:
         raise BadUsage(f"--growth must be from 1 to 1e9, not {growth}")
-    if topology is None and endpoints is not None:
+    if not topology and endpoints is not None:
         raise BadUsage("--endpoints goes with a TOPOLOGY; give a --field for them instead")
     plan = _of_topology(topology, endpoints or 1) if topology else list(map(_read, fields))
     verdict = _judge(plan, growth)
@@ -63,7 +64,7 @@ def _judge(plan: Sequence[Field], growth: float) -> dict[str, Any]:
     rows, problems, notes = [], [], []
     for field in plan:
         holds = (1 << field.bits) - field.reserved
-        wanted = math.ceil(field.used * growth)
+        wanted = math.ceil(field.used * Fraction(str(growth)))
         needs = (wanted + field.reserved - 1).bit_length()
         rows.append(
             {"name": field.name, "bits": field.bits, "holds": holds, "used": field.used}
