@@ -106,6 +106,18 @@ def test_refusals(cli, file):
     assert "opened no device" in cli.start("capture", "-w", file, "true").communicate()[1]
 
 
+@pytest.mark.slow
+def test_a_program_that_cannot_run_leaves_the_earlier_capture(cli, file, tmp_path):
+    with softub.open(capture=file) as user, softub.open() as home:
+        user.import_segment(home.alloc(8).grant()).write(b"earlier")
+    earlier, script = file.read_bytes(), tmp_path / "job.py"
+    script.touch(0o644)
+    assert "not on PATH" in cli.failure("capture", "-w", file, "pyton", status=127)
+    assert "Permission denied" in cli.failure("capture", "-w", file, script, status=126)
+    assert file.read_bytes() == earlier
+    assert b"earlier" in earlier
+
+
 def test_the_dissectors_path(cli):
     assert cli.output("dissector") == f"{DISSECTOR}\n"
     assert DISSECTOR.is_file()

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from softub._capture import _file
 from softub._capture._sort import sort
-from softub.cli._run import callers_environment
+from softub.cli._run import callers_environment, check_runnable
 from softub.cli._settings import DEFAULT_FABRIC
 
 _DISSECTOR = Path(_file.__file__).with_name("softub.lua")
@@ -33,6 +33,7 @@ class Wish(NamedTuple):
 
 def of_program(wish: Wish, command: list[str]) -> NoReturn:
     limits = _file.limits_text(wish.snaplen, wish.count_limit, wish.size)
+    check_runnable(command[0])
     path = _file.create(wish.file)
     variables = callers_environment() | {
         "SOFTUB_CAPTURE": str(path),

@@ -1,5 +1,6 @@
 """`softub run`: become a program, with softub's libraries in its way."""
 
+import errno
 import os
 import shutil
 import signal
@@ -38,6 +39,15 @@ def execute(
         raise Failure(f"cannot run {program}: {_what_is_missing(program)}", _NOT_FOUND) from None
     except OSError as error:
         raise Failure(f"cannot run {program}: {error.strerror}", _CANNOT_EXECUTE) from None
+
+
+def check_runnable(program: str) -> None:
+    """Fail as `execute` would, for a caller that has something to lose before it gets there."""
+    if shutil.which(program):
+        return
+    if "/" in program and os.path.exists(program):
+        raise Failure(f"cannot run {program}: {os.strerror(errno.EACCES)}", _CANNOT_EXECUTE)
+    raise Failure(f"cannot run {program}: {_what_is_missing(program)}", _NOT_FOUND)
 
 
 def callers_environment() -> dict[str, str]:
