@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -201,6 +202,42 @@ def test_a_wrong_key(cli, program, tmp_path):
     assert faults(cli, *ping, "--key", right) == []
 
 
+@pytest.mark.slow
+def test_the_key_of_a_managed_fabric_is_tried_with_no_peer(cli, tmp_path):
+    right, wrong = KeyFile(tmp_path / "right"), KeyFile(tmp_path / "wrong")
+    with softub.fabric.start("star:hosts=2", key=str(right)) as fabric:
+        place = ["--fabric", fabric.name, "--node", "host1"]
+        words = the_fault(cli, "wrong_key", *place, "--key", wrong, machine=True)
+        assert "another fabric key" in words
+        findings = examine(cli, *place, "--key", right, machine=True)
+        assert "a device opens, on host1" in [each["cause"] for each in findings]
+
+
+@pytest.mark.slow
+def test_a_ping_does_not_bring_old_losses_back(cli, program):
+    user, dead, alive = (program() for _ in range(3))
+    ticket = dead.grant()
+    dead.process.kill()
+    assert isinstance(user.write(ticket), softub.PeerLost)
+    recent = [*only(user), "--since", 1]
+    findings = examine(cli, *recent, "--peer", alive.eid(), interval=1.1)
+    assert {each["level"] for each in findings} == {"ok"}
+    assert "1 running, and none has lost a peer in the last 1 s" in str(findings)
+    # Its own loss counts however old it is, and is told once.
+    findings = examine(cli, *recent, "--peer", ticket.eid, interval=1.1)
+    (fault,) = (each for each in findings if each["level"] != "ok")
+    assert (fault["level"], fault["kind"]) == ("fault", "dead_peer")
+    assert "the doctor's own device" in fault["cause"]
+
+
+def test_a_process_with_no_device_is_not_passed_as_healthy(cli):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as launcher:
+        (note,) = (each for each in examine(cli, "--pid", launcher.pid) if each["level"] == "note")
+        shown = cli.output("top", "--pid", launcher.pid, "--interval", 0.05)
+    assert note["subject"] == f"process {launcher.pid}"
+    assert f"in process {launcher.pid}, whose children" in shown
+
+
 def test_a_partition_mismatch_and_an_access_list(cli, program, fabric):
     fabric.allow("vault", "nobody-*")
     red = program(fabric=fabric.name, node="host0", partition="red", **IMPATIENT)
@@ -361,5 +398,8 @@ def test_fabrics_across_hosts(cli, hosts, tmp_path):
         wait_until(lambda: kinds() == {"wrong_address"})
         here.run("ip route del unreachable 192.0.2.2/32")
         # Under its own name, since etcd would show the mismatch before any trunk did.
-        up(there, "right", "other", wrong)
-        wait_until(lambda: kinds() == {"wrong_key"})
+        with up(there, "right", "other", wrong):
+            wait_until(lambda: kinds() == {"wrong_key"})
+            assert [kinds() for _ in range(3)] == [{"wrong_key"}] * 3
+        # A key that was wrong once is not the cause of every later failure.
+        assert kinds() == {"link_down"}

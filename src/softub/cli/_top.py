@@ -20,15 +20,16 @@ _Row = Sequence[object]
 
 def show(watcher: Watcher, interval: float, once: bool, as_json: bool) -> None:
     views = _views(watcher, interval)
+    nothing = f"No softub device or fabric is running {watcher.scope}."
     if as_json:
         print(json.dumps(next(views), indent=2))
     elif once or not sys.stdout.isatty():
-        print("\n".join(_lines(next(views), None)))
+        print("\n".join(_lines(next(views), None) or [nothing]))
     else:
         with Console().screen() as screen:
             screen.update(Text("Measuring..."))
             for view in views:
-                lines = _lines(view, shutil.get_terminal_size().lines)
+                lines = _lines(view, shutil.get_terminal_size().lines) or [nothing]
                 screen.update(Text("\n".join(lines), no_wrap=True, overflow="crop"))
 
 
@@ -45,7 +46,7 @@ def _lines(view: Record, height: int | None) -> list[str]:
     """On a screen of `height` lines, the tables share the room, and the busiest rows stay."""
     devices, fabrics = view["devices"], view["fabrics"]
     if not devices and not fabrics:
-        return ["No softub device or fabric of this user is running in this network namespace."]
+        return []
     tables = [
         ("PID PROGRAM DEVICE REQ/s POSTED/s TX/s RX/s QUEUED RESENT/s REFUSED FAILED", 3),
         ("PID DEVICE JETTY STATE REQ/s QUEUED RECEIVES UNPOLLED", 4),

@@ -13,7 +13,7 @@ from softub import _control
 from softub._eid import eid_address, eid_text
 from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
-from softub.fabric._names import checked_name
+from softub.fabric._names import checked_name, listed
 
 # The seconds that a device has to answer, and a part.
 _DEVICE_PATIENCE = 2.0
@@ -57,6 +57,14 @@ class Watcher:
         if fabric is not None:
             with suppress(softub.Timeout):
                 self._part(fabric)
+
+    @property
+    def scope(self) -> str:
+        """Where it looks, in words."""
+        place = "for this user in this network namespace"
+        if self._pids:
+            place = f"in process {listed(map(str, self._pids))}, whose children are not included"
+        return place if self._fabric is None else f"under the name {self._fabric!r} {place}"
 
     def sample(self) -> Sample:
         devices = self._devices() if self._asks_devices else {}

@@ -63,7 +63,11 @@ _OF_NODES: _Meanings = {
 }
 _OF_PORTS: _Meanings = {
     "dropped": ("drops", "packets were dropped", "turn flow_control on, or raise `buffer`"),
-    "link_retries": (None, "link retries", "check the cable's error_rate, or the trunk's network"),
+    "link_retries": (
+        None,
+        "its link sent packets again",
+        "check the cable's error_rate, or the trunk's network",
+    ),
     "send_errors": (None, "sends on its trunk failed", "check the route and MTU to the far part"),
 }
 
@@ -91,7 +95,9 @@ def of_fabric(survey: Survey, earlier: Record, seconds: float) -> Iterator[Findi
 def _rising(subject: str, rates: Record, meanings: _Meanings, seconds: float) -> Iterator[Finding]:
     for counter, (kind, what, step) in meanings.items():
         if rate := rates.get(counter):
-            cause = f"in {seconds:.1f} s, {max(1, round(rate * seconds)):,} {what} ({counter})"
+            cause = (
+                f"{what}: {counter} rose by {max(1, round(rate * seconds)):,} in {seconds:.1f} s"
+            )
             yield Finding("fault" if kind else "note", kind or "drops", subject, cause, step)
 
 

@@ -155,6 +155,6 @@ def _cipher(cipher: str) -> Finding:
                 cause = "a sealed write did not arrive intact"
                 return Finding("fault", "machine", cipher, cause, "report this as a bug")
         except softub.Error as error:
-            cause = str(error).rpartition(f"{key}'")[2].lstrip(":, ")
+            cause = str(error).rpartition(f"{key}'")[2].lstrip(":, ").partition("; ")[0]
             step = "make keys for the other cipher, or install an OpenSSL that has this one"
             return Finding("note", "machine", cipher, cause, step)

@@ -1,5 +1,7 @@
 """The operators' first question: one peer or all? It names why each was lost."""
 
+import math
+import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
@@ -20,6 +22,7 @@ _KEYS = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
 _PASSING = (4, 5, 11)
 # A live peer answers a probe far sooner than this.
 _OVERDUE_MS = 2000
+OWN_DEVICE = "the doctor's own device"
 _RESTART = "start it again, and give its users new tickets"
 
 # A kind, a cause and the next step.
@@ -27,14 +30,23 @@ _Verdict = tuple[str, str, str]
 
 
 def check(
-    devices: Sequence[Record], surveys: Mapping[str, Survey], since: float
+    devices: Sequence[Record],
+    surveys: Mapping[str, Survey],
+    since: float,
+    unanswered: Sequence[str],
 ) -> Iterator[Finding]:
+    """`unanswered` are the peers whose pings from the doctor's own device have failed."""
     for device in devices:
         if device["state"] != "running":
             yield _unwell(device)
         if "counters" not in device:
             continue
-        troubles = _troubles(device, since)
+        if is_own(device):
+            # Each is a fault, even if the device has forgotten why or would try again.
+            losses = {eid: loss for eid, (loss, _) in _troubles(device, math.inf).items()}
+            troubles = {eid: (losses.get(eid, _SILENT), "a ping failed") for eid in unanswered}
+        else:
+            troubles = _troubles(device, since)
         heard = {p["eid"] for p in device["peers"] if p["connected"]}
         heard = (heard | {home["eid"] for home in device["linked"]}) - troubles.keys()
         if heard:
@@ -54,7 +66,13 @@ def check(
             yield Finding("fault", kind, peer, text, step)
 
 
+def is_own(device: Record) -> bool:
+    return bool(device["pid"] == os.getpid())
+
+
 def title(device: Record) -> str:
+    if is_own(device):
+        return OWN_DEVICE
     where = f"{device['name'] or 'a device'} on {device['node']}"
     process = f"process {device['pid']}, {device['program']}"
     return f"{where if device['node'] else device['address']} ({process})"

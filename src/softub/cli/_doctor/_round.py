@@ -1,20 +1,20 @@
 """The doctor's round: the machine, and then the operators' questions in their order."""
 
-import math
 import os
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from ipaddress import AddressValueError, IPv6Address
 
 import softub
+from softub import _control
 from softub._eid import eid_address
 from softub.cli._doctor import _counters, _machine, _peers, _tables
 from softub.cli._doctor._findings import Finding, report
 from softub.cli._doctor._survey import Survey, ask_ubfm
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._settings import Settings
+from softub.cli._settings import Settings, host_of
 from softub.cli._watching import PART_PATIENCE, Record, Sample, Watcher, with_rates
 from softub.fabric._live._backend import LiveBackend
 
@@ -37,13 +37,12 @@ def run(
         steps["machine"] += _machine.check()
     with ExitStack() as stack:
         # What its own device loses is diagnosed with the rest, so it stays open.
-        if eids:
-            start = time.monotonic()
-            steps["peers"] += _probe(eids, settings, stack)
-            since = max(since, math.ceil(time.monotonic() - start + interval) + 60)
-        elif machine and not settings.managed_by:
-            steps["machine"] += _try_settings(settings)
-        _examine(watcher, interval, since, steps)
+        steps["peers"], unanswered = _probe(eids, settings, stack) if eids else ([], [])
+        steps["peers"] += _without_devices(pids or ())
+        _examine(watcher, interval, since, unanswered, steps)
+    # Last, since a device that opens sets the UBFM to work on the tables.
+    if machine and not eids:
+        steps["machine"] += _try_settings(settings, steps["tables"])
     if faults := report(steps, as_json):
         raise Failure(f"the doctor found {faults} fault{'s' * (faults > 1)}")
 
@@ -60,61 +59,85 @@ def _host(settings: Settings) -> str:
     return (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
 
 
-def _unusable(settings: Settings, error: softub.Error) -> Finding:
-    host = _host(settings)
-    cause, _, step = str(error).partition("; ")
-    kind = "wrong_address" if "address" in cause else "settings"
-    step = step or "correct the option, or its SOFTUB_* variable"
-    return Finding("fault", kind, f"opening a device{f' at {host}' if host else ''}", cause, step)
+def _without_devices(pids: Sequence[int]) -> Iterator[Finding]:
+    for pid in pids:
+        # It may have exited.
+        with suppress(softub.Error):
+            if not _control.sockets_of(pid):
+                cause = "it has no device, so nothing of it was examined"
+                step = "if it is a shell or a launcher, give its children's ids, or no --pid"
+                yield Finding("note", "peers", f"process {pid}", cause, step)
 
 
-def _open(settings: Settings) -> softub.Device:
+def _open(settings: Settings) -> softub.Device | Finding:
+    """The doctor's own device, or why there is none."""
     # The port and the name that the settings give may be those of a running program.
-    own = replace(settings, address=_host(settings), name=settings.name or "")
-    return softub.open(**replace(own, timeout=_PROBE_TIMEOUT).arguments(), inject="")
-
-
-def _try_settings(settings: Settings) -> list[Finding]:
-    try:
-        with _open(settings) as device:
-            host = device.address.rpartition(":")[0]
-            return [Finding("ok", "settings", "settings", f"a device opens, on {host}")]
-    except softub.Error as error:
-        return [_unusable(settings, error)]
-
-
-def _probe(eids: Sequence[str], settings: Settings, stack: ExitStack) -> list[Finding]:
+    host = (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
+    own = replace(settings, address=host, name=settings.name or "", timeout=_PROBE_TIMEOUT)
     try:
         name = settings.managed_by
         # Opening would wait long for a UBFM.
         if name and isinstance(why := ask_ubfm(LiveBackend(name, patience=PART_PATIENCE)), str):
-            cause = f"no device can open to ask the peers, for want of a UBFM: {why}"
-            return [Finding("fault", "ubfm", name, cause, "mend that, and run this again")]
-        device = stack.enter_context(_open(settings))
+            cause = f"no device can open, for want of a UBFM: {why}"
+            return Finding("fault", "ubfm", name, cause, "mend that, and run this again")
+        return softub.open(**own.arguments(), inject="")
     except softub.Error as error:
-        return [_unusable(settings, error)]
-    findings = []
+        cause, _, step = str(error).partition("; ")
+        kind = "wrong_address" if "address" in cause else "settings"
+        return Finding(
+            "fault",
+            "wrong_key" if isinstance(error, softub.KeyMismatch) else kind,
+            f"{_peers.OWN_DEVICE}{f' at {host}' if host else ''}",
+            cause,
+            step or "correct the option, or its SOFTUB_* variable",
+        )
+
+
+def _try_settings(settings: Settings, tables: Sequence[Finding]) -> list[Finding]:
+    node = settings.node or os.environ.get("SOFTUB_NODE", "").strip()
+    # --fabric alone only chooses what to look at, and a fabric that is down has been named.
+    is_down = any(each.level == "fault" and each.kind in ("ubfm", "fabric_down") for each in tables)
+    if settings.managed_by and (is_down or not node):
+        return []
+    if isinstance(device := _open(settings), Finding):
+        return [device]
+    with device:
+        place = node if settings.managed_by else host_of(device)
+        return [Finding("ok", "settings", "settings", f"a device opens, on {place}")]
+
+
+def _probe(
+    eids: Sequence[str], settings: Settings, stack: ExitStack
+) -> tuple[list[Finding], list[str]]:
+    """Also return the peers that its device has lost, which are diagnosed with all others."""
+    if isinstance(device := _open(settings), Finding):
+        return [device], []
+    stack.enter_context(device)
+    findings, unanswered = [], []
     for eid in eids:
         peer = eid_address(int(IPv6Address(eid)))
         try:
             cause = f"it answered a ping in {device.ping(eid) * 1e3:.1f} ms"
             findings.append(Finding("ok", "peers", peer, cause))
-        except (softub.PeerLost, softub.KeyMismatch) as error:
-            # The device has noted the loss, whose cause is the fault.
-            findings.append(Finding("note", "peers", peer, *str(error).split("; ", 1)))
+        except (softub.PeerLost, softub.KeyMismatch):
+            unanswered.append(eid)
         except softub.Error as error:
             cause, _, step = str(error).partition("; ")
             kind = "silent_peer" if isinstance(error, softub.Timeout) else "wrong_address"
             findings.append(Finding("fault", kind, peer, cause, step or "check the EID"))
-    return findings
+    return findings, unanswered
 
 
 def _examine(
-    watcher: Watcher, interval: float, since: float, steps: dict[str, list[Finding]]
+    watcher: Watcher,
+    interval: float,
+    since: float,
+    unanswered: Sequence[str],
+    steps: dict[str, list[Finding]],
 ) -> None:
     before = watcher.sample()
     if not before.devices and not before.fabrics:
-        steps["peers"].append(Finding("ok", "peers", "devices", "none is running"))
+        steps["peers"].append(Finding("ok", "peers", "devices", "none was found"))
         return
     # The two descriptions enclose both samples, to show whether the UBFM wrote meanwhile.
     first = _descriptions(watcher, before, {})
@@ -140,10 +163,11 @@ def _examine(
         steps["counters"] += _counters.of_fabric(survey, earlier, view["seconds"])
 
     devices = view["devices"]
-    if found := list(_peers.check(devices, surveys, since)):
+    if found := list(_peers.check(devices, surveys, since, unanswered)):
         steps["peers"] += found
     else:
-        cause = f"{len(devices)} running, and none has lost a peer in the last {since:g} s"
+        others = sum(not _peers.is_own(device) for device in devices)
+        cause = f"{others} running, and none has lost a peer in the last {since:g} s"
         steps["peers"].append(Finding("ok", "peers", "devices", cause))
     steps["counters"] += _counters.of_devices(devices, view["seconds"])
     if not steps["counters"]:

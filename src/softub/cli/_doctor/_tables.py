@@ -97,7 +97,7 @@ def _links(survey: Survey) -> Iterator[Finding]:
             yield Finding("fault", "link_down", subject, "its cable is out", restore)
             continue
         trunk = f"the trunk to the part {part}, at {survey.topology.parts[part]}, is down"
-        if port["key_mismatches"]:
+        if port["rates"]["key_mismatches"]:
             cause = f"{trunk}: one end has another fabric key, or none"
             yield Finding("fault", "wrong_key", subject, cause, "start both with the same --key")
         elif port["rates"]["send_errors"]:
@@ -106,4 +106,6 @@ def _links(survey: Survey) -> Iterator[Finding]:
             yield Finding("fault", "wrong_address", subject, cause, step)
         else:
             step = f"check that the part runs there and that UDP reaches it, or {restore}"
+            if port["key_mismatches"]:
+                trunk += ". Its far end has had another fabric key, but not during the interval"
             yield Finding("fault", "link_down", subject, trunk, step)
