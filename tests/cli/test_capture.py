@@ -104,6 +104,9 @@ def test_refusals(cli, file):
     assert "No such file" in cli.failure("capture", "-w", file / "below", "true")
     assert not file.exists()
     assert "opened no device" in cli.start("capture", "-w", file, "true").communicate()[1]
+    opens = [sys.executable, "-c", "import softub.sim; softub.sim.start('star:hosts=32')"]
+    words = cli.start("capture", "-w", file, "--size", "4KiB", *opens).communicate()[1]
+    assert words.endswith("It reached its limit of packets or size.\n")
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def of_program(wish: Wish, command: list[str]) -> NoReturn:
     totals = _file.totals(path)
     # The program has stdout.
     print(_summary(wish, totals), file=sys.stderr)
-    if not totals["interfaces"] and not wish.as_json and program.returncode == 0:
+    if not (totals["interfaces"] or totals["full"] or wish.as_json or program.returncode):
         print(
             "The program opened no device on the flat fabric, and simulated no packets. "
             "For a managed fabric, use --fabric NAME and no program.",
