@@ -9,21 +9,12 @@ from support.homes import pattern
 from support.keys import KeyFile
 from support.models import Probe, serve
 from support.processes import Process
-from support.topologies import parse
+from support.topologies import TWO_PARTS, parse
 
 import softub
 import softub.fabric
 from softub.hostdev import scan
 
-TWO_PARTS = """
-shape = "clos:hosts=2,leaves=2,spines=1"
-[parts.a]
-address = "192.0.2.1:4800"
-nodes = ["host0", "leaf0", "spine0"]
-[parts.b]
-address = "192.0.2.2:4800"
-nodes = ["host1", "leaf1"]
-"""
 SIZE = 100_000
 
 

@@ -15,22 +15,12 @@ from support.homes import pattern
 from support.keys import TRUNK_HEADER, KeyFile
 from support.nics import Frame, Space, assert_reaches, stream
 from support.processes import PATIENCE, wait_until
-from support.topologies import parse
+from support.topologies import TWO_PARTS, parse
 
 import softub
 import softub.fabric
 import softub.nic
 from softub.fabric._live import _wire
-
-TWO_PARTS = """
-shape = "clos:hosts=2,leaves=2,spines=1"
-[parts.a]
-address = "192.0.2.1:4800"
-nodes = ["host0", "leaf0", "spine0"]
-[parts.b]
-address = "192.0.2.2:4800"
-nodes = ["host1", "leaf1"]
-"""
 
 
 class BareNic:

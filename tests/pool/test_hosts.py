@@ -8,7 +8,7 @@ from support.etcd import Etcd
 from support.homes import pattern
 from support.pools import MIB, Borrower, listing
 from support.processes import Process, wait_until
-from support.topologies import parse
+from support.topologies import TWO_PARTS, parse
 
 import softub
 import softub.fabric
@@ -17,15 +17,6 @@ from softub.memory import Pool, PoolExhausted
 pytestmark = pytest.mark.slow
 
 DATA = bytes(pattern(3 * MIB, 1))
-TOPOLOGY = """
-shape = "clos:hosts=2,leaves=2,spines=1"
-[parts.a]
-address = "192.0.2.1:4800"
-nodes = ["host0", "leaf0", "spine0"]
-[parts.b]
-address = "192.0.2.2:4800"
-nodes = ["host1", "leaf1"]
-"""
 
 
 def test_the_fewest_hops_win_on_a_managed_fabric():
@@ -125,7 +116,7 @@ def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
 
 class Part(Borrower):
     def __init__(self, part, node, url):
-        self.fabric = softub.fabric.start(parse(TOPOLOGY), part=part, etcd=url, trusted=True)
+        self.fabric = softub.fabric.start(parse(TWO_PARTS), part=part, etcd=url, trusted=True)
         super().__init__({"fabric": self.fabric.name, "node": node})
 
     def leave(self):
