@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/release
 BIN := $(VENV)/bin
+# Three files at a time, since many tests spend most of theirs waiting.
+JOBS ?= 3
+PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
@@ -11,17 +14,17 @@ demo: setup
 	$(BIN)/softub demo
 
 test: setup
-	$(BIN)/pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
 	$(BIN)/pytest -q tests/live/test_buffers.py
 	$(BIN)/pytest -q tests/memory/window -k torch
-	SOFTUB_TEST_TORCH=1 $(BIN)/pytest -q tests/pytorch
+	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch
 
 # Apart for the same reason. It downloads distilbert/distilgpt2.
 test-model: setup
@@ -95,7 +98,8 @@ sanitize:
 	  --config-settings=cmake.build-type=None --config-settings=install.strip=false"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q --capture=sys -m "not unsanitized and not slow" $(ARGS)
+	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q -n $(JOBS) --dist loadfile \
+	  --capture=sys -m "not unsanitized and not slow" $(ARGS)
 
 # liburma under many threads. Only the C libraries are built, since Python would need TSan too.
 tsan: $(VENV)/ready
