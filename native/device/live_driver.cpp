@@ -82,7 +82,8 @@ bool LiveDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
     finished = done();
     now = monotonic_now();
     if (worked) idle_since = now;
-    if (finished || deadline <= now || !spinner_.may_spin(now - idle_since)) break;
+    if (finished || deadline <= now || !spinner_.may_spin(now - idle_since, attendants_ != 0))
+      break;
     spinner_.relax(guard, now, now - idle_since);
   }
   --spinning_callers_;

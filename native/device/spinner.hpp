@@ -10,7 +10,10 @@ namespace softub {
 class Spinner {
  public:
   // Whether to go on polling after `idle` without work. Waking costs up to about the longer time.
-  bool may_spin(Duration idle) const { return idle < (crowded_until_ ? patience : 4 * patience); }
+  // Ranks in lockstep wait for each other's copies, which take longer, and each sleep holds up all.
+  bool may_spin(Duration idle, bool in_lockstep = false) const {
+    return idle < (crowded_until_ ? 1 : in_lockstep ? 20 : 4) * patience;
+  }
 
   // Lets go of the lock for a moment.
   void relax(Guard& guard, Instant now, Duration idle) {

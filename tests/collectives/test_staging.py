@@ -28,5 +28,12 @@ def test_it_follows_the_faster_stores_and_copies_either_way(monkeypatch):
         machine.streamed = 0
         for shift in range(256):
             stager.copy(out[3:], data[shift:][: len(out) - 3])
+            stager.end_collective()
             assert np.array_equal(out[3:], data[shift:][: len(out) - 3])
         assert machine.streamed == expected
+
+    machine.streamed = 0
+    for _ in range(100):
+        stager.copy(out, data[: len(out)])
+    # Four trials, and all that come after the first 4 MiB of one collective.
+    assert machine.streamed == 4 + 100 - (4 << 20) // len(out)

@@ -123,6 +123,7 @@ class Exchange:
             while readers:
                 self._mailbox.take(readers.pop(), DONE)
         self._mailbox.drain()
+        self._stager.end_collective()
 
     def _offer(self, offers: Iterable[tuple[list[Bytes], list[int]]]) -> None:
         mailbox = self._mailbox

@@ -13,6 +13,8 @@ _TRIALS = (False, True, True, False) * 2
 _PERIOD = 256
 # A reader pays for streamed data too, since it must fetch them from memory.
 _HANDICAP = 1.5
+# A collective that stages more than this has outgrown the caches, and streaming always wins.
+_CACHED = 4 << 20
 
 
 class Stager:
@@ -24,14 +26,22 @@ class Stager:
     """
 
     def __init__(self) -> None:
+        self._staged = 0
         self._turn = 0
         # The least seconds that a byte took in the latest trials, by whether it was streamed.
         # The least, since a page fault or another process can slow any one of them.
         self._costs = [math.inf, math.inf]
 
+    def end_collective(self) -> None:
+        self._staged = 0
+
     def copy(self, out: Bytes, data: Bytes) -> None:
         if len(data) < _LONG:
             out[:] = data
+            return
+        self._staged += len(data)
+        if self._staged > _CACHED:
+            _native.stream_copy(out, data)
             return
         turn, self._turn = self._turn, (self._turn + 1) % _PERIOD
         if turn == 0:
