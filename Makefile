@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark bench setup lint tidy format sanitize tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark bench setup lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -90,16 +90,20 @@ format: $(VENV)/linters
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-# The same tests, on a build with ASan and UBSan in an environment of its own. Python itself is not
-# built with them, so the runtime is preloaded and what Python leaks at exit is not reported.
-sanitize:
+# A build with ASan and UBSan, in an environment of its own.
+sanitize-setup:
 	$(MAKE) setup VENV=build/sanitize-venv BUILD=build/sanitize BUILD_SETTINGS="\
 	  --config-settings=cmake.define.SOFTUB_SANITIZE=address,undefined \
 	  --config-settings=cmake.build-type=None --config-settings=install.strip=false"
+
+# The quick tests on that build, less those of the commands and the pool, which add only Python.
+# Python itself has no sanitizer, so the runtime is preloaded and leaks at exit are not reported.
+sanitize: sanitize-setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q -n $(JOBS) --dist loadfile \
-	  --capture=sys -m "not unsanitized and not slow" $(ARGS)
+	  --capture=sys -m "not unsanitized and not slow" \
+	  --ignore=tests/cli --ignore=tests/kv --ignore=tests/pool $(ARGS)
 
 # liburma under many threads. Only the C libraries are built, since Python would need TSan too.
 tsan: $(VENV)/ready

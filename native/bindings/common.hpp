@@ -47,6 +47,20 @@ auto or_hang_at_exit(Call call) {
   }
 }
 
+// Calls a function of a module. No reference is held where an exiting Python may end the thread.
+inline nb::object call_python(const char* module, const char* function, nb::handle first,
+                              nb::handle second) {
+  PyObject* result = or_hang_at_exit([&]() -> PyObject* {
+    PyObject* home = PyImport_ImportModule(module);
+    if (home == nullptr) return nullptr;
+    PyObject* value = PyObject_CallMethod(home, function, "OO", first.ptr(), second.ptr());
+    Py_DECREF(home);
+    return value;
+  });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // Lets other Python threads run. The device's lock may be taken with or without the GIL, but the
 // GIL is never taken with that lock, so declare a Guard after this.
 class ReleaseGil {

@@ -85,6 +85,7 @@ bool LiveDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
     if (finished || deadline <= now || !spinner_.may_spin(now - idle_since, attendants_ != 0))
       break;
     spinner_.relax(guard, now, now - idle_since);
+    now = monotonic_now();
   }
   --spinning_callers_;
   leave(now, false);

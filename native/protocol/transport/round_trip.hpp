@@ -10,6 +10,8 @@ namespace softub {
 class RoundTrip {
  public:
   void sample(Duration rtt) {
+    // A thread that let go of its device may come back with a time from before the packet left.
+    if (rtt < Duration::zero()) return;
     if (smoothed_ == Duration::zero()) {
       smoothed_ = least_ = rtt;
       variation_ = rtt / 2;
