@@ -7,6 +7,9 @@ JOBS ?= 3
 PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
+SANITIZED ?= $(addprefix tests/,protocol live functions urma obmm memory/window capture \
+  security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
+  $(foreach subject,links switching failover transports congestion trunks,fabric/test_$(subject).py))
 
 .PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark bench setup lint tidy format sanitize sanitize-setup tsan clean
 
@@ -96,14 +99,13 @@ sanitize-setup:
 	  --config-settings=cmake.define.SOFTUB_SANITIZE=address,undefined \
 	  --config-settings=cmake.build-type=None --config-settings=install.strip=false"
 
-# The quick tests on that build, less those of the commands and the pool, which add only Python.
+# The quick tests that lean on native code, on that build. `SANITIZED=tests` runs them all.
 # Python itself has no sanitizer, so the runtime is preloaded and leaks at exit are not reported.
 sanitize: sanitize-setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q -n $(JOBS) --dist loadfile \
-	  --capture=sys -m "not unsanitized and not slow" \
-	  --ignore=tests/cli --ignore=tests/kv --ignore=tests/pool $(ARGS)
+	  --capture=sys -m "not unsanitized and not slow" $(SANITIZED)
 
 # liburma under many threads. Only the C libraries are built, since Python would need TSan too.
 tsan: $(VENV)/ready
