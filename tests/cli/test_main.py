@@ -12,6 +12,16 @@ def test_the_installed_script_prints_its_version(cli) -> None:
     assert cli.output("--version") == f"softub {version('softub')}\n"
 
 
+def test_a_shell_completes_commands_and_options(cli) -> None:
+    cli.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
+    cli.command = ["bash", "-ec"]
+    script = 'eval "$(softub --show-completion)"\n'
+    for line in ("softub fab", "softub sim run --no-r"):
+        script += f"COMP_WORDS=({line}) COMP_CWORD={line.count(' ')}\n"
+        script += '_softub_completion softub; echo "${COMPREPLY[@]}"\n'
+    assert cli.output(script) == "fabric\n--no-report\n"
+
+
 def test_a_command_imports_only_what_it_needs(cli) -> None:
     cli.command[1:1] = ["-X", "importtime"]
     _, imports = cli.start("env").communicate()

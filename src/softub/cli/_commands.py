@@ -34,7 +34,6 @@ from softub.cli._perf_plan import DEFAULT_PORT, Atomic, Test
 from softub.cli._settings import Settings
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
