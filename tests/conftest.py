@@ -2,7 +2,7 @@ import os
 from contextlib import ExitStack
 
 import pytest
-from support import namespaces
+from support import keepers, namespaces
 from support.processes import Process
 
 # Settings left in a developer's shell would change what every device does.
@@ -16,6 +16,14 @@ def spawn():
     """Starts a `Process`, which is killed when the test ends."""
     with ExitStack() as stack:
         yield lambda: stack.enter_context(Process())
+
+
+@pytest.fixture
+def pool_apart(tmp_path, monkeypatch):
+    """A pool directory and keepers that are the test's own."""
+    monkeypatch.setenv("SOFTUB_POOL_STORE", str(tmp_path / "pool.db"))
+    with keepers.private_keepers():
+        yield
 
 
 @pytest.fixture

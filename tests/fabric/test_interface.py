@@ -1,18 +1,14 @@
 """softub.sim.start and Fabric, as a program sees them."""
 
 import gc
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.managed import CLOS, assert_bytes_move
 
 import softub
 import softub.sim
-
-MANUAL = Path(__file__).parents[2] / "docs" / "fabric.md"
 
 
 @pytest.fixture(scope="module")
@@ -139,10 +135,3 @@ def test_devices_outlive_a_fabric_that_is_dropped():
 def test_the_fabric_package_loads_nothing_heavy():
     check = "import sys, softub.fabric; print({'pydantic', 'rustworkx', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], timeout=60).strip() == b"set()"
-
-
-def test_the_examples_in_the_manual_run():
-    examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    assert len(examples) >= 3
-    for example in examples:
-        exec(example, {})

@@ -2,7 +2,6 @@
 
 import errno
 import random
-import re
 import runpy
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.examples import EXAMPLES
+from support.manual import examples
 from support.models import serve
 from support.processes import Process, run_script
 
@@ -89,7 +89,6 @@ def test_the_example_runs(arguments):
 
 @pytest.mark.parametrize("start", ["softub.sim.start", "softub.fabric.start"])
 def test_the_manual_runs(start):
-    page = (EXAMPLES.parent / "docs/host-device.md").read_text()
-    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    (source,) = examples("docs/host-device.md")
     done = run_script(source.replace("softub.sim.start", start))
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "0x352441c2\n")

@@ -1,7 +1,6 @@
 from contextlib import ExitStack
 
 import pytest
-from support import keepers
 from support.caches import BLOCK
 
 import softub
@@ -10,20 +9,18 @@ from softub.memory import Pool
 
 
 @pytest.fixture(autouse=True)
-def _apart(tmp_path, monkeypatch):
-    monkeypatch.setenv("SOFTUB_POOL_STORE", str(tmp_path / "pool.db"))
-    with keepers.private_keepers():
-        yield
+def _apart(pool_apart):
+    """No test here touches the user's own pool."""
 
 
 @pytest.fixture
-def pool(_apart):
+def pool(pool_apart):
     with Pool() as pool:
         yield pool
 
 
 @pytest.fixture
-def make_cache(_apart):
+def make_cache(pool_apart):
     """Makes a handle with a device of its own. Other keywords are that device's."""
     with ExitStack() as stack:
 

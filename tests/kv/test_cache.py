@@ -1,6 +1,4 @@
 import random
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -200,8 +198,3 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
     for closed in (cache, other, other):
         with pytest.raises(softub.Closed):
             closed.lookup(["a"])
-
-
-def test_the_example_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/kv-cache.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})

@@ -1,21 +1,18 @@
 from contextlib import ExitStack
 
 import pytest
-from support import keepers
 
 import softub
 from softub.memory import Pool
 
 
 @pytest.fixture(autouse=True)
-def _apart(tmp_path, monkeypatch):
-    monkeypatch.setenv("SOFTUB_POOL_STORE", str(tmp_path / "pool.db"))
-    with keepers.private_keepers():
-        yield
+def _apart(pool_apart):
+    """No test here touches the user's own pool."""
 
 
 @pytest.fixture
-def make_pool(_apart):
+def make_pool(pool_apart):
     """Makes a handle on the test's pool. Keywords that are not the pool's are its device's."""
     with ExitStack() as stack:
 

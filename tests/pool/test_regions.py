@@ -1,7 +1,6 @@
 """Borrowing from lenders that stay."""
 
 import os
-import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from support import keepers
 from support.homes import pattern
+from support.manual import examples
 from support.pools import MIB, Borrower, lenders, listing, really_held, used
 from support.processes import run_script, wait_until
 
@@ -192,11 +192,10 @@ def test_a_store_that_is_not_ours_is_refused_and_left_alone(pool, tmp_path):
 @pytest.mark.slow
 def test_the_example_in_the_manual(monkeypatch):
     monkeypatch.delenv("SOFTUB_POOL_STORE")
-    manual = (Path(__file__).parents[2] / "docs/pool.md").read_text()
     with Pool() as pool:
         store = Path(pool.describe()["store"])
     try:
-        exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
+        exec(examples("docs/pool.md")[0], {})
         wait_until(lambda: not keepers.names())
         assert store.stat().st_mode & 0o077 == 0
     finally:

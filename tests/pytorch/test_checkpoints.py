@@ -3,16 +3,15 @@
 import itertools
 import json
 import os
-import re
 import signal
 import struct
 import threading
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from support import keepers, pools
+from support.manual import examples
 from support.processes import Process
 from support.torch_ranks import Ranks, import_torch
 
@@ -118,8 +117,7 @@ def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(series):
 
 
 def test_the_example_in_the_manual(lent):
-    manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names := {})
+    exec(examples("docs/checkpoints.md")[0], names := {})
     assert names["state"].keys() == {"weight", "bias"}
 
 

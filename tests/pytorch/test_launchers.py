@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import namespaces
+from support.manual import examples
 from support.torch_ranks import import_torch
 
 import_torch()
@@ -220,3 +221,9 @@ def test_ray_actors_train_and_hear_of_a_death(alone):
     for report in reports:
         assert report["ub"] == pytest.approx(report["gloo"], rel=1e-4)
     assert errors == ["PeerLost"] * 2
+
+
+def test_the_example_in_the_manual(alone, tmp_path):
+    (script := tmp_path / "train.py").write_text(examples("docs/torch.md")[0])
+    with launched(alone, "-m", "torch.distributed.run", "--nproc-per-node=2", script) as agent:
+        output_of(agent)

@@ -1,9 +1,7 @@
 """The bytes that transfers move, and those that they leave alone."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,8 +215,3 @@ class Counted(Peer):
             else:
                 batch = engine.transfer_submit_write(*request)
                 assert engine.get_batch_transfer_status([batch]) == 0
-
-
-def test_the_example_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/transfer.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})

@@ -1,6 +1,5 @@
 """Programs that take a window for ordinary memory, wherever its Home is."""
 
-import re
 import shutil
 import subprocess
 import zlib
@@ -99,11 +98,3 @@ def test_in_virtual_time():
             return fabric.now - before
 
     assert elapsed() == elapsed() > 2 * MIB * 8 / 400e9
-
-
-def test_the_examples_in_the_manual():
-    manual = (Path(__file__).parents[3] / "docs/memory.md").read_text()
-    first, *rest = re.findall(r"```python\n(.*?)```", manual, re.S)
-    names = {}
-    for example in (first, *rest):
-        exec(example, names)

@@ -1,0 +1,64 @@
+"""The docs describe all that is public, and their links lead somewhere."""
+
+import re
+from importlib import import_module
+
+import pytest
+from support import manual
+from typer.main import get_command
+
+from softub.cli._commands import app
+
+PROSE = {page: manual.FENCED.sub("", page.read_text()) for page in manual.PAGES}
+TEXT = "\n".join(page.read_text() for page in manual.PAGES)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", PROSE[page], re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def commands(command, *words):
+    yield words, command
+    for name, below in getattr(command, "commands", {}).items():
+        yield from commands(below, *words, name)
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PROSE[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w-]+\.md)", PROSE[manual.ROOT / "README.md"])
+    assert set(listed) == {page.name for page in manual.ROOT.glob("docs/*.md")}
+
+
+@pytest.mark.parametrize(
+    "package",
+    ["", ".collectives", ".fabric", ".hostdev", ".kv", ".memory", ".nic", ".sim", ".transfer"],
+)
+def test_every_public_name_and_member_is_described(package):
+    module = import_module(f"softub{package}")
+    names = set(module.__all__)
+    for name in module.__all__:
+        if isinstance(kind := getattr(module, name), type):
+            ours = [base for base in kind.__mro__ if base.__module__.startswith("softub")]
+            names |= {f"{name}.{it}" for base in ours for it in vars(base) if it[0] != "_"}
+    assert [
+        name for name in sorted(names) if not re.search(rf"[`.]{name.split('.')[-1]}\b", TEXT)
+    ] == []
+
+
+def test_every_command_and_option_is_described():
+    missing = []
+    for words, command in commands(get_command(app)):
+        assert not words or re.search(rf"[`| ]{words[-1]}\b", TEXT), words
+        for option in command.params:
+            spellings = [it for it in option.opts + option.secondary_opts if it.startswith("-")]
+            if spellings and not any(re.search(rf"{it}(?![\w-])", TEXT) for it in spellings):
+                missing.append((*words, *spellings))
+    assert missing == []
