@@ -5,13 +5,14 @@ BIN := $(VENV)/bin
 # Three files at a time, since many tests spend most of theirs waiting.
 JOBS ?= 3
 PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+SEEDS ?= 100000
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 SANITIZED ?= $(addprefix tests/,protocol live functions urma obmm memory/window capture \
   security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
   $(foreach subject,links switching failover transports congestion trunks,fabric/test_$(subject).py))
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark bench setup lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark storms bench setup lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -56,6 +57,10 @@ test-browser: setup
 test-wireshark: setup
 	APT_OPTIONS=--no-install-recommends scripts/install-system-packages tshark
 	SOFTUB_TEST_TSHARK=1 $(BIN)/pytest -q tests/capture tests/nic/test_capture.py -k dissector
+
+# Random fabrics, programs and faults in virtual time. SEED=N replays one, and tells its story.
+storms: setup
+	PYTHONPATH=tests $(BIN)/python -m storms $(if $(SEED),--replay $(SEED),--count $(SEEDS))
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -60,6 +60,7 @@ DeviceHandle open_virtual(NetworkHandle& self, std::uint32_t index, std::uint8_t
   FabricTerms terms = self.terms_for(node, entity);
   settings.override(terms.timeout, terms.tunables);
   VirtualDevice description(terms);
+  description.profile.first_psn = self.simulation->first_psn;
   if (!profile.is_none()) apply_profile(profile, description);
   // A successor in the same place must not get its predecessor's TokenIDs and channel numbers.
   description.seed =
@@ -131,6 +132,8 @@ void bind_simulation(nb::class_<NetworkHandle>& network) {
            "profile"_a.none() = nb::none())
       .def("set_listener", set_listener, "listener"_a.none())
       .def("set_tap", set_tap, "tap"_a.none())
+      .def("set_first_psn",
+           [](NetworkHandle& self, std::uint32_t psn) { self.simulation->first_psn = psn; })
       .def("inject", inject_packet)
       .def("run_until", run_until)
       .def("run_for", [](NetworkHandle& self,

@@ -30,6 +30,8 @@ class Completion:
     """The sender's immediate, after a receive."""
     _opcode: int
     _sender: bytes | None = None
+    # Whether it failed only because the peer had given its channel up.
+    _forgotten: bool = False
 
     @property
     def sender(self) -> tuple[str, int] | None:
@@ -137,7 +139,7 @@ _SILENT_ON_FABRIC = (
     "device's partition, and that its access list admits this device. `softub doctor` tells which"
 )
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
-_NO_DIRECT_PATH, _PORT_DOWN = 10, 11
+_IDLE, _UNKNOWN_CHANNEL, _NO_DIRECT_PATH, _PORT_DOWN = 4, 5, 10, 11
 _KEY_MISMATCHES = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
 
 
@@ -207,6 +209,7 @@ def _explain(
 ) -> None:
     completion.ok = False
     completion.status = _STATUSES[status]
+    completion._forgotten = loss in (_IDLE, _UNKNOWN_CHANNEL)
     if remote is None:
         kind, cause = _MEANINGS[completion.status]
         if completion.status == "loc_len":

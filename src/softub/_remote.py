@@ -38,6 +38,8 @@ class _Import(_native.Remote):
         probe = device._private_jetty(injectable=False)
         try:
             completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
+            if completion._forgotten:
+                completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
         finally:
             probe._close()
         if completion.error is not None:

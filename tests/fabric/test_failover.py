@@ -183,3 +183,16 @@ def test_a_long_link_is_not_taken_for_a_broken_one():
         stream = Stream(fabric.open("host0"), fabric.open("host1"), 4).start()
         stream.finish()
         assert stream.user.counters()["retransmits"] == stream.user.counters()["failovers"] == 0
+
+
+def test_an_import_outlives_a_channel_that_only_the_home_gave_up():
+    with softub.sim.start("star:hosts=2") as fabric:
+        user, home = fabric.open("host0"), fabric.open("host1")
+        remote = user.import_segment(home.alloc(8).grant())
+        remote.read(8)
+        fabric.link_down("host0", "switch0")  # before the response is acknowledged
+        fabric.sleep(2 * home.timeout)
+        fabric.link_up("host0", "switch0")
+        fabric.settle()
+        assert home.counters()["channels_closed"] > user.counters()["channels_closed"] == 0
+        assert_bytes_move(user, home)

@@ -184,7 +184,13 @@ class VirtualDriver final : public Driver, Entity {
     encode(packet, Framing::native, frame.bytes.data());
     packet = {};
     if (decode(frame.bytes, Framing::native, packet) != DecodeResult::ok) frame.corrupt = true;
-    if (!simulation_->tap(node_.index, frame.bytes)) frame.copies = 0;
+    if (simulation_->tap(node_.index, frame.bytes)) return;
+    // On a link with credits, a frame that vanished would take its credit with it.
+    if (endpoint_.profile.managed) {
+      frame.corrupt = true;
+    } else {
+      frame.copies = 0;
+    }
   }
 
   void send_last_words() {

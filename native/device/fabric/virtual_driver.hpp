@@ -17,6 +17,8 @@ struct Simulation {
 
   Network network;
   Tap tap;
+  // Where the channels of devices that open from now on start counting, if not at random.
+  std::optional<std::uint32_t> first_psn;
 };
 
 struct VirtualDevice {
