@@ -10,10 +10,11 @@ holds it, and those against ns-3-UB when its cases are in ../shared.
 import argparse
 import signal
 import sys
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import namespace, peers, report
+from benchmarks import growth_rows, namespace, peers, report
 from benchmarks.compare import compare
 from benchmarks.model import BenchmarkError, Row
 from benchmarks.rows import ROWS
@@ -23,14 +24,14 @@ def _title(row: Row) -> str:
     return f"{row.name} vs {row.peer.name}" if row.peer else row.name
 
 
-def _select(patterns: list[str]) -> list[Row]:
+def _select(rows: Sequence[Row], patterns: list[str]) -> list[Row]:
     def matches(row: Row, pattern: str) -> bool:
         return fnmatchcase(_title(row).lower(), f"*{pattern.lower()}*")
 
     for pattern in patterns:
-        if not any(matches(row, pattern) for row in ROWS):
+        if not any(matches(row, pattern) for row in rows):
             raise BenchmarkError(f"no row matches {pattern!r}; --help lists the rows")
-    return [row for row in ROWS if not patterns or any(matches(row, p) for p in patterns)]
+    return [row for row in rows if not patterns or any(matches(row, p) for p in patterns)]
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -50,6 +51,11 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--rounds", type=int, default=7, metavar="N", help="alternations per row (default: 7)"
     )
+    parser.add_argument(
+        "--growth",
+        action="store_true",
+        help="instead, compare softub at ten times the usual size with itself; needs 11 GiB",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every sample")
     parser.add_argument(
         "--peers",
@@ -66,7 +72,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = _parse_arguments()
-    rows = _select(arguments.only)
+    rows = _select(growth_rows.ROWS if arguments.growth else ROWS, arguments.only)
     directory = arguments.peers.resolve()
     needs_peers = any(row.peer and row.peer.needs_peers for row in rows)
     if needs_peers:

@@ -28,6 +28,8 @@ class Work:
         "simulate",
         "memory",
         "all-reduce",
+        "open",
+        "import",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.
@@ -59,6 +61,7 @@ class Unit:
 
 
 MICROSECONDS = Unit("µs", lambda cost, work: cost * 1e6)
+MILLISECONDS = Unit("ms", lambda cost, work: cost * 1e3)
 SECONDS = Unit("s", lambda cost, work: cost)
 MEBIBYTES = Unit("MiB", lambda cost, work: cost)
 GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
