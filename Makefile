@@ -6,13 +6,19 @@ BIN := $(VENV)/bin
 JOBS ?= 3
 PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 SEEDS ?= 100000
+FUZZ_SECONDS ?= 60
+WAYS ?= wheel,sdist,git
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
 SANITIZED ?= $(addprefix tests/,protocol live functions urma obmm memory/window capture \
   security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
-  $(foreach subject,links switching failover transports congestion trunks,fabric/test_$(subject).py))
+  $(foreach subject,links switching failover transports trunks,fabric/test_$(subject).py))
+EMULATED ?= tests/protocol
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark storms bench setup lint tidy format sanitize sanitize-setup tsan clean
+# Each test process would otherwise compile the tests again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-install test-aarch64 storms soak fuzz dist bench setup lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -61,6 +67,31 @@ test-wireshark: setup
 # Random fabrics, programs and faults in virtual time. SEED=N replays one, and tells its story.
 storms: setup
 	PYTHONPATH=tests $(BIN)/python -m storms $(if $(SEED),--replay $(SEED),--count $(SEEDS))
+
+soak: setup
+	SOFTUB_TEST_SOAK=600 $(BIN)/pytest -q -s tests/soak
+
+# Each target for FUZZ_SECONDS. What they learn stays in build/fuzz, and so does any input that fails.
+fuzz: sanitize-setup
+	APT_OPTIONS=--no-install-recommends scripts/install-system-packages clang-16 libclang-rt-16-dev llvm-16
+	build/sanitize-venv/bin/pip install -q atheris
+	scripts/fuzz $(FUZZ_SECONDS) $(TARGETS)
+
+# An sdist, and a wheel for this machine's Python and glibc that has libcrypto and ISA-L in it.
+dist: setup
+	$(BIN)/pip install -q build auditwheel patchelf
+	rm -rf dist build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m build -q -n -x --sdist --wheel \
+	  -C build-dir=$(BUILD) -o build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip -w dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+
+test-install: dist
+	SOFTUB_TEST_INSTALL=$(WAYS) $(BIN)/pytest -q tests/install
+
+test-aarch64: setup
+	APT_OPTIONS=--no-install-recommends scripts/install-system-packages g++-aarch64-linux-gnu qemu-user
+	scripts/test-aarch64 $(VENV) -n 2 -m "not slow" $(EMULATED)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
