@@ -38,7 +38,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n  ".join(["rows:", *map(_title, ROWS)]),
+        epilog="\n  ".join(
+            ["rows:", *map(_title, ROWS), "with --growth:", *map(_title, growth_rows.ROWS)]
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(

@@ -11,12 +11,11 @@ from softub.memory import Pool, _keeper
 
 
 @pytest.mark.slow
-def test_an_operator_lends_lists_and_drains(cli, tmp_path, monkeypatch):
+def test_an_operator_lends_lists_and_drains(cli, tmp_path, pool_apart):
     def run(*arguments):
         return json.loads(cli.output("pool", *arguments, "--json"))
 
-    monkeypatch.setenv("SOFTUB_POOL_STORE", str(tmp_path / "pool.db"))
-    with keepers.private_keepers(), Pool() as pool:
+    with Pool() as pool:
         cli.env |= {"SOFTUB_KEEPER": _keeper.namespace(), "SOFTUB_POOL_STORE": tmp_path / "pool.db"}
         assert run("lend", "4MiB", "--name", "a")["size"] == 4 * MIB
         region = pool.alloc("2MiB", "weights")

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.manual import examples
 from support.routes import wiring_of
 from support.topologies import parse
 
@@ -16,7 +17,7 @@ PAGE = (Path(__file__).parents[2] / "docs/topologies.md").read_text()
 
 def test_the_examples_load():
     forms = re.findall(r"`((?:star|clos|mesh|torus):[^`]+)`", PAGE)
-    files = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
+    files = examples("docs/topologies.md", "toml")
     assert min(len(forms), len(files)) >= 2
     assert all(topology.links for topology in [*map(load, forms), *map(parse, files)])
 

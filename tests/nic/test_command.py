@@ -2,21 +2,19 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Event
 
 import pytest
+from support.manual import examples
 from support.processes import PATIENCE
 
 pytestmark = pytest.mark.slow
 
 SOFTUB = [sys.executable, "-m", "softub"]
-MANUAL = Path(__file__).parents[2] / "docs" / "ip.md"
 
 
 def start(lab, *arguments, under=()):
@@ -87,7 +85,7 @@ def test_the_doctor_names_an_npi_mismatch(lab):
 
 
 def test_the_manuals_example():
-    example = re.search(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    example = examples("docs/ip.md", "sh")[0]
     # Its names, and every process that it starts, end with these namespaces.
     apart = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     script = f'mount -t tmpfs none /run\nsoftub() {{ "$PYTHON" -m softub "$@"; }}\n{example}wait'

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.cases import EXAMPLES, ROOT, SIM, sim, write_case
+from support.manual import examples
 
 from softub.cli import _sim_output, _sim_run
 from softub.cli._commands import app
@@ -202,6 +203,6 @@ def test_the_commands_and_the_program_of_the_manuals_run(command, capsys):
     assert len(lines) > 5
     for line in lines:
         assert command(*shlex.split(line, comments=True))
-    (program,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    (program,) = examples("docs/simulator.md")
     exec(program, {})
     assert capsys.readouterr().out

@@ -1,9 +1,9 @@
 import dataclasses
 import pickle
-import re
 
 import pytest
 from support.cases import EXAMPLES, ROOT
+from support.manual import examples
 
 from softub import InvalidScenario
 from softub.sim._document_keys import ModelSection
@@ -147,7 +147,7 @@ def test_a_mistake_in_a_list_of_tables_has_its_line(load, last, words):
 
 
 def test_the_examples_and_the_scenarios_of_the_manual_load(load):
-    texts = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/simulator.md").read_text(), re.S)
+    texts = examples("docs/simulator.md", "toml")
     assert texts
     for text in texts + [path.read_text() for path in EXAMPLES.glob("*.toml")]:
         scenario = load(text)
