@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from softub.fabric import _images, _tlvs
-from softub.fabric import _messages as msg
-from softub.fabric import _registers as reg
-from softub.fabric._agent import REPORT_TRIES
 from softub.fabric._guid import guid_of
-from softub.fabric._images import Block
 from softub.fabric._load import load
-from softub.fabric._messages import Command, Kind, Pdu, Vendor
-from softub.fabric._packets import Config, Scan, Status, encode
+from softub.fabric._management import _images, _tlvs
+from softub.fabric._management import _messages as msg
+from softub.fabric._management import _registers as reg
+from softub.fabric._management._images import Block
+from softub.fabric._management._messages import Command, Kind, Pdu, Vendor
+from softub.fabric._management._packets import Config, Scan, Status, encode
+from softub.fabric._node._agent import REPORT_TRIES
 from softub.fabric._tables import Table, Ways
 from softub.sim._backend import VirtualBackend
 

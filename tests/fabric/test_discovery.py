@@ -11,9 +11,9 @@ from support.managed import CLOS, assert_bytes_move, links, reachable, total, ub
 
 import softub
 import softub.sim
-from softub.fabric import _packets
 from softub.fabric._load import load
-from softub.fabric._policy import Policy
+from softub.fabric._management import _packets
+from softub.fabric._ubfm._policy import Policy
 
 MILLISECOND = 1e-3
 

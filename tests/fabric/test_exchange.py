@@ -1,8 +1,8 @@
 """How the UBFM matches, retries and limits its requests."""
 
-from softub.fabric import _messages as msg
-from softub.fabric._exchange import TRIES, WINDOW, Exchange
-from softub.fabric._packets import Config, decode
+from softub.fabric._management import _messages as msg
+from softub.fabric._management._packets import Config, decode
+from softub.fabric._ubfm._exchange import TRIES, WINDOW, Exchange
 
 
 def begun(count):

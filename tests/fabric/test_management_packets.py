@@ -6,10 +6,10 @@ import zlib
 import pytest
 
 from softub import _native
-from softub.fabric import _images, _tlvs
-from softub.fabric import _messages as msg
-from softub.fabric._messages import Command, Kind
-from softub.fabric._packets import Config, Garbled, Scan, decode, encode
+from softub.fabric._management import _images, _tlvs
+from softub.fabric._management import _messages as msg
+from softub.fabric._management._messages import Command, Kind
+from softub.fabric._management._packets import Config, Garbled, Scan, decode, encode
 from softub.fabric._tables import Table, Ways
 
 GUID = 0x00112233_44556677_8899AABB_CCDDEEFF

@@ -8,7 +8,7 @@ from support import managed
 from support.managed import CLOS, assert_bytes_move, endpoints, links, ubfm_counters
 
 import softub
-from softub.fabric._blocks import Staged
+from softub.fabric._node._blocks import Staged
 from softub.fabric._store import MemoryStore, SqliteStore
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import softub.fabric
 from softub._device import Device
 from softub._eid import eid_text
-from softub.fabric import _messages as msg
-from softub.fabric import _registers as cfg0
+from softub.fabric._management import _messages as msg
+from softub.fabric._management import _registers as cfg0
+from softub.fabric._management._packets import Status
 from softub.fabric._names import matches
-from softub.fabric._packets import Status
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._claim import Claim

@@ -16,8 +16,8 @@ from softub._eid import eid_address
 from softub._errors import AccessDenied, Closed, Error, LimitReached, PeerLost
 from softub._remote import _take_error
 from softub._resource import Resource
-from softub.fabric import _messages as msg
-from softub.fabric._packets import SHORT_EID, Refusal, Status
+from softub.fabric._management import _messages as msg
+from softub.fabric._management._packets import SHORT_EID, Refusal, Status
 from softub.hostdev import _layout as at
 from softub.hostdev._config import ConfigSpace, User
 from softub.hostdev._layout import Kind

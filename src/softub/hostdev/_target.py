@@ -3,8 +3,8 @@
 from softub._device import Device
 from softub._eid import eid_address
 from softub._errors import AccessDenied, Error, PeerLost, RequestFailed
-from softub.fabric import _messages as msg
-from softub.fabric._packets import Status
+from softub.fabric._management import _messages as msg
+from softub.fabric._management._packets import Status
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind

@@ -10,7 +10,7 @@ from softub._device import Device
 from softub._eid import eid_address, eid_text, is_flat
 from softub._errors import PathUnavailable
 from softub._ticket import Ticket
-from softub.fabric._packets import SHORT_EID
+from softub.fabric._management._packets import SHORT_EID
 from softub.hostdev import _layout
 from softub.hostdev._layout import Kind
 

@@ -9,15 +9,16 @@ from typing import Any
 from softub import _native
 from softub._capture import _ports
 from softub._device import Device
-from softub.fabric import _hardware, _requests
-from softub.fabric._exchange import round_trip_bound
+from softub.fabric import _requests
 from softub.fabric._fabric import DEFAULT_WAIT, SECOND
-from softub.fabric._manager import Manager
-from softub.fabric._part import Part
-from softub.fabric._policy import Policy
+from softub.fabric._node import _hardware
+from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
 from softub.fabric._store import MemoryStore, Store
 from softub.fabric._topology import Topology
+from softub.fabric._ubfm._exchange import round_trip_bound
+from softub.fabric._ubfm._manager import Manager
+from softub.fabric._ubfm._policy import Policy
 
 _LEAST_PATIENCE = SECOND // 10_000
 

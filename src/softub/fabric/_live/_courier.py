@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from softub._eid import eid_text
 from softub._errors import Closed
 from softub._ticket import Ticket
-from softub.fabric._entities import MAX_TICKETS, padded, unpadded
-from softub.fabric._part import Part
+from softub.fabric._node._entities import MAX_TICKETS, padded, unpadded
+from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from softub._eid import eid_text
-from softub.fabric import _registers as reg
-from softub.fabric._images import Block
 from softub.fabric._live._nodes import Nodes
+from softub.fabric._management import _registers as reg
+from softub.fabric._management._images import Block
 
 
 def inspect(nodes: Nodes, node: int) -> dict[str, Any]:

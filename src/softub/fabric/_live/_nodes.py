@@ -8,13 +8,14 @@ from contextlib import ExitStack
 
 from softub import _key
 from softub._errors import InvalidSetting, KeyMismatch
-from softub.fabric import _hardware, _requests
+from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._live._wire import pid_of
 from softub.fabric._names import listed
-from softub.fabric._part import Part
+from softub.fabric._node import _hardware
+from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
 
 # That of native/device/fabric/attachment.hpp.

@@ -167,8 +167,8 @@ def _await_exit(pid: int) -> None:
 
 
 def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:
-    from softub.fabric._discovery import MAX_NODES, too_many_nodes
     from softub.fabric._load import load
+    from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
 
     topology = load(spec)
     if len(topology.nodes) > MAX_NODES:

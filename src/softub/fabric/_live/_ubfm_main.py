@@ -19,10 +19,10 @@ from softub._key import Key
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan, now
-from softub.fabric._manager import Manager
-from softub.fabric._policy import Policy
 from softub.fabric._requests import Reply
 from softub.fabric._store import SqliteStore, Store, StoreError
+from softub.fabric._ubfm._manager import Manager
+from softub.fabric._ubfm._policy import Policy
 
 # Seconds. A predecessor's lock goes with its process, so only another fabric holds one this long.
 _LOCK_WAIT = 2.0

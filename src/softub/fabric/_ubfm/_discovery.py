@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from softub._errors import LimitReached
-from softub.fabric import _tlvs
-from softub.fabric._exchange import Job, Message
-from softub.fabric._messages import QUERY, Command
-from softub.fabric._packets import Garbled, Scan, Status
+from softub.fabric._management import _tlvs
+from softub.fabric._management._messages import QUERY, Command
+from softub.fabric._management._packets import Garbled, Scan, Status
+from softub.fabric._ubfm._exchange import Job, Message
 
 MAX_NODES = 256
 

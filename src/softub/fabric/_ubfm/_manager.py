@@ -5,18 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from softub._errors import Error, LimitReached, PathUnavailable
-from softub.fabric import _messages as msg
-from softub.fabric import _operations, _packets, _requests
-from softub.fabric._description import describe
-from softub.fabric._discovery import discover
-from softub.fabric._domain import Domain, Unconfigured
-from softub.fabric._exchange import Exchange, Job
-from softub.fabric._messages import Kind
-from softub.fabric._packets import Config, Status
-from softub.fabric._policy import Policy
+from softub.fabric import _requests
+from softub.fabric._management import _messages as msg
+from softub.fabric._management import _packets
+from softub.fabric._management._messages import Kind
+from softub.fabric._management._packets import Config, Status
 from softub.fabric._requests import Reply, Request
-from softub.fabric._state import State
 from softub.fabric._store import Store
+from softub.fabric._ubfm import _operations
+from softub.fabric._ubfm._description import describe
+from softub.fabric._ubfm._discovery import discover
+from softub.fabric._ubfm._domain import Domain, Unconfigured
+from softub.fabric._ubfm._exchange import Exchange, Job
+from softub.fabric._ubfm._policy import Policy
+from softub.fabric._ubfm._state import State
 
 MAX_REQUESTS = 1024
 # How often a survey or a request is begun before a silent node is given up.

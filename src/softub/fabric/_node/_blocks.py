@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from softub import _native
-from softub.fabric import _images
-from softub.fabric._packets import Garbled, Refusal, Status
+from softub.fabric._management import _images
+from softub.fabric._management._packets import Garbled, Refusal, Status
 
 
 class Staged:

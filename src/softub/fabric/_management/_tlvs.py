@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from softub.fabric._packets import Garbled
+from softub.fabric._management._packets import Garbled
 
 PORTS_PER_SLICE = 28
 LMSM_STATES = (

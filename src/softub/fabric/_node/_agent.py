@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from softub.fabric import _messages as msg
-from softub.fabric import _registers as reg
-from softub.fabric import _tlvs
-from softub.fabric._config_space import ConfigSpace
-from softub.fabric._messages import Command, Kind, Pdu, Vendor
-from softub.fabric._packets import SHORT_EID, UBFM_UPI, Config, Refusal, Scan, Status
+from softub.fabric._management import _messages as msg
+from softub.fabric._management import _registers as reg
+from softub.fabric._management import _tlvs
+from softub.fabric._management._messages import Command, Kind, Pdu, Vendor
+from softub.fabric._management._packets import SHORT_EID, UBFM_UPI, Config, Refusal, Scan, Status
+from softub.fabric._node._config_space import ConfigSpace
 
 REPORT_TRIES = 8
 

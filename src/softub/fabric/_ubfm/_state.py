@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from softub._errors import Error, InvalidSetting, LimitReached
-from softub.fabric._packets import UBFM_UPI
+from softub.fabric._management._packets import UBFM_UPI
 from softub.fabric._store import Store
 from softub.fabric._tables import ENTITY_BITS, cna_of
 from softub.fabric._topology import EidPlan

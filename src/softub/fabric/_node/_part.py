@@ -5,13 +5,13 @@ from typing import Any
 
 from softub import _native
 from softub._errors import LimitReached
-from softub.fabric import _packets
-from softub.fabric._agent import Agent
-from softub.fabric._blocks import Directory
-from softub.fabric._config_space import ConfigSpace
-from softub.fabric._entities import MAX_ENTITIES
 from softub.fabric._guid import guid_of
-from softub.fabric._messages import is_report
+from softub.fabric._management import _packets
+from softub.fabric._management._messages import is_report
+from softub.fabric._node._agent import Agent
+from softub.fabric._node._blocks import Directory
+from softub.fabric._node._config_space import ConfigSpace
+from softub.fabric._node._entities import MAX_ENTITIES
 from softub.fabric._topology import Link, Topology
 
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from softub._eid import eid_text
-from softub.fabric._discovery import Cable
-from softub.fabric._domain import Domain
 from softub.fabric._ip import LOW_PRIVILEGE, shown
-from softub.fabric._state import Endpoint
 from softub.fabric._tables import Table, Ways
+from softub.fabric._ubfm._discovery import Cable
+from softub.fabric._ubfm._domain import Domain
+from softub.fabric._ubfm._state import Endpoint
 
 
 def describe(domain: Domain) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from enum import IntEnum
 from itertools import islice
 
 from softub.fabric._ip import IpRoute
-from softub.fabric._packets import UBFM_UPI, Garbled
+from softub.fabric._management._packets import UBFM_UPI, Garbled
 from softub.fabric._tables import Table, Ways
 
 MAX_IMAGE = 4 << 20

@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from softub.fabric import _packets
-from softub.fabric._packets import Config, Scan
+from softub.fabric._management import _packets
+from softub.fabric._management._packets import Config, Scan
 from softub.fabric._topology import Topology
 
 WINDOW = 32

@@ -7,15 +7,15 @@ from softub._eid import eid_text
 from softub._errors import AccessDenied, Closed, InvalidSetting, LimitReached, PathUnavailable
 from softub._ticket import Ticket
 from softub.fabric import _ip
-from softub.fabric import _messages as msg
-from softub.fabric._domain import Domain
-from softub.fabric._entities import MAX_ENTITIES, MAX_TICKETS, padded, unpadded
-from softub.fabric._exchange import Job
-from softub.fabric._messages import Vendor
+from softub.fabric._management import _messages as msg
+from softub.fabric._management._messages import Vendor
+from softub.fabric._management._packets import Status
 from softub.fabric._names import checked_name, checked_patterns, matches
-from softub.fabric._packets import Status
+from softub.fabric._node._entities import MAX_ENTITIES, MAX_TICKETS, padded, unpadded
 from softub.fabric._requests import Reply, Request
-from softub.fabric._state import AccessList, Endpoint
+from softub.fabric._ubfm._domain import Domain
+from softub.fabric._ubfm._exchange import Job
+from softub.fabric._ubfm._state import AccessList, Endpoint
 
 
 class OutOfReach(PathUnavailable):

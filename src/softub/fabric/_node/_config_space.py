@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from softub import _native
-from softub.fabric import _images, _tlvs
-from softub.fabric import _registers as reg
-from softub.fabric._blocks import Directory, Staged
-from softub.fabric._entities import MAX_ENTITIES, Entities
-from softub.fabric._images import Block
-from softub.fabric._packets import UBFM_UPI, Refusal, Status
+from softub.fabric._management import _images, _tlvs
+from softub.fabric._management import _registers as reg
+from softub.fabric._management._images import Block
+from softub.fabric._management._packets import UBFM_UPI, Refusal, Status
+from softub.fabric._node._blocks import Directory, Staged
+from softub.fabric._node._entities import MAX_ENTITIES, Entities
 from softub.fabric._tables import ENTITY_BITS, Table, Ways
 
 _WORD = 0xFFFF_FFFF

@@ -4,7 +4,7 @@ import struct
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from softub.fabric._packets import MAX_SCAN_BODY, Config, Refusal, Scan, Status
+from softub.fabric._management._packets import MAX_SCAN_BODY, Config, Refusal, Scan, Status
 
 
 class Command(IntEnum):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from softub import _native
 from softub._ticket import Ticket
-from softub.fabric import _images
-from softub.fabric._packets import UBFM_UPI, Refusal, Status
+from softub.fabric._management import _images
+from softub.fabric._management._packets import UBFM_UPI, Refusal, Status
 from softub.fabric._tables import ENTITY_BITS
 
 MAX_ENTITIES = (1 << ENTITY_BITS) - 1

@@ -1,0 +1,1 @@
+"""What the UBFM and the nodes say to each other, in bytes."""

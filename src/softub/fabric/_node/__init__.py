@@ -1,0 +1,1 @@
+"""The managed side: a node's agent, registers and Entities, and the part that runs it."""

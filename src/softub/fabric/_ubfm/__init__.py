@@ -1,0 +1,1 @@
+"""The fabric manager: what it discovers, decides and remembers."""
