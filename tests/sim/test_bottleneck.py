@@ -6,7 +6,7 @@ import pytest
 from support.results import END, US, incast, link_between, made_up
 
 from softub.fabric._load import load
-from softub.sim import _flows, _packets
+from softub.sim import _flow, _packets
 from softub.sim._bottleneck import bottleneck, critical_path
 from softub.sim._scenario import Fault, Scenario, Task
 
@@ -163,7 +163,7 @@ def test_simulated_runs(mode):
     def said(topology, pairs):
         tasks = [Task(n, a, b, 2 << 20) for n, (a, b) in enumerate(pairs)]
         scenario = Scenario(name="run", topology=topology, tasks=tasks, mode=mode)
-        return bottleneck((_flows if mode == "flow" else _packets).run(scenario))
+        return bottleneck((_flow if mode == "flow" else _packets).run(scenario))
 
     topology = load(CLOS)
     crowded = said(topology, [(n, 0) for n in range(2, 8)])

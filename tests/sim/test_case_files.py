@@ -8,7 +8,7 @@ from softub import InvalidScenario
 from softub.fabric._tables import Ways, cna_of
 from softub.fabric._topology import Link
 from softub.sim._model import NS3_UB, Credits
-from softub.sim._ns3 import load_case
+from softub.sim._ns3ub import load_case
 from softub.sim._scenario import Channels, Fault, Task
 
 CHANNEL = "UbTransportChannel::"

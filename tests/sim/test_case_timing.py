@@ -3,8 +3,8 @@
 import pytest
 from support.cases import write_case
 
-from softub.sim import _flows, _packets
-from softub.sim._ns3 import load_case
+from softub.sim import _flow, _packets
+from softub.sim._ns3ub import load_case
 
 # Two devices with two cables between them. A byte takes 20 ps, and a round 10 ns.
 PAIR = {
@@ -63,7 +63,7 @@ def test_a_small_quantum_takes_several_rounds_for_a_packet(run):
     assert end == pytest.approx(256 * 42 * 10_000, rel=0.05)
 
 
-@pytest.mark.parametrize("engine", [_packets, _flows], ids=["packet", "flow"])
+@pytest.mark.parametrize("engine", [_packets, _flow], ids=["packet", "flow"])
 @pytest.mark.parametrize("node", [0, 1])
 def test_a_lowered_rate_slows_only_what_its_port_sends(run, engine, node):
     case = {"attributes": {"UB_FAULT_ENABLE": "true"}, "fault": [f"0,2,0,0,{node} 0 100000"]}

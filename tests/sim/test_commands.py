@@ -45,7 +45,7 @@ def test_a_case_runs_without_the_slow_imports_and_keeps_its_warnings(tmp_path):
     assert f"softub: warning: {summary['warnings'][0]}\n" in done.stderr
     assert not (tmp_path / "out/report.html").exists()
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "softub.sim._ns3" in imported
+    assert "softub.sim._ns3ub" in imported
     assert not imported & {"numpy", "pydantic", "rich", "rustworkx", "typer"}
 
 

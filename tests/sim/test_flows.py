@@ -9,13 +9,13 @@ from softub import SimulationStuck
 from softub.fabric._load import load
 from softub.fabric._routing import compute
 from softub.fabric._tables import Wiring
-from softub.sim import _flows, _packets
-from softub.sim._flows_network import Crossings
-from softub.sim._flows_rates import fair_rates
+from softub.sim import _flow, _packets
+from softub.sim._flow._network import Crossings
+from softub.sim._flow._rates import fair_rates
 from softub.sim._model import NS3_UB, Credits, Model
-from softub.sim._presets import NAMES, preset
+from softub.sim._preset import NAMES, preset
 from softub.sim._scenario import Channels, Fault, Routes, Scenario, Task
-from softub.sim._workloads import Workload, expand, shape_of
+from softub.sim._workload import Workload, expand, shape_of
 
 MIB = 1 << 20
 US = 10**6
@@ -28,7 +28,7 @@ def scenario_of(spec, tasks, **more):
 
 
 def completions(spec, tasks, **more):
-    return list(_flows.run(scenario_of(spec, tasks, **more)).completions)
+    return list(_flow.run(scenario_of(spec, tasks, **more)).completions)
 
 
 def workload_on(spec, **keys):
@@ -43,7 +43,7 @@ def workload_on(spec, **keys):
 
 
 def assert_modes_agree(scenario, tolerance):
-    flows, packets = _flows.run(scenario), _packets.run(scenario, samples=False)
+    flows, packets = _flow.run(scenario), _packets.run(scenario, samples=False)
     assert max(flows.completions) == pytest.approx(max(packets.completions), rel=tolerance)
     return flows, packets
 
@@ -94,9 +94,7 @@ def test_phases_delays_and_odd_sizes():
         Task(2, 1, 0, 5 << 30, phase=2, after=(1,)),
     ]
     seen = []
-    result = _flows.run(
-        scenario_of("star:hosts=2", tasks), progress=lambda *done: seen.append(done)
-    )
+    result = _flow.run(scenario_of("star:hosts=2", tasks), progress=lambda *done: seen.append(done))
 
     assert result.starts[0] == 5 * US < result.completions[0] < 6 * US
     assert result.starts[2] == result.completions[1] == result.completions[0] + 7 * US
@@ -117,7 +115,7 @@ def test_faults_stop_and_slow_a_task():
 
 def test_routes_are_computed_again_round_a_dead_link():
     scenario = scenario_of("torus:5", [Task(0, 0, 1, 20 * MIB)], faults=[Fault(US, 0, "down")])
-    result = _flows.run(scenario)
+    result = _flow.run(scenario)
     assert {port.node for port in result.traffic if port.bytes > 10 * MIB} == {0, 4, 3, 2}
 
 
@@ -129,7 +127,7 @@ def test_a_task_with_no_route_is_named():
 
 def test_what_is_not_modelled_is_reported():
     def warnings(spec):
-        return _flows.run(scenario_of(spec, [Task(0, 0, 1, 1)])).scenario.warnings
+        return _flow.run(scenario_of(spec, [Task(0, 0, 1, 1)])).scenario.warnings
 
     assert not warnings("star:hosts=2")
     congestion, errors = warnings("star:hosts=2,congestion=dcqcn,error_rate=1e-9")
@@ -183,7 +181,7 @@ def test_colliding_flows_wait_for_a_dead_link():
 @pytest.mark.parametrize(("ports", "priority"), [(1, 1), (2, 0)])
 def test_a_collision_of_service_levels_or_of_several_channels_is_warned_of(ports, priority):
     tasks = [Task(0, 0, 2, MIB), Task(1, 1, 2, MIB, priority=priority)]
-    [warning] = _flows.run(scenario_of(f"star:hosts=3,ports={ports}", tasks)).scenario.warnings
+    [warning] = _flow.run(scenario_of(f"star:hosts=3,ports={ports}", tasks)).scenario.warnings
     assert "backpressure" in warning
 
 
@@ -193,7 +191,7 @@ def test_routes_that_make_a_cycle_of_credit_fall_back_to_fair_rates():
     links = [link[:4] for link in scenario.topology.links]
     tables = compute(Wiring(range(1, 9), [False] * 8, links), scenario.topology.settings)
     one_lane = Routes(range(1, 9), [table._replace(steps={}) for table in tables])
-    result = _flows.run(replace(scenario, routes=one_lane))
+    result = _flow.run(replace(scenario, routes=one_lane))
     assert max(result.completions) < 2 * 3 * 64 * PER_MIB
 
 
@@ -221,7 +219,7 @@ def test_more_bytes_take_no_more_steps():
     def steps(size):
         seen = []
         scenario = workload_on("mesh:4x4,paths=all", kind="all-reduce", size=size)
-        _flows.run(scenario, progress=lambda done, _: seen.append(done))
+        _flow.run(scenario, progress=lambda done, _: seen.append(done))
         return len(seen)
 
     assert steps("10GiB") <= 2 * steps("1GiB")
@@ -251,13 +249,13 @@ def test_the_gap_between_frames_takes_time_and_counts_as_no_bytes():
 
 def test_stores_that_would_queue_at_their_node_are_reported():
     tasks = [Task(n, 0, n + 1, MIB, "store") for n in range(2)]
-    (warning,) = _flows.run(scenario_of("mesh:3", tasks)).scenario.warnings
+    (warning,) = _flow.run(scenario_of("mesh:3", tasks)).scenario.warnings
     assert "one task at a time" in warning
-    assert not _flows.run(scenario_of("mesh:3", tasks[:1])).scenario.warnings
+    assert not _flow.run(scenario_of("mesh:3", tasks[:1])).scenario.warnings
 
 
 def test_credit_that_would_never_come_back_is_reported():
     model = Model(credits=Credits(initial=500))
-    result = _flows.run(scenario_of("mesh:2", [Task(0, 0, 1, MIB)], model=model))
+    result = _flow.run(scenario_of("mesh:2", [Task(0, 0, 1, MIB)], model=model))
     (warning,) = result.scenario.warnings
     assert "deadlock" in warning

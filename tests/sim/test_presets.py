@@ -5,12 +5,12 @@ import pytest
 from softub import InvalidScenario
 from softub.fabric._deadlock import UnsafeRoutes, _Checker
 from softub.fabric._tables import Wiring, validate
-from softub.sim import _flows, _packets
-from softub.sim._presets import NAMES, preset
-from softub.sim._presets_mesh import ub_mesh
-from softub.sim._presets_planes import CLOUDMATRIX_384, switched
+from softub.sim import _flow, _packets
+from softub.sim._preset import NAMES, preset
+from softub.sim._preset._mesh import ub_mesh
+from softub.sim._preset._planes import CLOUDMATRIX_384, switched
 from softub.sim._scenario import Fault, Scenario, Task
-from softub.sim._workloads import Workload, expand
+from softub.sim._workload import Workload, expand
 
 SMALL_MESH = (2, 3, 3, 3, 3)
 
@@ -104,7 +104,7 @@ def test_a_failed_npu_leaves_its_rank_to_the_spare():
     assert result.counters["no_route"] == result.counters["out_of_layers"] == 0
 
 
-@pytest.mark.parametrize("mode", [_packets, _flows])
+@pytest.mark.parametrize("mode", [_packets, _flow])
 def test_traffic_goes_round_a_dead_link_between_racks(mode):
     made = ub_mesh("small", (1, 2, 3, 2, 2))
     cut = [Fault(0, n, "down") for n, link in enumerate(made.topology.links) if link.rate > 1e12]

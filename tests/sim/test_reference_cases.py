@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from softub.sim import _packets
-from softub.sim._ns3 import load_case
+from softub.sim._ns3ub import load_case
 
 CASES = Path(__file__).parents[3] / "shared" / "ns3ub" / "cases"
 pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason="needs ../shared beside the repository")

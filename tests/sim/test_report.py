@@ -12,9 +12,9 @@ from softub.fabric._topology import Link, Node, Topology
 from softub.sim import _phrases
 from softub.sim._bottleneck import bottleneck
 from softub.sim._loads import Loads
-from softub.sim._report import write_report
-from softub.sim._report_charts import distribution, over_time, under_way
-from softub.sim._report_topology import picture
+from softub.sim._reports import write_report
+from softub.sim._reports._charts import distribution, over_time, under_way
+from softub.sim._reports._topology import picture
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault, Scenario, Task
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from support.results import HOSTILE, incast, with_names
 
-from softub.sim._report import write_report
+from softub.sim._reports import write_report
 
 BROWSER = os.environ.get("SOFTUB_TEST_BROWSER")
 

@@ -6,10 +6,10 @@ from support.cases import EXAMPLES, ROOT
 from support.manual import examples
 
 from softub import InvalidScenario
-from softub.sim._document_keys import ModelSection
 from softub.sim._model import NS3_UB, FrameSizes, Model
 from softub.sim._run import find
 from softub.sim._scenario import Fault
+from softub.sim._scenario_file._keys import ModelSection
 
 STAR = 'topology = "star:hosts=4,ports=2"\n'
 INCAST = 'workload = { kind = "incast", size = "8KiB" }\n'

@@ -5,10 +5,10 @@ import pytest
 from softub import InvalidScenario
 from softub.fabric._load import load
 from softub.fabric._mistakes import Mistake, validated
-from softub.sim import _flows, _packets
+from softub.sim import _flow, _packets
 from softub.sim._scenario import Scenario
-from softub.sim._workloads import KINDS, Workload, algorithm_of, expand, shape_of
-from softub.sim._workloads_shapes import part_of
+from softub.sim._workload import KINDS, Workload, algorithm_of, expand, shape_of
+from softub.sim._workload._shapes import part_of
 
 STAR = load("star:hosts=8")
 US = 10**6
@@ -20,7 +20,7 @@ def tasks_of(topology=STAR, seed=0, **keys):
     return expand(validated(Workload, keys), topology, hosts, shape, seed)
 
 
-def run(tasks, mode=_flows):
+def run(tasks, mode=_flow):
     return mode.run(Scenario(name="test", topology=STAR, tasks=tasks))
 
 

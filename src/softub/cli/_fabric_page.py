@@ -11,8 +11,8 @@ from softub.cli._failure import Failure
 from softub.cli._watching import Record, Watcher, stalled, with_rates
 from softub.fabric._topology import Topology
 from softub.sim._phrases import count, percent, rate, size
-from softub.sim._report import templates
-from softub.sim._report_topology import picture
+from softub.sim._reports import templates
+from softub.sim._reports._topology import picture
 
 _ROWS = 10
 _SECONDS = 1.0

@@ -8,12 +8,12 @@ from softub.cli._failure import BadUsage
 from softub.cli._sim_output import show
 from softub.cli._sim_run import prepare, watch
 from softub.fabric._mistakes import unknown, validated
-from softub.sim._document import changed, reporting
-from softub.sim._document_assembly import assemble, stage_of
-from softub.sim._document_keys import ScenarioFile
 from softub.sim._phrases import size
-from softub.sim._workloads import algorithm_of
-from softub.sim._workloads_keys import COLLECTIVES
+from softub.sim._scenario_file import changed, reporting
+from softub.sim._scenario_file._assembly import assemble, stage_of
+from softub.sim._scenario_file._keys import ScenarioFile
+from softub.sim._workload import algorithm_of
+from softub.sim._workload._keys import COLLECTIVES
 
 _OPS = (*COLLECTIVES, "all-to-all")
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from softub.fabric._units import TIME
-from softub.sim._ns3_sheet import Memo
-from softub.sim._ns3_traffic import COLUMNS, OPERATIONS
+from softub.sim._ns3ub._sheet import Memo
+from softub.sim._ns3ub._traffic import COLUMNS, OPERATIONS
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario
 

@@ -137,7 +137,7 @@ class Results:
             "throughput.csv": _csv.write_ports,
         }
         if report:
-            from softub.sim._report import write_report
+            from softub.sim._reports import write_report
 
             writers["report.html"] = write_report
         if trace:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from softub._errors import InvalidScenario
 from softub.sim._limits import MAX_SEED
-from softub.sim._ns3 import load_case
-from softub.sim._ns3_sheet import choice, whole
+from softub.sim._ns3ub import load_case
+from softub.sim._ns3ub._sheet import choice, whole
 from softub.sim._results import Results
 from softub.sim._scenario import Scenario
 
@@ -43,16 +43,16 @@ def find(path: Path, changes: Mapping[str, object]) -> Source:
     if not path.exists() or path.suffix.lower() == ".csv":
         cause = "this is one file of a case" if path.exists() else "there is no such file or folder"
         raise InvalidScenario(f"{path}: {cause}; give a TOML scenario or an ns-3-UB case folder")
-    from softub.sim._document import read_document
+    from softub.sim._scenario_file import read_document
 
     return read_document(path, changes)
 
 
 def simulate(scenario: Scenario, *, samples: bool, progress: Progress | None = None) -> Results:
     if scenario.mode == "flow":
-        from softub.sim import _flows
+        from softub.sim import _flow
 
-        return Results(_flows.run(scenario, progress=progress))
+        return Results(_flow.run(scenario, progress=progress))
     from softub.sim import _packets
 
     # The load of a link whose rate changes is worked out from the samples.

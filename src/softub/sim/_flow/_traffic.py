@@ -3,12 +3,12 @@
 import numpy as np
 
 from softub.fabric._settings import VIRTUAL_LANES
-from softub.sim._flows_arrays import Flags, Ints, Reals, least, most, sums
-from softub.sim._flows_channels import Channels, append, open_channels, select
-from softub.sim._flows_network import Crossings, Network
-from softub.sim._flows_queues import Backlog, Queues
-from softub.sim._flows_rates import leave_room_for_acks, load, opposite, rates_by_class
-from softub.sim._flows_tasks import Streams, Transfers
+from softub.sim._flow._arrays import Flags, Ints, Reals, least, most, sums
+from softub.sim._flow._channels import Channels, append, open_channels, select
+from softub.sim._flow._network import Crossings, Network
+from softub.sim._flow._queues import Backlog, Queues
+from softub.sim._flow._rates import leave_room_for_acks, load, opposite, rates_by_class
+from softub.sim._flow._tasks import Streams, Transfers
 from softub.sim._result import Traffic
 from softub.sim._scenario import Scenario
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, least, most, sums
-from softub.sim._flows_network import Crossings, Network, Senders
-from softub.sim._flows_tasks import SEGMENT, Streams, Transfers
+from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, least, most, sums
+from softub.sim._flow._network import Crossings, Network, Senders
+from softub.sim._flow._tasks import SEGMENT, Streams, Transfers
 
 # How many other LBFs a channel tries when its packets are lost.
 _FAILOVERS = 16

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from softub.fabric._settings import VIRTUAL_LANES
-from softub.sim._flows_arrays import Ints, Reals, fan_out, sums
-from softub.sim._flows_channels import Channels, select
-from softub.sim._flows_network import Crossings, Network
-from softub.sim._flows_tasks import SEGMENT
+from softub.sim._flow._arrays import Ints, Reals, fan_out, sums
+from softub.sim._flow._channels import Channels, select
+from softub.sim._flow._network import Crossings, Network
+from softub.sim._flow._tasks import SEGMENT
 
 # A step may fill this part of a buffer.
 _STEP = 1 / 4

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from softub._errors import InvalidScenario, InvalidTopology
 from softub.fabric._load import load, read_toml
 from softub.fabric._mistakes import Mistake, validated
-from softub.sim._document_assembly import assemble
-from softub.sim._document_keys import VERSION, ScenarioFile
 from softub.sim._scenario import Scenario
+from softub.sim._scenario_file._assembly import assemble
+from softub.sim._scenario_file._keys import VERSION, ScenarioFile
 from softub.sim._text import read_text
 
 _LISTS = ("workloads", "tasks", "faults")

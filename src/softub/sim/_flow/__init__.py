@@ -9,11 +9,11 @@ import numpy as np
 
 from softub._errors import SimulationStuck
 from softub.fabric._names import listed
-from softub.sim._flows_arrays import Ints, Reals, most
-from softub.sim._flows_network import Network
-from softub.sim._flows_phases import Phases
-from softub.sim._flows_tasks import Transfers
-from softub.sim._flows_traffic import InFlight
+from softub.sim._flow._arrays import Ints, Reals, most
+from softub.sim._flow._network import Network
+from softub.sim._flow._phases import Phases
+from softub.sim._flow._tasks import Transfers
+from softub.sim._flow._traffic import InFlight
 from softub.sim._order import SHOWN, check_order
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from softub.sim._flows_arrays import Ints, Reals, least, most, sums
-from softub.sim._flows_network import Crossings
+from softub.sim._flow._arrays import Ints, Reals, least, most, sums
+from softub.sim._flow._network import Crossings
 
 # Offers this close count as equal. The margin widens each round, which bounds the rounds at 13;
 # the channels that are left by then are the fastest, and matter least.

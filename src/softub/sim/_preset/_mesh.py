@@ -14,7 +14,7 @@ from itertools import combinations
 from softub._errors import InvalidScenario
 from softub.fabric._settings import Settings
 from softub.fabric._tables import Table, Ways, cna_of
-from softub.sim._presets_parts import Assembly, Cable, Preset, prefix
+from softub.sim._preset._parts import Assembly, Cable, Preset, prefix
 
 _LANE = 100e9
 _PLANES = 4

@@ -5,10 +5,10 @@ from pathlib import Path
 from softub._errors import InvalidScenario
 from softub.fabric._units import TIME
 from softub.sim._limits import MAX_DELAY, MAX_ID, MAX_TASK_SIZE, MAX_TASKS
-from softub.sim._ns3_channels import ChannelChooser
-from softub.sim._ns3_network import Network
-from softub.sim._ns3_routes import RoutingRows
-from softub.sim._ns3_sheet import Memo, Sheet, amount, choice
+from softub.sim._ns3ub._channels import ChannelChooser
+from softub.sim._ns3ub._network import Network
+from softub.sim._ns3ub._routes import RoutingRows
+from softub.sim._ns3ub._sheet import Memo, Sheet, amount, choice
 from softub.sim._scenario import Operation, Task
 
 COLUMNS = "taskId,sourceNode,destNode,dataSize(Byte),opType,priority,delay,phaseId,dependOnPhases"

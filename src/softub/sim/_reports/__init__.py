@@ -11,8 +11,8 @@ import numpy as np
 from softub.sim._bottleneck import critical_path, explain
 from softub.sim._loads import BYTE_TIME, Loads
 from softub.sim._phrases import count, duration, percent, rate, size
-from softub.sim._report_charts import distribution, over_time, under_way
-from softub.sim._report_topology import picture
+from softub.sim._reports._charts import distribution, over_time, under_way
+from softub.sim._reports._topology import picture
 from softub.sim._result import Result
 
 _ROWS = 10
@@ -34,7 +34,7 @@ def write_report(result: Result, path: str | os.PathLike[str]) -> None:
 
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("_report_templates")),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("_templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from softub._errors import InvalidScenario
 from softub.fabric._mistakes import Mistake, unknown
 from softub.fabric._topology import Topology
-from softub.sim._document_keys import ScenarioFile, TaskSection, WorkloadSection
 from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task
-from softub.sim._workloads import expand
+from softub.sim._scenario_file._keys import ScenarioFile, TaskSection, WorkloadSection
+from softub.sim._workload import expand
 
 
 def node_finder(topology: Topology, kind: str = "") -> Callable[[str, str], int]:

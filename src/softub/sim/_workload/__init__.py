@@ -8,10 +8,10 @@ from softub._errors import InvalidScenario
 from softub.collectives._schedules import Algorithm
 from softub.fabric._topology import Topology
 from softub.sim._scenario import Task
-from softub.sim._workloads_keys import COLLECTIVES, KINDS, Workload
-from softub.sim._workloads_models import kv_transfer, moe, training_step
-from softub.sim._workloads_plan import After, Group, Plan, choose_algorithm
-from softub.sim._workloads_shapes import is_torus, part_of, shape_of
+from softub.sim._workload._keys import COLLECTIVES, KINDS, Workload
+from softub.sim._workload._models import kv_transfer, moe, training_step
+from softub.sim._workload._plan import After, Group, Plan, choose_algorithm
+from softub.sim._workload._shapes import is_torus, part_of, shape_of
 
 __all__ = ["KINDS", "Workload", "algorithm_of", "expand", "shape_of"]
 

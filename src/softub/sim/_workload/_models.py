@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from softub._errors import InvalidScenario
 from softub.collectives._schedules import extent
-from softub.sim._workloads_keys import Workload
-from softub.sim._workloads_plan import After, Group, Plan, joined
-from softub.sim._workloads_shapes import part_of
+from softub.sim._workload._keys import Workload
+from softub.sim._workload._plan import After, Group, Plan, joined
+from softub.sim._workload._shapes import part_of
 
 _MAX_DRAWS = 1 << 24
 

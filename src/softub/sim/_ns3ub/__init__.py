@@ -6,12 +6,12 @@ from pathlib import Path
 
 from softub._errors import InvalidScenario
 from softub.fabric._topology import Topology
-from softub.sim._ns3_channels import ChannelChooser, read_channels
-from softub.sim._ns3_keys import Attributes
-from softub.sim._ns3_network import Network, read_faults, warn_of_packet_rules
-from softub.sim._ns3_routes import RoutingRows
-from softub.sim._ns3_settings import model_of, not_modelled, settings_of
-from softub.sim._ns3_traffic import MEMORY_OPERATIONS, read_traffic
+from softub.sim._ns3ub._channels import ChannelChooser, read_channels
+from softub.sim._ns3ub._keys import Attributes
+from softub.sim._ns3ub._network import Network, read_faults, warn_of_packet_rules
+from softub.sim._ns3ub._routes import RoutingRows
+from softub.sim._ns3ub._settings import model_of, not_modelled, settings_of
+from softub.sim._ns3ub._traffic import MEMORY_OPERATIONS, read_traffic
 from softub.sim._scenario import Scenario
 
 REQUIRED = (

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from softub.fabric._tables import Table, Ways, cna_of
 from softub.fabric._topology import MAX_PORTS
 from softub.sim._limits import MAX_ID
-from softub.sim._ns3_network import Network
-from softub.sim._ns3_sheet import Memo, Sheet
+from softub.sim._ns3ub._network import Network
+from softub.sim._ns3ub._sheet import Memo, Sheet
 from softub.sim._scenario import Routes
 
 _COLUMNS = "nodeId,dstNodeId,dstPortId,outPorts,metrics"

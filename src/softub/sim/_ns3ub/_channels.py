@@ -5,10 +5,10 @@ from pathlib import Path
 
 from softub.fabric._topology import MAX_PORTS
 from softub.sim._limits import MAX_ID
-from softub.sim._ns3_keys import Attributes
-from softub.sim._ns3_network import Network
-from softub.sim._ns3_routes import Hop, RoutingRows
-from softub.sim._ns3_sheet import Sheet
+from softub.sim._ns3ub._keys import Attributes
+from softub.sim._ns3ub._network import Network
+from softub.sim._ns3ub._routes import Hop, RoutingRows
+from softub.sim._ns3ub._sheet import Sheet
 from softub.sim._scenario import Channels
 
 _COLUMNS = "nodeId1,portId1,tpn1,nodeId2,portId2,tpn2,priority,metric"

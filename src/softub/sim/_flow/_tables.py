@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from softub.fabric._tables import ENTITY_BITS, Table, Ways
-from softub.sim._flows_arrays import Flags, Ints
+from softub.sim._flow._arrays import Flags, Ints
 
 _CNA_BITS = 24
 _PORT_BITS = 16

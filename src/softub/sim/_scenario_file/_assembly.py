@@ -11,13 +11,13 @@ from softub.fabric._settings import Settings
 from softub.fabric._shapes import SHAPES
 from softub.fabric._topology import Topology
 from softub.fabric._values import Section
-from softub.sim import _phrases, _presets
-from softub.sim._document_keys import FaultSection, ScenarioFile
-from softub.sim._document_tasks import all_tasks, node_finder
+from softub.sim import _phrases, _preset
 from softub.sim._loads import BYTE_TIME
 from softub.sim._model import PROFILES, Credits, FrameSizes, Model
 from softub.sim._scenario import Fault, Routes, Scenario
-from softub.sim._workloads import shape_of
+from softub.sim._scenario_file._keys import FaultSection, ScenarioFile
+from softub.sim._scenario_file._tasks import all_tasks, node_finder
+from softub.sim._workload import shape_of
 
 # They govern a device's programming interface and its fabric manager, which no task goes through.
 _UNUSED_SETTINGS = ("max_registered", "queue_depth", "moderation", "eid_cache")
@@ -50,8 +50,8 @@ def assemble(file: ScenarioFile, name: str, stage: Stage | None = None) -> Scena
 
 
 def stage_of(file: ScenarioFile) -> Stage:
-    if file.topology in _presets.NAMES:
-        stage = Stage(*_presets.preset(file.topology, file.failed))
+    if file.topology in _preset.NAMES:
+        stage = Stage(*_preset.preset(file.topology, file.failed))
     elif file.failed:
         raise Mistake("failed: only the ub-mesh presets have spare NPUs")
     else:
@@ -80,7 +80,7 @@ def _topology(spec: object) -> Topology:
         raise Mistake(f"topology: must be text in quotes or a table, not {spec!r:.60}")
     if ":" not in spec and spec not in SHAPES and not spec.endswith(".toml"):
         raise Mistake(
-            f"topology: {unknown('preset', spec, _presets.NAMES)}, "
+            f"topology: {unknown('preset', spec, _preset.NAMES)}, "
             "or give a .toml file or a short form such as star:hosts=4"
         )
     return _load.load(spec)

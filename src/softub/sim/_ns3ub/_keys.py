@@ -8,7 +8,7 @@ from typing import Any
 
 from softub._errors import InvalidScenario
 from softub.fabric._units import RATE, TIME
-from softub.sim._ns3_sheet import amount, choice, whole
+from softub.sim._ns3ub._sheet import amount, choice, whole
 from softub.sim._text import read_text
 
 _Reader = Callable[[str, str], Any]

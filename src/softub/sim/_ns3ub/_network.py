@@ -7,7 +7,7 @@ from typing import Literal
 from softub._errors import InvalidScenario
 from softub.fabric._topology import MAX_LINKS, MAX_NODES, MAX_PORTS, Link, Node
 from softub.fabric._units import RATE, TIME
-from softub.sim._ns3_sheet import Memo, Sheet, amount, choice, whole
+from softub.sim._ns3ub._sheet import Memo, Sheet, amount, choice, whole
 from softub.sim._scenario import Fault
 
 _KINDS: dict[str, Literal["host", "switch"]] = {"DEVICE": "host", "SWITCH": "switch"}

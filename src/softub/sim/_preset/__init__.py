@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from softub._errors import InvalidScenario
-from softub.sim._presets_mesh import ub_mesh
-from softub.sim._presets_parts import Preset
-from softub.sim._presets_planes import ATLAS_950, CLOUDMATRIX_384, switched
+from softub.sim._preset._mesh import ub_mesh
+from softub.sim._preset._parts import Preset
+from softub.sim._preset._planes import ATLAS_950, CLOUDMATRIX_384, switched
 
 # Pods, then rows and columns of racks, then boards and the NPUs on each.
 _MESHES = {

@@ -7,7 +7,7 @@ from typing import Literal
 from softub._errors import InvalidScenario
 from softub.fabric._settings import VIRTUAL_LANES, Settings
 from softub.sim._model import NS3_UB, Credits, FrameSizes, Model
-from softub.sim._ns3_keys import Attributes
+from softub.sim._ns3ub._keys import Attributes
 
 _CHANNEL = "UbTransportChannel::"
 _FLOW_CONTROL = "UbSwitch::FlowControl"

@@ -10,7 +10,7 @@ from softub.fabric._units import SIZE, TIME
 from softub.fabric._values import ErrorRate, Rate, Section, amount, whole
 from softub.sim._limits import MAX_DELAY, MAX_ID, MAX_SEED, MAX_TASK_SIZE
 from softub.sim._scenario import Operation
-from softub.sim._workloads_keys import Workload
+from softub.sim._workload._keys import Workload
 
 VERSION = 1
 _MOST_TEXT = 200

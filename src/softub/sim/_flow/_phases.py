@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from softub.sim._flows_arrays import Flags, Ints, Reals
+from softub.sim._flow._arrays import Flags, Ints, Reals
 from softub.sim._scenario import Task
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from softub._errors import InvalidScenario
 from softub.collectives._schedules import Algorithm, Collective, extent, most_transfers, schedule
 from softub.sim._scenario import Task
-from softub.sim._workloads_keys import Workload
+from softub.sim._workload._keys import Workload
 
 MAX_TASKS = 1 << 21
 # Below this much for each rank, a ring's many steps cost more than its even load saves.

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from softub._errors import InvalidScenario
 from softub.fabric._link_sizes import MOST_CREDIT
 from softub.fabric._tables import ENTITY_BITS, Wiring
-from softub.sim._flows_arrays import Flags, Ints, Reals, fan_out, sums
-from softub.sim._flows_tables import Lookup
+from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, sums
+from softub.sim._flow._tables import Lookup
 from softub.sim._scenario import Fault, Scenario
 
 # Routing a few channels at a time keeps the arrays in the cache.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from softub.fabric._settings import Settings
 from softub.fabric._tables import Ways, cna_of
-from softub.sim._presets_parts import Assembly, Cable, Preset, prefix
+from softub.sim._preset._parts import Assembly, Cable, Preset, prefix
 
 
 class Design(NamedTuple):
