@@ -27,7 +27,12 @@ def test_a_command_imports_only_what_it_needs(cli) -> None:
     _, imports = cli.start("env").communicate()
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "softub.cli._environment" in names
-    assert not names & {"numpy", "rich.console", "softub.cli._demo", "softub.cli._perf"}
+    assert not names & {
+        "numpy",
+        "rich.console",
+        "softub.cli._walkthrough._walk",
+        "softub.cli._perftest._ends",
+    }
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 from support.routes import random_wiring
 
-from softub.fabric._drawing import draw
+from softub.cli._managed._drawing import draw
 from softub.fabric._load import load
 
 

@@ -13,10 +13,11 @@ import pytest
 from support.cases import EXAMPLES, ROOT, SIM, sim, write_case
 from support.manual import examples
 
-from softub.cli import _sim_output, _sim_run
+from softub.cli import _output
 from softub.cli._commands import app
 from softub.cli._failure import Failure
-from softub.cli._sim_values import several
+from softub.cli._sim import _run
+from softub.cli._sim._values import several
 from softub.sim._sweep import Point, run_locally
 
 INCAST = EXAMPLES / "incast.toml"
@@ -61,7 +62,7 @@ def test_a_failure_is_one_line(tmp_path):
     ["", "c", "c --out", "c --out --json d", "-h --out d", "c --out d --seed 1", "c e --out d"],
 )
 def test_unusual_arguments_are_left_to_typer(args):
-    assert not _sim_run.run_if_plain(args.split())
+    assert not _run.run_if_plain(args.split())
 
 
 def test_a_run_leaves_its_callers_process_running(command, monkeypatch):
@@ -127,15 +128,15 @@ def test_values_with_commas_are_quoted():
 
 
 def test_the_bar_appears_only_on_a_terminal_and_after_a_while(monkeypatch):
-    with _sim_output.progress_bar("tasks") as advance:
+    with _output.progress_bar("tasks") as advance:
         assert advance is None
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stderr:
         monkeypatch.setattr(sys, "stderr", stderr)
         for patience, done in ((60, 1), (0, 3)):
-            monkeypatch.setattr(_sim_output, "_PATIENCE", patience)
-            with _sim_output.progress_bar("tasks") as advance:
+            monkeypatch.setattr(_output, "_PATIENCE", patience)
+            with _output.progress_bar("tasks") as advance:
                 advance(done, 8)
         print("end", file=stderr, flush=True)
         text = b""
@@ -152,7 +153,7 @@ class Killed:
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_point_that_is_killed_loses_no_other(tmp_path):
-    case = _sim_run.find(write_case(tmp_path / "case"), {"mode": "flow"})
+    case = _run.find(write_case(tmp_path / "case"), {"mode": "flow"})
     points = [Point(source, tmp_path / str(n), False) for n, source in enumerate([Killed(), case])]
     errors = {point.folder.name: error for point, error in run_locally(points, 2)}
     assert "was killed" in errors["0"]

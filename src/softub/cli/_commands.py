@@ -5,16 +5,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from softub.cli import (
-    _capture_commands,
-    _fabric_commands,
-    _nic_command,
-    _operations_commands,
-    _plan_commands,
-    _pool_commands,
-    _sim_commands,
-)
+from softub.cli import _capture_commands, _nic_command, _pool_commands
 from softub.cli._failure import BadUsage
+from softub.cli._managed import _commands as _fabric_commands
+from softub.cli._operations import _commands as _operations_commands
 from softub.cli._options import (
     AddressOption,
     Cipher,
@@ -30,8 +24,10 @@ from softub.cli._options import (
     TimeoutOption,
     TrustedOption,
 )
-from softub.cli._perf_plan import DEFAULT_PORT, Atomic, Test
+from softub.cli._perftest._plan import DEFAULT_PORT, Atomic, Test
+from softub.cli._plan import _commands as _plan_commands
 from softub.cli._settings import Settings
+from softub.cli._sim import _commands as _sim_commands
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,9 +63,9 @@ def _softub(
 @app.command()
 def demo(as_json: JsonOption = False) -> None:
     """Lend memory between two processes, and check every byte."""
-    from softub.cli import _demo_report
+    from softub.cli._walkthrough import _report
 
-    _demo_report.show(as_json)
+    _report.show(as_json)
 
 
 @app.command()
@@ -144,7 +140,7 @@ def perf(
 
     The transfer engine's test has options of its own: see softub perf transfer --help.
     """
-    from softub.cli import _perf, _perf_plan
+    from softub.cli._perftest import _ends, _plan
 
     settings = Settings(path, address, trusted, faults, timeout, fabric, node, name, partition, key)
     if peer_node is not None and (listen or server is not None or not settings.managed_by):
@@ -152,12 +148,12 @@ def perf(
     if listen and server is not None:
         raise BadUsage("give --listen on one host and -S on the other, not both here")
     if listen:
-        _perf.listen(test, settings, port, as_json)
+        _ends.listen(test, settings, port, as_json)
     elif test is None:
         raise BadUsage(f"name a test: {', '.join(Test)} or transfer")
     else:
-        plan = _perf_plan.plan(test, size, all_sizes, iterations, duration, depth, atomic, heap)
-        _perf.measure(plan, settings, server, port, peer_node, as_json)
+        plan = _plan.plan(test, size, all_sizes, iterations, duration, depth, atomic, heap)
+        _ends.measure(plan, settings, server, port, peer_node, as_json)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

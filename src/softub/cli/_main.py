@@ -27,12 +27,12 @@ def main() -> None:
                 signal.signal(number, _stop)
         if sys.argv[1:3] == ["sim", "run"]:
             from softub import _native
-            from softub.cli._sim_run import run_if_plain
+            from softub.cli._sim._run import run_if_plain
 
             _native.dedicate_process()
             run_if_plain(sys.argv[3:])
         if sys.argv[1:3] == ["perf", "transfer"]:  # which shares few options with the other tests
-            from softub.cli import _transfer_command
+            from softub.cli._perftest import _transfer_command
 
             _transfer_command.app(sys.argv[3:], prog_name="softub perf transfer")
         from softub.cli._commands import app

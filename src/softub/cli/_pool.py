@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import softub
-from softub.cli._fabric import _tell
-from softub.cli._fabric_report import _table
 from softub.cli._failure import BadUsage
+from softub.cli._managed._actions import _tell
+from softub.cli._managed._report import _table
 from softub.cli._settings import Settings
 from softub.fabric._units import SIZE
 from softub.memory import Pool

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from softub.cli._watching import printable
+from softub.cli._operations._watching import printable
 
 
 class Finding(NamedTuple):

@@ -10,7 +10,7 @@ from softub import _key, _native
 from softub._eid import eid_address, eid_host, is_flat
 from softub.cli._doctor._findings import Finding
 from softub.cli._doctor._survey import Survey
-from softub.cli._watching import Record
+from softub.cli._operations._watching import Record
 from softub.fabric._names import matches
 from softub.fabric._tables import ENTITY_BITS
 

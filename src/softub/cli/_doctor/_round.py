@@ -14,8 +14,8 @@ from softub.cli._doctor import _counters, _machine, _peers, _tables
 from softub.cli._doctor._findings import Finding, report
 from softub.cli._doctor._survey import Survey, ask_ubfm
 from softub.cli._failure import BadUsage, Failure
+from softub.cli._operations._watching import PART_PATIENCE, Record, Sample, Watcher, with_rates
 from softub.cli._settings import Settings, host_of
-from softub.cli._watching import PART_PATIENCE, Record, Sample, Watcher, with_rates
 from softub.fabric._live._backend import LiveBackend
 
 _PROBE_TIMEOUT = 2.0

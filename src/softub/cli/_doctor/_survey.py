@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import softub
 from softub import _control
-from softub.cli._watching import PART_PATIENCE, Record
+from softub.cli._operations._watching import PART_PATIENCE, Record
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._backend import LiveBackend
 from softub.fabric._topology import Topology

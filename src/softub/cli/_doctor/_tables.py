@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from softub.cli._doctor._findings import Finding
 from softub.cli._doctor._survey import Survey
-from softub.cli._watching import Record
+from softub.cli._operations._watching import Record
 from softub.fabric._names import listed
 
 _TABLES = {

@@ -45,8 +45,8 @@ def top(
 
     Programs need no preparation. Without a terminal, or with --json, it prints once.
     """
-    from softub.cli import _top
-    from softub.cli._watching import Watcher
+    from softub.cli._operations import _top
+    from softub.cli._operations._watching import Watcher
 
     _top.show(Watcher(pids, fabric), checked_interval(interval), once, as_json)
 
@@ -68,8 +68,8 @@ def metrics(
     as_json: Annotated[bool, Option("--json", help="Print its URL as JSON.")] = False,
 ) -> None:
     """Serve the counters of `softub top` to Prometheus."""
-    from softub.cli import _metrics
-    from softub.cli._watching import Watcher
+    from softub.cli._operations import _metrics
+    from softub.cli._operations._watching import Watcher
 
     if once and as_json:
         raise BadUsage("--once prints Prometheus's format; for JSON, use `softub top --json`")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from softub.cli._failure import BadUsage
-from softub.cli._sim_output import show, table
+from softub.cli._output import show, table
 from softub.fabric import _link_sizes as sizes
 from softub.fabric._settings import Settings
 from softub.fabric._units import RATE, SIZE, TIME, Quantity

@@ -31,9 +31,9 @@ def link(
     as_json: JsonOption = False,
 ) -> None:
     """Give the credit that a link needs, and the times of transfers over it."""
-    from softub.cli import _plan_link
+    from softub.cli._plan import _link
 
-    _plan_link.run(rate, rtt, delay, hops, mtu, size or (), ranks, as_json)
+    _link.run(rate, rtt, delay, hops, mtu, size or (), ranks, as_json)
 
 
 @app.command()
@@ -53,6 +53,6 @@ def eids(
     as_json: JsonOption = False,
 ) -> None:
     """Check that each bit field of an EID plan has room to grow."""
-    from softub.cli import _plan_eids
+    from softub.cli._plan import _eids
 
-    _plan_eids.run(topology, field or (), endpoints, growth, as_json)
+    _eids.run(topology, field or (), endpoints, growth, as_json)

@@ -9,7 +9,7 @@ from typer import Option
 
 from softub.cli._failure import BadUsage
 from softub.cli._options import FaultsOption, JsonOption, KeyOption, PathOption, TrustedOption
-from softub.cli._perf_plan import parse_size
+from softub.cli._perftest._plan import parse_size
 from softub.cli._settings import LOOPBACK, Settings
 
 app = typer.Typer(
@@ -80,7 +80,7 @@ def transfer(
     as_json: JsonOption = False,
 ) -> None:
     """Measure the transfer engine, as Mooncake's transfer_engine_bench does."""
-    from softub.cli import _transfer
+    from softub.cli._perftest import _transfer
 
     if not 0 < duration < math.inf:
         raise BadUsage(f"--duration must be a positive number of seconds, not {duration:g}")

@@ -3,8 +3,8 @@
 import json
 import textwrap
 
-from softub.cli._perf_plan import Atomic, Plan
-from softub.cli._perf_timing import PERCENTILES, Figures
+from softub.cli._perftest._plan import Atomic, Plan
+from softub.cli._perftest._timing import PERCENTILES, Figures
 
 # By key in the JSON: the heading, and the digits after the point.
 _COLUMNS = {

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from softub.cli._failure import Failure
-from softub.cli._sim_output import progress_bar, show, warn
+from softub.cli._output import progress_bar, show, warn
 from softub.sim._phrases import count
 from softub.sim._results import Results
 from softub.sim._run import find, simulate

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import softub
-from softub.cli import _child, _demo_home
+from softub.cli import _child
 from softub.cli._channel import Channel, Message
-from softub.cli._demo_home import COUNTER, LENT, MAPPED, NOTE, STORED, WRITTEN, open_device
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
+from softub.cli._walkthrough import _home
+from softub.cli._walkthrough._home import COUNTER, LENT, MAPPED, NOTE, STORED, WRITTEN, open_device
 
 ADDS = 1000
 # On a managed fabric.
@@ -30,7 +31,7 @@ class Walk:
 def walk(path: str, fabric: str = "", look: Callable[[], object] = lambda: None) -> Walk:
     """On the flat fabric, unless one is named. `look` is called while all the devices are open."""
     with (
-        _child.start(_demo_home.__name__, "the Home") as (home, pid),
+        _child.start(_home.__name__, "the Home") as (home, pid),
         open_device(path, fabric, ALICE) as alice,
         open_device(path, fabric, BOB) as bob,
     ):

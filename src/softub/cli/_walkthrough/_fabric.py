@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import softub.fabric
-from softub.cli._demo import Walk, walk
-from softub.cli._demo_home import WRITTEN
 from softub.cli._failure import Failure
+from softub.cli._walkthrough._home import WRITTEN
+from softub.cli._walkthrough._walk import Walk, walk
 
 TOPOLOGY = "clos:hosts=4,leaves=2,spines=2"
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._sim_output import show, table
+from softub.cli._output import show, table
 
 _EID_BITS = 128
 _SHORT_EID_BITS = 20

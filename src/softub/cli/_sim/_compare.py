@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._sim_output import show, table
+from softub.cli._output import show, table
 from softub.sim._results import SUMMARY_VERSION
 from softub.sim._text import read_text
 

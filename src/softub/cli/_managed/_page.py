@@ -8,7 +8,7 @@ from ipaddress import IPv6Address
 from pathlib import Path
 
 from softub.cli._failure import Failure
-from softub.cli._watching import Record, Watcher, stalled, with_rates
+from softub.cli._operations._watching import Record, Watcher, stalled, with_rates
 from softub.fabric._topology import Topology
 from softub.sim._phrases import count, percent, rate, size
 from softub.sim._reports import templates

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from softub.cli._demo import ADDS, ALICE, HOME, Walk, walk
-from softub.cli._demo_fabric import TOPOLOGY, Findings, walk_across
-from softub.cli._demo_home import LENT, MAPPED, WRITTEN
+from softub.cli._walkthrough._fabric import TOPOLOGY, Findings, walk_across
+from softub.cli._walkthrough._home import LENT, MAPPED, WRITTEN
+from softub.cli._walkthrough._walk import ADDS, ALICE, HOME, Walk, walk
 
 _PATHS = ("direct", "wire")
 # What each step does, and what was checked after it.

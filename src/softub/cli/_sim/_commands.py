@@ -43,10 +43,10 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a scenario, and write its tables, summary and report."""
-    from softub.cli import _sim_run, _sim_values
+    from softub.cli._sim import _run, _values
 
-    given = _sim_values.single(changes or [], seed=seed, mode=mode and mode.value)
-    _sim_run.run(case, out, given, report=not no_report, trace=trace, as_json=as_json)
+    given = _values.single(changes or [], seed=seed, mode=mode and mode.value)
+    _run.run(case, out, given, report=not no_report, trace=trace, as_json=as_json)
 
 
 @app.command()
@@ -80,10 +80,10 @@ def collective(
     as_json: JsonOption = False,
 ) -> None:
     """Time one collective."""
-    from softub.cli import _sim_collective, _sim_values
+    from softub.cli._sim import _collective, _values
 
     workload = {"kind": op, "size": size, "algorithm": algorithm, "ranks": ranks}
-    given = _sim_values.single(
+    given = _values.single(
         changes or [],
         topology=topology,
         workload={key: value for key, value in workload.items() if value is not None},
@@ -91,7 +91,7 @@ def collective(
         seed=seed,
         mode=mode and mode.value,
     )
-    _sim_collective.run(op, given, out, as_json)
+    _collective.run(op, given, out, as_json)
 
 
 @app.command()
@@ -100,9 +100,9 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Set runs side by side."""
-    from softub.cli import _sim_compare
+    from softub.cli._sim import _compare
 
-    _sim_compare.compare(folders, as_json)
+    _compare.compare(folders, as_json)
 
 
 @app.command()
@@ -124,6 +124,6 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Run a scenario with every combination of the given values."""
-    from softub.cli import _sim_sweep
+    from softub.cli._sim import _sweep
 
-    _sim_sweep.sweep(case, values, out, jobs, ray, report=not no_report, as_json=as_json)
+    _sweep.sweep(case, values, out, jobs, ray, report=not no_report, as_json=as_json)

@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from ipaddress import IPv4Address
 
 import softub
-from softub.cli import _child, _perf_report, _perf_server
+from softub.cli import _child
 from softub.cli._channel import Channel
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._perf_client import Client
-from softub.cli._perf_plan import Plan, Test
+from softub.cli._perftest import _report, _server
+from softub.cli._perftest._client import Client
+from softub.cli._perftest._plan import Plan, Test
 from softub.cli._settings import Settings, host_of
 
 
@@ -34,7 +35,7 @@ def measure(
             peer = _connect(device, here, server, port)
         with peer as channel, channel.sharing_failures():
             client = Client(device, channel, plan)
-            report = _perf_report.Report(plan, client.remote.path, client.remote.reason, as_json)
+            report = _report.Report(plan, client.remote.path, client.remote.reason, as_json)
             for size in plan.sizes:
                 report.add(client.measure(size))
             report.finish(client.finish())
@@ -45,7 +46,7 @@ def listen(test: Test | None, settings: Settings, port: int, as_json: bool) -> N
         with channel.sharing_failures():
             if test not in (None, order.test):
                 raise Failure(f"the server was started for {test}, and the client for {order.test}")
-            sizes = _perf_server.serve(device, channel, order)
+            sizes = _server.serve(device, channel, order)
         if as_json:
             print(json.dumps({"test": order.test, "sizes": sizes, "verified": True}))
         else:
@@ -90,7 +91,7 @@ def _peer_settings(device: softub.Device, settings: Settings, node: str | None) 
 @contextmanager
 def _own_peer(settings: Settings) -> Iterator[Channel]:
     variables = os.environ | settings.variables()
-    with _child.start(_perf_server.__name__, "the peer process", variables) as child:
+    with _child.start(_server.__name__, "the peer process", variables) as child:
         yield child[0]
 
 
@@ -127,9 +128,7 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
 
 
 @contextmanager
-def _accept(
-    device: softub.Device, host: str, port: int
-) -> Iterator[tuple[Channel, _perf_server.Order]]:
+def _accept(device: softub.Device, host: str, port: int) -> Iterator[tuple[Channel, _server.Order]]:
     try:
         listener = socket.create_server((host, port))
     except OSError as error:
@@ -147,7 +146,7 @@ def _accept(
                     channel.protect(device._key, device.timeout, calling=False)
                     with channel.sharing_failures():
                         hello = channel.receive("hello", patience=device.timeout)
-                        order = _perf_server.Order.read(hello)
+                        order = _server.Order.read(hello)
                 except (Failure, softub.Error) as error:
                     # A port probe must not use up the one turn.
                     print(f"Still waiting: {error}", file=sys.stderr)

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 
 from softub._key import is_trusted
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._watching import GAUGES, Record, Sample, Watcher, counters_of
+from softub.cli._operations._watching import GAUGES, Record, Sample, Watcher, counters_of
 
 try:
     from prometheus_client import CollectorRegistry, generate_latest, start_http_server

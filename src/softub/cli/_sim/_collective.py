@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 
 from softub.cli._failure import BadUsage
-from softub.cli._sim_output import show
-from softub.cli._sim_run import prepare, watch
+from softub.cli._output import show
+from softub.cli._sim._run import prepare, watch
 from softub.fabric._mistakes import unknown, validated
 from softub.sim._phrases import size
 from softub.sim._scenario_file import changed, reporting

@@ -6,8 +6,8 @@ from typing import Any
 
 import softub
 from softub._control import is_stopped
-from softub.cli import _fabric_report
 from softub.cli._failure import Failure
+from softub.cli._managed import _report
 from softub.cli._settings import DEFAULT_FABRIC
 from softub.fabric import connect
 from softub.fabric._live import _start
@@ -51,9 +51,9 @@ def show(name: str, html: str | None, as_json: bool) -> None:
     with connect(name) as fabric:
         found = fabric.describe()
         if html is not None:
-            from softub.cli import _fabric_page
+            from softub.cli._managed import _page
 
-            _fabric_page.write({"fabric": name, **found}, html)
+            _page.write({"fabric": name, **found}, html)
             _tell({"fabric": name, "html": html}, f"Wrote {html}", as_json)
             return
         counters = {}
@@ -62,7 +62,7 @@ def show(name: str, html: str | None, as_json: bool) -> None:
             with suppress(softub.PathUnavailable):
                 counters[node["name"]] = fabric.counters(node["name"])
     result = {"fabric": name, **found, "counters": counters}
-    print(json.dumps(result, indent=2) if as_json else _fabric_report.text(result))
+    print(json.dumps(result, indent=2) if as_json else _report.text(result))
 
 
 def link(name: str, a: str, b: str, up: bool, as_json: bool) -> None:

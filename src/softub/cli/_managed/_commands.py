@@ -48,9 +48,9 @@ def up(
     as_json: JsonOption = False,
 ) -> None:
     """Start a fabric, and leave it running once it is ready."""
-    from softub.cli import _fabric
+    from softub.cli._managed import _actions
 
-    _fabric.up(topology, name, state, part, etcd, key, trusted, as_json)
+    _actions.up(topology, name, state, part, etcd, key, trusted, as_json)
 
 
 @app.command()
@@ -62,9 +62,9 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Draw a fabric, and list its addresses, endpoints, routes and counters."""
-    from softub.cli import _fabric
+    from softub.cli._managed import _actions
 
-    _fabric.show(name, html, as_json)
+    _actions.show(name, html, as_json)
 
 
 @app.command()
@@ -76,14 +76,14 @@ def link(
     as_json: JsonOption = False,
 ) -> None:
     """Pull or restore every cable between two nodes, and wait for the new routes."""
-    from softub.cli import _fabric
+    from softub.cli._managed import _actions
 
-    _fabric.link(name, a, b, state == LinkState.up, as_json)
+    _actions.link(name, a, b, state == LinkState.up, as_json)
 
 
 @app.command()
 def down(name: NameOption = DEFAULT_FABRIC, as_json: JsonOption = False) -> None:
     """Stop a fabric, on every host that runs a part of it."""
-    from softub.cli import _fabric
+    from softub.cli._managed import _actions
 
-    _fabric.down(name, as_json)
+    _actions.down(name, as_json)

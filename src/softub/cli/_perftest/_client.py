@@ -4,13 +4,13 @@ import math
 import secrets
 
 import softub
-from softub.cli import _perf_timing
 from softub.cli._channel import Channel
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
-from softub.cli._perf_plan import Atomic, Plan, Test
-from softub.cli._perf_timing import Figures
-from softub.cli._perf_workloads import CompareSwaps, FetchAdds, Reads, Sends, Workload, Writes
+from softub.cli._perftest import _timing
+from softub.cli._perftest._plan import Atomic, Plan, Test
+from softub.cli._perftest._timing import Figures
+from softub.cli._perftest._workloads import CompareSwaps, FetchAdds, Reads, Sends, Workload, Writes
 
 _WARM_UP_REQUESTS = 100
 _WARM_UP_BYTES = 16 << 20
@@ -75,10 +75,8 @@ class Client:
     def _run(self, workload: Workload, size: int, count: int, seconds: float | None) -> Figures:
         if not self._plan.test.is_latency:
             limits = (count, math.inf) if seconds is None else (math.inf, seconds)
-            return _perf_timing.bandwidth(
-                workload.post, self._jetty, size, self._plan.depth, *limits
-            )
+            return _timing.bandwidth(workload.post, self._jetty, size, self._plan.depth, *limits)
         legs = 2 if self._plan.test is Test.send_lat else 1
         if seconds is None:
-            return _perf_timing.latency(workload.once, count, legs)
-        return _perf_timing.mean_latency(workload.once, seconds, legs)
+            return _timing.latency(workload.once, count, legs)
+        return _timing.mean_latency(workload.once, seconds, legs)

@@ -7,7 +7,7 @@ from softub.cli import _child
 from softub.cli._channel import Channel, Message
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
-from softub.cli._perf_plan import MAX_DEPTH, Test
+from softub.cli._perftest._plan import MAX_DEPTH, Test
 
 _ECHO_BUFFERS = 8
 _LEAST_RECEIVES = 512

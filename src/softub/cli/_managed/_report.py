@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from softub.fabric._drawing import draw
+from softub.cli._managed._drawing import draw
 
 _WIDTH = 100
 # A full mesh has thousands.

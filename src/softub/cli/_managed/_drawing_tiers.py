@@ -1,6 +1,6 @@
 """A two-tier fabric as a crossbar: a row for each leaf and its hosts, a column for each spine."""
 
-from softub.fabric._sketch import DOWN, WIDTH, Bundle, Sketch, spans, stem_and_number
+from softub.cli._managed._sketch import DOWN, WIDTH, Bundle, Sketch, spans, stem_and_number
 
 
 def draw_tiers(sketch: Sketch) -> list[str] | None:

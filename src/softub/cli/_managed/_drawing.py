@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from softub.fabric._drawing_grid import draw_grid
-from softub.fabric._drawing_tiers import draw_tiers
-from softub.fabric._sketch import DOWN, Sketch, spans, wrapped
+from softub.cli._managed._drawing_grid import draw_grid
+from softub.cli._managed._drawing_tiers import draw_tiers
+from softub.cli._managed._sketch import DOWN, Sketch, spans, wrapped
 
 
 def draw(nodes: Sequence[tuple[str, str]], links: Sequence[tuple[str, str, bool]]) -> str:

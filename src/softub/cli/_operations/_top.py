@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from softub.cli._watching import Record, Watcher, printable, stalled, with_rates
+from softub.cli._operations._watching import Record, Watcher, printable, stalled, with_rates
 
 _MOST_ROWS = 20
 _LONGEST_CELL = 48

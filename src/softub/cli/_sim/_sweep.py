@@ -9,10 +9,10 @@ from typing import Any
 
 from softub._errors import InvalidScenario
 from softub.cli._failure import BadUsage, Failure
-from softub.cli._sim_compare import read_summary
-from softub.cli._sim_output import progress_bar, show, table, warn
-from softub.cli._sim_run import prepare
-from softub.cli._sim_values import several
+from softub.cli._output import progress_bar, show, table, warn
+from softub.cli._sim._compare import read_summary
+from softub.cli._sim._run import prepare
+from softub.cli._sim._values import several
 from softub.sim._csv import text_cell
 from softub.sim._run import find
 from softub.sim._sweep import Point, grid, run_locally

@@ -1,0 +1,1 @@
+"""`softub top` and `metrics`, and what they share with the doctor."""
