@@ -1,6 +1,6 @@
 import pytest
 
-from softub.fabric._deadlock import UnsafeRoutes, check
+from softub.fabric._routes._deadlock import UnsafeRoutes, check
 from softub.fabric._settings import Settings
 from softub.fabric._tables import Table, Ways, Wiring, cna_of
 

@@ -7,7 +7,7 @@ import pytest
 import rustworkx as rx
 from support.routes import Walker, random_wiring, wire, wiring_of
 
-from softub.fabric._routing import compute
+from softub.fabric._routes._routing import compute
 from softub.fabric._settings import Settings
 from softub.fabric._tables import Ways, Wiring, cna_of
 

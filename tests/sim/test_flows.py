@@ -7,7 +7,7 @@ import pytest
 
 from softub import SimulationStuck
 from softub.fabric._load import load
-from softub.fabric._routing import compute
+from softub.fabric._routes._routing import compute
 from softub.fabric._tables import Wiring
 from softub.sim import _flow, _packets
 from softub.sim._flow._network import Crossings

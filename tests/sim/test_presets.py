@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from softub import InvalidScenario
-from softub.fabric._deadlock import UnsafeRoutes, _Checker
+from softub.fabric._routes._deadlock import UnsafeRoutes, _Checker
 from softub.fabric._tables import Wiring, validate
 from softub.sim import _flow, _packets
 from softub.sim._preset import NAMES, preset

@@ -121,7 +121,7 @@ class _Fabric:
 
     def _computed_routes(self) -> Routes:
         # Here, since a case that brings its own routes should not wait for the graph library.
-        from softub.fabric._routing import compute
+        from softub.fabric._routes._routing import compute
 
         topology = self._scenario.topology
         wiring = Wiring(

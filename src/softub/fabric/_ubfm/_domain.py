@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from softub.fabric import _ip, _routing
+from softub.fabric import _ip
 from softub.fabric._management import _images
 from softub.fabric._management import _messages as msg
 from softub.fabric._management import _registers as reg
@@ -10,6 +10,7 @@ from softub.fabric._management._images import Block
 from softub.fabric._management._messages import Command, Pdu
 from softub.fabric._management._packets import SHORT_EID, UBFM_UPI, Config, Status
 from softub.fabric._names import matches
+from softub.fabric._routes import _routing
 from softub.fabric._tables import Table, Wiring
 from softub.fabric._ubfm._discovery import Cable, Found, Survey
 from softub.fabric._ubfm._exchange import Job, Message

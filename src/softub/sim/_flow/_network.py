@@ -220,7 +220,7 @@ class Network:
         return rows[order], wire[order], np.append(best, np.zeros(usable.sum(), bool))[order]
 
     def _compute(self) -> Lookup:
-        from softub.fabric._routing import compute
+        from softub.fabric._routes._routing import compute
 
         topology = self._scenario.topology
         working = [link[:4] for link, up in zip(topology.links, self.up[::2], strict=True) if up]

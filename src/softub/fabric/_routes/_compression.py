@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence, Set
 
-from softub.fabric._destinations import members
+from softub.fabric._routes._destinations import members
 from softub.fabric._tables import ENTITY_BITS, Table, Ways, cna_of
 
 MAX_PREFIXES = 128

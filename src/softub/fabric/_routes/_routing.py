@@ -1,10 +1,10 @@
 """Route tables for any wiring, free of credit deadlock."""
 
-from softub.fabric._compression import tabulate
-from softub.fabric._deadlock import check
-from softub.fabric._destinations import Hops, once_and_twice
-from softub.fabric._graph import Graph
-from softub.fabric._layers import Layers
+from softub.fabric._routes._compression import tabulate
+from softub.fabric._routes._deadlock import check
+from softub.fabric._routes._destinations import Hops, once_and_twice
+from softub.fabric._routes._graph import Graph
+from softub.fabric._routes._layers import Layers
 from softub.fabric._settings import Settings
 from softub.fabric._tables import Table, Ways, Wiring, validate
 

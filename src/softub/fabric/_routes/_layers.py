@@ -8,8 +8,8 @@ layers. Its progress is its phase: 0 is up on the first layer, 1 is down on it, 
 
 from collections.abc import Iterator, Set
 
-from softub.fabric._destinations import Hops, once_and_twice
-from softub.fabric._graph import Graph
+from softub.fabric._routes._destinations import Hops, once_and_twice
+from softub.fabric._routes._graph import Graph
 
 # By phase, then by node: a set of destinations.
 ByPhase = list[list[int]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import rustworkx as rx
 
 from softub._errors import Error
-from softub.fabric._destinations import members, once_and_twice
+from softub.fabric._routes._destinations import members, once_and_twice
 from softub.fabric._settings import Settings
 from softub.fabric._tables import ENTITY_BITS, Table, Ways, Wiring
 

@@ -1,0 +1,1 @@
+"""Computing route tables, and checking them for deadlock."""
