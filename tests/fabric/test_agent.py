@@ -5,7 +5,7 @@ import random
 import pytest
 
 from softub.fabric._guid import guid_of
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._management import _images, _tlvs
 from softub.fabric._management import _messages as msg
 from softub.fabric._management import _registers as reg

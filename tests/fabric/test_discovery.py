@@ -11,7 +11,7 @@ from support.managed import CLOS, assert_bytes_move, links, reachable, total, ub
 
 import softub
 import softub.sim
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._management import _packets
 from softub.fabric._ubfm._policy import Policy
 

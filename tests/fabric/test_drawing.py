@@ -4,7 +4,7 @@ import pytest
 from support.routes import random_wiring
 
 from softub.cli._managed._drawing import draw
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 
 
 def picture(spec, down=()):

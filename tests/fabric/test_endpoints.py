@@ -10,7 +10,7 @@ from support.managed import CLOS, assert_bytes_move, endpoints, total
 
 import softub
 import softub.sim
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._node._entities import MAX_TICKETS
 from softub.fabric._store import MemoryStore
 from softub.fabric._topology import EidPlan, EndpointRule

@@ -5,7 +5,7 @@ from support.managed import assert_bytes_move, total
 from support.traffic import Stream, measure, port
 
 import softub.sim
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._node import _hardware
 
 NS = 1000

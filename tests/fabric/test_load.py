@@ -5,8 +5,8 @@ import pytest
 from support.topologies import parse
 
 import softub
-from softub.fabric._load import load
-from softub.fabric._schema import SettingsSection
+from softub.fabric._loading._load import load
+from softub.fabric._loading._schema import SettingsSection
 from softub.fabric._settings import Settings
 from softub.fabric._topology import EidPlan, EndpointRule, Link, Node
 

@@ -9,7 +9,7 @@ from support.managed import CLOS, assert_bytes_move, ubfm_counters
 
 import softub
 import softub.sim
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 
 SPECS = [CLOS, "torus:3x3", "mesh:2x3,paths=all", "torus:6,layers=1", f"{CLOS},ports=2,delay=10us"]
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]

@@ -7,7 +7,7 @@ from support.manual import examples
 from support.routes import wiring_of
 from support.topologies import parse
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._routes._routing import compute
 from softub.fabric._settings import Settings
 from softub.fabric._tables import cna_of

@@ -10,7 +10,7 @@ from unittest import mock
 from support import cases, managed, manual
 
 import softub
-from softub.fabric import _load
+from softub.fabric._loading import _load
 from softub.fabric._management import _packets
 from softub.sim import _run
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.results import END, US, incast, link_between, made_up
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.sim import _flow, _packets
 from softub.sim._bottleneck import bottleneck, critical_path
 from softub.sim._scenario import Fault, Scenario, Task

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from softub import SimulationStuck
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._routes._routing import compute
 from softub.fabric._tables import Wiring
 from softub.sim import _flow, _packets

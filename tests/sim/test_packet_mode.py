@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import softub
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._tables import Table, Ways
 from softub.sim import _packets
 from softub.sim._model import NS3_UB, Credits, Model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.results import END, HOSTILE, US, incast, made_up, with_names
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._topology import Link, Node, Topology
 from softub.sim import _phrases
 from softub.sim._bottleneck import bottleneck

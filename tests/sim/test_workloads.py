@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from softub import InvalidScenario
-from softub.fabric._load import load
-from softub.fabric._mistakes import Mistake, validated
+from softub.fabric._loading._load import load
+from softub.fabric._loading._mistakes import Mistake, validated
 from softub.sim import _flow, _packets
 from softub.sim._scenario import Scenario
 from softub.sim._workload import KINDS, Workload, algorithm_of, expand, shape_of

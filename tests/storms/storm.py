@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import softub
 from softub.fabric import Fabric
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._store import MemoryStore
 from softub.sim._backend import VirtualBackend
 

@@ -3,7 +3,7 @@
 import random
 
 from softub.fabric import Fabric
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.sim._backend import VirtualBackend
 
 CLOS = "clos:hosts=4,leaves=2,spines=2"

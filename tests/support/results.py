@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._topology import Topology
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Scenario, Task

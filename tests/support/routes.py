@@ -2,7 +2,7 @@
 
 import random
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._tables import Wiring, cna_of
 
 

@@ -1,7 +1,7 @@
 import tempfile
 from pathlib import Path
 
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 
 # For the addresses that support.namespaces gives its hosts.
 TWO_PARTS = """

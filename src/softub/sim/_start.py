@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from softub.fabric import Fabric
 from softub.fabric._fabric import SECOND
-from softub.fabric._load import load
+from softub.fabric._loading._load import load
 from softub.fabric._topology import Topology
 from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
 from softub.sim._backend import VirtualBackend

@@ -3,7 +3,7 @@
 import math
 
 from softub.cli._managed._sketch import DOWN, WIDTH, Bundle, Sketch, stem_and_number
-from softub.fabric._shapes import Grid, Mesh, Torus
+from softub.fabric._loading._shapes import Grid, Mesh, Torus
 
 _GAP = "    "
 

@@ -40,7 +40,7 @@ def run(
 
 
 def _of_topology(spec: str, endpoints: int) -> list[Field]:
-    from softub.fabric._load import load
+    from softub.fabric._loading._load import load
 
     topology = load(spec)
     return [

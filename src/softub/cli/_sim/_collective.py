@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from softub.cli._failure import BadUsage
 from softub.cli._output import show
 from softub.cli._sim._run import prepare, watch
-from softub.fabric._mistakes import unknown, validated
+from softub.fabric._loading._mistakes import unknown, validated
 from softub.sim._phrases import size
 from softub.sim._scenario_file import changed, reporting
 from softub.sim._scenario_file._assembly import assemble, stage_of

@@ -167,7 +167,7 @@ def _await_exit(pid: int) -> None:
 
 
 def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:
-    from softub.fabric._load import load
+    from softub.fabric._loading._load import load
     from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
 
     topology = load(spec)

@@ -193,7 +193,7 @@ def _attribute(written: str) -> str:
     key = written.removeprefix("ns3::")
     key = _OLD_NAMES.get(key, key)
     if key not in _KEYS or "::" not in key:
-        from softub.fabric._mistakes import unknown
+        from softub.fabric._loading._mistakes import unknown
 
         known = [name for name in _KEYS if "::" in name]
         beside = [name for name in known if name.split("::")[0] == key.split("::")[0]]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from softub._errors import InvalidScenario, InvalidTopology
-from softub.fabric._load import load, read_toml
-from softub.fabric._mistakes import Mistake, validated
+from softub.fabric._loading._load import load, read_toml
+from softub.fabric._loading._mistakes import Mistake, validated
 from softub.sim._scenario import Scenario
 from softub.sim._scenario_file._assembly import assemble
 from softub.sim._scenario_file._keys import VERSION, ScenarioFile

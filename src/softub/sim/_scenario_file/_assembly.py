@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from softub.fabric import _assembly, _load
-from softub.fabric._mistakes import Mistake, unknown, validated
-from softub.fabric._schema import File
+from softub.fabric._loading import _assembly, _load
+from softub.fabric._loading._mistakes import Mistake, unknown, validated
+from softub.fabric._loading._schema import File
+from softub.fabric._loading._shapes import SHAPES
+from softub.fabric._loading._values import Section
 from softub.fabric._settings import Settings
-from softub.fabric._shapes import SHAPES
 from softub.fabric._topology import Topology
-from softub.fabric._values import Section
 from softub.sim import _phrases, _preset
 from softub.sim._loads import BYTE_TIME
 from softub.sim._model import PROFILES, Credits, FrameSizes, Model

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from softub._errors import InvalidScenario
-from softub.fabric._mistakes import Mistake, unknown
+from softub.fabric._loading._mistakes import Mistake, unknown
 from softub.fabric._topology import Topology
 from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import model_validator
 
 from softub.collectives._schedules import Algorithm, Collective
+from softub.fabric._loading._values import MAX_NODES, Section, amount, whole
 from softub.fabric._units import SIZE, TIME
-from softub.fabric._values import MAX_NODES, Section, amount, whole
 
 Kind = Literal[
     "permutation", "incast", "all-to-all", Collective, "moe", "kv-transfer", "training-step"

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from softub.fabric._values import MAX_NODES, NodeCount, PortCount, Section
+from softub.fabric._loading._values import MAX_NODES, NodeCount, PortCount, Section
 
 
 class Shape(Section):

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from softub._errors import InvalidTopology
-from softub.fabric._assembly import assemble
-from softub.fabric._mistakes import Mistake, validated
-from softub.fabric._schema import VERSION, File
-from softub.fabric._shapes import SHAPES
+from softub.fabric._loading._assembly import assemble
+from softub.fabric._loading._mistakes import Mistake, validated
+from softub.fabric._loading._schema import VERSION, File
+from softub.fabric._loading._shapes import SHAPES
 from softub.fabric._topology import Topology
 
 

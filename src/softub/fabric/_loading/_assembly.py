@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 
-from softub.fabric._cabling import cable_lists, cable_shape
 from softub.fabric._link_sizes import packet_credit
-from softub.fabric._mistakes import Mistake, S, unknown
-from softub.fabric._schema import File, PartSection
+from softub.fabric._loading._cabling import cable_lists, cable_shape
+from softub.fabric._loading._mistakes import Mistake, S, unknown
+from softub.fabric._loading._schema import File, PartSection
+from softub.fabric._loading._short_form import read_short_form
 from softub.fabric._settings import Settings
-from softub.fabric._short_form import read_short_form
 from softub.fabric._topology import EidPlan, EndpointRule, Node, Topology
 
 

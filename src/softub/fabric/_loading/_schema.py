@@ -6,10 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from softub._opcodes import MAX_DEPTH
-from softub.fabric._settings import VIRTUAL_LANES, Settings
-from softub.fabric._topology import EidPlan, EndpointRule, Link
-from softub.fabric._units import SIZE, TIME
-from softub.fabric._values import (
+from softub.fabric._loading._values import (
     MAX_PORTS,
     Delay,
     ErrorRate,
@@ -21,6 +18,9 @@ from softub.fabric._values import (
     real,
     whole,
 )
+from softub.fabric._settings import VIRTUAL_LANES, Settings
+from softub.fabric._topology import EidPlan, EndpointRule, Link
+from softub.fabric._units import SIZE, TIME
 
 VERSION = 1
 _FLAT_EID_TOP = 0x5542

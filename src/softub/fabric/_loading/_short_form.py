@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from softub.fabric._mistakes import Mistake, S, unknown, validated
-from softub.fabric._schema import CableSection, SettingsSection
-from softub.fabric._shapes import SHAPES, Shape
+from softub.fabric._loading._mistakes import Mistake, S, unknown, validated
+from softub.fabric._loading._schema import CableSection, SettingsSection
+from softub.fabric._loading._shapes import SHAPES, Shape
 
 
 class ShortForm(NamedTuple):

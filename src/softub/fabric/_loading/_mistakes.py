@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from softub.fabric._values import Section
+from softub.fabric._loading._values import Section
 
 _MOST_MISTAKES = 10
 _MOST_CHOICES = 30

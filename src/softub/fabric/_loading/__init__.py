@@ -1,0 +1,1 @@
+"""Reading topologies from short forms and TOML files."""
