@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import re
 import socket
 import threading
 import zlib
@@ -14,7 +15,7 @@ from support.homes import pattern
 from support.keys import GRANT, REQUEST, TRUNK_HEADER, Sealed, kind_of
 from support.processes import PATIENCE, Process, wait_until
 from support.relay import ADDRESSES
-from support.topologies import parse
+from support.topologies import TWO_PARTS, parse
 
 import softub
 import softub.fabric
@@ -27,15 +28,6 @@ TEXT = b"the weights of the last layer, "
 # NTH16 for enumeration, then a Scan Header for one hop by port 0.
 ONE_HOP = bytes(7) + b"\1" + bytes(4) + bytes([0, 1, 1, 0]) + bytes(4)
 CABLE = 5
-TOPOLOGY = """
-shape = "clos:hosts=2,leaves=2,spines=1"
-[parts.a]
-address = "{}"
-nodes = ["host0", "leaf0", "spine0"]
-[parts.b]
-address = "{}"
-nodes = ["host1", "leaf1"]
-"""
 
 
 class TrunkEnd:
@@ -122,7 +114,7 @@ def test_a_trunk_does_not_answer_a_short_datagram_with_a_refusal(relay, key):
 @pytest.mark.parametrize("trusted", [False, "0", "no"])
 def test_a_part_beyond_loopback_takes_a_key_or_trust(tmp_path, monkeypatch, trusted):
     monkeypatch.setenv("SOFTUB_TRUSTED", "1")
-    (file := tmp_path / "fabric.toml").write_text(TOPOLOGY.format("192.0.2.1:1", "192.0.2.2:1"))
+    (file := tmp_path / "fabric.toml").write_text(TWO_PARTS)
     if reason := namespaces.unavailable():
         pytest.skip(reason)
     with Process() as apart:
@@ -155,7 +147,7 @@ def test_a_device_needs_the_fabrics_key_to_attach(key, other_key):
 
 class Site:
     def __init__(self, part, url, key):
-        topology = parse(TOPOLOGY.format("192.0.2.1:4800", "192.0.2.2:4800"))
+        topology = parse(TWO_PARTS)
         self.fabric = softub.fabric.start(topology, part=part, etcd=url, key=key, trusted=not key)
         self._node = f"host{'ab'.index(part)}"
 
@@ -246,7 +238,8 @@ def etcd(tmp_path):
 
 @pytest.fixture
 def topology():
-    return parse(TOPOLOGY.format(*(f"127.0.0.1:{port}" for port in free_ports(2))))
+    ports = iter(free_ports(2))
+    return parse(re.sub(r"192.0.2.\d:4800", lambda _: f"127.0.0.1:{next(ports)}", TWO_PARTS))
 
 
 @pytest.mark.slow

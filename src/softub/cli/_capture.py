@@ -47,6 +47,7 @@ def of_program(wish: Wish, command: list[str]) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda number, _: program.send_signal(number))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    # This also removes a last packet that a dying writer cut short.
     _file.totals(path)
     try:
         sort(path)

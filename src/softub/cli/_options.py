@@ -1,9 +1,16 @@
 """The options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated
 
 from typer import Option
+
+from softub.cli._settings import Settings
+
+_Command = Callable[..., None]
 
 
 class Path(StrEnum):
@@ -52,3 +59,55 @@ NameOption = Annotated[
 PartitionOption = Annotated[
     str | None, Option(metavar="NAME", help="Its partition there.  [default: default]")
 ]
+
+
+# By the field of Settings that each one sets.
+DEVICE_OPTIONS = {
+    "path": PathOption,
+    "address": AddressOption,
+    "key": KeyOption,
+    "trusted": TrustedOption,
+    "faults": FaultsOption,
+    "timeout": TimeoutOption,
+    "fabric": FabricOption,
+    "node": NodeOption,
+    "name": NameOption,
+    "partition": PartitionOption,
+}
+
+
+def grouped(
+    argument: str, make: Callable[..., object], /, **options: object
+) -> Callable[[_Command], _Command]:
+    """Offer `options` in the place of a command's `argument`, which gets `make(**their values)`.
+
+    Typer takes options only from a signature, so it has no way of its own to share several.
+    """
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def expanded(**given: object) -> None:
+            group = make(**{name: given.pop(name) for name in options})
+            command(**given, **{argument: group})
+
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters = []
+        for own in inspect.signature(command).parameters.values():
+            if own.name == argument:
+                parameters += [
+                    inspect.Parameter(name, kind, default=None, annotation=option)
+                    for name, option in options.items()
+                ]
+            else:
+                parameters.append(own.replace(kind=kind))
+        vars(expanded)["__signature__"] = inspect.Signature(parameters)
+        expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+        return expanded
+
+    return decorate
+
+
+def device_options(*names: str, **others: object) -> Callable[[_Command], _Command]:
+    """For a command that takes `settings`: those of DEVICE_OPTIONS that are named, or all."""
+    chosen = {name: DEVICE_OPTIONS[name] for name in names or DEVICE_OPTIONS}
+    return grouped("settings", Settings, **chosen, **others)

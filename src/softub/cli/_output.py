@@ -1,8 +1,9 @@
-"""What the `sim` commands print: text, tables, warnings and progress."""
+"""What several commands print: text, tables, warnings and progress."""
 
+import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 # A run shorter than this shows no bar, and does not pay for importing one.
@@ -16,6 +17,10 @@ def show(text: str) -> None:
     print(printable.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
+def tell(result: Mapping[str, object], text: str, as_json: bool) -> None:
+    show(json.dumps(result, indent=2) if as_json else text)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"softub: warning: {warning}", file=sys.stderr)
@@ -27,6 +32,16 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows
     )
+
+
+def section(title: str, headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """A table under a title, with every column set to the left."""
+    cells = [[str(cell) for cell in row] for row in (headings, *rows)]
+    if len(cells) == 1:
+        return f"{title}: none"
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in cells)
+    return "\n".join([title, *lines])
 
 
 @contextmanager

@@ -6,27 +6,14 @@ from typing import Any
 
 import softub
 from softub.cli._failure import BadUsage
-from softub.cli._managed._actions import _tell
-from softub.cli._managed._report import _table
+from softub.cli._output import section, tell
 from softub.cli._settings import Settings
 from softub.fabric._units import SIZE
 from softub.memory import Pool
 
 
 @contextmanager
-def opened(
-    name: str | None,
-    store: str | None,
-    address: str | None,
-    key: str | None,
-    trusted: bool | None,
-    fabric: str | None,
-    node: str | None,
-    partition: str | None,
-) -> Iterator[Pool]:
-    settings = Settings(
-        address=address, key=key, trusted=trusted, fabric=fabric, node=node, partition=partition
-    )
+def opened(name: str | None, store: str | None, settings: Settings) -> Iterator[Pool]:
     with settings.open() as device, Pool(device, name, store=store) as pool:
         try:
             yield pool
@@ -40,7 +27,7 @@ def lend(pool: Pool, size: str, name: str | None, as_json: bool) -> None:
     name = pool.lend(size, name)
     lender = next(each for each in pool.describe()["lenders"] if each["name"] == name)
     text = f"{name} lends {_size(lender['size'])} to the pool {pool.name}"
-    _tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)
+    tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)
 
 
 def show(pool: Pool, as_json: bool) -> None:
@@ -62,16 +49,16 @@ def show(pool: Pool, as_json: bool) -> None:
     )
     sections = [
         f"Pool {found['name']}, in {found['store']}",
-        _table("Lenders", ["name", "state", "size", "used", "at", "process"], lenders),
-        _table(
+        section("Lenders", ["name", "state", "size", "used", "at", "process"], lenders),
+        section(
             "Regions",
             ["name or id", "state", "size", "copies", "tenant", "owner", "lenders"],
             map(_region, found["regions"]),
         ),
-        _table("Tenants", ["name", "used", "quota"], tenants),
+        section("Tenants", ["name", "used", "quota"], tenants),
         *(f"{each['name']}: {each['problem']}" for each in found["lenders"] if each["problem"]),
     ]
-    _tell(found, "\n\n".join(sections), as_json)
+    tell(found, "\n\n".join(sections), as_json)
 
 
 def drain(pool: Pool, lender: str, force: bool, wait: float, as_json: bool) -> None:
@@ -86,27 +73,27 @@ def drain(pool: Pool, lender: str, force: bool, wait: float, as_json: bool) -> N
     text = f"{lender} has left the pool {pool.name}."
     if deleted:
         text += f" These regions went with it: {', '.join(deleted)}."
-    _tell({"pool": pool.name, "lender": lender, "deleted": deleted}, text, as_json)
+    tell({"pool": pool.name, "lender": lender, "deleted": deleted}, text, as_json)
 
 
 def delete(pool: Pool, region: str, as_json: bool) -> None:
     pool.delete(region)
-    _tell({"pool": pool.name, "deleted": region}, f"The region {region} is deleted.", as_json)
+    tell({"pool": pool.name, "deleted": region}, f"The region {region} is deleted.", as_json)
 
 
 def quota(pool: Pool, tenant: str, size: str, as_json: bool) -> None:
     pool.set_quota(tenant, None if size == "none" else size)
     nbytes = None if size == "none" else int(SIZE.read(size))
     text = f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {_size(nbytes)}."
-    _tell({"pool": pool.name, "tenant": tenant, "quota": nbytes}, text, as_json)
+    tell({"pool": pool.name, "tenant": tenant, "quota": nbytes}, text, as_json)
 
 
 def hot(pool: Pool, region: str, count: int, as_json: bool) -> None:
     pages = pool._hot_pages(region, count)
     rows = ((SIZE.write(offset), f"{accesses:,}") for offset, accesses in pages)
     result = [{"offset": offset, "accesses": accesses} for offset, accesses in pages]
-    text = _table("Pages of 1MiB", ["offset", "accesses"], rows)
-    _tell({"pool": pool.name, "region": region, "pages": result}, text, as_json)
+    text = section("Pages of 1MiB", ["offset", "accesses"], rows)
+    tell({"pool": pool.name, "region": region, "pages": result}, text, as_json)
 
 
 def _region(region: dict[str, Any]) -> tuple[object, ...]:

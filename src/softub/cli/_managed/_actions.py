@@ -2,12 +2,12 @@
 
 import json
 from contextlib import suppress
-from typing import Any
 
 import softub
 from softub._control import is_stopped
 from softub.cli._failure import Failure
 from softub.cli._managed import _report
+from softub.cli._output import tell
 from softub.cli._settings import DEFAULT_FABRIC
 from softub.fabric import connect
 from softub.fabric._live import _start
@@ -37,7 +37,7 @@ def up(
         option = "" if name == DEFAULT_FABRIC else f" --fabric {name}"
         lines.append(f"Run a program on it with: softub run{option} --node {hosts[0]} -- PROGRAM")
     result = {"fabric": name, "part": part, "pid": found["pid"], "hosts": hosts}
-    _tell(result, "\n".join(lines), as_json)
+    tell(result, "\n".join(lines), as_json)
 
 
 def show(name: str, html: str | None, as_json: bool) -> None:
@@ -54,7 +54,7 @@ def show(name: str, html: str | None, as_json: bool) -> None:
             from softub.cli._managed import _page
 
             _page.write({"fabric": name, **found}, html)
-            _tell({"fabric": name, "html": html}, f"Wrote {html}", as_json)
+            tell({"fabric": name, "html": html}, f"Wrote {html}", as_json)
             return
         counters = {}
         for node in found["nodes"]:
@@ -73,13 +73,9 @@ def link(name: str, a: str, b: str, up: bool, as_json: bool) -> None:
     text = f"The link between {a} and {b} is {'up' if up else 'down'}."
     if lost:
         text += f" The UBFM cannot reach {', '.join(lost)}."
-    _tell({"fabric": name, "a": a, "b": b, "up": up, "unreachable": lost}, text, as_json)
+    tell({"fabric": name, "a": a, "b": b, "up": up, "unreachable": lost}, text, as_json)
 
 
 def down(name: str, as_json: bool) -> None:
     _start.bring_down(name)
-    _tell({"fabric": name, "stopped": True}, f"The fabric {name} has stopped.", as_json)
-
-
-def _tell(result: dict[str, Any], text: str, as_json: bool) -> None:
-    print(json.dumps(result, indent=2) if as_json else text)
+    tell({"fabric": name, "stopped": True}, f"The fabric {name} has stopped.", as_json)

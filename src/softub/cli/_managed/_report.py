@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from softub.cli._managed._drawing import draw
+from softub.cli._output import section
 
 _WIDTH = 100
 # A full mesh has thousands.
@@ -25,15 +26,15 @@ def text(found: dict[str, Any]) -> str:
     sections = [
         _heading(found),
         draw(nodes, links),
-        _table("Addresses", ["node", "kind", "CNA", "GUID", ""], _addresses(found)),
-        _table(
+        section("Addresses", ["node", "kind", "CNA", "GUID", ""], _addresses(found)),
+        section(
             "Endpoints", ["name", "EID", "node", "CNA", "partition", "allow"], _endpoints(found)
         ),
-        _table("Routes", ["node", "to", "shortest", "other", "backup"], _routes(found)),
-        _table("Counters", ["node", "those that are not zero"], _counters(found)),
+        section("Routes", ["node", "to", "shortest", "other", "backup"], _routes(found)),
+        section("Counters", ["node", "those that are not zero"], _counters(found)),
     ]
     if any(each["ip"] for each in found["endpoints"]):
-        sections.insert(4, _table("NICs", ["IP", "node", "CNA", "NPI", ""], _nics(found)))
+        sections.insert(4, section("NICs", ["IP", "node", "CNA", "NPI", ""], _nics(found)))
     return _printable("\n\n".join(sections), sys.stdout.encoding)
 
 
@@ -99,12 +100,3 @@ def _counters(found: dict[str, Any]) -> Iterator[_Row]:
         ]
         for number, line in enumerate(textwrap.wrap("  ".join(counted), room)):
             yield "" if number else node, line
-
-
-def _table(title: str, headings: _Row, rows: Iterator[_Row]) -> str:
-    cells = [[str(cell) for cell in row] for row in (headings, *rows)]
-    if len(cells) == 1:
-        return f"{title}: none"
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in cells)
-    return "\n".join([title, *lines])

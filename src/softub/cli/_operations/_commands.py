@@ -6,13 +6,8 @@ from typer import Option
 
 from softub.cli._failure import BadUsage
 from softub.cli._options import (
-    AddressOption,
     JsonOption,
-    KeyOption,
-    NameOption,
-    NodeOption,
-    PartitionOption,
-    TrustedOption,
+    device_options,
 )
 from softub.cli._settings import Settings
 
@@ -79,19 +74,17 @@ def metrics(
         _metrics.serve(Watcher(pids, fabric), host, port, trusted, as_json)
 
 
+@device_options(
+    "address", "key", "trusted", "node", "name", "partition", fabric=WatchedFabricOption
+)
 def doctor(
     pids: PidsOption = None,
-    fabric: WatchedFabricOption = None,
     peers: Annotated[
         list[str] | None,
         Option("--peer", metavar="EID", help="Also ping this device. It can be repeated."),
     ] = None,
-    address: AddressOption = None,
-    key: KeyOption = None,
-    trusted: TrustedOption = None,
-    node: NodeOption = None,
-    name: NameOption = None,
-    partition: PartitionOption = None,
+    *,
+    settings: Settings,
     machine: Annotated[bool, Option(help="Whether to try what the machine allows.")] = True,
     interval: IntervalOption = 1.0,
     since: Annotated[
@@ -105,13 +98,4 @@ def doctor(
     """
     from softub.cli._doctor import _round
 
-    settings = Settings(
-        address=address,
-        trusted=trusted,
-        fabric=fabric,
-        node=node,
-        name=name,
-        partition=partition,
-        key=key,
-    )
     _round.run(pids, peers or [], settings, machine, checked_interval(interval), since, as_json)
