@@ -69,6 +69,12 @@ def test_a_report_says_when_ports_are_missing_from_the_samples(page):
     assert "most loaded ports" in page(replace(result, samples=result.samples[-10:])).text
 
 
+def test_a_report_marks_the_links_whose_rate_changed(page):
+    report = page(incast(faults=[Fault(US, 4, "rate", 100e9)]))
+    rows = re.findall(r"<tr>\s*<td>([^<]*)</td>(.*?)</tr>", report.html, re.DOTALL)
+    assert {name for name, rest in rows if ", changed" in rest} == {"host4 (port 0) to leaf1"}
+
+
 def test_names_stay_text(page):
     hostile, plain = page(with_names(incast(), HOSTILE)), page(with_names(incast(), "x" * 99))
     assert hostile.tags == plain.tags

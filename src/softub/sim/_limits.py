@@ -6,4 +6,7 @@ MAX_TASK_SIZE = 1 << 44
 # Of task ids and phases.
 MAX_ID = (1 << 32) - 1
 MAX_DELAY = "3600s"
+# Of simulated time. Picoseconds in 63 bits would wrap after 106 days.
+MAX_DAYS = 30
+MAX_TIME = MAX_DAYS * 86_400 * 10**12
 MAX_SEED = (1 << 64) - 1

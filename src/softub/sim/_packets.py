@@ -6,7 +6,7 @@ from softub import _native
 from softub._capture._ports import record_if_asked
 from softub.fabric._guid import guid_of
 from softub.fabric._tables import Wiring, cna_of
-from softub.sim._order import check_order
+from softub.sim._order import check_order, check_time
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault, Routes, Scenario
 from softub.sim._stuck import explain
@@ -38,6 +38,7 @@ def run(
 
     with record_if_asked(fabric.network, scenario.topology):
         while (outcome := runner.run(fabric.next_change, _EVENTS_PER_TURN)) == "paused":
+            check_time(fabric.network.now)
             fabric.make_changes()
             if progress:
                 progress(runner.completed, len(scenario.tasks))
@@ -45,6 +46,7 @@ def run(
         raise explain(scenario, runner, fabric.numbers, fabric.network.now)
 
     starts, completions = runner.times()
+    check_time(max(completions, default=0))
     traffic = list(map(Traffic._make, runner.traffic()))
     totals = runner.totals()
     return Result(

@@ -6,45 +6,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from softub.sim import _csv
 from softub.sim._bottleneck import bottleneck
 from softub.sim._result import Result
 
+# The command needs neither, and making them would add to its start-up.
+if TYPE_CHECKING:
+    from softub.sim._rows import PortResult, TaskResult
+
 SUMMARY_VERSION = 1
 _MICROSECOND = 1e6
 
 
-class TaskResult(NamedTuple):
-    """One task. In a read or load the data moves from `destination` to `source`."""
-
-    id: int
-    source: str
-    destination: str
-    size: int
-    op: str
-    phase: int
-    label: str
-    start_us: float
-    completion_us: float
-
-
-class PortResult(NamedTuple):
-    """What one port sent. `stalled_us` is how long it waited for room at the far end."""
-
-    node: str
-    port: int
-    bytes: int
-    frames: int
-    first_us: float
-    last_us: float
-    stalled_us: float
-    peak_queue_bytes: int
-
-
 class Results:
-    """What `softub.sim.run` found."""
+    """What `softub.sim.run` found. Only that makes one."""
 
     def __init__(self, result: Result) -> None:
         self._result = result
@@ -64,20 +41,23 @@ class Results:
         return list(self._result.scenario.warnings)
 
     @cached_property
-    def tasks(self) -> list[TaskResult]:
+    def tasks(self) -> list["TaskResult"]:
+        """In the order of their ids."""
+        from softub.sim._rows import TaskResult
+
         result = self._result
         nodes = result.scenario.topology.nodes
         return [
             TaskResult(
-                task.id,
-                nodes[task.source].name,
-                nodes[task.destination].name,
-                task.size,
-                task.op,
-                task.phase,
-                task.label,
-                start / _MICROSECOND,
-                completion / _MICROSECOND,
+                id=task.id,
+                source=nodes[task.source].name,
+                destination=nodes[task.destination].name,
+                size=task.size,
+                op=task.op,
+                phase=task.phase,
+                label=task.label,
+                start_us=start / _MICROSECOND,
+                completion_us=completion / _MICROSECOND,
             )
             for task, start, completion in zip(
                 result.scenario.tasks, result.starts, result.completions, strict=True
@@ -85,19 +65,21 @@ class Results:
         ]
 
     @cached_property
-    def ports(self) -> list[PortResult]:
+    def ports(self) -> list["PortResult"]:
         """The ports that sent anything."""
+        from softub.sim._rows import PortResult
+
         nodes = self._result.scenario.topology.nodes
         return [
             PortResult(
-                nodes[sent.node].name,
-                sent.port,
-                sent.bytes,
-                sent.frames,
-                sent.first / _MICROSECOND,
-                sent.last / _MICROSECOND,
-                sent.stalled / _MICROSECOND,
-                sent.peak_queue,
+                node=nodes[sent.node].name,
+                port=sent.port,
+                bytes=sent.bytes,
+                frames=sent.frames,
+                first_us=sent.first / _MICROSECOND,
+                last_us=sent.last / _MICROSECOND,
+                stalled_us=sent.stalled / _MICROSECOND,
+                peak_queue_bytes=sent.peak_queue,
             )
             for sent in self._result.traffic
         ]

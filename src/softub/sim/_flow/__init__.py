@@ -14,7 +14,7 @@ from softub.sim._flow._network import Network
 from softub.sim._flow._phases import Phases
 from softub.sim._flow._tasks import Transfers
 from softub.sim._flow._traffic import InFlight
-from softub.sim._order import SHOWN, check_order
+from softub.sim._order import SHOWN, check_order, check_time
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario
 
@@ -28,6 +28,7 @@ def run(scenario: Scenario, *, progress: Callable[[int, int], None] | None = Non
         simulation.step()
         if progress:
             progress(phases.done, len(scenario.tasks))
+    check_time(phases.completions.max(initial=0))
     warnings = _not_modelled(scenario, simulation.in_flight.blocked)
     return Result(
         scenario=replace(scenario, warnings=(*scenario.warnings, *warnings)),

@@ -9,6 +9,7 @@ from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task
 from softub.sim._scenario_file._keys import ScenarioFile, TaskSection, WorkloadSection
 from softub.sim._workload import expand
+from softub.sim._workload._plan import MOST_AWAITED, join
 
 
 def node_finder(topology: Topology, kind: str = "") -> Callable[[str, str], int]:
@@ -38,8 +39,11 @@ def all_tasks(
     tasks = list(_listed(file.tasks, topology))
     # By a workload's name, the phases that none of its own tasks waits for.
     ends: dict[str, tuple[int, ...]] = {}
+    next_phase = max((task.phase + 1 for task in tasks), default=0)
     for n, (key, workload) in enumerate(workloads.items()):
-        after = _awaited(key, workload, ends)
+        if len(after := _awaited(key, workload, ends)) > MOST_AWAITED:
+            tasks.append(join(len(tasks), ranks[0], next_phase, after))
+            after, next_phase = (next_phase,), next_phase + 1
         try:
             own = expand(workload, topology, ranks, shape, file.seed + n)
         except InvalidScenario as error:
@@ -47,11 +51,12 @@ def all_tasks(
         if len(tasks) + len(own) > MAX_TASKS:
             raise Mistake(f"{key}: brings the scenario to more than {MAX_TASKS:,} tasks")
         if tasks or workload.delay or workload.name:
-            own = _appended(own, tasks, workload, after)
+            own = _appended(own, len(tasks), next_phase, workload, after)
         if workload.name:
             awaited = {phase for task in own for phase in task.after}
             ends[workload.name] = tuple(sorted({task.phase for task in own} - awaited))
         tasks += own
+        next_phase = own[-1].phase + 1 if own else next_phase
     return tasks
 
 
@@ -92,14 +97,17 @@ def _awaited(
 
 
 def _appended(
-    own: list[Task], earlier: list[Task], workload: WorkloadSection, after: tuple[int, ...]
+    own: list[Task],
+    first_id: int,
+    first_phase: int,
+    workload: WorkloadSection,
+    after: tuple[int, ...],
 ) -> list[Task]:
     """A workload's tasks, numbered on from the earlier ones. Its first tasks wait for `after`."""
-    first_phase = max((task.phase + 1 for task in earlier), default=0)
     prefix = f"{workload.name}: " if workload.name else ""
     return [
         task._replace(
-            id=len(earlier) + task.id,
+            id=first_id + task.id,
             phase=first_phase + task.phase,
             after=tuple(first_phase + phase for phase in task.after) or after,
             delay=task.delay if task.after else task.delay + workload.delay,

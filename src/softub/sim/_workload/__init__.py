@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from softub._errors import InvalidScenario
 from softub.collectives._schedules import Algorithm
 from softub.fabric._topology import Topology
+from softub.sim import _phrases
+from softub.sim._limits import MAX_TASK_SIZE
 from softub.sim._scenario import Task
 from softub.sim._workload._keys import COLLECTIVES, KINDS, Workload
 from softub.sim._workload._models import kv_transfer, moe, training_step
@@ -37,7 +39,12 @@ def expand(
     plan = Plan(workload, random.Random(seed), torus=is_torus(topology, ranks, shape))
     after: After = ()
     for _ in range(workload.repeat):
-        after = _once(plan, workload, everyone, after)
+        after = _once(plan, workload, everyone, plan.narrowed(ranks[0], after))
+    if (largest := max((task.size for task in plan.tasks), default=0)) > MAX_TASK_SIZE:
+        raise InvalidScenario(
+            f"workload {workload.kind} would move {_phrases.size(largest)} in one task, and the "
+            f"most is {_phrases.size(MAX_TASK_SIZE)}; lower its size"
+        )
     return plan.tasks
 
 

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from softub.collectives._schedules import Algorithm, Collective
 from softub.fabric._loading._values import MAX_NODES, Section, amount, whole
 from softub.fabric._units import SIZE, TIME
+from softub.sim._limits import MAX_DELAY
 
 Kind = Literal[
     "permutation", "incast", "all-to-all", Collective, "moe", "kv-transfer", "training-step"
@@ -15,7 +16,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 COLLECTIVES: dict[str, Collective] = {name: name for name in get_args(Collective)}
 
 _Size = Annotated[int, amount(SIZE, "0", "1024TiB")]
-_Time = Annotated[int, amount(TIME, "0", "3600s")]
+_Time = Annotated[int, amount(TIME, "0", MAX_DELAY)]
 _Count = Annotated[int, whole(1, 1 << 20)]
 
 _COMMON_KEYS = ("kind", "size", "op", "ranks", "priority", "repeat")

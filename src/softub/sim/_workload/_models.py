@@ -129,6 +129,7 @@ class _Step:
         done, size = joined(self._busy[stage]), self._workload.gradients
         if not size:
             return done
+        done = self._plan.narrowed(self._nodes[stage][0][0], done)
         return joined(
             self._plan.collective("all-reduce", Group(nodes, self._dp_shape), size, done, "dp")
             for nodes in zip(*self._nodes[stage], strict=True)
@@ -137,5 +138,6 @@ class _Step:
     def _visit_experts(self, replicas: Sequence[Sequence[int]], size: int, after: After) -> After:
         for label in ("ep dispatch", "ep combine"):
             lines = zip(*replicas, strict=True)
+            after = self._plan.narrowed(replicas[0][0], after)
             after = joined([self._plan.all_to_all(nodes, size, after, label) for nodes in lines])
         return after

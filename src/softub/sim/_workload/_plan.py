@@ -12,6 +12,8 @@ from softub.sim._scenario import Task
 from softub.sim._workload._keys import Workload
 
 MAX_TASKS = 1 << 21
+# The most phases that many tasks wait for directly. Each such wait costs time and memory.
+MOST_AWAITED = 64
 # Below this much for each rank, a ring's many steps cost more than its even load saves.
 _RING_CHUNK = 1 << 20
 
@@ -77,6 +79,12 @@ class Plan:
         task = Task(len(self.tasks), node, node, 0, "compute", 0, time, self._phases, after, label)
         return self._add([task] if time else [], after)
 
+    def narrowed(self, node: int, after: After) -> After:
+        """The same wait, for many tasks to share."""
+        if len(after) <= MOST_AWAITED:
+            return after
+        return self._add([join(len(self.tasks), node, self._phases, after)], after)
+
     def all_to_all(self, nodes: Sequence[int], size: int, after: After, label: str) -> After:
         """Each rank has `size` bytes, of which it keeps one share."""
         count = len(nodes)
@@ -102,6 +110,11 @@ class Plan:
         self.tasks += tasks
         self._phases += 1
         return (self._phases - 1,)
+
+
+def join(id: int, node: int, phase: int, after: After) -> Task:
+    """It takes no time, so to wait for its phase is to wait for all of `after`."""
+    return Task(id, node, node, 0, "compute", phase=phase, after=after, label="join")
 
 
 def joined(afters: Iterable[After]) -> After:

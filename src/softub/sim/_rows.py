@@ -1,0 +1,38 @@
+"""A task and a port of `Results`. They are no tuples, so that they can gain fields."""
+
+from dataclasses import dataclass
+
+from softub.sim._scenario import Operation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskResult:
+    """One task. In a read or load the data moves from `destination` to `source`."""
+
+    __module__ = "softub.sim"
+
+    id: int
+    source: str
+    destination: str
+    size: int
+    op: Operation
+    phase: int
+    label: str
+    start_us: float
+    completion_us: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PortResult:
+    """What one port sent. `stalled_us` is how long it waited for room at the far end."""
+
+    __module__ = "softub.sim"
+
+    node: str
+    port: int
+    bytes: int
+    frames: int
+    first_us: float
+    last_us: float
+    stalled_us: float
+    peak_queue_bytes: int
