@@ -1,6 +1,5 @@
 """Asking the well-known Jetties that a device serves by itself."""
 
-import time
 from ipaddress import AddressValueError, IPv6Address
 from typing import TYPE_CHECKING
 
@@ -57,7 +56,7 @@ def _ask(
         Jetty(device, 1, "rol", receives=receives) as jetty,
     ):
         jetty.post_recv(answer)
-        start = time.perf_counter()
+        start = device._clock.now()
         # Unsignalled, so that the first completion is the answer or the reason why there is none.
         jetty.post_send(responder, question, signalled=False)
         try:
@@ -69,4 +68,4 @@ def _ask(
             ) from None
         if done.error is not None:
             raise _take_error(done)
-        return bytes(answer[: done.nbytes]), time.perf_counter() - start
+        return bytes(answer[: done.nbytes]), device._clock.now() - start

@@ -4,6 +4,7 @@ from support.observing import is_held, is_readable
 from support.processes import PATIENCE
 
 import softub
+import softub.sim
 
 
 def test_a_receive_names_its_sender(device, jetty, receiver, send):
@@ -137,3 +138,10 @@ def test_ping_says_why_there_is_no_echo(device, home):
         device.ping(home.eid)
     with pytest.raises(ValueError, match="eid must be"):
         device.ping("nobody")
+
+
+def test_ping_in_virtual_time_takes_virtual_time():
+    with softub.sim.start("star:hosts=2") as fabric:
+        device, home = fabric.open("host0"), fabric.open("host1")
+        start = fabric.now
+        assert 0 < device.ping(home.eid) <= fabric.now - start
