@@ -12,7 +12,7 @@ from support.topologies import TWO_PARTS, parse
 
 import softub
 import softub.fabric
-from softub.memory import Pool, PoolExhausted
+from softub.memory import Pool, PoolExhausted, _keeper
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,19 @@ def test_the_fewest_hops_win_on_a_managed_fabric():
 
         with Pool(fabric.open("host0", partition="other")) as apart, pytest.raises(PoolExhausted):
             apart.alloc(1)
+    wait_until(lambda: not keepers.names())
+
+
+def test_a_lender_starts_however_many_cables_its_fabric_has(monkeypatch):
+    # So that 64 cables stand for the thousands that would fill a message to its keeper.
+    monkeypatch.setattr(_keeper, "MAX_MESSAGE", 1000)
+    with (
+        softub.fabric.start("clos:hosts=2,leaves=2,spines=4,uplinks=8") as fabric,
+        Pool(fabric.open("host0")) as near,
+        Pool(fabric.open("host1")) as far,
+    ):
+        near.lend("1MiB")
+        assert listing(far, far.alloc(1).id)["lenders"] == {"host0": 1}
     wait_until(lambda: not keepers.names())
 
 

@@ -5,11 +5,11 @@ import os
 import socket
 import stat
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv6Address
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import softub
 from softub._eid import eid_host, is_flat
@@ -20,9 +20,14 @@ from softub.memory._pool._directory import Directory
 from softub.memory._pool._sqlite import SqliteStore
 from softub.memory._pool._state import Peer, new_id
 
+if TYPE_CHECKING:
+    from softub.fabric._live._plan import Plan
+
 
 @dataclass(frozen=True)
 class Site:
+    """Its fields travel to other processes as JSON, so none may grow with the fabric."""
+
     pool: str
     # The absolute path of an SQLite file, or the URL of etcd.
     store: str
@@ -35,7 +40,6 @@ class Site:
     fabric: str = ""
     node: str = ""
     partition: str = ""
-    cables: list[tuple[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, device: softub.Device, pool: str, store: str) -> Self:
@@ -48,12 +52,9 @@ class Site:
         if not device._fabric:
             raise InvalidSetting("a pool's lenders are processes, so it cannot run in virtual time")
 
-        from softub.fabric._live._backend import LiveBackend
-
         with softub.fabric.connect(device._fabric) as fabric:
             found = fabric.describe()
-        plan = LiveBackend(device._fabric).plan
-        names = [node.name for node in plan.topology.nodes]
+        plan = _plan_of(device._fabric)
         (endpoint,) = (each for each in found["endpoints"] if each["eid"] == device.eid)
         if not store and plan.part is not None:
             store = plan.store if "://" in plan.store else f"http://{plan.store}"
@@ -65,7 +66,6 @@ class Site:
             fabric=device._fabric,
             node=endpoint["node"],
             partition=endpoint["partition"],
-            cables=[(names[link.a], names[link.b]) for link in plan.topology.links],
         )
 
     def directory(self, key: Key, resident: bool = False) -> Directory:
@@ -105,7 +105,9 @@ class Site:
         )
 
     def peer(self, device: softub.Device) -> Peer:
-        return Peer(new_id(), device.eid, this_host(), socket.gethostname(), os.getpid(), self.node)
+        me = Peer(new_id(), device.eid, this_host(), socket.gethostname(), os.getpid(), self.node)
+        self.distance(me, me)  # reads the topology now, while the fabric is sure to answer
+        return me
 
     def distance(self, a: Peer, b: Peer) -> int | None:
         """The hops between two peers, or None if they cannot meet."""
@@ -123,16 +125,28 @@ class Site:
         return {}
 
     def _hops_from(self, start: str) -> dict[str, int]:
-        neighbours = defaultdict(set)
-        for a, b in self.cables:
-            neighbours[a].add(b)
-            neighbours[b].add(a)
         hops, queue = {start: 0}, [start]
         for node in queue:
-            for other in neighbours[node] - hops.keys():
+            for other in self._neighbours[node] - hops.keys():
                 hops[other] = hops[node] + 1
                 queue.append(other)
         return hops
+
+    @cached_property
+    def _neighbours(self) -> defaultdict[str, set[str]]:
+        topology = _plan_of(self.fabric).topology
+        neighbours = defaultdict(set)
+        for link in topology.links:
+            a, b = topology.nodes[link.a].name, topology.nodes[link.b].name
+            neighbours[a].add(b)
+            neighbours[b].add(a)
+        return neighbours
+
+
+def _plan_of(fabric: str) -> "Plan":
+    from softub.fabric._live._backend import LiveBackend  # which the flat fabric need not load
+
+    return LiveBackend(fabric).plan
 
 
 def this_host() -> str:
