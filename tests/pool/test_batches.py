@@ -3,11 +3,12 @@
 import os
 import random
 import signal
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.homes import pattern
 from support.pools import MIB, kill, lenders, listing, stop
+from support.processes import PATIENCE, wait_until
 
 import softub
 from softub.memory import LeaseExpired
@@ -73,11 +74,24 @@ def test_a_batch_strikes_a_silent_copy_and_raises_when_none_is_left(make_pool):
         read_back(region, pieces)
 
 
-def test_the_pieces_of_a_batch_share_their_round_trips(pool, make_pool):
+def test_the_pieces_of_a_batch_are_all_posted_before_any_is_answered(make_pool):
+    pool = make_pool(path="wire", timeout=2 * PATIENCE)
     pool.lend("1MiB", "a")
-    region = make_pool(path="wire", faults="delay=20ms").alloc("1MiB")
+    region, lender = pool.alloc("1MiB"), lenders(pool)["a"]["pid"]
     pieces = [(offset, os.urandom(8)) for offset in range(0, MIB, 1024)]
-    start = time.monotonic()
-    region.write_many(pieces)
-    assert read_back(region, pieces) == pieces
-    assert time.monotonic() - start < 20  # in turn, the delays alone would come to 41 s
+    outs = [(offset, bytearray(8)) for offset, _ in pieces]
+
+    def run_with_the_lender_stopped(call, batch):
+        before = pool.device.counters()["requests"]
+        with ThreadPoolExecutor(1) as thread:
+            stop(lender)
+            try:
+                running = thread.submit(call, batch)
+                wait_until(lambda: pool.device.counters()["requests"] >= before + len(batch))
+            finally:
+                os.kill(lender, signal.SIGCONT)
+            running.result()
+
+    run_with_the_lender_stopped(region.write_many, pieces)
+    run_with_the_lender_stopped(region.read_many, outs)
+    assert outs == pieces
