@@ -41,7 +41,7 @@ def work(ticket, worker):
 def serve():
     spawn = multiprocessing.get_context("spawn")
     with softub.open() as device, ProcessPoolExecutor(WORKERS, spawn) as workers:
-        segment = device.alloc(BARRIER_AT + Barrier.size(WORKERS))
+        segment = device.alloc(BARRIER_AT + Barrier.size_for(WORKERS))
         list(workers.map(work, [segment.grant()] * WORKERS, range(WORKERS)))
         return np.frombuffer(segment.buffer, count=FEATURES).copy()
 

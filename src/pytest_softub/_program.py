@@ -31,12 +31,13 @@ class Program(subprocess.Popen[Any]):
             variables["SOFTUB_INJECT"] = checked_rules(inject)
         super().__init__(command, env=variables, **options)
 
-    def inject(self, rules: str, timeout: float = 30.0) -> None:
+    def inject(self, rules: str, timeout: float | None = 30.0) -> None:
         """Give `rules` to all of its devices, waiting up to `timeout` seconds for the first."""
         import softub
         from softub._injection import inject_into
+        from softub._waiting import deadline_after
 
-        deadline = time.monotonic() + timeout
+        deadline = deadline_after(timeout, time.monotonic())
         while self.poll() is None:
             if inject_into(self.pid, rules):
                 return

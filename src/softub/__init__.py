@@ -68,6 +68,7 @@ for _name in globals().keys() & __all__:
 if _TYPE_CHECKING:
     from softub import collectives as collectives
     from softub import fabric as fabric
+    from softub import hostdev as hostdev
     from softub import kv as kv
     from softub import memory as memory
     from softub import nic as nic

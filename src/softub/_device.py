@@ -176,7 +176,7 @@ class Device(Resource):
         *,
         depth: int | None = None,
         mode: Mode = "rol",
-        transport: Literal["rtp", "ctp", "bypass"] | None = None,
+        transport: Literal["rtp", "ctp", "utp", "bypass"] | None = None,
         service_level: int = 0,
         suspend_on_error: bool = False,
         completions: CompletionQueue | None = None,
@@ -191,7 +191,8 @@ class Device(Resource):
         place of queues of its own, and `group` is one for it to join.
 
         On a managed fabric, `service_level` (0 to 15) picks its class of service, and `transport`
-        may be "ctp", which resends nothing, or "bypass", for loads, stores and atomics.
+        may be "ctp", which resends nothing, or "bypass", for loads, stores and atomics. The
+        default is "rtp", or "utp" in mode "uno".
         """
         jetty = Jetty(
             self,

@@ -20,7 +20,7 @@ class KeyMismatch(Error):
 
 
 class PathUnavailable(Error):
-    """The path that the device was opened with cannot reach this peer."""
+    """The device cannot reach this peer by its path, or that kind of access cannot be had."""
 
 
 class ReceiverNotReady(Error):
@@ -52,7 +52,7 @@ class OutOfMemory(Error, MemoryError):
 
 
 class InvalidSetting(Error, ValueError):
-    """An argument of open(), its environment variable or an injection rule is not valid."""
+    """A setting, a name or an injection rule is not valid, or disagrees with what exists."""
 
 
 class InvalidTicket(Error, ValueError):

@@ -1,5 +1,7 @@
 """The element types and functions of a reduction, and how the native core numbers them."""
 
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Final, Literal, TypeAlias
 
 from softub._buffers import Data, convert
@@ -22,17 +24,18 @@ _FORMATS.update(dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQN", "uint")
 
 UNTYPED: Final = "no type"
 
+
 # str() of a numpy type takes longer than a short reduction.
-_names: dict[object, str] = {}
+@lru_cache(maxsize=128)
+def _name_of(dtype: Hashable) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def type_of(data: Data) -> str:
     """What numpy or torch calls the elements of `data`."""
     dtype = getattr(data, "dtype", None)
     if dtype is not None:
-        if dtype not in _names:
-            _names[dtype] = str(dtype).removeprefix("torch.")
-        return _names[dtype]
+        return _name_of(dtype)
     with memoryview(convert(data, False)) as view:
         # Not uint8: to reduce floats as the bytes that hold them would give nonsense, and no error.
         if view.format in ("B", "c"):

@@ -3,7 +3,7 @@
 import operator
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from softub import _native, _opcodes, _reductions, _waiting
 from softub._buffers import Data
@@ -193,7 +193,8 @@ class RemoteSegment(_Import):
         kind: insists on one kind of window. By default it is the first that can be had.
         strict: makes it a cache that reports accesses made outside `Window.own`.
         """
-        from softub.memory._window import Extent, Window
+        from softub.memory._window import Window
+        from softub.memory._window_opening import Extent
 
         extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
         return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
@@ -205,26 +206,37 @@ class RemoteSegment(_Import):
 
         return UncachedSegment(self)
 
-    def share(self, *, lease: float | None = None, **options: Any) -> "SharedWindow":
+    def share(
+        self,
+        *,
+        lease: float | None = None,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> "SharedWindow":
         """Map it for nodes to take turns in: each range has one writer or many readers."""
         from softub.memory._ownership import SharedWindow
 
-        return SharedWindow(self, lease=lease, **options)
+        return SharedWindow(self, lease=lease, max_resident=max_resident, kind=kind, strict=strict)
 
     async def write_async(self, data: Data, offset: int = 0) -> None:
+        """As `write`, for asyncio."""
         await self._call_async(_opcodes.WRITE, data, as_offset(offset))
 
     async def read_async(self, nbytes: int, offset: int = 0) -> bytes:
+        """As `read`, for asyncio."""
         result, out = self._blank(nbytes, offset)
         await self._call_async(_opcodes.READ, out, as_offset(offset))
         return result
 
     async def read_into_async(self, out: Data, offset: int = 0) -> None:
+        """As `read_into`, for asyncio."""
         await self._call_async(_opcodes.READ, out, as_offset(offset))
 
     async def atomic_async(
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
+        """As `atomic`, for asyncio."""
         offset = as_offset(offset)
         address = self._ticket.address + offset
         opcode, function, operands = encode_atomic(op, address, value, expected, width)

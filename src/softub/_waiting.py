@@ -18,6 +18,11 @@ def checked_timeout(timeout: float | None) -> float | None:
     return timeout
 
 
+def deadline_after(timeout: float | None, now: float) -> float:
+    checked_timeout(timeout)
+    return math.inf if timeout is None else now + timeout
+
+
 class _Bell:
     """Wakes the tasks of one loop that wait on one device, through a descriptor that they share."""
 

@@ -53,7 +53,9 @@ def test_inject_waits_for_a_device(softub_program, poster):
     with pytest.raises(softub.Timeout, match="opened no device"):
         program.inject("status=loc_len", timeout=0.05)
     print(file=program.stdin, flush=True)
-    program.inject("status=loc_len")
+    with pytest.raises(ValueError, match="timeout must be"):
+        program.inject("none", timeout=float("nan"))
+    program.inject("status=loc_len", timeout=None)
     assert next_status(program) == 2
     program.communicate()
     with pytest.raises(softub.Error, match="exited, with status 0"):

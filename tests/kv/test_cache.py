@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -173,6 +174,8 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
     for error, words, call in [
         (ValueError, "block 1 has 3 bytes", lambda: cache.put(["c", "d"], [good, b"abc"])),
         (ValueError, "2 keys and 1 blocks", lambda: cache.put(["c", "d"], [good])),
+        (ValueError, "more blocks", lambda: cache.put(["c"], itertools.repeat(good))),
+        (softub.LimitReached, "1,048,576 keys", lambda: cache.lookup(itertools.repeat("a"))),
         (TypeError, "one key", lambda: cache.lookup("a")),
         (TypeError, "one buffer", lambda: cache.put(["c"], good)),
         (TypeError, "bytes or str", lambda: cache.put([7], [good])),

@@ -30,6 +30,8 @@ def blocks_of(
         raise TypeError("expected a list of blocks, got one buffer; put it in a list")
     borrowed = []
     for number, each in enumerate(data):
+        if number == len(digests):
+            raise ValueError(f"there are {number:,} keys and more blocks; give one for each")
         parts = each if isinstance(each, list | tuple) else [each]
         borrowed.append(
             [_native.Buffer.borrow(in_c_order(part, writable), writable) for part in parts]

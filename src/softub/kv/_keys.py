@@ -3,6 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,9 +40,10 @@ def block_keys(tokens: Any, block_tokens: int, *, salt: Key = "") -> list[bytes]
 def digests_of(keys: Iterable[Key]) -> Digests:
     if isinstance(keys, Key):
         raise TypeError("expected a list of keys, got one key; put it in a list")
-    hashes = [hashlib.blake2b(_encoded("a key", key), digest_size=16).digest() for key in keys]
+    encoded = (_encoded("a key", key) for key in islice(keys, _MAX_KEYS + 1))
+    hashes = [hashlib.blake2b(key, digest_size=16).digest() for key in encoded]
     if len(hashes) > _MAX_KEYS:
-        raise LimitReached(f"a call takes {_MAX_KEYS:,} keys, got {len(hashes):,}; make several")
+        raise LimitReached(f"a call takes at most {_MAX_KEYS:,} keys; make several")
     return np.frombuffer(b"".join(hashes), np.uint64).reshape(-1, 2)
 
 

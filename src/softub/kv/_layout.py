@@ -1,10 +1,9 @@
 """How a cache's size is divided into shards and slots. Nothing here does I/O."""
 
-import operator
 from dataclasses import dataclass
 from typing import Self
 
-from softub.fabric._units import SIZE
+from softub.memory._sizes import checked_size
 
 _MIB = 1 << 20
 _MAX_SLOTS = 1 << 22
@@ -24,7 +23,7 @@ class Layout:
 
     @classmethod
     def of(cls, size: int | str, block_bytes: int | str) -> Self:
-        size, block = _bytes("size", size), _bytes("block_bytes", block_bytes)
+        size, block = checked_size("size", size), checked_size("block_bytes", block_bytes)
         if size < block:
             raise ValueError(f"a size of {size:,} bytes has no room for a block of {block:,}")
         least = max(_SMALLEST_SHARD, _FEWEST_BLOCKS * block, -(-size // _MOST_SHARDS))
@@ -44,13 +43,3 @@ class Layout:
 
     def slots_of(self, shard: int) -> range:
         return range(self.capacity)[shard * self.shard_slots : (shard + 1) * self.shard_slots]
-
-
-def _bytes(what: str, size: int | str) -> int:
-    try:
-        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
-    except ValueError as error:
-        raise ValueError(f"{what} {error}") from None
-    if not 0 < nbytes <= 1 << 50:
-        raise ValueError(f"{what} must be from 1 byte to 1024TiB, got {size!r}")
-    return nbytes

@@ -21,7 +21,7 @@ _ARRIVAL = 1 << 16
 
 
 class Barrier:
-    """One member's handle on a reusable barrier, in `size(parties)` bytes that start as zeros.
+    """One member's handle on a reusable barrier, in `size_for(parties)` zeroed bytes.
 
     Making it joins, as `rank` or as the lowest that is free. A member that is killed, stopped or
     cut off for `lease` seconds is out for good, and the others go on without it.
@@ -36,7 +36,7 @@ class Barrier:
         rank: int | None = None,
         lease: float | None = None,
     ) -> None:
-        size = self.size(parties)
+        size = self.size_for(parties)
         self._parties = operator.index(parties)
         ranks = range(parties) if rank is None else [self._checked(rank)]
         self._table = table = Table("Barrier", memory, offset, size, lease, parties)
@@ -55,7 +55,7 @@ class Barrier:
         self._heartbeat = table.heartbeat(_position(taken), _JOINED, _GONE)
 
     @staticmethod
-    def size(parties: int) -> int:
+    def size_for(parties: int) -> int:
         """The bytes that a barrier for `parties` takes."""
         if not 1 <= operator.index(parties) <= _MAX_PARTIES:
             raise ValueError(f"parties must be from 1 to {_MAX_PARTIES:,}, got {parties}")

@@ -4,13 +4,14 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import TYPE_CHECKING, cast
 
 from softub import _native, _opcodes
 from softub._buffers import Data
 from softub._completion import Completion
 from softub._eid import is_flat
-from softub._errors import Error
+from softub._errors import PathUnavailable
 from softub._opcodes import Atomic, as_offset, encode_atomic
 from softub._remote import RemoteSegment, _take_error
 
@@ -114,16 +115,16 @@ class UncachedWindow(Uncached):
         return self._window.size
 
     def write(self, data: Data, offset: int = 0) -> None:
-        view = _native.Buffer.borrow(data, False).view()
-        with self._at_home(offset, len(view), changes=True) as pieces:
-            for home, there, start, end in pieces:
-                home.write(view[start:end], there)
+        for at, view in self._laid_out(data, offset, writable=False):
+            with self._at_home(at, len(view), changes=True) as pieces:
+                for home, there, start, end in pieces:
+                    home.write(view[start:end], there)
 
     def read_into(self, out: Data, offset: int = 0) -> None:
-        view = _native.Buffer.borrow(out, True).view()
-        with self._at_home(offset, len(view), changes=False) as pieces:
-            for home, there, start, end in pieces:
-                home.read_into(view[start:end], there)
+        for at, view in self._laid_out(out, offset, writable=True):
+            with self._at_home(at, len(view), changes=False) as pieces:
+                for home, there, start, end in pieces:
+                    home.read_into(view[start:end], there)
 
     def read(self, nbytes: int, offset: int = 0) -> bytes:
         out = bytearray(self._window._range("read", offset, operator.index(nbytes))[1])
@@ -136,6 +137,15 @@ class UncachedWindow(Uncached):
         with self._at_home(offset, max(width, 1), changes=True) as pieces:
             home, there, _, _ = pieces[0]
             return home.atomic(op, there, value, expected=expected, width=width)
+
+    def _laid_out(
+        self, data: Data, offset: int, *, writable: bool
+    ) -> Iterator[tuple[int, memoryview]]:
+        """Each buffer of `data` and its offset, once all are known to fit."""
+        buffers = data if isinstance(data, list) else [data]
+        views = [_native.Buffer.borrow(each, writable).view() for each in buffers]
+        offset, _ = self._window._range("access", offset, sum(map(len, views)))
+        return zip(accumulate(map(len, views), initial=offset), views, strict=False)
 
     @contextmanager
     def _at_home(
@@ -154,7 +164,7 @@ class UncachedWindow(Uncached):
                 if start >= end:
                     continue
                 if len(extent.copies) > 1:
-                    raise Error(
+                    raise PathUnavailable(
                         "an uncached access cannot keep a window's two copies in step; "
                         "use the region's own read, write and atomics"
                     )

@@ -4,7 +4,8 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, Literal, Protocol
+from itertools import islice
+from typing import ClassVar, Literal, Protocol
 
 from softub._errors import Closed
 from softub._resource import Resource
@@ -14,6 +15,7 @@ from softub.memory._claim import Claim, Latest
 from softub.memory._queue import Queue, Range
 from softub.memory._table import Memory
 from softub.memory._window import Window
+from softub.memory._window_opening import Kind
 
 Right = Literal["read", "write"]
 
@@ -115,7 +117,15 @@ class SharedWindow(Resource):
 
     RESERVED: ClassVar[int] = 16384
 
-    def __init__(self, memory: Mappable, *, lease: float | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        memory: Mappable,
+        *,
+        lease: float | None = None,
+        max_resident: int | None = None,
+        kind: Kind | None = None,
+        strict: bool = False,
+    ) -> None:
         size = (memory.size - self.RESERVED) // 8 * 8
         if size <= 0:
             raise ValueError(
@@ -123,7 +133,7 @@ class SharedWindow(Resource):
                 "queue of claims; allocate SharedWindow.RESERVED more than the data needs"
             )
         self._queue = Queue("SharedWindow", memory, size, self.RESERVED, lease, span=size)
-        self._window = memory.map(0, size, **options)
+        self._window = memory.map(0, size, max_resident=max_resident, kind=kind, strict=strict)
         self._latest = Latest()
         self._claims: weakref.WeakSet[Ownership] = weakref.WeakSet()
         self._closed = False
@@ -164,9 +174,10 @@ class SharedWindow(Resource):
         """As `own`, for several `(right, offset, nbytes)` at once and in any order."""
         if self._closed:
             raise Closed("the shared window is closed")
-        wanted = [self._range(*each) for each in ranges]
+        wanted = [self._range(*each) for each in islice(ranges, _MAX_RANGES + 1)]
         if not 1 <= len(wanted) <= _MAX_RANGES:
-            raise ValueError(f"a claim has from 1 to {_MAX_RANGES} ranges, got {len(wanted)}")
+            got = "more" if wanted else "none"
+            raise ValueError(f"a claim has from 1 to {_MAX_RANGES} ranges, got {got}")
         claim = Ownership(self._window, self._queue, wanted, timeout)
         self._claims.add(claim)
         self._latest.begin(claim, "ask for all the ranges together with own_all()")

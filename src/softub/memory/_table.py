@@ -5,7 +5,6 @@ still for a lease by their own clock, so no two clocks are ever compared. Every 
 word is a compare-and-swap, so that one who was stopped and comes back can do no harm.
 """
 
-import math
 import operator
 import threading
 import weakref
@@ -18,7 +17,7 @@ from softub._buffers import Data
 from softub._clock import Clock
 from softub._errors import Error, InvalidSetting
 from softub._remote import RemoteSegment
-from softub._waiting import checked_timeout
+from softub._waiting import deadline_after
 from softub.memory._lines import UncachedSegment, UncachedWindow
 
 BEATS: Final = 0xFFF
@@ -76,7 +75,7 @@ class Place:
         """Call `remaining` until it returns 0. False if the time is up first."""
         clock = self.clock
         changed = clock.now()
-        deadline = changed + (math.inf if checked_timeout(timeout) is None else timeout or 0)
+        deadline = deadline_after(timeout, changed)
         last = None
         while left := remaining():
             now = clock.now()

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from softub._device import Device
     from softub.memory._ownership import Ownership
 
-__all__ = ["Extent", "Window", "_CannotHoldStores"]
-
 _COUNTERS = (
     "faults",
     "bytes_fetched",
@@ -35,7 +33,7 @@ _COUNTERS = (
 )
 
 
-class _CannotHoldStores(Error):
+class CannotHoldStores(Error):
     """An extent of a shared window cannot move while the program may be storing to it."""
 
 
@@ -205,7 +203,7 @@ class Window(Resource):
         def switch(extent: Extent) -> None:
             given = extent.checked(self._device)
             if not self._cache and (why := _native.SharedWindow.obstacle(device, given)):
-                raise _CannotHoldStores(f"a shared window cannot move there, because {why}")
+                raise CannotHoldStores(f"a shared window cannot move there, because {why}")
             self._native.end_move(index, given)
             self._extents[index] = extent
             self._raise_if_failed()
@@ -213,7 +211,7 @@ class Window(Resource):
         self._check_open()
         device = self._device._native
         if not (self._cache or quiet or not self._writable or userfaultfd_allowed()):
-            raise _CannotHoldStores("SOFTUB_USERFAULTFD is 0")
+            raise CannotHoldStores("SOFTUB_USERFAULTFD is 0")
         with self._moved:
             self._moved.wait_for(lambda: self._is_still(offset, nbytes))
             self._movers[index] = threading.get_ident()
@@ -221,7 +219,7 @@ class Window(Resource):
             try:
                 self._native.begin_move(index, quiet)
             except _native.NoUserfaultfd as error:
-                raise _CannotHoldStores(str(error)) from None
+                raise CannotHoldStores(str(error)) from None
             self._raise_if_failed()
             yield switch
         finally:

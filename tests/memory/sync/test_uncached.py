@@ -123,6 +123,19 @@ def test_a_window_sees_its_own_cached_and_uncached_accesses_in_order(pair):
             window.uncached.read(2, 8191)
 
 
+def test_a_window_gathers_and_scatters_lists_as_a_segment_does(pair):
+    user, home = pair
+    segment = home.alloc(4096)
+    with user.import_segment(segment.grant()).map(kind="explicit") as window:
+        window.uncached.write([b"ab", b"", b"cde"], 3)
+        head, tail = bytearray(1), bytearray(4)
+        window.uncached.read_into([head, tail], 3)
+        assert (head, tail) == (b"a", b"bcde")
+        with pytest.raises(ValueError, match="the window has 4,096"):
+            window.uncached.write([b"x", b"y"], 4095)
+        assert segment.buffer[4095] == 0
+
+
 def test_a_lock_can_use_it(user):
     lock = Lock(user().uncached)
     with lock, pytest.raises(softub.Timeout):

@@ -1,5 +1,6 @@
 """Virtual time, where a device that is cut off stands for a stopped process."""
 
+import itertools
 import random
 from contextlib import suppress
 from functools import partial
@@ -171,6 +172,14 @@ def test_news_of_a_death_lasts_until_a_writer_has_had_the_whole_range(user):
         with shared.own(*step) as held:
             told.append(held.abandoned)
     assert told == [[], *[[(10, 10)]] * 3, []]
+
+
+def test_a_claim_has_from_1_to_32_ranges(user):
+    with user().share() as shared:
+        for ranges in ([], itertools.repeat(("read", 0, 1))):
+            with pytest.raises(ValueError, match="from 1 to 32 ranges"):
+                shared.own_all(ranges)
+        assert shared.own_all([("read", n, 1) for n in range(32)]).ready()
 
 
 def test_a_queue_that_the_dead_have_filled_makes_room(user, monkeypatch):

@@ -10,7 +10,8 @@ from support.processes import wait_until
 from support.windows import MIB, PAGE, as_array
 
 import softub
-from softub.memory._window import Extent, Window, _CannotHoldStores
+from softub.memory._window import CannotHoldStores, Window
+from softub.memory._window_opening import Extent
 
 
 @pytest.fixture
@@ -139,7 +140,7 @@ def test_what_others_publish_during_a_move_is_seen(new_home, device, kind, call)
 def test_without_userfaultfd_a_shared_window_moves_only_when_quiet(new_home, device, monkeypatch):
     monkeypatch.setenv("SOFTUB_USERFAULTFD", "0")
     window = Window(device, [whole(device, new_home())])
-    with pytest.raises(_CannotHoldStores), window._moving(0):
+    with pytest.raises(CannotHoldStores), window._moving(0):
         pass
     with window._moving(0, quiet=True) as switch:
         switch(whole(device, new_home(seed=1)))

@@ -127,13 +127,19 @@ class Line:
                     return
                 for done in self._jetty.poll():
                     if done.ok:
-                        self._room.acquire()
-                        in_background(self._answer, bytes(done.wr_id[: done.nbytes]))
+                        self._begin(bytes(done.wr_id[: done.nbytes]))
                     self._jetty.post_recv(done.wr_id, wr_id=done.wr_id)
+
+    def _begin(self, data: bytes) -> None:
+        self._room.acquire()
+        try:
+            in_background(self._answer, data)
+        except RuntimeError:  # there is no thread to be had, so later requests wait for this one
+            self._answer(data)
 
     def _answer(self, data: bytes) -> None:
         # The asker may have gone, and what cannot be read cannot be answered.
-        with suppress(Error, ValueError, KeyError, TypeError):
+        with suppress(Error, ValueError, KeyError, TypeError, RecursionError):
             try:
                 request = json.loads(data)
                 answer = _encode(self._handle(request))

@@ -1,12 +1,12 @@
 """Asking a lender to leave, and waiting until it has. It does the work, so this process may die."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from softub._errors import Error, InvalidSetting, PeerLost, Timeout
+from softub._waiting import deadline_after
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted
 from softub.memory._pool._roll import Roll
@@ -18,7 +18,7 @@ _FIRST_LOOK, _LOOK_EVERY = 0.01, 0.1
 def drain(
     roll: Roll, read: Callable[[], State], name: str, force: bool, timeout: float | None
 ) -> None:
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline = deadline_after(timeout, time.monotonic())
     lenders = read().lenders
     keys = [key for key, each in lenders.items() if each.name == name]
     if not keys:

@@ -200,7 +200,8 @@ class Lender:
     def _held(self, region: str, stripe: Stripe, piece: Piece) -> Held:
         """Memory is taken only for a piece that the directory lists, and so has counted."""
         if piece.id not in self._shelf.pieces:
-            self._shelf.pieces[piece.id] = Held(self._device.alloc(stripe.nbytes), region)
+            segment = self._device.alloc(stripe.nbytes)
+            self._shelf.pieces[piece.id] = Held(segment, region, stripe.pages)
         return self._shelf.pieces[piece.id]
 
     def _attach(
@@ -250,8 +251,8 @@ class Lender:
     def _touched(self, counts: list[tuple[str, int, int]]) -> Message:
         with self._shelf.lock:
             for piece, page, count in counts:
-                if piece in self._shelf.pieces:
-                    self._shelf.pieces[piece].touches[page] += count
+                if (held := self._shelf.pieces.get(piece)) and page in held.pages:
+                    held.touches[page] += count
         return {}
 
     def _hottest(self, region: str, count: int) -> Message:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from softub._errors import AccessDenied, Error, PeerLost
+from softub._errors import AccessDenied, Error, PathUnavailable, PeerLost
 from softub._remote import RemoteSegment
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._state import PAGE, Piece
-from softub.memory._window import Extent, Window, _CannotHoldStores
+from softub.memory._window import CannotHoldStores, Window
+from softub.memory._window_opening import Extent
 
 # The seconds for which a mover and a program's synchronising call each wait for the other.
 _MEETING = 2.0
@@ -71,7 +72,7 @@ class Mappings:
                 place = list(window._parts).index(index)
                 try:
                     switch = stack.enter_context(window._moving(place))
-                except _CannotHoldStores:
+                except CannotHoldStores:
                     stack.enter_context(self.lull.awaited())
                     switch = stack.enter_context(window._moving(place, quiet=True))
                 switches.append(switch)
@@ -113,7 +114,10 @@ class RegionWindow(Window):
         # A second copy may be missing now, but a shared window could not take it up later.
         cached = self._hold.record.copies > 1
         if cached and options["kind"] == "shared":
-            raise ValueError("a window on two copies is a cache, so it cannot have kind='shared'")
+            raise PathUnavailable(
+                f"map of region {self._hold.record.label!r}: kind='shared' cannot be had, because "
+                "a window on two copies is a cache; leave kind out to get the best that can"
+            )
         super().__init__(self._hold.line.device, extents, cached=cached, **options)
         self._is_open = True
 

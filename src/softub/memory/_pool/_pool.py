@@ -16,9 +16,7 @@ from softub._errors import Closed, Error, LimitReached, Timeout
 from softub._key import KeyFile
 from softub._resource import Resource
 from softub._ticket import access_of, rights_of
-from softub._waiting import checked_timeout
 from softub.fabric._names import checked_name
-from softub.fabric._units import SIZE
 from softub.memory import _keeper
 from softub.memory._keeper import Message
 from softub.memory._pool import _drain, _heat
@@ -42,9 +40,9 @@ from softub.memory._pool._state import (
     State,
     new_id,
 )
+from softub.memory._sizes import checked_size
 
 _SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
-_LARGEST = 1 << 50
 _REPORT_EVERY = 5.0
 _LOOK_EVERY = 0.05
 
@@ -120,7 +118,7 @@ class Pool(Resource):
         name again changes the size, and stops a drain. The default name is the node's or host's.
         """
         self._state()
-        if (length := _bytes("size", size) // PAGE) < 1:
+        if (length := checked_size("size", size, least=0) // PAGE) < 1:
             raise ValueError(f"a lender needs at least 1MiB, got {size!r}")
         if name is None:
             name = self._me.node or self._me.hostname.partition(".")[0][:48]
@@ -140,8 +138,7 @@ class Pool(Resource):
         exist_ok: if there is a region of that name, size and copies, open it.
         """
         self._state()
-        if (nbytes := _bytes("size", size)) < 1:
-            raise ValueError(f"size must be positive, got {size!r}")
+        nbytes = checked_size("size", size)
         if operator.index(copies) not in (1, 2):
             raise ValueError(f"copies must be 1 or 2, got {copies}")
         if name is not None:
@@ -193,14 +190,13 @@ class Pool(Resource):
 
         With `force` nothing is moved, and the regions that have bytes nowhere else are deleted.
         """
-        checked_timeout(timeout)
         _drain.drain(self._roll, self._state, lender, force, timeout)
 
     def set_quota(self, tenant: str, size: int | str | None) -> None:
         """Limit what a tenant may hold, second copies included. None lifts the limit."""
         self._state()
         checked_name("a tenant", tenant)
-        nbytes = None if size is None else _bytes("size", size)
+        nbytes = None if size is None else checked_size("size", size, least=0)
 
         def edit(state: State) -> None:
             state.quotas.pop(tenant, None)
@@ -338,13 +334,3 @@ class Pool(Resource):
 
 def _setting(given: str | None, variable: str) -> str:
     return os.environ.get(variable) or "default" if given is None else given
-
-
-def _bytes(what: str, size: int | str) -> int:
-    try:
-        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
-    except ValueError as error:
-        raise ValueError(f"{what} {error}") from None
-    if not 0 <= nbytes <= _LARGEST:
-        raise ValueError(f"{what} must be from 0 to 1024TiB, got {size!r}")
-    return nbytes

@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, Literal
+from typing import Literal
 
 from softub import _native
 from softub._buffers import Data
-from softub._errors import AccessDenied, Error
+from softub._errors import AccessDenied, Error, LimitReached
 from softub._opcodes import Atomic
 from softub._remote import RemoteSegment
 from softub._resource import Resource
@@ -21,6 +21,9 @@ from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
 from softub.memory._window import Window
+
+# The most that a KV cache can ask for: every other slot of the largest index.
+_MAX_PIECES = 1 << 21
 
 
 class Region(Resource):
@@ -125,9 +128,16 @@ class Region(Resource):
         offset = self._check("map", "r", offset, nbytes)
         return self._mappings.open(list(self._parts(offset, nbytes)), offset, options)
 
-    def share(self, *, lease: float | None = None, **options: Any) -> SharedWindow:
+    def share(
+        self,
+        *,
+        lease: float | None = None,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> SharedWindow:
         """As `RemoteSegment.share`."""
-        return SharedWindow(self, lease=lease, **options)
+        return SharedWindow(self, lease=lease, max_resident=max_resident, kind=kind, strict=strict)
 
     def hot_pages(self, count: int = 10) -> list[tuple[int, int]]:
         """The offsets of the 1 MiB pages that borrowers have used most, each with its count."""
@@ -178,7 +188,11 @@ class Region(Resource):
         """Check them all, and only then count them and say where their bytes are."""
         parts = []
         touched: list[int] = []
-        for offset, data in pieces:
+        for number, (offset, data) in enumerate(pieces):
+            if number == _MAX_PIECES:
+                raise LimitReached(
+                    f"{action}_many takes at most {_MAX_PIECES:,} pieces; make several calls"
+                )
             buffers = data if isinstance(data, list) else [data]
             views = [_native.Buffer.borrow(each, right == "r").view() for each in buffers]
             nbytes = sum(map(len, views))

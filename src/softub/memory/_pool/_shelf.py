@@ -29,6 +29,8 @@ class Holder(NamedTuple):
 class Held:
     segment: softub.Segment
     region: str
+    # Those of the region that it has.
+    pages: range
     tickets: dict[Holder, softub.Ticket] = field(default_factory=dict)
     # By page of the region.
     touches: Counter[int] = field(default_factory=Counter)

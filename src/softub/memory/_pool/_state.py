@@ -57,6 +57,10 @@ class Stripe:
     move: Move | None = None
 
     @property
+    def pages(self) -> range:
+        return range(self.offset // PAGE, pages(self.offset + self.nbytes))
+
+    @property
     def pieces(self) -> tuple[Piece, ...]:
         """All that have room set aside."""
         return (*self.copies, self.move.target) if self.move else self.copies
