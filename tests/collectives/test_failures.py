@@ -13,7 +13,7 @@ from support.managed import CLOS
 
 import softub
 import softub.sim
-from softub.collectives import Group, Mismatch
+from softub.collectives import Group, Mismatch, _pairs
 
 
 def still_works(group):
@@ -35,7 +35,10 @@ def disagree(group):
         ("'max'", lambda: group.all_reduce(data, "max" if odd else "sum")),
         ("root=1", lambda: group.broadcast(data, odd)),
         ("barrier", lambda: group.barrier() if odd else group.reduce(data, 0)),
-        ("which expects", lambda: group.all_to_all(out, data + 1, splits, uneven)),
+        (
+            "which expects",
+            lambda: group.all_to_all(out, data + 1, out_splits=splits, data_splits=uneven),
+        ),
     ]:
         with pytest.raises(Mismatch, match=words):
             call()
@@ -176,13 +179,43 @@ def test_a_send_that_timed_out_can_be_made_again(ranks, path):
     ranks(2).join({"path": path}).run(send_again)
 
 
+def give_up_often(group, nbytes):
+    data = np.zeros(nbytes, "u1")
+    if group.rank == 0:
+        most, _pairs.MAX_GIVEN_UP = _pairs.MAX_GIVEN_UP, 3
+        usual, group.timeout = group.timeout, 0.001
+        for kind in [softub.Timeout] * 3 + [softub.LimitReached]:
+            with pytest.raises(kind, match="rank 1"):
+                group.send(data, 1)
+        group.timeout = usual
+    group.barrier()
+    if group.rank == 1 and nbytes == 1:
+        group.recv(data, 0)
+    elif group.rank == 1:
+        usual, group.timeout = group.timeout, 0.2
+        with pytest.raises(softub.Timeout):
+            group.recv(data, 0)
+        group.timeout = usual
+    group.barrier()
+    if group.rank == 0:
+        group.send(data, 1, tag=1)
+        _pairs.MAX_GIVEN_UP = most
+    else:
+        group.recv(data, 0, tag=1)
+
+
+@pytest.mark.parametrize("nbytes", [1, 9000])
+def test_sends_that_timed_out_cannot_pile_up(ranks, path, nbytes):
+    ranks(2).join({"path": path}).run(give_up_often, nbytes)
+
+
 def close_under_waiters(group):
     group.timeout = 0.05
     with pytest.raises(softub.Timeout):
         group.recv(bytearray(1), 1)
     group.timeout = None
     with ThreadPoolExecutor(3) as pool:
-        calls = [pool.submit(group.recv, bytearray(1), 1, tag) for tag in range(2)]
+        calls = [pool.submit(group.recv, bytearray(1), 1, tag=tag) for tag in range(2)]
         calls.append(pool.submit(group.barrier))
         time.sleep(0.05)
         group.close()
@@ -213,7 +246,7 @@ def test_bad_arguments(tmp_path):
             (TypeError, "expected a buffer", lambda: group.all_reduce([1, 2])),
             (ValueError, "root must be", lambda: group.broadcast(data, 1)),
             (ValueError, "out must hold", lambda: group.all_gather(data[1:], data)),
-            (ValueError, "add up to 4", lambda: group.all_to_all(data + 1, data, [4], [3])),
+            (ValueError, "add up to 4", lambda: group.all_to_all(data + 1, data, data_splits=[3])),
             (ValueError, "in place", lambda: group.all_to_all(data, data)),
             (ValueError, "itself", lambda: group.send(data, 0)),
         ]:

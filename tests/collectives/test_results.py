@@ -75,7 +75,9 @@ def check_uneven(group, longest):
 
     expected = np.concatenate([block(r, rank) for r in range(size)])
     data = np.concatenate([block(rank, r) for r in range(size)])
-    group.all_to_all(out := np.zeros_like(expected), data, rows[:, rank], rows[rank])
+    group.all_to_all(
+        out := np.zeros_like(expected), data, out_splits=rows[:, rank], data_splits=rows[rank]
+    )
     assert np.array_equal(out, expected)
 
 
@@ -161,12 +163,12 @@ def talk_while_reducing(group):
         return np.arange(counts[tag]) + 100 * source + 10 * target + tag
 
     def receive(source, tag):
-        group.recv(out := np.zeros(counts[tag], int), source, tag)
+        group.recv(out := np.zeros(counts[tag], int), source, tag=tag)
         assert np.array_equal(out, message(source, group.rank, tag))
 
     with ThreadPoolExecutor(16) as pool:
         calls = [
-            pool.submit(group.send, message(group.rank, r, tag), r, tag)
+            pool.submit(group.send, message(group.rank, r, tag), r, tag=tag)
             for r in others
             for tag in range(3)
         ]

@@ -133,6 +133,9 @@ def test_the_newest_stay_and_are_found_by_id(series, pool):
     with pytest.raises(CheckpointNotFound, match=r"'10' .*there are '20', '30'"):
         series.reader(10)
 
+    for wrong in (None, 30.0):
+        with pytest.raises(TypeError, match="id"):
+            series.delete(wrong)
     series.delete(30)
     assert loaded_step(series.reader()) == 20
     with pytest.raises(CheckpointNotFound):

@@ -12,7 +12,7 @@ from softub import _native, _reductions
 from softub._buffers import Data
 from softub._clock import VirtualClock
 from softub._device import Device
-from softub._errors import Closed, Error, PeerLost, Timeout
+from softub._errors import Closed, Error, LimitReached, PeerLost, Timeout
 from softub._resource import Resource
 from softub._waiting import checked_timeout
 from softub.collectives import _calls, _plan
@@ -220,10 +220,11 @@ class Group(Resource):
         self,
         out: Data,
         data: Data,
+        *,
         out_splits: Sequence[int] | None = None,
-        in_splits: Sequence[int] | None = None,
+        data_splits: Sequence[int] | None = None,
     ) -> None:
-        """Send `in_splits[r]` rows of `data` to each rank r, and get `out_splits[r]` rows from it.
+        """Send `data_splits[r]` rows of `data` to each rank r, and get `out_splits[r]` from it.
 
         Rows lie along the first dimension. Splits that are left out are equal.
         """
@@ -234,7 +235,7 @@ class Group(Resource):
         if _calls.overlap(target, source):
             raise ValueError("all_to_all cannot work in place; give it an `out` of its own")
         outs = _calls.split("out_splits", out, target, out_splits, self._size)
-        parts = _calls.split("in_splits", data, source, in_splits, self._size)
+        parts = _calls.split("data_splits", data, source, data_splits, self._size)
         call = f"all_to_all({_calls.name_of(dtype)})"
         self._collective(call, lambda: self._exchange.all_to_all(outs, parts))
 
@@ -242,13 +243,13 @@ class Group(Resource):
         """Return once every rank has called this."""
         self._collective("barrier()", lambda: None)
 
-    def send(self, data: Data, rank: int, tag: int = 0) -> None:
+    def send(self, data: Data, rank: int, *, tag: int = 0) -> None:
         """Return once `rank` has received `data`."""
         memory, dtype = flatten(data, writable=False)
         with self._between("send to", operator.index(rank), tag):
             self._pairs.send(memory, dtype, operator.index(rank), operator.index(tag))
 
-    def recv(self, out: Data, rank: int | None = None, tag: int = 0) -> int:
+    def recv(self, out: Data, rank: int | None = None, *, tag: int = 0) -> int:
         """Fill `out` with the oldest message with this tag from `rank`, or from any rank.
 
         Return the rank that sent it.
@@ -361,7 +362,7 @@ class Group(Resource):
             raise ValueError(f"tag must fit in 64 bits, got {tag}")
         try:
             yield
-        except (Closed, PeerLost, Timeout) as error:
+        except (Closed, LimitReached, PeerLost, Timeout) as error:
             other = "any rank" if rank is None else f"rank {rank}"
             raise self._explained(f"{verb} {other}", self._failure or error) from None
 

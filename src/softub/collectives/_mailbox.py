@@ -46,6 +46,8 @@ class Mailbox:
         self._collecting = False
         self._waiters = 0
         self._letters: dict[_Key, deque[bytes]] = {}
+        # By rank, the tags of the DONEs that nobody waits for any more.
+        self._forsaken: list[set[int]] = [set() for _ in range(size)]
         self._unacknowledged = [0] * size
         self._owed: dict[int, int] = {}
         self._last_served = rank
@@ -85,6 +87,19 @@ class Mailbox:
             key = self._await([(peer, kind, tag) for peer in peers])
             self._last_served = key[0]
             return key[0], self._pop(key)
+
+    def forsake(self, peer: int, tag: int) -> None:
+        """Drop that DONE, now or when it comes."""
+        with self._lock:
+            if self._letters.pop((peer, DONE, tag), None) is None:
+                self._forsaken[peer].add(tag)
+
+    def count_forsaken(self, peer: int) -> int:
+        """How many of those have yet to come."""
+        if self._forsaken[peer]:
+            with self._lock:
+                self._collect(0)
+        return len(self._forsaken[peer])
 
     def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
         """Start to read from the outbox of `peer`. `finish_read` waits for it."""
@@ -200,7 +215,9 @@ class Mailbox:
                 return
             for _ in range(dones):
                 self._file((sender, DONE, 0), b"")
-            if kind <= DONE:
+            if kind == DONE and tag in self._forsaken[sender]:
+                self._forsaken[sender].remove(tag)
+            elif kind <= DONE:
                 self._file((sender, kind, tag), body)
             elif kind == _ABORT and self.abandoned is None:
                 self.abandoned = (Timeout if tag else PeerLost)(body.decode(errors="replace"))

@@ -6,9 +6,12 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from softub._device import Device
-from softub._errors import AccessDenied, PeerLost
+from softub._errors import AccessDenied, LimitReached, PeerLost
 from softub.collectives._calls import Bytes, Mismatch, describe
 from softub.collectives._mailbox import DONE, INLINE, OFFER, Mailbox, loss
+
+# Toward each rank, which keeps their offers until it receives with their tags.
+MAX_GIVEN_UP = 4096
 
 
 class Pairs:
@@ -18,6 +21,11 @@ class Pairs:
         self._serials = itertools.count()
 
     def send(self, data: Bytes, dtype: str, peer: int, tag: int) -> None:
+        if self._mailbox.count_forsaken(peer) >= MAX_GIVEN_UP:
+            raise LimitReached(
+                f"{MAX_GIVEN_UP:,} sends to it have timed out and are still unreceived; "
+                "have it receive with their tags"
+            )
         serial = next(self._serials)
         with ExitStack() as lent:
             if len(data) <= INLINE:
@@ -26,7 +34,12 @@ class Pairs:
                 content = str(lent.enter_context(self._device.register(data, "r")).grant()).encode()
             head = f"{serial}\0{describe(data, dtype)}\0".encode()
             self._mailbox.send(peer, OFFER, tag, head + content)
-            if complaint := self._mailbox.take(peer, DONE, serial):
+            try:
+                complaint = self._mailbox.take(peer, DONE, serial)
+            except BaseException:
+                self._mailbox.forsake(peer, serial)
+                raise
+            if complaint:
                 raise Mismatch(complaint.decode())
 
     def recv(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
@@ -53,6 +66,9 @@ class Pairs:
             try:
                 with self._device.import_segment(content.decode()) as remote:
                     remote.read_into(out)
+            except AccessDenied:
+                self._mailbox.send(peer, DONE, int(serial))
+                raise
             except PeerLost as error:
                 raise PeerLost(loss(peer, error)) from None
         self._mailbox.send(peer, DONE, int(serial), complaint.encode())

@@ -184,11 +184,12 @@ def all_to_all_single(
     output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], size: int
 ) -> Task:
     _check_dtypes("all_to_all", [output], input)
-    splits = _splits("output", output, output_rows, size), _splits("input", input, input_rows, size)
+    taken = _splits("output", output, output_rows, size)
+    given = _splits("input", input, input_rows, size)
 
     def task(group: Group) -> None:
         with changing(output) as elements:
-            group.all_to_all(elements, flat(input), *splits)
+            group.all_to_all(elements, flat(input), out_splits=taken, data_splits=given)
 
     return task
 
@@ -196,24 +197,24 @@ def all_to_all_single(
 def all_to_all(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Task:
     _check_list("all_to_all", outputs, size, inputs[0] if inputs else None, [])
     _check_list("all_to_all", inputs, size, outputs[0], [])
-    splits = [each.numel() for each in outputs], [each.numel() for each in inputs]
+    taken, given = [each.numel() for each in outputs], [each.numel() for each in inputs]
 
     def task(group: Group) -> None:
         joined = _room_for(outputs)
-        group.all_to_all(joined, _joined(inputs), *splits)
+        group.all_to_all(joined, _joined(inputs), out_splits=taken, data_splits=given)
         _spread(outputs, joined)
 
     return task
 
 
 def send(tensor: Tensor, peer: int, tag: int) -> Task:
-    return lambda group: group.send(flat(tensor), peer, tag)
+    return lambda group: group.send(flat(tensor), peer, tag=tag)
 
 
 def recv(tensor: Tensor, peer: int | None, tag: int) -> Task:
     def task(group: Group) -> Any:
         with changing(tensor) as elements:
-            return group.recv(elements, peer, tag)
+            return group.recv(elements, peer, tag=tag)
 
     return task
 

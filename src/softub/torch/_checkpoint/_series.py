@@ -75,7 +75,9 @@ class Checkpoints(Resource):
 
     def delete(self, id: str | int) -> None:
         """Remove those with that id, from the pool and from the folder."""
-        self._catalogue.delete(checked_id(str(id)))
+        if id is None:
+            raise TypeError("delete needs a checkpoint's id; to remove them all, call clear()")
+        self._catalogue.delete(checked_id(id))
 
     def clear(self) -> None:
         """Remove them all, unfinished ones included."""
