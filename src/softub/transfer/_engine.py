@@ -349,6 +349,7 @@ class TransferEngine(Resource):
 
     def get_local_topology(self, device_name: str | None = None) -> str:
         """JSON: for each place that memory can be in, its preferred devices and its others."""
+        _check_text(device_name or "")
         if device_name is None and (node := self._running) is not None:
             names = node.device_names
         else:
