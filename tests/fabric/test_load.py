@@ -208,6 +208,15 @@ def test_a_mistake_in_a_short_form_is_named(spec, message):
         ('["b"]', '["?"]', "parts.right.nodes: a is already in part left"),
         ('["b"]', '["c*"]', "parts.right.nodes: there is no node 'c*'"),
         ('["b"]', "[]", "parts: no part has b"),
+        (
+            "[parts.right]",
+            '[parts.c]\naddress = "192.0.2.3:1"\nnodes = []\n[parts.right]',
+            "parts.c.nodes: is empty",
+        ),
+        ('"trainer*"', '"trainer[0-3]"', "endpoints.store.allow: expected an endpoint's name"),
+        ('"trainer*"', '"a",' * 257, "endpoints.store.allow: expected a list of at most 256"),
+        ("version = 1", "version = " + "[" * 5000, "nested too deeply"),
+        ("version = 1", "version = " + "1" * 5000, "not valid TOML"),
         (LAB, "", "give shape"),
         (LAB, 'shape = "mesh:2,layers=1"\nsettings.layers = 3', "layers: is also given in shape"),
     ],
@@ -222,3 +231,17 @@ def test_a_mistake_in_a_file_is_named(right, wrong, message):
 def test_several_mistakes_are_reported_together():
     with pytest.raises(softub.InvalidTopology, match=r"\n  cables.delay: .*\n  eids.node_bits: "):
         parse(LAB.replace("1.5us", "soon").replace("node_bits = 10", "node_bits = 0"))
+
+
+def test_a_file_is_read_only_up_to_its_limit(tmp_path):
+    with (tmp_path / "huge.toml").open("wb") as file:
+        file.truncate(257 << 20)
+    with pytest.raises(softub.InvalidTopology, match="larger than 256 MiB"):
+        load(file.name)
+
+
+def test_rules_for_more_endpoints_than_a_fabric_holds_are_refused():
+    rules = "".join(f"[endpoints.e{n}]\n" for n in range(4096))
+    assert len(parse(f'shape = "mesh:2"\n{rules}').endpoints) == 4096
+    with pytest.raises(softub.InvalidTopology, match=r"endpoints: .*at most 4,096"):
+        parse(f'shape = "mesh:2"\n{rules}[endpoints.more]')

@@ -1,14 +1,23 @@
-"""The names of endpoints, partitions and labels, and patterns that match them."""
+"""The names of fabrics, endpoints, partitions and labels, and patterns that match them."""
 
+import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from softub._errors import InvalidSetting
 
+DEFAULT_FABRIC = "default"
 MAX_PATTERNS = 256
-_NAME = re.compile(r"[A-Za-z0-9._@-]{1,48}")
+NAME = re.compile(r"[A-Za-z0-9._@-]{1,48}")
 _PATTERN = re.compile(r"[A-Za-z0-9._@*?-]{1,48}")
+
+
+def fabric_name(given: str | None) -> str:
+    """The fabric that is meant where only a managed one will do."""
+    if given is None:
+        given = os.environ.get("SOFTUB_FABRIC", "").strip() or DEFAULT_FABRIC
+    return checked_name("a fabric's name", given)
 
 
 def matches(name: str | None, patterns: Iterable[str]) -> bool:
@@ -26,8 +35,10 @@ def listed(names: Iterable[object], most: int = 32) -> str:
 
 
 def checked_name(what: str, name: object) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise InvalidSetting(f"{what} must be 1 to 48 letters, digits and . _ @ -, got {name!r}")
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        raise InvalidSetting(
+            f"{what} must be 1 to 48 letters, digits and . _ @ -, got {name!r:.80}"
+        )
     return name
 
 
@@ -37,6 +48,7 @@ def checked_patterns(patterns: object) -> list[str]:
     for pattern in patterns:
         if not isinstance(pattern, str) or not _PATTERN.fullmatch(pattern):
             raise InvalidSetting(
-                f"expected an endpoint's name, perhaps with * and ? as wildcards, got {pattern!r}"
+                "expected an endpoint's name, perhaps with * and ? as wildcards, "
+                f"got {pattern!r:.80}"
             )
     return patterns

@@ -8,6 +8,7 @@ from softub.fabric._settings import Settings
 MAX_NODES = 65_535
 MAX_PORTS = 1024
 MAX_LINKS = 1 << 20
+MAX_ENDPOINTS = 4096
 
 
 class Node(NamedTuple):

@@ -11,7 +11,7 @@ from softub.fabric._loading._mistakes import Mistake, S, unknown
 from softub.fabric._loading._schema import File, PartSection
 from softub.fabric._loading._short_form import read_short_form
 from softub.fabric._settings import Settings
-from softub.fabric._topology import EidPlan, EndpointRule, Node, Topology
+from softub.fabric._topology import MAX_ENDPOINTS, EidPlan, EndpointRule, Node, Topology
 
 
 def assemble(file: File, name: str) -> Topology:
@@ -35,6 +35,10 @@ def assemble(file: File, name: str) -> Topology:
         raise Mistake(
             f"eids.node_bits: must be from {len(nodes).bit_length()} to 32 "
             f"for {len(nodes)} nodes, not {eids.node_bits}"
+        )
+    if len(file.endpoints) > MAX_ENDPOINTS:
+        raise Mistake(
+            f"endpoints: has {len(file.endpoints):,}, and may have at most {MAX_ENDPOINTS:,}"
         )
     return Topology(
         name=name if file.name is None else file.name,
@@ -80,4 +84,7 @@ def _placed(nodes: list[Node], parts: Mapping[str, PartSection]) -> list[Node]:
     if left := [name for name in names if name not in part_of]:
         more = f" and {len(left) - 1} more" if left[1:] else ""
         raise Mistake(f"parts: no part has {left[0]}{more}; list each node in one of them")
+    for key, part in parts.items():
+        if not part.nodes:
+            raise Mistake(f"parts.{key}.nodes: is empty; give the part a node, or leave it out")
     return [node._replace(part=part_of[node.name]) for node in nodes]

@@ -6,8 +6,7 @@ from itertools import count
 from softub.fabric._loading._mistakes import Mistake, unknown
 from softub.fabric._loading._schema import CableSection, LinkSection, NodeSection
 from softub.fabric._loading._shapes import Shape
-from softub.fabric._loading._values import MAX_LINKS, MAX_NODES, MAX_PORTS
-from softub.fabric._topology import Link, Node
+from softub.fabric._topology import MAX_LINKS, MAX_NODES, MAX_PORTS, Link, Node
 
 
 def cable_shape(shape: Shape, cables: CableSection) -> tuple[list[Node], list[Link]]:

@@ -15,6 +15,9 @@ from softub.fabric._loading._schema import VERSION, File
 from softub.fabric._loading._shapes import SHAPES
 from softub.fabric._topology import Topology
 
+# Room for the most links, each with all its keys.
+MAX_FILE_SIZE = 256 << 20
+
 
 def load(spec: str | os.PathLike[str] | Topology) -> Topology:
     """The topology that a short form or a TOML file describes."""
@@ -26,15 +29,25 @@ def load(spec: str | os.PathLike[str] | Topology) -> Topology:
 
     path = Path(spec)
     with _reporting(str(path)):
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise Mistake(
-                f"{error.strerror}; give a TOML file or a short form such as star:hosts=4"
-            ) from None
-        except UnicodeDecodeError:
-            raise Mistake("the file is not UTF-8 text; save it as UTF-8") from None
-        return assemble(validated(File, read_toml(text, VERSION)), path.stem)
+        return assemble(validated(File, read_toml(_text_of(path), VERSION)), path.stem)
+
+
+def _text_of(path: Path) -> str:
+    content = bytearray()
+    try:
+        # In pieces, since a pipe or a device does not say how much it holds.
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                content += piece
+                if len(content) > MAX_FILE_SIZE:
+                    raise Mistake(f"the file is larger than {MAX_FILE_SIZE >> 20} MiB, the limit")
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise Mistake(
+            f"{error.strerror}; give a TOML file or a short form such as star:hosts=4"
+        ) from None
+    except UnicodeDecodeError:
+        raise Mistake("the file is not UTF-8 text; save it as UTF-8") from None
 
 
 def _is_short_form(spec: str) -> bool:
@@ -48,7 +61,9 @@ def read_toml(text: str, latest: int) -> dict[str, Any]:
     """The keys of a file whose version is at most `latest`."""
     try:
         written = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise Mistake("its lists or tables are nested too deeply") from None
+    except ValueError as error:
         # The line is quoted with escapes, since the cause is often a character that cannot be seen.
         at = re.search(r"at line (\d+)", str(error))
         lines = text.split("\n")

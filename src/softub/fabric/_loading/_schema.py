@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from softub._errors import InvalidSetting
 from softub._opcodes import MAX_DEPTH
 from softub.fabric._loading._values import (
-    MAX_PORTS,
     Delay,
     ErrorRate,
     Name,
@@ -18,8 +18,9 @@ from softub.fabric._loading._values import (
     real,
     whole,
 )
+from softub.fabric._names import checked_patterns
 from softub.fabric._settings import VIRTUAL_LANES, Settings
-from softub.fabric._topology import EidPlan, EndpointRule, Link
+from softub.fabric._topology import MAX_PORTS, EidPlan, EndpointRule, Link
 from softub.fabric._units import SIZE, TIME
 
 VERSION = 1
@@ -56,6 +57,14 @@ def _check_address(address: str) -> str:
         "must be a host's IPv4 address and a port from 1 to 65535, "
         f'such as "192.0.2.1:4800", not {address!r}'
     )
+
+
+def _check_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        checked_patterns(list(patterns))
+    except InvalidSetting as error:
+        raise ValueError(str(error)) from None
+    return patterns
 
 
 class SettingsSection(Section):
@@ -117,7 +126,7 @@ class EidSection(Section):
 
 class EndpointSection(Section):
     partition: Name = EndpointRule().partition
-    allow: tuple[str, ...] | None = None
+    allow: Annotated[tuple[str, ...], AfterValidator(_check_patterns)] | None = None
 
 
 class PartSection(Section):

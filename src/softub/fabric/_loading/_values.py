@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 from pydantic import BaseModel as _BaseModel
 
-from softub.fabric._topology import MAX_LINKS as MAX_LINKS
+from softub.fabric._names import NAME
 from softub.fabric._topology import MAX_NODES as MAX_NODES
-from softub.fabric._topology import MAX_PORTS as MAX_PORTS
+from softub.fabric._topology import MAX_PORTS
 from softub.fabric._units import RATE, TIME, Quantity
 
 
@@ -55,7 +55,7 @@ def amount(quantity: Quantity, least: str, most: str, kind: type = int) -> Befor
 
 
 def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._@-]{1,48}", name):
+    if not NAME.fullmatch(name):
         raise ValueError(f"must be 1 to 48 letters, digits and . _ @ -, not {name!r}")
     return name
 

@@ -9,10 +9,9 @@ from softub._errors import Error, InvalidSetting, LimitReached
 from softub.fabric._management._packets import UBFM_UPI
 from softub.fabric._store import Store
 from softub.fabric._tables import ENTITY_BITS, cna_of
-from softub.fabric._topology import EidPlan
+from softub.fabric._topology import MAX_ENDPOINTS, EidPlan
 
 VERSION = 1
-MAX_ENDPOINTS = 4096
 # Management messages carry CNAs of 16 bits.
 _MAX_NUMBER = (1 << 16 - ENTITY_BITS) - 1
 _GUID_SERIAL = (1 << 64) - 1
