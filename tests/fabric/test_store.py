@@ -145,6 +145,7 @@ def test_an_unknown_database_is_refused_untouched(tmp_path, statement, message):
         with pytest.raises(StoreError, match=message):
             call()
     assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_missing_folder_is_named(tmp_path):

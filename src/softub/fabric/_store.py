@@ -7,7 +7,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -154,6 +154,7 @@ class SqliteStore:
                 if self._read("SELECT term, holder FROM leader") == [(self._term, holder)]:
                     return True
                 self._resign()
+            is_new = not self._lock_path.exists()
             self._lock = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, _lock_on(_LEADING))
@@ -162,12 +163,15 @@ class SqliteStore:
             except BlockingIOError:
                 self._resign()
             except BaseException:
+                if is_new:
+                    with suppress(OSError):
+                        self._lock_path.unlink()
                 self._resign()
                 raise
             return self._term is not None
 
     def _start_term(self, holder: str) -> int:
-        # Private, since the state may hold tickets.
+        # Private, since whoever can write it decides the access lists.
         if not self._path.exists():
             self._path.touch(0o600)
         with self._transaction("IMMEDIATE") as database:
