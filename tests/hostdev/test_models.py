@@ -56,7 +56,7 @@ def test_registers_hold_values_and_reads_have_side_effects(card, model):
     assert card.read(Probe.scratch) == 7
     for register, value in (Probe.scratch, 2**64 - 2), (Probe.byte, 0xFE), (Probe.half, 0xBEEF):
         card.write(register, value)
-        assert card.read(register) == card.read(register.offset, register.size) == value
+        assert card.read(register) == card.read(register.offset, size=register.size) == value
     assert (model.scratch, model.byte, model.half) == (2**64 - 2, 0xFE, 0xBEEF)
     assert [card.read(Probe.counter) for _ in range(3)] == [1, 2, 3]
     for value in range(100):
@@ -82,7 +82,7 @@ def test_threads_have_each_access_carried_out_once_and_get_their_own_vector(card
 def test_an_access_that_fits_no_register_reaches_no_handler(card, model):
     for offset, size in (0x100, 4), (0x04, 4), (0x0C, 2), (0x08, 8), (Probe.signal.offset, 4):
         with pytest.raises(softub.RequestFailed, match=f"no register of {size} bytes"):
-            card.read(offset, size)
+            card.read(offset, size=size)
     with pytest.raises(softub.RequestFailed, match=r"write of counter \(0xc\)"):
         card.write(Probe.counter, 5)
     with pytest.raises(ValueError, match="256 does not fit"):
@@ -397,3 +397,13 @@ def test_a_value_given_before_serving_is_the_reset_value(virtual):
             assert card.read(Sized.capacity) == 7
             card.write(Sized.capacity, 9)
         card.close()
+
+
+@pytest.mark.parametrize("fabric", ["virtual"], indirect=True)
+def test_a_claim_has_a_limited_number_of_mappings(card):
+    memory = memoryview(bytearray(65_537))
+    mappings = [card.map(memory[n : n + 1]) for n in range(65_536)]
+    with pytest.raises(softub.LimitReached, match="65,536 mappings"):
+        card.map(memory[-1:])
+    mappings[0].close()
+    card.map(memory[-1:])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from softub import _native, _opcodes, _waiting
 from softub._buffers import Data
-from softub._errors import AccessDenied, Closed, Error, RequestFailed, Timeout
+from softub._errors import AccessDenied, Closed, Error, LimitReached, RequestFailed, Timeout
 from softub._remote import _take_error
 from softub._resource import Resource
 from softub._ticket import rights_of
@@ -20,6 +20,9 @@ from softub.hostdev._register import Register
 
 if TYPE_CHECKING:
     from softub.hostdev._function import Function
+
+
+MAX_MAPPINGS = 65_536
 
 
 class Mapping(Resource):
@@ -112,14 +115,14 @@ class Claim(Resource):
     def function(self) -> "Function":
         return self._function
 
-    def read(self, register: Register | int, size: int | None = None) -> int:
+    def read(self, register: Register | int, *, size: int | None = None) -> int:
         """Load a register, given as a `Register`, or as an offset and a size (4)."""
         register = _as_register(register, size)
         out = bytearray(register.size)
         self._access(_opcodes.READ, register, out)
         return int.from_bytes(out, "little")
 
-    def write(self, register: Register | int, value: int, size: int | None = None) -> None:
+    def write(self, register: Register | int, value: int, *, size: int | None = None) -> None:
         """Store to a register, and return when the model has taken the value."""
         register = _as_register(register, size)
         data = register._checked(value).to_bytes(register.size, "little")
@@ -130,6 +133,11 @@ class Claim(Resource):
         self._check_open()
         if access not in ("r", "w", "rw"):
             raise ValueError(f"access must be 'r', 'w' or 'rw', got {access!r}")
+        if len(self._mappings) >= MAX_MAPPINGS:
+            raise LimitReached(
+                f"map for {self._target.name}: a claim has at most {MAX_MAPPINGS:,} mappings; "
+                "close one, or map larger buffers"
+            )
         memory = _native.Buffer.borrow(buffer, access != "r")
         if memory.size == 0 or memory.is_cached:
             raise ValueError("cannot map an empty buffer, or a cached window")

@@ -44,11 +44,21 @@ class Register:
             )
         if access not in ("r", "w", "rw"):
             raise ValueError(f"access must be 'r', 'w' or 'rw', got {access!r}")
-        self.offset = offset
-        self.size = size
-        self.access = access
+        self._offset, self._size, self._access = offset, size, access
         self._name = ""
         self._reset = self._checked(reset)
+
+    @property
+    def offset(self) -> int:
+        return self._offset
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def access(self) -> Literal["r", "w", "rw"]:
+        return self._access
 
     def on_read(self, method: _Reader) -> _Reader:
         """Decorate the method that gives the value for each of the host's reads."""

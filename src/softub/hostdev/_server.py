@@ -1,5 +1,6 @@
 """What runs a model: it answers the host's packets in order, and makes the model's own requests."""
 
+import functools
 import heapq
 import itertools
 import logging
@@ -69,8 +70,9 @@ class Server(Resource):
             class_code=identity.class_code,
             vectors=identity.vectors,
         )
-        # The host's, by its EID, TokenID and TokenValue.
-        self._spaces: dict[tuple[int, int, int], Space] = {}
+        # The host's, by its EID, TokenID and TokenValue. It has one for DMA and one for interrupts
+        # at a time, but may rewrite them without end.
+        self._space = functools.lru_cache(8)(functools.partial(Space, device))
         # Why the last access to each register failed, and the last work in the background.
         self._reasons: dict[int, str] = {}
         self._jobs: list[tuple[float, int, Callable[[], object]]] = []
@@ -139,8 +141,7 @@ class Server(Resource):
         self, what: str, refusal: str, user: User, token: int, opcode: int, address: int, data: Data
     ) -> None:
         key = user.eid, self._config[token], self._config[at.HOST_TOKEN_VALUE]
-        space = self._spaces.get(key) or self._spaces.setdefault(key, Space(self._device, *key))
-        completion = space.call(opcode, data, address)
+        completion = self._space(*key).call(opcode, data, address)
         what += f" on the host {eid_address(user.eid)}"
         if completion.status == "rem_access_abort":
             raise AccessDenied(f"{what}: {refusal}")
@@ -304,7 +305,7 @@ class Server(Resource):
     def _reset(self, user: User | None) -> None:
         self._config.reset(None)
         self._registers.reset()
-        self._spaces.clear()
+        self._space.cache_clear()
         self._reasons.clear()
         with self._jobs_lock:
             self._jobs.clear()
