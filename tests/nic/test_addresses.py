@@ -1,6 +1,7 @@
 """Who has an address, and what is left when a NIC ends."""
 
 import os
+import shutil
 import signal
 from ipaddress import ip_interface
 
@@ -135,3 +136,14 @@ def test_a_mistake_is_named(lab, addresses, options, message):
     with pytest.raises(softub.Error, match=message):
         softub.nic.open(addresses, **defaults | options)
     assert "ub0" not in space.links()
+
+
+def test_an_ip_command_that_hangs_is_given_up(lab, tmp_path, monkeypatch):
+    space = lab.space()
+    (tmp_path / "ip").write_text(f"#!/bin/sh\nexec {shutil.which('sleep')} 5\n")
+    (tmp_path / "ip").chmod(0o700)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        patch.setattr("softub.nic._tun._IP_PATIENCE", 0.1)
+        with pytest.raises(softub.Timeout, match="`ip` did not finish"):
+            lab.open(space, "host0", "10.0.0.1/24")

@@ -8,7 +8,9 @@ from ipaddress import ip_interface
 from softub import _key, _native
 from softub._errors import Closed, InvalidSetting, PeerLost, Timeout
 from softub._resource import Resource
+from softub._waiting import checked_timeout
 from softub.fabric._ip import LOW_PRIVILEGE, checked_prefixes
+from softub.fabric._names import fabric_name
 from softub.nic._tun import Address, Tun
 
 _LEAST_IPV6_MTU = 1280
@@ -20,9 +22,21 @@ class Nic(Resource):
 
     def __init__(self, native: _native.Nic, interface: str, addresses: list[Address]) -> None:
         self._native = native
-        self.interface = interface
-        self.addresses = tuple(map(str, addresses))
-        self.mtu = native.mtu
+        self._interface = interface
+        self._addresses = tuple(map(str, addresses))
+        self._mtu = native.mtu
+
+    @property
+    def interface(self) -> str:
+        return self._interface
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return self._addresses
+
+    @property
+    def mtu(self) -> int:
+        return self._mtu
 
     def __repr__(self) -> str:
         return f"<Nic {self.interface} {' '.join(self.addresses)}>"
@@ -33,9 +47,10 @@ class Nic(Resource):
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once it is closed. Raise if its fabric stops or its interface is deleted."""
+        checked_timeout(timeout)
         stopped = select.poll()
         stopped.register(self._native.fileno(), select.POLLIN)
-        stopped.poll(None if timeout is None else min(max(timeout, 0) * 1000, 2**31 - 1))
+        stopped.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1))
         match self._native.state:
             case "running":
                 raise Timeout(f"wait for {self.interface}: it is still running after {timeout} s")
@@ -77,7 +92,7 @@ def open(
     prefixes = checked_prefixes([*(str(address.ip) for address in own), *_each(gateway_for)])
     _check_range("an NPI", npi, 1, LOW_PRIVILEGE - 1)
     _check_range("a service level", service_level, 0, _SERVICE_LEVELS - 1)
-    fabric = fabric or os.environ.get("SOFTUB_FABRIC", "").strip() or "default"
+    fabric = fabric_name(fabric or None)
     given = {"fabric": fabric, "node": node, "name": name}
     settings = {setting: text for setting, text in given.items() if text is not None}
     if key is not None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Interface, IPv6Interface
 
-from softub._errors import AccessDenied, Error, InvalidSetting, PathUnavailable
+from softub._errors import AccessDenied, Error, InvalidSetting, PathUnavailable, Timeout
 from softub._resource import Resource
 
 Address = IPv4Interface | IPv6Interface
@@ -25,6 +25,7 @@ _IFF_TUN, _IFF_NO_PI, _IFF_TUN_EXCL = 0x1, 0x1000, 0x8000
 _IFREQ = struct.Struct("16sH22x")
 _CLONE_NEWNET = 0x4000_0000
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,14}")
+_IP_PATIENCE = 30.0
 _AS_ROOT = "run it as root, and start the fabric as the same user"
 
 
@@ -120,8 +121,16 @@ def _enter(netns: str) -> None:
 def _run_ip(commands: list[str]) -> None:
     try:
         done = subprocess.run(
-            ["ip", "-batch", "-"], input="\n".join(commands), capture_output=True, text=True
+            ["ip", "-batch", "-"],
+            input="\n".join(commands),
+            capture_output=True,
+            text=True,
+            timeout=_IP_PATIENCE,
         )
+    except subprocess.TimeoutExpired:
+        raise Timeout(
+            f"nic: `ip` did not finish in {_IP_PATIENCE:g} s; check whether `ip link` hangs too"
+        ) from None
     except FileNotFoundError:
         raise PathUnavailable(
             "nic: setting an interface up needs the `ip` command on PATH; install iproute2"
