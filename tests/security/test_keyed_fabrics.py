@@ -285,3 +285,19 @@ def test_a_letter_that_is_forged_or_put_back_is_not_delivered(etcd, topology, ke
     with pytest.raises(StopIteration):
         b.listen(deliver)
     assert delivered == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_part_forgets_old_senders_only_with_their_mailbox(etcd, topology, key, monkeypatch):
+    from softub.fabric._live import _post
+    from softub.fabric._live._plan import Plan
+
+    monkeypatch.setattr(_post, "MAX_SENDERS", 2)
+    plan = Plan(topology=topology, name="pod", starter=1, store=etcd.url)
+    post = _post.Post(plan, "b", Key.read(key))
+    post.join()
+    letters = [{"to": post.mailbox, "serial": [run, 0]} for run in "xyz"]
+    assert all(map(post._is_new, letters))
+    post.renew()
+    assert not post._delivered
+    assert not any(map(post._is_new, letters))

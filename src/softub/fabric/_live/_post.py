@@ -22,6 +22,8 @@ from softub.fabric._store import StoreError
 
 # Below the most that etcd takes by default.
 MAX_LETTER = 1 << 20
+# Runs of other parts that a mailbox has heard from. Past that, the part takes a new one.
+MAX_SENDERS = 1024
 _LEASE_SECONDS = 4
 # A watch that has been quiet this long is made again, in case its connection has died.
 _QUIET = 10.0
@@ -55,8 +57,8 @@ class Post(EtcdFolder):
         self.mailbox = 0
         self._run = secrets.token_hex(8)
         self._numbers = itertools.count()
-        # By the run of the part that sent them.
-        self._delivered: defaultdict[str, _Delivered] = defaultdict(_Delivered)
+        # By the mailbox that they came to, and the run of the part that sent them.
+        self._delivered: defaultdict[tuple[int, str], _Delivered] = defaultdict(_Delivered)
 
     def join(self) -> None:
         """Take the place of any earlier run of this part."""
@@ -71,7 +73,7 @@ class Post(EtcdFolder):
     def renew(self) -> None:
         with self._reporting():
             alive = Lease(self.mailbox, self._client).refresh() > 0
-        if not alive:
+        if not alive or len(self._delivered) > MAX_SENDERS:
             self._register()
 
     def leave(self) -> None:
@@ -128,7 +130,7 @@ class Post(EtcdFolder):
     def _is_new(self, letter: Message) -> bool:
         match letter:
             case {"to": self.mailbox, "serial": [str(run), int(number)]}:
-                return self._delivered[run].admit(number)
+                return self._delivered[letter["to"], run].admit(number)
         return False
 
     def _register(self) -> None:
@@ -146,6 +148,10 @@ class Post(EtcdFolder):
         except StoreError:
             self.mailbox = before
             raise
+        # No letter to an earlier mailbox is delivered, so none need be remembered.
+        for sender in list(self._delivered):
+            if sender[0] != mailbox:
+                del self._delivered[sender]
 
     def _entries(self) -> dict[str, str]:
         stored = self._read_under("parts")
