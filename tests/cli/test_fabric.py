@@ -1,9 +1,11 @@
 """`softub fabric`, and the other commands on a managed fabric."""
 
 import json
+import os
 import runpy
 import secrets
 import shlex
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -159,3 +161,21 @@ def test_the_example_in_the_manual_runs(cli, name) -> None:
     said = [cli.output(*shlex.split(line, comments=True)[1:]) for line in example.splitlines()]
     assert len(said) >= 4
     assert said[-1].endswith("has stopped.\n")
+
+
+def test_a_fabric_in_the_background_keeps_a_log_of_bounded_size(cli, name, tmp_path) -> None:
+    log = tmp_path / "fabric.log"
+    assert "cannot write the log" in cli.failure("fabric", "up", CLOS, "--log", tmp_path)
+    cli.output("fabric", "up", CLOS, "--fabric", name, "--log", log)
+    with softub.fabric.connect(name) as fabric:
+        fabric.link_down("leaf0", "spine1")
+        ubfm = fabric.describe()["ubfm"]["pid"]
+        os.kill(ubfm, signal.SIGKILL)
+        assert cli.ends(ubfm)
+        fabric.settle()
+    for event in ("is up", "leaf0 and spine1 is down", f"process {ubfm}, has ended", "leads"):
+        assert event in log.read_text()
+    os.truncate(log, 16 << 20)
+    cli.output("fabric", "down", "--fabric", name)
+    assert log.read_text().endswith("is stopping\n")
+    assert log.stat().st_size < 1000

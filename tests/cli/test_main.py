@@ -51,3 +51,10 @@ def test_a_signal_gives_one_line_and_leaves_no_child(cli, command: str, number: 
     os.killpg(process.pid, number)
     assert cli.last_words(process, -number) == "softub: interrupted\n"
     assert cli.ends(child)
+
+
+def test_values_that_nest_too_deeply_get_one_line(cli, tmp_path) -> None:
+    (tmp_path / "summary.json").write_text("[" * 5000)
+    assert "damaged" in cli.failure("sim", "compare", tmp_path, tmp_path)
+    run = "sim", "run", "case.toml", "--out", tmp_path, "--set", "seed=" + "[" * 5000
+    assert "not a TOML value" in cli.failure(*run, status=2)

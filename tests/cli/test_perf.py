@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from softub.cli._perftest._plan import parse_size
+
 TESTS = [f"{op}_{kind}" for op in ("write", "read", "send", "atomic") for kind in ("lat", "bw")]
 
 
@@ -110,3 +112,10 @@ def test_the_peer_leaves_when_the_command_is_killed(cli, test: str) -> None:
     child = cli.child_of(process)
     process.kill()
     assert cli.ends(child)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("64K", 65_536), ("4MiB", 4 << 20), ("64kB", 64_000), ("1GB", 10**9)]
+)
+def test_sizes_have_the_units_of_other_settings(text: str, size: int) -> None:
+    assert parse_size(text) == size

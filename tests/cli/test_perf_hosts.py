@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from softub.cli._channel import Channel
+
 
 def listen(cli, *args: str, **options: object) -> tuple[subprocess.Popen[str], str, int]:
     server = cli.start("perf", "--listen", "-P", 0, *args, **options)
@@ -67,3 +69,17 @@ def test_a_port_that_is_taken_but_serves_nobody(cli) -> None:
         assert "another port" in cli.failure("perf", "--listen", "-P", port)
         message = cli.failure("perf", "read_lat", "-S", "127.0.0.1", "-P", port, "--timeout", 0.1)
         assert "--listen" in message
+
+
+def test_a_client_cannot_keep_the_server_for_any_number_of_sizes(cli) -> None:
+    server, host, port = listen(cli)
+    with socket.create_connection((host, port)) as connection:
+        channel = Channel(connection, "the server")
+        channel.send("hello", test="read_lat", largest=1, depth=1, heap=False, ticket="")
+        channel.receive("welcome")
+        for _ in range(64):
+            channel.send("begin", size=1, seed=0)
+            channel.send("finished")
+            channel.send("check", requests=0)
+        channel.send("begin", size=1, seed=0)
+        assert "more than 64 sizes" in cli.last_words(server)

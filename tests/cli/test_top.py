@@ -244,3 +244,15 @@ def test_prometheus_can_scrape_the_same_counters(cli, program):
         port = url.split(":")[2].split("/")[0]
         assert "another --host or --port" in cli.failure("metrics", "--port", port, *only(user))
         assert "softub_fabric_up{" in cli.output("metrics", "--once", *only(user))
+
+
+def test_idle_connections_cannot_keep_the_metrics_from_a_scrape(cli):
+    server = cli.start("metrics", "--port", 0, "--json", "--pid", os.getpid())
+    url = json.loads(server.stdout.readline())["url"]
+    address = "127.0.0.1", int(url.split(":")[2].split("/")[0])
+    with ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(address, 5)) for _ in range(65)]
+        assert idle[0].recv(1) == b""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(url, timeout=PATIENCE) as page:
+            assert page.status == 200

@@ -67,7 +67,7 @@ def test_close_leaves_no_process_and_no_file_but_closing_a_connection_leaves_it_
     assert not list(scratch.iterdir())
     with pytest.raises(softub.PeerLost, match="has stopped"):
         left.describe()
-    with pytest.raises(softub.InvalidSetting, match="no fabric named"):
+    with pytest.raises(softub.InvalidSetting, match=r"no fabric named.*network namespace"):
         softub.fabric.connect(fabric.name)
 
 
@@ -188,3 +188,10 @@ def test_a_plan_reaches_another_process_unchanged():
     rules = '[settings]\nweights = [3, 1]\n[endpoints.a]\nallow = ["b*"]\n[endpoints.b]\n'
     plan = Plan(topology=parse(PARTED + rules), name="pod", starter=1, store="x", part="near")
     assert Plan.read(decode(encode(plan.write()))) == plan
+
+
+def test_connect_takes_its_default_from_the_environment(monkeypatch):
+    with softub.fabric.start(STAR) as fabric:
+        monkeypatch.setenv("SOFTUB_FABRIC", fabric.name)
+        with softub.fabric.connect() as other:
+            assert other.name == fabric.name

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import signal
 import subprocess
@@ -15,7 +14,6 @@ from typing import NamedTuple, NoReturn
 from softub._capture import _file
 from softub._capture._sort import sort
 from softub.cli._run import callers_environment, check_runnable
-from softub.cli._settings import DEFAULT_FABRIC
 
 _DISSECTOR = Path(_file.__file__).with_name("softub.lua")
 # The seconds between two looks at a fabric and its capture.
@@ -68,8 +66,8 @@ def of_program(wish: Wish, command: list[str]) -> NoReturn:
 def of_fabric(wish: Wish, name: str | None, duration: float | None) -> None:
     from softub.fabric import connect
 
-    name = name or os.environ.get("SOFTUB_FABRIC", "").strip() or DEFAULT_FABRIC
-    with connect(name) as fabric:
+    with connect(name or None) as fabric:
+        name = fabric.name
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())

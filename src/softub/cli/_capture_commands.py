@@ -11,17 +11,17 @@ from softub.cli._options import JsonOption
 def capture(
     file: Annotated[str, Option("--write", "-w", metavar="FILE", help="The pcapng file to make.")],
     command: Annotated[
-        list[str] | None, Argument(metavar="[PROGRAM]", help="The program and its arguments.")
+        list[str] | None, Argument(metavar="PROGRAM", help="The program and its arguments.")
     ] = None,
     fabric: Annotated[
-        str | None, Option(metavar="NAME", help="The running fabric.  [default: default]")
+        str | None, Option(metavar="NAME", help="The running fabric.  [default: SOFTUB_FABRIC]")
     ] = None,
     ports: Annotated[
         list[str] | None,
-        Option("--interface", "-i", metavar="NODE[:PORT]", help="Only these. * is a wildcard."),
+        Option("--interface", "-i", metavar="NODE[:PORT]", help="Only these; * is a wildcard."),
     ] = None,
     snaplen: Annotated[
-        int | None, Option("--snaplen", "-s", metavar="BYTES", help="Keep this much of each.")
+        int | None, Option("--snaplen", "-s", metavar="BYTES", help="How much of a packet to keep.")
     ] = None,
     count: Annotated[
         int | None, Option("--count", "-c", metavar="N", help="Record at most N packets.")

@@ -10,7 +10,7 @@ from softub.cli._options import FabricOption, JsonOption, KeyOption, NameOption,
 
 def nic(
     addresses: Annotated[
-        list[str], Argument(metavar="ADDRESS...", help="As in 10.0.0.1/24 or fd00::1/64.")
+        list[str], Argument(metavar="ADDRESS", help="As in 10.0.0.1/24 or fd00::1/64.")
     ],
     node: NodeOption = None,
     fabric: FabricOption = None,
@@ -28,7 +28,7 @@ def nic(
     gateway_for: Annotated[
         list[str] | None, Option(metavar="PREFIX", help="A prefix that lies behind it. Repeatable.")
     ] = None,
-    service_level: Annotated[int, Option(metavar="N", help="That of all that it sends.")] = 0,
+    service_level: Annotated[int, Option(metavar="N", help="The level at which it sends.")] = 0,
     name: NameOption = None,
     key: KeyOption = None,
     as_json: JsonOption = False,

@@ -52,12 +52,14 @@ FabricOption = Annotated[
     str | None,
     Option(metavar="NAME", help="A managed fabric on this host.  [default with --node: default]"),
 ]
-NodeOption = Annotated[str | None, Option(metavar="HOST", help="The fabric's host to open it on.")]
+NodeOption = Annotated[
+    str | None, Option(metavar="HOST", help="The host of a managed fabric to be on.")
+]
 NameOption = Annotated[
-    str | None, Option("--name", metavar="NAME", help="The name by which it keeps its EID there.")
+    str | None, Option("--name", metavar="NAME", help="Its endpoint's name, which keeps its EID.")
 ]
 PartitionOption = Annotated[
-    str | None, Option(metavar="NAME", help="Its partition there.  [default: default]")
+    str | None, Option(metavar="NAME", help="Its partition of that fabric.  [default: default]")
 ]
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import softub
 from softub._key import Key
+from softub.fabric._names import DEFAULT_FABRIC
 
 LOOPBACK = "127.0.0.1"
-DEFAULT_FABRIC = "default"
 
 
 @dataclass(frozen=True)

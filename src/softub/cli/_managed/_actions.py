@@ -1,18 +1,18 @@
 """`softub fabric`: what its commands do."""
 
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import IO
 
 import softub
 from softub._control import is_stopped
 from softub.cli._failure import Failure
 from softub.cli._managed import _report
 from softub.cli._output import tell
-from softub.cli._settings import DEFAULT_FABRIC
 from softub.fabric import connect
 from softub.fabric._live import _start
 from softub.fabric._live._backend import LiveBackend
-from softub.fabric._names import checked_name
+from softub.fabric._names import DEFAULT_FABRIC, fabric_name
 
 
 def up(
@@ -23,9 +23,15 @@ def up(
     etcd: str | None,
     key: str | None,
     trusted: bool | None,
+    log: str | None,
     as_json: bool,
 ) -> None:
-    with _start.launch(topology, name, state, part, etcd, key, trusted, background=True) as fabric:
+    with (
+        nullcontext() if log is None else _open_log(log) as file,
+        _start.launch(
+            topology, name, state, part, etcd, key, trusted, background=True, log=file
+        ) as fabric,
+    ):
         found = fabric.describe()
     here = [node for node in found["nodes"] if node["reachable"] and node["part"] == part]
     hosts = [node["name"] for node in here if node["kind"] == "host"]
@@ -40,8 +46,15 @@ def up(
     tell(result, "\n".join(lines), as_json)
 
 
+def _open_log(path: str) -> IO[bytes]:
+    try:
+        return open(path, "ab")
+    except OSError as error:
+        raise Failure(f"cannot write the log {path}: {error.strerror}") from None
+
+
 def show(name: str, html: str | None, as_json: bool) -> None:
-    part = LiveBackend(checked_name("a fabric's name", name))
+    part = LiveBackend(fabric_name(name))
     # Across hosts, another would lead.
     if part.plan.part is None and is_stopped(pid := part.inspect()["ubfm_pid"]):
         raise Failure(

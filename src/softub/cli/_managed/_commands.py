@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from softub.cli._options import JsonOption, KeyOption, TrustedOption
-from softub.cli._settings import DEFAULT_FABRIC
+from softub.fabric._names import DEFAULT_FABRIC
 
 app = typer.Typer(
     help="Start, show, change or stop a managed fabric.",
@@ -22,7 +22,8 @@ class LinkState(StrEnum):
 
 
 NameOption = Annotated[
-    str, Option("--name", metavar="NAME", envvar="SOFTUB_FABRIC", help="The fabric's name.")
+    str,
+    Option("--name", "--fabric", metavar="NAME", envvar="SOFTUB_FABRIC", help="The fabric's name."),
 ]
 
 
@@ -45,12 +46,15 @@ def up(
     ] = None,
     key: KeyOption = None,
     trusted: TrustedOption = None,
+    log: Annotated[
+        str | None, Option(metavar="FILE", help="Add its events and errors to this file.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Start a fabric, and leave it running once it is ready."""
     from softub.cli._managed import _actions
 
-    _actions.up(topology, name, state, part, etcd, key, trusted, as_json)
+    _actions.up(topology, name, state, part, etcd, key, trusted, log, as_json)
 
 
 @app.command()

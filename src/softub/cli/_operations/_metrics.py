@@ -1,7 +1,6 @@
 """`softub metrics`: what `softub top` shows, for Prometheus."""
 
 import json
-import signal
 import socket
 import sys
 import threading
@@ -10,10 +9,11 @@ from ipaddress import ip_address
 
 from softub._key import is_trusted
 from softub.cli._failure import BadUsage, Failure
+from softub.cli._operations._http import Server
 from softub.cli._operations._watching import GAUGES, Record, Sample, Watcher, counters_of
 
 try:
-    from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+    from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app
     from prometheus_client.metrics_core import Metric
     from prometheus_client.registry import Collector
 except ImportError:
@@ -46,15 +46,14 @@ def serve(watcher: Watcher, host: str, port: int, trusted: bool | None, as_json:
                 "metrics, and a fabric key does not protect them. If you trust them all, add "
                 "--trusted; otherwise put a proxy that authenticates in front of 127.0.0.1"
             )
-        server, _ = start_http_server(port, address, _registry(watcher))
+        server = Server(address, port, make_wsgi_app(_registry(watcher)))
     except (OSError, UnicodeError) as error:
         raise Failure(
             f"cannot listen on {host!r:.60}, port {port}: {error}; give another --host or --port"
         ) from None
     url = f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
     print(json.dumps({"url": url}) if as_json else f"Serving {url}", flush=True)
-    while True:
-        signal.pause()
+    server.serve_forever(poll_interval=3600)
 
 
 def _registry(watcher: Watcher) -> CollectorRegistry:

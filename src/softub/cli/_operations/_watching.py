@@ -13,7 +13,7 @@ from softub import _control
 from softub._eid import eid_address, eid_text
 from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
-from softub.fabric._names import checked_name, listed
+from softub.fabric._names import fabric_name, listed
 
 # The seconds that a device has to answer, and a part.
 _DEVICE_PATIENCE = 2.0
@@ -48,7 +48,7 @@ class Watcher:
         self._every_part = every_part
         self._asks_devices = devices
         self._pids = pids or None
-        self._fabric = None if fabric is None else checked_name("a fabric's name", fabric)
+        self._fabric = None if fabric is None else fabric_name(fabric)
         # A device that does not answer is still shown by what it last said it was.
         self._known: dict[str, Record] = {}
         self.parts: dict[str, LiveBackend] = {}

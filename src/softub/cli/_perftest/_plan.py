@@ -109,7 +109,9 @@ def _sizes(test: Test, text: str | None, all_sizes: bool) -> list[int]:
 
 
 def parse_size(text: str, option: str = "--size") -> int:
-    match = re.fullmatch(r"([0-9]{1,20}) ?(?:([kmg])(?:i?b)?|b)?", text.strip().lower())
+    """K, M and G alone are powers of two, as for urma_perftest. The rest are as in any setting."""
+    match = re.fullmatch(r"([0-9]{1,20}) ?(?:([kmg])(ib|b)?|b)?", text.strip().lower())
     if match is None:
         raise BadUsage(f"{option} takes bytes, as in 512, 64K or 4MiB, not {text!r}")
-    return int(match[1]) << {None: 0, "k": 10, "m": 20, "g": 30}[match[2]]
+    base = 1000 if match[3] == "b" else 1024
+    return int(match[1]) * {None: 1, "k": base, "m": base**2, "g": base**3}[match[2]]

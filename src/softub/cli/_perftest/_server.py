@@ -9,6 +9,8 @@ from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
 from softub.cli._perftest._plan import MAX_DEPTH, Test
 
+# Over twice what --all asks for.
+_MAX_SIZES = 64
 _ECHO_BUFFERS = 8
 _LEAST_RECEIVES = 512
 # How soon a receiver notices that its client has gone.
@@ -121,8 +123,10 @@ def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
     """Serve one client to its end. Returns the sizes that passed their check."""
     target = (_Receiver if order.test.operation == "send" else _Lender)(device, order)
     channel.send("welcome", ticket=str(target.ticket))
-    checked = []
+    checked: list[int] = []
     while (message := channel.receive("begin", "end")).kind == "begin":
+        if len(checked) == _MAX_SIZES:
+            raise Failure(f"{channel.peer} asked for more than {_MAX_SIZES} sizes")
         if not 1 <= (size := message.get("size", int)) <= order.largest:
             raise message.invalid("size")
         data = pattern(message.get("seed", int), size)

@@ -19,14 +19,17 @@ def link(
         str | None, Option(metavar="TIME", help="One link's round trip, as in 2us.")
     ] = None,
     delay: Annotated[str | None, Option(metavar="TIME", help="Or its delay, one way.")] = None,
-    hops: Annotated[int, Option(min=1, max=64, help="The links that a transfer crosses.")] = 1,
-    mtu: Annotated[int, Option(help="The most payload in a packet.")] = 4096,
+    hops: Annotated[
+        int, Option(metavar="N", min=1, max=64, help="The links that a transfer crosses.")
+    ] = 1,
+    mtu: Annotated[int, Option(metavar="BYTES", help="The most payload in a packet.")] = 4096,
     size: Annotated[
         list[str] | None,
         Option("--size", metavar="SIZE", help="A transfer to time.  [default: 4KiB, 1MiB, 1GiB]"),
     ] = None,
     ranks: Annotated[
-        int | None, Option(min=2, max=1 << 20, help="Also time an all-reduce among this many.")
+        int | None,
+        Option(metavar="N", min=2, max=1 << 20, help="Also time an all-reduce among this many."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -39,7 +42,7 @@ def link(
 @app.command()
 def eids(
     topology: Annotated[
-        str | None, Argument(metavar="[TOPOLOGY]", help="A TOML file or a short form.")
+        str | None, Argument(metavar="TOPOLOGY", help="A TOML file or a short form.")
     ] = None,
     field: Annotated[
         list[str] | None,
@@ -47,9 +50,16 @@ def eids(
     ] = None,
     endpoints: Annotated[
         int | None,
-        Option(min=1, max=1 << 32, help="The most names on one host of TOPOLOGY.  [default: 1]"),
+        Option(
+            metavar="N",
+            min=1,
+            max=1 << 32,
+            help="The most names on one host of TOPOLOGY.  [default: 1]",
+        ),
     ] = None,
-    growth: Annotated[float, Option(help="How many times over each field must hold its use.")] = 2,
+    growth: Annotated[
+        float, Option(metavar="TIMES", help="How many times over each field must hold its use.")
+    ] = 2,
     as_json: JsonOption = False,
 ) -> None:
     """Check that each bit field of an EID plan has room to grow."""

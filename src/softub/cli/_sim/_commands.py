@@ -24,7 +24,9 @@ NoReportOption = Annotated[bool, Option("--no-report", help="Write no report.htm
 ModeOption = Annotated[
     Mode | None, Option(help="Every packet, or max-min fair flows.  [default: packet]")
 ]
-SeedOption = Annotated[int | None, Option(metavar="N", help="Of random choices.  [default: 0]")]
+SeedOption = Annotated[
+    int | None, Option(metavar="N", help="The seed of random choices.  [default: 0]")
+]
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Replace a key, as in settings.congestion=dcqcn."),
@@ -96,7 +98,7 @@ def collective(
 
 @app.command()
 def compare(
-    folders: Annotated[list[str], Argument(metavar="DIR...", help="Two or more runs' results.")],
+    folders: Annotated[list[str], Argument(metavar="DIR", help="Two or more runs' results.")],
     as_json: JsonOption = False,
 ) -> None:
     """Set runs side by side."""

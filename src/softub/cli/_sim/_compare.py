@@ -62,6 +62,6 @@ def read_summary(folder: Path) -> dict[str, Any]:
         for key in _ROWS.keys() - {"makespan_ratio"}:
             format(summary[key], _ROWS[key][1])
         "".join([summary["bottleneck"], *summary["warnings"]])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise Failure(f"{path} is damaged, or not from softub; run the scenario again") from None
     return summary

@@ -48,7 +48,7 @@ def _value(text: str) -> object:
         # No key takes a date, and a sweep could not record one.
         json.dumps(value)
         return value
-    except (tomllib.TOMLDecodeError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise BadUsage(
-            f"{text!r} is not a TOML value; in a sweep, put one with commas in double quotes"
+            f"{text!r:.80} is not a TOML value; in a sweep, put one with commas in double quotes"
         ) from None

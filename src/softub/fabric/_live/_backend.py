@@ -40,8 +40,8 @@ class LiveBackend:
             hello = self._order({"op": "hello"})
         except PeerLost:
             raise InvalidSetting(
-                f"no fabric named {name!r} is running for this user on this host; start it with "
-                "`softub fabric up`"
+                f"no fabric named {name!r} is running for this user in this network namespace; "
+                "start it here with `softub fabric up`, or run this where it was started"
             ) from None
         self.plan = Plan.read(hello["plan"])
         self._run = {"run": hello["run"]}

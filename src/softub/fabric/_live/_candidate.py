@@ -9,6 +9,7 @@ from contextlib import suppress
 from softub._errors import Error
 from softub.fabric import _requests
 from softub.fabric._live import _wire
+from softub.fabric._live._log import log
 from softub.fabric._live._plan import Plan
 from softub.fabric._requests import Reply, Request
 
@@ -17,10 +18,6 @@ _MAX_UNREAD = 4 << 20
 # Seconds: before replacing one that ended without leading, and for one to resign.
 _RESPITE = 1.0
 _FAREWELL = 2.0
-
-
-def spawn() -> _wire.Child:
-    return _wire.spawn("_ubfm_main")
 
 
 class Candidate:
@@ -53,11 +50,12 @@ class Candidate:
             self._hear({"error": "Error", "message": self.problem or "the UBFM's process died"})
             self._child.process.kill()
             self._child.process.wait()
+            log.info("the UBFM, process %d, has ended: %s", self.pid, self.problem)
             if not has_led:
                 await asyncio.sleep(_RESPITE)
             # If no process can be had now, the closed socket brings this round again.
             with suppress(OSError):
-                self._child = spawn()
+                self._child = _wire.spawn("_ubfm_main")
 
     def deliver(self, packets: Sequence[bytes]) -> None:
         if packets:
@@ -114,6 +112,8 @@ class Candidate:
                 self._settle(number, reply)
             case {"leads": leads}:
                 self._leads, self.problem = leads, None
+                if leads:
+                    log.info("the UBFM, process %d, leads", self.pid)
             case {"message": problem}:
                 self.problem = problem
         if not self._first_word.done():

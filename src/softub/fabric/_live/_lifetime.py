@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from softub._errors import Error
-from softub.fabric._live import _door, _wire
+from softub.fabric._live import _door, _log, _wire
 from softub.fabric._live._plan import Plan
 from softub.fabric._live._service import Service
 
@@ -19,6 +19,8 @@ _LOOK_EVERY = 0.25
 
 def run(order: _wire.Message, starter: _wire.Line, ubfm: _wire.Child) -> None:
     plan = Plan.read(order)
+    if plan.logs:
+        _log.begin()
     # Each device takes a descriptor.
     with suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -26,6 +28,7 @@ def run(order: _wire.Message, starter: _wire.Line, ubfm: _wire.Child) -> None:
     try:
         asyncio.run(_live(plan, starter, ubfm))
     except Error as error:
+        _log.log.info("the fabric %s has failed: %s", plan.name, error)
         starter.send(_wire.failure(error))
     finally:
         plan.remove_scratch()
@@ -46,12 +49,14 @@ async def _live(plan: Plan, starter: _wire.Line, ubfm: _wire.Child) -> None:
         async def open_up() -> None:
             await service.join()
             await service.candidate.started()
+            _log.log.info("the fabric %s is up, in process %d", plan.name, os.getpid())
             starter.send({})
             await _door.attend(listener, service.serve)
 
         await _until_one_ends(
             open_up(), service.candidate.keep(), service.peers.stay(), _await_end(plan, service)
         )
+        _log.log.info("the fabric %s is stopping", plan.name)
 
 
 async def _await_end(plan: Plan, service: Service) -> None:

@@ -31,6 +31,8 @@ class Plan:
     scratch: str | None = None
     # The absolute path of the fabric's key, if it has one.
     key: str = ""
+    # Whether the part tells its stderr of events.
+    logs: bool = False
 
     @property
     def shared_name(self) -> str:

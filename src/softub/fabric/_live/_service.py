@@ -29,6 +29,7 @@ from softub._key import Key
 from softub.fabric._live import _courier, _wire
 from softub.fabric._live._candidate import Candidate
 from softub.fabric._live._inspection import inspect
+from softub.fabric._live._log import log
 from softub.fabric._live._nodes import Nodes
 from softub.fabric._live._peers import Peers
 from softub.fabric._live._plan import Plan, now
@@ -161,7 +162,7 @@ class Service:
             return _wire.failure(error)
 
     async def _do(self, task: Message) -> Message:
-        part = self.nodes.part
+        part, nodes = self.nodes.part, self._plan.topology.nodes
         match task:
             case {"op": "ask", "request": dict(request)}:
                 return {"reply": await self.candidate.ask(request)}
@@ -169,9 +170,12 @@ class Service:
                 a != b and self._has(a) and self._has(b)
             ):
                 part.set_link(a, b, up)
+                state = "up" if up else "down"
+                log.info("the link between %s and %s is %s", nodes[a].name, nodes[b].name, state)
                 self._recabled({a, b}, None if up else {"op": "link", "a": a, "b": b, "up": up})
             case {"op": "presence", "node": int(node), "present": bool(up)} if self._has(node):
                 part.set_present(node, up)
+                log.info("%s is %s", nodes[node].name, "plugged in" if up else "unplugged")
                 pulled_by = {"op": "presence", "node": node, "present": up}
                 self._recabled({node}, None if up else pulled_by)
             case {"op": "cabling"}:

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
+from typing import IO
 
 from softub._errors import Error, InvalidSetting, Timeout
 from softub._key import Key, KeyFile, is_trusted
@@ -16,11 +17,10 @@ from softub.fabric._fabric import Fabric
 from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
 from softub.fabric._live._plan import Plan
-from softub.fabric._names import checked_name, listed
+from softub.fabric._names import DEFAULT_FABRIC, fabric_name, listed
 from softub.fabric._store import keep_trying
 from softub.fabric._topology import Topology
 
-DEFAULT_NAME = "default"
 # The seconds that a part has to stop in good order.
 _FAREWELL = 10.0
 
@@ -51,14 +51,18 @@ def start(
     return launch(topology, name, state, part, etcd, key, trusted, background=False)
 
 
-def connect(name: str = DEFAULT_NAME) -> Fabric:
-    """Return a handle on a fabric that runs on this host. Closing it leaves the fabric running."""
-    backend = LiveBackend(checked_name("a fabric's name", name))
+def connect(name: str | None = None) -> Fabric:
+    """Return a handle on a fabric that runs on this host. Closing it leaves the fabric running.
+
+    name: the default is SOFTUB_FABRIC, or else "default".
+    """
+    name = fabric_name(name)
+    backend = LiveBackend(name)
     return Fabric(backend.plan.topology, backend, name)
 
 
 def bring_down(name: str) -> None:
-    LiveBackend(checked_name("a fabric's name", name)).bring_down()
+    LiveBackend(fabric_name(name)).bring_down()
 
 
 def launch(
@@ -71,11 +75,15 @@ def launch(
     trusted: bool | None,
     *,
     background: bool,
+    log: IO[bytes] | None = None,
 ) -> Fabric:
-    """In the `background`, the fabric outlives the handle and this process once it is ready."""
+    """In the `background`, the fabric outlives the handle and this process once it is ready.
+
+    Its events and its stderr then go to `log`, or nowhere.
+    """
     if name is None:
-        name = f"fabric-{secrets.token_hex(6)}" if part is None else DEFAULT_NAME
-    checked_name("a fabric's name", name)
+        name = f"fabric-{secrets.token_hex(6)}" if part is None else DEFAULT_FABRIC
+    fabric_name(name)
     if (part is None) != (etcd is None):
         raise InvalidSetting("a fabric across hosts needs both a part and the URL of etcd")
     if etcd is not None and state is not None:
@@ -85,7 +93,7 @@ def launch(
 
     with ExitStack() as on_failure:
         # It starts up while this process loads the topology.
-        process = _PartProcess(background)
+        process = _PartProcess((log or subprocess.DEVNULL) if background else None)
         on_failure.callback(process.end)
         topology = _loaded(spec)
         if part is not None:
@@ -103,6 +111,7 @@ def launch(
                 part=part,
                 scratch=scratch,
                 key=key_path,
+                logs=log is not None,
             )
         )
         backend = LiveBackend(name) if background else LiveBackend(name, process.end)
@@ -116,9 +125,8 @@ def launch(
 
 
 class _PartProcess:
-    def __init__(self, background: bool) -> None:
+    def __init__(self, errors: IO[bytes] | int | None) -> None:
         # In a session of its own, neither it nor its UBFM sees Ctrl-C.
-        errors = subprocess.DEVNULL if background else None
         self._child = _wire.spawn("_part_main", start_new_session=True, stderr=errors)
         self._starter = os.getpid()
         self._plan: Plan | None = None

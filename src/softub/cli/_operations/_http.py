@@ -1,0 +1,51 @@
+"""The server of `softub metrics`. prometheus-client's own keeps any number of idle connections."""
+
+import socket
+import threading
+from contextlib import suppress
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from wsgiref.types import WSGIApplication
+
+MAX_CONNECTIONS = 64
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(OSError):
+            super().handle()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+class Server(ThreadingMixIn, WSGIServer):
+    """A connection past the limit turns the oldest away, so idle ones cannot crowd a scrape out."""
+
+    daemon_threads = True
+    request_queue_size = 2 * MAX_CONNECTIONS
+
+    def __init__(self, address: str, port: int, app: WSGIApplication) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._open: list[socket.socket] = []
+        self._changed = threading.Condition()
+        super().__init__((address, port), _Handler)
+        self.set_app(app)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._changed:
+            if len(self._open) == MAX_CONNECTIONS:
+                with suppress(OSError):
+                    self._open[0].shutdown(socket.SHUT_RDWR)
+                self._changed.wait_for(lambda: len(self._open) < MAX_CONNECTIONS)
+            self._open.append(request)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._changed, suppress(ValueError):
+            self._open.remove(request)
+            self._changed.notify()
+        super().shutdown_request(request)
