@@ -31,6 +31,15 @@ inline Duration time_attribute(nb::handle object, const char* name) {
   return Duration(attribute<std::int64_t>(object, name));
 }
 
+// Throws unless it is an Entity's number.
+Node::Registration& entity_slot(Node& node, std::uint8_t entity);
+
+// `settings` is a softub.fabric._settings.Settings, and `model` a softub.sim._model.Model or None.
+FabricTerms read_terms(nb::handle settings, bool live);
+Network::Options read_options(nb::handle settings, nb::handle model, const FabricTerms& terms,
+                              bool live, std::uint64_t seed, std::uint64_t start);
+
+void bind_management(nb::class_<NetworkHandle>& network);
 void bind_simulation(nb::class_<NetworkHandle>& network);
 
 }  // namespace softub::python

@@ -14,6 +14,12 @@
 namespace softub {
 
 struct Cable {
+  Duration time_to_send(std::uint32_t size) const {
+    const double time = size * 8e12 / bits_per_second;
+    const auto whole = static_cast<std::int64_t>(time);
+    return Duration(whole + (time - static_cast<double>(whole) < 0.5 ? 0 : 1));
+  }
+
   double bits_per_second = 400e9;
   Duration delay = 20ns;
   // The chance that a bit is wrong.
