@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "protocol/base/time.hpp"
 #include "protocol/packet/cci.hpp"
@@ -71,6 +72,14 @@ struct Route {
   bool compact = false;
   friend auto operator<=>(const Route&, const Route&) = default;
 };
+
+// Routes for that many channels, which start out on different ports.
+inline std::vector<Route> spread_routes(std::uint8_t channels, Address to = 0,
+                                        std::uint8_t service_level = 0) {
+  std::vector<Route> routes(channels, {Route::any_port, to, service_level});
+  for (std::uint8_t i = 0; i < channels; ++i) routes[i].lbf = i;
+  return routes;
+}
 
 // What a carrier knows about a route.
 struct RouteLimits {

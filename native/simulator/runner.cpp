@@ -89,8 +89,13 @@ void Runner::start_due() {
 Station& Runner::station(std::uint32_t node, Station::Role role) {
   Node& host = network_.node(node);
   std::unique_ptr<Station>& slot = stations_[host.cna + static_cast<Address>(role)];
-  if (!slot)
-    slot = std::make_unique<Station>(network_, host, role, model_, static_cast<Owner&>(*this));
+  if (slot) return *slot;
+  Owner& owner = *this;
+  if (role == Station::Role::urma) {
+    slot = std::make_unique<UrmaStation>(network_, host, model_, owner);
+  } else {
+    slot = std::make_unique<MemoryStation>(network_, host, model_, owner);
+  }
   return *slot;
 }
 
@@ -135,7 +140,8 @@ std::shared_ptr<Peer> Runner::peer_for(const Transfer& transfer, Station& near) 
   auto& [a, b] = group_ends_[transfer.group];
   const bool from_a = group.a == transfer.source;
   if (a == nullptr) {
-    std::tie(a, b) = from_a ? near.join(far, group) : far.join(near, group);
+    auto& at_a = static_cast<UrmaStation&>(from_a ? near : far);
+    std::tie(a, b) = at_a.join(static_cast<UrmaStation&>(from_a ? far : near), group);
     unranked_[transfer.group] = {&far, from_a ? b : a};
   } else if (const auto end = unranked_.find(transfer.group);
              end != unranked_.end() && end->second.first == &near) {

@@ -2,12 +2,6 @@
 
 namespace softub {
 
-std::vector<Route> spread_routes(std::uint8_t channels) {
-  std::vector<Route> routes(channels, {.port = Route::any_port});
-  for (std::uint8_t i = 0; i < channels; ++i) routes[i].lbf = i;
-  return routes;
-}
-
 bool EidCache::resolve(Target& target) {
   const std::optional<Address> cna = find(target.eid);
   if (!cna) return false;

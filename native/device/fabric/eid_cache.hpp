@@ -41,7 +41,4 @@ class EidCache {
   std::map<Eid, std::list<Entry>::iterator> index_;
 };
 
-// Routes for that many channels, which start out on different ports.
-std::vector<Route> spread_routes(std::uint8_t channels);
-
 }  // namespace softub
