@@ -2,28 +2,19 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
+#include "bindings/gil.hpp"
 #include "device/open.hpp"
 
 namespace softub::python {
 namespace {
 
 DeviceHandle open_device(const std::map<std::string, std::string>& given) {
-  struct Interrupted : std::exception {};
-  try {
-    const ReleaseGil unlocked;
-    Settings settings = Settings::read(given);
-    settings.while_waiting = [] {
-      const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
-      const bool raised = PyErr_CheckSignals() != 0;
-      PyGILState_Release(state);
-      if (raised) throw Interrupted();
-    };
-    DeviceHandle opened{.device = open_live(settings), .key = settings.key};
-    opened.listen();
-    return opened;
-  } catch (const Interrupted&) {
-    throw nb::python_error();
-  }
+  const ReleaseGil unlocked;
+  Settings settings = Settings::read(given);
+  settings.while_waiting = run_signal_handlers;
+  DeviceHandle opened{.device = open_live(settings), .key = settings.key};
+  opened.listen();
+  return opened;
 }
 
 bool close_device(DeviceHandle& self) {

@@ -12,10 +12,6 @@ constexpr std::size_t message_salt_size = 32;
 // Each message has a key of its own.
 constexpr std::array<std::byte, gcm_iv_size> only_iv{};
 
-ByteView octets_of(const nb::bytes& bytes) {
-  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
-}
-
 Gcm cipher_for(const FabricKey& key, ByteView message) {
   return {key.cipher, key.derive("messages", message.first(message_salt_size))};
 }
@@ -24,16 +20,16 @@ nb::bytes seal_message(const KeyHandle& self, const nb::bytes& place, const nb::
   Bytes message(message_salt_size + plain.size() + icv_size);
   checked(getentropy(message.data(), message_salt_size), "reading the system's random source");
   cipher_for(*self.key, message.view())
-      .seal(only_iv, octets_of(place), {octets_of(plain)}, message.data() + message_salt_size);
+      .seal(only_iv, view_of(place), {view_of(plain)}, message.data() + message_salt_size);
   return nb::bytes(message.data(), message.size());
 }
 
 std::optional<nb::bytes> unseal_message(const KeyHandle& self, const nb::bytes& place,
                                         const nb::bytes& sealed) {
   if (sealed.size() < message_salt_size + icv_size) return {};
-  Bytes message(octets_of(sealed));
+  Bytes message(view_of(sealed));
   const ByteSpan body = message.span().subspan(message_salt_size);
-  if (!cipher_for(*self.key, message.view()).open(only_iv, octets_of(place), body)) return {};
+  if (!cipher_for(*self.key, message.view()).open(only_iv, view_of(place), body)) return {};
   return nb::bytes(body.data(), body.size() - icv_size);
 }
 

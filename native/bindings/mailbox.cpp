@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings/common.hpp"
+#include "bindings/gil.hpp"
 
 namespace softub::python {
 namespace {
@@ -124,9 +125,7 @@ class MailboxHandle {
   void take_turns(nb::handle resume, nb::handle suspend) {
     const auto calling = [](nb::handle function) {
       return [function] {
-        const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
-        const auto release = [](const PyGILState_STATE* held) { PyGILState_Release(*held); };
-        const std::unique_ptr<const PyGILState_STATE, decltype(release)> scope(&state, release);
+        const HoldGil gil;
         PyObject* result = or_hang_at_exit([&] { return PyObject_CallNoArgs(function.ptr()); });
         if (result == nullptr) throw nb::python_error();
         Py_DECREF(result);

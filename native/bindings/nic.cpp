@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
+#include "bindings/gil.hpp"
 
 namespace softub::python {
 namespace {
@@ -26,20 +27,10 @@ void init_nic(NicHandle* self, int tun, const std::map<std::string, std::string>
   Settings settings = Settings::read(given);
   settings.placement["ip"] = prefixes;
   settings.placement["npi"] = std::to_string(npi);
-  struct Interrupted : std::exception {};
-  settings.while_waiting = [] {
-    const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
-    const bool raised = PyErr_CheckSignals() != 0;
-    PyGILState_Release(state);
-    if (raised) throw Interrupted();
-  };
-  try {
-    const ReleaseGil unlocked;
-    new (self) NicHandle{
-        make_fork_safe<Nic>(std::move(own), attach_to_fabric(settings), npi, service_level)};
-  } catch (const Interrupted&) {
-    throw nb::python_error();
-  }
+  settings.while_waiting = run_signal_handlers;
+  const ReleaseGil unlocked;
+  new (self) NicHandle{
+      make_fork_safe<Nic>(std::move(own), attach_to_fabric(settings), npi, service_level)};
 }
 
 }  // namespace

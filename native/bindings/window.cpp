@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/common.hpp"
+#include "bindings/gil.hpp"
 #include "device/live_driver.hpp"
 #include "device/window/cached_window.hpp"
 #include "device/window/shared_window.hpp"
@@ -58,10 +59,7 @@ Range range_in(const Window& window, std::uint64_t offset, std::uint64_t size) {
 Window::Pause heeding_signals() {
   return [due = monotonic_now() + 50ms]() mutable {
     if (monotonic_now() < due) return;
-    const PyGILState_STATE state = or_hang_at_exit(PyGILState_Ensure);
-    const auto release = [](const PyGILState_STATE* held) { PyGILState_Release(*held); };
-    const std::unique_ptr<const PyGILState_STATE, decltype(release)> releaser(&state, release);
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    run_signal_handlers();
     due = monotonic_now() + 50ms;
   };
 }

@@ -1,6 +1,7 @@
 #include "carriers/port_capture.hpp"
 
 #include "protocol/packet/codec.hpp"
+#include "protocol/packet/ip.hpp"
 
 namespace softub {
 namespace {
@@ -55,8 +56,7 @@ std::size_t PortCapture::lay_out(const Frame& frame) {
     if (frame.needs_credit()) restamp(packet, bytes_, is_packet);
     if (!conceal_ || !frame.needs_credit()) return bytes_.size();
     if (!is_packet) return management_head_size(bytes_);
-    constexpr std::size_t through_ip_nth = lph_size + 6;
-    return has_cnas ? bytes_.size() : through_ip_nth;
+    return has_cnas ? bytes_.size() : ip_head_size;
   }
 
   Packet shown = packet;

@@ -15,11 +15,9 @@ ControlSocket::ControlSocket(Device& device, const Settings& settings)
       listener_(open_unix_socket()),
       last_served_(monotonic_now()) {
   // Two managed fabrics give out the same EIDs, so the name ends in a random number.
-  const Eid eid = device.endpoint().eid;
   std::array<char, 96> text{};
-  std::snprintf(text.data(), text.size(),
-                "softub-control-%u/%016" PRIx64 "%016" PRIx64 "/%016" PRIx64, geteuid(), eid.high,
-                eid.low, secure_random());
+  std::snprintf(text.data(), text.size(), "softub-control-%u/%s/%016" PRIx64, geteuid(),
+                hex_of(device.endpoint().eid).c_str(), secure_random());
   const AbstractName name(text.data());
   checked(bind(listener_.get(), name.get(), name.size), "binding a Unix socket");
   checked(listen(listener_.get(), 64), "listening on a Unix socket");

@@ -1,10 +1,10 @@
 #include "device/status.hpp"
 
 #include <algorithm>
-#include <cinttypes>
 #include <cstdio>
 
 #include "device/jetty.hpp"
+#include "device/text.hpp"
 
 namespace softub {
 namespace {
@@ -16,11 +16,7 @@ class JsonWriter {
  public:
   void number(std::string_view key, std::uint64_t value) { member(key) += std::to_string(value); }
   void flag(std::string_view key, bool value) { member(key) += value ? "true" : "false"; }
-  void eid(Eid value) {
-    std::array<char, 33> digits{};
-    std::snprintf(digits.data(), digits.size(), "%016" PRIx64 "%016" PRIx64, value.high, value.low);
-    text("eid", digits.data());
-  }
+  void eid(Eid value) { text("eid", hex_of(value)); }
   void text(std::string_view key, std::string_view value) {
     member(key) += '"';
     for (const char c : value) {

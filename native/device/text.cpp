@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cinttypes>
+#include <cstdio>
 #include <cstdlib>
 
 #include "device/error.hpp"
@@ -32,6 +34,12 @@ std::string quoted(const std::string& text) {
     }
   }
   return result + (text.size() > shown ? "...'" : "'");
+}
+
+std::string hex_of(Eid eid) {
+  std::array<char, 33> digits{};
+  std::snprintf(digits.data(), digits.size(), "%016" PRIx64 "%016" PRIx64, eid.high, eid.low);
+  return digits.data();
 }
 
 std::vector<std::string> split(const std::string& text, char separator) {

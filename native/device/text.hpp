@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "protocol/base/time.hpp"
+#include "protocol/packet/packet.hpp"
 
 namespace softub {
 
@@ -20,6 +21,8 @@ inline constexpr std::size_t max_setting_size = 4096;
 // In quotes, shortened, and with anything unprintable escaped.
 std::string quoted(const std::string& text);
 
+// Its 32 hexadecimal digits.
+std::string hex_of(Eid eid);
 // The parts, each without the white space around it.
 std::vector<std::string> split(const std::string& text, char separator);
 

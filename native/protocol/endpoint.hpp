@@ -69,7 +69,6 @@ class Endpoint final : public Context {
   bool owes_replies() const;
   // Those that are not closed.
   const auto& peers() const { return active_; }
-  std::size_t channel_count() const { return paths_.size(); }
 
   // Sends one CTP packet under CFG 6, which belongs to no request: software deals with any answer.
   void send_compact(Eid remote, Address cna, const TransactionHeader& header, ByteView payload,

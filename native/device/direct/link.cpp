@@ -4,9 +4,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include <cinttypes>
-#include <cstdio>
-
+#include "device/text.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub {
@@ -27,11 +25,7 @@ void DirectLink::map(Mapping shared, bool at_home) {
   writer.emplace(at_home ? memory().to_user : memory().to_home);
 }
 
-AbstractName link_name(Eid eid) {
-  std::array<char, 48> name{};
-  std::snprintf(name.data(), name.size(), "softub/%016" PRIx64 "%016" PRIx64, eid.high, eid.low);
-  return AbstractName(name.data());
-}
+AbstractName link_name(Eid eid) { return AbstractName("softub/" + hex_of(eid)); }
 
 LinkSet::LinkSet(Endpoint& endpoint)
     : endpoint_(endpoint),
