@@ -1,4 +1,5 @@
 // A device's groups, asynchronous events and failures on demand.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
@@ -56,6 +57,8 @@ const std::shared_ptr<AsyncEvents>& DeviceHandle::listen() {
 }
 
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device) {
+  m.attr("STATUS_NAMES") = nb::tuple(nb::cast(status_names));
+  m.attr("EVENT_NAMES") = nb::tuple(nb::cast(event_names));
   m.def("check_injection", [](const std::string& rules) {
     read_setting("inject", rules, [](const std::string& text) { parse_injection(text); });
   });

@@ -8,29 +8,6 @@
 namespace softub {
 namespace {
 
-// URMA's names, without their prefix and "_ERR".
-constexpr std::array status_names = {"success",
-                                     "unsupported_opcode",
-                                     "loc_len",
-                                     "loc_operation",
-                                     "loc_access",
-                                     "rem_resp_len",
-                                     "rem_unsupported_req",
-                                     "rem_operation",
-                                     "rem_access_abort",
-                                     "ack_timeout",
-                                     "rnr_retry_cnt_exc",
-                                     "wr_flush",
-                                     "wr_suspend_done",
-                                     "wr_flush_err_done",
-                                     "wr_unhandled",
-                                     "loc_data_poison",
-                                     "rem_data_poison"};
-constexpr std::array event_names = {"jfc_err",   "jfs_err",     "jfr_err",       "jfr_limit",
-                                    "jetty_err", "jetty_limit", "jetty_grp_err", "port_active",
-                                    "port_down", "dev_fatal",   "eid_change",    "elr_err",
-                                    "elr_done"};
-
 // Also takes the number, and the name as URMA's header spells it.
 template <typename Enum, std::size_t N>
 Enum choose(const std::string& key, const std::string& value, const std::string& prefix,

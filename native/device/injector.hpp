@@ -1,6 +1,7 @@
 // Failures on demand, for testing recovery code. docs/urma.md describes the rules.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <string>
 #include <vector>
@@ -13,6 +14,29 @@ namespace softub {
 class Device;
 class Jetty;
 struct Work;
+
+// URMA's names by Status and by EventType, without their prefix and "_ERR".
+inline constexpr std::array status_names = {"success",
+                                            "unsupported_opcode",
+                                            "loc_len",
+                                            "loc_operation",
+                                            "loc_access",
+                                            "rem_resp_len",
+                                            "rem_unsupported_req",
+                                            "rem_operation",
+                                            "rem_access_abort",
+                                            "ack_timeout",
+                                            "rnr_retry_cnt_exc",
+                                            "wr_flush",
+                                            "wr_suspend_done",
+                                            "wr_flush_err_done",
+                                            "wr_unhandled",
+                                            "loc_data_poison",
+                                            "rem_data_poison"};
+inline constexpr std::array event_names = {
+    "jfc_err",     "jfs_err",       "jfr_err",     "jfr_limit", "jetty_err",
+    "jetty_limit", "jetty_grp_err", "port_active", "port_down", "dev_fatal",
+    "eid_change",  "elr_err",       "elr_done"};
 
 struct InjectionRule {
   // What happens.

@@ -2,22 +2,9 @@
 
 from dataclasses import dataclass
 
-# By EventType in native/device/events.hpp, as injection rules spell them.
-TYPES = (
-    "jfc_err",
-    "jfs_err",
-    "jfr_err",
-    "jfr_limit",
-    "jetty_err",
-    "jetty_limit",
-    "jetty_grp_err",
-    "port_active",
-    "port_down",
-    "dev_fatal",
-    "eid_change",
-    "elr_err",
-    "elr_done",
-)
+from softub import _native
+
+TYPES = _native.EVENT_NAMES
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,8 @@ from softub.sim._model import Model
 from softub.sim._scenario import Scenario
 
 CRC_LIBRARY: str
+STATUS_NAMES: tuple[str, ...]
+EVENT_NAMES: tuple[str, ...]
 
 def set_completion_type(completion: type[Completion], explain: Callable[..., None], /) -> None: ...
 def install_shortcuts(remote_segment: type[Remote], jetty: type[Jetty], /) -> None: ...
