@@ -82,7 +82,10 @@ void Endpoint::receive_datagram(const Route& from, const Packet& packet, Instant
   }
 
   const Transport mode = packet.transport.mode;
-  const bool answerable = mode != Transport::utp && paths_.size() < max_channels;
+  const auto has_channel = [&] {
+    return peer(packet.entity.source, mode, {from})->state != Peer::State::closed;
+  };
+  const bool answerable = mode != Transport::utp && (paths_.size() < max_channels || has_channel());
   const Eid own = from.compact ? short_eid(eid) : eid;
   const bool for_me =
       mode == Transport::bypass || (packet.entity.present && packet.entity.destination == own);
@@ -160,6 +163,11 @@ void Endpoint::tick(Instant now) {
 }
 
 void Endpoint::tick(Peer& peer, Instant now) {
+  // See open().
+  if (peer.state == Peer::State::connecting && peer.hellos == 0) {
+    close(peer, Loss::full, now);
+    return;
+  }
   const Duration quiet = now - peer.quiet_since;
   const bool needed = peer.busy_lanes != 0 || peer.state == Peer::State::connecting;
   // Without resends, a lost request stays lost however much else the peer answers.

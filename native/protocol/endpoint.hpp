@@ -13,7 +13,10 @@
 
 namespace softub {
 
+// With this many, an endpoint refuses those that peers open. It still opens its own up to the
+// second, so that peers cannot keep it from reaching anyone.
 inline constexpr std::size_t max_channels = 16384;
+inline constexpr std::size_t max_channels_with_own = 2 * max_channels;
 inline constexpr std::size_t max_group_size = 1024;
 
 // The protocol of one device, with no socket, thread, lock or clock. A carrier gives it packets

@@ -39,6 +39,7 @@ void Endpoint::open(Peer& peer, Instant now) {
   enrol(peer, reliable ? Peer::State::connecting : Peer::State::open, now);
   peer.group = random_.next();
   peer.hellos = 0;
+  bool instant = false;
   for (const Route& route : peer.routes) {
     Path& path = add_path(peer, route);
     Route back;
@@ -47,11 +48,18 @@ void Endpoint::open(Peer& peer, Instant now) {
       terms.mode = peer.transport;
       path.channel.emplace(terms, profile, counters, path);
     } else if (Endpoint* far = host.instant_setup(route, back)) {
+      instant = true;
       const SetupMessage reply = far->answer_hello(back, {true, 0, eid, peer.eid}, path.offer, now);
       if (reply.kind == SetupMessage::welcome) on_welcome(path, reply, now);
     }
   }
-  if (peer.state == Peer::State::connecting) send_hellos(peer, now);
+  if (peer.state != Peer::State::connecting) return;
+  if (instant || paths_.size() <= max_channels_with_own) {
+    send_hellos(peer, now);
+  } else {
+    // The request that needs the peer is not in a lane yet, so it is for tick() to fail.
+    peer.next_probe = now;
+  }
 }
 
 // TPNs are random, so that a packet meant for an earlier channel, or for an earlier process at
