@@ -68,15 +68,18 @@ std::uint32_t Device::fresh_id() {
   const auto is_free = [&](std::uint32_t id) {
     return !jetties_.contains(id) && !inboxes_.contains(id);
   };
-  for (std::uint32_t tried = first_assigned_id; tried < max_queues; ++tried) {
-    last_id_ =
-        last_id_ + 1 < max_queues ? std::max(last_id_ + 1, first_assigned_id) : first_assigned_id;
-    if (is_free(last_id_)) return last_id_;
-  }
-  for (std::uint32_t id = max_queues; id < id_limit; ++id) {
-    if (is_free(id)) return id;
-  }
-  throw Error(Error::limit, "every id of the device is in use");
+  const auto next_free = [&](std::uint32_t& last, std::uint32_t first, std::uint32_t limit) {
+    for (std::uint32_t tried = first; tried < limit; ++tried) {
+      last = last + 1 < limit ? std::max(last + 1, first) : first;
+      if (is_free(last)) return true;
+    }
+    return false;
+  };
+  if (!low_ids_taken_ && next_free(last_id_, first_assigned_id, max_queues)) return last_id_;
+  low_ids_taken_ = true;
+  if (next_free(last_high_id_, max_queues, id_limit)) return last_high_id_;
+  throw Error(Error::limit,
+              "the device already has 1,047,552 Jetties, receive queues and groups; close some");
 }
 
 void Device::add_jetty(std::uint32_t id, Jetty& jetty) {
@@ -90,6 +93,7 @@ void Device::add_jetty(std::uint32_t id, Jetty& jetty) {
 
 void Device::remove_jetty(Jetty& jetty) {
   jetties_.erase(jetty.id());
+  note_free_id(jetty.id());
   tasks_.cancel(jetty);
 }
 

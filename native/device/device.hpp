@@ -62,6 +62,7 @@ class Device final : Host {
 
   // An id that no Jetty, receive queue or group has, and has not had lately.
   std::uint32_t fresh_id();
+  void note_free_id(std::uint32_t id) { low_ids_taken_ = low_ids_taken_ && id >= max_queues; }
   void add_jetty(std::uint32_t id, Jetty& jetty);
   void remove_jetty(Jetty& jetty);
   Jetty* find_jetty(std::uint32_t id);
@@ -108,6 +109,9 @@ class Device final : Host {
 
   std::map<std::uint32_t, Jetty*> jetties_;
   std::uint32_t last_id_ = 0;
+  std::uint32_t last_high_id_ = 0;
+  // Saves looking through all the ids below 65,536 for each one above.
+  bool low_ids_taken_ = false;
   std::vector<std::weak_ptr<AsyncEvents>> subscribers_;
   std::unique_ptr<ServiceJetty> ping_;
   std::map<std::string, std::string, std::less<>> published_;

@@ -1,5 +1,7 @@
 #include "device/inboxes.hpp"
 
+#include <unordered_set>
+
 #include "device/device.hpp"
 
 namespace softub {
@@ -30,6 +32,7 @@ JettyGroup& Inboxes::add_group(JettyGroup group) {
 
 void Inboxes::remove(std::uint32_t id) {
   groups_.erase(id);
+  device_.note_free_id(id);
   if (!inboxes_.contains(id)) return;
   device_.endpoint().drop_receives([&](const Receive& receive) { return receive.inbox == id; });
   if (JettyGroup* group = group_of(id)) std::erase(group->members, id);
@@ -80,11 +83,10 @@ void Inboxes::withdraw(ByteSpan memory) {
     return receive.fault != Status::success;
   });
   // Jetties share receive queues, and each queue needs looking through only once.
-  std::vector<const ReceiveQueue*> seen;
+  std::unordered_set<const ReceiveQueue*> seen;
   for (const auto& [id, inbox] : inboxes_) {
     const Fifo<Receive>& receives = inbox.receives->receives;
-    if (receives.empty() || std::ranges::count(seen, inbox.receives.get()) != 0) continue;
-    seen.push_back(inbox.receives.get());
+    if (receives.empty() || !seen.insert(inbox.receives.get()).second) continue;
     for (std::uint32_t i = 0; i < receives.size(); ++i) {
       if (overlaps(receives[i].local, memory)) receives[i].fault = Status::local_access;
     }

@@ -54,6 +54,10 @@ void DirectHome::accept(Instant now) {
     try {
       checked(socket.get(), "accepting a link");
       if (!same_user_peer(socket)) continue;
+      if (links_.full()) {
+        send_message(socket, {.kind = LinkMessage::refusal}, -1);
+        continue;
+      }
       links_.add(std::make_shared<HomeLink>(*this, std::move(socket), links_.next_id()));
     } catch (const std::system_error&) {
       // Out of descriptors or memory. The listener stays readable, so look away for a while.

@@ -89,8 +89,12 @@ AbstractName link_name(Eid eid);
 // All the links of a device, which together are one port of its endpoint.
 class LinkSet {
  public:
+  // Each takes shared memory and a descriptor, and is looked at in every round of work.
+  static constexpr std::size_t max_links = 4096;
+
   explicit LinkSet(Endpoint& endpoint);
 
+  bool full() const { return links_.size() >= max_links; }
   Address next_id() { return ++last_id_; }
   void add(std::shared_ptr<DirectLink> link);
   // Makes fd() readable when `socket` is, or stops doing so.

@@ -95,7 +95,8 @@ DirectUser::Reach DirectUser::resolve(Target& target) {
     case UserLink::State::refused:
       target.reason =
           "the peer declined the direct path: it was opened with path='wire' or with "
-          "faults or a capture, has another fabric key, or is another version of softub";
+          "faults or a capture, has another fabric key, has 4,096 direct links already, or is "
+          "another version of softub";
       return Reach::unavailable;
     case UserLink::State::open:
       break;
@@ -112,6 +113,10 @@ DirectUser::Reach DirectUser::connect(Target& target) {
   if (const auto known = homes.find(target.eid); known != homes.end()) {
     target.link = known->second;
     return Reach::pending;
+  }
+  if (links_.full()) {
+    target.reason = "this device has 4,096 direct links already";
+    return Reach::unavailable;
   }
   try {
     Fd socket = open_unix_socket();
@@ -134,8 +139,9 @@ DirectUser::Reach DirectUser::connect(Target& target) {
     link->map(std::move(memory.mapping), false);
     // The controller may already be asleep, having asked only the older links to wake it.
     link->reader->fall_asleep();
-    checked(link->send({.kind = LinkMessage::hello, .nonce = key_id_}, memory.file.get()) ? 0 : -1,
-            "greeting a peer");
+    const bool sent = link->send({.kind = LinkMessage::hello, .nonce = key_id_}, memory.file.get());
+    // A Home with no room hangs up without reading, and its refusal is still to be read here.
+    checked(sent || errno == EPIPE || errno == ECONNRESET ? 0 : -1, "greeting a peer");
     links_.add(link);
     target.link = homes[target.eid] = link;
     return Reach::pending;
