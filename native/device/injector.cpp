@@ -54,11 +54,14 @@ void Injector::for_each_due(bool on_receive, std::uint32_t id, Effect effect) {
 void Injector::strike(Jetty& jetty, Work& work) {
   for_each_due(false, jetty.id(), [&](const InjectionRule& rule) {
     work.status = rule.status.value_or(work.status);
-    work.late += rule.late;
+    // No more than one rule may ask for, since the sum of many would overflow.
+    work.late = std::min<Duration>(work.late + rule.late, 24h);
   });
 }
 
 std::optional<Status> Injector::on_receive(std::uint32_t inbox) {
+  const Jetty* jetty = rules_.empty() ? nullptr : device_.find_jetty(inbox);
+  if (jetty != nullptr && !jetty->options().injectable) return {};
   std::optional<Status> status;
   for_each_due(true, inbox, [&](const InjectionRule& rule) {
     if (rule.status) status = rule.status;

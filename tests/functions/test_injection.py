@@ -77,6 +77,22 @@ def test_a_completion_can_be_late(device, remote):
     assert time.monotonic() - start >= 0.05
 
 
+def test_many_long_delays_do_not_add_up_to_none(device, jetty, remote):
+    device.inject(";".join(["late=86400s"] * 120))
+    jetty.post_write(remote, b"x")
+    with pytest.raises(softub.Timeout):
+        jetty.wait(timeout=0.1)
+
+
+def test_the_device_s_own_services_do_not_use_up_a_rule(device, home, segment, receiver, send):
+    home.publish("weights", ticket := segment.grant())
+    home.inject("status=loc_access,on=recv")
+    device.ping(home.eid)
+    assert device.fetch(home.eid, "weights") == ticket
+    receiver.post_recv(bytearray(1))
+    assert not send(receiver).ok
+
+
 def test_nothing_leaves_while_the_port_is_down(device, remote, segment):
     remote.write(b"a")
     device.inject("event=port_down")
