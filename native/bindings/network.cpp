@@ -119,6 +119,7 @@ void bind_network(nb::module_& m) {
            })
       .def("fileno", [](NetworkHandle& self) { return running(self).fd(); })
       .def("admit", admit)
+      .def_prop_ro("failed", [](NetworkHandle& self) { return self.live && self.live->failed(); })
       .def("close", [](NetworkHandle& self) { self.live.reset(); })
       .def_prop_ro("now", [](NetworkHandle& self) {
         return (self.live ? monotonic_now() : self.network().now()).ps;

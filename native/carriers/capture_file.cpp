@@ -332,7 +332,7 @@ void CaptureFile::flush() {
       totals.dropped += std::exchange(drops_untold_, 0);
     }
     turn.commit();
-  } catch (const std::invalid_argument&) {
+  } catch (const std::exception&) {
     count_as_dropped(batch_);
     batch_.clear();
   }

@@ -1,12 +1,14 @@
 """How a live fabric starts, is found and ends."""
 
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support.live import has_ended, pids_of
@@ -195,3 +197,27 @@ def test_connect_takes_its_default_from_the_environment(monkeypatch):
         monkeypatch.setenv("SOFTUB_FABRIC", fabric.name)
         with softub.fabric.connect() as other:
             assert other.name == fabric.name
+
+
+@pytest.mark.unsanitized
+def test_a_switch_out_of_memory_stops_the_fabric_in_good_order(
+    scratch, tmp_path, monkeypatch, capfd
+):
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler")
+    library, famine = tmp_path / "starved.so", tmp_path / "famine"
+    source = Path(__file__).with_name("starved_switch.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    monkeypatch.setenv("STARVE_SWITCH", str(famine))
+    with softub.fabric.start(STAR) as fabric:
+        user = fabric.open("host0", timeout=PATIENCE * 2)
+        remote = user.import_segment(fabric.open("host1").alloc(1 << 20).grant())
+        pids = pids_of(fabric)
+        famine.touch()
+        with pytest.raises(softub.PeerLost, match="fabric"):
+            remote.write(bytes(1 << 20))
+        wait_until(lambda: all(map(has_ended, pids)))
+        assert not list(scratch.iterdir())
+    said = capfd.readouterr().err
+    assert said == "softub: a fabric's switches have failed, so it stops: std::bad_alloc\n"

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <sys/epoll.h>
 
+#include <cstdio>
+
 namespace softub {
 namespace {
 
@@ -20,8 +22,9 @@ LiveNetwork::LiveNetwork(Network& network)
 
 LiveNetwork::~LiveNetwork() {
   {
-    const Guard guard = lock();
+    const Guard guard(mutex_);
     stopping_ = true;
+    wake_.set();
   }
   thread_.join();
 }
@@ -29,14 +32,14 @@ LiveNetwork::~LiveNetwork() {
 Guard LiveNetwork::lock() {
   Guard guard(mutex_);
   if (std::exchange(asleep_, false)) wake_.set();
-  catch_up();
+  if (!failed_) catch_up();
   return guard;
 }
 
 std::vector<Report> LiveNetwork::take_reports() {
   // A device that has closed is reported now, even if the thread has not had a core since.
   serve_sockets();
-  if (std::exchange(reports_announced_, false)) reported_.clear();
+  if (std::exchange(reports_announced_, false) && !failed_) reported_.clear();
   return network_.take_reports();
 }
 
@@ -84,8 +87,21 @@ void LiveNetwork::serve_sockets() {
   }
 }
 
+// There is no caller to throw to, and what was half done cannot be finished. Its owner is told, so
+// that the fabric ends in good order and its devices hear of that.
 void LiveNetwork::run() {
   Guard guard(mutex_);
+  try {
+    keep_working(guard);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "softub: a fabric's switches have failed, so it stops: %s\n",
+                 error.what());
+    failed_ = true;
+    reported_.set();
+  }
+}
+
+void LiveNetwork::keep_working(Guard& guard) {
   Instant idle_since = monotonic_now();
   while (!stopping_) {
     const bool worked = progress();

@@ -22,6 +22,8 @@ class LiveNetwork {
   // Readable while the network has reports, until they are taken here.
   int fd() const { return reported_.fd(); }
   std::vector<Report> take_reports();
+  // Its thread has met an error and ended, so it moves nothing more. fd() is then readable.
+  bool failed() const { return failed_; }
 
   void open_trunks(Address address, std::uint32_t count, SharedKey key);
   bool has_trunks() const { return trunks_.has_value(); }
@@ -30,6 +32,7 @@ class LiveNetwork {
 
  private:
   void run();
+  void keep_working(Guard& guard);
   bool progress();
   bool catch_up();
   void serve_sockets();
@@ -47,6 +50,7 @@ class LiveNetwork {
   Spinner spinner_;
   bool asleep_ = false;
   bool stopping_ = false;
+  std::atomic<bool> failed_ = false;
   std::thread thread_;
 };
 

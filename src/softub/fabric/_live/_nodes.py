@@ -23,13 +23,18 @@ _ATTACHMENT = "attach 1"
 
 
 class Nodes:
-    """`to_ubfm` takes the packets that arrive for a UBFM here."""
+    """`to_ubfm` takes the packets that arrive for a UBFM here. `stop` ends the part."""
 
     def __init__(
-        self, plan: Plan, key: _key.Key, to_ubfm: Callable[[Sequence[bytes]], None]
+        self,
+        plan: Plan,
+        key: _key.Key,
+        to_ubfm: Callable[[Sequence[bytes]], None],
+        stop: Callable[[], None],
     ) -> None:
         self._plan = plan
         self._to_ubfm = to_ubfm
+        self._stop = stop
         self._network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
         self._key_id = str(key.native.id) if key.native else None
         self.part = Part(self._network, plan.topology, patience=plan.patience, name=plan.part)
@@ -48,6 +53,9 @@ class Nodes:
 
     def pump(self) -> None:
         """Call it after changing `part`."""
+        if self._network.failed:
+            self._stop()
+            return
         arrived = self.part.handle(self._network.take_events(), now())
         self._to_ubfm([packet for node, packet in arrived if node == self._ubfm_node])
         self._alarm.cancel()

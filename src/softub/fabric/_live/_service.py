@@ -49,12 +49,14 @@ class Service:
         self._run = secrets.token_hex(8)
         self._started = now()
         key = Key.read(plan.key)
-        self.nodes = Nodes(plan, key, lambda packets: self.candidate.deliver(packets))
+        self.stopping = asyncio.Event()
+        self.nodes = Nodes(
+            plan, key, lambda packets: self.candidate.deliver(packets), self.stopping.set
+        )
         self.candidate: Candidate = Candidate(plan, ubfm, self.nodes.send)
         self.peers = Peers(plan, key, self._do_for_peer)
         # The tasks that pulled a cable or took a node out, by what they were about.
         self._pulled: dict[frozenset[int], Message] = {}
-        self.stopping = asyncio.Event()
         # Whether it is to outlive the process that started it.
         self.detached = False
 
