@@ -31,3 +31,8 @@ def conformance(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.mark.parametrize(("name", "mode"), CASES)
 def test_case(conformance: Path, name: str, mode: str, path: str) -> None:
     check_passes(path, conformance, name, mode)
+
+
+@pytest.mark.unsanitized
+def test_a_call_with_no_memory_even_for_its_log_gives_enomem(tmp_path: Path) -> None:
+    check_passes("direct", urma_programs.build(tmp_path / "starved", [PROGRAMS / "starved.c"]))

@@ -62,6 +62,7 @@ def entities(lines: list[str]) -> list[str]:
         ("urma0,urma1", "urma1"),
         ("urma0:4,urma1:2", "urma0"),
         ("urma0:4,urma1:2", "urma1"),
+        ("urma0, urma1 :2", "urma1"),
     ],
 )
 def test_devices_resolve(shim: Path, realpath: Path, devices: str | None, name: str) -> None:

@@ -24,7 +24,9 @@ static bool is_device_name(const char* name) {
 
   const size_t len = strlen(name);
   while (len != 0 && *entry != '\0') {
-    if (strcspn(entry, ":,") == len && memcmp(entry, name, len) == 0) return true;
+    // liburma allows white space around a name.
+    entry += strspn(entry, " \t\r\n");
+    if (strcspn(entry, ":, \t\r\n") == len && memcmp(entry, name, len) == 0) return true;
     entry += strcspn(entry, ",");
     entry += strspn(entry, ",");
   }

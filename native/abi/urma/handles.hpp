@@ -18,6 +18,9 @@ inline constexpr std::uint32_t max_receive_sges = 13;
 inline constexpr std::uint32_t max_inline_size = 208;
 inline constexpr std::uint32_t max_transfer_size = 256U << 20;
 
+// Queues, segments, token ids and imports together.
+inline constexpr std::uint32_t max_context_handles = 1U << 20;
+
 // One EID of a device, and the controller behind it.
 struct Entity {
   std::shared_ptr<Device> device;
@@ -198,6 +201,8 @@ class Control {
 
 template <typename Handle>
 std::unique_ptr<Handle> new_handle(Context& context) {
+  require(context.children < max_context_handles,
+          "ctx already has 1,048,576 queues, segments, token ids and imports", URMA_ENOMEM);
   auto handle = std::make_unique<Handle>();
   handle->urma_ctx = &context;
   return handle;

@@ -23,7 +23,7 @@ std::vector<std::unique_ptr<DeviceEntry>> parse_devices(const std::string& text)
     const auto plain = [](unsigned char c) {
       return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
     };
-    const auto count = parts.size() == 2 ? parse_number<std::uint8_t>(parts[1]) : 1;
+    const auto count = parts.size() == 2 ? parse_number<std::uint16_t>(parts[1]) : 1;
     if (name.empty() || name.size() >= URMA_MAX_NAME || !std::ranges::all_of(name, plain) ||
         parts.size() > 2 || !count || *count == 0) {
       reject(quoted(item) + " is not NAME or NAME:EIDS, as in udma0,udma1:4");
@@ -59,6 +59,7 @@ void load_devices(Library& state) {
   const char* text = std::getenv("SOFTUB_DEVICES");
   const std::string names = text != nullptr && *text != '\0' ? text : "udma0";
   try {
+    if (names.size() > max_setting_size) reject("it is longer than 4096 characters");
     state.devices = parse_devices(names);
   } catch (const Error& error) {
     reject("SOFTUB_DEVICES=" + quoted(names) + ": " + error.what());

@@ -68,7 +68,12 @@ void log(urma_vlog_level_t level, const char* function, const std::string& messa
 
 urma_status_t report_exception(const char* function) {
   const auto reported = [&](const std::exception& error, urma_status_t status) {
-    log(URMA_VLOG_LEVEL_ERR, function, error.what());
+    try {
+      log(URMA_VLOG_LEVEL_ERR, function, error.what());
+    } catch (const std::bad_alloc&) {
+      // The caller may not throw, and the status matters more than the line.
+      return status;
+    }
     return status;
   };
   try {

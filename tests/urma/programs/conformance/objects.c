@@ -307,3 +307,24 @@ CASE(groups_choose_a_member_in_turn_or_by_hint) {
     OK(urma_delete_jetty_grp(cfg.jetty_grp));
   }
 }
+
+CASE(a_context_has_only_so_many_handles) {
+  urma_context_t* ctx = open_context("udma0", 0);
+  urma_jfc_cfg_t cfg = {.depth = 1};
+  urma_jfc_t* last;
+  for (int i = 0; i < 1 << 20; ++i) OK(urma_alloc_jfc(ctx, &cfg, &last));
+  NOT_MADE(urma_alloc_token_id(ctx), ENOMEM, "1,048,576");
+  OK(urma_free_jfc(last));
+  CHECK(urma_alloc_token_id(ctx));
+}
+
+CASE(the_list_of_devices_has_limits) {
+  static char padded[4098] = "udma0";
+  memset(padded + 5, ',', sizeof padded - 6);
+  setenv("SOFTUB_DEVICES", padded, 1);
+  REFUSED(urma_init(NULL), URMA_EINVAL, "4096 characters");
+  setenv("SOFTUB_DEVICES", "udma0:257", 1);
+  REFUSED(urma_init(NULL), URMA_EINVAL, "at most 256 EIDs");
+  setenv("SOFTUB_DEVICES", "udma0:256", 1);
+  OK(urma_init(NULL));
+}
