@@ -130,3 +130,10 @@ def test_other_programs_start_no_keeper_and_keep_their_files(tmp_path):
     script = "umask 27; echo kept > obmm_shmdev1; cat obmm_shmdev1; stat -c %A obmm_shmdev1"
     result = obmm.run("sh", "-ec", script, env=obmm.environment(), cwd=tmp_path)
     assert (result.stdout, keepers.names()) == ("kept\n-rw-r-----\n", [])
+
+
+def test_the_wait_for_a_keeper_follows_the_timeout_in_any_unit(tmp_path):
+    program = obmm.build(obmm.PROGRAMS / "patience.c", tmp_path)
+    for timeout, seconds in {"2": 2, "1.5s": 2, "2000ms": 2, "2500000 US": 3}.items():
+        done = obmm.run(program, env=obmm.environment(timeout=timeout))
+        assert (done.stdout, done.stderr) == (f"{30 + 6 * seconds}\n", "")

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -223,11 +224,24 @@ static bool send_request(const char* fields) {
   return true;
 }
 
+// Rounded up. It reads the units that the core does, without strtod, which follows the locale.
+static time_t timeout_seconds(void) {
+  char* rest = NULL;
+  long count = strtol(variable("SOFTUB_TIMEOUT", "5"), &rest, 10);
+  if (count < 0 || count == LONG_MAX) return 0;
+  if (*rest == '.') ++count;
+  rest += strspn(rest, ".0123456789 \t");
+  long per_second = 1;
+  if (*rest == 'm' || *rest == 'M') per_second = 1000;
+  if (*rest == 'u' || *rest == 'U') per_second = 1000000;
+  if (*rest == 'n' || *rest == 'N') per_second = 1000000000;
+  const long seconds = count / per_second + (count % per_second != 0);
+  return seconds <= 86400 ? seconds : 0;
+}
+
 // Long enough for the keeper to give up on a lost peer, or to move the bytes at 1 MiB/s.
 static time_t seconds_for(const struct obmm_request* request) {
-  const long timeout = strtol(variable("SOFTUB_TIMEOUT", "5"), NULL, 10);
-  return kPatience + (timeout > 0 && timeout <= 86400 ? 6 * timeout : 0) +
-         (time_t)(request->bytes >> 20 & 0xffffff);
+  return kPatience + 6 * timeout_seconds() + (time_t)(request->bytes >> 20 & 0xffffff);
 }
 
 static int ask(const struct obmm_request* request, struct obmm_answer* answer) {
