@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <string>
@@ -145,7 +146,12 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
   try {
-    std::thread thread(std::move(body));
+    std::thread thread([body = std::move(body)] {
+      // A thread's first throw allocates the C++ runtime's state for it, and the loader ends the
+      // process if that fails. So it is allocated now, or std::bad_alloc could never be caught.
+      [[maybe_unused]] const volatile int pending = std::uncaught_exceptions();
+      body();
+    });
     pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {

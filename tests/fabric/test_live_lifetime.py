@@ -212,7 +212,8 @@ def test_a_switch_out_of_memory_stops_the_fabric_in_good_order(
     monkeypatch.setenv("STARVE_SWITCH", str(famine))
     with softub.fabric.start(STAR) as fabric:
         user = fabric.open("host0", timeout=PATIENCE * 2)
-        remote = user.import_segment(fabric.open("host1").alloc(1 << 20).grant())
+        segment = fabric.open("host1").alloc(1 << 20)
+        remote = user.import_segment(segment.grant())
         pids = pids_of(fabric)
         famine.touch()
         with pytest.raises(softub.PeerLost, match="fabric"):

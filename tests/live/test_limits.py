@@ -26,7 +26,10 @@ def reach_and_leave_a_crowded_device():
             caller = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             caller.connect(f"\0softub/{int(IPv6Address(ticket.eid)):032x}")
 
-        for remote in (other.import_segment(ticket), crowded.import_segment(other.alloc(8).grant())):
+        for remote in (
+            other.import_segment(ticket),
+            crowded.import_segment(other.alloc(8).grant()),
+        ):
             assert (remote.path, remote.fetch_add(0, 1)) == ("wire", 0)
             assert "4,096 direct links" in remote.reason
         with pytest.raises(softub.PathUnavailable, match="4,096 direct links"):
