@@ -1,11 +1,8 @@
 #pragma once
 
-#include "bindings/posted.hpp"
+#include "bindings/completion.hpp"
 
 namespace softub::python {
-
-// A softub.Completion. It may run Python code.
-nb::object to_python(const Completion& completion, const Posted& posted);
 
 // A completion queue, of one Jetty or several. Each completion's `user` is its JettyHandle.
 class Collector {

@@ -22,6 +22,7 @@ void bind_device(nb::module_& m);
 void bind_remote(nb::module_& m);
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device);
 void bind_key(nb::module_& m, nb::class_<DeviceHandle>& device);
+void bind_completion(nb::module_& m);
 void bind_collector(nb::module_& m);
 void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);

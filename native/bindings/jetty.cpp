@@ -100,7 +100,7 @@ void JettyHandle::check_peer(const Remote& remote, const Description& descriptio
   }
 }
 
-void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset, nb::handle wr_id,
+void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offset, nb::handle wr_id,
                        const Description& description, bool will_wait) {
   const Remote& remote = *nb::inst_ptr<Remote>(remote_object);
   const std::shared_ptr<Target>& target = remote.open_target();
@@ -124,30 +124,28 @@ void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset,
       (remote.covers(offset, length) &&
        (!has_notify(op) || description.extra_target->covers(description.extra_offset, 8)));
 
+  Claimed posted(new Posted{nb::borrow(wr_id), nb::borrow(remote_object), offset, length,
+                            std::move(data)});
+  const ByteSpan given(posted->pins.first.data(), posted->pins.first.size());
+
   Guard guard = lock();
   Work* work = jetty_->prepare(description.is_shortcut);
   if (work == nullptr) refuse_full();
-  Posted& posted = posted_.acquire();
   work->target = target;
   work->header = header;
   work->fence = description.fence;
   work->signalled = description.signalled;
   work->length = length;
-  work->tag = posted.tag();
   if (is_atomic(op) || is_masked(op)) {
-    work->own = Bytes(ByteView(data.first.data(), data.first.size()));
-    local = Buffers(is_atomic(op) ? posted.old_value.data() : data.first.data(), length);
+    work->own = Bytes(given);
+    local = Buffers(is_atomic(op) ? posted->old_value.data() : given.data(), length);
   }
   work->local = std::move(local);
   if (!in_range) {
     work->status = Status::access_denied;
     ++device_->endpoint().counters.access_denied;
   }
-  posted.pins = std::move(data);
-  posted.wr_id = nb::borrow(wr_id);
-  posted.remote = nb::borrow(remote_object);
-  posted.offset = offset;
-  posted.length = length;
+  work->tag = posted_.add(std::move(posted));
   jetty_->post(*work);
 
   if (will_wait) {
@@ -162,13 +160,13 @@ void JettyHandle::post(nb::handle remote_object, Pins data, std::int64_t offset,
   }
 }
 
-Posted JettyHandle::claim(const Completion& completion, std::vector<Posted>& unsignalled) {
+Claimed JettyHandle::claim(const Completion& completion, std::vector<Claimed>& unsignalled) {
   if (completion.is_receive) return receives_->release(completion.tag);
   const bool is_marker = completion.tag == 0;
   for (std::uint32_t freed = is_marker ? 0 : 1; freed < completion.slots; ++freed) {
     unsignalled.push_back(posted_.release(unreported_->pop_front()));
   }
-  return is_marker ? Posted{} : posted_.release(completion.tag);
+  return is_marker ? nullptr : posted_.release(completion.tag);
 }
 
 Jetty::State JettyHandle::state() const {
@@ -189,20 +187,18 @@ bool JettyHandle::set_state(Jetty::State state) {
 }
 
 nb::list JettyHandle::flush() {
-  std::vector<std::pair<Completion, Posted>> taken;
+  std::vector<Ended> taken;
   {
     const Guard guard = lock();
     for (Completion unstarted; jetty_->flush({&unstarted, 1}) != 0;) {
-      taken.emplace_back(unstarted, posted_.release(unstarted.tag));
+      taken.push_back({unstarted, posted_.release(unstarted.tag)});
     }
   }
-  nb::list result;
-  for (const auto& [completion, posted] : taken) result.append(to_python(completion, posted));
-  return result;
+  return to_python(taken);
 }
 
 void JettyHandle::close() {
-  std::vector<Posted> uncollected;
+  std::vector<Claimed> uncollected;
   if (Guard guard = device_->lock_anyway()) {
     const Inbox* inbox = device_->inboxes().find(id());
     if (inbox != nullptr && inbox->user == this) {

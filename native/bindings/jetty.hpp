@@ -44,7 +44,7 @@ class JettyHandle {
   JettyHandle& operator=(const JettyHandle&) = delete;
 
   // For an atomic or a masked write, `data` holds the operands or the mask and bytes.
-  void post(nb::handle remote, Pins data, std::int64_t offset, nb::handle wr_id,
+  void post(nb::handle remote, Pins&& data, std::int64_t offset, nb::handle wr_id,
             const Description& description, bool will_wait = false);
   // Confines it to one Jetty and that Jetty's device, or with null sets it free.
   void bind(const Remote* peer);
@@ -56,7 +56,7 @@ class JettyHandle {
   void close();
 
   // With the device's lock: gives up what a completion that was just taken stands for.
-  Posted claim(const Completion& completion, std::vector<Posted>& unsignalled);
+  Claimed claim(const Completion& completion, std::vector<Claimed>& unsignalled);
 
   Collector& completions() const { return *completions_; }
   std::uint32_t id() const { return jetty_->id(); }

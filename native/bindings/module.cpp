@@ -63,6 +63,7 @@ NB_MODULE(_native, m) {
   bind_buffers(m);
   bind_device(m);
   bind_remote(m);
+  bind_completion(m);
   bind_collector(m);
   bind_receives(m);
   bind_jetty(m);

@@ -2,8 +2,6 @@
 // destroyed without the device's lock, since letting go of an object may run any Python code.
 #pragma once
 
-#include <deque>
-
 #include "bindings/common.hpp"
 #include "protocol/transaction/atomics.hpp"
 
@@ -29,33 +27,49 @@ struct Pins {
 };
 
 struct Posted {
-  // Never 0, which is left for markers.
-  std::uint64_t tag() const { return reinterpret_cast<std::uintptr_t>(this); }
-
-  Pins pins;
   nb::object wr_id;
   nb::object remote;
   std::int64_t offset = 0;
   std::uint64_t length = 0;
+  Pins pins;
   std::array<std::byte, max_atomic_width> old_value;
-};
 
-class PostedPool {
- public:
-  Posted& acquire() {
-    if (spare_.empty()) return all_.emplace_back();
-    Posted& posted = *spare_.back();
-    spare_.pop_back();
-    return posted;
+  // Their memory is kept for reuse, since malloc keeps only a few blocks of a size at hand.
+  static void* operator new(std::size_t size) {
+    return spare().empty() ? ::operator new(size) : spare().pop_front();
   }
-  Posted release(std::uint64_t tag) {
-    return std::move(*spare_.emplace_back(reinterpret_cast<Posted*>(tag)));
+  static void operator delete(void* memory) {
+    spare().size() < max_spare ? spare().push_front(memory) : ::operator delete(memory);
   }
-  std::size_t in_use() const { return all_.size() - spare_.size(); }
 
  private:
-  std::deque<Posted> all_;
-  std::vector<Posted*> spare_;
+  static constexpr std::uint32_t max_spare = 8192;
+  static Fifo<void*>& spare() {
+    static auto* const blocks = new Fifo<void*>;
+    return *blocks;
+  }
+};
+using Claimed = std::unique_ptr<Posted>;
+
+// Finds them by their tags, which are never 0. That is left for markers.
+class PostedPool {
+ public:
+  std::uint64_t add(Claimed posted) {
+    if (free_.empty()) {
+      all_.emplace_back();
+      free_.push_back(all_.size());
+    }
+    const std::uint32_t tag = free_.back();
+    free_.pop_back();
+    all_[tag - 1] = std::move(posted);
+    return tag;
+  }
+  Claimed release(std::uint64_t tag) { return std::move(all_[free_.emplace_back(tag) - 1]); }
+  std::size_t in_use() const { return all_.size() - free_.size(); }
+
+ private:
+  std::vector<Claimed> all_;
+  std::vector<std::uint32_t> free_;
 };
 
 }  // namespace softub::python

@@ -31,12 +31,10 @@ void Receives::post(Pins buffer, nb::handle wr_id) {
                                   " receives uncollected; poll() or wait() first, or create it "
                                   "deeper");
   }
-  Posted& posted = posted_.acquire();
   Buffers local = buffer.buffers();
-  posted.length = local.size();
-  posted.pins = std::move(buffer);
-  posted.wr_id = nb::borrow(wr_id);
-  queue_->post({std::move(local), posted.tag()});
+  Claimed posted(
+      new Posted{.wr_id = nb::borrow(wr_id), .length = local.size(), .pins = std::move(buffer)});
+  queue_->post({std::move(local), posted_.add(std::move(posted))});
 }
 
 void Receives::watch(std::uint32_t low_water) {

@@ -22,7 +22,7 @@ class Receives {
   Guard lock() const;
   // For a Jetty, which holds the device's lock for all but detach().
   const std::shared_ptr<ReceiveQueue>& attach(std::uint32_t jetty_id, std::uint32_t token);
-  Posted release(std::uint64_t tag) { return posted_.release(tag); }
+  Claimed release(std::uint64_t tag) { return posted_.release(tag); }
   void detach();
 
  private:

@@ -1,6 +1,7 @@
 """Completions, and the error that a failed one carries."""
 
 import struct
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from softub import _errors, _key, _native, _opcodes
@@ -10,14 +11,16 @@ if TYPE_CHECKING:
     from softub._remote import _Import
 
 
+# Native code makes them, by copying the slots of a blank one.
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class Completion:
     """How a posted request or receive ended."""
 
-    wr_id: Any
+    wr_id: Any = None
     """What it was posted with."""
-    nbytes: int
+    nbytes: int = 0
     """The bytes that it moved."""
-    jetty_id: int
+    jetty_id: int = 0
     """The Jetty that it was posted to, or that the message came to."""
     ok: bool = True
     status: str = "success"
@@ -28,7 +31,7 @@ class Completion:
     """The old value, after an atomic."""
     immediate: int | None = None
     """The sender's immediate, after a receive."""
-    _opcode: int
+    _opcode: int = _opcodes.WRITE
     _sender: bytes | None = None
     # Whether it failed only because the peer had given its channel up.
     _forgotten: bool = False
@@ -228,4 +231,4 @@ def _explain(
     completion.error = kind(f"{what} on {remote._peer}: {cause}")
 
 
-_native.set_completion_type(Completion, _explain)
+_native.set_blank_completion(Completion(), _explain)

@@ -369,8 +369,7 @@ class Window(Resource):
         status, loss, writing, index, copy, offset, nbytes = failure
         extent = self._extents[index]
         offset += extent.offset - self._starts[index]
-        completion = Completion()
-        completion._opcode = _opcodes.WRITE if writing else _opcodes.READ
+        completion = Completion(_opcode=_opcodes.WRITE if writing else _opcodes.READ)
         _explain(completion, status, loss, extent.copies[copy], offset, nbytes)
         cause = _take_error(completion)
         raise type(cause)(f"the window has failed, and must be mapped again: {cause}")
