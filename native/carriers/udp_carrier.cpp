@@ -12,8 +12,12 @@ constexpr std::uint32_t burst = 56;
 constexpr int runs_per_receive = 4;
 constexpr std::size_t bytes_per_transmit = 256 << 10;
 constexpr std::size_t max_held_bytes = 64 << 20;
-// More than this in flight only pushes the data out of the cache on its way.
-constexpr std::uint32_t max_window = 2 << 20;
+
+// See RunWriter::add.
+std::optional<std::uint32_t> bulk_channel(const Packet& packet) {
+  if (packet.transport.mode != Transport::rtp || packet.payload.size < 1024) return {};
+  return packet.transport.source_tpn;
+}
 
 }  // namespace
 
@@ -33,13 +37,13 @@ RouteLimits UdpCarrier::limits(Address peer) const {
     return mtu + max_upper_overhead + (cip_.keyed() ? cip_overhead : 0) + ip_udp_size <= room;
   };
   const std::uint32_t mtu = fits(8192) ? 8192 : fits(4096) ? 4096 : 1024;
-  return {.mtu = mtu, .window = std::clamp(socket_.buffer_size() / 2, mtu, max_window)};
+  return {.mtu = mtu, .window = std::clamp(socket_.buffer_size() / 2, mtu, Splicer::max_window)};
 }
 
 bool UdpCarrier::receive(Instant now) {
   int runs = 0;
   while (runs < runs_per_receive) {
-    const auto run = socket_.receive(incoming_.span());
+    const auto run = socket_.receive(incoming_);
     if (!run) {
       // Only now, so that a peer's last words are heard before its death.
       while (const auto dead = socket_.take_unreachable()) {
@@ -49,7 +53,7 @@ bool UdpCarrier::receive(Instant now) {
       break;
     }
     ++runs;
-    ByteSpan rest = incoming_.span().first(run->bytes.size());
+    ByteSpan rest = std::span(incoming_).first(run->bytes.size());
     if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
     do {
       const std::size_t size = std::min(run->segment, rest.size());
@@ -103,7 +107,7 @@ void UdpCarrier::take_sealed(Address from, ByteSpan datagram, Instant now) {
 
 bool UdpCarrier::transmit(Instant now) {
   std::size_t bytes = 0;
-  while (is_due(deadline(), now)) {
+  while (is_due(next_held(), now)) {
     const Held held = std::move(held_.extract(held_.begin()).mapped());
     std::ranges::copy(held.frame.view(), runs_.add(held.to, held.frame.size()).begin());
     held_bytes_ -= held.frame.size();
@@ -118,14 +122,16 @@ bool UdpCarrier::transmit(Instant now) {
     if (bytes >= 2 * bytes_per_transmit) break;
   }
   runs_.flush();
+  runs_.tick(now);
   return bytes != 0;
 }
 
 template <typename Write>
-void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write) {
+void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write,
+                      std::optional<std::uint32_t> tpn) {
   const auto fate = faults_ ? faults_->draw(endpoint_.counters) : FaultInjector::Fate{};
   if (fate.copies == 1 && !fate.corrupt && fate.delay == Duration::zero()) {
-    write(runs_.add(to, size));
+    write(runs_.add(to, size, tpn));
     return;
   }
   Bytes datagram(size);
@@ -153,8 +159,9 @@ void UdpCarrier::emit_with_faults(Address to, ByteView datagram, const FaultInje
 }
 
 void UdpCarrier::send_plain(const Packet& packet, Instant now) {
-  emit(packet.network.destination, encoded_size(packet, Framing::udp), now,
-       [&](ByteSpan out) { encode(packet, Framing::udp, out.data()); });
+  emit(
+      packet.network.destination, encoded_size(packet, Framing::udp), now,
+      [&](ByteSpan out) { encode(packet, Framing::udp, out.data()); }, bulk_channel(packet));
 }
 
 void UdpCarrier::send_sealed(const Packet& packet, Instant now) {
@@ -172,8 +179,9 @@ void UdpCarrier::send_sealed(const Packet& packet, Instant now) {
   std::array<std::byte, max_upper_overhead> room;
   const ByteView head(room.data(), encode_head(packet, room));
   const ByteView pad(zeros.data(), -(head.size() + payload.size()) % 4);
-  emit(to, head.size() + payload.size() + pad.size() + cip_overhead, now,
-       [&](ByteSpan out) { udp_cip::seal(*keys, head, payload, pad, out); });
+  emit(
+      to, head.size() + payload.size() + pad.size() + cip_overhead, now,
+      [&](ByteSpan out) { udp_cip::seal(*keys, head, payload, pad, out); }, bulk_channel(packet));
 }
 
 void UdpCarrier::release(Association& keys, Address to, ByteView frame, Instant now) {

@@ -22,8 +22,7 @@ class UdpCarrier final : Cip::Carrier {
   bool receive(Instant now);
   bool transmit(Instant now);
 
-  // When a packet that a fault delayed is due to leave.
-  Deadline deadline() const { return held_.empty() ? Deadline{} : held_.begin()->first; }
+  Deadline deadline() const { return earliest(next_held(), runs_.deadline()); }
   RouteLimits limits(Address peer) const;
   UdpSocket& socket() { return socket_; }
   std::uint16_t port() const { return port_; }
@@ -34,6 +33,8 @@ class UdpCarrier final : Cip::Carrier {
     Bytes frame;
   };
 
+  // When a packet that a fault delayed is due to leave.
+  Deadline next_held() const { return held_.empty() ? Deadline{} : held_.begin()->first; }
   DecodeResult deliver(Address from, ByteView frame, Framing framing, Instant now);
   void take_plain(Address from, ByteSpan datagram, Instant now);
   void take_sealed(Address from, ByteSpan datagram, Instant now);
@@ -41,7 +42,8 @@ class UdpCarrier final : Cip::Carrier {
   void send_sealed(const Packet& packet, Instant now);
   // `write` fills in a datagram of `size` bytes, once.
   template <typename Write>
-  void emit(Address to, std::size_t size, Instant now, Write write);
+  void emit(Address to, std::size_t size, Instant now, Write write,
+            std::optional<std::uint32_t> tpn = {});
   void emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
                         Instant now);
 
@@ -58,7 +60,8 @@ class UdpCarrier final : Cip::Carrier {
   std::size_t held_bytes_ = 0;
 
   std::unique_ptr<UdpCapture> capture_;
-  Bytes incoming_{1 << 16};
+  // The kernel copies fastest to the start of a cache line.
+  alignas(64) std::array<std::byte, 1 << 16> incoming_;
   RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }, capture_.get()};
 };
 

@@ -1,5 +1,6 @@
 #include "carriers/udp_socket.hpp"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 #include <sys/socket.h>
@@ -73,6 +74,13 @@ struct Message {
     return {};
   }
 
+  void set_segment(std::uint16_t size) {
+    cmsghdr* first = CMSG_FIRSTHDR(&header);
+    *first = {CMSG_LEN(sizeof size), SOL_UDP, UDP_SEGMENT};
+    std::memcpy(CMSG_DATA(first), &size, sizeof size);
+    header.msg_controllen = CMSG_SPACE(sizeof size);
+  }
+
   sockaddr_in name;
   iovec buffer;
   alignas(cmsghdr) std::array<char, 64> control{};
@@ -100,16 +108,34 @@ UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UD
 // Returns 0 or an errno.
 int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
   Message message(to, bytes.data(), bytes.size());
-  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
-  const auto segment_size = static_cast<std::uint16_t>(segment);
-  *control = {CMSG_LEN(sizeof segment_size), SOL_UDP, UDP_SEGMENT};
-  std::memcpy(CMSG_DATA(control), &segment_size, sizeof segment_size);
-  message.header.msg_controllen = segment < bytes.size() ? CMSG_SPACE(sizeof segment_size) : 0;
-
-  if (sendmsg(fd(), &message.header, 0) >= 0) return 0;
+  message.set_segment(segment);
+  // sendto is the cheaper call, which a lone packet's round trip shows.
+  const auto attempt = [&] {
+    return segment < bytes.size()
+               ? sendmsg(fd(), &message.header, 0)
+               : sendto(fd(), bytes.data(), bytes.size(), 0,
+                        reinterpret_cast<const sockaddr*>(&message.name), sizeof message.name);
+  };
+  if (attempt() >= 0) return 0;
   // The failure may belong to an earlier datagram, perhaps for another peer.
   has_errors_ = true;
-  return sendmsg(fd(), &message.header, 0) >= 0 ? 0 : errno;
+  return attempt() >= 0 ? 0 : errno;
+}
+
+// splice takes no address, so an empty start of the datagram gives that.
+bool UdpSocket::send_from(const Fd& pipe, const Run& run) {
+  if (!segments_) return false;
+  Message start(run.peer, nullptr, 0);
+  start.set_segment(run.segment);
+  const std::size_t size = run.bytes.size();
+  if (sendmsg(fd(), &start.header, MSG_MORE) == 0 &&
+      std::cmp_equal(splice(pipe.get(), nullptr, fd(), nullptr, size, SPLICE_F_NONBLOCK), size)) {
+    return true;
+  }
+  has_errors_ = true;
+  // Ends the datagram if it is still open, or the next would be added to it.
+  ::send(fd(), nullptr, 0, 0);
+  return false;
 }
 
 bool UdpSocket::send(const Run& run) {

@@ -29,6 +29,8 @@ class UdpSocket {
   std::uint32_t buffer_size() const { return buffer_size_; }
 
   bool send(const Run& run);
+  // Sends a run whose bytes are all that `pipe` holds. After a failure it may hold some of them.
+  bool send_from(const Fd& pipe, const Run& run);
   // `buffer` must have room for 64 KiB.
   std::optional<Run> receive(ByteSpan buffer);
   // The next address that an earlier datagram found closed.

@@ -14,12 +14,18 @@ SYSCALLS = {
         "process_vm_readv": 310,
         "process_vm_writev": 311,
         "userfaultfd": 323,
+        "pipe2": 293,
+        "splice": 275,
+        "vmsplice": 278,
     },
     "aarch64": {
         "seccomp": 277,
         "process_vm_readv": 270,
         "process_vm_writev": 271,
         "userfaultfd": 282,
+        "pipe2": 59,
+        "splice": 76,
+        "vmsplice": 75,
     },
 }
 
