@@ -259,11 +259,7 @@ class BatchJetty {
 
   // Its buffers are never touched again.
   void close() {
-    if (Guard guard = device_->lock_anyway()) {
-      jetty_->close(guard);
-      // Requests that were cancelled leave fake packets to send.
-      if (!device_->closed()) device_->driver().doorbell(true);
-    }
+    if (Guard guard = device_->lock_anyway()) jetty_->close(guard);
     forget();
   }
 

@@ -62,13 +62,13 @@ nb::list Collector::poll() {
 nb::list Collector::wait(std::uint32_t count, std::optional<double> seconds) {
   const auto enough = [&] { return closed_ || queue_->size() >= count; };
   nb::list ready = take(count, count);
+  if (ready.size() == count) return ready;
   // Another thread may take them between the wait and the GIL.
-  while (ready.size() < count &&
-         wait_interruptibly(*device_, seconds, [&](Guard& guard, Instant until) {
-           return device_->wait(guard, enough, until);
-         })) {
-    ready = take(count, count);
-  }
+  const auto attempt = [&](Guard& guard, Instant until) {
+    return device_->wait(guard, enough, until);
+  };
+  wait_interruptibly(*device_, seconds, attempt,
+                     [&] { return (ready = take(count, count)).size() != 0; });
   return ready;
 }
 

@@ -81,9 +81,10 @@ class ReleaseGil {
 inline constexpr std::size_t long_copy = 64 << 10;
 
 // Calls attempt(guard, until) without the GIL until it returns true or `seconds` have passed, in
-// slices between which signal handlers run.
+// slices between which signal handlers run. It goes on if confirm(), which has the GIL, says no.
 bool wait_interruptibly(Device& device, std::optional<double> seconds,
-                        const std::function<bool(Guard&, Instant)>& attempt);
+                        const std::function<bool(Guard&, Instant)>& attempt,
+                        const std::function<bool()>& confirm = {});
 
 // If `memory` is in a cached window: fetches it, and keeps it from faulting while the result lives.
 std::shared_ptr<void> pin_cached(ByteView memory, bool writable);

@@ -2,8 +2,6 @@
 
 #include <structmember.h>
 
-#include "protocol/base/prefetch.hpp"
-
 namespace softub::python {
 namespace {
 
@@ -102,7 +100,8 @@ nb::list to_python(std::span<Ended> all) {
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (i + lead < all.size()) prefetch<3 * cache_line>(all[i + lead].posted.get());
     const Claimed posted = std::move(all[i].posted);
-    result.append(posted ? to_python(all[i].completion, *posted) : to_python(all[i].completion, {}));
+    result.append(posted ? to_python(all[i].completion, *posted)
+                         : to_python(all[i].completion, {}));
   }
   return result;
 }

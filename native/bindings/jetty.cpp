@@ -8,6 +8,8 @@
 namespace softub::python {
 namespace {
 
+constexpr std::uint32_t max_markers = 1024;
+
 TransactionHeader header_for(const Remote& remote, std::int64_t offset, const Description& d) {
   TransactionHeader header{.opcode = d.opcode, .order = d.order, .has_token = true};
   header.function = d.function & 15;
@@ -124,8 +126,8 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
       (remote.covers(offset, length) &&
        (!has_notify(op) || description.extra_target->covers(description.extra_offset, 8)));
 
-  Claimed posted(new Posted{nb::borrow(wr_id), nb::borrow(remote_object), offset, length,
-                            std::move(data)});
+  Claimed posted(
+      new Posted{nb::borrow(wr_id), nb::borrow(remote_object), offset, length, std::move(data)});
   const ByteSpan given(posted->pins.first.data(), posted->pins.first.size());
 
   Guard guard = lock();
@@ -174,9 +176,22 @@ Jetty::State JettyHandle::state() const {
   return jetty_->state();
 }
 
+// They take no place in the Jetty's depth, so that does not bound them.
+std::uint32_t JettyHandle::markers_waiting() const {
+  const CompletionQueue& queue = *completions_->queue();
+  std::uint32_t count = 0;
+  for (std::uint32_t i = 0; i < queue.size(); ++i) {
+    count += queue.peek(i).tag == 0 && queue.peek(i).user == this ? 1 : 0;
+  }
+  return count;
+}
+
 bool JettyHandle::set_state(Jetty::State state) {
   PostedPool forgotten;
   Guard guard = lock();
+  if (state == Jetty::State::ready && markers_waiting() >= max_markers) {
+    throw Error(Error::limit, "the Jetty has 1,024 markers uncollected; poll() or wait() first");
+  }
   const bool forgets = state == Jetty::State::reset && jetty_->state() != state;
   if (!jetty_->set_state(guard, state)) return false;
   if (forgets) {
@@ -212,8 +227,6 @@ void JettyHandle::close() {
     }
     // Even if a closing device has begun on it, since a copy may not have ended yet.
     jetty_->close(guard);
-    // Requests that were cancelled leave fake packets to send.
-    if (!device_->closed()) device_->driver().doorbell(true);
   }
   if (!completions_->shared()) completions_->close();
   if (const auto receives = std::exchange(receives_, {})) receives->detach();

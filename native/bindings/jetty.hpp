@@ -65,6 +65,7 @@ class JettyHandle {
  private:
   Guard lock() const;
   void check_peer(const Remote& remote, const Description& description) const;
+  std::uint32_t markers_waiting() const;
   [[noreturn]] void refuse_full() const;
 
   std::shared_ptr<Device> device_;

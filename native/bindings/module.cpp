@@ -25,19 +25,22 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace
 
 bool wait_interruptibly(Device& device, std::optional<double> seconds,
-                        const std::function<bool(Guard&, Instant)>& attempt) {
+                        const std::function<bool(Guard&, Instant)>& attempt,
+                        const std::function<bool()>& confirm) {
   using Seconds = std::chrono::duration<double>;
   constexpr Seconds slice = 50ms;
   // Counted down, because a deadline could lie beyond what an Instant can tell from the past.
   Seconds left(seconds.value_or(INFINITY));
   while (true) {
+    bool done = false;
     {
       const ReleaseGil unlocked;
       Guard guard = device.lock();
       const Instant start = device.driver().now();
-      if (attempt(guard, start + std::chrono::ceil<Duration>(std::min(left, slice)))) return true;
-      left -= device.driver().now() - start;
+      done = attempt(guard, start + std::chrono::ceil<Duration>(std::min(left, slice)));
+      if (seconds) left -= device.driver().now() - start;
     }
+    if (done && (!confirm || confirm())) return true;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     if (left <= Duration::zero()) return false;
   }

@@ -3,14 +3,21 @@
 #pragma once
 
 #include "bindings/common.hpp"
+#include "protocol/base/prefetch.hpp"
 #include "protocol/transaction/atomics.hpp"
 
 namespace softub::python {
 
 // One buffer, or a scatter list.
 struct Pins {
+  static constexpr std::size_t max_pieces = 65536;
+
   static Pins take(nb::handle data, bool writable) {
     if (!PyList_Check(data.ptr())) return {Pin::take(data, writable)};
+    if (nb::len(data) > max_pieces) {
+      throw Error(Error::limit,
+                  "a list of buffers may have at most 65,536; join some, or make several requests");
+    }
     Pins pins;
     for (const nb::handle piece : data) pins.more.push_back(Pin::take(piece, writable));
     return pins;
@@ -36,6 +43,7 @@ struct Posted {
 
   // Their memory is kept for reuse, since malloc keeps only a few blocks of a size at hand.
   static void* operator new(std::size_t size) {
+    if (spare().size() > 1) prefetch<sizeof(Posted)>(spare()[1]);
     return spare().empty() ? ::operator new(size) : spare().pop_front();
   }
   static void operator delete(void* memory) {

@@ -98,7 +98,21 @@ bool directly(PyObject* self, PyObject* offset_object, std::uint64_t size, Copy 
   return copy(*kept, address) == Lease::Outcome::done;
 }
 
+// Returns the Completion of `self._call(opcode, data, offset)`, or null as an Attempt does.
+nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* offset) {
+  static PyObject* const name = PyUnicode_InternFromString("_call");
+  static PyObject* const zero = PyLong_FromLong(0);
+  if (std::int64_t fits = 0; !to_integer(offset, fits)) return {};
+  const nb::int_ number(static_cast<int>(opcode));
+  const std::array<PyObject*, 4> args{self, number.ptr(), data, offset != nullptr ? offset : zero};
+  return nb::steal(or_hang_at_exit(
+      [&] { return PyObject_VectorcallMethod(name, args.data(), args.size(), nullptr); }));
+}
+
 PyObject* write(PyObject* self, const Arguments& a) {
+  if (!nb::inst_ptr<Remote>(self)->lease) {
+    return as_request(self, Opcode::write, a[0], a[1]) ? Py_NewRef(Py_None) : nullptr;
+  }
   const auto write_bytes = [&](const void* data, std::size_t size) {
     const bool done = directly(self, a[1], size, [&](Lease& lease, std::uint64_t address) {
       return lease.write(address, static_cast<const std::byte*>(data), size);
@@ -138,13 +152,22 @@ PyObject* atomic(PyObject* self, Opcode opcode, PyObject* offset, PyObject* firs
                  PyObject* second) {
   std::array<std::int64_t, 2> operands{};
   std::uint64_t old = 0;
-  const bool done = to_integer(first, operands[0]) && to_integer(second, operands[1]) &&
-                    directly(self, offset, sizeof old, [&](Lease& lease, std::uint64_t address) {
-                      return lease.atomic(opcode, {}, address, sizeof old,
-                                          reinterpret_cast<std::byte*>(&operands),
-                                          reinterpret_cast<std::byte*>(&old));
-                    });
-  return done ? PyLong_FromUnsignedLongLong(old) : nullptr;
+  if (!to_integer(first, operands[0]) || !to_integer(second, operands[1])) return nullptr;
+  const bool done = directly(self, offset, sizeof old, [&](Lease& lease, std::uint64_t address) {
+    return lease.atomic(opcode, {}, address, sizeof old, reinterpret_cast<std::byte*>(&operands),
+                        reinterpret_cast<std::byte*>(&old));
+  });
+  if (done) return PyLong_FromUnsignedLongLong(old);
+
+  std::int64_t at = 0;
+  if (!to_integer(offset, at) || (nb::inst_ptr<Remote>(self)->address + at) % sizeof old != 0) {
+    return nullptr;
+  }
+  static PyObject* const value = PyUnicode_InternFromString("value");
+  const nb::object data = nb::steal(
+      PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&operands), sizeof operands));
+  const nb::object completion = data ? as_request(self, opcode, data.ptr(), offset) : nb::object();
+  return completion ? PyObject_GetAttr(completion.ptr(), value) : nullptr;
 }
 
 PyObject* fetch_add(PyObject* self, const Arguments& a) {

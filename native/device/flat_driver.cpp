@@ -126,7 +126,8 @@ void FlatDriver::doorbell(bool urgent) {
   // A long run of posts would otherwise fill the window and then stand still until it ends.
   if (!can_wait && !urgent && wire_in_use_) io_->udp.receive(now);
   if (!can_wait) transmit(now);
-  leave(now, true);
+  // Sending can take so long that the controller would think the caller gone.
+  leave(can_wait ? now : monotonic_now(), true);
 }
 
 void FlatDriver::recheck_leases(std::uint32_t token_id) {

@@ -19,8 +19,6 @@ Heartbeat::Heartbeat(Device& device, Options options)
 void Heartbeat::stop(Guard& guard) {
   jetty_->close(guard);
   device_.tasks().cancel(*this);
-  // A beat that was cancelled leaves a fake packet to send.
-  if (std::exchange(in_flight_, false) && !device_.closed()) device_.driver().doorbell(true);
 }
 
 std::uint64_t Heartbeat::next_word() const {

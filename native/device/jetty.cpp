@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/direct/lease.hpp"
+#include "protocol/base/prefetch.hpp"
 #include "protocol/network/address.hpp"
 #include "protocol/packet/lines.hpp"
 
@@ -51,6 +52,8 @@ Work* Jetty::prepare(bool will_try_again) {
 
 void Jetty::post(Work& work) {
   spare_.pop_back();
+  // A deep queue does not fit in the nearest cache.
+  if (!spare_.empty()) prefetch<sizeof(Work)>(spare_.back());
   ++slots_used_;
   ++device_.endpoint().counters.requests;
   device_.endpoint().counters.bytes_requested += work.length;

@@ -106,6 +106,8 @@ void Jetty::close(Guard& guard) {
   owes_marker_ = false;
   forget_everything();
   device_.remove_jetty(*this);
+  // Requests that were cancelled leave fake packets to send.
+  if (!device_.closed()) device_.driver().doorbell(true);
   device_.driver().notify();
 }
 

@@ -12,6 +12,17 @@ constexpr Duration caller_gap = 30us;
 constexpr Duration shortest_nap = 100us;
 constexpr Duration longest_nap = 1ms;
 
+class Counted {
+ public:
+  explicit Counted(std::uint32_t& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::uint32_t& count_;
+};
+
 }  // namespace
 
 LiveDriver::LiveDriver(Device& device, const Settings& settings)
@@ -50,10 +61,12 @@ Deadline LiveDriver::next_deadline() const {
 
 void LiveDriver::poll(Guard& guard) {
   Instant now = monotonic_now();
-  // A long copy lets go of the lock, and must not look like the caller's absence.
-  ++spinning_callers_;
-  const bool worked = progress(guard, now);
-  --spinning_callers_;
+  bool worked = false;
+  {
+    // A long copy lets go of the lock, and must not look like the caller's absence.
+    const Counted spinning(spinning_callers_);
+    worked = progress(guard, now);
+  }
   if (worked) now = monotonic_now();
   leave(now, worked);
   spinner_.relax(guard, now, now - polled_idle_since_);
@@ -76,27 +89,26 @@ bool LiveDriver::wait(Guard& guard, const std::function<bool()>& done, Instant d
   if (done()) return true;
   Instant now = monotonic_now();
   bool finished = false;
-  ++spinning_callers_;
-  for (Instant idle_since = now;;) {
-    const bool worked = progress(guard, now);
-    finished = done();
-    now = monotonic_now();
-    if (worked) idle_since = now;
-    if (finished || deadline <= now || !spinner_.may_spin(now - idle_since, attendants_ != 0))
-      break;
-    spinner_.relax(guard, now, now - idle_since);
-    now = monotonic_now();
+  {
+    const Counted spinning(spinning_callers_);
+    for (Instant idle_since = now;;) {
+      const bool worked = progress(guard, now);
+      finished = done();
+      now = monotonic_now();
+      if (worked) idle_since = now;
+      if (finished || deadline <= now || !spinner_.may_spin(now - idle_since, attendants_ != 0))
+        break;
+      spinner_.relax(guard, now, now - idle_since);
+      now = monotonic_now();
+    }
   }
-  --spinning_callers_;
   leave(now, false);
   if (finished || deadline <= now) return finished;
 
   hand_over();
-  ++sleeping_callers_;
-  finished =
-      changed_.wait_for(guard, std::chrono::ceil<std::chrono::nanoseconds>(deadline - now), done);
-  --sleeping_callers_;
-  return finished;
+  const Counted sleeping(sleeping_callers_);
+  return changed_.wait_for(guard, std::chrono::ceil<std::chrono::nanoseconds>(deadline - now),
+                           done);
 }
 
 void LiveDriver::hand_over() {
@@ -116,14 +128,14 @@ void LiveDriver::wake_controller() {
 
 // There is no caller to throw to. What was half done cannot be finished, so the port goes down:
 // requests then fail at both ends, and the program can still close its device.
-bool LiveDriver::progress_or_fail(Guard& guard) {
+template <typename Action>
+void LiveDriver::or_fail(Action action) {
   try {
-    return progress(guard, monotonic_now());
+    action();
   } catch (const std::exception& error) {
     if (std::exchange(device_.endpoint().plugged, false)) {
       std::fprintf(stderr, "softub: a device has failed and its port is down: %s\n", error.what());
     }
-    return false;
   }
 }
 
@@ -135,7 +147,8 @@ void LiveDriver::control() {
   while (!stopping_) {
     // Judged before the work, since a caller that shares this core cannot call during it.
     if (last_caller_ && monotonic_now() - *last_caller_ >= caller_gap) last_caller_.reset();
-    const bool worked = progress_or_fail(guard);
+    bool worked = false;
+    or_fail([&] { worked = progress(guard, monotonic_now()); });
     const Instant now = monotonic_now();
     control_->serve_if_due(now);
     if (worked) idle_since = now;
@@ -173,7 +186,7 @@ void LiveDriver::rest(Guard& guard, Controller how, Deadline until) {
   guard.lock();
   controller_ = Controller::awake;
   if (fds[2].revents != 0) on_wire((fds[2].revents & POLLERR) != 0);
-  if (fds[1].revents != 0) check_sockets(monotonic_now());
+  if (fds[1].revents != 0) or_fail([&] { check_sockets(monotonic_now()); });
   if (std::ranges::any_of(callers, &pollfd::revents)) control_->serve(monotonic_now());
 }
 

@@ -60,7 +60,8 @@ class LiveDriver : public Driver {
   enum class Controller : std::uint8_t { awake, napping, asleep };
 
   bool progress(Guard& guard, Instant now);
-  bool progress_or_fail(Guard& guard);
+  template <typename Action>
+  void or_fail(Action action);
   void check_sockets(Instant now);
   Deadline next_deadline() const;
   void keep_controller_informed();

@@ -23,8 +23,9 @@ void Peer::submit(Request& request, Instant now) {
 }
 
 Lane* Peer::find_lane(std::uint32_t rcid) {
+  if (last_lane_ != nullptr && last_lane_->queue->id == rcid) return last_lane_;
   const auto found = lanes.find(rcid);
-  return found != lanes.end() ? &found->second : nullptr;
+  return found != lanes.end() ? last_lane_ = &found->second : nullptr;
 }
 
 void Peer::update(Lane& lane) {
@@ -63,6 +64,7 @@ void Peer::remove(Lane& lane) {
     for (const auto& path : paths) path->lanes.erase_if(is_it);
   }
   std::erase(lane.queue->peers, this);
+  last_lane_ = nullptr;
   spare_lane_ = lanes.extract(lane.queue->id);
 }
 

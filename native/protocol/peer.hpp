@@ -119,6 +119,7 @@ struct Peer : std::enable_shared_from_this<Peer> {
 
  private:
   void remove(Lane& lane);
+  Lane* last_lane_ = nullptr;
   // A lane's node is kept for the next one, since blocking calls make a lane for each request.
   std::unordered_map<std::uint32_t, Lane>::node_type spare_lane_;
 };

@@ -61,27 +61,6 @@ class Completion:
         return f"<Completion of {self.operation} wr_id={self.wr_id!r} {outcome}>"
 
 
-# By Status in native/protocol/transaction/request.hpp.
-_STATUSES = (
-    "success",
-    "unsupported_opcode",
-    "loc_len",
-    "loc_operation",
-    "loc_access",
-    "rem_resp_len",
-    "rem_unsupported_req",
-    "rem_operation",
-    "rem_access_abort",
-    "ack_timeout",
-    "rnr_retry_cnt_exc",
-    "wr_flush",
-    "wr_suspend_done",
-    "wr_flush_err_done",
-    "wr_unhandled",
-    "loc_data_poison",
-    "rem_data_poison",
-)
-
 # What a status means when nothing more is known, as when it was injected.
 _MEANINGS: dict[str, tuple[type[_errors.Error], str]] = {
     "unsupported_opcode": (
@@ -131,7 +110,7 @@ _LOSSES = {
     3: f"it closed its device; {_START_AGAIN}",
     6: "another device has its address now, so it has been restarted; get a new ticket from it",
     7: "it speaks another version of channel set-up; run the same softub at both ends",
-    8: "it has as many channels as it can hold; try again when it has fewer peers",
+    8: "it or this device has as many channels as it can hold; try again with fewer peers",
     9: f"it has exited or closed its device; {_START_AGAIN}",
     12: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
     13: "this device's fabric has stopped; start it again, and open a new device",
@@ -211,7 +190,7 @@ def _explain(
     length: int,
 ) -> None:
     completion.ok = False
-    completion.status = _STATUSES[status]
+    completion.status = _native.STATUS_NAMES[status]
     completion._forgotten = loss in (_IDLE, _UNKNOWN_CHANNEL)
     if remote is None:
         kind, cause = _MEANINGS[completion.status]

@@ -98,10 +98,6 @@ def encode_atomic(
 ) -> tuple[int, int, bytes]:
     """Return the opcode, the function and the two operands."""
     opcode, function = choose("op", _ATOMICS, op)
-    # The commonest case skips the checks that it plainly passes, which are a tenth of a round trip.
-    plain = width == 8 and fetch and expected is None and opcode != COMPARE_SWAP
-    if plain and type(value) is int and not value >> 64 and not address & 7:
-        return opcode, function or 0, value.to_bytes(16, "little")
     if width not in _WIDTHS:
         raise ValueError(f"width must be one of {', '.join(map(str, _WIDTHS))}, got {width!r}")
     if address % width:

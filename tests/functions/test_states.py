@@ -107,3 +107,15 @@ def test_a_closed_jetty_has_no_state(jetty):
     for call in (lambda: jetty.state, jetty.suspend, jetty.flush, jetty.fileno, jetty.arm):
         with pytest.raises(softub.Closed):
             call()
+
+
+def test_markers_cannot_pile_up(jetty):
+    for _ in range(1023):
+        jetty.suspend()
+        jetty.resume()
+    jetty.suspend()
+    with pytest.raises(softub.LimitReached, match="1,024 markers uncollected"):
+        jetty.resume()
+    assert len(jetty.poll()) == 1024
+    jetty.resume()
+    assert jetty.state == "ready"

@@ -51,3 +51,10 @@ def test_ids_run_out_quickly_and_low_ones_come_back_first():
         for number in (70_000, 2000):
             native.remove_group(number)
         assert [native.add_group(False) for _ in range(2)] == [2000, 70_000]
+
+
+def test_a_list_of_buffers_has_a_limit(remote):
+    remote.write([b"x"] * 65_536)
+    with pytest.raises(softub.LimitReached, match="at most 65,536"):
+        remote.write([b"y"] * 65_537)
+    assert remote.read(65_537) == b"x" * 65_536 + bytes(1)

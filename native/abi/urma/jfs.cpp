@@ -60,8 +60,6 @@ void close_sender(Guard& guard, std::shared_ptr<Jetty>& sender, const urma_jfs_c
   drop_events_about(context, untagged(sender->identity().user));
   sender.reset();
   --static_cast<Jfc*>(cfg.jfc)->users;
-  // Requests that were cancelled leave fake packets to send.
-  context.device().driver().doorbell(true);
 }
 
 void move_sender(Guard& guard, Jetty& sender, urma_jetty_state_t state) {

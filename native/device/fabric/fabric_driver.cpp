@@ -24,7 +24,8 @@ Fd connect_to(const std::string& fabric, Instant deadline) {
   while (connect(socket.get(), name.get(), name.size) < 0) {
     if (errno != EAGAIN || deadline <= monotonic_now()) {
       reject("no fabric named " + quoted(fabric) +
-             " is running for this user on this host; start it with `softub fabric up`");
+             " is running for this user in this network namespace; start it here with `softub "
+             "fabric up`, or run this where it was started");
     }
     usleep(1000);
   }
@@ -97,9 +98,8 @@ class FabricDriver final : public LiveDriver {
 
   void doorbell(bool /*urgent*/) override {
     if (stopped()) return;
-    const Instant now = monotonic_now();
-    transmit(now);
-    leave(now, true);
+    transmit(monotonic_now());
+    leave(monotonic_now(), true);
   }
 
  private:

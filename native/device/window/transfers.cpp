@@ -18,8 +18,6 @@ void Transfers::close() {
   if (Guard guard = device_.lock_anyway()) {
     jetty_->close(guard);
     completions_->close();
-    // Requests that were cancelled leave fake packets to send.
-    if (!device_.closed()) device_.driver().doorbell(true);
     jetty_.reset();
   }
   staging_.blank(staging_.all());

@@ -35,6 +35,15 @@ class Fifo {
     return back() = std::move(item);
   }
 
+  // A blank item to fill in where it will lie, which saves a copy. It joins with keep_next().
+  T& blank_next() {
+    if (size_ == capacity_) grow();
+    T* item = &items_[(head_ + size_) & (capacity_ - 1)];
+    std::destroy_at(item);
+    return *::new (item) T;
+  }
+  void keep_next() { ++size_; }
+
   void push_front(T item) {
     if (size_ == capacity_) grow();
     head_ = (head_ - 1) & (capacity_ - 1);

@@ -203,12 +203,13 @@ bool fits_its_headers(const Packet& packet, const layout::Lengths& lengths) {
 
 }  // namespace
 
-std::uint32_t encoded_size(const Packet& packet, Framing framing) {
+// Flattened, here and below, so that each layout becomes straight-line code.
+[[gnu::flatten]] std::uint32_t encoded_size(const Packet& packet, Framing framing) {
   layout::Lengths lengths;
   return measure(packet, framing, lengths);
 }
 
-std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out) {
+[[gnu::flatten]] std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out) {
   layout::Lengths lengths;
   const std::uint32_t total = measure(packet, framing, lengths);
   BitWriter writer(out);
@@ -251,7 +252,7 @@ void encode_ip_udp(const NetworkHeader& ends, std::uint32_t size,
   fill_ip_checksum(out.data());
 }
 
-DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
+[[gnu::flatten]] DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
   if (bytes.size() > max_frame_size) return DecodeResult::malformed;
   if (framing == Framing::relayed && has_ip_nth(bytes)) return decode_ip(bytes, packet);
   BitReader lower(bytes);

@@ -9,7 +9,6 @@
 namespace softub {
 namespace {
 
-constexpr std::uint32_t max_segments = 4096;
 constexpr std::uint8_t max_timer_code = 19;
 
 bool is_sliced(Opcode op) { return op == Opcode::read || (is_write(op) && !is_masked(op)); }
@@ -126,7 +125,8 @@ bool Lane::cut_segment(const Path& path) {
         std::min(request.header.order, satisfied ? Order::relaxed : Order::strong);
     if (is_long_read(request)) ++long_reads_;
   }
-  Segment& segment = segments_.push_back({});
+  Segment& segment = segments_.blank_next();
+  segments_.keep_next();
   segment.request = &request;
   segment.offset = request.issued;
   segment.length = final ? left : size;

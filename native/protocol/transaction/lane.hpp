@@ -9,6 +9,8 @@ namespace softub {
 // sequence context, so state never grows with Jetties times peers.
 class Lane {
  public:
+  static constexpr std::uint32_t max_segments = 4096;
+
   // Readies a new or emptied lane.
   void assign(SendQueue& owner, std::uint16_t first_tassn) {
     queue = &owner;

@@ -131,7 +131,10 @@ void Responder::record(const TransactionHeader& request, Response response) {
     }
   } else if (Sequence* sequence = sequence_of(request)) {
     if (request.tassn != sequence->next) {
-      sequence->done_early.insert(request.tassn);
+      // No initiator has more than that unanswered.
+      if (std::uint16_t(request.tassn - sequence->next) < Lane::max_segments) {
+        sequence->done_early.insert(request.tassn);
+      }
       return;
     }
     ++sequence->next;

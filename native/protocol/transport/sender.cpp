@@ -63,7 +63,7 @@ bool Sender::pull(Instant now, Packet& packet) {
 }
 
 bool Sender::start_operation() {
-  Pending next;
+  Pending& next = operations_.blank_next();
   if (!user_.next_operation(next_msn(), next.operation)) {
     if (!wants_probe_ || !idle()) return false;
     next.fake = true;
@@ -71,7 +71,7 @@ bool Sender::start_operation() {
   wants_probe_ = false;
   next.first_psn = next_psn();
   unsent_packets_ = next.operation.packets;
-  operations_.push_back(std::move(next));
+  operations_.keep_next();
   return true;
 }
 
