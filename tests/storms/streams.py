@@ -190,6 +190,9 @@ class Stream:
         return Request("send", message=message)
 
     def _trespass(self):
+        if self._rng.random() < 1 / 3:
+            self._jetty.post_atomic(self._forgery, "add", 0, 1, **self._options(False))
+            return Request("trespass", forbidden=True)
         post = self._rng.choice([self._jetty.post_write, self._jetty.post_read])
         out = bytearray(self._rng.choice([1, 8, 64]))
         post(self._forgery, out, **self._options(False))
