@@ -1,6 +1,8 @@
 """The docs describe all that is public, and their links lead somewhere."""
 
 import re
+import subprocess
+import sys
 from importlib import import_module
 
 import pytest
@@ -62,3 +64,11 @@ def test_every_command_and_option_is_described():
             if spellings and not any(re.search(rf"{it}(?![\w-])", TEXT) for it in spellings):
                 missing.append((*words, *spellings))
     assert missing == []
+
+
+def test_the_chart_is_of_the_table():
+    with (manual.ROOT / "docs/speed.md").open() as page:
+        drawn = subprocess.check_output(
+            [sys.executable, "-m", "benchmarks.chart"], stdin=page, cwd=manual.ROOT
+        )
+    assert drawn == (manual.ROOT / "docs/speed.svg").read_bytes()
