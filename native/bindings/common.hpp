@@ -39,13 +39,18 @@ void bind_window(nb::module_& m);
 
 // For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by
 // unwinding, which would abort in a destructor or drop references without the GIL.
+// A catch would abort too, inside another. Inlined in a destructor, it might be skipped.
 template <typename Call>
-auto or_hang_at_exit(Call call) {
-  try {
-    return call();
-  } catch (...) {
-    while (true) pause();
-  }
+[[gnu::noinline]] auto or_hang_at_exit(Call call) {
+  struct Hang {
+    ~Hang() {
+      while (!returned) pause();
+    }
+    bool returned = false;
+  } hang;
+  auto result = call();
+  hang.returned = true;
+  return result;
 }
 
 // Calls a function of a module. No reference is held where an exiting Python may end the thread.
@@ -70,7 +75,7 @@ class ReleaseGil {
   ReleaseGil(const ReleaseGil&) = delete;
   ReleaseGil& operator=(const ReleaseGil&) = delete;
   ~ReleaseGil() {
-    if (state_ != nullptr) or_hang_at_exit([&] { PyEval_RestoreThread(state_); });
+    if (state_ != nullptr) or_hang_at_exit([&] { return PyEval_RestoreThread(state_), 0; });
   }
 
  private:

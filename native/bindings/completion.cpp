@@ -84,8 +84,11 @@ nb::object to_python(const Completion& c, const Posted& posted) {
     PyObject_GC_Track(result.ptr());
   }
   if (c.status != Status::success) {
-    kit->explain(result, static_cast<int>(c.status), static_cast<int>(c.loss),
-                 posted.remote ? posted.remote : nb::none(), posted.offset, posted.length);
+    const nb::tuple arguments =
+        nb::make_tuple(result, static_cast<int>(c.status), static_cast<int>(c.loss),
+                       posted.remote ? posted.remote : nb::none(), posted.offset, posted.length);
+    const auto explain = [&] { return PyObject_CallObject(kit->explain.ptr(), arguments.ptr()); };
+    if (!nb::steal(or_hang_at_exit(explain))) throw nb::python_error();
   } else if (c.is_receive && has_immediate(c.opcode)) {
     set(kit->immediate, nb::int_(c.immediate));
   } else if (is_atomic(c.opcode) && c.opcode != Opcode::atomic_store) {

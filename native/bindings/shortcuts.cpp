@@ -194,8 +194,12 @@ PyObject* post(PyObject* self, const Arguments& a) {
   try {
     jetty.post(a[0], {std::move(data)}, offset, a[3] != nullptr ? a[3] : Py_None,
                {.opcode = opcode, .signalled = signalled, .is_shortcut = true});
-  } catch (const std::exception&) {
-    return nullptr;  // it was not posted, and Python will meet the same refusal
+  } catch (const Error&) {
+    return nullptr;  // Python will meet the same refusal
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();  // it may have been posted, so Python must not try again
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
   return Py_NewRef(Py_None);
 }

@@ -51,7 +51,10 @@ bool Splicer::send(const Channel& channel, const UdpSocket::Run& run) {
 
   if (ring->mapping && lend(run)) {
     ring->head += size + -size % run_alignment;
-    if (ring->head + UdpSocket::max_run_bytes > ring_size) ring->head = 0;
+    if (ring->head + UdpSocket::max_run_bytes > ring_size) {
+      ring->head = 0;
+      threshold_ = first_threshold;
+    }
     return true;
   }
   const bool sent = socket_.send(run);

@@ -57,8 +57,9 @@ class Splicer {
   std::vector<Ring> rings_;
   Fd pipe_in_;
   Fd pipe_out_;
-  // A channel gets memory when it has sent this much. Each failure doubles it.
-  std::uint64_t threshold_ = 8 << 20;
+  // A channel gets memory when it has sent this much. Each failure in a row doubles it.
+  static constexpr std::uint64_t first_threshold = 8 << 20;
+  std::uint64_t threshold_ = first_threshold;
   Deadline next_sweep_;
 };
 

@@ -31,7 +31,7 @@ class Watched(User):
 
 def assert_undamaged(home, seed=0):
     assert home.checksum() == zlib.crc32(pattern(SIZE, seed))
-    assert home.counters()["icrc_errors"] == 0
+    assert home.counters()["icrc_errors"] == home.counters()["malformed"] == 0
 
 
 @pytest.mark.parametrize("faults", [None, "loss=0.01,reorder=0.01,duplicate=0.01,seed=1"])

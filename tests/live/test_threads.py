@@ -167,3 +167,31 @@ def test_the_interpreter_exits_with_daemon_threads_in_calls(home, path):
     """
     done = run_script(script, home.grant(), path)
     assert (done.returncode, done.stderr) == (7, "")
+
+
+@pytest.mark.parametrize("action", ["remote.fetch_add(0, 1)", "fail()"])
+def test_the_interpreter_exits_with_daemon_threads_in_errors(home, action):
+    script = f"""
+        import sys, threading, time, softub
+        from softub import _completion, _errors
+
+        def dawdle(*arguments):
+            inside.set()
+            while True:
+                time.sleep(0)
+
+        def fail():
+            jetty.post_write(remote, b"x", remote.size)
+            jetty.wait()
+
+        # These are the Python functions that native code calls to make an error.
+        _errors.from_refusal = _completion._cause = dawdle
+        device, inside = softub.open(), threading.Event()
+        remote, jetty = device.import_segment(sys.argv[1]), device.create_jetty()
+        if "remote" in {action!r}:
+            remote.close()
+        threading.Thread(target=lambda: {action}, daemon=True).start()
+        sys.exit(7 if inside.wait(30) else 1)
+    """
+    done = run_script(script, home.grant())
+    assert (done.returncode, done.stderr) == (7, "")

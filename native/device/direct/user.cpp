@@ -95,7 +95,8 @@ DirectUser::Reach DirectUser::resolve(Target& target) {
     case UserLink::State::refused:
       target.reason =
           "the peer declined the direct path: it was opened with path='wire' or with "
-          "faults or a capture, has another fabric key, has 4,096 direct links already, or is "
+          "faults or a capture, has another fabric key, has 4,096 direct links already or no "
+          "descriptor to spare, or is "
           "another version of softub";
       return Reach::unavailable;
     case UserLink::State::open:
