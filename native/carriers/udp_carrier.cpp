@@ -53,7 +53,6 @@ bool UdpCarrier::receive(Instant now) {
       break;
     }
     ++runs;
-    if (run->bytes.empty()) continue;  // see UdpSocket::send_from
     ByteSpan rest = std::span(incoming_).first(run->bytes.size());
     if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
     do {

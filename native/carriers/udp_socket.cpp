@@ -133,7 +133,8 @@ bool UdpSocket::send_from(const Fd& pipe, const Run& run) {
     return true;
   }
   has_errors_ = true;
-  // Ends the datagram if it is still open, or the next would be added to it. It may be empty.
+  // Ends the datagram if it is still open, or the next would be added to it. If it is not, the
+  // peer gets an empty one, which it drops and counts.
   ::send(fd(), nullptr, 0, 0);
   return false;
 }
