@@ -123,20 +123,20 @@ int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
 }
 
 // splice takes no address, so an empty start of the datagram gives that.
-bool UdpSocket::send_from(const Fd& pipe, const Run& run) {
-  if (!segments_) return false;
+UdpSocket::Way UdpSocket::send_from(const Fd& pipe, const Run& run) {
+  if (!segments_) return Way::unsent;
   Message start(run.peer, nullptr, 0);
   start.set_segment(run.segment);
-  const std::size_t size = run.bytes.size();
-  if (sendmsg(fd(), &start.header, MSG_MORE) == 0 &&
-      std::cmp_equal(splice(pipe.get(), nullptr, fd(), nullptr, size, SPLICE_F_NONBLOCK), size)) {
-    return true;
+  if (sendmsg(fd(), &start.header, MSG_MORE) == 0) {
+    const ssize_t lent =
+        splice(pipe.get(), nullptr, fd(), nullptr, run.bytes.size(), SPLICE_F_NONBLOCK);
+    const ByteView rest = run.bytes.subspan(std::max<ssize_t>(lent, 0));
+    if (rest.empty()) return Way::lent;
+    // The datagram may still be open. If the kernel has dropped it, this fails.
+    if (::send(fd(), rest.data(), rest.size(), 0) >= 0) return Way::copied;
   }
   has_errors_ = true;
-  // Ends the datagram if it is still open, or the next would be added to it. If it is not, the
-  // peer gets an empty one, which it drops and counts.
-  ::send(fd(), nullptr, 0, 0);
-  return false;
+  return Way::unsent;
 }
 
 bool UdpSocket::send(const Run& run) {

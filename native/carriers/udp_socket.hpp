@@ -20,6 +20,8 @@ class UdpSocket {
     std::size_t segment = 0;
   };
 
+  enum class Way { lent, copied, unsent };
+
   // Port 0 picks a free one.
   explicit UdpSocket(Address address);
 
@@ -29,8 +31,8 @@ class UdpSocket {
   std::uint32_t buffer_size() const { return buffer_size_; }
 
   bool send(const Run& run);
-  // Sends a run whose bytes are all that `pipe` holds. After a failure it may hold some of them.
-  bool send_from(const Fd& pipe, const Run& run);
+  // Sends a run whose bytes are all that `pipe` holds. Unless they are lent, it may keep some.
+  Way send_from(const Fd& pipe, const Run& run);
   // `buffer` must have room for 64 KiB.
   std::optional<Run> receive(ByteSpan buffer);
   // The next address that an earlier datagram found closed.

@@ -49,7 +49,8 @@ bool Splicer::send(const Channel& channel, const UdpSocket::Run& run) {
   if (ring == nullptr) return socket_.send(run);
   ring->used = true;
 
-  if (ring->mapping && lend(run)) {
+  const Way way = ring->mapping ? lend(run) : Way::unsent;
+  if (way == Way::lent) {
     ring->head += size + -size % run_alignment;
     if (ring->head + UdpSocket::max_run_bytes > ring_size) {
       ring->head = 0;
@@ -57,7 +58,7 @@ bool Splicer::send(const Channel& channel, const UdpSocket::Run& run) {
     }
     return true;
   }
-  const bool sent = socket_.send(run);
+  const bool sent = way == Way::copied || socket_.send(run);
   ring->copied += size;
   if (ring->mapping || (ring->copied >= threshold_ && !provide(*ring))) {
     clear();  // the pipe may still hold a part of the run
@@ -83,10 +84,10 @@ bool Splicer::provide(Ring& ring) {
   return true;
 }
 
-bool Splicer::lend(const UdpSocket::Run& run) {
+Splicer::Way Splicer::lend(const UdpSocket::Run& run) {
   const iovec pages{const_cast<std::byte*>(run.bytes.data()), run.bytes.size()};
-  return std::cmp_equal(vmsplice(pipe_in_.get(), &pages, 1, SPLICE_F_NONBLOCK), run.bytes.size()) &&
-         socket_.send_from(pipe_out_, run);
+  const ssize_t piped = vmsplice(pipe_in_.get(), &pages, 1, SPLICE_F_NONBLOCK);
+  return std::cmp_equal(piped, run.bytes.size()) ? socket_.send_from(pipe_out_, run) : Way::unsent;
 }
 
 void Splicer::clear() {

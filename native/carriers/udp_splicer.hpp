@@ -34,6 +34,7 @@ class Splicer {
   Deadline deadline() const { return next_sweep_; }
 
  private:
+  using Way = UdpSocket::Way;
   struct Unmap {
     void operator()(std::byte* mapping) const;
   };
@@ -50,7 +51,7 @@ class Splicer {
 
   Ring* find(const Channel& channel);
   bool provide(Ring& ring);
-  bool lend(const UdpSocket::Run& run);
+  Way lend(const UdpSocket::Run& run);
   void clear();
 
   UdpSocket& socket_;

@@ -60,7 +60,8 @@ def test_more_than_the_machine_has(size):
 
 
 def allocate_within(limit, advice):
-    with softub.open() as device, limit(64 * MIB):
+    # With 64 MiB, the malloc arena of a thread that is just starting could take it all.
+    with softub.open() as device, limit(32 * MIB):
         with pytest.raises(softub.OutOfMemory, match=advice):
             device.alloc(128 * MIB)
         device.alloc(MIB).buffer[:] = bytes(MIB)
