@@ -1,6 +1,7 @@
 """What crosses between two network namespaces."""
 
 import json
+import re
 import socket
 import subprocess
 import time
@@ -27,8 +28,9 @@ def test_stock_ping_with_whole_and_fragmented_packets(lab):
     assert a.links()["ub0"]["mtu"] == a.nic.mtu == 4096
     for address, headers in ((b.v4, 28), (b.v6, 48)):
         for options in ("", f"-M do -s {4096 - headers}", "-s 30000"):
-            said = a.run(f"ping -c 3 -A -W 30 -p a55a {options} {address}")
-            assert "3 received, 0% packet loss" in said
+            # Without -w, ping gives the last reply only twice as long as the others took.
+            said = a.run(f"ping -c 3 -A -w 30 -p a55a {options} {address}")
+            assert re.findall(r"bytes from .* icmp_seq=(\d+)", said)[:3] == ["1", "2", "3"]
             assert "wrong data" not in said
     assert lab.count("spine0", "bytes_sent") + lab.count("spine1", "bytes_sent") > 12 * 30000
 
