@@ -71,7 +71,10 @@ def test_what_waits_for_a_stopped_peer_is_not_overwritten(spawn):
     assert_undamaged(busy, 3)
 
 
-@pytest.mark.parametrize("call", ["pipe2", "vmsplice", "splice"])
+# UBSan opens a pipe to check an object's type, and reports an error when it cannot.
+@pytest.mark.parametrize(
+    "call", [pytest.param("pipe2", marks=pytest.mark.unsanitized), "vmsplice", "splice"]
+)
 def test_it_copies_where_a_call_is_forbidden(spawn, call):
     home, process = spawn().make(Home, size=SIZE), spawn()
     user = process.make(Watched, home.grant(), path="wire")
