@@ -35,6 +35,7 @@ void bind_network(nb::module_& m);
 void bind_nic(nb::module_& m);
 void bind_reductions(nb::module_& m);
 void bind_runner(nb::module_& m);
+void bind_system(nb::module_& m);
 void bind_window(nb::module_& m);
 
 // For a C function that may take the GIL. If Python is exiting, it ends a daemon thread there by

@@ -79,5 +79,6 @@ NB_MODULE(_native, m) {
   bind_capture(m);
   bind_reductions(m);
   bind_runner(m);
+  bind_system(m);
   bind_window(m);
 }

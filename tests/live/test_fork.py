@@ -101,7 +101,8 @@ def test_a_child_that_exits_normally_closes_nothing_of_the_parents(path):
         remote.write(b"rk!", 2)
         print(data.decode())
     """
-    done = run_script(script, path)
+    # From 3.12 on, Python warns of any fork in a process that has threads.
+    done = run_script(script, path, env={"PYTHONWARNINGS": "ignore:This process"})
     assert (done.stdout, done.stderr) == ("fork!\n", "")
 
 

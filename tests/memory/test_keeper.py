@@ -8,6 +8,7 @@ from support import keepers
 from support.processes import wait_until
 
 import softub
+from softub import _native
 from softub.memory import _keeper
 
 SHELF = """
@@ -48,7 +49,7 @@ def connect(**arguments):
 
 def test_a_keeper_holds_a_descriptor_between_clients_and_exits_when_empty():
     assert _keeper.find("shelf") is None
-    with connect() as first, open(os.memfd_create("kept"), "wb", buffering=0) as kept:
+    with connect() as first, open(_native.memfd_create("kept"), "wb", buffering=0) as kept:
         kept.write(b"still here")
         first.exchange({"op": "put"}, [kept.fileno()])
     with connect() as second:

@@ -11,6 +11,7 @@ from unittest import mock
 
 from support.processes import PATIENCE
 
+from softub import _native
 from softub.memory import _keeper
 
 
@@ -23,9 +24,9 @@ def names(pid="self"):
 
 def end(pid, number=signal.SIGTERM):
     """Signal a keeper, and wait until it has gone."""
-    with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
-        signal.pidfd_send_signal(process.fileno(), number)
-        signal.pidfd_send_signal(process.fileno(), signal.SIGCONT)
+    with suppress(ProcessLookupError), open(_native.pidfd_open(pid)) as process:
+        os.kill(pid, number)
+        os.kill(pid, signal.SIGCONT)
         assert select.select([process], [], [], PATIENCE)[0], f"keeper {pid} does not exit"
 
 

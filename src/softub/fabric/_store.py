@@ -206,7 +206,7 @@ class SqliteStore:
         uri = f"{self._path.as_uri()}?mode=rw"
         with (
             self._reporting(),
-            closing(sqlite3.connect(uri, self._PATIENCE, uri=True)) as database,
+            closing(sqlite3.connect(uri, timeout=self._PATIENCE, uri=True)) as database,
             database,
         ):
             if not self._durable:

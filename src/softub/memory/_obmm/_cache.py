@@ -2,11 +2,10 @@
 
 import errno
 import mmap
-import os
 
 import numpy as np
 
-from softub import Device, RemoteSegment, _host_memory
+from softub import Device, RemoteSegment, _host_memory, _native
 from softub.memory._obmm._terms import Refusal, runs
 
 # The longest masked write.
@@ -22,12 +21,12 @@ class Cache:
     def __init__(self, device: Device, home: RemoteSegment, start: int, size: int) -> None:
         self._home = home
         self._start = start
-        self._file = open(os.memfd_create("softub-obmm-cache"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(_native.memfd_create("softub-obmm-cache"), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(size)
         self._bytes = np.frombuffer(mmap.mmap(self.fileno(), size), np.uint8)
         # For pages that may be written: what they held when last in step with the Home.
         # A file too, since the kernel refuses anonymous memory that is larger than the machine's.
-        with open(os.memfd_create("softub-obmm-twin"), "r+b", buffering=0) as twin:
+        with open(_native.memfd_create("softub-obmm-twin"), "r+b", buffering=0) as twin:
             twin.truncate(size)
             self._twin = np.frombuffer(mmap.mmap(twin.fileno(), size), np.uint8)
         self._jetty = device.create_jetty(depth=_STEP // _BLOCK)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 import softub
+from softub import _native
 from softub._errors import AccessDenied, Closed, Error, InvalidSetting, PeerLost, Timeout
 from softub._jetty import MAX_SEND
 from softub.memory import _keeper
@@ -73,7 +74,7 @@ class Line:
         if peer.host != self.me.host:
             return False
         try:
-            process = os.pidfd_open(peer.pid)
+            process = _native.pidfd_open(peer.pid)
         except OSError as error:
             return isinstance(error, ProcessLookupError)
         poll = select.poll()

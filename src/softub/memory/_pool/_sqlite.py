@@ -77,7 +77,7 @@ class SqliteStore:
             if create and not self._path.exists():
                 os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
             uri = f"{self._path.as_uri()}?mode=rw"
-            database = sqlite3.connect(uri, _PATIENCE, uri=True, check_same_thread=False)
+            database = sqlite3.connect(uri, timeout=_PATIENCE, uri=True, check_same_thread=False)
             with closing(database):
                 yield database
         except (OSError, sqlite3.Error) as error:

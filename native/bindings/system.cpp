@@ -1,0 +1,25 @@
+// System calls that `os` lacks in a Python built against old headers, such as conda's.
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "bindings/common.hpp"
+
+namespace softub::python {
+namespace {
+
+long or_os_error(long result) {
+  if (result >= 0) return result;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
+}  // namespace
+
+void bind_system(nb::module_& m) {
+  m.def("memfd_create",
+        [](const char* name) { return or_os_error(memfd_create(name, MFD_CLOEXEC)); });
+  m.def("pidfd_open", [](pid_t pid) { return or_os_error(syscall(SYS_pidfd_open, pid, 0)); });
+}
+
+}  // namespace softub::python
