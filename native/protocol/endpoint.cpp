@@ -11,6 +11,14 @@ bool is_permanent(const Peer& peer) {
   return peer.transport == Transport::ctp || peer.transport == Transport::bypass;
 }
 
+// The end that opened the channels may have all its answers, and only its acks have been lost. It
+// would not hear a goodbye, and its next request would fail long after the network was mended.
+bool may_rest(const Peer& peer) {
+  return peer.accepted_silence && std::ranges::none_of(peer.paths, [](const auto& path) {
+           return path->channel->sender.was_resumed_in_vain();
+         });
+}
+
 }  // namespace
 
 std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
@@ -61,6 +69,9 @@ void Endpoint::receive_reliable(const Route& from, const Packet& packet, Instant
     return;
   }
   path->peer.quiet_since = now;
+  if (std::exchange(path->peer.resting, false)) {
+    for (const auto& each : path->peer.paths) each->channel->sender.resume(now);
+  }
   // The end that opened the channel has failed over, so the way back may be broken too.
   if (std::exchange(path->heard_lbf, from.lbf) != from.lbf && path->peer.accepted_silence) {
     steer(*path, from.lbf);
@@ -120,6 +131,7 @@ void Endpoint::deliver(Peer& source, std::uint16_t port, const Packet& packet, I
 }
 
 Deadline Endpoint::deadline_of(Peer& peer) const {
+  if (peer.resting) return peer.quiet_since + *peer.accepted_silence;
   Deadline deadline = peer.lane_deadline();
   for (const auto& path : peer.paths) {
     if (path->channel) deadline = earliest(deadline, path->channel->deadline());
@@ -176,7 +188,9 @@ void Endpoint::tick(Peer& peer, Instant now) {
                          : std::ranges::any_of(peer.paths, [&](const auto& path) {
                              return path->channel && path->channel->sender.has_given_up(now);
                            });
-  if (stuck || (needed && quiet >= profile.timeout)) {
+  if (stuck && quiet >= profile.timeout / 2 && may_rest(peer)) {
+    peer.resting = true;
+  } else if (stuck || (needed && quiet >= profile.timeout)) {
     say_goodbye(peer, Loss::silent);
     close(peer, Loss::silent, now);
     return;
@@ -185,6 +199,10 @@ void Endpoint::tick(Peer& peer, Instant now) {
       quiet >= peer.accepted_silence.value_or(profile.idle_timeout)) {
     say_goodbye(peer, Loss::idle);
     close(peer, Loss::idle, now);
+    return;
+  }
+  if (peer.resting) {
+    schedule(peer);
     return;
   }
 
@@ -218,7 +236,7 @@ void Endpoint::drop_receives(const std::function<bool(Receive&)>& unwanted) {
 
 bool Endpoint::owes_replies() const {
   return std::ranges::any_of(accepted_, [](const auto& entry) {
-    return std::ranges::any_of(entry.second->paths, [](const auto& path) {
+    return !entry.second->resting && std::ranges::any_of(entry.second->paths, [](const auto& path) {
       return !path->replies.empty() || !path->channel->sender.idle();
     });
   });

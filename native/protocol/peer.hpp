@@ -98,6 +98,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   std::vector<std::unique_ptr<Path>> paths;
   // Set when the other end opened the channels, and so is the one to close them when idle.
   std::optional<Duration> accepted_silence;
+  // Its answers went unacknowledged for the timeout, and are not sent again until it is heard from.
+  bool resting = false;
   // When the peer was last heard from, or became needed, whichever is later.
   Instant quiet_since;
   Deadline next_probe;

@@ -32,12 +32,14 @@ address = "192.0.2.2:4800"
 nodes = ["host1"]
 """
 STARTER = """
-import os, sys, softub.fabric
+import select, sys, softub.fabric
 fabric = softub.fabric.start("star:hosts=2")
 found = fabric.describe()
 try:
     print(found["pid"], found["ubfm"]["pid"], flush=True)
-    sys.stdin.read()
+    # A signal that came just before an endless read would not end it.
+    while not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
 except KeyboardInterrupt:
     fabric.open("host0")
     print("still up")

@@ -128,6 +128,40 @@ def test_all_work_toward_a_silent_peer_fails_at_the_timeout(pair, mode, silenced
     finish(jetty)
 
 
+def lose_all_from_the_ack_of_an_answer_on(pair):
+    pair.drop(lambda frame: len(pair.sent("response")) > (frame.kind == "response"))
+    assert pair.remote.fetch_add(0, 1) == 0
+    pair.network.run_for(pair.profile.timeout + MS)
+    assert len(pair.sent("response")) > 2
+    pair.frames.clear()
+
+
+def test_an_outage_that_cost_only_acks_fails_no_later_request(pair):
+    for _ in range(2):
+        lose_all_from_the_ack_of_an_answer_on(pair)
+        pair.heal()
+        pair.network.run_for(pair.profile.timeout)
+        assert pair.frames == []
+        assert pair.remote.fetch_add(0, 2**64 - 1) == 1
+        pair.network.run_for(MS)
+        pair.frames.clear()
+    assert pair.total("channels_closed") == 0
+
+
+def test_a_home_forgets_a_user_that_never_acknowledged_its_answer(pair):
+    lose_all_from_the_ack_of_an_answer_on(pair)
+    pair.network.run_for(pair.profile.idle_timeout + pair.profile.timeout)
+    assert pair.home.counters()["channels_closed"] == 1
+
+
+def test_answers_that_never_arrive_end_a_user_who_probes_seldom(make_pair):
+    pair = make_pair(ack_every=1, timeout=800 * MS, home={"timeout": 20 * MS})
+    pair.drop(lambda frame: frame.kind == "response")
+    jetty = pair.jetty()
+    jetty.post_read(pair.remote, bytearray(8))
+    assert isinstance(jetty.wait(1, timeout=0.8)[0].error, PeerLost)
+
+
 def test_a_peer_that_dies_between_its_ack_and_its_answer_is_lost(make_pair):
     pair = make_pair(ack_every=1)
     pair.drop(lambda frame: frame.sender == HOME and pair.sent("ack"))

@@ -313,4 +313,8 @@ bool Sender::has_given_up(Instant now) const {
   return resend_at() && now - last_progress_ >= profile_.timeout;
 }
 
+void Sender::resume(Instant now) {
+  if (resend_at()) timer_ = resumed_at_ = last_progress_ = now;
+}
+
 }  // namespace softub

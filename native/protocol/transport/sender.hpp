@@ -46,6 +46,9 @@ class Sender {
   }
   bool idle() const { return operations_.empty(); }
   bool has_given_up(Instant now) const;
+  // Sends what is unacknowledged again, and gives it a whole timeout more.
+  void resume(Instant now);
+  bool was_resumed_in_vain() const { return resend_at() && resumed_at_ == last_progress_; }
 
  private:
   struct Pending {
@@ -118,6 +121,7 @@ class Sender {
   Deadline next_send_;
   Deadline paused_until_;
   Instant last_progress_;
+  Deadline resumed_at_;
   std::uint32_t timeouts_ = 0;
   // How often the timer has cut a measurement of the round trip short since one last succeeded.
   std::uint32_t spoiled_samples_ = 0;
