@@ -7,9 +7,11 @@ import os
 import re
 import struct
 import subprocess
-from collections.abc import Iterable
+import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Interface, IPv6Interface
+from pathlib import Path
 
 from softub._errors import AccessDenied, Error, InvalidSetting, PathUnavailable, Timeout
 from softub._resource import Resource
@@ -48,7 +50,7 @@ class Tun(Resource):
             self.close()
             raise
 
-    def bring_up(self, addresses: Iterable[Address], mtu: int) -> None:
+    def bring_up(self, addresses: Sequence[Address], mtu: int) -> None:
         link = f"link set dev {self.name}"
         # With no multicast and no link-local address, the kernel sends nothing unasked.
         commands = [f"{link} mtu {mtu} txqueuelen {QUEUE_LENGTH} multicast off"]
@@ -60,6 +62,9 @@ class Tun(Resource):
             flags = " nodad" if address.version == 6 else ""
             commands.append(f"address add {address} dev {self.name}{flags}")
         self._inside.submit(_run_ip, commands).result()
+        for address in addresses:
+            if address.version == 6:
+                self._inside.submit(_wait_until_local, address).result()
 
     def close(self) -> None:
         self._inside.shutdown()
@@ -116,6 +121,20 @@ def _enter(netns: str) -> None:
             f"nic: there is no network namespace {netns!r:.200}; make one with `ip netns add`, or "
             "give a path such as /proc/PID/ns/net"
         ) from None
+
+
+def _wait_until_local(address: Address) -> None:
+    """The kernel adds an IPv6 address's local route later, and drops its packets until then."""
+    # The route of the whole address, whose flags start with RTF_LOCAL.
+    route = re.compile(rf"^{address.packed.hex()} 80 .* 8\w{{7}} +\S+$", re.MULTILINE)
+    deadline = time.monotonic() + _IP_PATIENCE
+    while not route.search(Path("/proc/thread-self/net/ipv6_route").read_text()):
+        if time.monotonic() > deadline:
+            raise Timeout(
+                f"nic: the kernel had no local route to {address.ip} after {_IP_PATIENCE:g} s; "
+                "check `ip -6 route show table local`"
+            )
+        time.sleep(0.001)
 
 
 def _run_ip(commands: list[str]) -> None:
