@@ -25,6 +25,11 @@ def test_the_fabric_does_what_the_model_says(first):
     assert happened["success"] > happened["ack_timeout"]
 
 
+@pytest.mark.parametrize("seed", [43296, 90693], ids=["lost ack", "a new UBFM with no event"])
+def test_a_storm_that_found_a_bug(seed):
+    assert Storm(seed).run()["success"] > 0
+
+
 def test_a_seed_replays_the_same_storm():
     first, second = [], []
     assert Storm(560, first.append).run() == Storm(560, second.append).run()

@@ -70,6 +70,7 @@ class VirtualBackend:
             policy or Policy.of(self._topology), store, patience=self._patience, sweep=sweep
         )
         self._manager_node = node
+        self._pump()
 
     def stop_manager(self) -> None:
         self._manager = None
