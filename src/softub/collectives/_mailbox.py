@@ -98,7 +98,8 @@ class Mailbox:
         """How many of those have yet to come."""
         if self._forsaken[peer]:
             with self._lock:
-                self._collect(0)
+                while self._collect(0):
+                    pass
         return len(self._forsaken[peer])
 
     def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
@@ -182,15 +183,15 @@ class Mailbox:
             self._probed.add(peer)
             self._reader.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
 
-    def _collect(self, patience: float) -> None:
-        """With the lock, which it lets go of while it waits."""
+    def _collect(self, patience: float) -> bool:
+        """With the lock, which it lets go of while it waits. True if it sorted a completion."""
         if self._collecting:
             self._waiters += 1
             try:
                 self._sorted.wait(patience)
             finally:
                 self._waiters -= 1
-            return
+            return False
         self._collecting = True
         self._lock.release()
         try:
@@ -204,6 +205,7 @@ class Mailbox:
                 self._sorted.notify_all()
         for completion in completions:
             self._sort(completion)
+        return bool(completions)
 
     def _sort(self, completion: Completion) -> None:
         about = completion.wr_id
