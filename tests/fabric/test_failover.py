@@ -189,10 +189,13 @@ def test_an_import_outlives_a_channel_that_only_the_home_gave_up():
     with softub.sim.start("star:hosts=2") as fabric:
         user, home = fabric.open("host0"), fabric.open("host1")
         remote = user.import_segment(home.alloc(8).grant())
-        remote.read(8)
-        fabric.link_down("host0", "switch0")  # before the response is acknowledged
-        fabric.sleep(2 * home.timeout)
-        fabric.link_up("host0", "switch0")
-        fabric.settle()
+        # The Home waits out the first outage, but not a second with the same response unacked.
+        for request in (lambda: remote.read(8), lambda: remote.write(b"x")):
+            assert home.counters()["channels_closed"] == 0
+            request()
+            fabric.link_down("host0", "switch0")
+            fabric.sleep(2 * home.timeout)
+            fabric.link_up("host0", "switch0")
+            fabric.settle()
         assert home.counters()["channels_closed"] > user.counters()["channels_closed"] == 0
         assert_bytes_move(user, home)
