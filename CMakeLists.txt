@@ -35,7 +35,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 # One shared library, so that a process holds one copy however it reaches it.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     native/protocol/*.cpp native/carriers/*.cpp native/device/*.cpp native/simulator/*.cpp)
+     native/protocol/*.cpp native/os/*.cpp native/carriers/*.cpp native/device/*.cpp
+     native/simulator/*.cpp)
 add_library(softub SHARED ${core_sources})
 target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
@@ -58,10 +59,10 @@ file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
 nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
 target_compile_options(_native PRIVATE ${SOFTUB_WARNINGS})
 target_link_libraries(_native PRIVATE softub)
-set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 set_target_properties(softub _native PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
-install(TARGETS _native LIBRARY DESTINATION softub)
+install(TARGETS _native LIBRARY DESTINATION softub/_core)
 
 add_subdirectory(native/abi)

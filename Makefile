@@ -10,10 +10,10 @@ FUZZ_SECONDS ?= 60
 WAYS ?= wheel,sdist,git
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
-SANITIZED ?= $(addprefix tests/,protocol live functions urma obmm memory/window capture \
-  security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
+SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture \
+  system/security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
   $(foreach subject,links switching failover transports trunks,fabric/test_$(subject).py))
-EMULATED ?= tests/protocol
+EMULATED ?= tests/native/protocol
 
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,8 +32,8 @@ test-slow: setup
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
-	$(BIN)/pytest -q tests/live/test_buffers.py
-	$(BIN)/pytest -q tests/memory/window -k torch
+	$(BIN)/pytest -q tests/core/test_buffers.py
+	$(BIN)/pytest -q tests/core/window -k torch
 	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch
 
 # Apart for the same reason. It downloads distilbert/distilgpt2.
@@ -66,10 +66,10 @@ test-wireshark: setup
 
 # Random fabrics, programs and faults in virtual time. SEED=N replays one, and tells its story.
 storms: setup
-	PYTHONPATH=tests $(BIN)/python -m storms $(if $(SEED),--replay $(SEED),--count $(SEEDS))
+	PYTHONPATH=tests $(BIN)/python -m system.storms $(if $(SEED),--replay $(SEED),--count $(SEEDS))
 
 soak: setup
-	SOFTUB_TEST_SOAK=600 $(BIN)/pytest -q -s tests/soak
+	SOFTUB_TEST_SOAK=600 $(BIN)/pytest -q -s tests/system/soak
 
 # Each target for FUZZ_SECONDS. What they learn stays in build/fuzz, and so does any input that fails.
 fuzz: sanitize-setup
@@ -87,7 +87,7 @@ dist: setup
 	mv build/wheel/*.tar.gz dist
 
 test-install: dist
-	SOFTUB_TEST_INSTALL=$(WAYS) $(BIN)/pytest -q tests/install
+	SOFTUB_TEST_INSTALL=$(WAYS) $(BIN)/pytest -q tests/system/install
 
 test-aarch64: setup
 	APT_OPTIONS=--no-install-recommends scripts/install-system-packages g++-aarch64-linux-gnu qemu-user
@@ -112,7 +112,7 @@ $(BUILD)/installed: $(VENV)/ready CMakeLists.txt $(NATIVE)
 	  --config-settings=build-dir=$(BUILD) $(BUILD_SETTINGS)
 	touch $@
 
-$(VENV)/linters: $(BUILD)/installed
+$(VENV)/linters: $(BUILD)/installed scripts/linters.txt
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q -r scripts/linters.txt
 	touch $@
 
@@ -120,6 +120,7 @@ lint: $(VENV)/linters
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 tidy: $(VENV)/linters
@@ -150,7 +151,7 @@ tsan: $(VENV)/ready
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	$(BIN)/cmake --build build/tsan --target softub urma
 	$(CC) -fsanitize=thread -O1 -g -D_GNU_SOURCE -Inative/abi/include -o build/tsan/threads \
-	  tests/urma/programs/threads.c tests/urma/programs/side.c \
+	  tests/abi/urma/programs/threads.c tests/abi/urma/programs/side.c \
 	  -Lbuild/tsan/native/abi -lurma -Wl,-rpath-link,build/tsan
 	set -e; for path in direct wire; do \
 	  SOFTUB_PATH=$$path SOFTUB_DEVICES=udma0,udma1 SOFTUB_TIMEOUT=30 TSAN_OPTIONS=halt_on_error=1 \

@@ -11,7 +11,7 @@
 
 #include "bindings/collector.hpp"
 #include "device/direct/lease.hpp"
-#include "device/jetty.hpp"
+#include "device/queues/jetty.hpp"
 
 namespace softub::python {
 namespace {

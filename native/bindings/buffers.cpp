@@ -47,7 +47,7 @@ Pin Pin::view(nb::handle object, bool writable) {
   Pin pin;
   if (pin.try_view(object.ptr(), writable)) return pin;
   const nb::object converted =
-      call_python("softub._buffers", "convert", object, nb::bool_(writable));
+      call_python("softub._core._buffers", "convert", object, nb::bool_(writable));
   if (!pin.try_view(converted.ptr(), writable)) throw nb::type_error("not a contiguous buffer");
   return pin;
 }

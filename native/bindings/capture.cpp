@@ -4,9 +4,9 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/network.hpp"
-#include "carriers/port_capture.hpp"
-#include "device/settings.hpp"
-#include "device/text.hpp"
+#include "carriers/capture/port_capture.hpp"
+#include "device/config/settings.hpp"
+#include "device/config/text.hpp"
 
 namespace softub::python {
 namespace {

@@ -112,7 +112,8 @@ class Pin {
   bool try_take(PyObject* object, bool writable) {
     return try_view(object, writable) && !is_cached({data(), size()});
   }
-  // Also takes what softub._buffers can convert, which raises for the rest, and a cached window.
+  // Also takes what softub._core._buffers can convert, which raises for the rest, and a cached
+  // window.
   static Pin take(nb::handle object, bool writable);
   // The same, but a cached window's pages are left as they are.
   static Pin view(nb::handle object, bool writable);

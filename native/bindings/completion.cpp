@@ -11,7 +11,7 @@ std::span<PyObject*> slots_of(nb::handle object) {
   return {reinterpret_cast<PyObject**>(object.ptr() + 1), size / sizeof(PyObject*)};
 }
 
-// What softub._completion gives this module. Never freed.
+// What softub._core._completion gives this module. Never freed.
 struct CompletionKit {
   std::size_t place_of(const char* name) const {
     const nb::object slot = blank.type().attr(name);
@@ -43,7 +43,7 @@ struct CompletionKit {
 };
 CompletionKit* kit = nullptr;
 
-// As softub._opcodes has them.
+// As softub._core._opcodes has them.
 int opcode_of(const Completion& c) {
   constexpr int received = 0x80;
   constexpr int marker = 0x40;

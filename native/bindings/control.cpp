@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
-#include "device/text.hpp"
+#include "device/config/text.hpp"
 
 namespace softub::python {
 namespace {

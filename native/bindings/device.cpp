@@ -3,7 +3,7 @@
 
 #include "bindings/common.hpp"
 #include "bindings/gil.hpp"
-#include "device/open.hpp"
+#include "device/drivers/open.hpp"
 
 namespace softub::python {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "bindings/collector.hpp"
 #include "bindings/receives.hpp"
-#include "device/jetty.hpp"
+#include "device/queues/jetty.hpp"
 
 namespace softub::python {
 

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/common.hpp"
-#include "device/key_file.hpp"
+#include "device/config/key_file.hpp"
 
 namespace softub::python {
 namespace {

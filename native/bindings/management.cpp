@@ -73,7 +73,7 @@ nb::dict node_counters(NetworkHandle& self, std::uint32_t index) {
   return to_dict(copy);
 }
 
-// `table` is a softub.fabric._tables.Table.
+// `table` is a softub._topology._tables.Table.
 void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
   const auto ports = [&](nb::handle numbers) {
     auto list = nb::cast<PortList>(numbers);

@@ -8,7 +8,7 @@ namespace softub::python {
 namespace {
 
 void raise_error(const char* function, nb::handle code, const char* message) {
-  const nb::object error = call_python("softub._errors", function, code, nb::cast(message));
+  const nb::object error = call_python("softub._base._errors", function, code, nb::cast(message));
   PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 

@@ -15,7 +15,7 @@ void init_network(NetworkHandle* self, nb::handle settings, std::uint64_t seed, 
       simulation, live ? make_fork_safe<LiveNetwork>(simulation->network) : nullptr, terms};
 }
 
-// `link` is a softub.fabric._topology.Link.
+// `link` is a softub._topology._model.Link.
 Cable cable_of(nb::handle link) {
   return {attribute<double>(link, "rate"), time_attribute(link, "delay"),
           attribute<double>(link, "error_rate")};

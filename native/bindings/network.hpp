@@ -34,7 +34,8 @@ inline Duration time_attribute(nb::handle object, const char* name) {
 // Throws unless it is an Entity's number.
 Node::Registration& entity_slot(Node& node, std::uint8_t entity);
 
-// `settings` is a softub.fabric._settings.Settings, and `model` a softub.sim._model.Model or None.
+// `settings` is a softub._topology._settings.Settings, and `model` a softub.sim._model.Model or
+// None.
 FabricTerms read_terms(nb::handle settings, bool live);
 Network::Options read_options(nb::handle settings, nb::handle model, const FabricTerms& terms,
                               bool live, std::uint64_t seed, std::uint64_t start);

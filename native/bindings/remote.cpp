@@ -2,7 +2,7 @@
 
 #include "bindings/common.hpp"
 #include "device/direct/lease.hpp"
-#include "device/heartbeat.hpp"
+#include "device/memory/heartbeat.hpp"
 
 namespace softub::python {
 namespace {

@@ -65,7 +65,7 @@ void install(nb::handle type, const char* name, std::initializer_list<const char
     s->parameters.push_back(PyUnicode_InternFromString(parameter));
   s->fallback = nb::getattr(type, name).release().ptr();
   s->doc = nb::cast<std::string>(
-      nb::module_::import_("softub._shortcuts").attr("builtin_doc")(nb::handle(s->fallback)));
+      nb::module_::import_("softub._core._shortcuts").attr("builtin_doc")(nb::handle(s->fallback)));
   s->method = {s->name.c_str(),
                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<attempt>)),
                METH_FASTCALL | METH_KEYWORDS, s->doc.c_str()};

@@ -6,7 +6,7 @@
 
 #include "bindings/common.hpp"
 #include "bindings/gil.hpp"
-#include "device/live_driver.hpp"
+#include "device/drivers/live_driver.hpp"
 #include "device/window/cached_window.hpp"
 #include "device/window/shared_window.hpp"
 

@@ -1,6 +1,6 @@
 #include "device/device.hpp"
 
-#include "device/service_jetty.hpp"
+#include "device/queues/service_jetty.hpp"
 
 namespace softub {
 Device::Device(Eid eid, const Profile& profile, const Tunables& own_tunables, std::uint64_t seed,

@@ -3,11 +3,11 @@
 #include <map>
 #include <memory>
 
-#include "device/driver.hpp"
+#include "device/drivers/driver.hpp"
 #include "device/error.hpp"
-#include "device/inboxes.hpp"
-#include "device/injector.hpp"
-#include "device/segments.hpp"
+#include "device/memory/segments.hpp"
+#include "device/observers/injector.hpp"
+#include "device/queues/inboxes.hpp"
 #include "protocol/endpoint.hpp"
 
 namespace softub {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "carriers/network.hpp"
+#include "carriers/cables/network.hpp"
 
 namespace softub {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "carriers/network.hpp"
+#include "carriers/cables/network.hpp"
 #include "protocol/endpoint.hpp"
 #include "simulator/model.hpp"
 

@@ -21,7 +21,7 @@ class Program(subprocess.Popen[Any]):
         env: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        from softub._injection import checked_rules
+        from softub._core import checked_rules
         from softub.cli._environment import for_running
         from softub.cli._settings import Settings
 
@@ -34,8 +34,7 @@ class Program(subprocess.Popen[Any]):
     def inject(self, rules: str, timeout: float | None = 30.0) -> None:
         """Give `rules` to all of its devices, waiting up to `timeout` seconds for the first."""
         import softub
-        from softub._injection import inject_into
-        from softub._waiting import deadline_after
+        from softub._core import deadline_after, inject_into
 
         deadline = deadline_after(timeout, time.monotonic())
         while self.poll() is None:

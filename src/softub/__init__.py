@@ -1,10 +1,8 @@
 """UnifiedBus in software: remote memory between processes and hosts."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from softub import _lazy
-from softub._errors import (
+from softub._base import (
     AccessDenied,
     Closed,
     Error,
@@ -25,6 +23,7 @@ from softub._errors import (
     SimulationStuck,
     Timeout,
 )
+from softub._base import lazy_exports as _lazy_exports
 
 __all__ = [
     "AccessDenied",
@@ -74,36 +73,19 @@ if _TYPE_CHECKING:
     from softub import nic as nic
     from softub import sim as sim
     from softub import transfer as transfer
-    from softub._completion import Completion
-    from softub._completion_queue import CompletionQueue
-    from softub._device import Device, open
-    from softub._events import Event
-    from softub._group import JettyGroup
-    from softub._jetty import Jetty
-    from softub._receive_queue import ReceiveQueue
-    from softub._remote import RemoteJetty, RemoteSegment
-    from softub._segment import Segment
-    from softub._ticket import Ticket
-else:
-    _find, __dir__ = _lazy.exports(
-        __name__,
-        {
-            "Completion": "_completion",
-            "CompletionQueue": "_completion_queue",
-            "Device": "_device",
-            "open": "_device",
-            "Event": "_events",
-            "JettyGroup": "_group",
-            # These two are whole only once `_device` has given them their shortcuts.
-            "Jetty": "_device",
-            "RemoteSegment": "_device",
-            "ReceiveQueue": "_receive_queue",
-            "RemoteJetty": "_remote",
-            "Segment": "_segment",
-            "Ticket": "_ticket",
-        },
+    from softub._core import (
+        Completion,
+        CompletionQueue,
+        Device,
+        Event,
+        Jetty,
+        JettyGroup,
+        ReceiveQueue,
+        RemoteJetty,
+        RemoteSegment,
+        Segment,
+        Ticket,
+        open,
     )
-
-    def __getattr__(name: str) -> object:
-        packages = "collectives", "fabric", "hostdev", "kv", "memory", "nic", "sim", "transfer"
-        return _import_module(f"softub.{name}") if name in packages else _find(name)
+else:
+    __getattr__, __dir__ = _lazy_exports(__name__)

@@ -12,7 +12,7 @@ from support.captures import INBOUND, OUTBOUND, Pcapng
 from support.processes import wait_until
 
 import softub
-from softub._capture._file import totals
+from softub._capture._file import capture_totals
 
 PAYLOAD = b"the quick brown fox, in a packet"
 
@@ -83,14 +83,18 @@ def test_several_processes_share_one_file(file, ticket, spawn):
         writes = {p.bytes for p in found.on(address, OUTBOUND) if PAYLOAD in p.bytes}
         assert len(writes) >= 200
         assert all(PAYLOAD + bytes([number]) in each for each in writes)
-    assert totals(file)["packets"] == len(found.packets)
+    assert capture_totals(file)["packets"] == len(found.packets)
 
 
 def test_the_limits_are_the_whole_files(file, ticket):
     for _ in range(2):
         write(ticket, bytes(500), times=6, capture=file, capture_limits="Count = 20, snaplen=60")
     packets = Pcapng(file).packets
-    assert (len(packets), totals(file)["full"], totals(file)["dropped"]) == (20, True, 0)
+    assert (len(packets), capture_totals(file)["full"], capture_totals(file)["dropped"]) == (
+        20,
+        True,
+        0,
+    )
     assert all(len(packet.bytes) == min(packet.size, 60) for packet in packets)
     assert max(packet.size for packet in packets) > 500
 
@@ -98,7 +102,7 @@ def test_the_limits_are_the_whole_files(file, ticket):
 def test_a_file_stops_at_its_size(file, ticket):
     write(ticket, bytes(1 << 20), capture=file, capture_limits="size=100KiB")
     assert (100 << 10) - 8400 < file.stat().st_size <= 100 << 10
-    assert totals(file)["packets"] == len(Pcapng(file).packets)
+    assert capture_totals(file)["packets"] == len(Pcapng(file).packets)
 
 
 def test_a_stalled_file_costs_packets_and_not_time(file, ticket):
@@ -107,7 +111,7 @@ def test_a_stalled_file_costs_packets_and_not_time(file, ticket):
         fcntl.flock(lock, fcntl.LOCK_EX)
         for _ in range(70):
             remote.write(bytes(1 << 20))
-    found, counted = Pcapng(file), totals(file)
+    found, counted = Pcapng(file), capture_totals(file)
     assert counted["dropped"] == found.dropped[device.address] > 0
     assert counted["dropped"] + len(found.packets) > 70 * 128
 
@@ -123,7 +127,7 @@ def write_to_a_small_disk(ticket, file):
 def test_a_full_disk_leaves_a_whole_file_and_a_count(file, ticket, spawn):
     spawn().call(write_to_a_small_disk, ticket, file)
     found = Pcapng(file)
-    assert totals(file)["dropped"] >= 128 - len(found.packets) > 100
+    assert capture_totals(file)["dropped"] >= 128 - len(found.packets) > 100
 
 
 def test_a_killed_process_leaves_what_it_had_written(file, ticket, spawn):
@@ -131,7 +135,7 @@ def test_a_killed_process_leaves_what_it_had_written(file, ticket, spawn):
     process.start(write, ticket, times=10**9, capture=file)
     wait_until(lambda: file.exists() and file.stat().st_size > 20_000)
     os.kill(process.pid, signal.SIGKILL)
-    assert totals(file)["packets"] == len(Pcapng(file).packets) > 50
+    assert capture_totals(file)["packets"] == len(Pcapng(file).packets) > 50
 
 
 def test_the_next_writer_removes_half_a_block(file, ticket):

@@ -11,7 +11,7 @@ from support.processes import PATIENCE, wait_until
 import softub
 import softub.fabric
 import softub.sim
-from softub._native import decode_packet
+from softub._core._native import decode_packet
 
 TOPOLOGY = "clos:hosts=4,leaves=2,spines=1"
 PAYLOAD = b"the quick brown fox, in a packet"

@@ -20,7 +20,7 @@ from support.watched import only
 
 import softub
 import softub.fabric
-from softub._control import is_stopped
+from softub._core._control import is_stopped
 from softub.fabric._live._start import bring_down
 
 IMPATIENT = {"timeout": 0.3}
@@ -255,7 +255,7 @@ def test_a_route_table_that_disagrees_and_its_remedy(cli, program):
     # On a signal, leaf0's register for the way to host3 is made to lead back to host0.
     cli.sabotage("""
 import asyncio, signal
-from softub.fabric._management import _registers
+from softub._management import _registers
 from softub.fabric._live._nodes import Nodes
 begin = Nodes.__init__
 def init(self, plan, *rest):

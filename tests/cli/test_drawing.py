@@ -3,12 +3,12 @@ import textwrap
 import pytest
 from support.routes import random_wiring
 
+from softub._topology._loading._load import load_topology
 from softub.cli._managed._drawing import draw
-from softub.fabric._loading._load import load
 
 
 def picture(spec, down=()):
-    topology = load(spec)
+    topology = load_topology(spec)
     names = [node.name for node in topology.nodes]
     links = [(names[link.a], names[link.b], n not in down) for n, link in enumerate(topology.links)]
     return draw([node[:2] for node in reversed(topology.nodes)], links)

@@ -7,7 +7,8 @@ from support import keepers
 from support.pools import MIB
 from support.processes import wait_until
 
-from softub.memory import Pool, _keeper
+from softub._coord import _keeper
+from softub.memory import Pool
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import softub
-from softub import _native
+from softub._core import _native
 
-BUILT = Path(_native.__file__).parent
+BUILT = Path(_native.__file__).parents[1]
 LIB = BUILT / "lib"
 PROGRAM = """
 #include <stdio.h>

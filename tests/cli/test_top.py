@@ -20,7 +20,7 @@ from support.processes import PATIENCE, wait_until
 from support.watched import only
 
 import softub.fabric
-from softub import _control
+from softub._core import _control
 
 QUICK = ("--interval", 0.1)
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from softub import _native
+from softub._core import _native
 from softub.collectives import _staging
 
 
@@ -21,7 +21,7 @@ def test_it_follows_the_faster_stores_and_copies_either_way(monkeypatch):
         _native.stream_copy(out, data)
 
     monkeypatch.setattr(_staging, "time", SimpleNamespace(perf_counter=clock))
-    monkeypatch.setattr(_staging, "_native", SimpleNamespace(stream_copy=stream_copy))
+    monkeypatch.setattr(_staging, "stream_copy", stream_copy)
     stager, out = _staging.Stager(), np.zeros(140_001, "u1")
     data = np.random.default_rng(0).integers(0, 256, len(out) + 256, "u1")
     for machine.plain, expected in (1, 4), (4, 252), (1.2, 4):

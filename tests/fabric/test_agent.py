@@ -4,20 +4,20 @@ import random
 
 import pytest
 
-from softub.fabric._guid import guid_of
-from softub.fabric._loading._load import load
-from softub.fabric._management import _images, _tlvs
-from softub.fabric._management import _messages as msg
-from softub.fabric._management import _registers as reg
-from softub.fabric._management._images import Block
-from softub.fabric._management._messages import Command, Kind, Pdu, Vendor
-from softub.fabric._management._packets import Config, Scan, Status, encode
+from softub._management import _images, _tlvs
+from softub._management import _messages as msg
+from softub._management import _registers as reg
+from softub._management._images import Block
+from softub._management._messages import Command, Kind, Pdu, Vendor
+from softub._management._packets import Config, Scan, Status, encode
+from softub._topology._guid import guid_of
+from softub._topology._loading._load import load_topology
+from softub._topology._tables import Table, Ways
 from softub.fabric._node._agent import REPORT_TRIES
-from softub.fabric._tables import Table, Ways
 from softub.sim._backend import VirtualBackend
 
 HOSTS = 34
-STAR = load(f"star:hosts={HOSTS}")
+STAR = load_topology(f"star:hosts={HOSTS}")
 GUID = guid_of(STAR, HOSTS)
 TABLE = Table({}, {0x40: Ways((0,), (), (1,)), 0x80: Ways((1, 33))}, None, {})
 

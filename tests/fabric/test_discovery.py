@@ -11,8 +11,8 @@ from support.managed import CLOS, assert_bytes_move, links, reachable, total, ub
 
 import softub
 import softub.sim
-from softub.fabric._loading._load import load
-from softub.fabric._management import _packets
+from softub._management import _packets
+from softub._topology._loading._load import load_topology
 from softub.fabric._ubfm._policy import Policy
 
 MILLISECOND = 1e-3
@@ -22,7 +22,7 @@ MILLISECOND = 1e-3
     "spec", ["star:hosts=3", CLOS, "mesh:2x3", "torus:3x3", "star:hosts=2,ports=20"]
 )
 def test_every_host_reaches_every_other(spec):
-    topology = load(spec)
+    topology = load_topology(spec)
     names = [node.name for node in topology.nodes]
     with softub.sim.start(spec) as fabric:
         found = json.loads(json.dumps(fabric.describe()))
@@ -43,7 +43,7 @@ def test_every_host_reaches_every_other(spec):
 
 
 def test_a_cable_that_the_managers_topology_lacks_is_found_and_used():
-    real = load("star:hosts=2")
+    real = load_topology("star:hosts=2")
     told = dataclasses.replace(real, links=real.links[:1])
     fabric, _ = managed.start(real, policy=Policy.of(told))
     assert links(fabric)["host1", "switch0"]["up"]
@@ -51,7 +51,7 @@ def test_a_cable_that_the_managers_topology_lacks_is_found_and_used():
 
 
 def test_a_node_that_the_manager_has_no_name_for_goes_by_its_guid():
-    policy = dataclasses.replace(Policy.of(load("star:hosts=2")), names={})
+    policy = dataclasses.replace(Policy.of(load_topology("star:hosts=2")), names={})
     fabric, _ = managed.start("star:hosts=2", policy=policy)
     assert [n["name"] == n["guid"] for n in fabric.describe()["nodes"]] == [True] * 3
 
@@ -106,7 +106,7 @@ def test_a_survey_that_finds_no_change_writes_nothing():
 
 
 def test_a_node_that_was_absent_at_the_start_is_hot_plugged():
-    topology = load(CLOS)
+    topology = load_topology(CLOS)
     backend = managed.VirtualBackend(topology)
     with softub.fabric.Fabric(topology, backend) as fabric:
         fabric.unplug("host3")
@@ -220,7 +220,7 @@ def test_more_than_256_nodes_are_refused():
 
 
 def test_an_eid_plan_too_small_for_the_fabric_is_refused():
-    topology = load(CLOS)
+    topology = load_topology(CLOS)
     small = dataclasses.replace(topology, eids=topology.eids._replace(node_bits=2))
     with pytest.raises(softub.LimitReached, match="raise node_bits"):
         softub.sim.start(small)
@@ -228,7 +228,7 @@ def test_an_eid_plan_too_small_for_the_fabric_is_refused():
 
 @pytest.mark.unsanitized
 def test_a_16_host_clos_comes_up_in_well_under_a_second():
-    topology = load("clos:hosts=16,leaves=4,spines=4")
+    topology = load_topology("clos:hosts=16,leaves=4,spines=4")
     began = time.process_time()
     with softub.sim.start(topology) as fabric:
         assert time.process_time() - began < 0.5

@@ -10,10 +10,10 @@ from support.managed import CLOS, assert_bytes_move, endpoints, total
 
 import softub
 import softub.sim
-from softub.fabric._loading._load import load
+from softub._coord._store import MemoryStore
+from softub._topology._loading._load import load_topology
+from softub._topology._model import EidPlan, EndpointRule
 from softub.fabric._node._entities import MAX_TICKETS
-from softub.fabric._store import MemoryStore
-from softub.fabric._topology import EidPlan, EndpointRule
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def fabric():
 
 
 def started(**changes):
-    return softub.sim.start(dataclasses.replace(load(CLOS), **changes))
+    return softub.sim.start(dataclasses.replace(load_topology(CLOS), **changes))
 
 
 def assert_nothing_gets_through(user, home):

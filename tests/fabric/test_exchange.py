@@ -1,7 +1,7 @@
 """How the UBFM matches, retries and limits its requests."""
 
-from softub.fabric._management import _messages as msg
-from softub.fabric._management._packets import Config, decode
+from softub._management import _messages as msg
+from softub._management._packets import Config, decode
 from softub.fabric._ubfm._exchange import TRIES, WINDOW, Exchange
 
 

@@ -9,7 +9,7 @@ from support.random_programs import STEPS, Program
 from support.traffic import Stream, pattern, port
 
 import softub.sim
-from softub.fabric._tables import Table
+from softub._topology._tables import Table
 
 SEEDS = int(os.environ.get("SOFTUB_TEST_SEEDS", "24"))
 

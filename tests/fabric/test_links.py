@@ -5,7 +5,7 @@ from support.managed import assert_bytes_move, total
 from support.traffic import Stream, measure, port
 
 import softub.sim
-from softub.fabric._loading._load import load
+from softub._topology._loading._load import load_topology
 from softub.fabric._node import _hardware
 
 NS = 1000
@@ -22,7 +22,7 @@ def states_over_time(network, duration):
 
 
 def test_a_link_trains_exchanges_parameters_and_learns_its_neighbour():
-    topology = load("star:hosts=2")
+    topology = load_topology("star:hosts=2")
     network = _hardware.build(topology)
     seen = states_over_time(network, 500 * NS)
     assert [lmsm for lmsm, _ in seen[:2]] == ["Probe", "Discovery"]
@@ -38,7 +38,7 @@ def test_a_link_trains_exchanges_parameters_and_learns_its_neighbour():
 
 
 def test_a_pulled_cable_forgets_everything_and_trains_again():
-    network = _hardware.build(load("star:hosts=2"))
+    network = _hardware.build(load_topology("star:hosts=2"))
     network.run_for(1000 * NS)
     before = network.port(0, 0)
     network.take_events()
@@ -56,7 +56,7 @@ def test_a_pulled_cable_forgets_everything_and_trains_again():
 
 @pytest.mark.parametrize("gap", range(0, 400, 23))
 def test_a_cable_may_be_pulled_at_any_stage_of_training(gap):
-    network = _hardware.build(load("star:hosts=2"))
+    network = _hardware.build(load_topology("star:hosts=2"))
     for _ in range(3):
         network.run_for(gap * NS)
         network.plug(0, 0, False)

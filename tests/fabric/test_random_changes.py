@@ -9,7 +9,7 @@ from support.managed import CLOS, assert_bytes_move, ubfm_counters
 
 import softub
 import softub.sim
-from softub.fabric._loading._load import load
+from softub._topology._loading._load import load_topology
 
 SPECS = [CLOS, "torus:3x3", "mesh:2x3,paths=all", "torus:6,layers=1", f"{CLOS},ports=2,delay=10us"]
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
@@ -19,7 +19,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20
 @pytest.mark.parametrize("spec", SPECS)
 def test_reports_alone_bring_the_fabric_back(spec, seed):
     generator = random.Random(seed)
-    topology = load(spec)
+    topology = load_topology(spec)
     nodes = [node.name for node in topology.nodes]
     hosts = [node.name for node in topology.nodes if node.kind == "host"]
     pairs = [(nodes[link.a], nodes[link.b]) for link in topology.links]

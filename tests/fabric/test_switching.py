@@ -5,7 +5,7 @@ from support.managed import assert_bytes_move, start, total
 from support.traffic import Stream, jain, measure, port
 
 import softub.sim
-from softub.fabric._tables import Table, Ways
+from softub._topology._tables import Table, Ways
 
 FOUR_SPINES = "clos:hosts=2,leaves=2,spines=4"
 

@@ -8,8 +8,8 @@ from support import managed
 from support.managed import CLOS, assert_bytes_move, endpoints, links, ubfm_counters
 
 import softub
+from softub._coord._store import MemoryStore, SqliteStore
 from softub.fabric._node._blocks import Staged
-from softub.fabric._store import MemoryStore, SqliteStore
 
 
 def leading(store):

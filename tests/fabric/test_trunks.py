@@ -11,9 +11,9 @@ import time
 import pytest
 from support.processes import PATIENCE
 
-from softub import _native
-from softub.fabric._settings import Settings
-from softub.fabric._topology import Link
+from softub._core import _native
+from softub._topology._model import Link
+from softub._topology._settings import Settings
 
 LOOPBACK = "127.0.0.1"
 # NTH16 for enumeration, then a Scan Header for one hop by port 0.

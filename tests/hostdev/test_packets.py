@@ -11,7 +11,7 @@ from support.topologies import parse
 
 import softub
 import softub.sim
-from softub import _native
+from softub._core import _native
 from softub.hostdev import DeviceFailed, _layout, _wire, scan
 from softub.hostdev._target import Target
 

@@ -13,8 +13,8 @@ from support.processes import wait_until
 from support.urma_programs import on_both_paths
 
 import softub
-from softub.memory import _keeper
-from softub.memory._obmm._cache import Cache
+from softub._coord import _keeper
+from softub._obmm._cache import Cache
 
 slow = pytest.mark.slow
 

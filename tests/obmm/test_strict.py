@@ -9,7 +9,7 @@ import pytest
 from support import keepers, obmm
 from support.obmm import NONE, PAGE, READ, WRITE
 
-from softub.memory import _keeper
+from softub._coord import _keeper
 
 slow = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.results import END, US, incast, link_between, made_up
 
-from softub.fabric._loading._load import load
+from softub._topology._loading._load import load_topology
 from softub.sim import _flow, _packets
 from softub.sim._bottleneck import bottleneck, critical_path
 from softub.sim._scenario import Fault, Scenario, Task
@@ -67,7 +67,7 @@ def test_a_lone_flow_collides_with_nothing():
 
 
 def test_a_slow_link_is_named_though_it_sent_no_more():
-    topology = load(CLOS)
+    topology = load_topology(CLOS)
     links = list(topology.links)
     slow = link_between(topology, "spine0", "leaf1")
     links[slow] = links[slow]._replace(rate=100e9)
@@ -78,7 +78,7 @@ def test_a_slow_link_is_named_though_it_sent_no_more():
 
 @pytest.mark.parametrize("mode", ["packet", "flow"])
 def test_a_link_that_a_fault_slows_is_judged_by_its_new_rate(mode):
-    faults = [Fault(0, link_between(load(CLOS), "spine0", "leaf1"), "rate", 40e9)]
+    faults = [Fault(0, link_between(load_topology(CLOS), "spine0", "leaf1"), "rate", 40e9)]
     loads = {"host0>leaf0": 0.1, "spine0>leaf1": 0.1}
     said = bottleneck(made_up(CLOS, ONE_WRITE, loads, faults=faults, mode=mode))
     assert "to leaf1, busy for 100% of the run: a fault slows it from 400 Gbps to 40 Gbps" in said
@@ -165,7 +165,7 @@ def test_simulated_runs(mode):
         scenario = Scenario(name="run", topology=topology, tasks=tasks, mode=mode)
         return bottleneck((_flow if mode == "flow" else _packets).run(scenario))
 
-    topology = load(CLOS)
+    topology = load_topology(CLOS)
     crowded = said(topology, [(n, 0) for n in range(2, 8)])
     assert "the link from leaf0 (port 0) to host0" in crowded
     assert "6 nodes send 12 MiB to host0 (incast)" in crowded

@@ -5,8 +5,8 @@ import pytest
 from support.cases import HEADERS, ROWS, write_case
 
 from softub import InvalidScenario
-from softub.fabric._tables import Ways, cna_of
-from softub.fabric._topology import Link
+from softub._topology._model import Link
+from softub._topology._tables import Ways, cna_of
 from softub.sim._model import NS3_UB, Credits
 from softub.sim._ns3ub import load_case
 from softub.sim._scenario import Channels, Fault, Task

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from softub import SimulationStuck
-from softub.fabric._loading._load import load
-from softub.fabric._routes._routing import compute
-from softub.fabric._tables import Wiring
+from softub._topology._loading._load import load_topology
+from softub._topology._presets import PRESETS, preset
+from softub._topology._routes._routing import compute_routes
+from softub._topology._tables import Routes, Wiring
 from softub.sim import _flow, _packets
 from softub.sim._flow._network import Crossings
 from softub.sim._flow._rates import fair_rates
 from softub.sim._model import NS3_UB, Credits, Model
-from softub.sim._preset import NAMES, preset
-from softub.sim._scenario import Channels, Fault, Routes, Scenario, Task
+from softub.sim._scenario import Channels, Fault, Scenario, Task
 from softub.sim._workload import Workload, expand, shape_of
 
 MIB = 1 << 20
@@ -24,7 +24,7 @@ PER_MIB = 256 * 4240 * 20
 
 
 def scenario_of(spec, tasks, **more):
-    return Scenario(name="test", topology=load(spec), tasks=tasks, **more)
+    return Scenario(name="test", topology=load_topology(spec), tasks=tasks, **more)
 
 
 def completions(spec, tasks, **more):
@@ -32,10 +32,10 @@ def completions(spec, tasks, **more):
 
 
 def workload_on(spec, **keys):
-    if spec in NAMES:
+    if spec in PRESETS:
         topology, routes, ranks, shape = preset(spec)
     else:
-        topology, routes = load(spec), None
+        topology, routes = load_topology(spec), None
         ranks = [n for n, node in enumerate(topology.nodes) if node.kind == "host"]
         shape = shape_of(topology)
     tasks = expand(Workload(**keys), topology, ranks, shape, 0)
@@ -189,7 +189,7 @@ def test_routes_that_make_a_cycle_of_credit_fall_back_to_fair_rates():
     tasks = [Task(n, n, (n + 3) % 8, 64 * MIB) for n in range(8)]
     scenario = scenario_of("torus:8", tasks)
     links = [link[:4] for link in scenario.topology.links]
-    tables = compute(Wiring(range(1, 9), [False] * 8, links), scenario.topology.settings)
+    tables = compute_routes(Wiring(range(1, 9), [False] * 8, links), scenario.topology.settings)
     one_lane = Routes(range(1, 9), [table._replace(steps={}) for table in tables])
     result = _flow.run(replace(scenario, routes=one_lane))
     assert max(result.completions) < 2 * 3 * 64 * PER_MIB

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 
 import softub
-from softub.fabric._loading._load import load
-from softub.fabric._tables import Table, Ways
+from softub._topology._loading._load import load_topology
+from softub._topology._tables import Routes, Table, Ways
 from softub.sim import _packets
 from softub.sim._model import NS3_UB, Credits, Model
-from softub.sim._scenario import Fault, Routes, Scenario, Task
+from softub.sim._scenario import Fault, Scenario, Task
 
 MIB = 1 << 20
 US = 10**6
@@ -17,7 +17,7 @@ CLOS = "clos:hosts=4,leaves=2,spines=2"
 
 
 def run(spec, *tasks, **rest):
-    return _packets.run(Scenario(name="test", topology=load(spec), tasks=tasks, **rest))
+    return _packets.run(Scenario(name="test", topology=load_topology(spec), tasks=tasks, **rest))
 
 
 def wire_time(size):
@@ -126,7 +126,7 @@ def test_a_last_path_that_is_cut_for_good_ends_the_run():
 
 
 def test_a_cycle_of_routes_is_a_credit_deadlock():
-    topology = load("torus:4,buffer=16KiB")
+    topology = load_topology("torus:4,buffer=16KiB")
     ends = [end for k in topology.links for end in ((k.a, k.b, k.a_port), (k.b, k.a, k.b_port))]
     clockwise = {a: port for a, b, port in ends if b == (a + 1) % 4}
     routes = Routes([1, 2, 3, 4], [Table({}, {}, Ways((clockwise[n],)), {}) for n in range(4)])

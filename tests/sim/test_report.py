@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support.results import END, HOSTILE, US, incast, made_up, with_names
 
-from softub.fabric._loading._load import load
-from softub.fabric._topology import Link, Node, Topology
+from softub._topology._loading._load import load_topology
+from softub._topology._model import Link, Node, Topology
 from softub.sim import _phrases
 from softub.sim._bottleneck import bottleneck
 from softub.sim._loads import Loads
@@ -132,7 +132,7 @@ def test_intervals_shorter_than_a_packet_are_merged():
 
 
 def test_a_large_picture_groups_nodes_and_keeps_the_busiest_link_on_top():
-    topology = load("clos:hosts=256,leaves=32,spines=4")
+    topology = load_topology("clos:hosts=256,leaves=32,spines=4")
     loads = [0.1] * len(topology.links)
     loads[200] = 0.9
     drawn = picture(topology.nodes, topology.links, loads)

@@ -3,14 +3,14 @@ from collections import Counter
 import pytest
 
 from softub import InvalidScenario
-from softub.fabric._loading._load import load
-from softub.fabric._loading._mistakes import Mistake, validated
+from softub._topology._loading._load import load_topology
+from softub._topology._loading._mistakes import Mistake, validated
 from softub.sim import _flow, _packets
 from softub.sim._scenario import Scenario
 from softub.sim._workload import KINDS, Workload, algorithm_of, expand, shape_of
 from softub.sim._workload._shapes import part_of
 
-STAR = load("star:hosts=8")
+STAR = load_topology("star:hosts=8")
 US = 10**6
 
 
@@ -122,7 +122,7 @@ def test_a_pipeline_has_its_bubble():
     ],
 )
 def test_the_shape_follows_the_wiring(spec, shape):
-    assert shape_of(load(spec)) == shape
+    assert shape_of(load_topology(spec)) == shape
 
 
 def test_a_group_takes_the_dimensions_that_it_spans():
@@ -134,7 +134,7 @@ def test_a_group_takes_the_dimensions_that_it_spans():
 
 @pytest.mark.parametrize("spec", ["mesh:3x4", "torus:5x4"])
 def test_a_collective_on_a_grid_uses_only_direct_links(spec):
-    topology = load(spec)
+    topology = load_topology(spec)
     cabled = {frozenset((link.a, link.b)) for link in topology.links}
     tasks = tasks_of(topology, kind="all-reduce", size="1MiB")
     assert {frozenset((task.source, task.destination)) for task in tasks} == cabled

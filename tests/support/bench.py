@@ -11,10 +11,11 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 
-from softub import Device, _native
-from softub.fabric._settings import Settings
-from softub.fabric._tables import Table, Ways, cna_of
-from softub.fabric._topology import Link
+from softub import Device
+from softub._core import _native
+from softub._topology._model import Link
+from softub._topology._settings import Settings
+from softub._topology._tables import Table, Ways, cna_of
 
 # Times are integer picoseconds.
 NS = 1000

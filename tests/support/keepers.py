@@ -11,8 +11,8 @@ from unittest import mock
 
 from support.processes import PATIENCE
 
-from softub import _native
-from softub.memory import _keeper
+from softub._coord import _keeper
+from softub._core import _native
 
 
 def names(pid="self"):

@@ -2,8 +2,8 @@
 
 import random
 
+from softub._topology._loading._load import load_topology
 from softub.fabric import Fabric
-from softub.fabric._loading._load import load
 from softub.sim._backend import VirtualBackend
 
 CLOS = "clos:hosts=4,leaves=2,spines=2"
@@ -11,7 +11,7 @@ CLOS = "clos:hosts=4,leaves=2,spines=2"
 
 def start(spec, **manager):
     """Return the fabric and its backend. `manager` goes to `start_manager`."""
-    topology = load(spec)
+    topology = load_topology(spec)
     backend = VirtualBackend(topology)
     backend.start_manager(**manager)
     fabric = Fabric(topology, backend)

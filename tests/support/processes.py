@@ -16,7 +16,7 @@ PATIENCE = 60
 # Forking from a server that has never opened a device is as clean as a new interpreter, and saves
 # each process its imports.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["asyncio", "numpy", "pytest", "softub._device"])
+_context.set_forkserver_preload(["asyncio", "numpy", "pytest", "softub._core._device"])
 
 
 class Process:

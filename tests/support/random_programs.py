@@ -5,7 +5,7 @@ import mmap
 from support.virtual_pair import RELIABLE_MODES
 
 from softub import AccessDenied
-from softub._jetty import Jetty
+from softub._core._jetty import Jetty
 
 # The start of a program's memory is shared by its SO requests. Each other request has bytes of its
 # own beyond that, so the model needs no guess about their order.

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from softub.fabric._loading._load import load
-from softub.fabric._topology import Topology
+from softub._topology._loading._load import load_topology
+from softub._topology._model import Topology
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Scenario, Task
 
@@ -26,7 +26,7 @@ def made_up(
     **scenario,
 ) -> Result:
     """Tasks come with their start and completion. Loads and stalls are steady, and keyed "a>b"."""
-    topology = load(topology)
+    topology = load_topology(topology)
     tasks, starts, completions = zip(*timed, strict=True)
     end = max(completions)
     traffic, samples = [], []

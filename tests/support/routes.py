@@ -2,13 +2,13 @@
 
 import random
 
-from softub.fabric._loading._load import load
-from softub.fabric._tables import Wiring, cna_of
+from softub._topology._loading._load import load_topology
+from softub._topology._tables import Wiring, cna_of
 
 
 def wiring_of(spec):
     """Nodes are numbered from 1, in the topology's order."""
-    topology = load(spec)
+    topology = load_topology(spec)
     return Wiring(
         range(1, len(topology.nodes) + 1),
         [node.kind == "switch" for node in topology.nodes],

@@ -1,7 +1,7 @@
 import tempfile
 from pathlib import Path
 
-from softub.fabric._loading._load import load
+from softub._topology._loading._load import load_topology
 
 # For the addresses that support.namespaces gives its hosts.
 TWO_PARTS = """
@@ -20,4 +20,4 @@ def parse(text):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "fabric.toml")
         path.write_text(text)
-        return load(path)
+        return load_topology(path)

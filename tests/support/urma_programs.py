@@ -1,4 +1,4 @@
-"""Builds and runs the C programs of tests/urma/programs against the installed liburma."""
+"""Builds and runs the C programs of tests/abi/urma/programs against the installed liburma."""
 
 import os
 import shutil
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from softub import _native
+from softub._core import _native
 
-PROGRAMS = Path(__file__).parents[1] / "urma/programs"
-PREFIX = Path(_native.__file__).parent
+PROGRAMS = Path(__file__).parents[1] / "abi/urma/programs"
+PREFIX = Path(_native.__file__).parents[1]
 LIB = PREFIX / "lib"
 DEADLINE = 100
 

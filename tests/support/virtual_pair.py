@@ -8,8 +8,8 @@ import random
 from support import spec_packets as spec
 from support.bench import NS, US, Network, Profile
 
-from softub import _native
-from softub._jetty import Jetty
+from softub._core import _native
+from softub._core._jetty import Jetty
 
 USER, HOME = 0, 1
 MTU = 4096

@@ -16,8 +16,7 @@ static int spawn(pid_t* pid, char* python, const char* host, int line) {
   char name[64];
   (void)snprintf(name, sizeof name, "obmm-%s", host);
   char* command[] = {
-      python, "-P", "-m", "softub.memory._keeper_main", name, "softub.memory._obmm._host:Host",
-      NULL};
+      python, "-P", "-m", "softub._coord._keeper_main", name, "softub._obmm._host:Host", NULL};
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, line, fd);

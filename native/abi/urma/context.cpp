@@ -3,7 +3,7 @@
 #include <poll.h>
 
 #include "abi/urma/handles.hpp"
-#include "device/text.hpp"
+#include "device/config/text.hpp"
 #include "softub_urma.h"
 #include "urma_provider.h"
 

@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "abi/urma/call.hpp"
-#include "device/jetty.hpp"
+#include "device/queues/jetty.hpp"
 
 namespace softub::urma {
 

@@ -5,8 +5,8 @@
 #include <cstdio>
 
 #include "abi/urma/handles.hpp"
-#include "device/open.hpp"
-#include "device/text.hpp"
+#include "device/config/text.hpp"
+#include "device/drivers/open.hpp"
 
 namespace softub::urma {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "abi/urma/call.hpp"
-#include "carriers/system.hpp"
+#include "os/system.hpp"
 
 namespace softub::urma {
 namespace {

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "abi/urma/call.hpp"
-#include "carriers/system.hpp"
+#include "os/system.hpp"
 
 namespace softub::urma {
 namespace {

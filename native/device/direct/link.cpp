@@ -4,7 +4,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "device/text.hpp"
+#include "device/config/text.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub {

@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "carriers/ring.hpp"
-#include "carriers/unix_socket.hpp"
+#include "carriers/ring/ring.hpp"
+#include "os/unix_socket.hpp"
 #include "protocol/endpoint.hpp"
 
 namespace softub {

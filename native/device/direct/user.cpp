@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "carriers/udp_socket.hpp"
+#include "carriers/udp/socket.hpp"
 #include "device/direct/lease.hpp"
 
 namespace softub {

@@ -2,7 +2,7 @@
 // for packets, LPH to ICRC. The device opens with the text "attach <version>" and its settings.
 #pragma once
 
-#include "carriers/ring.hpp"
+#include "carriers/ring/ring.hpp"
 #include "device/fabric/terms.hpp"
 #include "protocol/link/lanes.hpp"
 

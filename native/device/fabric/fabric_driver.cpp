@@ -3,11 +3,11 @@
 #include <poll.h>
 #include <unistd.h>
 
-#include "carriers/unix_socket.hpp"
+#include "device/config/text.hpp"
+#include "device/drivers/live_driver.hpp"
 #include "device/fabric/attachment.hpp"
 #include "device/fabric/eid_cache.hpp"
-#include "device/live_driver.hpp"
-#include "device/text.hpp"
+#include "os/unix_socket.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "carriers/system.hpp"
 #include "device/device.hpp"
 #include "device/fabric/attachment.hpp"
+#include "os/system.hpp"
 
 namespace softub {
 

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "carriers/trunks.hpp"
+#include "carriers/cables/trunks.hpp"
+#include "device/drivers/spinner.hpp"
 #include "device/fabric/ring_entity.hpp"
-#include "device/spinner.hpp"
 
 namespace softub {
 

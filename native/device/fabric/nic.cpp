@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "carriers/unix_socket.hpp"
+#include "os/unix_socket.hpp"
 #include "protocol/packet/cci.hpp"
 
 namespace softub {

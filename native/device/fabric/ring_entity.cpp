@@ -1,6 +1,6 @@
 #include "device/fabric/ring_entity.hpp"
 
-#include "carriers/unix_socket.hpp"
+#include "os/unix_socket.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "carriers/network.hpp"
-#include "carriers/system.hpp"
+#include "carriers/cables/network.hpp"
 #include "device/fabric/attachment.hpp"
+#include "os/system.hpp"
 
 namespace softub {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/settings.hpp"
+#include "device/config/settings.hpp"
 
 namespace softub {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "carriers/cables/network.hpp"
 #include "carriers/faults.hpp"
-#include "carriers/network.hpp"
 #include "device/device.hpp"
 #include "device/fabric/terms.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "device/target.hpp"
+#include "device/memory/target.hpp"
 #include "device/window/pages.hpp"
 #include "protocol/decoder/decoder.hpp"
 

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "carriers/system.hpp"
+#include "os/system.hpp"
 
 namespace softub {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/jetty.hpp"
+#include "device/queues/jetty.hpp"
 #include "device/window/changes.hpp"
 #include "device/window/layout.hpp"
 

@@ -1,13 +1,14 @@
-"""A capture file before and after it is written. native/carriers/capture_file.hpp writes it."""
+"""A capture file before and after native/carriers/capture writes it."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from softub import _native
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
+from softub._core import _native
 
+DISSECTOR = Path(__file__).with_name("softub.lua")
 _SECTION = b"\n\r\r\n"
 
 
@@ -33,7 +34,7 @@ def limits_text(snaplen: int | None, count: int | None, size: int | str | None) 
     return text
 
 
-def create(file: str | os.PathLike[str]) -> Path:
+def create_capture(file: str | os.PathLike[str]) -> Path:
     """Make it afresh, in the place of an earlier capture but of nothing else."""
     with blaming(file):
         path = Path(os.path.realpath(file))
@@ -46,10 +47,10 @@ def create(file: str | os.PathLike[str]) -> Path:
             # Whoever still has the old one open is left with that.
             path.unlink()
         path.touch(0o600, exist_ok=False)
-    totals(path)
+    capture_totals(path)
     return path
 
 
-def totals(path: Path) -> dict[str, int]:
+def capture_totals(path: Path) -> dict[str, int]:
     with blaming(path):
         return _native.capture_totals(os.fsencode(path))

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from softub import _native
+from softub._base import InvalidSetting, listed
 from softub._capture import _file
-from softub._errors import InvalidSetting
-from softub.fabric._names import listed
-from softub.fabric._topology import Topology
+from softub._core import _native
+from softub._topology import Topology
 
 # The port by which a host's devices reach each other.
 _LOCAL = "local"
@@ -19,7 +18,7 @@ _LOCAL = "local"
 Ports = dict[tuple[int, int], tuple[str, str]]
 
 
-def choose(topology: Topology, patterns: Sequence[str], part: str | None = None) -> Ports:
+def choose_ports(topology: Topology, patterns: Sequence[str], part: str | None = None) -> Ports:
     """The ports that match NODE or NODE:PORT, or with no pattern, all that `part` runs."""
     nodes = topology.nodes
     ports: Ports = {}
@@ -55,7 +54,7 @@ def _matching(ports: Ports, pattern: str) -> Ports:
     }
 
 
-def record(
+def record_ports(
     network: _native.Network, path: Path, limits: str, ports: Ports, *, conceal: bool = False
 ) -> _native.PortCapture:
     if conceal:
@@ -74,7 +73,9 @@ def record_if_asked(network: _native.Network, topology: Topology) -> Iterator[No
     if not file:
         yield
         return
-    capture = record(network, Path(file), limits, choose(topology, ports.replace(",", " ").split()))
+    capture = record_ports(
+        network, Path(file), limits, choose_ports(topology, ports.replace(",", " ").split())
+    )
     try:
         yield
     finally:

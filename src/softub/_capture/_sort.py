@@ -14,7 +14,7 @@ _INTERFACE, _PACKET = 1, 6
 _BLOCK = struct.Struct("<II4xII")
 
 
-def sort(path: Path) -> None:
+def sort_capture(path: Path) -> None:
     """Put the packets in order of time, since each device writes its own in batches.
 
     The result is a new file, so a process that is still running adds nothing to it.

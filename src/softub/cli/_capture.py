@@ -11,11 +11,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from softub._capture import _file
-from softub._capture._sort import sort
+from softub._capture import DISSECTOR, capture_totals, create_capture, limits_text, sort_capture
 from softub.cli._run import callers_environment, check_runnable
 
-_DISSECTOR = Path(_file.__file__).with_name("softub.lua")
 # The seconds between two looks at a fabric and its capture.
 _LOOK_EVERY = 0.2
 
@@ -30,9 +28,9 @@ class Wish(NamedTuple):
 
 
 def of_program(wish: Wish, command: list[str]) -> NoReturn:
-    limits = _file.limits_text(wish.snaplen, wish.count_limit, wish.size)
+    limits = limits_text(wish.snaplen, wish.count_limit, wish.size)
     check_runnable(command[0])
-    path = _file.create(wish.file)
+    path = create_capture(wish.file)
     variables = callers_environment() | {
         "SOFTUB_CAPTURE": str(path),
         "SOFTUB_CAPTURE_LIMITS": limits,
@@ -46,12 +44,12 @@ def of_program(wish: Wish, command: list[str]) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     # This also removes a last packet that a dying writer cut short.
-    _file.totals(path)
+    capture_totals(path)
     try:
-        sort(path)
+        sort_capture(path)
     except OSError as error:
         print(f"softub: the packets are not in order of time: {error.strerror}", file=sys.stderr)
-    totals = _file.totals(path)
+    totals = capture_totals(path)
     # The program has stdout.
     print(_summary(wish, totals), file=sys.stderr)
     if not (totals["interfaces"] or totals["full"] or wish.as_json or program.returncode):
@@ -96,9 +94,9 @@ def _summary(wish: Wish, totals: dict[str, int]) -> str:
 
 
 def dissector(install: bool, as_json: bool) -> None:
-    path = _DISSECTOR
+    path = DISSECTOR
     if install:
         folder = Path.home() / ".local/lib/wireshark/plugins"
         folder.mkdir(parents=True, exist_ok=True)
-        path = shutil.copyfile(_DISSECTOR, folder / _DISSECTOR.name)
+        path = shutil.copyfile(DISSECTOR, folder / DISSECTOR.name)
     print(json.dumps({"dissector": str(path)}) if as_json else path)

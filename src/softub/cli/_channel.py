@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from softub._key import Conversation, Key
+from softub._core import Conversation, Key
 from softub.cli._failure import EXPECTED, Failure, describe
 
 VERSION = 1

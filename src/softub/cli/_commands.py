@@ -12,12 +12,7 @@ from softub.cli import _capture_commands, _nic_command, _pool_commands
 from softub.cli._failure import BadUsage
 from softub.cli._managed import _commands as _fabric_commands
 from softub.cli._operations import _commands as _operations_commands
-from softub.cli._options import (
-    Cipher,
-    DevicesOption,
-    JsonOption,
-    device_options,
-)
+from softub.cli._options import Cipher, DevicesOption, JsonOption, device_options
 from softub.cli._perftest import _commands as _perf_commands
 from softub.cli._plan import _commands as _plan_commands
 from softub.cli._settings import Settings

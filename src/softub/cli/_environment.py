@@ -8,13 +8,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from softub import _native
+from softub._core import PREFIX
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._settings import LOOPBACK, Settings
 
-# An editable install keeps what was built apart from the Python sources.
-_PREFIX = Path(_native.__file__).absolute().parent
-_LIB = _PREFIX / "lib"
+_LIB = PREFIX / "lib"
 _SHIM = "libsoftub_preload.so"
 
 
@@ -48,7 +46,7 @@ def for_running(
 def show(settings: Settings, devices: str | None, as_json: bool) -> None:
     variables = for_running(settings, devices) | {
         "PKG_CONFIG_PATH": _first_in("PKG_CONFIG_PATH", _LIB / "pkgconfig"),
-        "CMAKE_PREFIX_PATH": _first_in("CMAKE_PREFIX_PATH", _PREFIX),
+        "CMAKE_PREFIX_PATH": _first_in("CMAKE_PREFIX_PATH", PREFIX),
     }
     if as_json:
         print(json.dumps(variables, indent=2))
@@ -58,7 +56,7 @@ def show(settings: Settings, devices: str | None, as_json: bool) -> None:
 
 
 def show_folder(name: str, as_json: bool) -> None:
-    folder = str(_PREFIX / name)
+    folder = str(PREFIX / name)
     print(json.dumps({f"{name}_dir": folder}) if as_json else folder)
 
 

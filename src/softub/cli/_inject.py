@@ -3,8 +3,8 @@
 import json
 
 from softub import InvalidSetting
-from softub._eid import eid_text
-from softub._injection import inject_into
+from softub._base import eid_text
+from softub._core import inject_into
 from softub.cli._failure import BadUsage, Failure
 
 

@@ -5,8 +5,8 @@ import os
 import secrets
 import shlex
 
-from softub import _native
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
+from softub._core import Key
 from softub.cli._failure import BadUsage, Failure
 
 _TEMPLATE = """\
@@ -25,7 +25,7 @@ def key_text(cipher: str, rekey: str) -> str:
 def write(file: str, cipher: str, rekey: str, as_json: bool) -> None:
     text = key_text(cipher, rekey)
     try:
-        _native.Key.check(text)
+        Key.check(text)
     except InvalidSetting as error:
         raise BadUsage(f"cannot make that key: {error}") from None
     try:

@@ -26,10 +26,10 @@ def main() -> None:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _stop)
         if sys.argv[1:3] == ["sim", "run"]:
-            from softub import _native
+            from softub._core import dedicate_process
             from softub.cli._sim._run import run_if_plain
 
-            _native.dedicate_process()
+            dedicate_process()
             run_if_plain(sys.argv[3:])
         if sys.argv[1:3] == ["perf", "transfer"]:  # which shares few options with the other tests
             from softub.cli._perftest import _transfer_command

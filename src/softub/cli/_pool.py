@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import softub
+from softub._base import SIZE
 from softub.cli._failure import BadUsage
 from softub.cli._output import section, tell
 from softub.cli._settings import Settings
-from softub.fabric._units import SIZE
 from softub.memory import Pool
 
 

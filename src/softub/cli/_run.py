@@ -24,7 +24,7 @@ def execute(
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
     variables = callers_environment() | _environment.for_running(settings, devices)
     if mooncake:
-        from softub.transfer._switch import python_path
+        from softub.transfer import python_path
 
         variables["PYTHONPATH"] = python_path()
     if settings.managed_by:

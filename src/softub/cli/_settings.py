@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import softub
-from softub._key import Key
-from softub.fabric._names import DEFAULT_FABRIC
+from softub._base import DEFAULT_FABRIC
+from softub._core import Key
 
 LOOPBACK = "127.0.0.1"
 

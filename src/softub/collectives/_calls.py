@@ -8,11 +8,8 @@ from typing import NamedTuple, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from softub import _buffers, _reductions
-from softub._buffers import Data
-from softub._errors import Error
-from softub._opcodes import choose
-from softub._reductions import Reduction
+from softub._base import Error
+from softub._core import Data, Reduction, choose, in_c_order, reductions
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -36,8 +33,8 @@ class Mismatch(Error, ValueError):
 
 def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:
     """The memory of `data`, and the type of its elements."""
-    memory = _buffers.in_c_order(data, writable)
-    return np.frombuffer(memory, np.uint8), _reductions.type_of(data)
+    memory = in_c_order(data, writable)
+    return np.frombuffer(memory, np.uint8), reductions.type_of(data)
 
 
 def describe(memory: Bytes, dtype: str) -> str:
@@ -46,14 +43,14 @@ def describe(memory: Bytes, dtype: str) -> str:
 
 def name_of(dtype: str) -> str:
     """What must be the same at both ends. It has to fit in a message."""
-    return "uint8" if dtype == _reductions.UNTYPED else dtype[:100]
+    return "uint8" if dtype == reductions.UNTYPED else dtype[:100]
 
 
 def reduction(op: str, dtype: str) -> Combining:
     function = choose("op", _OPS, op)
     if op == "average" and dtype == "bool":
         raise TypeError("'average' is for numbers, and these elements are bool; convert them first")
-    return Combining(function, dtype, _reductions.encode(function, dtype))
+    return Combining(function, dtype, reductions.encode(function, dtype))
 
 
 def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> list[Bytes]:

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from softub import _native
-from softub._segment import Segment
+from softub._core import Segment, reduce
 from softub.collectives._calls import Bytes, Combining, Mismatch
 from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, Mailbox
 from softub.collectives._plan import Move
@@ -184,7 +183,7 @@ def _unpack(body: bytes, pieces: list[Bytes], reduction: Combining | None) -> No
     rest = np.frombuffer(body, np.uint8)
     for piece in pieces:
         if reduction:
-            _native.reduce(piece, rest[: len(piece)], reduction.code)
+            reduce(piece, rest[: len(piece)], reduction.code)
         else:
             piece[:] = rest[: len(piece)]
         rest = rest[len(piece) :]

@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal, Protocol, TypeAlias, get_args
 
-from softub import _native, _reductions
-from softub._buffers import Data
-from softub._clock import VirtualClock
-from softub._device import Device
-from softub._errors import Closed, Error, LimitReached, PeerLost, Timeout
-from softub._resource import Resource
-from softub._waiting import checked_timeout
+from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout
+from softub._core import Data, Device, VirtualClock, checked_timeout, divide, reductions
+from softub._schedules import Algorithm
 from softub.collectives import _calls, _plan
 from softub.collectives._calls import (
     NOTHING,
@@ -28,9 +24,8 @@ from softub.collectives._calls import (
 from softub.collectives._exchange import Exchange, outbox_size, piece_size
 from softub.collectives._mailbox import Mailbox
 from softub.collectives._pairs import Pairs
-from softub.collectives._schedules import Algorithm
 
-Op: TypeAlias = _reductions.Reduction | Literal["average"]
+Op: TypeAlias = reductions.Reduction | Literal["average"]
 
 _VERSION = 1
 _MAX_RANKS = 256
@@ -406,7 +401,7 @@ class Group(Resource):
 
     def _average(self, memory: Bytes, op: Op, how: Combining) -> None:
         if op == "average":
-            _native.divide(memory, how.code, self._size)
+            divide(memory, how.code, self._size)
 
     def __repr__(self) -> str:
         return f"<Group {self._name!r}, rank {self._rank} of {self._size}>"

@@ -7,11 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from softub._buffers import Data
-from softub._completion import Completion
-from softub._device import Device
-from softub._errors import AccessDenied, Error, PeerLost, Timeout
-from softub._remote import RemoteJetty, RemoteSegment
+from softub._base import AccessDenied, Error, PeerLost, Timeout
+from softub._core import Completion, Data, Device, RemoteJetty, RemoteSegment
 from softub.collectives._calls import Combining
 
 # The most data that travels in a message, which saves reading it and saying so.

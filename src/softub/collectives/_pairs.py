@@ -5,8 +5,8 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from softub._device import Device
-from softub._errors import AccessDenied, LimitReached, PeerLost
+from softub._base import AccessDenied, LimitReached, PeerLost
+from softub._core import Device
 from softub.collectives._calls import Bytes, Mismatch, describe
 from softub.collectives._mailbox import DONE, INLINE, OFFER, Mailbox, loss
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from softub.collectives._schedules import Algorithm, Collective, Step, Transfer, schedule
+from softub._schedules import Algorithm, Collective, Step, Transfer, schedule
 
 Pattern: TypeAlias = Collective | Literal["reduce", "gather", "scatter"]
 

@@ -3,7 +3,7 @@
 import math
 import time
 
-from softub import _native
+from softub._core import stream_copy
 from softub.collectives._calls import Bytes
 
 # Shorter copies are too quick to time, and for the way they are made to matter.
@@ -41,7 +41,7 @@ class Stager:
             return
         self._staged += len(data)
         if self._staged > _CACHED:
-            _native.stream_copy(out, data)
+            stream_copy(out, data)
             return
         turn, self._turn = self._turn, (self._turn + 1) % _PERIOD
         if turn == 0:
@@ -50,7 +50,7 @@ class Stager:
         streams = _TRIALS[turn] if is_trial else self._costs[False] > _HANDICAP * self._costs[True]
         started = time.perf_counter()
         if streams:
-            _native.stream_copy(out, data)
+            stream_copy(out, data)
         else:
             out[:] = data
         if is_trial:

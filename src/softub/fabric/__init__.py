@@ -1,22 +1,25 @@
 """Managed fabrics: software switches under a fabric manager."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-from softub._lazy import exports as _exports
+from softub._base import lazy_exports
 
 __all__ = ["Capture", "Fabric", "connect", "start"]
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
+    from softub.fabric import _requests as requests
     from softub.fabric._capture import Capture
-    from softub.fabric._fabric import Fabric
-    from softub.fabric._live._start import connect, start
+    from softub.fabric._fabric import DEFAULT_WAIT, SECOND, Fabric
+    from softub.fabric._live._backend import LiveBackend
+    from softub.fabric._live._plan import Plan
+    from softub.fabric._live._start import bring_down, connect, launch, start
+    from softub.fabric._live._wire import address_of
+    from softub.fabric._node._hardware import build, open_virtual
+    from softub.fabric._node._part import Part
+    from softub.fabric._requests import Reply, Request
+    from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
+    from softub.fabric._ubfm._exchange import round_trip_bound
+    from softub.fabric._ubfm._manager import Manager
+    from softub.fabric._ubfm._policy import Policy
 else:
-    __getattr__, __dir__ = _exports(
-        __name__,
-        {
-            "Capture": "_capture",
-            "Fabric": "_fabric",
-            "connect": "_live._start",
-            "start": "_live._start",
-        },
-    )
+    __getattr__, __dir__ = lazy_exports(__name__)

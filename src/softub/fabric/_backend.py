@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from softub._device import Device
+from softub._core import Device
 from softub.fabric._capture import Recording
 from softub.fabric._requests import Reply, Request
 

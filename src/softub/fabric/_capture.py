@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
-from softub._capture import _file
-from softub._resource import Resource
+from softub._base import Resource
+from softub._capture import capture_totals
 
 
 class Recording(Protocol):
@@ -32,7 +32,7 @@ class Capture(Resource):
     def counters(self) -> dict[str, int]:
         """The file's "interfaces", "packets", "dropped" and "bytes", and "full" at a limit."""
         self._recording.flush()
-        return _file.totals(self._path)
+        return capture_totals(self._path)
 
     def close(self) -> None:
         """Stop recording. The file is then complete."""

@@ -8,16 +8,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from softub._capture import _file
-from softub._device import Device, _parsed
-from softub._errors import Closed, InvalidSetting, Timeout
-from softub._resource import Resource
-from softub._ticket import Ticket
+from softub._base import Closed, InvalidSetting, Resource, Timeout, checked_name, listed
+from softub._capture import create_capture, limits_text
+from softub._core import Device, Ticket, parse_ticket
+from softub._topology import Topology
 from softub.fabric import _requests
 from softub.fabric._backend import Backend
 from softub.fabric._capture import Capture
-from softub.fabric._names import checked_name, listed
-from softub.fabric._topology import Topology
 
 SECOND = 10**12
 # How long the UBFM has to answer, in seconds.
@@ -143,7 +140,7 @@ class Fabric(Resource):
         self, device: Device, label: str, ticket: Ticket | str, *, to: str | Iterable[str] = "*"
     ) -> None:
         """Have the UBFM hand `ticket` to the endpoints named in `to`, while `device` is open."""
-        text = str(_parsed(ticket))
+        text = str(parse_ticket(ticket))
         self._ask({"op": "publish", **self._about(device, label), "ticket": text, "to": _list(to)})
 
     def fetch(self, device: Device, label: str) -> Ticket:
@@ -189,8 +186,10 @@ class Fabric(Resource):
         snaplen: the bytes to keep of each packet.
         count, size: the most packets and bytes that the file holds. The default is 1 GiB.
         """
-        limits = _file.limits_text(snaplen, count, size)
-        capture = Capture(*self._backend.capture(lambda: _file.create(file), limits, _list(ports)))
+        limits = limits_text(snaplen, count, size)
+        capture = Capture(
+            *self._backend.capture(lambda: create_capture(file), limits, _list(ports))
+        )
         self._captures = [each for each in self._captures if not each._recording.ended] + [capture]
         return capture
 

@@ -18,7 +18,7 @@ through that spare slot of the asker's Entity.
 from collections.abc import Mapping
 from typing import Any
 
-from softub._errors import (
+from softub._base import (
     AccessDenied,
     Closed,
     Error,

@@ -7,12 +7,16 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from softub import _native, _opcodes, _waiting
-from softub._buffers import Data
-from softub._errors import AccessDenied, Closed, Error, LimitReached, RequestFailed, Timeout
-from softub._remote import _take_error
-from softub._resource import Resource
-from softub._ticket import rights_of
+from softub._base import AccessDenied, Closed, Error, LimitReached, RequestFailed, Resource, Timeout
+from softub._core import (
+    DEFAULT_WAIT,
+    Data,
+    _native,
+    checked_timeout,
+    opcodes,
+    rights_of,
+    take_error,
+)
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind
@@ -119,14 +123,14 @@ class Claim(Resource):
         """Load a register, given as a `Register`, or as an offset and a size (4)."""
         register = _as_register(register, size)
         out = bytearray(register.size)
-        self._access(_opcodes.READ, register, out)
+        self._access(opcodes.READ, register, out)
         return int.from_bytes(out, "little")
 
     def write(self, register: Register | int, value: int, *, size: int | None = None) -> None:
         """Store to a register, and return when the model has taken the value."""
         register = _as_register(register, size)
         data = register._checked(value).to_bytes(register.size, "little")
-        self._access(_opcodes.WRITE, register, data)
+        self._access(opcodes.WRITE, register, data)
 
     def map(self, buffer: Data, access: Literal["r", "w", "rw"] = "rw") -> Mapping:
         """Let the model read `buffer` ("r"), write it ("w") or both, until that is closed."""
@@ -149,14 +153,14 @@ class Claim(Resource):
                 "already; use that mapping, or close it first"
             ) from None
 
-    def wait(self, *vectors: int, timeout: float | None = _waiting.DEFAULT_WAIT) -> int:
+    def wait(self, *vectors: int, timeout: float | None = DEFAULT_WAIT) -> int:
         """Wait for an interrupt on one of `vectors`, or on any, and return its vector.
 
         Those that a vector had since it was last returned count as one.
         """
         self._bits(vectors)
         host = self._target.host
-        limit = _waiting.checked_timeout(timeout)
+        limit = checked_timeout(timeout)
         deadline = host._clock.now() + (math.inf if limit is None else limit)
         what = f"wait for vector {' or '.join(map(str, vectors))}"
         what = what if vectors else "wait for an interrupt"
@@ -227,7 +231,7 @@ class Claim(Resource):
         self._silent = completion.status == "ack_timeout"
         if completion.ok:
             return
-        verb = "read" if opcode == _opcodes.READ else "write"
+        verb = "read" if opcode == opcodes.READ else "write"
         what = f"{verb} of {register}"
         if self._silent:
             raise self._target.lost(what)
@@ -238,12 +242,12 @@ class Claim(Resource):
                 f"{what} on {self._target.name}: it has no register of {register.size} bytes there "
                 f"that a host may {verb}; check the offset, the size and the register's access"
             )
-        raise _take_error(completion)
+        raise take_error(completion)
 
     def _take_interrupt(self, vectors: tuple[int, ...]) -> int | None:
         with self._raised_lock:
             while mail := self._mailbox.take():
-                if mail.opcode == _opcodes.WRITE:
+                if mail.opcode == opcodes.WRITE:
                     vector: int = at.INTERRUPT.unpack(mail.payload)[1]
                     if vector < self._function.vectors or vector == at.BACKGROUND:
                         self._raised[vector] = None

@@ -3,8 +3,8 @@
 import threading
 from typing import NamedTuple
 
-from softub.fabric._management import _registers as cfg0
-from softub.fabric._node._config_space import words
+from softub._management import registers as cfg0
+from softub._management import words
 from softub.hostdev import _layout as at
 
 # Available, and has a UPI.

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 from typing import Any
 
-import softub.fabric
-from softub._device import Device
-from softub._eid import eid_text
-from softub.fabric._management import _messages as msg
-from softub.fabric._management import _registers as cfg0
-from softub.fabric._management._packets import Status
-from softub.fabric._names import matches
+from softub._base import eid_text, matches
+from softub._core import Device
+from softub._management import Status
+from softub._management import messages as msg
+from softub._management import registers as cfg0
+from softub.fabric import connect
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._claim import Claim
@@ -97,7 +96,7 @@ def _neighbours(host: Device) -> list[dict[str, Any]]:
     if fabric := host._opened_by():
         description = fabric.describe()
     else:
-        with softub.fabric.connect(host._fabric) as connected:
+        with connect(host._fabric) as connected:
             description = connected.describe()
     reachable = {node["name"] for node in description["nodes"] if node["reachable"]}
     own = next((each for each in description["endpoints"] if each["eid"] == host.eid), None)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 VERSION = 1
 
-# Word addresses in CFG0, beyond those of softub.fabric._management._registers.
+# Word addresses in CFG0, beyond those of softub._management._registers.
 USER_EID = 0x27
 USER_CNA = 0x2B
 

@@ -5,11 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Self
 
-from softub import _native, _opcodes
-from softub._buffers import Data
-from softub._device import Device
-from softub._errors import Closed
-from softub._resource import Resource
+from softub._base import Closed, Resource
+from softub._core import Data, Device, _native, opcodes
 from softub.hostdev._layout import MAX_VECTORS
 from softub.hostdev._register import Register, RegisterFile, check_plain
 from softub.hostdev._server import Identity, Server
@@ -83,7 +80,7 @@ class Model(Resource):
         if not 0 <= operator.index(nbytes) <= Server.MAX_DMA:
             raise ValueError(f"nbytes must be from 0 to {Server.MAX_DMA:,}, got {nbytes:,}")
         result, out = _native.Buffer.blank_bytes(nbytes)
-        self.__serving().dma(_opcodes.READ, address, out, nbytes)
+        self.__serving().dma(opcodes.READ, address, out, nbytes)
         return result
 
     def dma_write(self, address: int, data: Data) -> None:
@@ -91,7 +88,7 @@ class Model(Resource):
         nbytes = _native.Buffer.borrow(data, False).size
         if nbytes > Server.MAX_DMA:
             raise ValueError(f"data must have at most {Server.MAX_DMA:,} bytes, got {nbytes:,}")
-        self.__serving().dma(_opcodes.WRITE, address, data, nbytes)
+        self.__serving().dma(opcodes.WRITE, address, data, nbytes)
 
     def interrupt(self, vector: int = 0) -> None:
         """Signal the host, or while it masks the vector, leave that pending."""

@@ -10,15 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from softub import _native, _opcodes
-from softub._buffers import Data
-from softub._device import Device
-from softub._eid import eid_address
-from softub._errors import AccessDenied, Closed, Error, LimitReached, PeerLost
-from softub._remote import _take_error
-from softub._resource import Resource
-from softub.fabric._management import _messages as msg
-from softub.fabric._management._packets import SHORT_EID, Refusal, Status
+from softub._base import AccessDenied, Closed, Error, LimitReached, PeerLost, Resource, eid_address
+from softub._core import Data, Device, _native, opcodes, take_error
+from softub._management import SHORT_EID, Refusal, Status
+from softub._management import messages as msg
 from softub.hostdev import _layout as at
 from softub.hostdev._config import ConfigSpace, User
 from softub.hostdev._layout import Kind
@@ -115,7 +110,7 @@ class Server(Resource):
         self._mailbox.wait(None, seconds)
 
     def dma(self, opcode: int, address: int, data: Data, nbytes: int) -> None:
-        verb = "read" if opcode == _opcodes.READ else "write"
+        verb = "read" if opcode == opcodes.READ else "write"
         what = f"DMA {verb} of {nbytes:,} bytes at {address:#x}"
         user = self._config.user
         if user is None or not self._config[at.BUS_ACCESS]:
@@ -134,7 +129,7 @@ class Server(Resource):
             message = at.INTERRUPT.pack(config[at.INTERRUPT_ID], vector)
             what, refusal = f"interrupt {vector}", "its driver has closed the claim"
             self._request(
-                what, refusal, user, at.INTERRUPT_TOKEN_ID, _opcodes.WRITE, address, message
+                what, refusal, user, at.INTERRUPT_TOKEN_ID, opcodes.WRITE, address, message
             )
 
     def _request(
@@ -151,7 +146,7 @@ class Server(Resource):
                 "check that it is running, and that its access list admits this device"
             )
         if not completion.ok:
-            raise _take_error(completion)
+            raise take_error(completion)
 
     def _run(self) -> None:
         try:
@@ -218,8 +213,8 @@ class Server(Resource):
         if not (allowed and self._config[at.RESOURCE_ACCESS]):
             self._reasons.pop(mail.address, None)
             return at.ABORTED, b""
-        reading = mail.opcode == _opcodes.READ
-        writing = mail.opcode == _opcodes.WRITE and len(mail.payload) == mail.length
+        reading = mail.opcode == opcodes.READ
+        writing = mail.opcode == opcodes.WRITE and len(mail.payload) == mail.length
         register = self._registers.find(mail.address, mail.length, "r" if reading else "w")
         if register is None or not (reading or writing):
             return at.UNSUPPORTED, b""

@@ -1,10 +1,9 @@
 """Configuration messages from a host to one model, and the errors that they end in."""
 
-from softub._device import Device
-from softub._eid import eid_address
-from softub._errors import AccessDenied, Error, PeerLost, RequestFailed
-from softub.fabric._management import _messages as msg
-from softub.fabric._management._packets import Status
+from softub._base import AccessDenied, Error, PeerLost, RequestFailed, eid_address
+from softub._core import Device
+from softub._management import Status
+from softub._management import messages as msg
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind

@@ -3,9 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from softub import _native
-from softub._clock import VirtualClock
-from softub._device import Device
+from softub._core import Device, VirtualClock, _native
 from softub.hostdev._target import DeviceFailed
 
 

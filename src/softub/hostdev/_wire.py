@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from softub import _native, _opcodes
-from softub._buffers import Data
-from softub._completion import Completion
-from softub._device import Device
-from softub._eid import eid_address, eid_text, is_flat
-from softub._errors import PathUnavailable
-from softub._ticket import Ticket
-from softub.fabric._management._packets import SHORT_EID
+from softub._base import PathUnavailable, eid_address, eid_text, is_flat
+from softub._core import Completion, Data, Device, Ticket, _native, opcodes
+from softub._management import SHORT_EID
 from softub.hostdev import _layout
 from softub.hostdev._layout import Kind
 
@@ -47,10 +42,10 @@ class Space(_native.Remote):
         try:
             jetty = self._spare_jetties.pop()
         except IndexError:
-            modes = _opcodes.MODES["roi"], _opcodes.TRANSPORTS["ctp"]
+            modes = opcodes.MODES["roi"], opcodes.TRANSPORTS["ctp"]
             jetty = _native.Jetty(self._device._native, 1, *modes, compact=True)
         try:
-            completion = jetty._call(self, opcode, data, _opcodes.as_offset(address), 0)
+            completion = jetty._call(self, opcode, data, opcodes.as_offset(address), 0)
         except BaseException:
             jetty._close()  # so that nothing touches `data` after an interrupt
             raise

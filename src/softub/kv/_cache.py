@@ -8,9 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from softub._buffers import Data
-from softub._errors import Closed, Error, InvalidSetting, PeerLost
-from softub._resource import Resource
+from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource
+from softub._core import Data
 from softub.kv import _blocks, _regions
 from softub.kv._keys import Key, digests_of
 from softub.kv._layout import Layout

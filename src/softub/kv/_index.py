@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
 from softub.kv._keys import Digests
 from softub.kv._layout import Layout
 from softub.kv._table import Rows, Table, Words

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._errors import LimitReached
+from softub._base import LimitReached
 
 Key: TypeAlias = bytes | str
 # A row of two words for each key.

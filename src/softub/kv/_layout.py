@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from softub.memory._sizes import checked_size
+from softub._base import checked_size
 
 _MIB = 1 << 20
 _MAX_SLOTS = 1 << 22

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._errors import Closed, Error, PathUnavailable
-from softub.fabric._store import StoreError
+from softub._base import Closed, Error, PathUnavailable
+from softub._coord import StoreError
 from softub.kv import _index
 from softub.kv._index import Index
 from softub.kv._layout import Layout

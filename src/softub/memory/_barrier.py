@@ -10,9 +10,8 @@ import struct
 from contextlib import suppress
 from typing import Self
 
-from softub._errors import Closed, Error, LimitReached, LockLost, MemberLost, Timeout
-from softub._waiting import DEFAULT_WAIT, checked_timeout
-from softub.memory._table import HEADER, Memory, Table
+from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout
+from softub._core import DEFAULT_WAIT, HEADER, Memory, Table, checked_timeout
 
 _MAX_PARTIES = 4096
 _JOINED, _DEAD, _LEFT = 1 << 12, 1 << 13, 1 << 14

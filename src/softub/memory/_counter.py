@@ -3,9 +3,8 @@
 import operator
 from typing import ClassVar
 
-from softub._errors import Timeout
-from softub._waiting import DEFAULT_WAIT
-from softub.memory._table import Memory, Place
+from softub._base import Timeout
+from softub._core import DEFAULT_WAIT, Memory, Place
 
 
 class Counter:

@@ -2,10 +2,7 @@
 
 from typing import ClassVar
 
-from softub._waiting import DEFAULT_WAIT, checked_timeout
-from softub.memory._claim import Claim, Latest
-from softub.memory._queue import Queue, Range
-from softub.memory._table import Memory
+from softub._core import DEFAULT_WAIT, Claim, ClaimQueue, Latest, Memory, Range, checked_timeout
 
 
 class Lock:
@@ -26,7 +23,7 @@ class Lock:
         timeout: float | None = DEFAULT_WAIT,
     ) -> None:
         self._timeout = checked_timeout(timeout)
-        self._queue = Queue("Lock", memory, offset, self.SIZE, lease, span=1)
+        self._queue = ClaimQueue("Lock", memory, offset, self.SIZE, lease, span=1)
         self._latest = Latest()
 
     @property

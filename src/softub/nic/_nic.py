@@ -5,12 +5,9 @@ import select
 from collections.abc import Iterable
 from ipaddress import ip_interface
 
-from softub import _key, _native
-from softub._errors import Closed, InvalidSetting, PeerLost, Timeout
-from softub._resource import Resource
-from softub._waiting import checked_timeout
-from softub.fabric._ip import LOW_PRIVILEGE, checked_prefixes
-from softub.fabric._names import fabric_name
+from softub._base import Closed, InvalidSetting, PeerLost, Resource, Timeout, fabric_name
+from softub._core import KeyFile, _native, checked_timeout, path_text
+from softub._management import LOW_PRIVILEGE, checked_prefixes
 from softub.nic._tun import Address, Tun
 
 _LEAST_IPV6_MTU = 1280
@@ -79,7 +76,7 @@ def open(
     low_privilege: bool = False,
     gateway_for: str | Iterable[str] = (),
     service_level: int = 0,
-    key: _key.KeyFile | None = None,
+    key: KeyFile | None = None,
 ) -> Nic:
     """Make an interface with `addresses`, such as "10.0.0.1/24", on a host of a live fabric.
 
@@ -96,7 +93,7 @@ def open(
     given = {"fabric": fabric, "node": node, "name": name}
     settings = {setting: text for setting, text in given.items() if text is not None}
     if key is not None:
-        settings["key"] = _key.path_text(key)
+        settings["key"] = path_text(key)
     # Empty text keeps a variable that was meant for devices from applying.
     settings |= {"path": "auto", "address": "", "faults": "", "partition": ""}
 

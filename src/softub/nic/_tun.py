@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Interface, IPv6Interface
 from pathlib import Path
 
-from softub._errors import AccessDenied, Error, InvalidSetting, PathUnavailable, Timeout
-from softub._resource import Resource
+from softub._base import AccessDenied, Error, InvalidSetting, PathUnavailable, Resource, Timeout
 
 Address = IPv4Interface | IPv6Interface
 

@@ -6,19 +6,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from softub import _native
-from softub._capture import _ports
-from softub._device import Device
-from softub.fabric import _requests
-from softub.fabric._fabric import DEFAULT_WAIT, SECOND
-from softub.fabric._node import _hardware
-from softub.fabric._node._part import Part
-from softub.fabric._requests import Reply, Request
-from softub.fabric._store import MemoryStore, Store
-from softub.fabric._topology import Topology
-from softub.fabric._ubfm._exchange import round_trip_bound
-from softub.fabric._ubfm._manager import Manager
-from softub.fabric._ubfm._policy import Policy
+from softub._capture import choose_ports, record_if_asked, record_ports
+from softub._coord import MemoryStore, Store
+from softub._core import Device, _native
+from softub._topology import Topology
+from softub.fabric import (
+    DEFAULT_WAIT,
+    SECOND,
+    Manager,
+    Part,
+    Policy,
+    Reply,
+    Request,
+    build,
+    open_virtual,
+    requests,
+    round_trip_bound,
+)
 
 _LEAST_PATIENCE = SECOND // 10_000
 
@@ -31,7 +35,7 @@ class VirtualBackend:
         self._patience = _LEAST_PATIENCE + round_trip_bound(topology)
         # For starting and opening, which take no timeout and many round trips.
         self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._patience)
-        self.network = _hardware.build(topology, seed=seed)
+        self.network = build(topology, seed=seed)
         self.part = Part(self.network, topology, patience=self._patience)
         self._manager: Manager | None = None
         self._manager_node = 0
@@ -39,7 +43,7 @@ class VirtualBackend:
         if trace:
             self.network.record_trace()
         self._asked_capture = ExitStack()
-        self._asked_capture.enter_context(_ports.record_if_asked(self.network, topology))
+        self._asked_capture.enter_context(record_if_asked(self.network, topology))
         self._listener = self._pump
         self.network.set_listener(self._listener)
         # Devices may outlive the fabric, and go on without a manager.
@@ -99,9 +103,9 @@ class VirtualBackend:
                 {"op": "attach", **place, "name": name, "partition": partition}, self.wait
             )
             if reply is None:
-                raise _requests.no_answer("open")
-            _requests.checked(reply)
-            device = _hardware.open_virtual(self.network, node, entity, seed=self._seed, **settings)
+                raise requests.no_answer("open")
+            requests.checked(reply)
+            device = open_virtual(self.network, node, entity, seed=self._seed, **settings)
             on_failure.pop_all()
         return device
 
@@ -126,9 +130,9 @@ class VirtualBackend:
     def capture(
         self, create: Callable[[], Path], limits: str, ports: list[str]
     ) -> tuple[Path, _native.PortCapture]:
-        chosen = _ports.choose(self._topology, ports)
+        chosen = choose_ports(self._topology, ports)
         path = create()
-        return path, _ports.record(self.network, path, limits, chosen)
+        return path, record_ports(self.network, path, limits, chosen)
 
     def close(self) -> None:
         self._asked_capture.close()

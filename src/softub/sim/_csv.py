@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from softub.fabric._units import TIME
+from softub._base import TIME
 from softub.sim._ns3ub._sheet import Memo
 from softub.sim._ns3ub._traffic import COLUMNS, OPERATIONS
 from softub.sim._result import Result

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from softub.fabric._topology import Link, Node
+from softub._topology import Link, Node
 from softub.sim import _phrases
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault

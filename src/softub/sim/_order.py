@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from softub._errors import InvalidScenario, SimulationStuck
-from softub.fabric._names import listed
+from softub._base import InvalidScenario, SimulationStuck, listed
 from softub.sim._limits import MAX_DAYS, MAX_TIME
 from softub.sim._scenario import Task
 

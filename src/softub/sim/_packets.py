@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from softub import _native
-from softub._capture._ports import record_if_asked
-from softub.fabric._guid import guid_of
-from softub.fabric._tables import Wiring, cna_of
+from softub._capture import record_if_asked
+from softub._core import _native
+from softub._topology import Routes, Wiring, cna_of, guid_of
 from softub.sim._order import check_order, check_time
 from softub.sim._result import Result, Sample, Traffic
-from softub.sim._scenario import Fault, Routes, Scenario
+from softub.sim._scenario import Fault, Scenario
 from softub.sim._stuck import explain
 
 # A few hundredths of a second, so that Ctrl-C and the progress bar are prompt.
@@ -123,7 +122,7 @@ class _Fabric:
 
     def _computed_routes(self) -> Routes:
         # Here, since a case that brings its own routes should not wait for the graph library.
-        from softub.fabric._routes._routing import compute
+        from softub._topology import compute_routes
 
         topology = self._scenario.topology
         wiring = Wiring(
@@ -131,7 +130,7 @@ class _Fabric:
             [node.kind == "switch" for node in topology.nodes],
             [link[:4] for index, link in enumerate(self._links) if index not in self._down],
         )
-        return Routes(wiring.numbers, compute(wiring, topology.settings))
+        return Routes(wiring.numbers, compute_routes(wiring, topology.settings))
 
     def _install(self, routes: Routes) -> None:
         for index, table in enumerate(routes.tables):

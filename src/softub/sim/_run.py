@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from softub._errors import InvalidScenario
+from softub._base import InvalidScenario
 from softub.sim._limits import MAX_SEED
 from softub.sim._ns3ub import load_case
 from softub.sim._ns3ub._sheet import choice, whole

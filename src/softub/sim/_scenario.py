@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from softub.fabric._tables import Table
-from softub.fabric._topology import Topology
+from softub._topology import Routes, Topology
 from softub.sim._model import Model
 
 Operation = Literal["write", "read", "send", "store", "load", "compute"]
@@ -39,13 +38,6 @@ class Channels(NamedTuple):
     b: int
     priority: int
     ports: tuple[tuple[int, int], ...]
-
-
-class Routes(NamedTuple):
-    """Each node's number, from which its CNA follows, and its table."""
-
-    numbers: Sequence[int]
-    tables: Sequence[Table]
 
 
 class Fault(NamedTuple):

@@ -4,11 +4,8 @@ import operator
 import os
 from contextlib import ExitStack
 
-from softub.fabric import Fabric
-from softub.fabric._fabric import SECOND
-from softub.fabric._loading._load import load
-from softub.fabric._topology import Topology
-from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
+from softub._topology import Topology, load_topology
+from softub.fabric import MAX_NODES, SECOND, Fabric, too_many_nodes
 from softub.sim._backend import VirtualBackend
 
 
@@ -25,7 +22,7 @@ def start(
     """
     if not 0 <= operator.index(seed) < 1 << 64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
-    loaded = load(topology)
+    loaded = load_topology(topology)
     if len(loaded.nodes) > MAX_NODES:
         raise too_many_nodes(f"{len(loaded.nodes):,}")
     backend = VirtualBackend(loaded, seed=seed, trace=trace)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from softub import _native
-from softub._errors import SimulationStuck
-from softub.fabric._names import listed
-from softub.fabric._tables import ENTITY_BITS
+from softub._base import SimulationStuck, listed
+from softub._core import _native
+from softub._topology import ENTITY_BITS
 from softub.sim._order import SHOWN
 from softub.sim._scenario import Scenario
 

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
-from softub._errors import Error, InvalidScenario
+from softub._base import Error, InvalidScenario
 from softub.sim._run import Source, simulate
 
 MAX_POINTS = 4096

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from softub._errors import Error
+from softub._base import Error
 from softub.sim._ns3ub import OPTIONAL, REQUIRED
 from softub.sim._run import Case
 from softub.sim._sweep import Endings, Point, run_point

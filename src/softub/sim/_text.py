@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from softub._errors import InvalidScenario
+from softub._base import InvalidScenario
 from softub.sim._limits import MAX_FILE_SIZE
 
 _PART = 1 << 20

@@ -1,8 +1,8 @@
 """PyTorch on softub. Importing this registers the torch.distributed backend "ub"."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-from softub._lazy import exports as _exports
+from softub._base import lazy_exports
 from softub.torch import _process_group
 
 __all__ = ["Checkpoint", "CheckpointNotFound", "Checkpoints"]
@@ -10,15 +10,8 @@ __all__ = ["Checkpoint", "CheckpointNotFound", "Checkpoints"]
 _process_group.register()
 
 # torch's checkpoint package takes as long to import as torch does.
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from softub.torch._checkpoint._records import Checkpoint, CheckpointNotFound
     from softub.torch._checkpoint._series import Checkpoints
 else:
-    __getattr__, __dir__ = _exports(
-        __name__,
-        {
-            "Checkpoint": "_checkpoint._records",
-            "CheckpointNotFound": "_checkpoint._records",
-            "Checkpoints": "_checkpoint._series",
-        },
-    )
+    __getattr__, __dir__ = lazy_exports(__name__)

@@ -6,19 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import softub
+from softub._core import Device
+from softub._core import open as open_device
 
 _lock = threading.RLock()
-_open: dict[str | None, softub.Device] = {}
+_open: dict[str | None, Device] = {}
 _users: Counter[str | None] = Counter()
 
 
 @contextmanager
-def shared(address: str | None) -> Iterator[softub.Device]:
+def shared(address: str | None) -> Iterator[Device]:
     """The device at `address`, or with None the one that the environment describes."""
     with _lock:
         if address not in _open:
-            _open[address] = softub.open(address=address)
+            _open[address] = open_device(address=address)
         _users[address] += 1
         device = _open[address]
     try:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from softub._errors import Closed
+from softub._base import Closed
 from softub.collectives import Group
 from softub.torch import _collectives, _rendezvous, _tensors
 from softub.torch._collectives import Reduction, Task

@@ -14,9 +14,8 @@ from typing import Self
 
 import torch.distributed as dist
 
-import softub
-from softub._eid import eid_host, is_flat
-from softub._errors import Error, InvalidSetting, Timeout
+from softub._base import Error, InvalidSetting, PeerLost, Timeout, eid_host, is_flat
+from softub._core import Device
 from softub.torch import _devices
 
 VERSION = 1
@@ -43,7 +42,7 @@ class _Host:
 
 def join(
     stack: ExitStack, store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> tuple[softub.Device, dist.Store]:
+) -> tuple[Device, dist.Store]:
     """Return a device that reaches the other ranks', and a part of the store that is new."""
     me = _Host.this(store)
     session, hosts = (
@@ -121,7 +120,7 @@ def _await(store: dist.Store, keys: list[str], who: str, timeout: timedelta) -> 
     try:
         store.wait(keys, timeout)
     except RuntimeError as error:
-        kind = softub.PeerLost if isinstance(error, dist.DistNetworkError) else Timeout
+        kind = PeerLost if isinstance(error, dist.DistNetworkError) else Timeout
         raise kind(
             f'start of a group on "ub": {who} has not joined ({error}); see that all ranks run, '
             "and ask for the same backend"
@@ -129,7 +128,7 @@ def _await(store: dist.Store, keys: list[str], who: str, timeout: timedelta) -> 
     return list(store.multi_get(keys))
 
 
-def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> softub.Device:
+def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
     others = [host for host in hosts if host.identity != me.identity]
     if not others:
         return stack.enter_context(_devices.shared(None))

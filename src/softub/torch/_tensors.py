@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softub._buffers import Data, convert
+from softub._core import Data, convert
 
 
 def check(action: str, *tensors: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from softub._errors import Closed, Error, LimitReached, Timeout
+from softub._base import Closed, Error, LimitReached, Timeout
 
 MAX_WAITING = 65_536
 MAX_LANES = 1024

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from softub._errors import LimitReached
+from softub._base import LimitReached
 from softub.transfer._errors import BadArgument
 from softub.transfer._handshake import in_background
 

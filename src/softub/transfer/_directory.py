@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
 from softub.transfer import _handshake
 from softub.transfer._errors import DirectoryFailed, Gone
 from softub.transfer._handshake import Location
@@ -30,12 +30,10 @@ def locate_directly(name: str) -> Location:
 
 class _Etcd:
     def __init__(self, members: str) -> None:
-        from softub.fabric import _etcd_folder
+        from softub._coord import FAILURES, connect
 
-        self.failures: tuple[type[Exception], ...] = _etcd_folder.FAILURES
-        self._members = [
-            _etcd_folder.connect(member, _PATIENCE) for member in re.split("[,;]", members)
-        ]
+        self.failures: tuple[type[Exception], ...] = FAILURES
+        self._members = [connect(member, _PATIENCE) for member in re.split("[,;]", members)]
 
     def get(self, key: str) -> bytes | None:
         # The client would take text for Latin-1.
@@ -43,7 +41,7 @@ class _Etcd:
         return bytes(found[0]) if found else None
 
     def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
-        from softub.fabric._etcd_folder import _encoded
+        from softub._coord import _encoded
 
         where = {"key": _encoded(key)}
         if old is None:

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import TypeAlias
 
-from softub._device import Device
-from softub._errors import Error, PeerLost, Timeout
-from softub._native import AddressRanges, Batch
-from softub._remote import RemoteSegment
+from softub._base import Error, PeerLost, Timeout
+from softub._core import AddressRanges, Batch, Device, RemoteSegment
 from softub.transfer import _handshake
 from softub.transfer._errors import Gone, HandshakeFailed
 from softub.transfer._handshake import Location, Message, in_background

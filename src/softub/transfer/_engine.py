@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-from softub._device import Device
-from softub._errors import Closed, Error, Timeout
-from softub._native import Batch
-from softub._resource import Resource
+from softub._base import Closed, Error, Resource, Timeout
+from softub._core import Batch, Device
 from softub.transfer import _addresses, _directory, _settings
 from softub.transfer._errors import BadArgument, DirectoryFailed, NotRegistered, Overlap
 from softub.transfer._node import Node

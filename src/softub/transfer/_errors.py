@@ -1,6 +1,6 @@
 """Why a call fails. The engine logs these, and returns Mooncake's code in their place."""
 
-from softub._errors import AccessDenied, Error, PeerLost
+from softub._base import AccessDenied, Error, PeerLost
 
 
 class BadArgument(Error):

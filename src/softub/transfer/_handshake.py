@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from softub._errors import Error, PeerLost
-from softub._key import Conversation, Key
+from softub._base import Error, PeerLost
+from softub._core import Conversation, Key
 from softub.transfer._errors import Gone, HandshakeFailed
 
 VERSION = 1

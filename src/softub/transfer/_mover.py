@@ -5,9 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from softub._device import Device
-from softub._errors import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
-from softub._native import Batch, BatchJetty
+from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
+from softub._core import Batch, BatchJetty, Device
 from softub.transfer._addresses import describe
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import DirectoryFailed, Gone, NotRegistered

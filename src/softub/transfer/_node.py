@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import softub
-from softub._errors import Error, LimitReached
-from softub._native import Batch
+from softub._base import Error, LimitReached
+from softub._core import Batch, Device
+from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _settings
 from softub.transfer._batches import Batches
 from softub.transfer._endpoints import Endpoints
@@ -103,7 +103,7 @@ class Node:
         if os.getpid() == self.pid:
             self._closing.close()
 
-    def _open(self, name: str, default: str, options: Mapping[str, Any]) -> softub.Device:
+    def _open(self, name: str, default: str, options: Mapping[str, Any]) -> Device:
         options = dict(options)
         if not _settings.given(options, "fabric"):
             options["address"] = _settings.address_of_device(name, default)
@@ -111,7 +111,7 @@ class Node:
         if not _settings.given(options, "timeout"):
             # A rail must be given up while there is still time to try another.
             options["timeout"] = min(5, self._settings.timeout / 4)
-        return softub.open(**options)
+        return open_device(**options)
 
     def _has_my_name(self, location: Location) -> bool:
         deadline = time.monotonic() + _PROBE_PATIENCE

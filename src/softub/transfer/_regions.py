@@ -7,10 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 
-from softub._device import Device
-from softub._errors import LimitReached
-from softub._native import AddressRanges, Batch
-from softub._segment import Segment
+from softub._base import LimitReached
+from softub._core import AddressRanges, Batch, Device, Segment
 from softub.transfer._addresses import Mappings, address_of, describe, view
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Any, Self
 
-from softub._errors import InvalidSetting, LimitReached
-from softub._key import is_trusted
+from softub._base import InvalidSetting, LimitReached
+from softub._core import is_trusted
 
 MAX_DEVICES = 16
 _SIOCGIFADDR = 0x8915

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
 
 FOLDER = Path(__file__).absolute().parent / "_dropin"
 

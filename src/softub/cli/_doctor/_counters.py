@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from softub._base import listed
 from softub.cli._doctor._findings import Finding
 from softub.cli._doctor._peers import title
 from softub.cli._doctor._survey import Survey
 from softub.cli._operations._watching import Record, stalled
-from softub.fabric._names import listed
 
 # A port that has no credit for this share of the time is held back.
 _HELD_BACK = 0.25

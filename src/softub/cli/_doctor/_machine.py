@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import softub
-from softub import _native
+from softub._core import CRC_LIBRARY
 from softub.cli._doctor._findings import Finding
 from softub.cli._failure import EXPECTED, describe
 from softub.cli._keygen import key_text
 
 _SIZE = 64 << 10
 _PATIENCE = 30
-# What native/carriers/udp_socket.cpp asks for.
+# What native/carriers/udp/socket.cpp asks for.
 _WANTED_BUFFER = 4 << 20
 _UDP_SEGMENT, _UDP_GRO = 103, 104
 
@@ -134,7 +134,7 @@ def _buffers() -> Finding:
 
 
 def _crc() -> Finding:
-    if _native.CRC_LIBRARY == "isa-l":
+    if CRC_LIBRARY == "isa-l":
         return Finding("ok", "machine", "CRC library", "ISA-L")
     step = "install ISA-L (libisal-dev on Debian), and build softub again"
     return Finding("note", "machine", "CRC library", "zlib, which slows the wire path", step)

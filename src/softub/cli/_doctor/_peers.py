@@ -6,18 +6,17 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
 
-from softub import _key, _native
-from softub._eid import eid_address, eid_host, is_flat
+from softub._base import eid_address, eid_host, is_flat, matches
+from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, is_on_this_host
+from softub._topology import ENTITY_BITS
 from softub.cli._doctor._findings import Finding
 from softub.cli._doctor._survey import Survey
 from softub.cli._operations._watching import Record
-from softub.fabric._names import matches
-from softub.fabric._tables import ENTITY_BITS
 
 # Loss in native/protocol/transport/setup.hpp.
 _SILENT, _ANOTHER_DEVICE, _VERSION, _FULL, _NO_DIRECT_PATH, _FABRIC_GONE = 1, 6, 7, 8, 10, 13
 _GONE = {2: "nothing listens at its address", 3: "it closed its device", 9: "it has exited"}
-_KEYS = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
+_KEYS = {14: ANOTHER_KEY, 15: NEEDS_KEY, 16: NO_KEY}
 # A channel that was forgotten opens again by itself, and a port that is down is its own finding.
 _PASSING = (4, 5, 11)
 # A live peer answers a probe far sooner than this.
@@ -156,7 +155,7 @@ def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
     if not _has_route(str(host)):
         step = "open it with an address= that this host can reach, or add the route"
         return "wrong_address", f"This host has no route to {host}", step
-    if own_host.is_loopback and not _native.is_on_this_host(eid):
+    if own_host.is_loopback and not is_on_this_host(eid):
         cause = "It is on another host, and the device that calls it listens only on loopback"
         return "wrong_address", cause, "open that device with address=, or set SOFTUB_ADDRESS"
     if host.is_loopback and not own_host.is_loopback and peer is None:

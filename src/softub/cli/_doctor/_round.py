@@ -8,15 +8,15 @@ from dataclasses import replace
 from ipaddress import AddressValueError, IPv6Address
 
 import softub
-from softub import _control
-from softub._eid import eid_address
+from softub._base import eid_address
+from softub._core import control
 from softub.cli._doctor import _counters, _machine, _peers, _tables
 from softub.cli._doctor._findings import Finding, report
 from softub.cli._doctor._survey import Survey, ask_ubfm
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._operations._watching import PART_PATIENCE, Record, Sample, Watcher, with_rates
 from softub.cli._settings import Settings, host_of
-from softub.fabric._live._backend import LiveBackend
+from softub.fabric import LiveBackend
 
 _PROBE_TIMEOUT = 2.0
 
@@ -63,7 +63,7 @@ def _without_devices(pids: Sequence[int]) -> Iterator[Finding]:
     for pid in pids:
         # It may have exited.
         with suppress(softub.Error):
-            if not _control.sockets_of(pid):
+            if not control.sockets_of(pid):
                 cause = "it has no device, so nothing of it was examined"
                 step = "if it is a shell or a launcher, give its children's ids, or no --pid"
                 yield Finding("note", "peers", f"process {pid}", cause, step)

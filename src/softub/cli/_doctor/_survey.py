@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import softub
-from softub import _control
+from softub._core import control
+from softub._topology import Topology
 from softub.cli._operations._watching import PART_PATIENCE, Record
-from softub.fabric._fabric import SECOND
-from softub.fabric._live._backend import LiveBackend
-from softub.fabric._topology import Topology
+from softub.fabric import SECOND, LiveBackend
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def ask_ubfm(part: LiveBackend) -> Record | str:
     """Its description with the checksums of its tables, or else why there is none."""
     try:
         pid = part.inspect()["ubfm_pid"]
-        if part.plan.part is None and _control.is_stopped(pid):
+        if part.plan.part is None and control.is_stopped(pid):
             return f"its process, {pid}, is stopped"
         reply = part.ask({"op": "describe", "checksums": True}, int(PART_PATIENCE * SECOND))
     except softub.Error as error:

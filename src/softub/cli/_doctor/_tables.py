@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from softub._base import listed
 from softub.cli._doctor._findings import Finding
 from softub.cli._doctor._survey import Survey
 from softub.cli._operations._watching import Record
-from softub.fabric._names import listed
 
 _TABLES = {
     "routes": ("route_table", "its route table is not the one that the UBFM computed"),

@@ -5,14 +5,12 @@ from contextlib import nullcontext, suppress
 from typing import IO
 
 import softub
-from softub._control import is_stopped
+from softub._base import DEFAULT_FABRIC, fabric_name
+from softub._core import is_stopped
 from softub.cli._failure import Failure
 from softub.cli._managed import _report
 from softub.cli._output import tell
-from softub.fabric import connect
-from softub.fabric._live import _start
-from softub.fabric._live._backend import LiveBackend
-from softub.fabric._names import DEFAULT_FABRIC, fabric_name
+from softub.fabric import LiveBackend, bring_down, connect, launch
 
 
 def up(
@@ -28,7 +26,7 @@ def up(
 ) -> None:
     with (
         nullcontext() if log is None else _open_log(log) as file,
-        _start.launch(
+        launch(
             topology, name, state, part, etcd, key, trusted, background=True, log=file
         ) as fabric,
     ):
@@ -90,5 +88,5 @@ def link(name: str, a: str, b: str, up: bool, as_json: bool) -> None:
 
 
 def down(name: str, as_json: bool) -> None:
-    _start.bring_down(name)
+    bring_down(name)
     tell({"fabric": name, "stopped": True}, f"The fabric {name} has stopped.", as_json)

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from softub._base import DEFAULT_FABRIC
 from softub.cli._options import JsonOption, KeyOption, TrustedOption
-from softub.fabric._names import DEFAULT_FABRIC
 
 app = typer.Typer(
     help="Start, show, change or stop a managed fabric.",

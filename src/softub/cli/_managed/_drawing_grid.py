@@ -2,8 +2,8 @@
 
 import math
 
+from softub._topology import Grid, Mesh, Torus
 from softub.cli._managed._sketch import DOWN, WIDTH, Bundle, Sketch, stem_and_number
-from softub.fabric._loading._shapes import Grid, Mesh, Torus
 
 _GAP = "    "
 

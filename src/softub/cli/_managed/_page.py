@@ -7,12 +7,10 @@ from datetime import datetime
 from ipaddress import IPv6Address
 from pathlib import Path
 
+from softub._topology import Topology
 from softub.cli._failure import Failure
 from softub.cli._operations._watching import Record, Watcher, stalled, with_rates
-from softub.fabric._topology import Topology
-from softub.sim._phrases import count, percent, rate, size
-from softub.sim._reports import templates
-from softub.sim._reports._topology import picture
+from softub.sim import count, percent, picture, rate, size, templates
 
 _ROWS = 10
 _SECONDS = 1.0

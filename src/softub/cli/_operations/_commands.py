@@ -5,10 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from softub.cli._failure import BadUsage
-from softub.cli._options import (
-    JsonOption,
-    device_options,
-)
+from softub.cli._options import JsonOption, device_options
 from softub.cli._settings import Settings
 
 PidsOption = Annotated[

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
 
-from softub._key import is_trusted
+from softub._core import is_trusted
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._operations._http import Server
 from softub.cli._operations._watching import GAUGES, Record, Sample, Watcher, counters_of

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import softub
-from softub import _control
-from softub._eid import eid_address, eid_text
-from softub.fabric._live import _wire
-from softub.fabric._live._backend import LiveBackend
-from softub.fabric._names import fabric_name, listed
+from softub._base import eid_address, eid_text, fabric_name, listed
+from softub._core import control
+from softub.fabric import LiveBackend, address_of
 
 # The seconds that a device has to answer, and a part.
 _DEVICE_PATIENCE = 2.0
@@ -53,7 +51,7 @@ class Watcher:
         self._known: dict[str, Record] = {}
         self.parts: dict[str, LiveBackend] = {}
         for pid in pids or ():
-            _control.sockets_of(pid)
+            control.sockets_of(pid)
         if fabric is not None:
             with suppress(softub.Timeout):
                 self._part(fabric)
@@ -74,8 +72,8 @@ class Watcher:
         elif self._pids:
             names = {device["fabric"] for device in devices.values() if device["fabric"]}
         else:
-            prefix = _wire.address_of("")[1:]
-            names = {name.removeprefix(prefix) for name in _control.listeners(prefix)}
+            prefix = address_of("")[1:]
+            names = {name.removeprefix(prefix) for name in control.listeners(prefix)}
         fabrics = {name: found for name in sorted(names) if (found := self._inspect(name))}
         self.parts = {name: part for name, part in self.parts.items() if name in fabrics}
         for device in devices.values():
@@ -86,8 +84,8 @@ class Watcher:
 
     def _devices(self) -> dict[str, Record]:
         owners = _owners(self._pids or ())
-        names = list(owners if self._pids else _control.device_sockets())
-        answers = _control.ask(names, b"status 1", _DEVICE_PATIENCE)
+        names = list(owners if self._pids else control.device_sockets())
+        answers = control.ask(names, b"status 1", _DEVICE_PATIENCE)
         if not self._pids and any(answer.pid is None for answer in answers):
             owners = _owners(int(each.name) for each in Path("/proc").glob("[0-9]*"))
         answers = [a._replace(pid=a.pid or owners.get(a.socket)) for a in answers]
@@ -141,11 +139,11 @@ def _owners(pids: Iterable[int]) -> dict[str, int]:
     for pid in pids:
         # It may have exited.
         with suppress(softub.Error):
-            owners |= dict.fromkeys(_control.sockets_of(pid), pid)
+            owners |= dict.fromkeys(control.sockets_of(pid), pid)
     return owners
 
 
-def _device(answer: _control.Answer, known: Record) -> Record:
+def _device(answer: control.Answer, known: Record) -> Record:
     pid = answer.pid
     device: Record = {key: known.get(key) for key in ("fabric", "node", "name", "partition")}
     device |= {
@@ -155,8 +153,8 @@ def _device(answer: _control.Answer, known: Record) -> Record:
         "address": eid_address(answer.eid),
     }
     if answer.text is None:
-        return device | {"state": "stopped" if pid and _control.is_stopped(pid) else "silent"}
-    if answer.text == _control.REFUSED:
+        return device | {"state": "stopped" if pid and control.is_stopped(pid) else "silent"}
+    if answer.text == control.REFUSED:
         return device | {"state": "incompatible"}
     status: Record = json.loads(answer.text.decode(errors="replace"))
     for peer in (*status["peers"], *status["linked"], *status["lost"]):

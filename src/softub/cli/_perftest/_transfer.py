@@ -13,15 +13,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 
-from softub import _host_memory
+from softub._base import available_memory
 from softub.cli import _child
 from softub.cli._channel import Channel
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
 from softub.cli._settings import Settings
-from softub.transfer import TransferEngine, TransferOpcode
-from softub.transfer._addresses import address_of, view
-from softub.transfer._directory import P2P
+from softub.transfer import P2P, TransferEngine, TransferOpcode, address_of, view
 
 _STRIDE = 16 << 20
 
@@ -79,7 +77,7 @@ class _Engine(logging.Handler):
         log = logging.getLogger("softub.transfer")
         log.addHandler(self)
         stack.callback(log.removeHandler, self)
-        if size > (room := _host_memory.available() or size):
+        if size > (room := available_memory() or size):
             raise Failure(f"the buffer needs {size:,} bytes, and only {room:,} are available")
         if not end.managed:
             self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

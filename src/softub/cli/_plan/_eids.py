@@ -40,9 +40,9 @@ def run(
 
 
 def _of_topology(spec: str, endpoints: int) -> list[Field]:
-    from softub.fabric._loading._load import load
+    from softub._topology import load_topology
 
-    topology = load(spec)
+    topology = load_topology(spec)
     return [
         Field("node_bits", topology.eids.node_bits, len(topology.nodes), reserved=1),
         Field("entity_bits", topology.eids.entity_bits, endpoints, reserved=1),

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from softub._base import RATE, SIZE, TIME, Quantity
+from softub._topology import Settings
+from softub._topology import link_sizes as sizes
 from softub.cli._failure import BadUsage
 from softub.cli._output import show, table
-from softub.fabric import _link_sizes as sizes
-from softub.fabric._settings import Settings
-from softub.fabric._units import RATE, SIZE, TIME, Quantity
-from softub.sim import _phrases as phrases
+from softub.sim import phrases as phrases
 
 # Operators add 20 to 30 % to what is in flight.
 _MARGIN = 1.25

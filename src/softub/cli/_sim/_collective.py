@@ -4,16 +4,20 @@ import gc
 import json
 from collections.abc import Mapping
 
+from softub._topology import unknown, validated
 from softub.cli._failure import BadUsage
 from softub.cli._output import show
 from softub.cli._sim._run import prepare, watch
-from softub.fabric._loading._mistakes import unknown, validated
-from softub.sim._phrases import size
-from softub.sim._scenario_file import changed, reporting
-from softub.sim._scenario_file._assembly import assemble, stage_of
-from softub.sim._scenario_file._keys import ScenarioFile
-from softub.sim._workload import algorithm_of
-from softub.sim._workload._keys import COLLECTIVES
+from softub.sim import (
+    COLLECTIVES,
+    ScenarioFile,
+    algorithm_of,
+    assemble,
+    changed,
+    reporting,
+    size,
+    stage_of,
+)
 
 _OPS = (*COLLECTIVES, "all-to-all")
 

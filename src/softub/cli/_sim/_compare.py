@@ -7,8 +7,7 @@ from typing import Any
 
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._output import show, table
-from softub.sim._results import SUMMARY_VERSION
-from softub.sim._text import read_text
+from softub.sim import SUMMARY_VERSION, read_text
 
 MAX_RUNS = 4096
 # Each key's title and format.

@@ -9,10 +9,7 @@ from pathlib import Path
 
 from softub.cli._failure import Failure
 from softub.cli._output import progress_bar, show, warn
-from softub.sim._phrases import count
-from softub.sim._results import Results
-from softub.sim._run import find, simulate
-from softub.sim._scenario import Scenario
+from softub.sim import Results, Scenario, count, find, simulate
 
 _FLAGS = ("--no-report", "--trace", "--json")
 

@@ -7,16 +7,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from softub._errors import InvalidScenario
+from softub._base import InvalidScenario
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._output import progress_bar, show, table, warn
 from softub.cli._sim._compare import read_summary
 from softub.cli._sim._run import prepare
 from softub.cli._sim._values import several
-from softub.sim._csv import text_cell
-from softub.sim._run import find
-from softub.sim._sweep import Point, grid, run_locally
-from softub.sim._sweep_ray import run_on_ray
+from softub.sim import Point, find, grid, run_locally, run_on_ray, text_cell
 
 _VERSION = 1
 _FIGURES = ("makespan_us", "task_mean_us", "task_p99_us", "packet_hops")

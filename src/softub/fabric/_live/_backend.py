@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import softub
-from softub._capture import _ports
-from softub._errors import InvalidSetting, LimitReached, PeerLost, Timeout
+from softub._base import InvalidSetting, LimitReached, PeerLost, Timeout
+from softub._capture import choose_ports
+from softub._core import Device
+from softub._core import open as open_device
 from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
@@ -62,12 +63,12 @@ class LiveBackend:
 
     def open(
         self, node: int, name: str | None, partition: str | None, settings: Mapping[str, Any]
-    ) -> softub.Device:
+    ) -> Device:
         # Another fabric may have taken the name.
         self._order({"op": "hello"})
         # Empty text keeps a variable that was meant for other devices from applying.
         try:
-            return softub.open(
+            return open_device(
                 fabric=self._name,
                 node=self.plan.topology.nodes[node].name,
                 name=name or "",
@@ -110,7 +111,7 @@ class LiveBackend:
     def capture(
         self, create: Callable[[], Path], limits: str, ports: list[str]
     ) -> tuple[Path, LiveRecording]:
-        _ports.choose(self.plan.topology, ports, self.plan.part)
+        choose_ports(self.plan.topology, ports, self.plan.part)
         self._order({"op": "hello"})
         path = create()
         with ExitStack() as on_failure:

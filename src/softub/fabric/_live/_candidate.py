@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from softub._errors import Error
+from softub._base import Error
 from softub.fabric import _requests
 from softub.fabric._live import _wire
 from softub.fabric._live._log import log

@@ -8,9 +8,9 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from softub import _native
-from softub._capture import _ports
-from softub._errors import InvalidSetting, LimitReached, Timeout
+from softub._base import InvalidSetting, LimitReached, Timeout
+from softub._capture import choose_ports, record_ports
+from softub._core import _native
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
 
@@ -28,14 +28,14 @@ class Captures:
     async def serve(self, client: socket.socket, order: _wire.Message) -> None:
         match order:
             case {"file": str(file), "limits": str(limits), "ports": list(patterns)}:
-                ports = _ports.choose(self._plan.topology, [*map(str, patterns)], self._plan.part)
+                ports = choose_ports(self._plan.topology, [*map(str, patterns)], self._plan.part)
             case _:
                 raise InvalidSetting("a capture needs a file, limits and ports")
         if self._running == MAX_CAPTURES:
             raise LimitReached(f"capture: a part runs at most {MAX_CAPTURES} at once; stop one")
         # What a keyed fabric hides on the network must not come out in a file.
         conceal = bool(self._plan.key)
-        capture = _ports.record(self._network, Path(file), limits, ports, conceal=conceal)
+        capture = record_ports(self._network, Path(file), limits, ports, conceal=conceal)
         self._running += 1
         try:
             loop = asyncio.get_running_loop()

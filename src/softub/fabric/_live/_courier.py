@@ -6,9 +6,8 @@ The ticket waits in a spare slot of the asker's Entity, which the UBFM reads or 
 import secrets
 from collections.abc import Awaitable, Callable
 
-from softub._eid import eid_text
-from softub._errors import Closed
-from softub._ticket import Ticket
+from softub._base import Closed, eid_text
+from softub._core import Ticket
 from softub.fabric._node._entities import MAX_TICKETS, padded, unpadded
 from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from softub._errors import InvalidSetting
+from softub._base import InvalidSetting
 from softub.fabric._live import _wire
 
 # Clients that have yet to speak. One more turns the oldest away, so they cannot crowd others out.

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from softub._eid import eid_text
+from softub._base import eid_text
+from softub._management import Block
+from softub._management import registers as reg
 from softub.fabric._live._nodes import Nodes
-from softub.fabric._management import _registers as reg
-from softub.fabric._management._images import Block
 
 
 def inspect(nodes: Nodes, node: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from softub._errors import Error
+from softub._base import Error
 from softub.fabric._live import _door, _log, _wire
 from softub.fabric._live._plan import Plan
 from softub.fabric._live._service import Service

@@ -6,14 +6,13 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
-from softub import _key
-from softub._errors import InvalidSetting, KeyMismatch
+from softub._base import InvalidSetting, KeyMismatch, listed
+from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key
 from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._live._wire import pid_of
-from softub.fabric._names import listed
 from softub.fabric._node import _hardware
 from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
@@ -28,7 +27,7 @@ class Nodes:
     def __init__(
         self,
         plan: Plan,
-        key: _key.Key,
+        key: Key,
         to_ubfm: Callable[[Sequence[bytes]], None],
         stop: Callable[[], None],
     ) -> None:
@@ -71,8 +70,8 @@ class Nodes:
             raise InvalidSetting("it was started by another version of softub; use that one")
         given = {key: value for key, _, value in (line.partition("=") for line in lines) if value}
         if (key_id := given.get("key")) != self._key_id:
-            mismatch = _key.ANOTHER_KEY if key_id else _key.NEEDS_KEY
-            raise KeyMismatch(f"it {mismatch if self._key_id else _key.NO_KEY}")
+            mismatch = ANOTHER_KEY if key_id else NEEDS_KEY
+            raise KeyMismatch(f"it {mismatch if self._key_id else NO_KEY}")
         node = self._host(given.get("node"))
         # A device that has just closed holds its Entity until its event is handled.
         self.pump()

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from softub._errors import LimitReached
-from softub._key import Key
+from softub._base import LimitReached
+from softub._coord import StoreError
+from softub._core import Key
 from softub.fabric import _requests
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
 from softub.fabric._live._wire import Message
 from softub.fabric._requests import Reply, Request
-from softub.fabric._store import StoreError
 
 # Tasks in hand for other parts. More go unanswered.
 MAX_TASKS = 1024

@@ -7,9 +7,8 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+from softub._topology import EidPlan, EndpointRule, Link, Node, Settings, Topology
 from softub.fabric._fabric import SECOND
-from softub.fabric._settings import Settings
-from softub.fabric._topology import EidPlan, EndpointRule, Link, Node, Topology
 from softub.fabric._ubfm._exchange import round_trip_bound
 
 

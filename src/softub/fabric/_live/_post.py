@@ -12,13 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from softub._errors import InvalidSetting, KeyMismatch, LimitReached
-from softub._key import Key
-from softub.fabric._etcd_folder import EtcdFolder, Lease, text_of
+from softub._base import InvalidSetting, KeyMismatch, LimitReached
+from softub._coord import EtcdFolder, Lease, StoreError, text_of
+from softub._core import Key
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
 from softub.fabric._live._wire import Message
-from softub.fabric._store import StoreError
 
 # Below the most that etcd takes by default.
 MAX_LETTER = 1 << 20

@@ -24,8 +24,9 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
-from softub._errors import Error, InvalidSetting, PathUnavailable, Timeout
-from softub._key import Key
+from softub._base import Error, InvalidSetting, PathUnavailable, Timeout
+from softub._coord import StoreError
+from softub._core import Key
 from softub.fabric._live import _courier, _wire
 from softub.fabric._live._candidate import Candidate
 from softub.fabric._live._inspection import inspect
@@ -35,7 +36,6 @@ from softub.fabric._live._peers import Peers
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._live._wire import Message
 from softub.fabric._requests import Reply, Request
-from softub.fabric._store import StoreError
 
 # Seconds. A device itself waits 30, and a handle waits longer than its order may take.
 _ATTACH_WAIT = 24.0

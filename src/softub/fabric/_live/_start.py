@@ -10,16 +10,15 @@ from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 from typing import IO
 
-from softub._errors import Error, InvalidSetting, Timeout
-from softub._key import Key, KeyFile, is_trusted
+from softub._base import DEFAULT_FABRIC, Error, InvalidSetting, Timeout, fabric_name, listed
+from softub._coord import keep_trying
+from softub._core import Key, KeyFile, is_trusted
+from softub._topology import Topology
 from softub.fabric import _requests
 from softub.fabric._fabric import Fabric
 from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
 from softub.fabric._live._plan import Plan
-from softub.fabric._names import DEFAULT_FABRIC, fabric_name, listed
-from softub.fabric._store import keep_trying
-from softub.fabric._topology import Topology
 
 # The seconds that a part has to stop in good order.
 _FAREWELL = 10.0
@@ -175,10 +174,10 @@ def _await_exit(pid: int) -> None:
 
 
 def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:
-    from softub.fabric._loading._load import load
+    from softub._topology import load_topology
     from softub.fabric._ubfm._discovery import MAX_NODES, too_many_nodes
 
-    topology = load(spec)
+    topology = load_topology(spec)
     if len(topology.nodes) > MAX_NODES:
         raise too_many_nodes(f"{len(topology.nodes):,}")
     return topology

@@ -14,13 +14,13 @@ import time
 from contextlib import closing, suppress
 from functools import partial
 
-from softub._errors import Error, InvalidSetting, NotLeader
-from softub._key import Key
+from softub._base import Error, InvalidSetting, NotLeader
+from softub._coord import SqliteStore, Store, StoreError
+from softub._core import Key
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply
-from softub.fabric._store import SqliteStore, Store, StoreError
 from softub.fabric._ubfm._manager import Manager
 from softub.fabric._ubfm._policy import Policy
 
@@ -55,7 +55,7 @@ def _run(line: _wire.Line, plan: Plan) -> None:
 def _open_store(plan: Plan) -> Store:
     if plan.part is None:
         return SqliteStore(plan.store, durable=plan.scratch is None)
-    from softub.fabric._etcd import EtcdStore
+    from softub._coord import EtcdStore
 
     return EtcdStore(plan.store, plan.shared_name, key=Key.read(plan.key))
 

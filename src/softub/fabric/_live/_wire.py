@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from softub._errors import Error, InvalidSetting
+from softub._base import Error, InvalidSetting
 
 VERSION = 1
 MAX_REQUEST = 64 << 10

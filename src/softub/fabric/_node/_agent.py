@@ -2,11 +2,21 @@
 
 from dataclasses import dataclass
 
-from softub.fabric._management import _messages as msg
-from softub.fabric._management import _registers as reg
-from softub.fabric._management import _tlvs
-from softub.fabric._management._messages import Command, Kind, Pdu, Vendor
-from softub.fabric._management._packets import SHORT_EID, UBFM_UPI, Config, Refusal, Scan, Status
+from softub._management import (
+    SHORT_EID,
+    UBFM_UPI,
+    Command,
+    Config,
+    Kind,
+    Pdu,
+    Refusal,
+    Scan,
+    Status,
+    Vendor,
+    tlvs,
+)
+from softub._management import messages as msg
+from softub._management import registers as reg
 from softub.fabric._node._config_space import ConfigSpace
 
 REPORT_TRIES = 8
@@ -25,7 +35,7 @@ class Agent:
 
     def __init__(self, space: ConfigSpace, *, is_switch: bool, patience: int) -> None:
         self.space = space
-        self._class_code = _tlvs.SWITCH_CLASS if is_switch else 0
+        self._class_code = tlvs.SWITCH_CLASS if is_switch else 0
         self._patience = patience
         # Only the latest about each port, slot and Entity, which bounds the table.
         self._reports: dict[tuple[str, int], _Report] = {}
@@ -117,15 +127,15 @@ class Agent:
 
     def _slice(self, number: int) -> bytes:
         space = self.space
-        total = _tlvs.slices_for(space.port_count)
+        total = tlvs.slices_for(space.port_count)
         if number >= total:
             raise Refusal(Status.BAD_PARAMETER)
-        numbers = range(space.port_count)[number * _tlvs.PORTS_PER_SLICE :][: _tlvs.PORTS_PER_SLICE]
+        numbers = range(space.port_count)[number * tlvs.PORTS_PER_SLICE :][: tlvs.PORTS_PER_SLICE]
         if number == 0:
             # This slice and the next ones tell the UBFM all that the reports would.
             self._reports.clear()
         about = space.port_count, self._class_code, space.mtu, space.summary()
-        return _tlvs.encode(_tlvs.Slice(total, number, *about, [space.port(n) for n in numbers]))
+        return tlvs.encode(tlvs.Slice(total, number, *about, [space.port(n) for n in numbers]))
 
     def _configure(self, kind: int, body: bytes) -> bytes:
         match kind:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from softub import _native
-from softub.fabric._management import _images
-from softub.fabric._management._packets import Garbled, Refusal, Status
+from softub._core import _native
+from softub._management import Garbled, Refusal, Status, images
 
 
 class Staged:
@@ -13,18 +12,18 @@ class Staged:
     def __init__(self, apply: Callable[[bytes], None]) -> None:
         self._apply = apply
         self._image = bytearray()
-        self.checksum = _images.checksum(b"")
+        self.checksum = images.checksum(b"")
 
     def write(self, word: int, data: bytes) -> None:
         end = word * 4 + len(data)
-        if end > _images.MAX_IMAGE:
+        if end > images.MAX_IMAGE:
             raise Refusal(Status.OUT_OF_RESOURCES)
         self._image += bytes(max(0, end - len(self._image)))
         self._image[word * 4 : end] = data
 
     def commit(self, checksum: int) -> None:
-        content = _images.content_of(bytes(self._image))
-        if checksum != _images.checksum(content):
+        content = images.content_of(bytes(self._image))
+        if checksum != images.checksum(content):
             # The image is gone when a commit is repeated because its answer was lost.
             if checksum == self.checksum:
                 return
@@ -37,7 +36,7 @@ class Staged:
             self._apply(content)
         except Garbled:
             raise Refusal(Status.BAD_PARAMETER) from None
-        self.checksum = _images.checksum(content)
+        self.checksum = images.checksum(content)
 
 
 class Directory(Staged):
@@ -50,8 +49,8 @@ class Directory(Staged):
         self._entries: dict[int, tuple[int, int]] = {}
 
     def _replace(self, content: bytes) -> None:
-        entries = _images.decode_directory(content)
-        self._network.set_ip_routes(_images.decode_ip_routes(content))
+        entries = images.decode_directory(content)
+        self._network.set_ip_routes(images.decode_ip_routes(content))
         for eid in self._entries:
             if eid not in entries:
                 self._network.set_directory(eid, 0, 0)

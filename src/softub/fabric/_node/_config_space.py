@@ -1,15 +1,11 @@
 """A node's configuration space. Reads come from the native node, and writes go to it."""
 
-from collections.abc import Iterator
-
-from softub import _native
-from softub.fabric._management import _images, _tlvs
-from softub.fabric._management import _registers as reg
-from softub.fabric._management._images import Block
-from softub.fabric._management._packets import UBFM_UPI, Refusal, Status
+from softub._core import _native
+from softub._management import UBFM_UPI, Block, Refusal, Status, images, tlvs, words
+from softub._management import registers as reg
+from softub._topology import ENTITY_BITS, Table, Ways
 from softub.fabric._node._blocks import Directory, Staged
 from softub.fabric._node._entities import MAX_ENTITIES, Entities
-from softub.fabric._tables import ENTITY_BITS, Table, Ways
 
 _WORD = 0xFFFF_FFFF
 _ROUTE_ENTRIES = 1 << 16
@@ -21,10 +17,6 @@ _WRITABLE = {
     reg.UPI: UBFM_UPI,
     reg.UBFM_CNA: 0xFFFF,
 }
-
-
-def words(address: int, value: int, count: int = 4) -> Iterator[tuple[int, int]]:
-    return ((address + n, value >> 32 * (count - 1 - n) & _WORD) for n in range(count))
 
 
 class ConfigSpace:
@@ -55,22 +47,22 @@ class ConfigSpace:
             reg.COUNTS: (MAX_ENTITIES + 1) << 16 | port_count,
             reg.FEATURES: _FEATURES,
             **dict(words(reg.GUID, guid)),
-            reg.MTU: _tlvs.MTUS.index(mtu),
+            reg.MTU: tlvs.MTUS.index(mtu),
             reg.ROUTE_CAPACITY: 1 << 16 | _ROUTE_ENTRIES - 1,
             reg.EXACT_ROUTES_ON: 1,
         }
 
-    def summary(self) -> _tlvs.Summary:
+    def summary(self) -> tlvs.Summary:
         routes, access, directory = (block.checksum for block in self._blocks)
         checksums = routes, access, directory
-        return _tlvs.Summary(self._part, self.read(reg.UBFM_CNA), checksums, self.entities.bitmap)
+        return tlvs.Summary(self._part, self.read(reg.UBFM_CNA), checksums, self.entities.bitmap)
 
-    def port(self, number: int) -> _tlvs.Port:
+    def port(self, number: int) -> tlvs.Port:
         state = self._network.port(self._node, number)
         # Sub-states go unreported.
-        lmsm = next(name for name in _tlvs.LMSM_STATES if state["lmsm"].startswith(name))
+        lmsm = next(name for name in tlvs.LMSM_STATES if state["lmsm"].startswith(name))
         far_port = state["neighbour_port"] if state["up"] else 0
-        return _tlvs.Port(number, state["up"], state["neighbour"], far_port, lmsm, state["dll"])
+        return tlvs.Port(number, state["up"], state["neighbour"], far_port, lmsm, state["dll"])
 
     def read(self, address: int, entity: int = 0) -> int:
         if entity:
@@ -113,7 +105,7 @@ class ConfigSpace:
 
     def _stage(self, address: int, data: bytes) -> bool:
         for block in Block:
-            if 0 <= address - block.image < _images.MAX_IMAGE // 4:
+            if 0 <= address - block.image < images.MAX_IMAGE // 4:
                 self._blocks[block].write(address - block.image, data)
                 return True
         return False
@@ -134,7 +126,7 @@ class ConfigSpace:
         self._network.set_cna(self._node, cna)
 
     def _set_routes(self, content: bytes) -> None:
-        self._table = _images.decode_routes(content, self.port_count)
+        self._table = images.decode_routes(content, self.port_count)
         self._network.set_routes(self._node, self._table)
 
     def _route_entry(self, address: int) -> tuple[int | None, int] | None:
@@ -157,4 +149,4 @@ class ConfigSpace:
         else:
             exact = {key: value for key, value in table.exact.items() if key != node}
             table = table._replace(exact=exact | ({node: ways} if ways else {}))
-        self._blocks[Block.ROUTES].install(_images.encode_routes(table))
+        self._blocks[Block.ROUTES].install(images.encode_routes(table))

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from softub import _native
-from softub._ticket import Ticket
-from softub.fabric._management import _images
-from softub.fabric._management._packets import UBFM_UPI, Refusal, Status
-from softub.fabric._tables import ENTITY_BITS
+from softub._core import Ticket, _native
+from softub._management import UBFM_UPI, Refusal, Status, images
+from softub._topology import ENTITY_BITS
 
 MAX_ENTITIES = (1 << ENTITY_BITS) - 1
 MAX_TICKETS = 256
@@ -76,7 +74,7 @@ class Entities:
         raise Refusal(Status.NO_SUCH_OBJECT)
 
     def set_access(self, content: bytes) -> None:
-        before, self._access = self._access, _images.decode_access(content)
+        before, self._access = self._access, images.decode_access(content)
         for entity in self.registered:
             if before.get(entity) != self._access.get(entity):
                 self._network.set_access(self._node, entity, self._access.get(entity))

@@ -2,11 +2,8 @@
 
 from ipaddress import IPv4Address
 
-from softub import _native
-from softub._clock import VirtualClock
-from softub._device import Device, as_text
-from softub.fabric._guid import guid_of
-from softub.fabric._topology import Topology
+from softub._core import Device, VirtualClock, _native, as_text
+from softub._topology import Topology, guid_of
 
 
 def build(

@@ -3,16 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from softub import _native
-from softub._errors import LimitReached
-from softub.fabric._guid import guid_of
-from softub.fabric._management import _packets
-from softub.fabric._management._messages import is_report
+from softub._base import LimitReached
+from softub._core import _native
+from softub._management import is_report, packets
+from softub._topology import Link, Topology, guid_of
 from softub.fabric._node._agent import Agent
 from softub.fabric._node._blocks import Directory
 from softub.fabric._node._config_space import ConfigSpace
 from softub.fabric._node._entities import MAX_ENTITIES
-from softub.fabric._topology import Link, Topology
 
 
 class Part:
@@ -72,7 +70,7 @@ class Part:
                     self.release(node, entity)
         for node in sorted(self._active):
             for report in self.agents[node].reports(now):
-                self._network.send(node, _packets.encode(report))
+                self._network.send(node, packets.encode(report))
             if self.agents[node].deadline is None:
                 self._active.remove(node)
         return for_the_ubfm
@@ -144,14 +142,14 @@ class Part:
     def _deliver(self, node: int, packet: bytes) -> bool:
         """Give it to the node's agent, unless it is for a UBFM."""
         try:
-            message = _packets.decode(packet)
-        except _packets.Garbled:
+            message = packets.decode(packet)
+        except packets.Garbled:
             self.garbled += 1
             return True
         if message.is_response != is_report(message):
             return False
         if response := self._woken(node).receive(message):
-            self._network.send(node, _packets.encode(response))
+            self._network.send(node, packets.encode(response))
         return True
 
     def _woken(self, node: int) -> Agent:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from softub._eid import eid_text
-from softub.fabric._ip import LOW_PRIVILEGE, shown
-from softub.fabric._tables import Table, Ways
+from softub._base import eid_text
+from softub._management import LOW_PRIVILEGE, shown
+from softub._topology import Table, Ways
 from softub.fabric._ubfm._discovery import Cable
 from softub.fabric._ubfm._domain import Domain
 from softub.fabric._ubfm._state import Endpoint

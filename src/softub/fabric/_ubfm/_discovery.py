@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from softub._errors import LimitReached
-from softub.fabric._management import _tlvs
-from softub.fabric._management._messages import QUERY, Command
-from softub.fabric._management._packets import Garbled, Scan, Status
+from softub._base import LimitReached
+from softub._management import QUERY, Command, Garbled, Scan, Status, tlvs
 from softub.fabric._ubfm._exchange import Job, Message
 
 MAX_NODES = 256
@@ -37,7 +35,7 @@ class Found:
 
     way: Way
     is_switch: bool
-    ports: dict[int, _tlvs.Port]
+    ports: dict[int, tlvs.Port]
     part: int
     ubfm: int
     checksums: list[int]
@@ -82,7 +80,7 @@ def _query(ways: Sequence[Way]) -> Job[list[Found]]:
             way = way._replace(guid=response.guid)
             part, ubfm, checksums, entities = first.summary
             ports = {port.number: port for port in first.ports}
-            is_switch = first.class_code & 0xFF == _tlvs.SWITCH_CLASS
+            is_switch = first.class_code & 0xFF == tlvs.SWITCH_CLASS
             found[way.guid] = Found(way, is_switch, ports, part, ubfm, list(checksums), entities)
             more += [way.scan(Command.TOPOLOGY, QUERY, n) for n in range(1, first.total)]
     responses = yield more
@@ -94,11 +92,11 @@ def _query(ways: Sequence[Way]) -> Job[list[Found]]:
     return list(found.values())
 
 
-def _slice_in(response: Message | None) -> _tlvs.Slice | None:
+def _slice_in(response: Message | None) -> tlvs.Slice | None:
     if response is None or response.status != Status.SUCCESS:
         return None
     try:
-        return _tlvs.decode(response.body)
+        return tlvs.decode(response.body)
     except Garbled:
         return None
 

@@ -2,16 +2,11 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from softub.fabric import _ip
-from softub.fabric._management import _images
-from softub.fabric._management import _messages as msg
-from softub.fabric._management import _registers as reg
-from softub.fabric._management._images import Block
-from softub.fabric._management._messages import Command, Pdu
-from softub.fabric._management._packets import SHORT_EID, UBFM_UPI, Config, Status
-from softub.fabric._names import matches
-from softub.fabric._routes import _routing
-from softub.fabric._tables import Table, Wiring
+from softub._base import matches
+from softub._management import SHORT_EID, UBFM_UPI, Block, Command, Config, Pdu, Status, images, ip
+from softub._management import messages as msg
+from softub._management import registers as reg
+from softub._topology import Table, Wiring, compute_routes
 from softub.fabric._ubfm._discovery import Cable, Found, Survey
 from softub.fabric._ubfm._exchange import Job, Message
 from softub.fabric._ubfm._policy import Policy
@@ -103,9 +98,9 @@ class Domain:
         access, directory = self._access_lists(attached), self._directory(attached)
         return {
             guid: {
-                "routes": _images.checksum(self._routes.get(guid, b"")),
-                "access": _images.checksum(access[guid]),
-                "directory": _images.checksum(directory),
+                "routes": images.checksum(self._routes.get(guid, b"")),
+                "access": images.checksum(access[guid]),
+                "directory": images.checksum(directory),
             }
             for guid in self.nodes
         }
@@ -179,15 +174,15 @@ class Domain:
             [(index[a], a_port, index[b], b_port) for a, a_port, b, b_port in self.cables],
         )
         if wiring != self._wiring:
-            tables = _routing.compute(wiring, self.policy.settings)
+            tables = compute_routes(wiring, self.policy.settings)
             self.tables = dict(zip(guids, tables, strict=True))
-            self._routes = {guid: _images.encode_routes(self.tables[guid]) for guid in guids}
+            self._routes = {guid: images.encode_routes(self.tables[guid]) for guid in guids}
             self._wiring = wiring
 
     def _install(self, block: Block, contents: Mapping[int, bytes]) -> Job[None]:
         """Stage it on each node that has something else, then commit it, nearest first."""
         checksums = {
-            guid: _images.checksum(contents[guid]) for guid in self.nodes if guid in contents
+            guid: images.checksum(contents[guid]) for guid in self.nodes if guid in contents
         }
         stale = [
             g for g, checksum in checksums.items() if self.nodes[g].checksums[block] != checksum
@@ -197,7 +192,7 @@ class Domain:
         yield from send(
             (guid, pdu)
             for guid in stale
-            for pdu in msg.write_words(block.image, _images.image_of(contents[guid]))
+            for pdu in msg.write_words(block.image, images.image_of(contents[guid]))
         )
         yield from send((guid, msg.write(block.commit, checksums[guid])) for guid in stale)
         for guid in stale:
@@ -224,8 +219,8 @@ class Domain:
 
     def _directory(self, attached: Sequence[Endpoint]) -> bytes:
         eids = {e.eid: (self.cna(e), self.state.upis[e.partition]) for e in attached}
-        routes = (_ip.route_to(prefix, self.cna(e), e.npi) for e in attached for prefix in e.ip)
-        return _images.encode_directory(eids) + _images.encode_ip_routes(routes)
+        routes = (ip.route_to(prefix, self.cna(e), e.npi) for e in attached for prefix in e.ip)
+        return images.encode_directory(eids) + images.encode_ip_routes(routes)
 
     def _access_lists(self, attached: Sequence[Endpoint]) -> dict[int, bytes]:
         lists: dict[int, dict[int, list[int]]] = {guid: {} for guid in self.nodes}
@@ -239,4 +234,4 @@ class Domain:
                 peers = (e for e in attached if e.partition == endpoint.partition)
                 resolved[key] = sorted(e.eid for e in peers if matches(e.name, patterns))
             lists[endpoint.node][endpoint.entity] = resolved[key]
-        return {guid: _images.encode_access(of_node) for guid, of_node in lists.items()}
+        return {guid: images.encode_access(of_node) for guid, of_node in lists.items()}

@@ -5,9 +5,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from softub.fabric._management import _packets
-from softub.fabric._management._packets import Config, Scan
-from softub.fabric._topology import Topology
+from softub._management import Config, Scan, packets
+from softub._topology import Topology
 
 WINDOW = 32
 TRIES = 5
@@ -89,7 +88,7 @@ class Exchange:
         while self._waiting and len(self._flights) < WINDOW:
             index, request = self._waiting.popleft()
             self._msn = (self._msn + 1) & 0xFFFF
-            packet = _packets.encode(request._replace(queue=self._queue, msn=self._msn))
+            packet = packets.encode(request._replace(queue=self._queue, msn=self._msn))
             self._flights[self._msn] = _Flight(index, request, packet, now + self._patience)
             self.counters["requests"] += 1
             out.append(packet)

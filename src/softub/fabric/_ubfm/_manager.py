@@ -4,14 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from softub._errors import Error, LimitReached, PathUnavailable
+from softub._base import Error, LimitReached, PathUnavailable
+from softub._coord import Store
+from softub._management import Config, Kind, Status, packets
+from softub._management import messages as msg
 from softub.fabric import _requests
-from softub.fabric._management import _messages as msg
-from softub.fabric._management import _packets
-from softub.fabric._management._messages import Kind
-from softub.fabric._management._packets import Config, Status
 from softub.fabric._requests import Reply, Request
-from softub.fabric._store import Store
 from softub.fabric._ubfm import _operations
 from softub.fabric._ubfm._description import describe
 from softub.fabric._ubfm._discovery import discover
@@ -73,8 +71,8 @@ class Manager:
 
     def receive(self, packet: bytes) -> None:
         try:
-            message = _packets.decode(packet)
-        except _packets.Garbled:
+            message = packets.decode(packet)
+        except packets.Garbled:
             self._counters["garbled"] += 1
             return
         if message.is_response:
@@ -114,10 +112,10 @@ class Manager:
 
     def _on_report(self, report: Config) -> None:
         """A report says only that something is worth a look, so its order does not matter."""
-        if report.upi != _packets.UBFM_UPI:
+        if report.upi != packets.UBFM_UPI:
             return
         self._counters["reports"] += 1
-        self._outbox.append(_packets.encode(report.answer(Status.SUCCESS, report.body)))
+        self._outbox.append(packets.encode(report.answer(Status.SUCCESS, report.body)))
         if report.kind == Kind.VENDOR:
             self._changed.add(report.source)
         else:

@@ -3,14 +3,20 @@
 from collections.abc import Callable
 from ipaddress import IPv6Address
 
-from softub._eid import eid_text
-from softub._errors import AccessDenied, Closed, InvalidSetting, LimitReached, PathUnavailable
-from softub._ticket import Ticket
-from softub.fabric import _ip
-from softub.fabric._management import _messages as msg
-from softub.fabric._management._messages import Vendor
-from softub.fabric._management._packets import Status
-from softub.fabric._names import checked_name, checked_patterns, matches
+from softub._base import (
+    AccessDenied,
+    Closed,
+    InvalidSetting,
+    LimitReached,
+    PathUnavailable,
+    checked_name,
+    checked_patterns,
+    eid_text,
+    matches,
+)
+from softub._core import Ticket
+from softub._management import Status, Vendor, ip
+from softub._management import messages as msg
 from softub.fabric._node._entities import MAX_ENTITIES, MAX_TICKETS, padded, unpadded
 from softub.fabric._requests import Reply, Request
 from softub.fabric._ubfm._domain import Domain
@@ -36,8 +42,8 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
     name = None if name is None else checked_name("an endpoint's name", name)
     wanted = None if wanted is None else checked_name("a partition's name", wanted)
     partition = domain.policy.partition(name, wanted)
-    prefixes = _ip.checked_prefixes(request.get("ip", []))
-    npi = _ip.checked_npi(request.get("npi")) if prefixes else 0
+    prefixes = ip.checked_prefixes(request.get("ip", []))
+    npi = ip.checked_npi(request.get("npi")) if prefixes else 0
     if not isinstance(entity, int) or not 1 <= entity <= MAX_ENTITIES:
         raise InvalidSetting(f"open: an Entity is from 1 to {MAX_ENTITIES}, got {entity!r}")
     node = next((g for g in domain.nodes if domain.policy.name(g) == request.get("node")), None)
@@ -77,7 +83,7 @@ def _lost_holders(domain: Domain, prefixes: list[str]) -> Job[list[Endpoint]]:
         if holder.node in domain.nodes:
             taken = next(prefix for prefix in prefixes if prefix in holder.ip)
             raise InvalidSetting(
-                f"{_ip.shown(taken)} is in use on {domain.policy.name(holder.node)}; "
+                f"{ip.shown(taken)} is in use on {domain.policy.name(holder.node)}; "
                 "stop that NIC first, or choose another address"
             )
     return holders

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from softub._errors import AccessDenied
-from softub.fabric._guid import guid_of
-from softub.fabric._settings import Settings
-from softub.fabric._topology import EidPlan, EndpointRule, Topology
+from softub._base import AccessDenied
+from softub._topology import EidPlan, EndpointRule, Settings, Topology, guid_of
 
 
 @dataclass(frozen=True)

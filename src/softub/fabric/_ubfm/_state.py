@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from softub._errors import Error, InvalidSetting, LimitReached
-from softub.fabric._management._packets import UBFM_UPI
-from softub.fabric._store import Store
-from softub.fabric._tables import ENTITY_BITS, cna_of
-from softub.fabric._topology import MAX_ENDPOINTS, EidPlan
+from softub._base import Error, InvalidSetting, LimitReached
+from softub._coord import Store
+from softub._management import UBFM_UPI
+from softub._topology import ENTITY_BITS, MAX_ENDPOINTS, EidPlan, cna_of
 
 VERSION = 1
 # Management messages carry CNAs of 16 bits.

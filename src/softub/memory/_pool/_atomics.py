@@ -8,9 +8,9 @@ effect across, and an atomic that loses the first copy halfway cannot simply be 
 from collections.abc import Callable
 from contextlib import suppress
 
-from softub._errors import AccessDenied, Error, PeerLost
-from softub._remote import RemoteSegment
-from softub.fabric._store import StoreError
+from softub._base import AccessDenied, Error, PeerLost
+from softub._coord import StoreError
+from softub._core import RemoteSegment
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._state import Piece
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from softub import _native, _opcodes
-from softub._errors import AccessDenied, Error, PeerLost
-from softub._remote import RemoteSegment, _take_error
+from softub._base import AccessDenied, Error, PeerLost
+from softub._core import NativeJetty, RemoteSegment, opcodes, take_error
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._state import Piece
 
@@ -14,7 +13,7 @@ Part: TypeAlias = tuple[int, int, memoryview]
 _Request: TypeAlias = tuple[tuple[Piece, RemoteSegment], int, memoryview]
 
 _DEPTH = 1024
-_MARKS = _opcodes.ORDERS["so"], False, True
+_MARKS = opcodes.ORDERS["so"], False, True
 
 
 def write(hold: Hold, parts: Sequence[Part]) -> None:
@@ -23,7 +22,7 @@ def write(hold: Hold, parts: Sequence[Part]) -> None:
         hold.check()
         copies = {index: hold.stripes[index].copies for index in indexes}
         requests = [(copy, at, view) for index, at, view in parts for copy in copies[index].items()]
-        failed = _run(hold, _opcodes.WRITE, requests)
+        failed = _run(hold, opcodes.WRITE, requests)
         _give_up(hold, copies, failed)
 
 
@@ -40,7 +39,7 @@ def read(hold: Hold, parts: Sequence[Part]) -> None:
                 if (copy := next((c for c in each.items() if c[0] not in failed), None))
             }
             parts = [part for part in parts if part[0] in first]
-            news = _run(hold, _opcodes.READ, [(first[i], at, view) for i, at, view in parts])
+            news = _run(hold, opcodes.READ, [(first[i], at, view) for i, at, view in parts])
             if not news:
                 break
             failed |= news
@@ -73,7 +72,7 @@ def _run(hold: Hold, opcode: int, requests: Sequence[_Request]) -> dict[Piece, E
         # The device ends a request whose peer is silent, so this wait needs no deadline.
         for done in jetty._collector._wait(count, None):
             if done.error is not None:
-                error = _take_error(done)
+                error = take_error(done)
                 if not isinstance(error, PeerLost | AccessDenied):
                     raise error
                 failed.setdefault(done.wr_id, error)
@@ -84,8 +83,8 @@ def _run(hold: Hold, opcode: int, requests: Sequence[_Request]) -> dict[Piece, E
     if not requests:
         return failed
     depth, flying = min(len(requests), _DEPTH), 0
-    modes = _opcodes.MODES["rol"], _opcodes.TRANSPORTS["rtp"]
-    jetty = _native.Jetty(hold.line.device._native, depth, *modes)
+    modes = opcodes.MODES["rol"], opcodes.TRANSPORTS["rtp"]
+    jetty = NativeJetty(hold.line.device._native, depth, *modes)
     try:
         for (piece, copy), offset, view in requests:
             if flying == depth:

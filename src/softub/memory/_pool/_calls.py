@@ -13,12 +13,18 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import softub
-from softub import _native
-from softub._errors import AccessDenied, Closed, Error, InvalidSetting, PeerLost, Timeout
-from softub._jetty import MAX_SEND
-from softub.memory import _keeper
-from softub.memory._keeper import Message
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    InvalidSetting,
+    PathUnavailable,
+    PeerLost,
+    ReceiverNotReady,
+    Timeout,
+)
+from softub._coord import Message, keepers
+from softub._core import MAX_SEND, Completion, Device, Jetty, Ticket, pidfd_open
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._state import Peer
 
@@ -44,7 +50,7 @@ class Line:
     """One peer's end. Each request that comes runs its handler on a thread of its own."""
 
     def __init__(
-        self, device: softub.Device, me: Peer, handlers: Mapping[str, Callable[..., Message]]
+        self, device: Device, me: Peer, handlers: Mapping[str, Callable[..., Message]]
     ) -> None:
         self.device = device
         self.me = me
@@ -58,14 +64,14 @@ class Line:
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = in_background(self._serve)
 
-    def find(self, peer: Peer) -> softub.Ticket:
+    def find(self, peer: Peer) -> Ticket:
         """Raises PeerLost unless the peer answers."""
         try:
             if not self.has_exited(peer):
                 return self.device.fetch(peer.eid, _label(peer))
         except AccessDenied:
             pass
-        except (PeerLost, Timeout, softub.PathUnavailable, softub.ReceiverNotReady) as error:
+        except (PeerLost, Timeout, PathUnavailable, ReceiverNotReady) as error:
             raise PeerLost(f"{_name(peer)} does not answer ({error})") from None
         raise Gone(f"{_name(peer)} has ended")
 
@@ -74,7 +80,7 @@ class Line:
         if peer.host != self.me.host:
             return False
         try:
-            process = _native.pidfd_open(peer.pid)
+            process = pidfd_open(peer.pid)
         except OSError as error:
             return isinstance(error, ProcessLookupError)
         poll = select.poll()
@@ -106,7 +112,7 @@ class Line:
         found: Message = json.loads(answer[: done.nbytes])
         if kind := _KINDS.get(found.get("error", "")):
             raise kind(found["message"])
-        return _keeper.checked(found)
+        return keepers.checked(found)
 
     def close(self) -> None:
         with suppress(Closed):
@@ -162,10 +168,10 @@ class Line:
                 )
             return self._handlers[request["op"]](**request["fields"])
         except Exception as error:
-            return _keeper.failure(error)
+            return keepers.failure(error)
 
 
-def _next(jetty: softub.Jetty, timeout: float) -> softub.Completion | None:
+def _next(jetty: Jetty, timeout: float) -> Completion | None:
     try:
         return jetty.wait(timeout=timeout)[0]
     except Timeout:

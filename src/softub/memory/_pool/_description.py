@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from softub._eid import eid_address
+from softub._base import eid_address
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import PAGE, LenderRecord, RegionRecord, State
 

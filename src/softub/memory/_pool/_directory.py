@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from softub._errors import Timeout
-from softub._key import Key
-from softub.fabric._store import StoreError
+from softub._base import Timeout
+from softub._coord import StoreError
+from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
 
 VERSION = 1

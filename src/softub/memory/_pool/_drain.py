@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from softub._errors import Error, InvalidSetting, PeerLost, Timeout
-from softub._waiting import deadline_after
+from softub._base import Error, InvalidSetting, PeerLost, Timeout
+from softub._core import deadline_after
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted
 from softub.memory._pool._roll import Roll

@@ -1,6 +1,6 @@
 """What a pool refuses."""
 
-from softub._errors import AccessDenied, Error, LimitReached, OutOfMemory
+from softub._base import AccessDenied, Error, LimitReached, OutOfMemory
 
 
 class PoolExhausted(OutOfMemory):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from softub.fabric._etcd_folder import EtcdFolder, _encoded, text_of
+from softub._coord import EtcdFolder, _encoded, text_of
 
 # etcd allows 128 operations in a transaction, but counts only along each line of nested ones.
 _FAN_OUT = 32

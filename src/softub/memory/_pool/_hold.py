@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from softub._errors import (
+from softub._base import (
     AccessDenied,
     Closed,
     Error,
@@ -19,7 +19,7 @@ from softub._errors import (
     PeerLost,
     Timeout,
 )
-from softub._remote import RemoteSegment
+from softub._core import RemoteSegment
 from softub.memory._pool._calls import PATIENCE, Line
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Later, LeaseExpired, Unusable

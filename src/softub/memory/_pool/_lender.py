@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from softub._errors import Error, InvalidSetting, LimitReached
-from softub._key import Key
-from softub.memory._keeper import Message
+from softub._base import Error, InvalidSetting, LimitReached
+from softub._coord import Message
+from softub._core import Key
 from softub.memory._pool._calls import Line, in_background
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._mover import Mover

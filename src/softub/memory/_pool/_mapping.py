@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from softub._errors import AccessDenied, Error, PathUnavailable, PeerLost
-from softub._remote import RemoteSegment
+from softub._base import AccessDenied, Error, PathUnavailable, PeerLost
+from softub._core import CannotHoldStores, Extent, RemoteSegment, Window
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._state import PAGE, Piece
-from softub.memory._window import CannotHoldStores, Window
-from softub.memory._window_opening import Extent
 
 # The seconds for which a mover and a program's synchronising call each wait for the other.
 _MEETING = 2.0

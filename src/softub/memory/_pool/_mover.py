@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from softub._errors import Error
+from softub._base import Error
 from softub.memory._pool import _heat
 from softub.memory._pool._calls import Line
 from softub.memory._pool._directory import Directory

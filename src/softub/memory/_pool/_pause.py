@@ -5,8 +5,8 @@ import time
 from concurrent.futures import Future
 from functools import partial
 
-from softub._errors import Error, Timeout
-from softub.fabric._store import StoreError
+from softub._base import Error, Timeout
+from softub._coord import StoreError
 from softub.memory._pool._calls import PATIENCE, in_background
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold

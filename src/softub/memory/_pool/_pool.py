@@ -11,36 +11,20 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import softub
-from softub._errors import Closed, Error, LimitReached, Timeout
-from softub._key import KeyFile
-from softub._resource import Resource
-from softub._ticket import access_of, rights_of
-from softub.fabric._names import checked_name
-from softub.memory import _keeper
-from softub.memory._keeper import Message
+from softub._base import Closed, Error, LimitReached, Resource, Timeout, checked_name, checked_size
+from softub._coord import Message, keepers
+from softub._core import Device, KeyFile, access_of, rights_of
+from softub._core import open as open_device
 from softub.memory._pool import _drain, _heat
 from softub.memory._pool._calls import PATIENCE, Line, in_background
 from softub.memory._pool._description import describe
-from softub.memory._pool._errors import (
-    LeaseExpired,
-    RegionExists,
-    RegionNotFound,
-    Unusable,
-)
+from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Unusable
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
 from softub.memory._pool._roll import Roll
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import (
-    MAX_QUOTAS,
-    PAGE,
-    RegionRecord,
-    State,
-    new_id,
-)
-from softub.memory._sizes import checked_size
+from softub.memory._pool._state import MAX_QUOTAS, PAGE, RegionRecord, State, new_id
 
 _SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
 _REPORT_EVERY = 5.0
@@ -50,7 +34,7 @@ _LOOK_EVERY = 0.05
 class Pool(Resource):
     """Memory that nodes lend to each other. Any thread may use it.
 
-    device: what it borrows through. The default is a device of its own, from `softub.open()`.
+    device: what it borrows through. The default is a device of its own, from `open_device()`.
     name: which pool. The default is SOFTUB_POOL, or "default".
     store: where the directory is: the URL of etcd, or an SQLite file. The default is
         SOFTUB_POOL_STORE, or the fabric's etcd, or a file of this user's on this host.
@@ -61,7 +45,7 @@ class Pool(Resource):
 
     def __init__(
         self,
-        device: softub.Device | None = None,
+        device: Device | None = None,
         name: str | None = None,
         *,
         store: str | os.PathLike[str] | None = None,
@@ -69,10 +53,10 @@ class Pool(Resource):
         lease: float = 30.0,
         key: KeyFile | None = None,
     ) -> None:
-        if not isinstance(device, softub.Device | None):
+        if not isinstance(device, Device | None):
             raise TypeError(f"expected a Device, got {type(device).__name__}; use name=")
         if device is not None and key is not None:
-            raise ValueError("a pool has its device's key; give key= to softub.open instead")
+            raise ValueError("a pool has its device's key; give key= to open_device instead")
         name = checked_name("a pool's name", _setting(name, "SOFTUB_POOL"))
         self._tenant = checked_name("a tenant", _setting(tenant, "SOFTUB_TENANT"))
         if not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
@@ -84,7 +68,7 @@ class Pool(Resource):
         self._closing = threading.Lock()
         self._closed = threading.Event()
         with ExitStack() as stack:
-            self._device = device or stack.enter_context(softub.open(key=key))
+            self._device = device or stack.enter_context(open_device(key=key))
             self._site = Site.of(self._device, name, os.fspath(store or ""))
             self._directory = self._site.directory(self._device._key)
             stack.callback(self._directory.close)
@@ -108,7 +92,7 @@ class Pool(Resource):
         return self._site.pool
 
     @property
-    def device(self) -> softub.Device:
+    def device(self) -> Device:
         return self._device
 
     def lend(self, size: int | str, name: str | None = None) -> str:
@@ -124,7 +108,7 @@ class Pool(Resource):
             name = self._me.node or self._me.hostname.partition(".")[0][:48]
         checked_name("a lender's name", name)
         service = "softub.memory._pool._service:Lending"
-        with _keeper.connect(self._site.keeper_of(name), service) as keeper:
+        with keepers.connect(self._site.keeper_of(name), service) as keeper:
             keeper.call("lend", site=asdict(self._site), name=name, pages=length)
         return name
 

@@ -8,19 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
-from softub import _native
-from softub._buffers import Data
-from softub._errors import AccessDenied, Error, LimitReached
-from softub._opcodes import Atomic
-from softub._remote import RemoteSegment
-from softub._resource import Resource
-from softub.memory._ownership import SharedWindow
+from softub._base import AccessDenied, Error, LimitReached, Resource
+from softub._core import Atomic, Buffer, Data, RemoteSegment, SharedWindow, Window
 from softub.memory._pool import _atomics, _batch, _heat
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
-from softub.memory._window import Window
 
 # The most that a KV cache can ask for: every other slot of the largest index.
 _MAX_PIECES = 1 << 21
@@ -71,7 +65,7 @@ class Region(Resource):
     def read(self, nbytes: int, offset: int = 0) -> bytes:
         """Return `nbytes` of the region."""
         self._check("read", "r", offset, nbytes)
-        result, out = _native.Buffer.blank_bytes(nbytes)
+        result, out = Buffer.blank_bytes(nbytes)
         self.read_into(out.view(), offset)
         return result
 
@@ -194,7 +188,7 @@ class Region(Resource):
                     f"{action}_many takes at most {_MAX_PIECES:,} pieces; make several calls"
                 )
             buffers = data if isinstance(data, list) else [data]
-            views = [_native.Buffer.borrow(each, right == "r").view() for each in buffers]
+            views = [Buffer.borrow(each, right == "r").view() for each in buffers]
             nbytes = sum(map(len, views))
             at = self._check(action, right, offset, nbytes)
             if nbytes:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from softub._errors import LimitReached
+from softub._base import LimitReached
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted, QuotaExceeded, RegionExists
 from softub.memory._pool._site import Site

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from softub._errors import Error, PeerLost
+from softub._base import Error, PeerLost
 from softub.memory._pool._calls import Line
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._site import Site

@@ -2,9 +2,8 @@
 
 import threading
 
-from softub._errors import InvalidSetting
-from softub.memory._keeper import Message
-from softub.memory._keeper_service import Client, Service
+from softub._base import InvalidSetting
+from softub._coord import Client, Message, Service
 from softub.memory._pool._lender import Lender
 from softub.memory._pool._site import Site
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import softub
-from softub._errors import Closed, Timeout
+from softub._base import Closed, Timeout
+from softub._core import Segment, Ticket
 from softub.memory._pool._calls import in_background
 from softub.memory._pool._state import Peer
 
@@ -27,11 +27,11 @@ class Holder(NamedTuple):
 
 @dataclass
 class Held:
-    segment: softub.Segment
+    segment: Segment
     region: str
     # Those of the region that it has.
     pages: range
-    tickets: dict[Holder, softub.Ticket] = field(default_factory=dict)
+    tickets: dict[Holder, Ticket] = field(default_factory=dict)
     # By page of the region.
     touches: Counter[int] = field(default_factory=Counter)
 
@@ -61,12 +61,12 @@ class Shelf:
             return in_background(_free, self.pieces.pop(piece).segment)
 
 
-def _revoke(segment: softub.Segment, ticket: softub.Ticket) -> None:
+def _revoke(segment: Segment, ticket: Ticket) -> None:
     with suppress(Closed, Timeout):
         segment.revoke(ticket)
 
 
-def _free(segment: softub.Segment) -> None:
+def _free(segment: Segment) -> None:
     with suppress(Closed):
         memory = segment._memory()
         while True:

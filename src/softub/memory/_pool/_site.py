@@ -11,17 +11,16 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import softub
-from softub._eid import eid_host, is_flat
-from softub._errors import InvalidSetting
-from softub._key import Key
-from softub.memory import _keeper
+from softub._base import InvalidSetting, eid_host, is_flat
+from softub._coord import keepers
+from softub._core import Device, Key
+from softub._core import open as open_device
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._sqlite import SqliteStore
 from softub.memory._pool._state import Peer, new_id
 
 if TYPE_CHECKING:
-    from softub.fabric._live._plan import Plan
+    from softub.fabric import Plan
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Site:
     partition: str = ""
 
     @classmethod
-    def of(cls, device: softub.Device, pool: str, store: str) -> Self:
+    def of(cls, device: Device, pool: str, store: str) -> Self:
         store = store or os.environ.get("SOFTUB_POOL_STORE", "")
         if store and "://" not in store:
             store = os.path.abspath(store)
@@ -52,7 +51,9 @@ class Site:
         if not device._fabric:
             raise InvalidSetting("a pool's lenders are processes, so it cannot run in virtual time")
 
-        with softub.fabric.connect(device._fabric) as fabric:
+        from softub.fabric import connect  # which the flat fabric need not load
+
+        with connect(device._fabric) as fabric:
             found = fabric.describe()
         plan = _plan_of(device._fabric)
         (endpoint,) = (each for each in found["endpoints"] if each["eid"] == device.eid)
@@ -86,9 +87,9 @@ class Site:
         whole = (self.store, self.fabric.partition("@")[0], self.partition, self.pool, lender)
         return f"lender-{hashlib.sha256(repr(whole).encode()).hexdigest()[:24]}"
 
-    def open_device(self) -> softub.Device:
+    def open_device(self) -> Device:
         """A lender's. Empty text keeps its starter's variables from applying."""
-        return softub.open(
+        return open_device(
             path="auto",
             address=self.address,
             key=self.key,
@@ -104,7 +105,7 @@ class Site:
             max_registered="",
         )
 
-    def peer(self, device: softub.Device) -> Peer:
+    def peer(self, device: Device) -> Peer:
         me = Peer(new_id(), device.eid, this_host(), socket.gethostname(), os.getpid(), self.node)
         self.distance(me, me)  # reads the topology now, while the fabric is sure to answer
         return me
@@ -144,7 +145,7 @@ class Site:
 
 
 def _plan_of(fabric: str) -> "Plan":
-    from softub.fabric._live._backend import LiveBackend  # which the flat fabric need not load
+    from softub.fabric import LiveBackend  # which the flat fabric need not load
 
     return LiveBackend(fabric).plan
 
@@ -169,4 +170,4 @@ def _own_store() -> str:
             "SOFTUB_POOL_STORE to the path of a file"
         )
     # Keepers, and devices on loopback, are found only within a network namespace.
-    return str(folder / f"pools-{_keeper.namespace()}-{_namespace('net')}.db")
+    return str(folder / f"pools-{keepers.namespace()}-{_namespace('net')}.db")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from softub.fabric._store import StoreError, keep_trying
+from softub._coord import StoreError, keep_trying
 
 _PATIENCE = 10.0
 _TABLE = "CREATE TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"

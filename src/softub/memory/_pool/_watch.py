@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from softub._errors import Error
+from softub._base import Error
 from softub.memory._pool._calls import Gone, Line, in_background
 from softub.memory._pool._state import Peer
 

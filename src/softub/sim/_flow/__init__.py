@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from softub._errors import SimulationStuck
-from softub.fabric._names import listed
+from softub._base import SimulationStuck, listed
 from softub.sim._flow._arrays import Ints, Reals, most
 from softub.sim._flow._network import Network
 from softub.sim._flow._phases import Phases

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._errors import InvalidScenario
-from softub.fabric._link_sizes import MOST_CREDIT
-from softub.fabric._tables import ENTITY_BITS, Wiring
+from softub._base import InvalidScenario
+from softub._topology import ENTITY_BITS, MOST_CREDIT, Wiring
 from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, sums
 from softub.sim._flow._tables import Lookup
 from softub.sim._scenario import Fault, Scenario
@@ -220,12 +219,12 @@ class Network:
         return rows[order], wire[order], np.append(best, np.zeros(usable.sum(), bool))[order]
 
     def _compute(self) -> Lookup:
-        from softub.fabric._routes._routing import compute
+        from softub._topology import compute_routes
 
         topology = self._scenario.topology
         working = [link[:4] for link, up in zip(topology.links, self.up[::2], strict=True) if up]
         switches = [node.kind == "switch" for node in topology.nodes]
-        return Lookup(compute(Wiring(self._numbers, switches, working), topology.settings))
+        return Lookup(compute_routes(Wiring(self._numbers, switches, working), topology.settings))
 
 
 def _credit(scenario: Scenario) -> float:

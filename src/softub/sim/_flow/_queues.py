@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softub.fabric._settings import VIRTUAL_LANES
+from softub._topology import VIRTUAL_LANES
 from softub.sim._flow._arrays import Ints, Reals, fan_out, sums
 from softub.sim._flow._channels import Channels, select
 from softub.sim._flow._network import Crossings, Network

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from softub.fabric._tables import ENTITY_BITS, Table, Ways
+from softub._topology import ENTITY_BITS, Table, Ways
 from softub.sim._flow._arrays import Flags, Ints
 
 _CNA_BITS = 24

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softub.fabric._link_sizes import ANSWER, BLOCK, BLOCK_HEADER, DATA_HEADERS, FLIT
+from softub._topology import ANSWER, BLOCK, BLOCK_HEADER, DATA_HEADERS, FLIT
 from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out
 from softub.sim._model import FrameSizes
 from softub.sim._scenario import Scenario

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from softub.fabric._settings import VIRTUAL_LANES
+from softub._topology import VIRTUAL_LANES
 from softub.sim._flow._arrays import Flags, Ints, Reals, least, most, sums
 from softub.sim._flow._channels import Channels, append, open_channels, select
 from softub.sim._flow._network import Crossings, Network

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from softub._errors import InvalidScenario
-from softub.fabric._topology import Topology
+from softub._base import InvalidScenario
+from softub._topology import Topology
 from softub.sim._ns3ub._channels import ChannelChooser, read_channels
 from softub.sim._ns3ub._keys import Attributes
 from softub.sim._ns3ub._network import Network, read_faults, warn_of_packet_rules

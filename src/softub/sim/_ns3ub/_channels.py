@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from softub.fabric._topology import MAX_PORTS
+from softub._topology import MAX_PORTS
 from softub.sim._limits import MAX_ID
 from softub.sim._ns3ub._keys import Attributes
 from softub.sim._ns3ub._network import Network

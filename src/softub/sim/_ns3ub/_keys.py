@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from softub._errors import InvalidScenario
-from softub.fabric._units import RATE, TIME
+from softub._base import RATE, TIME, InvalidScenario
 from softub.sim._ns3ub._sheet import amount, choice, whole
 from softub.sim._text import read_text
 
@@ -193,7 +192,7 @@ def _attribute(written: str) -> str:
     key = written.removeprefix("ns3::")
     key = _OLD_NAMES.get(key, key)
     if key not in _KEYS or "::" not in key:
-        from softub.fabric._loading._mistakes import unknown
+        from softub._topology import unknown
 
         known = [name for name in _KEYS if "::" in name]
         beside = [name for name in known if name.split("::")[0] == key.split("::")[0]]

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from softub._errors import InvalidScenario
-from softub.fabric._topology import MAX_LINKS, MAX_NODES, MAX_PORTS, Link, Node
-from softub.fabric._units import RATE, TIME
+from softub._base import RATE, TIME, InvalidScenario
+from softub._topology import MAX_LINKS, MAX_NODES, MAX_PORTS, Link, Node
 from softub.sim._ns3ub._sheet import Memo, Sheet, amount, choice, whole
 from softub.sim._scenario import Fault
 

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from softub.fabric._tables import Table, Ways, cna_of
-from softub.fabric._topology import MAX_PORTS
+from softub._topology import MAX_PORTS, Routes, Table, Ways, cna_of
 from softub.sim._limits import MAX_ID
 from softub.sim._ns3ub._network import Network
 from softub.sim._ns3ub._sheet import Memo, Sheet
-from softub.sim._scenario import Routes
 
 _COLUMNS = "nodeId,dstNodeId,dstPortId,outPorts,metrics"
 # From a node's primary CNA to the address that stands for its port 0.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from softub._errors import InvalidScenario
-from softub.fabric._settings import VIRTUAL_LANES, Settings
+from softub._base import InvalidScenario
+from softub._topology import VIRTUAL_LANES, Settings
 from softub.sim._model import NS3_UB, Credits, FrameSizes, Model
 from softub.sim._ns3ub._keys import Attributes
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
 
-from softub._errors import InvalidScenario
-from softub.fabric._units import Quantity
+from softub._base import InvalidScenario, Quantity
 from softub.sim._text import read_text
 
 K = TypeVar("K")

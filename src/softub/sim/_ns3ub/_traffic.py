@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from softub._errors import InvalidScenario
-from softub.fabric._units import TIME
+from softub._base import TIME, InvalidScenario
 from softub.sim._limits import MAX_DELAY, MAX_ID, MAX_TASK_SIZE, MAX_TASKS
 from softub.sim._ns3ub._channels import ChannelChooser
 from softub.sim._ns3ub._network import Network

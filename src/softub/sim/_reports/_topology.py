@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from softub.fabric._topology import Link, Node
+from softub._topology import Link, Node
 from softub.sim._loads import FULL, tiers_of
 from softub.sim._phrases import count, percent
 

@@ -8,9 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from softub._errors import InvalidScenario, InvalidTopology
-from softub.fabric._loading._load import load, read_toml
-from softub.fabric._loading._mistakes import Mistake, validated
+from softub._base import InvalidScenario, InvalidTopology
+from softub._topology import Mistake, load_topology, read_toml, validated
 from softub.sim._scenario import Scenario
 from softub.sim._scenario_file._assembly import assemble
 from softub.sim._scenario_file._keys import VERSION, ScenarioFile
@@ -36,7 +35,7 @@ def read_document(path: Path, changes: Mapping[str, object]) -> Document:
     with reporting(f"cannot load scenario {path}"):
         keys = changed(read_toml(text, VERSION), changes)
         if isinstance(spec := keys.get("topology"), str) and spec.lower().endswith(".toml"):
-            keys["topology"] = load(path.parent / spec)
+            keys["topology"] = load_topology(path.parent / spec)
     return Document(path, keys, text)
 
 

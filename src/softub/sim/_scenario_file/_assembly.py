@@ -4,17 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from softub.fabric._loading import _assembly, _load
-from softub.fabric._loading._mistakes import Mistake, unknown, validated
-from softub.fabric._loading._schema import File
-from softub.fabric._loading._shapes import SHAPES
-from softub.fabric._loading._values import Section
-from softub.fabric._settings import Settings
-from softub.fabric._topology import Topology
-from softub.sim import _phrases, _preset
+from softub._topology import (
+    PRESETS,
+    SHAPES,
+    File,
+    Mistake,
+    Routes,
+    Section,
+    Settings,
+    Topology,
+    assemble_topology,
+    check_credit,
+    load_topology,
+    preset,
+    unknown,
+    validated,
+)
+from softub.sim import _phrases
 from softub.sim._loads import BYTE_TIME
 from softub.sim._model import PROFILES, Credits, FrameSizes, Model
-from softub.sim._scenario import Fault, Routes, Scenario
+from softub.sim._scenario import Fault, Scenario
 from softub.sim._scenario_file._keys import FaultSection, ScenarioFile
 from softub.sim._scenario_file._tasks import all_tasks, node_finder
 from softub.sim._workload import shape_of
@@ -50,8 +59,8 @@ def assemble(file: ScenarioFile, name: str, stage: Stage | None = None) -> Scena
 
 
 def stage_of(file: ScenarioFile) -> Stage:
-    if file.topology in _preset.NAMES:
-        stage = Stage(*_preset.preset(file.topology, file.failed))
+    if file.topology in PRESETS:
+        stage = Stage(*preset(file.topology, file.failed))
     elif file.failed:
         raise Mistake("failed: only the ub-mesh presets have spare NPUs")
     else:
@@ -63,7 +72,7 @@ def stage_of(file: ScenarioFile) -> Stage:
     settings = replace(own, **_given(file.settings))
     if stage.routes and settings.layers < own.layers:
         raise Mistake(f"settings.layers: the routes of {file.topology} need at least {own.layers}")
-    _assembly.check_credit(settings)
+    check_credit(settings)
     return stage._replace(topology=replace(stage.topology, settings=settings))
 
 
@@ -72,7 +81,7 @@ def _topology(spec: object) -> Topology:
         return spec
     if isinstance(spec, dict):
         try:
-            return _assembly.assemble(validated(File, spec), spec.get("shape", "fabric"))
+            return assemble_topology(validated(File, spec), spec.get("shape", "fabric"))
         except Mistake as mistake:
             lines = (f"in topology, {line}" for line in str(mistake).splitlines())
             raise Mistake("\n".join(lines)) from None
@@ -80,10 +89,10 @@ def _topology(spec: object) -> Topology:
         raise Mistake(f"topology: must be text in quotes or a table, not {spec!r:.60}")
     if ":" not in spec and spec not in SHAPES and not spec.endswith(".toml"):
         raise Mistake(
-            f"topology: {unknown('preset', spec, _preset.NAMES)}, "
+            f"topology: {unknown('preset', spec, PRESETS)}, "
             "or give a .toml file or a short form such as star:hosts=4"
         )
-    return _load.load(spec)
+    return load_topology(spec)
 
 
 def _given(section: Section) -> dict[str, Any]:

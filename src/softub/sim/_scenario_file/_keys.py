@@ -4,10 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from softub.fabric._loading._schema import SettingsSection
-from softub.fabric._loading._values import ErrorRate, Rate, Section, amount, whole
-from softub.fabric._settings import VIRTUAL_LANES
-from softub.fabric._units import SIZE, TIME
+from softub._base import SIZE, TIME
+from softub._topology import VIRTUAL_LANES, ErrorRate, Rate, Section, SettingsSection, amount, whole
 from softub.sim._limits import MAX_DELAY, MAX_ID, MAX_SEED, MAX_TASK_SIZE
 from softub.sim._scenario import Operation
 from softub.sim._workload._keys import Workload

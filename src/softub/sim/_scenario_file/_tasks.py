@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from softub._errors import InvalidScenario
-from softub.fabric._loading._mistakes import Mistake, unknown
-from softub.fabric._topology import Topology
+from softub._base import InvalidScenario
+from softub._topology import Mistake, Topology, unknown
 from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task
 from softub.sim._scenario_file._keys import ScenarioFile, TaskSection, WorkloadSection

@@ -4,9 +4,9 @@ import math
 import random
 from collections.abc import Sequence
 
-from softub._errors import InvalidScenario
-from softub.collectives._schedules import Algorithm
-from softub.fabric._topology import Topology
+from softub._base import InvalidScenario
+from softub._schedules import Algorithm
+from softub._topology import Topology
 from softub.sim import _phrases
 from softub.sim._limits import MAX_TASK_SIZE
 from softub.sim._scenario import Task

@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from softub.collectives._schedules import Algorithm, Collective
-from softub.fabric._loading._values import MAX_NODES, Section, amount, whole
-from softub.fabric._units import SIZE, TIME
+from softub._base import SIZE, TIME
+from softub._schedules import Algorithm, Collective
+from softub._topology import MAX_NODES, Section, amount, whole
 from softub.sim._limits import MAX_DELAY
 
 Kind = Literal[

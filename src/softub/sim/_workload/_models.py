@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from softub._errors import InvalidScenario
-from softub.collectives._schedules import extent
+from softub._base import InvalidScenario
+from softub._schedules import extent
 from softub.sim._workload._keys import Workload
 from softub.sim._workload._plan import After, Group, Plan, joined
 from softub.sim._workload._shapes import part_of

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from random import Random
 from typing import NamedTuple
 
-from softub._errors import InvalidScenario
-from softub.collectives._schedules import Algorithm, Collective, extent, most_transfers, schedule
+from softub._base import InvalidScenario
+from softub._schedules import Algorithm, Collective, extent, most_transfers, schedule
 from softub.sim._scenario import Task
 from softub.sim._workload._keys import Workload
 

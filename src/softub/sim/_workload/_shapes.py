@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from softub.fabric._topology import Topology
+from softub._topology import Topology
 
 
 def shape_of(topology: Topology) -> tuple[int, ...]:

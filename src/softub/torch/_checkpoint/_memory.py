@@ -13,9 +13,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from softub._errors import Error
-from softub.memory import LeaseExpired, Pool, Region, RegionNotFound
-from softub.memory._pool._site import Site
+from softub._base import Error
+from softub.memory import LeaseExpired, Pool, Region, RegionNotFound, Site
 from softub.torch._checkpoint._records import VERSION, Key, Summary, check_version
 
 INDEX = "index"

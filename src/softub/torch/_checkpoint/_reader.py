@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import FileSystemReader, Metadata, StorageRead
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from softub._errors import Error, PeerLost
+from softub._base import Error, PeerLost
 from softub.memory import LeaseExpired, Region, RegionNotFound
 from softub.torch import _tensors
 from softub.torch._checkpoint._catalogue import Catalogue

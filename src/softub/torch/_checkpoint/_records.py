@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from softub._errors import Error
+from softub._base import Error
 
 VERSION = 1
 _LONGEST_ID = 256

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint import StorageReader, StorageWriter
 
-from softub._errors import InvalidSetting
-from softub._resource import Resource
+from softub._base import InvalidSetting, Resource
 from softub.memory import Pool
 from softub.torch import _devices
 from softub.torch._checkpoint._catalogue import Catalogue

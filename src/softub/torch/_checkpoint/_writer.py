@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from softub._errors import Error, InvalidSetting
+from softub._base import Error, InvalidSetting
 from softub.torch import _tensors
 from softub.torch._checkpoint._catalogue import Catalogue
 from softub.torch._checkpoint._memory import INDEX

@@ -1,0 +1,203 @@
+#include "carriers/udp/carrier.hpp"
+
+#include <algorithm>
+
+#include "carriers/udp/cip.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::uint32_t burst = 56;
+// These bound how long one call keeps the device to itself.
+constexpr int runs_per_receive = 4;
+constexpr std::size_t bytes_per_transmit = 256 << 10;
+constexpr std::size_t max_held_bytes = 64 << 20;
+
+// See RunWriter::add.
+std::optional<std::uint32_t> bulk_channel(const Packet& packet) {
+  if (packet.transport.mode != Transport::rtp || packet.payload.size < 1024) return {};
+  return packet.transport.source_tpn;
+}
+
+}  // namespace
+
+UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
+                       std::unique_ptr<UdpCapture> capture)
+    : socket_(std::move(socket)),
+      endpoint_(endpoint),
+      port_(endpoint.add_port(socket_.address(), burst)),
+      cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random),
+      capture_(std::move(capture)) {
+  if (faults.any()) faults_.emplace(faults, 200us);
+}
+
+RouteLimits UdpCarrier::limits(Address peer) const {
+  const std::uint32_t room = path_mtu(peer);
+  const auto fits = [&](std::uint32_t mtu) {
+    return mtu + max_upper_overhead + (cip_.keyed() ? cip_overhead : 0) + ip_udp_size <= room;
+  };
+  const std::uint32_t mtu = fits(8192) ? 8192 : fits(4096) ? 4096 : 1024;
+  return {.mtu = mtu, .window = std::clamp(socket_.buffer_size() / 2, mtu, Splicer::max_window)};
+}
+
+bool UdpCarrier::receive(Instant now) {
+  int runs = 0;
+  while (runs < runs_per_receive) {
+    const auto run = socket_.receive(incoming_);
+    if (!run) {
+      // Only now, so that a peer's last words are heard before its death.
+      while (const auto dead = socket_.take_unreachable()) {
+        endpoint_.lose_route({port_, *dead}, Loss::unreachable, now);
+        ++runs;
+      }
+      break;
+    }
+    ++runs;
+    ByteSpan rest = std::span(incoming_).first(run->bytes.size());
+    if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
+    do {
+      const std::size_t size = std::min(run->segment, rest.size());
+      if (cip_.keyed()) {
+        take_sealed(run->peer, rest.first(size), now);
+      } else {
+        take_plain(run->peer, rest.first(size), now);
+      }
+      rest = rest.subspan(size);
+    } while (!rest.empty());
+    // A lone short packet is usually being waited for, so answer before looking for more.
+    if (run->bytes.size() < 256) break;
+  }
+  return runs != 0;
+}
+
+DecodeResult UdpCarrier::deliver(Address from, ByteView frame, Framing framing, Instant now) {
+  Packet packet;
+  packet.network.source = from;
+  packet.network.destination = socket_.address();
+  const DecodeResult result = decode(frame, framing, packet);
+  if (result == DecodeResult::ok) endpoint_.receive(port_, packet, now);
+  return result;
+}
+
+void UdpCarrier::take_plain(Address from, ByteSpan datagram, Instant now) {
+  const DecodeResult result = deliver(from, datagram, Framing::udp, now);
+  if (result == DecodeResult::ok || cip_.exchange(from, datagram, now)) return;
+  // It cannot be opened, and its sender is told so.
+  if (udp_cip::is_sealed(datagram)) udp_cip::open(cip_, from, datagram, now);
+  Counters& counters = endpoint_.counters;
+  ++(result == DecodeResult::bad_icrc ? counters.icrc_errors : counters.malformed);
+}
+
+void UdpCarrier::take_sealed(Address from, ByteSpan datagram, Instant now) {
+  if (cip_.exchange(from, datagram, now)) return;
+  if (udp_cip::is_sealed(datagram)) {
+    const auto frame = udp_cip::open(cip_, from, datagram, now);
+    if (frame && deliver(from, *frame, Framing::bare, now) != DecodeResult::ok) {
+      ++endpoint_.counters.malformed;
+    }
+    return;
+  }
+  ++endpoint_.counters.auth_failures;
+  Packet plain;
+  plain.network = {.source = from, .destination = socket_.address()};
+  if (decode(datagram, Framing::udp, plain) == DecodeResult::ok && is_setup(plain)) {
+    cip_.demand_key(from, now);
+  }
+}
+
+bool UdpCarrier::transmit(Instant now) {
+  std::size_t bytes = 0;
+  while (is_due(next_held(), now)) {
+    const Held held = std::move(held_.extract(held_.begin()).mapped());
+    std::ranges::copy(held.frame.view(), runs_.add(held.to, held.frame.size()).begin());
+    held_bytes_ -= held.frame.size();
+    bytes += held.frame.size();
+  }
+  // Stop only where a run is full, or the next call would start with a short one.
+  while (endpoint_.may_send(port_) && (bytes < bytes_per_transmit || runs_.has_room())) {
+    Packet packet;
+    if (!endpoint_.pull(port_, now, packet)) break;
+    cip_.keyed() ? send_sealed(packet, now) : send_plain(packet, now);
+    bytes += packet.payload.size + 64;
+    if (bytes >= 2 * bytes_per_transmit) break;
+  }
+  runs_.flush();
+  runs_.tick(now);
+  return bytes != 0;
+}
+
+template <typename Write>
+void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write,
+                      std::optional<std::uint32_t> tpn) {
+  const auto fate = faults_ ? faults_->draw(endpoint_.counters) : FaultInjector::Fate{};
+  if (fate.copies == 1 && !fate.corrupt && fate.delay == Duration::zero()) {
+    write(runs_.add(to, size, tpn));
+    return;
+  }
+  Bytes datagram(size);
+  write(datagram.span());
+  emit_with_faults(to, datagram.view(), fate, now);
+}
+
+void UdpCarrier::emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
+                                  Instant now) {
+  const std::size_t size = datagram.size();
+  for (int copy = 0; copy < fate.copies; ++copy) {
+    ByteSpan frame;
+    if (fate.delay == Duration::zero()) {
+      frame = runs_.add(to, size);
+    } else if (held_bytes_ + size <= max_held_bytes) {
+      frame = held_.emplace(now + fate.delay, Held{to, Bytes(size)})->second.frame.span();
+      held_bytes_ += size;
+    } else {
+      ++endpoint_.counters.faults_lost;
+      continue;
+    }
+    std::ranges::copy(datagram, frame.begin());
+    if (fate.corrupt && copy == 0) faults_->flip_a_bit(frame);
+  }
+}
+
+void UdpCarrier::send_plain(const Packet& packet, Instant now) {
+  emit(
+      packet.network.destination, encoded_size(packet, Framing::udp), now,
+      [&](ByteSpan out) { encode(packet, Framing::udp, out.data()); }, bulk_channel(packet));
+}
+
+void UdpCarrier::send_sealed(const Packet& packet, Instant now) {
+  const Address to = packet.network.destination;
+  Association* keys = cip_.toward(to, now);
+  const ByteView payload = packet.payload.view();
+  if (keys == nullptr || payload.size() != packet.payload.size) {
+    Bytes frame(encoded_size(packet, Framing::bare));
+    encode(packet, Framing::bare, frame.data());
+    keys != nullptr ? release(*keys, to, frame.view(), now) : cip_.hold(to, std::move(frame));
+    return;
+  }
+  // The cipher takes the payload from where it lies, and is the only pass over it.
+  static constexpr std::array<std::byte, 3> zeros{};
+  std::array<std::byte, max_upper_overhead> room;
+  const ByteView head(room.data(), encode_head(packet, room));
+  const ByteView pad(zeros.data(), -(head.size() + payload.size()) % 4);
+  emit(
+      to, head.size() + payload.size() + pad.size() + cip_overhead, now,
+      [&](ByteSpan out) { udp_cip::seal(*keys, head, payload, pad, out); }, bulk_channel(packet));
+}
+
+void UdpCarrier::release(Association& keys, Address to, ByteView frame, Instant now) {
+  emit(to, frame.size() + cip_overhead, now,
+       [&](ByteSpan out) { udp_cip::seal(keys, frame, {}, {}, out); });
+  runs_.flush();
+}
+
+// At once, since a receive() need not be followed by a transmit().
+void UdpCarrier::send_exchange(Address to, ByteView datagram, Instant now) {
+  emit(to, datagram.size(), now, [&](ByteSpan out) { std::ranges::copy(datagram, out.begin()); });
+  runs_.flush();
+}
+
+void UdpCarrier::on_refusal(Address peer, Loss reason, Instant now) {
+  endpoint_.refuse_route({port_, peer}, reason, now);
+}
+
+}  // namespace softub

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "carriers/faults.hpp"
+#include "carriers/udp/runs.hpp"
+#include "protocol/cip/cip.hpp"
+#include "protocol/endpoint.hpp"
+#include "protocol/packet/codec.hpp"
+
+namespace softub {
+
+// One port of an endpoint, as UB over Ethernet on a UDP socket. With a key, every packet is
+// sealed. Faults act on what it sends.
+class UdpCarrier final : Cip::Carrier {
+ public:
+  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
+             std::unique_ptr<UdpCapture> capture);
+
+  // Each returns whether it moved a packet.
+  bool receive(Instant now);
+  bool transmit(Instant now);
+
+  Deadline deadline() const { return earliest(next_held(), runs_.deadline()); }
+  RouteLimits limits(Address peer) const;
+  UdpSocket& socket() { return socket_; }
+  std::uint16_t port() const { return port_; }
+
+ private:
+  struct Held {
+    Address to = 0;
+    Bytes frame;
+  };
+
+  // When a packet that a fault delayed is due to leave.
+  Deadline next_held() const { return held_.empty() ? Deadline{} : held_.begin()->first; }
+  DecodeResult deliver(Address from, ByteView frame, Framing framing, Instant now);
+  void take_plain(Address from, ByteSpan datagram, Instant now);
+  void take_sealed(Address from, ByteSpan datagram, Instant now);
+  void send_plain(const Packet& packet, Instant now);
+  void send_sealed(const Packet& packet, Instant now);
+  // `write` fills in a datagram of `size` bytes, once.
+  template <typename Write>
+  void emit(Address to, std::size_t size, Instant now, Write write,
+            std::optional<std::uint32_t> tpn = {});
+  void emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
+                        Instant now);
+
+  void send_exchange(Address to, ByteView datagram, Instant now) override;
+  void release(Association& keys, Address to, ByteView frame, Instant now) override;
+  void on_refusal(Address peer, Loss reason, Instant now) override;
+
+  UdpSocket socket_;
+  Endpoint& endpoint_;
+  std::uint16_t port_;
+  Cip cip_;
+  std::optional<FaultInjector> faults_;
+  std::multimap<Instant, Held> held_;
+  std::size_t held_bytes_ = 0;
+
+  std::unique_ptr<UdpCapture> capture_;
+  // The kernel copies fastest to the start of a cache line.
+  alignas(64) std::array<std::byte, 1 << 16> incoming_;
+  RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }, capture_.get()};
+};
+
+}  // namespace softub

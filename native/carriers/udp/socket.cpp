@@ -1,0 +1,188 @@
+#include "carriers/udp/socket.hpp"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/udp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+// This one needs <ctime> first.
+#include <linux/errqueue.h>
+
+namespace softub {
+namespace {
+
+constexpr int wanted_buffer = 4 << 20;
+
+sockaddr_in to_sockaddr(Address address) {
+  return {AF_INET, htons(port_of(address)), {htonl(host_of(address))}, {}};
+}
+
+Address from_sockaddr(const sockaddr_in& address) {
+  return ip_address(ntohl(address.sin_addr.s_addr), ntohs(address.sin_port));
+}
+
+int open_socket() { return socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
+
+int bind_to(const Fd& fd, Address address) {
+  const sockaddr_in name = to_sockaddr(address);
+  return bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name);
+}
+
+// A socket that the kernel has routed to `address` without sending anything, or none.
+Fd route_to(Address address) {
+  Fd probe(open_socket());
+  const sockaddr_in name = to_sockaddr(address);
+  const bool routed =
+      connect(probe.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
+  return routed ? std::move(probe) : Fd();
+}
+
+// 0 if it has none.
+Address name_of(const Fd& fd) {
+  sockaddr_in name{};
+  socklen_t size = sizeof name;
+  getsockname(fd.get(), reinterpret_cast<sockaddr*>(&name), &size);
+  return from_sockaddr(name);
+}
+
+bool set_option(const Fd& fd, int level, int name, int value) {
+  return setsockopt(fd.get(), level, name, &value, sizeof value) == 0;
+}
+
+int get_option(const Fd& fd, int level, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  return getsockopt(fd.get(), level, name, &value, &size) == 0 ? value : 0;
+}
+
+// A message header with its name, one buffer and room for one control message.
+struct Message {
+  Message(Address peer, const std::byte* data, std::size_t size)
+      : name(to_sockaddr(peer)), buffer{const_cast<std::byte*>(data), size} {}
+
+  template <typename T>
+  std::optional<T> find_control(int level, int type) {
+    for (cmsghdr* c = CMSG_FIRSTHDR(&header); c != nullptr; c = CMSG_NXTHDR(&header, c)) {
+      if (c->cmsg_level != level || c->cmsg_type != type) continue;
+      T value;
+      std::memcpy(&value, CMSG_DATA(c), sizeof value);
+      return value;
+    }
+    return {};
+  }
+
+  void set_segment(std::uint16_t size) {
+    cmsghdr* first = CMSG_FIRSTHDR(&header);
+    *first = {CMSG_LEN(sizeof size), SOL_UDP, UDP_SEGMENT};
+    std::memcpy(CMSG_DATA(first), &size, sizeof size);
+    header.msg_controllen = CMSG_SPACE(sizeof size);
+  }
+
+  sockaddr_in name;
+  iovec buffer;
+  alignas(cmsghdr) std::array<char, 64> control{};
+  msghdr header{&name, sizeof name, &buffer, 1, control.data(), control.size(), 0};
+};
+
+}  // namespace
+
+UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
+  checked(bind_to(fd_, address), "binding the address");
+  address_ = name_of(fd_);
+
+  // Each of these only helps, so a kernel without it is no error.
+  set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
+  set_option(fd_, SOL_SOCKET, SO_SNDBUF, wanted_buffer);
+  set_option(fd_, SOL_IP, IP_RECVERR, 1);
+  set_option(fd_, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+  set_option(fd_, SOL_UDP, UDP_GRO, 1);
+  segments_ = set_option(fd_, SOL_UDP, UDP_SEGMENT, 0);
+  // The kernel reports twice what it will hold, the rest being for its own bookkeeping.
+  buffer_size_ =
+      std::min(get_option(fd_, SOL_SOCKET, SO_RCVBUF), get_option(fd_, SOL_SOCKET, SO_SNDBUF)) / 2;
+}
+
+// Returns 0 or an errno.
+int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
+  Message message(to, bytes.data(), bytes.size());
+  message.set_segment(segment);
+  // sendto is the cheaper call, which a lone packet's round trip shows.
+  const auto attempt = [&] {
+    return segment < bytes.size()
+               ? sendmsg(fd(), &message.header, 0)
+               : sendto(fd(), bytes.data(), bytes.size(), 0,
+                        reinterpret_cast<const sockaddr*>(&message.name), sizeof message.name);
+  };
+  if (attempt() >= 0) return 0;
+  // The failure may belong to an earlier datagram, perhaps for another peer.
+  has_errors_ = true;
+  return attempt() >= 0 ? 0 : errno;
+}
+
+// splice takes no address, so an empty start of the datagram gives that.
+UdpSocket::Way UdpSocket::send_from(const Fd& pipe, const Run& run) {
+  if (!segments_) return Way::unsent;
+  Message start(run.peer, nullptr, 0);
+  start.set_segment(run.segment);
+  if (sendmsg(fd(), &start.header, MSG_MORE) == 0) {
+    const ssize_t lent =
+        splice(pipe.get(), nullptr, fd(), nullptr, run.bytes.size(), SPLICE_F_NONBLOCK);
+    const ByteView rest = run.bytes.subspan(std::max<ssize_t>(lent, 0));
+    if (rest.empty()) return Way::lent;
+    // The datagram may still be open. If the kernel has dropped it, this fails.
+    if (::send(fd(), rest.data(), rest.size(), 0) >= 0) return Way::copied;
+  }
+  has_errors_ = true;
+  return Way::unsent;
+}
+
+bool UdpSocket::send(const Run& run) {
+  if (segments_ || run.bytes.size() <= run.segment) {
+    const int error = send_once(run.peer, run.bytes, run.segment);
+    // EIO comes from an interface that cannot checksum the segments.
+    if (error != EIO) return error == 0;
+    segments_ = false;
+  }
+  bool all_sent = true;
+  for (ByteView rest = run.bytes; !rest.empty();) {
+    const std::size_t size = std::min(run.segment, rest.size());
+    all_sent = send_once(run.peer, rest.first(size), size) == 0 && all_sent;
+    rest = rest.subspan(size);
+  }
+  return all_sent;
+}
+
+std::optional<UdpSocket::Run> UdpSocket::receive(ByteSpan buffer) {
+  Message message(0, buffer.data(), buffer.size());
+  const ssize_t size = recvmsg(fd(), &message.header, 0);
+  if (size < 0) {
+    has_errors_ = has_errors_ || errno != EAGAIN;
+    return {};
+  }
+  const auto segment = message.find_control<int>(SOL_UDP, UDP_GRO).value_or(size);
+  return Run{from_sockaddr(message.name), buffer.first(size), static_cast<std::size_t>(segment)};
+}
+
+std::optional<Address> UdpSocket::take_unreachable() {
+  while (has_errors_) {
+    Message message(0, nullptr, 0);
+    has_errors_ = recvmsg(fd(), &message.header, MSG_ERRQUEUE) >= 0;
+    if (!has_errors_) break;
+    const auto error = message.find_control<sock_extended_err>(SOL_IP, IP_RECVERR);
+    if (error && error->ee_errno == ECONNREFUSED) return from_sockaddr(message.name);
+  }
+  return {};
+}
+
+std::uint32_t path_mtu(Address address) { return get_option(route_to(address), SOL_IP, IP_MTU); }
+
+// A host reaches its own address from that address. Binding proves nothing with ip_nonlocal_bind.
+bool is_own_host(Address address) {
+  return host_of(address) >> 24 == IN_LOOPBACKNET ||
+         host_of(name_of(route_to(address))) == host_of(address);
+}
+
+}  // namespace softub

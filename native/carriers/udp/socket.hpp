@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+
+#include "os/system.hpp"
+#include "protocol/packet/packet.hpp"
+
+namespace softub {
+
+// A non-blocking UDP socket that moves runs of equal-sized datagrams in one call where it can.
+class UdpSocket {
+ public:
+  static constexpr std::size_t max_run_bytes = 65507;
+  static constexpr std::size_t max_run_length = 64;
+
+  // Datagrams of `segment` bytes each, back to back. The last may be shorter.
+  struct Run {
+    Address peer = 0;
+    ByteView bytes;
+    std::size_t segment = 0;
+  };
+
+  enum class Way { lent, copied, unsent };
+
+  // Port 0 picks a free one.
+  explicit UdpSocket(Address address);
+
+  int fd() const { return fd_.get(); }
+  Address address() const { return address_; }
+  // The bytes of datagrams that the kernel will queue for this socket in either direction.
+  std::uint32_t buffer_size() const { return buffer_size_; }
+
+  bool send(const Run& run);
+  // Sends a run whose bytes are all that `pipe` holds. Unless they are lent, it may keep some.
+  Way send_from(const Fd& pipe, const Run& run);
+  // `buffer` must have room for 64 KiB.
+  std::optional<Run> receive(ByteSpan buffer);
+  // The next address that an earlier datagram found closed.
+  std::optional<Address> take_unreachable();
+  // poll() reported an error.
+  void expect_errors() { has_errors_ = true; }
+
+ private:
+  int send_once(Address to, ByteView bytes, std::size_t segment);
+
+  Fd fd_;
+  Address address_ = 0;
+  std::uint32_t buffer_size_ = 0;
+  bool segments_ = true;
+  bool has_errors_ = false;
+};
+
+// The largest IP packet that can go to `address`, or 0 if there is no route.
+std::uint32_t path_mtu(Address address);
+
+// Whether this network namespace has the host of `address`.
+bool is_own_host(Address address);
+
+}  // namespace softub

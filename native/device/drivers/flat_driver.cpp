@@ -1,0 +1,161 @@
+#include "device/drivers/flat_driver.hpp"
+
+#include "device/config/text.hpp"
+
+namespace softub {
+namespace {
+
+constexpr std::uint32_t posts_per_doorbell = 64;
+
+std::unique_ptr<UdpCapture> open_capture(const Settings& settings, const UdpSocket& socket) {
+  if (settings.capture.empty()) return nullptr;
+  try {
+    return std::make_unique<UdpCapture>(settings.capture, settings.capture_limits,
+                                        socket.address());
+  } catch (const std::invalid_argument& cause) {
+    reject("cannot capture to " + quoted(settings.capture) + ": " + cause.what() +
+           "; give capture= or SOFTUB_CAPTURE another file");
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_flat(const Settings& settings) {
+  UdpSocket socket(settings.address);
+  // The random bits keep a restarted process from being taken for the one before it.
+  const Eid eid{flat_prefix << 48 | secure_random() >> 16,
+                secure_random() << 48 | socket.address()};
+  Profile profile;
+  Tunables tunables;
+  settings.override(profile.timeout, tunables);
+  return make_fork_safe<Device>(eid, profile, tunables, secure_random(), [&](Device& device) {
+    return std::make_unique<FlatDriver>(device, settings, std::move(socket));
+  });
+}
+
+FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
+                   UdpSocket&& socket)
+    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key, std::move(capture)),
+      links(device.endpoint()),
+      home(device, links,
+           settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
+           id_of(settings.key)),
+      user(device, links, id_of(settings.key)) {}
+
+FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
+    : LiveDriver(device, settings),
+      path_(settings.path),
+      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket),
+                               std::move(socket))) {
+  if (!settings.capture.empty()) wire_reason_ = "this device was opened with a capture";
+  if (settings.faults.any()) wire_reason_ = "this device was opened with faults";
+  if (path_ == PathKind::wire) wire_reason_ = "this device was opened with path='wire'";
+  start();
+}
+
+RouteLimits FlatDriver::limits(const Route& route) {
+  return route.port == io_->udp.port() ? io_->udp.limits(route.address) : LinkSet::limits();
+}
+
+bool FlatDriver::resolve(Target& target) {
+  if (target.link && target.link->state == UserLink::State::closed) target.loss = Loss::exited;
+  if (!target.routes.empty() || target.loss != Loss::none) return true;
+
+  using Reach = DirectUser::Reach;
+  target.reason = wire_reason_ != nullptr ? wire_reason_ : target.reason;
+  const Reach reach = wire_reason_ != nullptr ? Reach::unavailable : io_->user.resolve(target);
+  if (reach == Reach::pending) return false;
+  if (reach == Reach::direct) {
+    target.path = PathKind::direct;
+  } else if (reach == Reach::gone) {
+    target.loss = Loss::exited;
+  } else if (path_ == PathKind::direct) {
+    target.loss = Loss::no_direct_path;
+  } else {
+    target.path = PathKind::wire;
+    target.routes = {{io_->udp.port(), flat_address(target.eid)}};
+    target.link.reset();
+    wire_in_use_ = true;
+  }
+  if (!target.routes.empty()) target.mtu = limits(target.routes.front()).mtu;
+  return true;
+}
+
+bool FlatDriver::receive(Instant now) {
+  const bool on_rings = io_->links.receive(now);
+  return (wire_in_use_ && io_->udp.receive(now)) || on_rings;
+}
+
+bool FlatDriver::transmit(Instant now) {
+  unsent_posts_ = 0;
+  const bool on_rings = io_->links.transmit(now);
+  return io_->udp.transmit(now) || on_rings;
+}
+
+void FlatDriver::serve_sockets(Instant now) {
+  io_->home.tick(now);
+  // Only the controller accepts, so that no link is made before it has lit the beacon.
+  if (io_->links.serve_sockets(now) && is_controller()) io_->home.accept(now);
+  if (!wire_in_use_) wire_in_use_ = io_->udp.receive(now);
+}
+
+void FlatDriver::on_wire(bool errors) {
+  if (errors) io_->udp.socket().expect_errors();
+  wire_in_use_ = true;
+}
+
+Deadline FlatDriver::io_deadline() const {
+  const Endpoint& endpoint = device_.endpoint();
+  if (endpoint.may_send(io_->udp.port()) || endpoint.may_send(io_->links.port())) {
+    return monotonic_now();
+  }
+  return earliest(io_->udp.deadline(), io_->home.deadline());
+}
+
+void FlatDriver::doorbell(bool urgent) {
+  if (!io_) return;
+  const bool can_wait = !urgent && ++unsent_posts_ < posts_per_doorbell;
+  // A controller that is not asleep comes by soon enough, whether or not it knows of this post.
+  if (can_wait && !controller_sleeps() && unsent_posts_ % 16 != 0 &&
+      !device_.endpoint().may_send(io_->links.port())) {
+    return;
+  }
+  const Instant now = monotonic_now();
+  // A ring costs no system call, so there is nothing to gain by waiting.
+  io_->links.transmit(now);
+  // A long run of posts would otherwise fill the window and then stand still until it ends.
+  if (!can_wait && !urgent && wire_in_use_) io_->udp.receive(now);
+  if (!can_wait) transmit(now);
+  // Sending can take so long that the controller would think the caller gone.
+  leave(can_wait ? now : monotonic_now(), true);
+}
+
+void FlatDriver::recheck_leases(std::uint32_t token_id) {
+  if (io_) io_->home.recheck(token_id);
+}
+
+bool FlatDriver::leases_busy(std::optional<std::uint32_t> token_id) {
+  return io_ ? io_->home.busy(token_id) : left_busy_;
+}
+
+std::vector<Eid> FlatDriver::linked() const {
+  std::vector<Eid> eids;
+  if (!io_) return eids;
+  for (const auto& [eid, link] : io_->user.homes) {
+    if (link->state == UserLink::State::open) eids.push_back(eid);
+  }
+  return eids;
+}
+
+void FlatDriver::on_controller(bool running) {
+  running ? io_->home.light_beacon() : io_->home.dim_beacon();
+}
+
+void FlatDriver::release(Instant now) {
+  io_->udp.transmit(now + 48h);  // whatever faults were delaying
+  left_busy_ = io_->home.busy({});
+  io_->links.close_all(now);
+  io_.reset();
+}
+
+}  // namespace softub

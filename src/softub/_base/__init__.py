@@ -1,0 +1,46 @@
+"""What every part uses: errors, EIDs, names and units. It needs no native code."""
+
+from typing import TYPE_CHECKING
+
+from softub._base._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from softub._base._eid import eid_address, eid_host, eid_text, is_flat
+    from softub._base._errors import (
+        AccessDenied,
+        Closed,
+        Error,
+        Flushed,
+        InvalidScenario,
+        InvalidSetting,
+        InvalidTicket,
+        InvalidTopology,
+        KeyMismatch,
+        LimitReached,
+        LockLost,
+        MemberLost,
+        NotLeader,
+        OutOfMemory,
+        PathUnavailable,
+        PeerLost,
+        ReceiverNotReady,
+        RequestFailed,
+        SimulationStuck,
+        Timeout,
+    )
+    from softub._base._host_memory import available_memory
+    from softub._base._limits import MAX_DEPTH
+    from softub._base._names import (
+        DEFAULT_FABRIC,
+        NAME,
+        checked_name,
+        checked_patterns,
+        fabric_name,
+        listed,
+        matches,
+    )
+    from softub._base._resource import Resource, close_all
+    from softub._base._sizes import checked_size
+    from softub._base._units import RATE, SIZE, TIME, Quantity
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)

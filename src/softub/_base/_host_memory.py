@@ -1,0 +1,50 @@
+"""How much memory this process can still take.
+
+Reserving shared memory does not fail when there is too little: it wakes the OOM killer.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# By controller name in /proc/self/cgroup: the mount, the limit, the use, and the statistics that
+# count reclaimable cache. Version 2 has no name.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def available_memory(root: Path = Path("/")) -> int | None:
+    """The least that the machine and this process's cgroups allow, if any of them says."""
+    return min(_allowances(root), default=None)
+
+
+def _allowances(root: Path) -> Iterator[int]:
+    with suppress(OSError, KeyError):
+        machine = _table(root / "proc/meminfo")
+        yield (machine["MemAvailable:"] + machine["SwapFree:"]) * 1024
+
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller not in _CGROUPS:
+                continue
+            mount, limit, usage, cache = _CGROUPS[controller]
+            own = Path(group.lstrip("/"))
+            for ancestor in (own, *own.parents):
+                folder = root / "sys/fs/cgroup" / mount / ancestor
+                # A level may be hidden from a container, or have "max" for its limit.
+                with suppress(OSError, ValueError, KeyError):
+                    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    statistics = _table(folder / "memory.stat")
+                    yield max(0, room + sum(statistics[name] for name in cache))
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,41 @@
+"""Exports that are imported on first use, so that a program loads only what it needs."""
+
+import ast
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+
+def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, for the imports under its `if TYPE_CHECKING`.
+
+    Those in its `__all__` are public. The rest are for softub's other parts.
+    """
+    module = sys.modules[package]
+    source = ast.parse(Path(str(module.__file__)).read_bytes())
+    origins = {
+        alias.asname or alias.name: (str(line.module), alias.name)
+        for block in source.body
+        if isinstance(block, ast.If)
+        for line in block.body
+        if isinstance(line, ast.ImportFrom)
+        for alias in line.names
+    }
+    public = vars(module).get("__all__", ())
+
+    def find(name: str) -> object:
+        if name not in origins:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        origin, member = origins[name]
+        if origin == package:
+            found = import_module(f"{package}.{member}")
+        else:
+            found = getattr(import_module(origin), member)
+        if name in public:
+            # Tracebacks and pickles should name the public place, which will not move.
+            found.__module__ = package
+        setattr(module, name, found)
+        return found
+
+    return find, lambda: sorted({*vars(module), *public})

@@ -1,0 +1,62 @@
+"""The device, and all that is made from one: segments, Jetties, queues, tickets and windows."""
+
+from typing import TYPE_CHECKING
+
+from softub._base import lazy_exports
+
+if TYPE_CHECKING:
+    from softub._core import _control as control
+    from softub._core import _opcodes as opcodes
+    from softub._core import _reductions as reductions
+    from softub._core._buffers import Data, convert, in_c_order
+    from softub._core._clock import VirtualClock
+    from softub._core._completion import Completion
+    from softub._core._completion_queue import CompletionQueue
+    from softub._core._control import is_stopped
+    from softub._core._device import Device, Jetty, RemoteSegment, as_text, open, parse_ticket
+    from softub._core._events import Event
+    from softub._core._group import JettyGroup
+    from softub._core._injection import checked_rules, inject_into
+    from softub._core._jetty import MAX_SEND
+    from softub._core._key import (
+        ANOTHER_KEY,
+        NEEDS_KEY,
+        NO_KEY,
+        Conversation,
+        Key,
+        KeyFile,
+        is_trusted,
+        path_text,
+    )
+    from softub._core._libraries import PREFIX
+    from softub._core._native import (
+        CRC_LIBRARY,
+        AddressRanges,
+        Batch,
+        BatchJetty,
+        Buffer,
+        dedicate_process,
+        divide,
+        is_on_this_host,
+        memfd_create,
+        pidfd_open,
+        reduce,
+        stream_copy,
+    )
+    from softub._core._native import Jetty as NativeJetty
+    from softub._core._opcodes import Atomic, choose
+    from softub._core._receive_queue import ReceiveQueue
+    from softub._core._reductions import Reduction
+    from softub._core._remote import RemoteJetty, take_error
+    from softub._core._segment import Segment
+    from softub._core._ticket import Ticket, access_of, rights_of
+    from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
+    from softub._core._window._claim import Claim, Latest
+    from softub._core._window._claim_queue import ClaimQueue, Range
+    from softub._core._window._opening import Extent
+    from softub._core._window._ownership import Ownership, SharedWindow
+    from softub._core._window._table import HEADER, Memory, Place, Table
+    from softub._core._window._uncached import Uncached
+    from softub._core._window._window import CannotHoldStores, Window
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)

@@ -1,0 +1,222 @@
+"""Completions, and the error that a failed one carries."""
+
+import struct
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from softub._base import (
+    AccessDenied,
+    Error,
+    Flushed,
+    KeyMismatch,
+    PathUnavailable,
+    PeerLost,
+    ReceiverNotReady,
+    RequestFailed,
+    eid_text,
+    is_flat,
+)
+from softub._core import _key, _native, _opcodes
+
+if TYPE_CHECKING:
+    from softub._core._remote import _Import
+
+
+# Native code makes them, by copying the slots of a blank one.
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Completion:
+    """How a posted request or receive ended."""
+
+    wr_id: Any = None
+    """What it was posted with."""
+    nbytes: int = 0
+    """The bytes that it moved."""
+    jetty_id: int = 0
+    """The Jetty that it was posted to, or that the message came to."""
+    ok: bool = True
+    status: str = "success"
+    """URMA's name for the outcome, as injection rules spell it."""
+    error: Error | None = None
+    """What the blocking form would have raised."""
+    value: int | None = None
+    """The old value, after an atomic."""
+    immediate: int | None = None
+    """The sender's immediate, after a receive."""
+    _opcode: int = _opcodes.WRITE
+    _sender: bytes | None = None
+    # Whether it failed only because the peer had given its channel up.
+    _forgotten: bool = False
+
+    @property
+    def sender(self) -> tuple[str, int] | None:
+        """After a receive, the EID of the sender's device and the id of its Jetty."""
+        if self._sender is None:
+            return None
+        high, low, jetty_id = struct.unpack("3Q", self._sender)
+        return eid_text(high << 64 | low), jetty_id
+
+    @property
+    def operation(self) -> Literal["write", "read", "atomic", "send", "recv", "marker"]:
+        if self._opcode == _opcodes.MARKER:
+            return "marker"
+        if self._opcode & _opcodes.RECEIVED:
+            return "recv"
+        if self._opcode <= _opcodes.SEND_IMMEDIATE:
+            return "send"
+        if _opcodes.COMPARE_SWAP <= self._opcode <= _opcodes.FETCH_XOR:
+            return "atomic"
+        return "read" if self._opcode == _opcodes.READ else "write"
+
+    def __repr__(self) -> str:
+        outcome = f"nbytes={self.nbytes}" if self.ok else f"error={self.error!r}"
+        return f"<Completion of {self.operation} wr_id={self.wr_id!r} {outcome}>"
+
+
+# What a status means when nothing more is known, as when it was injected.
+_MEANINGS: dict[str, tuple[type[Error], str]] = {
+    "unsupported_opcode": (
+        RequestFailed,
+        "this device does not support the operation; "
+        "TP bypass has only plain reads, plain and masked writes and atomics, between 16-bit CNAs",
+    ),
+    "loc_len": (
+        RequestFailed,
+        "it is too long for this device, or does not fit in the one packet that its mode allows; "
+        "over TP bypass, a masked write must start at a multiple of 64",
+    ),
+    "loc_operation": (RequestFailed, "this device could not carry it out"),
+    "loc_access": (RequestFailed, "this device could not access the local buffer"),
+    "rem_resp_len": (RequestFailed, "the peer's response had the wrong length"),
+    "rem_unsupported_req": (RequestFailed, "the peer does not support the request"),
+    "rem_operation": (RequestFailed, "the peer could not carry it out"),
+    "rem_access_abort": (AccessDenied, "the access was refused or aborted"),
+    "ack_timeout": (PeerLost, "the peer is lost: no acknowledgement came"),
+    "rnr_retry_cnt_exc": (ReceiverNotReady, "no receive was ready in time"),
+    "wr_flush": (
+        Flushed,
+        "the Jetty had failed or been reset, and it may have partly run; reset() and resume() "
+        "the Jetty",
+    ),
+    "wr_suspend_done": (
+        Flushed,
+        "the Jetty is suspended, and what had started has completed; flush() returns the rest, "
+        "and resume() runs it",
+    ),
+    "wr_flush_err_done": (
+        Flushed,
+        "the Jetty has failed, and what had started has completed; flush() returns the rest, "
+        "and reset() and resume() make it usable",
+    ),
+    "wr_unhandled": (Flushed, "it never started; post it again once the Jetty is ready"),
+    "loc_data_poison": (RequestFailed, "the local memory holds poisoned data"),
+    "rem_data_poison": (RequestFailed, "the peer's memory holds poisoned data"),
+}
+
+_START_AGAIN = "get a new ticket once it is running again"
+# By Loss in native/protocol/transport/setup.hpp.
+_LOSSES = {
+    0: "no acknowledgement came; check that it is running, and try again",
+    1: "it did not answer for {timeout:g} s; check that it is running and that UDP reaches it",
+    2: f"nothing listens at its address, so it has exited or closed its device; {_START_AGAIN}",
+    3: f"it closed its device; {_START_AGAIN}",
+    6: "another device has its address now, so it has been restarted; get a new ticket from it",
+    7: "it speaks another version of channel set-up; run the same softub at both ends",
+    8: "it or this device has as many channels as it can hold; try again with fewer peers",
+    9: f"it has exited or closed its device; {_START_AGAIN}",
+    12: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
+    13: "this device's fabric has stopped; start it again, and open a new device",
+}
+_SILENT = 1
+_SILENT_ON_FABRIC = (
+    "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
+    "device's partition, and that its access list admits this device. `softub doctor` tells which"
+)
+_FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
+_IDLE, _UNKNOWN_CHANNEL, _NO_DIRECT_PATH, _PORT_DOWN = 4, 5, 10, 11
+_KEY_MISMATCHES = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
+
+
+def _cause(
+    completion: Completion, loss: int, remote: "_Import", offset: int, length: int
+) -> tuple[type[Error], str]:
+    status = completion.status
+    if status == "ack_timeout" and loss in _KEY_MISMATCHES:
+        return KeyMismatch, f"the peer {_KEY_MISMATCHES[loss]}"
+    if status == "ack_timeout" and loss == _PORT_DOWN:
+        return PeerLost, ("this device's port is down; try again after its 'port_active' event")
+    if status == "ack_timeout" and loss == _NO_DIRECT_PATH:
+        return PathUnavailable, (
+            f"path='direct' cannot be had, because {remote._settle()[1]}; open the device with "
+            "path='auto'"
+        )
+    if status == "ack_timeout":
+        managed = not is_flat(remote._device._native.eid)
+        why = _SILENT_ON_FABRIC if managed and loss == _SILENT else _LOSSES.get(loss, _FORGOTTEN)
+        why = why.format(timeout=remote._device.timeout)
+        own = remote._device.address
+        if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
+            why += ". If it is on another host, it listens on loopback there: give it address="
+        return PeerLost, f"the peer is lost: {why}"
+    if status == "rem_access_abort":
+        return AccessDenied, _denial(completion, remote, offset, length)
+    if status == "rnr_retry_cnt_exc":
+        return ReceiverNotReady, (
+            f"the peer posted no receive for {remote._device.timeout:g} s; it must call post_recv()"
+        )
+    if status == "rem_unsupported_req" and completion.operation == "send":
+        return RequestFailed, "the receive that it met is too short; post longer ones"
+    return _MEANINGS[status]
+
+
+def _denial(completion: Completion, remote: "_Import", offset: int, length: int) -> str:
+    ticket = remote._ticket
+    if ticket.kind == "jetty":
+        return (
+            "the Jetty is closed or the ticket's token is wrong, or the Jetty has failed; "
+            "get a new ticket"
+        )
+    if offset < 0 or offset + length > ticket.size:
+        return f"that is outside the {ticket.size:,} bytes that the ticket covers"
+    if (right := completion.operation[0]) not in ticket.access:
+        return f"the ticket allows only {ticket.access!r}; ask the Home for one with {right!r}"
+    other = {
+        _opcodes.WRITE_IMMEDIATE: ", or the Jetty that gets the immediate refused it",
+        _opcodes.WRITE_NOTIFY: ", or the notify word's ticket does not allow writing there",
+        _opcodes.WRITE_ADD: ", or the counter's ticket does not allow atomics there",
+    }.get(completion._opcode, "")
+    return (
+        f"the ticket was revoked, its segment is closed or its token is wrong{other}; "
+        "ask the Home for a new one"
+    )
+
+
+def _explain(
+    completion: Completion,
+    status: int,
+    loss: int,
+    remote: "_Import | None",
+    offset: int,
+    length: int,
+) -> None:
+    completion.ok = False
+    completion.status = _native.STATUS_NAMES[status]
+    completion._forgotten = loss in (_IDLE, _UNKNOWN_CHANNEL)
+    if remote is None:
+        kind, cause = _MEANINGS[completion.status]
+        if completion.status == "loc_len":
+            cause = "the message is longer than that; post longer receives"
+        what = f"recv into {length:,} bytes"
+        if completion.operation == "marker":
+            what = f"marker of Jetty {completion.jetty_id}"
+        completion.error = kind(f"{what}: {cause}")
+        return
+    kind, cause = _cause(completion, loss, remote, offset, length)
+    what = f"{completion.operation} of {length:,} bytes"
+    if remote._ticket.kind == "segment":
+        what += f" at offset {offset:,}"
+    if not remote._connected:
+        what = f"import of a {remote._ticket.kind}"
+    completion.error = kind(f"{what} on {remote._peer}: {cause}")
+
+
+_native.set_blank_completion(Completion(), _explain)

@@ -1,0 +1,129 @@
+"""The fabric key, for what travels or rests outside UB packets. Its secret never enters Python."""
+
+import base64
+import os
+import secrets
+from typing import Self, TypeAlias
+
+from softub._base import InvalidSetting, KeyMismatch
+from softub._core import _native
+
+KeyFile: TypeAlias = str | os.PathLike[str]
+
+_SEALED = "softub-sealed-"
+_VERSION = "1"
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True}
+_FLAGS |= {"": False, "0": False, "false": False, "no": False, "off": False}
+_SAME_KEY = "give every process one key file, with key=, --key or SOFTUB_KEY"
+# What is wrong with a peer, or with something that it wrote.
+ANOTHER_KEY = f"has another fabric key; {_SAME_KEY}"
+NEEDS_KEY = f"has a fabric key, and this end has none; {_SAME_KEY}"
+NO_KEY = f"has no fabric key, and this end has one; {_SAME_KEY}"
+
+
+class Key:
+    """A fabric key. With none it is false, and leaves text as it is."""
+
+    def __init__(self, native: _native.Key | None = None) -> None:
+        self.native = native
+
+    @classmethod
+    def read(cls, file: KeyFile | None) -> Self:
+        """None stands for SOFTUB_KEY, and empty text for no key."""
+        return cls(_native.Key.read(None if file is None else path_text(file)))
+
+    check = staticmethod(_native.Key.check)
+
+    def __bool__(self) -> bool:
+        return self.native is not None
+
+    @property
+    def id(self) -> int:
+        """Tells keys apart on this host. It is 0 for none."""
+        return self.native.id if self.native else 0
+
+    @property
+    def path(self) -> str:
+        """Absolute, or empty."""
+        return self.native.path if self.native else ""
+
+    def seal(self, place: str, text: str) -> str:
+        """One line, which can be unsealed only with this key and for the same `place`."""
+        if self.native is None:
+            return text
+        sealed = self.native.seal(place.encode(), text.encode())
+        return f"{_SEALED}{_VERSION}-{base64.b64encode(sealed).decode()}"
+
+    def unseal(self, place: str, text: str, sender: str) -> str:
+        """`sender` begins the message of a KeyMismatch."""
+        if not text.startswith(_SEALED):
+            if self.native is None:
+                return text
+            raise KeyMismatch(f"{sender} {NO_KEY}")
+        if self.native is None:
+            raise KeyMismatch(f"{sender} {NEEDS_KEY}")
+        version, _, body = text.removeprefix(_SEALED).partition("-")
+        if version != _VERSION:
+            raise InvalidSetting(
+                f"{sender} has sealed text of version {version!r:.20}, and this softub reads "
+                f"version {_VERSION}; use one softub throughout"
+            )
+        try:
+            plain = self.native.unseal(place.encode(), base64.b64decode(body))
+        except ValueError:
+            plain = None
+        if plain is None:
+            raise KeyMismatch(
+                f"{sender} {ANOTHER_KEY}. If they have, its text was altered, moved or replayed"
+            )
+        return plain.decode()
+
+
+class Conversation:
+    """Lines over one connection, each good only there, in one direction and in its turn.
+
+    With a key, each end first sends its `greeting` and hears the other's.
+    """
+
+    def __init__(self, key: Key, purpose: str, peer: str, *, calling: bool) -> None:
+        self._key = key
+        self._purpose = purpose
+        self._peer = peer
+        self._ours, self._theirs = ("caller", "callee") if calling else ("callee", "caller")
+        self._nonces = {self._ours: secrets.token_hex(16)}
+        self._sent = self._heard = 0
+
+    def greeting(self) -> str:
+        return self._key.seal(f"{self._purpose}/{self._ours}", self._nonces[self._ours])
+
+    def hear_greeting(self, line: str) -> None:
+        place = f"{self._purpose}/{self._theirs}"
+        self._nonces[self._theirs] = self._key.unseal(place, line, self._peer)
+
+    def seal(self, line: str) -> str:
+        self._sent += 1
+        return self._key.seal(self._place(self._ours, self._sent), line)
+
+    def unseal(self, line: str) -> str:
+        self._heard += 1
+        return self._key.unseal(self._place(self._theirs, self._heard), line, self._peer)
+
+    def _place(self, sender: str, number: int) -> str:
+        caller, callee = (self._nonces.get(end) for end in ("caller", "callee"))
+        return f"{self._purpose}/{caller}/{callee}/{sender}/{number}"
+
+
+def is_trusted(given: object) -> bool:
+    """Whether the network is trusted. None stands for SOFTUB_TRUSTED."""
+    text = os.environ.get("SOFTUB_TRUSTED", "") if given is None else str(given)
+    if (trusted := _FLAGS.get(text.strip().lower())) is None:
+        raise InvalidSetting(
+            f"{'SOFTUB_TRUSTED' if given is None else 'trusted'}={text!r}: use 1 or 0"
+        )
+    return trusted
+
+
+def path_text(file: KeyFile) -> str:
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"key must be the path of a key file, not {type(file).__name__}")
+    return os.fspath(file).encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,257 @@
+"""Imported segments and Jetties."""
+
+import operator
+from contextlib import suppress
+from ipaddress import IPv6Address
+from typing import TYPE_CHECKING, Literal, Self, cast
+
+from softub._base import AccessDenied, Closed, eid_address
+from softub._core import _native, _opcodes, _reductions, _waiting
+from softub._core._buffers import Data
+from softub._core._completion import Completion
+from softub._core._opcodes import Atomic, as_offset, encode_atomic
+from softub._core._reductions import Reduction
+from softub._core._ticket import Ticket
+
+if TYPE_CHECKING:
+    from softub._core._device import Device
+    from softub._core._window._ownership import SharedWindow
+    from softub._core._window._uncached import Uncached
+    from softub._core._window._window import Window
+
+
+class _Import(_native.Remote):
+    __slots__ = ("_connected", "_device", "_path", "_peer", "_reason", "_ticket")
+
+    def __init__(self, device: "Device", ticket: Ticket) -> None:
+        eid = int(IPv6Address(ticket.eid))
+        super().__init__(
+            device._native, eid, ticket.id, ticket.token_value, ticket.address, ticket.size
+        )
+        self._device = device
+        self._ticket = ticket
+        self._peer = eid_address(eid)
+        self._connected = False
+        # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
+        # It is not one of the program's requests, so injection rules neither count nor strike it.
+        probe = device._private_jetty(injectable=False)
+        try:
+            completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
+            if completion._forgotten:
+                completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
+        finally:
+            probe._close()
+        if completion.error is not None:
+            raise take_error(completion)
+        self._connected = True
+        self._path, self._reason = self._settle()
+
+    @property
+    def path(self) -> Literal["direct", "wire"]:
+        return self._path
+
+    @property
+    def reason(self) -> str:
+        """Why it took that path, and how bytes move on it."""
+        with suppress(Closed):
+            self._reason = self._settle()[1]
+        return self._reason
+
+    def close(self) -> None:
+        """Stop using it. Requests already posted go on."""
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, opcode: int, data: Data, offset: int, function: int = 0) -> Completion:
+        device = self._device
+        try:
+            jetty = device._spare_jetties.pop()
+        except IndexError:
+            jetty = device._private_jetty()
+        try:
+            completion = jetty._call(self, opcode, data, offset, function)
+        except BaseException:
+            jetty._close()  # so that nothing touches `data` after an interrupt
+            raise
+        device._spare_jetties.append(jetty)
+        if completion.error is not None:
+            raise take_error(completion)
+        return completion
+
+    async def _call_async(
+        self, opcode: int, data: Data, offset: int, function: int = 0
+    ) -> Completion:
+        jetty = self._device._private_jetty()
+        try:
+            jetty._post(self, opcode, data, offset, None, 0, False, True, function)
+            (completion,) = await _waiting.completions(self._device._native, jetty._collector, 1)
+        finally:
+            jetty._close()
+        if completion.error is not None:
+            raise take_error(completion)
+        return completion
+
+
+def take_error(completion: Completion) -> BaseException:
+    # Left in place, it would make a cycle with its traceback that keeps buffers and devices alive.
+    error, completion.error = completion.error, None
+    return cast("BaseException", error)
+
+
+class RemoteJetty(_Import):
+    """Another device's Jetty, to send to. Get one from `Device.import_jetty`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<RemoteJetty {self._ticket.id} on {self._peer}>"
+
+
+class RemoteSegment(_Import):
+    """Another device's memory. Get one from `Device.import_segment`.
+
+    Each call returns when it has taken effect at the Home, and raises PeerLost if the Home is
+    silent for the device's timeout. One that is interrupted or cancelled may have partly run, but
+    never touches its local buffer again.
+    """
+
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        return self._ticket.size
+
+    @property
+    def access(self) -> str:
+        return self._ticket.access
+
+    def write(self, data: Data, offset: int = 0) -> None:
+        """Copy `data` into the segment. Its last byte lands after all the others."""
+        self._call(_opcodes.WRITE, data, as_offset(offset))
+
+    def read(self, nbytes: int, offset: int = 0) -> bytes:
+        """Return `nbytes` of the segment."""
+        result, out = self._blank(nbytes, offset)
+        self._call(_opcodes.READ, out, as_offset(offset))
+        return result
+
+    def read_into(self, out: Data, offset: int = 0) -> None:
+        """Fill `out` from the segment."""
+        self._call(_opcodes.READ, out, as_offset(offset))
+
+    def write_reduce(
+        self, data: Data, offset: int = 0, op: Reduction = "sum", *, dtype: str | None = None
+    ) -> None:
+        """Have the Home combine `data` with the elements in the segment, exactly once.
+
+        `dtype` names their type, as in "bfloat16", if it is not that of `data`.
+        """
+        reduction = _reductions.for_request(op, data, dtype)
+        self._call(_opcodes.WRITE, data, as_offset(offset), reduction)
+
+    def read_reduce(
+        self, out: Data, offset: int = 0, op: Reduction = "sum", *, dtype: str | None = None
+    ) -> None:
+        """Combine elements of the segment with those in `out`, exactly once."""
+        self._call(_opcodes.READ, out, as_offset(offset), _reductions.for_request(op, out, dtype))
+
+    def fetch_add(self, offset: int, value: int) -> int:
+        """Add to the 8 bytes at `offset`, atomically, and return their old value."""
+        return self.atomic("add", offset, value)
+
+    def compare_swap(self, offset: int, expected: int, desired: int) -> int:
+        """Store `desired` at `offset` if its 8 bytes hold `expected`; return their old value."""
+        return self.atomic("compare_swap", offset, desired, expected=expected)
+
+    def atomic(
+        self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
+    ) -> int:
+        """Apply any atomic to `width` bytes, low byte first; return their old value, unsigned."""
+        offset = as_offset(offset)
+        address = self._ticket.address + offset
+        opcode, function, operands = encode_atomic(op, address, value, expected, width)
+        return cast("int", self._call(opcode, operands, offset, function).value)
+
+    def map(
+        self,
+        offset: int = 0,
+        nbytes: int | None = None,
+        *,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> "Window":
+        """Put the segment, or a part of it, at local addresses for loads and stores.
+
+        max_resident: the most local memory that it takes if it is a cache.
+        kind: insists on one kind of window. By default it is the first that can be had.
+        strict: makes it a cache that reports accesses made outside `Window.own`.
+        """
+        from softub._core._window._opening import Extent
+        from softub._core._window._window import Window
+
+        extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
+        return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
+
+    @property
+    def uncached(self) -> "Uncached":
+        """The same reads, writes and atomics as a CPU's: by TP bypass, on a managed fabric."""
+        from softub._core._window._uncached import UncachedSegment
+
+        return UncachedSegment(self)
+
+    def share(
+        self,
+        *,
+        lease: float | None = None,
+        max_resident: int | None = None,
+        kind: Literal["shared", "paged", "explicit"] | None = None,
+        strict: bool = False,
+    ) -> "SharedWindow":
+        """Map it for nodes to take turns in: each range has one writer or many readers."""
+        from softub._core._window._ownership import SharedWindow
+
+        return SharedWindow(self, lease=lease, max_resident=max_resident, kind=kind, strict=strict)
+
+    async def write_async(self, data: Data, offset: int = 0) -> None:
+        """As `write`, for asyncio."""
+        await self._call_async(_opcodes.WRITE, data, as_offset(offset))
+
+    async def read_async(self, nbytes: int, offset: int = 0) -> bytes:
+        """As `read`, for asyncio."""
+        result, out = self._blank(nbytes, offset)
+        await self._call_async(_opcodes.READ, out, as_offset(offset))
+        return result
+
+    async def read_into_async(self, out: Data, offset: int = 0) -> None:
+        """As `read_into`, for asyncio."""
+        await self._call_async(_opcodes.READ, out, as_offset(offset))
+
+    async def atomic_async(
+        self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
+    ) -> int:
+        """As `atomic`, for asyncio."""
+        offset = as_offset(offset)
+        address = self._ticket.address + offset
+        opcode, function, operands = encode_atomic(op, address, value, expected, width)
+        return cast("int", (await self._call_async(opcode, operands, offset, function)).value)
+
+    def _blank(self, nbytes: int, offset: int) -> tuple[bytes, _native.Buffer]:
+        if operator.index(nbytes) < 0:
+            raise ValueError(f"nbytes must be 0 or more, got {nbytes}")
+        # Refused here, before that much memory is set aside for it.
+        if nbytes > self.size:
+            self._device._native.check_open()
+            raise AccessDenied(
+                f"read of {nbytes:,} bytes at offset {offset:,} on {self._peer}: that is outside "
+                f"the {self.size:,} bytes that the ticket covers"
+            )
+        return _native.Buffer.blank_bytes(nbytes)
+
+    def __repr__(self) -> str:
+        return f"<RemoteSegment of {self.size:,} bytes, {self.access!r}, on {self._peer}>"

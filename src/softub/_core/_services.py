@@ -1,0 +1,71 @@
+"""Asking the well-known Jetties that a device serves by itself."""
+
+from ipaddress import AddressValueError, IPv6Address
+from typing import TYPE_CHECKING
+
+from softub._base import AccessDenied, Timeout
+from softub._core._jetty import Jetty
+from softub._core._receive_queue import ReceiveQueue
+from softub._core._remote import take_error
+from softub._core._ticket import Ticket
+
+if TYPE_CHECKING:
+    from softub._core._device import Device
+
+_TICKETS = 1
+_PING = 5
+_MAX_LABEL = 256
+_MAX_ANSWER = 4096
+
+
+def ping(device: "Device", eid: str) -> float:
+    return _ask(device, "ping of", eid, _PING, b"")[1]
+
+
+def fetch(device: "Device", eid: str, label: str) -> Ticket:
+    try:
+        answer, _ = _ask(device, "fetch from", eid, _TICKETS, checked_label(label).encode())
+    except AccessDenied:
+        answer = b""  # a device has no Jetty 1 until it publishes something
+    if not answer:
+        raise AccessDenied(f"fetch from {eid}: it has published no ticket as {label!r}")
+    return Ticket.parse(answer)
+
+
+def checked_label(label: str) -> str:
+    if not isinstance(label, str):
+        raise TypeError(f"label must be text, got {type(label).__name__}")
+    if not 1 <= len(label.encode()) <= _MAX_LABEL:
+        raise ValueError(f"label must have from 1 to {_MAX_LABEL} bytes, got {len(label.encode())}")
+    return label
+
+
+def _ask(
+    device: "Device", action: str, eid: str, service: int, question: bytes
+) -> tuple[bytes, float]:
+    """Return the answer, and the seconds that it took."""
+    try:
+        ticket = Ticket(kind="jetty", eid=IPv6Address(str(eid)).exploded, id=service, token_value=0)
+    except AddressValueError:
+        raise ValueError("eid must be text such as device.eid or ticket.eid gives") from None
+    receives = ReceiveQueue(device, 1, shared=False)
+    receives._token = 0  # which the service answers with, having no ticket
+    answer = bytearray(_MAX_ANSWER)
+    with (
+        device.import_jetty(ticket) as responder,
+        Jetty(device, 1, "rol", receives=receives) as jetty,
+    ):
+        jetty.post_recv(answer)
+        start = device._clock.now()
+        # Unsignalled, so that the first completion is the answer or the reason why there is none.
+        jetty.post_send(responder, question, signalled=False)
+        try:
+            (done,) = jetty.wait(timeout=2 * device.timeout)
+        except Timeout:
+            raise Timeout(
+                f"{action} {responder._peer}: no answer came in {2 * device.timeout:g} s; check "
+                "that its path setting, and this device's access list, let it reach this device"
+            ) from None
+        if done.error is not None:
+            raise take_error(done)
+        return bytes(answer[: done.nbytes]), device._clock.now() - start

@@ -1,0 +1,118 @@
+"""Tickets: what a Home gives to a user, and their form as text."""
+
+import base64
+import binascii
+import struct
+from dataclasses import dataclass, field
+from ipaddress import IPv6Address
+from typing import Any, Literal, Self
+
+from softub._base import InvalidTicket, eid_text
+
+_PREFIX = "softub"
+_VERSION = "1"
+# Kind, rights, EID, TokenID or Jetty id, TokenValue, UBA, size. A CRC-32 follows.
+_BODY = struct.Struct(">BB16sIIQQ")
+_ENCODED_LENGTH = 2 * (_BODY.size + 4)
+_KINDS: tuple[Literal["segment"], Literal["jetty"]] = ("segment", "jetty")
+# The MAPT's permission bits.
+_RIGHTS = {"r": 2, "w": 1, "a": 4}
+_SENSELESS = "the ticket's fields make no sense; ask its Home for a new one"
+
+
+def rights_of(access: str) -> int:
+    if not isinstance(access, str) or not access or not set(access) <= _RIGHTS.keys():
+        raise ValueError(
+            f"access must be made of r (read), w (write) and a (atomics), got {access!r}"
+        )
+    return sum(_RIGHTS[letter] for letter in set(access))
+
+
+def access_of(rights: int) -> str:
+    return "".join(letter for letter, bit in _RIGHTS.items() if rights & bit)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ticket:
+    """The right to use a segment, or to send to a Jetty.
+
+    `str(ticket)` is one line of ASCII that holds the secret. `repr(ticket)` leaves it out.
+    """
+
+    kind: Literal["segment", "jetty"]
+    eid: str
+    id: int
+    token_value: int = field(repr=False)
+    address: int = field(default=0, repr=False)
+    size: int = 0
+    access: str = ""
+
+    def __str__(self) -> str:
+        try:
+            body = _BODY.pack(
+                _KINDS.index(self.kind),
+                rights_of(self.access) if self.access else 0,
+                IPv6Address(self.eid).packed,
+                self.id,
+                self.token_value,
+                self.address,
+                self.size,
+            )
+        except (struct.error, ValueError):
+            raise InvalidTicket(_SENSELESS) from None
+        checked = body + binascii.crc32(body).to_bytes(4)
+        return f"{_PREFIX}-{_VERSION}-{checked.hex()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ticket.parse, (str(self),)
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Self:
+        """Read `str(ticket)`. White space and quotes around it, or line breaks in it, are fine."""
+        if isinstance(text, bytes | bytearray):
+            text = text.decode("utf-8", "replace")
+        if not isinstance(text, str):
+            raise TypeError(f"expected a Ticket or its string, got {type(text).__name__}")
+        body = _checked_body("".join(text.split()).strip("\ufeff'\"").lower())
+        kind, rights, eid, number, token_value, address, size = _BODY.unpack(body)
+        is_segment = kind == 0 and size > 0 and address + size < 1 << 64
+        if not (is_segment or (kind == 1 and size == 0)) or number >= 1 << 20:
+            raise InvalidTicket(_SENSELESS)
+        return cls(
+            kind=_KINDS[kind],
+            eid=eid_text(int.from_bytes(eid)),
+            id=number,
+            token_value=token_value,
+            address=address,
+            size=size,
+            access=access_of(rights),
+        )
+
+
+def _checked_body(text: str) -> bytes:
+    # No message repeats the text, most of which may still be a valid secret.
+    prefix, _, rest = text.partition("-")
+    version, _, digits = rest.partition("-")
+    if text.startswith("ticket("):
+        raise InvalidTicket("this is a ticket's repr, which lacks its secret; use str(ticket)")
+    if prefix != _PREFIX or not (version.isdecimal() and len(version) < 6):
+        what = "this text" if text else "an empty string"
+        raise InvalidTicket(f"{what} is not a ticket, which starts with '{_PREFIX}-{_VERSION}-'")
+    if version != _VERSION:
+        raise InvalidTicket(
+            f"the ticket has format version {version}, and this softub reads version {_VERSION}; "
+            "upgrade softub here"
+        )
+    if len(digits) != _ENCODED_LENGTH:
+        problem = "cut short" if len(digits) < _ENCODED_LENGTH else "too long"
+        raise InvalidTicket(
+            f"the ticket is {problem}: it has {len(digits)} digits where {_ENCODED_LENGTH} belong; "
+            "copy it again"
+        )
+    try:
+        checked = base64.b16decode(digits, casefold=True)
+    except ValueError:
+        checked = b""
+    if checked[-4:] != binascii.crc32(checked[:-4]).to_bytes(4):
+        raise InvalidTicket("the ticket is damaged: its checksum does not match; copy it again")
+    return checked[:-4]

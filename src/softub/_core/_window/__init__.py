@@ -1,0 +1,1 @@
+"""Load and store: windows, uncached access, and claims to their ranges."""

@@ -1,0 +1,222 @@
+"""A claim's life: queued, held, and then released or lost."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from softub._base import Closed, Error, LockLost, Timeout
+from softub._core._waiting import DEFAULT_WAIT, checked_timeout
+from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, Entry, Range, Slot
+
+
+class Claim:
+    """A place in a queue, and then the hold on what it asked for. `with` waits, and releases.
+
+    It counts as dead once nothing refers to it, as when its thread ends without releasing it.
+    """
+
+    def __init__(self, queue: ClaimQueue, ranges: Sequence[Range], timeout: float | None) -> None:
+        self._queue = queue
+        self._ranges = ranges
+        self._timeout = checked_timeout(timeout)
+        self._pid = os.getpid()
+        self._slots: list[Slot] = []
+        self._ticket = 0
+        # The slots that it waits for, once it has looked.
+        self._ahead: dict[int, Entry] | None = None
+        self._dead: list[Entry] = []
+        self._held = False
+        self._ended = False
+        self._lost = False
+
+    @property
+    def fence(self) -> int:
+        """Greater than that of every conflicting claim that was held before it."""
+        self._check_granted()
+        return self._ticket
+
+    @property
+    def previous_died(self) -> bool:
+        """Whether a writer died holding some of this, which may therefore be half written."""
+        self._check_granted()
+        return bool(self._dead)
+
+    def ready(self) -> bool:
+        """Take it if its turn has come, and say whether it is held. It never waits for others."""
+        return self._advance() == 0
+
+    def wait(self, timeout: float | None = DEFAULT_WAIT) -> Self:
+        """Return once it is held. After Timeout it keeps its place."""
+        if self._queue.table.poll(self._advance, timeout):
+            return self
+        if self._ahead:
+            holders = sum(bool(entry.word & HELD) for entry in self._ahead.values())
+            why = f"{holders} holding and {len(self._ahead) - holders} waiting are ahead"
+        elif self._slots:
+            why = "another thread has lost its hold on that range, and has yet to release it"
+        else:
+            why = f"all {self._queue.capacity} places in its queue are taken"
+        raise Timeout(
+            f"waited {timeout:g} s for {self._queue.table.name}: {why}. The dead are passed over "
+            f"after {self._queue.table.lease:g} s, and the living never; wait longer"
+        )
+
+    def check(self) -> None:
+        """Raise LockLost if it was taken away. If not, it is safe for a lease from this call."""
+        self._check_granted()
+        if not self._lost:
+            self._check_open()
+        if self._lost or not self._queue.hold(self._slots):
+            raise self._loss()
+
+    def release(self) -> None:
+        """Give up the hold, or the place. It raises LockLost if that is news."""
+        self._end(finished=True)
+
+    def close(self) -> None:
+        self.release()
+
+    def __enter__(self) -> Self:
+        try:
+            return self.wait(self._timeout)
+        except BaseException:
+            self._abort()
+            raise
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._end(finished=kind is None)
+
+    def _advance(self) -> int:
+        """Return how many claims are still in the way."""
+        self._check_open()
+        if self._held:
+            return 0
+        queue = self._queue
+        try:
+            if not self._slots and not self._join():
+                return 1
+            entries = queue.scan()
+            self._ahead = {each.position: each for each in entries if self._is_ahead(each)}
+            for entry in self._ahead.values():
+                queue.evict_if_silent(entry)
+            if self._ahead:
+                return len(self._ahead)
+            if self._is_obstructed():
+                return 1
+            if not queue.hold(self._slots):
+                # It was taken for dead while it waited, and has only its place to lose.
+                queue.leave(self._slots, died=True)
+                return self._advance()
+            self._dead = [e for e in entries if e.word & DEAD and e.conflicts(self._ranges)]
+            self._gain()
+        except BaseException:
+            self._withdraw()
+            raise
+        self._held = True
+        return 0
+
+    def _join(self) -> bool:
+        self._ahead = None
+        self._ticket = self._queue.join(self._ranges, self._slots) or 0
+        if not self._ticket:
+            self._queue.leave(self._slots)
+        return bool(self._ticket)
+
+    def _is_ahead(self, entry: Entry) -> bool:
+        if entry.word & DEAD:
+            return False
+        if not entry.word & CHOOSING:
+            return entry.ticket < self._ticket and entry.conflicts(self._ranges)
+        # One that began to choose after the first look will draw a later ticket.
+        return self._ahead is None or any(e.word == entry.word for e in self._ahead.values())
+
+    def _is_obstructed(self) -> bool:
+        """Whether a lost claim of this process is in the way, which the queue does not show."""
+        return False
+
+    def _gain(self) -> None:
+        """Called when it has become held."""
+
+    def _give_up(self, *, publish: bool) -> None:
+        """Called before a hold ends. Nothing may be written unless `publish`."""
+
+    def _abort(self) -> None:
+        """Its caller will never have it, though Ctrl-C may have come just after it was granted."""
+        with suppress(Error):
+            self._end(finished=False)
+
+    def _withdraw(self) -> None:
+        if not self._held and self._pid == os.getpid():
+            self._ended = True
+            with suppress(Error):
+                self._queue.leave(self._slots)
+
+    def _end(self, *, finished: bool) -> None:
+        if not self._held:
+            self._withdraw()
+        if self._ended or self._pid != os.getpid():
+            return
+        self._ended = True
+        queue, known = self._queue, self._lost
+        try:
+            kept = False
+            try:
+                kept = not known and queue.hold(self._slots)
+            finally:
+                self._give_up(publish=kept)
+            if kept and finished:
+                self._forget_the_dead()
+        except BaseException:
+            with suppress(Error):
+                queue.leave(self._slots, died=True)
+            raise
+        if not (queue.leave(self._slots, died=not kept) and kept) and not known:
+            raise self._loss()
+
+    def _forget_the_dead(self) -> None:
+        """Those whose whole range this claim has had the chance to repair."""
+        for dead in self._dead:
+            if any(r.write and r.start <= dead.start and dead.end <= r.end for r in self._ranges):
+                self._queue.forget(dead)
+
+    def _loss(self) -> LockLost:
+        self._lost = True
+        table = self._queue.table
+        return LockLost(
+            f"the hold with fence {self._ticket} on {table.name} is lost: this process was stopped "
+            f"or cut off for {table.lease:g} s, and another took it for dead. What it did since "
+            "was not protected; take it again, and redo that"
+        )
+
+    def _check_open(self) -> None:
+        if self._ended or self._pid != os.getpid():
+            raise Closed("the claim has been released, or was inherited through fork()")
+
+    def _check_granted(self) -> None:
+        if not self._held:
+            raise ValueError("the claim has not been granted; wait() for it first")
+
+    def __repr__(self) -> str:
+        state = "ended" if self._ended else "held" if self._held else "waiting"
+        return f"<{type(self).__name__} on {self._queue.table.name}, {state}>"
+
+
+class Latest(threading.local):
+    """Each thread's claim on one queue. It may have only one, so it never holds and waits."""
+
+    claim: Claim | None = None
+
+    def begin(self, claim: Claim, advice: str) -> None:
+        if self.claim and not self.claim._ended:
+            raise ValueError(
+                f"this thread already has a claim on {claim._queue.table.name}, and waiting for a "
+                f"second could deadlock; {advice}"
+            )
+        try:
+            self.claim = claim
+            claim.ready()
+        except BaseException:
+            claim._abort()
+            raise

@@ -1,0 +1,126 @@
+"""Checking what a window is asked to be, and choosing its kind."""
+
+import mmap
+import operator
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from softub._base import AccessDenied, InvalidSetting, PathUnavailable
+from softub._core import _native
+from softub._core._remote import RemoteSegment
+
+if TYPE_CHECKING:
+    from softub._core._device import Device
+
+Kind = Literal["shared", "paged", "explicit"]
+
+# One instruction may need several pages, each with its twin, and other threads need theirs.
+_LEAST_RESIDENT = 32 * mmap.PAGESIZE
+_NO_CAP = (1 << 64) - 1
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One stripe of a window: the same bytes of one segment, or of two that are copies.
+
+    Extents meet at page boundaries, and all but the first and last are multiples of 1 MiB.
+    """
+
+    copies: tuple[RemoteSegment, ...]
+    offset: int
+    nbytes: int
+
+    def checked(self, device: "Device") -> tuple[Sequence[RemoteSegment], int, int]:
+        """As the native core takes it."""
+        offset, nbytes = operator.index(self.offset), operator.index(self.nbytes)
+        for copy in self.copies:
+            what = f"map of {nbytes:,} bytes at offset {offset:,} on {copy._peer}"
+            if copy._device is not device:
+                raise ValueError(f"{what}: that ticket was imported on another device")
+            if offset < 0 or offset + max(nbytes, 0) > copy.size or offset > copy.size:
+                raise AccessDenied(
+                    f"{what}: that is outside the {copy.size:,} bytes that the ticket covers"
+                )
+            if nbytes <= 0:
+                raise ValueError(f"{what}: a window has 1 byte or more")
+            if "r" not in copy.access:
+                raise AccessDenied(
+                    f"{what}: the ticket allows only {copy.access!r}, and a window reads even "
+                    "what it stores to; ask the Home for one with 'r'"
+                )
+        return self.copies, offset, nbytes
+
+
+def userfaultfd_allowed() -> bool:
+    setting = os.environ.get("SOFTUB_USERFAULTFD") or "1"
+    if setting not in ("0", "1"):
+        raise InvalidSetting(f"SOFTUB_USERFAULTFD must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def open_native(
+    device: "Device",
+    extents: Sequence[Extent],
+    *,
+    writable: bool,
+    max_resident: int | None,
+    cached: bool,
+    kind: Kind | None,
+    strict: bool,
+) -> tuple[_native.Window, Kind, str]:
+    """The best window that can be had, its kind, and why it is of that kind."""
+    if kind not in (None, "shared", "paged", "explicit"):
+        raise ValueError(f"kind must be one of shared, paged, explicit, got {kind!r}")
+    if kind == "shared" and (strict or cached):
+        raise ValueError("a strict window is a cache, so it cannot have kind='shared'")
+    cap = _NO_CAP if max_resident is None else min(operator.index(max_resident), _NO_CAP)
+    if cap < _LEAST_RESIDENT:
+        raise ValueError(f"max_resident must be at least {_LEAST_RESIDENT:,}, got {cap:,}")
+    native = device._native
+    given = [extent.checked(device) for extent in extents]
+
+    def refuse(why: str) -> PathUnavailable:
+        return PathUnavailable(
+            f"map on {extents[0].copies[0]._peer}: kind={kind!r} cannot be had, because {why}; "
+            "leave kind out to get the best that can"
+        )
+
+    if kind in ("paged", "explicit"):
+        reason = f"it was mapped with kind={kind!r}"
+    elif strict or cached:
+        reason = "it is strict" if strict else "a cache was asked for"
+    else:
+        obstacles = (_native.SharedWindow.obstacle(native, extent) for extent in given)
+        reason = next(filter(None, obstacles), "")
+        if not reason:
+            shared = _native.SharedWindow.open(native, given, writable)
+            return shared, "shared", "same host and user; these are the Home's own pages"
+        if kind == "shared":
+            raise refuse(reason)
+
+    if kind != "explicit":
+        surprising = False
+        if not _native.CachedWindow.can_page(native):
+            reason = "time is virtual, and passes only in softub's calls"
+        elif not userfaultfd_allowed():
+            reason = "SOFTUB_USERFAULTFD is 0"
+        else:
+            try:
+                paged = _native.CachedWindow.open(native, given, True, strict, cap)
+                return paged, "paged", f"{reason}, so it is a cache whose pages come on first touch"
+            except _native.NoUserfaultfd as error:
+                reason, surprising = str(error), True
+        if kind == "paged":
+            raise refuse(reason)
+        if surprising:
+            warnings.warn(
+                f"{reason}, so this window reads as zeros until own() or prefetch() fetches it; "
+                "map it with kind='explicit' if the program does that",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+    explicit = _native.CachedWindow.open(native, given, False, strict, cap)
+    return explicit, "explicit", f"{reason}, so it holds only what own() or prefetch() has fetched"

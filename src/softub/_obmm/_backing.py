@@ -1,0 +1,126 @@
+"""The memory behind a region: this host's own, or another's."""
+
+import errno
+import mmap
+import os
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from ipaddress import IPv6Address
+
+from softub._base import Error, Timeout
+from softub._coord import keepers
+from softub._core import Device, RemoteSegment
+from softub._obmm import _addresses, _ledger
+from softub._obmm._terms import Refusal
+
+
+class Backing(ABC):
+    """`size` bytes from `skip` into the export that the device `eid` has at `start`."""
+
+    kind: str
+    home: RemoteSegment
+    # The export's own memory, if this host can map it.
+    fd: int | None = None
+
+    def __init__(self, device: Device, eid: str, start: int, skip: int, size: int) -> None:
+        self.device = device
+        self.eid = eid
+        self.start = start
+        self.skip = skip
+        self.size = size
+        self._resources = ExitStack()
+
+    @property
+    def address(self) -> int:
+        return self.start + self.skip
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the export is gone."""
+
+    def import_ledger(self) -> RemoteSegment:
+        ticket = self.device.fetch(self.eid, _addresses.ledger_label(self.start))
+        return self.device.import_segment(ticket)
+
+    def close(self) -> None:
+        # A keeper that is stopped in mid-copy holds on to the memory, which nobody else gets.
+        with suppress(Timeout):
+            self._resources.close()
+
+
+class Export(Backing):
+    kind = "export"
+
+    def __init__(self, device: Device, size: int, addresses: _addresses.Addresses) -> None:
+        with ExitStack() as stack:
+            memory = stack.enter_context(device.alloc(size))
+            super().__init__(device, device.eid, addresses.take(size), 0, size)
+            self.fd = memory._memory().fileno
+            self.ticket = memory.grant()
+            # Its pages are untouched, and so cost nothing, outside strict mode.
+            ledger = stack.enter_context(device.register(mmap.mmap(-1, _ledger.size_for(size))))
+            for label, ticket in (
+                (_addresses.ledger_label(self.start), ledger.grant()),
+                (_addresses.memory_label(self.start), self.ticket),
+            ):
+                device.publish(label, ticket)
+                stack.callback(device.publish, label, None)
+            self._resources = stack.pop_all()
+
+    @cached_property
+    def home(self) -> RemoteSegment:  # type: ignore[override]
+        return self._resources.enter_context(self.device.import_segment(self.ticket))
+
+    def check(self) -> None:
+        pass
+
+
+class Import(Backing):
+    kind = "import"
+
+    def __init__(self, device: Device, address: int, size: int, deid: int) -> None:
+        what = f"{size:#x} bytes at {address:#x}"
+        try:
+            with ExitStack() as stack:
+                eid, fd = _ask_neighbour(address)
+                if fd is not None:
+                    stack.callback(os.close, fd)
+                elif deid == 0:
+                    raise _unknown(what, "no host on this machine exports them, and deid is 0")
+                eid = eid or IPv6Address(deid).exploded
+                found = _addresses.find_export(device, eid, address)
+                if found is None:
+                    raise _unknown(what, f"the device {IPv6Address(eid)} has no such export")
+                start, ticket = found
+                if address + size > start + ticket.size:
+                    raise Refusal(errno.EINVAL, f"{what} pass the end of their export")
+                super().__init__(device, eid, start, address - start, size)
+                self.home = stack.enter_context(device.import_segment(ticket))
+                self.check()
+                self.fd = fd if self.home.path == "direct" else None
+                self._resources = stack.pop_all()
+        except Error as error:
+            raise _unknown(what, str(error)) from None
+
+    def check(self) -> None:
+        self.home.read(1, self.skip)
+
+
+def _ask_neighbour(address: int) -> tuple[str | None, int | None]:
+    """The EID and the memory of an export on this machine."""
+    host = _addresses.host_of(address)
+    if host is None or (keeper := keepers.find(_addresses.keeper_name(host))) is None:
+        return None, None
+    with keeper:
+        answer, fds = keeper.exchange({"op": "locate", "address": address})
+    return (answer["eid"], fds[0]) if fds else (None, None)
+
+
+def _unknown(what: str, reason: str) -> Refusal:
+    return Refusal(
+        errno.ENODEV,
+        f"cannot find {what}: {reason}. Pass the addr and deid that obmm_export filled in, while "
+        "that export stands",
+        loud=True,
+    )

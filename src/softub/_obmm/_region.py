@@ -1,0 +1,277 @@
+"""A memory device: who has it open, who maps it, and the rights that they hold."""
+
+import errno
+import os
+import socket
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from softub._base import Error
+from softub._coord import Client
+from softub._obmm._backing import Backing
+from softub._obmm._cache import Cache
+from softub._obmm._ledger import Ledger
+from softub._obmm._terms import PAGE, Refusal, Right, Rights, runs
+
+MAX_MAPPINGS = 65_535
+
+
+@dataclass
+class _Mapping:
+    first: int
+    rights: Rights
+    # Its process is exiting, and other hosts may take its rights as given up.
+    parting: bool = False
+
+
+class Region:
+    """Any thread may use it. A process names each of its mappings by a key."""
+
+    def __init__(self, number: int, host: str, backing: Backing, mappable: bool) -> None:
+        self.number = number
+        self.backing = backing
+        self.mappable = mappable
+        self._name = f"{backing.kind} {number} of host {host!r}"
+        self._lock = threading.Lock()
+        self._removed = False
+        # An open descriptor is a socket, whose name is taken until its last copy is closed.
+        self._descriptors: set[str] = set()
+        self._prune_at = 64
+        self._mappings: dict[Client, dict[int, _Mapping]] = {}
+        # The first mapping chooses these: `huge` for good, and the rest until the last has gone.
+        self._huge: bool | None = None
+        self._cacheable = True
+        self._cache: Cache | None = None
+        self._ledger: Ledger | None = None
+
+    def open(self, descriptor: str, cacheable: bool) -> None:
+        if not cacheable and self.backing.fd is None:
+            raise Refusal(
+                errno.EPERM,
+                f"{self._name} is reached over the wire, where plain loads and stores need a "
+                "cache; open it without O_SYNC and use obmm_set_ownership, or use the direct path",
+                loud=True,
+            )
+        with self._lock:
+            if self._removed:
+                raise Refusal(errno.ENOENT, f"{self._name} has been removed")
+            if len(self._descriptors) >= self._prune_at:
+                self._prune()
+            self._descriptors.add(descriptor)
+
+    def map(
+        self,
+        client: Client,
+        key: int,
+        pages: range,
+        right: Right,
+        *,
+        descriptor: str,
+        cacheable: bool,
+        huge: bool,
+        strict: bool,
+    ) -> tuple[int, int, list[str]]:
+        """Return a descriptor to map, where the region starts in it, and strict mode's reports."""
+        with self._lock:
+            self._sweep()
+            self._check_mapping(pages, descriptor, cacheable, huge)
+            mapping = _Mapping(pages.start, np.zeros(len(pages), np.uint8))
+            reports = []
+            try:
+                if not self._mappings:
+                    self._begin(cacheable, strict)
+                elif strict and cacheable and self._ledger is None:
+                    reports = [f"{self._name} goes unchecked: a program that is not strict maps it"]
+                self._mappings.setdefault(client, {})[key] = mapping
+                reports += self._change(mapping, pages, right)
+            finally:
+                self._tidy(client, key)
+            self._huge = huge
+            if self._cache is not None:
+                return os.dup(self._cache.fileno()), 0, reports
+            assert self.backing.fd is not None
+            return os.dup(self.backing.fd), self.backing.skip, reports
+
+    def hold(self, client: Client, key: int, pages: range, right: Right) -> list[str]:
+        """A failure leaves the rights as they were, unless the pages are being unmapped."""
+        with self._lock:
+            self._sweep(but=client)
+            mapping = self._mappings.get(client, {}).get(key)
+            if mapping is None:
+                raise forgotten()
+            if not mapping.first <= pages.start < pages.stop <= mapping.first + len(mapping.rights):
+                raise Refusal(errno.EFAULT, "the range is outside its mapping")
+            try:
+                return self._change(mapping, pages, right)
+            finally:
+                self._tidy(client, key)
+
+    def is_mapped_by(self, client: Client) -> bool:
+        return client in self._mappings
+
+    def part(self, client: Client) -> None:
+        """Write back now what an exiting process may have stored, so that its parent finds it."""
+        with self._lock:
+            for mapping in self._mappings.get(client, {}).values():
+                mapping.parting = True
+                if self._cache is None:
+                    continue
+                for start, end in runs(mapping.rights == Right.WRITE):
+                    self._write_back(mapping.first + start, mapping.first + end)
+                if self._ledger is not None:
+                    rights = self._strongest(_pages_of(mapping), parting=False)
+                    self._ledger.record(mapping.first, rights, rights)
+
+    def release(self, client: Client) -> None:
+        with self._lock:
+            self._release(client)
+
+    def retire(self) -> None:
+        """Refuse further use, unless it is in use."""
+        with self._lock:
+            self._sweep()
+            if self._mappings:
+                pids = ", ".join(str(client.pid) for client in self._mappings)
+                raise Refusal(errno.EBUSY, f"{self._name} is still mapped, by pid {pids}")
+            self._prune()
+            if self._descriptors:
+                raise Refusal(errno.EBUSY, f"{self._name} is still open")
+            self._removed = True
+
+    def _check_mapping(self, pages: range, descriptor: str, cacheable: bool, huge: bool) -> None:
+        if descriptor not in self._descriptors:
+            raise forgotten()
+        if not self.mappable:
+            raise Refusal(errno.EPERM, f"{self._name} was made without ALLOW_MMAP")
+        if self._huge not in (None, huge):
+            raise Refusal(errno.EPERM, f"{self._name} cannot mix huge and small pages")
+        if not 0 <= pages.start < pages.stop <= self.backing.size // PAGE:
+            raise Refusal(errno.EINVAL, f"{self._name} has only {self.backing.size:#x} bytes")
+        if self._mappings and cacheable != self._cacheable:
+            raise Refusal(errno.EPERM, f"{self._name} cannot be mapped with and without O_SYNC")
+        if sum(map(len, self._mappings.values())) >= MAX_MAPPINGS:
+            raise Refusal(errno.EBUSY, f"{self._name} has {MAX_MAPPINGS:,} mappings already")
+
+    def _begin(self, cacheable: bool, strict: bool) -> None:
+        backing = self.backing
+        self._cacheable = cacheable
+        if cacheable and (strict or backing.fd is None):
+            self._cache = Cache(backing.device, backing.home, backing.skip, backing.size)
+        if cacheable and strict:
+            table = backing.import_ledger()
+            self._ledger = Ledger(backing.device, table, backing.skip // PAGE, self._name)
+
+    def _tidy(self, client: Client, key: int) -> None:
+        mine = self._mappings.get(client, {})
+        if key in mine and not mine[key].rights.any():
+            del mine[key]
+        if not mine:
+            self._mappings.pop(client, None)
+        if not self._mappings:
+            for part in (self._cache, self._ledger):
+                if part is not None:
+                    part.close()
+            self._cache = self._ledger = None
+
+    def _change(self, mapping: _Mapping, pages: range, right: Right) -> list[str]:
+        own = mapping.rights[pages.start - mapping.first : pages.stop - mapping.first]
+        earlier, before = own.copy(), self._strongest(pages)
+        own[:] = right
+        try:
+            self._synchronise(pages.start, before, self._strongest(pages))
+        except BaseException:
+            if right != Right.UNMAPPED:
+                own[:] = earlier
+            raise
+        finally:
+            reports = self._record(pages, before) if own[0] == right else []
+        return reports
+
+    def _record(self, pages: range, before: Rights) -> list[str]:
+        if self._ledger is None:
+            return []
+        return self._ledger.record(pages.start, before, self._strongest(pages, parting=False))
+
+    def _synchronise(self, first: int, before: Rights, after: Rights) -> None:
+        """Do to the cache what a change in the host's rights calls for."""
+        gained = (before <= Right.NONE) & (after > Right.NONE)
+        if self._cache is None:
+            if gained.any():
+                self.backing.check()
+            return
+        for start, end in runs((before == Right.WRITE) & (after < Right.WRITE)):
+            self._write_back(first + start, first + end)
+        for start, end in runs(gained):
+            self._cache.fetch((first + start) * PAGE, (first + end) * PAGE)
+        for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
+            self._cache.watch((first + start) * PAGE, (first + end) * PAGE)
+
+    def _write_back(self, start: int, end: int) -> None:
+        assert self._cache is not None
+        try:
+            self._cache.write_back(start * PAGE, end * PAGE)
+        except Error as error:
+            raise Refusal(
+                errno.ENOTRECOVERABLE,
+                f"stores to {self._name} did not reach its exporter: {error}",
+                loud=True,
+            ) from None
+
+    def _strongest(self, pages: range, *, parting: bool = True) -> Rights:
+        """The host's right to each page."""
+        rights = np.zeros(len(pages), np.uint8)
+        for mapping in self._all():
+            start = max(pages.start, mapping.first)
+            end = min(pages.stop, mapping.first + len(mapping.rights))
+            if start < end and (parting or not mapping.parting):
+                part = rights[start - pages.start : end - pages.start]
+                np.maximum(
+                    part, mapping.rights[start - mapping.first : end - mapping.first], out=part
+                )
+        return rights
+
+    def _all(self) -> Iterable[_Mapping]:
+        return (mapping for mine in self._mappings.values() for mapping in mine.values())
+
+    def _sweep(self, but: Client | None = None) -> None:
+        """Whoever has seen a process end must find its rights gone, even before `release`."""
+        for client in list(self._mappings):
+            if client is not but and client.has_left():
+                self._release(client)
+
+    def _release(self, client: Client) -> None:
+        for key, mapping in list(self._mappings.get(client, {}).items()):
+            # Nobody is left to tell.
+            with suppress(Refusal):
+                self._change(mapping, _pages_of(mapping), Right.UNMAPPED)
+            self._tidy(client, key)
+
+    def _prune(self) -> None:
+        self._descriptors = set(filter(_is_taken, self._descriptors))
+        self._prune_at = 64 + 2 * len(self._descriptors)
+
+
+def forgotten() -> Refusal:
+    return Refusal(
+        errno.EIO,
+        "this host's keeper does not know that descriptor or mapping, which is another host's or "
+        "an earlier keeper's; open and map the device again",
+        loud=True,
+    )
+
+
+def _pages_of(mapping: _Mapping) -> range:
+    return range(mapping.first, mapping.first + len(mapping.rights))
+
+
+def _is_taken(name: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
+        try:
+            probe.bind(f"\0{name}")
+        except OSError:
+            return True
+    return False

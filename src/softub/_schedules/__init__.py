@@ -1,0 +1,18 @@
+"""The algorithms of collectives, for live groups and the simulator alike."""
+
+from typing import TYPE_CHECKING
+
+from softub._base import lazy_exports
+
+if TYPE_CHECKING:
+    from softub._schedules._algorithms import (
+        Algorithm,
+        Collective,
+        Step,
+        Transfer,
+        extent,
+        most_transfers,
+        schedule,
+    )
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)

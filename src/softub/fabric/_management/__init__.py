@@ -1,1 +1,0 @@
-"""What the UBFM and the nodes say to each other, in bytes."""

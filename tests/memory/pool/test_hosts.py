@@ -1,0 +1,153 @@
+"""Pools on managed fabrics, and across network namespaces with a real etcd."""
+
+from contextlib import ExitStack
+
+import pytest
+from support import keepers
+from support.etcd import Etcd
+from support.homes import pattern
+from support.pools import MIB, Borrower, listing
+from support.processes import Process, wait_until
+from support.topologies import TWO_PARTS, parse
+
+import softub
+import softub.fabric
+from softub._coord import _keeper
+from softub.memory import Pool, PoolExhausted
+
+pytestmark = pytest.mark.slow
+
+DATA = bytes(pattern(3 * MIB, 1))
+
+
+def test_the_fewest_hops_win_on_a_managed_fabric():
+    with softub.fabric.start("clos:hosts=4,leaves=2,spines=2") as fabric, ExitStack() as stack:
+        pools = [stack.enter_context(Pool(fabric.open(f"host{n}"))) for n in range(4)]
+        for pool, size in ((pools[0], 1), (pools[1], 2), (pools[3], 8)):
+            pool.lend(size * MIB)
+        pool = pools[0]
+        region = pool.alloc("2MiB")
+        assert listing(pool, region.id)["lenders"] == {"host0": MIB, "host1": MIB}
+        assert listing(pool, pools[2].alloc("1MiB").id)["lenders"] == {"host3": MIB}
+
+        window = region.map()
+        window.buffer[:] = DATA[: 2 * MIB]
+        pool.drain("host1")
+        assert listing(pool, region.id)["lenders"] == {"host0": MIB, "host3": MIB}
+        window.flush()
+        assert region.read(2 * MIB) == DATA[: 2 * MIB]
+
+        with Pool(fabric.open("host0", partition="other")) as apart, pytest.raises(PoolExhausted):
+            apart.alloc(1)
+    wait_until(lambda: not keepers.names())
+
+
+def test_a_lender_starts_however_many_cables_its_fabric_has(monkeypatch):
+    # So that 64 cables stand for the thousands that would fill a message to its keeper.
+    monkeypatch.setattr(_keeper, "MAX_MESSAGE", 1000)
+    with (
+        softub.fabric.start("clos:hosts=2,leaves=2,spines=4,uplinks=8") as fabric,
+        Pool(fabric.open("host0")) as near,
+        Pool(fabric.open("host1")) as far,
+    ):
+        near.lend("1MiB")
+        assert listing(far, far.alloc(1).id)["lenders"] == {"host0": 1}
+    wait_until(lambda: not keepers.names())
+
+
+@pytest.fixture
+def etcd(hosts, tmp_path, monkeypatch):
+    monkeypatch.delenv("SOFTUB_POOL_STORE")
+    with Etcd(tmp_path, hosts[0]) as server, ExitStack() as stack:
+        for host in hosts:
+            stack.callback(host.adopt(stack.enter_context(Process())).call, keepers.end_all)
+        yield server
+
+
+def where(borrower):
+    (region,) = borrower.on_pool("describe")["regions"]
+    return {name: nbytes // MIB for name, nbytes in region["lenders"].items()}
+
+
+def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
+    def join(host, **options):
+        device = {"address": host.address, "trusted": True, "timeout": 1}
+        return host.adopt(spawn()).make(Borrower, device, store=etcd.url, **options)
+
+    left, right = join(hosts[0]), join(hosts[1])
+    left.on_pool("lend", "2MiB", "left")
+    right.on_pool("lend", "8MiB", "right")
+    with pytest.raises(softub.InvalidSetting, match="has that name"):
+        left.on_pool("lend", "1MiB", "right")
+
+    left.alloc("3MiB", "shared")
+    assert where(right) == {"left": 2, "right": 1}
+    assert left.map() == "paged"
+    left.store(DATA)
+    left.flush()
+    right.open("shared")
+    assert right.read(3 * MIB) == DATA
+
+    etcd.kill()
+    right.write(b"no etcd")
+    assert left.read(7) == b"no etcd"
+    with pytest.raises(softub.Error, match=r"etcd.*connection refused"):
+        left.on_pool("delete", "shared")
+    etcd.start()
+
+    left.store(b"unflushed", MIB)
+    right.on_pool("drain", "left")
+    assert where(left) == {"right": 3}
+    left.flush()
+    assert right.read(9, MIB) == b"unflushed"
+    right.on_pool("delete", "shared")
+
+    # Its pid means nothing on the lender's host, so only the lease tells.
+    doomed = join(hosts[0], lease=0.5)
+    doomed.alloc("8MiB")
+    doomed.process.kill()
+    wait_until(lambda: not right.on_pool("describe")["regions"])
+
+    # A shared window keeps its memory on the host for as long as it is open.
+    right.alloc("3MiB", "pinned")
+    assert right.map() == "shared"
+    right.store(DATA)
+    left.on_pool("lend", "4MiB", "left")
+    with pytest.raises(softub.Timeout):
+        right.on_pool("drain", "right", timeout=0)
+    wait_until(lambda: "off this host" in str(right.on_pool("describe")["lenders"]))
+    right.store(b"moved")
+    local = hosts[1].adopt(spawn()).make(Borrower, store=etcd.url)
+    local.open("pinned")
+    right.unmap()
+    # So does a borrower on loopback.
+    wait_until(lambda: "on loopback" in str(right.on_pool("describe")["lenders"]))
+    assert local.read(5) == b"moved"
+    local.close()
+    right.on_pool("drain", "right")
+    assert right.read(3 * MIB) == b"moved" + DATA[5:]
+
+
+class Part(Borrower):
+    def __init__(self, part, node, url):
+        self.fabric = softub.fabric.start(parse(TWO_PARTS), part=part, etcd=url, trusted=True)
+        super().__init__({"fabric": self.fabric.name, "node": node})
+
+    def leave(self):
+        self.pool.close()
+        self.fabric.close()
+
+
+def test_a_fabric_across_hosts_gives_the_pool_its_etcd(hosts, etcd, spawn):
+    with ExitStack() as stack:
+        parts = []
+        for n, host in enumerate(hosts):
+            parts.append(host.adopt(spawn()).make(Part, "ab"[n], f"host{n}", etcd.url))
+            stack.callback(parts[-1].leave)
+        left, right = parts
+        right.on_pool("lend", "4MiB")
+        left.alloc("3MiB", "shared")
+        left.write(DATA)
+        assert left.on_pool("describe")["store"] == etcd.url
+        right.open("shared")
+        assert right.read(3 * MIB) == DATA
