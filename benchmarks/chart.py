@@ -1,6 +1,6 @@
 """Draw the first table of a Markdown report as a chart.
 
-python -m benchmarks.chart < docs/speed.md > docs/speed.svg
+python -m benchmarks.chart < docs/reference/speed.md > docs/reference/speed.svg
 """
 
 import itertools

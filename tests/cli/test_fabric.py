@@ -18,7 +18,7 @@ import softub
 import softub.fabric
 from softub.fabric._live._start import bring_down
 
-MANUAL = Path(__file__).parents[2] / "docs" / "commands.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/commands.md"
 
 
 @pytest.fixture(scope="module")

@@ -89,6 +89,6 @@ def test_the_example_runs(arguments):
 
 @pytest.mark.parametrize("start", ["softub.sim.start", "softub.fabric.start"])
 def test_the_manual_runs(start):
-    (source,) = examples("docs/host-device.md")
+    (source,) = examples("docs/guides/host-device.md")
     done = run_script(source.replace("softub.sim.start", start))
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "0x352441c2\n")

@@ -85,7 +85,7 @@ def test_the_doctor_names_an_npi_mismatch(lab):
 
 
 def test_the_manuals_example():
-    example = examples("docs/ip.md", "sh")[0]
+    example = examples("docs/guides/ip.md", "sh")[0]
     # Its names, and every process that it starts, end with these namespaces.
     apart = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     script = f'mount -t tmpfs none /run\nsoftub() {{ "$PYTHON" -m softub "$@"; }}\n{example}wait'

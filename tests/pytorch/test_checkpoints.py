@@ -117,7 +117,7 @@ def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(series):
 
 
 def test_the_example_in_the_manual(lent):
-    exec(examples("docs/checkpoints.md")[0], names := {})
+    exec(examples("docs/guides/checkpoints.md")[0], names := {})
     assert names["state"].keys() == {"weight", "bias"}
 
 

@@ -224,6 +224,6 @@ def test_ray_actors_train_and_hear_of_a_death(alone):
 
 
 def test_the_example_in_the_manual(alone, tmp_path):
-    (script := tmp_path / "train.py").write_text(examples("docs/torch.md")[0])
+    (script := tmp_path / "train.py").write_text(examples("docs/guides/torch.md")[0])
     with launched(alone, "-m", "torch.distributed.run", "--nproc-per-node=2", script) as agent:
         output_of(agent)

@@ -198,12 +198,12 @@ def test_an_interrupted_sweep_ends_its_processes_and_keeps_its_results(tmp_path)
 def test_the_commands_and_the_program_of_the_manuals_run(command, capsys):
     Path("examples").symlink_to(EXAMPLES)
     write_case(Path("my-case"))
-    manual = (ROOT / "docs/simulator.md").read_text()
-    text = manual + (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/guides/simulator.md").read_text()
+    text = manual + (ROOT / "docs/reference/commands.md").read_text()
     lines = [line for line in re.findall(r"^softub sim (.*)", text, re.M) if "--ray" not in line]
     assert len(lines) > 5
     for line in lines:
         assert command(*shlex.split(line, comments=True))
-    (program,) = examples("docs/simulator.md")
+    (program,) = examples("docs/guides/simulator.md")
     exec(program, {})
     assert capsys.readouterr().out

@@ -29,7 +29,7 @@ def load(tmp_path):
 def test_every_field_of_the_model_has_a_key_and_is_documented():
     fields = {field.name for field in dataclasses.fields(Model)}
     assert set(ModelSection.model_fields) == fields
-    manual = (ROOT / "docs/simulator.md").read_text()
+    manual = (ROOT / "docs/guides/simulator.md").read_text()
     assert {field for field in fields if f"`{field}`" not in manual} == set()
 
 
@@ -147,7 +147,7 @@ def test_a_mistake_in_a_list_of_tables_has_its_line(load, last, words):
 
 
 def test_the_examples_and_the_scenarios_of_the_manual_load(load):
-    texts = examples("docs/simulator.md", "toml")
+    texts = examples("docs/guides/simulator.md", "toml")
     assert texts
     for text in texts + [path.read_text() for path in EXAMPLES.glob("*.toml")]:
         scenario = load(text)

@@ -1,4 +1,4 @@
-"""Fabric keys, and a second implementation of docs/security.md on PyPI's cryptography."""
+"""Fabric keys, and a second implementation of docs/guides/security.md on PyPI's cryptography."""
 
 import hmac
 import secrets

@@ -12,12 +12,12 @@ from softub._topology._routes._routing import compute_routes
 from softub._topology._settings import Settings
 from softub._topology._tables import cna_of
 
-PAGE = (Path(__file__).parents[2] / "docs/topologies.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/topologies.md").read_text()
 
 
 def test_the_examples_load():
     forms = re.findall(r"`((?:star|clos|mesh|torus):[^`]+)`", PAGE)
-    files = examples("docs/topologies.md", "toml")
+    files = examples("docs/reference/topologies.md", "toml")
     assert min(len(forms), len(files)) >= 2
     assert all(topology.links for topology in [*map(load_topology, forms), *map(parse, files)])
 

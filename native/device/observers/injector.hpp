@@ -1,4 +1,4 @@
-// Failures on demand, for testing recovery code. docs/urma.md describes the rules.
+// Failures on demand, for testing recovery code. docs/guides/urma.md describes the rules.
 #pragma once
 
 #include <array>

@@ -17,7 +17,7 @@ struct Origin {
   bool keyed;
 };
 
-// One JSON object, which docs/operations.md describes. It needs the device's lock.
+// One JSON object, which docs/guides/operations.md describes. It needs the device's lock.
 std::string status_of(Device& device, const Origin& origin, Instant now);
 
 }  // namespace softub

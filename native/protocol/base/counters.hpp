@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// Every counter of a device. docs/python.md says what each one means.
+// Every counter of a device. docs/reference/python.md says what each one means.
 #define SOFTUB_DEVICE_COUNTERS(X) \
   X(requests)                     \
   X(requests_failed)              \
@@ -49,7 +49,7 @@
   X(key_exchanges)             \
   X(key_mismatches)
 
-// Those of a fabric's ports and nodes, which docs/switches.md explains.
+// Those of a fabric's ports and nodes, which docs/reference/switches.md explains.
 #define SOFTUB_PORT_COUNTERS(X) \
   X(packets_sent)               \
   X(packets_received)           \

@@ -1,5 +1,5 @@
 // The messages by which two ends prove to each other that they have the fabric's key, and agree on
-// fresh keys. docs/security.md has their layout.
+// fresh keys. docs/guides/security.md has their layout.
 #pragma once
 
 #include <optional>

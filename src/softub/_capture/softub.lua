@@ -1,5 +1,5 @@
 -- A Wireshark dissector for UnifiedBus as softub sends it: native packets from the LPH on (link
--- type USER0), and UB over Ethernet in UDP. docs/capture.md lists the fields.
+-- type USER0), and UB over Ethernet in UDP. docs/guides/capture.md lists the fields.
 
 local ub = Proto("ub", "UnifiedBus")
 local uboe = Proto("uboe", "UB over Ethernet")

@@ -1,4 +1,4 @@
-"""Which slot holds which key, and when each was last used. docs/kv-cache.md has the layout.
+"""Which slot holds which key, and when each was last used. docs/guides/kv-cache.md has the layout.
 
 Nobody ever holds any of it, so a process may stop or die between any two steps. The worst that a
 race leaves is a tag that does not match its slot's bytes, which the checksum gives away.

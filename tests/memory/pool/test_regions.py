@@ -195,7 +195,7 @@ def test_the_example_in_the_manual(monkeypatch):
     with Pool() as pool:
         store = Path(pool.describe()["store"])
     try:
-        exec(examples("docs/pool.md")[0], {})
+        exec(examples("docs/guides/pool.md")[0], {})
         wait_until(lambda: not keepers.names())
         assert store.stat().st_mode & 0o077 == 0
     finally:

@@ -129,8 +129,8 @@ TARGETS = {
     "tickets": (tickets, [bytes([0, 7, *range(32), 0, 0, 0, 0, 0, 0, 0, 8])]),
     "management": (management, [bytes([n, 1, 20 + n, 1]) for n in range(0, 120, 8)]),
     "cases": (case_files, _case_seeds()),
-    "scenarios": (scenarios, _toml("simulator", "guide-simulator")),
-    "topologies": (topologies, _toml("topologies")),
+    "scenarios": (scenarios, _toml("guides/simulator", "start/simulator")),
+    "topologies": (topologies, _toml("reference/topologies")),
 }
 TARGETS |= {
     f"{name}-values": (_with_extremes(target, seeds), [bytes([n] * 7) for n in range(len(seeds))])

@@ -15,7 +15,7 @@ from softub.fabric._live._start import bring_down
 
 pytestmark = [pytest.mark.unsanitized, pytest.mark.usefixtures("pool_apart")]
 
-GUIDES = [page for page in manual.PAGES if page.name.startswith("guide-")]
+GUIDES = [page for page in manual.PAGES if page.parent.name == "start" and page.stem != "examples"]
 # These need torch, privilege or a look at what they leave, so their subjects' tests run them.
 APART = {"checkpoints.md", "host-device.md", "ip.md", "pool.md", "torch.md"}
 REFERENCES = [
@@ -41,7 +41,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("page", REFERENCES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", REFERENCES, ids=manual.name)
 def test_the_python_of_a_page(page, run, tmp_path):
     source = "\n".join(manual.examples(page))
     (tmp_path / "test_page.py").write_text(source)
@@ -53,7 +53,7 @@ def test_the_python_of_a_page(page, run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", GUIDES, ids=manual.name)
 def test_a_guide_from_start_to_end(page, run, tmp_path):
     """A block that starts with a file's name is that file. A text block is what was printed."""
     script, promised = [], []

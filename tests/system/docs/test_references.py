@@ -26,7 +26,7 @@ def commands(command, *words):
         yield from commands(below, *words, name)
 
 
-@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", manual.PAGES, ids=manual.name)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PROSE[page]):
         target = (page.parent / file).resolve() if file else page
@@ -35,8 +35,8 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/([\w-]+\.md)", PROSE[manual.ROOT / "README.md"])
-    assert set(listed) == {page.name for page in manual.ROOT.glob("docs/*.md")}
+    listed = re.findall(r"\((docs/[\w/-]+\.md)", PROSE[manual.ROOT / "README.md"])
+    assert set(listed) == {manual.name(page) for page in manual.ROOT.glob("docs/**/*.md")}
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_every_command_and_option_is_described():
 
 
 def test_the_chart_is_of_the_table():
-    with (manual.ROOT / "docs/speed.md").open() as page:
+    with (manual.ROOT / "docs/reference/speed.md").open() as page:
         drawn = subprocess.check_output(
             [sys.executable, "-m", "benchmarks.chart"], stdin=page, cwd=manual.ROOT
         )
-    assert drawn == (manual.ROOT / "docs/speed.svg").read_bytes()
+    assert drawn == (manual.ROOT / "docs/reference/speed.svg").read_bytes()

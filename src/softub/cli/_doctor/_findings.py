@@ -13,7 +13,7 @@ from softub.cli._operations._watching import printable
 class Finding(NamedTuple):
     # A note is something that works, less well than it could.
     level: Literal["ok", "note", "fault"]
-    # docs/operations.md lists them.
+    # docs/guides/operations.md lists them.
     kind: str
     subject: str
     cause: str

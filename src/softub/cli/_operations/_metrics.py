@@ -20,11 +20,11 @@ except ImportError:
     raise Failure("metrics need prometheus-client: pip install 'softub[metrics]'") from None
 
 _MANUALS = {
-    "device": "docs/python.md",
-    "jetty": "docs/operations.md",
-    "fabric": "docs/operations.md",
-    "node": "docs/switches.md",
-    "port": "docs/switches.md",
+    "device": "docs/reference/python.md",
+    "jetty": "docs/guides/operations.md",
+    "fabric": "docs/guides/operations.md",
+    "node": "docs/reference/switches.md",
+    "port": "docs/reference/switches.md",
 }
 _JETTY_GAUGES = ("outstanding", "depth", "receives", "receive_depth", "completions")
 _GAUGES = GAUGES | {*_JETTY_GAUGES, "up", "jetties", "peers"}

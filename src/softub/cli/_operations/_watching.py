@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 class Sample(NamedTuple):
     time: float
-    # By the names of their sockets. docs/operations.md lists the keys of both.
+    # By the names of their sockets. docs/guides/operations.md lists the keys of both.
     devices: dict[str, Record]
     fabrics: dict[str, Record]
 

@@ -1,4 +1,4 @@
-"""What the UBFM has discovered and decided, as JSON. docs/fabric.md lists the keys."""
+"""What the UBFM has discovered and decided, as JSON. docs/guides/fabric.md lists the keys."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A pool as JSON. docs/pool.md lists the keys."""
+"""A pool as JSON. docs/guides/pool.md lists the keys."""
 
 from collections import Counter
 from collections.abc import Collection
