@@ -1,5 +1,6 @@
 """The docs describe all that is public, and their links lead somewhere."""
 
+import errno
 import re
 import subprocess
 import sys
@@ -72,3 +73,24 @@ def test_the_chart_is_of_the_table():
             [sys.executable, "-m", "benchmarks.chart"], stdin=page, cwd=manual.ROOT
         )
     assert drawn == (manual.ROOT / "docs/reference/speed.svg").read_bytes()
+
+
+# What any programmer knows, and the names of products.
+COMMON = """
+    ABI AI AMD API ARP ASCII CA CI CLI CPU CRC CRC30 CSV CUDA DHCP DNS DSCP EPYC FIFO GB GIL GPU
+    HTML HTTP ICMP ID IP ISA JSON KB L0 L1 MAC MB MIT NIC NUMA POSIX README RPC RX SHA SHA256
+    SIGSEGV SIGTERM SONAME TB TCP TLS TOML TTL TUN TX UDP UID URL UTF XXH3
+"""
+# Placeholders in usage lines, and literal values.
+LITERAL = "CASE CLR CMD DIR EOR NAME NULL OP P2PHANDSHAKE PORT TEST USER0"
+
+
+def test_the_glossary_has_every_acronym():
+    glossary = PROSE[manual.ROOT / "docs/reference/glossary.md"]
+    prose = re.sub(r"`[^`]*`|\]\([^)]*\)", "", "\n".join(PROSE.values()))
+    known = {
+        *f"{COMMON} {LITERAL}".split(),
+        *errno.errorcode.values(),
+        *re.findall(r"\w+", glossary),
+    }
+    assert sorted(set(re.findall(r"\b([A-Z][A-Z0-9]+)s?\b", prose)) - known) == []
