@@ -65,4 +65,11 @@ set_target_properties(softub _native PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
 install(TARGETS _native LIBRARY DESTINATION softub/_core)
 
+# Writing the stub imports the module, which this machine's plain Python must be able to do.
+if(NOT SOFTUB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  nanobind_add_stub(_native_stub MODULE _native OUTPUT _native.pyi INCLUDE_PRIVATE
+                    PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION softub/_core)
+endif()
+
 add_subdirectory(native/abi)

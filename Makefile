@@ -18,7 +18,7 @@ EMULATED ?= tests/native/protocol
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-install test-aarch64 storms soak fuzz dist bench setup lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-install test-aarch64 storms soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -116,7 +116,11 @@ $(VENV)/linters: $(BUILD)/installed scripts/linters.txt
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q -r scripts/linters.txt
 	touch $@
 
-lint: $(VENV)/linters
+# The build writes the stub from the bindings. mypy and editors look for it in the source.
+stub: $(BUILD)/installed
+	@cp $(BUILD)/_native.pyi src/softub/_core
+
+lint: $(VENV)/linters stub
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -234,7 +234,7 @@ class BatchJetty {
   }
 
   // After wait(): adds the requests that failed to `failed`, and returns the first's Completion.
-  nb::object collect(Batch& failed) {
+  Typed<"softub._core._completion.Completion | None", nb::object> collect(Batch& failed) {
     std::optional<Completion> first;
     {
       const Guard guard = device_->lock();
@@ -281,9 +281,10 @@ class BatchJetty {
 }  // namespace
 
 void bind_batch(nb::module_& m) {
+  using Numbers = Typed<"tuple[int, ...]", nb::tuple>;
   nb::class_<AddressRanges>(m, "AddressRanges").def(nb::init<std::vector<AddressRange>>());
   nb::class_<Batch>(m, "Batch")
-      .def(nb::init<const nb::tuple&, const nb::tuple&, const nb::tuple&>())
+      .def(nb::init<const Numbers&, const Numbers&, const Numbers&>())
       .def("__len__", [](const Batch& self) { return self.pieces.size(); })
       .def_prop_ro("nbytes", &Batch::bytes)
       .def("strays", &Batch::strays, "ranges"_a, "remote"_a)

@@ -25,7 +25,7 @@ Buffer allocate(std::size_t size) {
 }
 
 // A bytes object that is filled through the Buffer before anyone else sees it, which saves a copy.
-nb::tuple blank_bytes(std::size_t size) {
+Typed<"tuple[bytes, Buffer]", nb::tuple> blank_bytes(std::size_t size) {
   const nb::object bytes =
       nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
   if (!bytes) throw nb::python_error();
@@ -59,7 +59,10 @@ void bind_buffers(nb::module_& m) {
       .def_static("borrow", borrow, "object"_a.none(), "writable"_a)
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)
-      .def("view", [](nb::handle self) { return nb::steal(PyMemoryView_FromObject(self.ptr())); })
+      .def(
+          "view", [](nb::handle self)->Typed<"memoryview", nb::object> {
+            return nb::steal(PyMemoryView_FromObject(self.ptr()));
+          })
       .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
       .def_prop_ro("fileno",

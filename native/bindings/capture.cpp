@@ -50,7 +50,7 @@ void init_capture(CaptureHandle* self, const NetworkHandle& network, const nb::b
   new (self) CaptureHandle{network.simulation, network.live, capture};
 }
 
-nb::dict capture_totals(const nb::bytes& path) {
+CounterDict capture_totals(const nb::bytes& path) {
   const CaptureTotals totals = CaptureFile::totals(path_from(path));
   nb::dict result;
   result["interfaces"] = totals.interfaces;

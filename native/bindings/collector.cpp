@@ -48,7 +48,7 @@ Guard Collector::lock() const {
   return guard;
 }
 
-nb::list Collector::poll() {
+CompletionList Collector::poll() {
   nb::list ready = take(1, unlimited);
   if (ready.size() != 0) return ready;
   {
@@ -59,7 +59,7 @@ nb::list Collector::poll() {
   return take(1, unlimited);
 }
 
-nb::list Collector::wait(std::uint32_t count, std::optional<double> seconds) {
+CompletionList Collector::wait(std::uint32_t count, std::optional<double> seconds) {
   const auto enough = [&] { return closed_ || queue_->size() >= count; };
   nb::list ready = take(count, count);
   if (ready.size() == count) return ready;

@@ -12,9 +12,9 @@ class Collector {
   Collector(const Collector&) = delete;
   Collector& operator=(const Collector&) = delete;
 
-  nb::list poll();
+  CompletionList poll();
   // Exactly `count` completions, or none if they do not come in time.
-  nb::list wait(std::uint32_t count, std::optional<double> seconds);
+  CompletionList wait(std::uint32_t count, std::optional<double> seconds);
   // For a task that waits. Returns the number by which `channel` will name this queue.
   std::uintptr_t watch(std::uint32_t count, std::shared_ptr<EventChannel> channel);
   // For the program's own event loop: the one descriptor that arm() makes readable.

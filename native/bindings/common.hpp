@@ -1,18 +1,17 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
 #include <unistd.h>
 
 #include <functional>
 #include <memory>
 #include <optional>
 
+#include "bindings/typed.hpp"
 #include "device/device.hpp"
 #include "device/window/directory.hpp"
 
 namespace softub::python {
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 struct DeviceHandle;
@@ -187,7 +186,7 @@ inline ByteView view_of(const nb::bytes& bytes) {
 }
 
 template <typename CounterSet>
-nb::dict to_dict(const CounterSet& counters) {
+CounterDict to_dict(const CounterSet& counters) {
   nb::dict result;
   counters.for_each([&](const char* name, std::uint64_t value) { result[name] = value; });
   return result;

@@ -110,9 +110,11 @@ nb::list to_python(std::span<Ended> all) {
 }
 
 void bind_completion(nb::module_& m) {
-  m.def("set_blank_completion", [](nb::object blank, nb::object explain) {
-    kit = new CompletionKit{std::move(blank), std::move(explain)};
-  });
+  m.def(
+      "set_blank_completion",
+      [](CompletionObject blank, Typed<"collections.abc.Callable[..., None]", nb::object> explain) {
+        kit = new CompletionKit{std::move(blank), std::move(explain)};
+      });
 }
 
 }  // namespace softub::python

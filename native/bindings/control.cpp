@@ -21,7 +21,8 @@ void remove_group(DeviceHandle& self, std::uint32_t id) {
 }
 
 // Pairs of a type and an id: all that are waiting, as soon as there is one.
-nb::list take_events(DeviceHandle& self, std::optional<double> seconds) {
+Typed<"list[tuple[int, int]]", nb::list> take_events(DeviceHandle& self,
+                                                     std::optional<double> seconds) {
   const std::shared_ptr<AsyncEvents> events = self.listen();
   std::vector<AsyncEvent> taken;
   const auto any = [&] { return events->size() != 0; };
@@ -57,8 +58,8 @@ const std::shared_ptr<AsyncEvents>& DeviceHandle::listen() {
 }
 
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device) {
-  m.attr("STATUS_NAMES") = nb::tuple(nb::cast(status_names));
-  m.attr("EVENT_NAMES") = nb::tuple(nb::cast(event_names));
+  m.def("status_names", [] { return status_names; });
+  m.def("event_names", [] { return event_names; });
   m.def("check_injection", [](const std::string& rules) {
     read_setting("inject", rules, [](const std::string& text) { parse_injection(text); });
   });

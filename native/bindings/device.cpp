@@ -28,7 +28,7 @@ bool close_device(DeviceHandle& self) {
   return released;
 }
 
-nb::dict counters(DeviceHandle& self) {
+CounterDict counters(DeviceHandle& self) {
   Counters copy;
   {
     const Guard guard = self.device->lock();
@@ -71,7 +71,7 @@ double timeout(DeviceHandle& self) {
 }  // namespace
 
 void bind_device(nb::module_& m) {
-  m.def("is_on_this_host", [](nb::handle eid) { return is_own_host(flat_address(to_eid(eid))); });
+  m.def("is_on_this_host", [](WideInt eid) { return is_own_host(flat_address(to_eid(eid))); });
   m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
   nb::class_<DeviceHandle> device(m, "Device");
   bind_control(m, device);

@@ -201,7 +201,7 @@ bool JettyHandle::set_state(Jetty::State state) {
   return true;
 }
 
-nb::list JettyHandle::flush() {
+CompletionList JettyHandle::flush() {
   std::vector<Ended> taken;
   {
     const Guard guard = lock();
@@ -282,12 +282,12 @@ void bind_jetty(nb::module_& m) {
       .def(
           "_call",
           [](JettyHandle& self, nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
-             std::int64_t offset, std::uint8_t function) -> nb::object {
+             std::int64_t offset, std::uint8_t function) -> CompletionObject {
             const Description description{
                 .opcode = static_cast<Opcode>(opcode), .order = Order::none, .function = function};
             self.post(remote.h, Pins::take(data, description.opcode == Opcode::read), offset,
                       nb::none(), description, true);
-            return self.completions().wait(1, {})[0];
+            return nb::object(self.completions().wait(1, {})[0]);
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "function"_a)
       .def("_bind", &JettyHandle::bind, "peer"_a.none())

@@ -52,7 +52,7 @@ class JettyHandle {
   Jetty::State state() const;
   // False if there is no such move.
   bool set_state(Jetty::State state);
-  nb::list flush();
+  CompletionList flush();
   void close();
 
   // With the device's lock: gives up what a completion that was just taken stands for.

@@ -10,6 +10,7 @@ namespace {
 
 // A CNA and an EID, of which only the short form counts.
 using Correspondent = std::pair<Address, std::uint64_t>;
+using Action = Typed<"collections.abc.Callable[[], None]">;
 
 // It has a TokenID, which also names its message queue and the memory that it maps for DMA.
 class MailboxHandle {
@@ -72,7 +73,7 @@ class MailboxHandle {
   }
 
   // The CNA, or 0 if the fabric has no such device or does not say.
-  Address locate(nb::handle eid) {
+  Address locate(WideInt eid) {
     Target target(to_eid(eid));
     const ReleaseGil unlocked;
     Guard guard = lock();
@@ -122,7 +123,7 @@ class MailboxHandle {
   }
 
   // Makes this thread the device's Guest. It must keep both functions alive until it ends.
-  void take_turns(nb::handle resume, nb::handle suspend) {
+  void take_turns(Action resume, Action suspend) {
     const auto calling = [](nb::handle function) {
       return [function] {
         const HoldGil gil;

@@ -6,7 +6,8 @@
 namespace softub::python {
 namespace {
 
-nb::dict port_state(NetworkHandle& self, std::uint32_t node, std::uint16_t port) {
+Typed<"dict[str, typing.Any]", nb::dict> port_state(NetworkHandle& self, std::uint32_t node,
+                                                    std::uint16_t port) {
   static constexpr std::array training = {"Link_Idle", "Probe",          "Discovery",
                                           "Config",    "Send_NullBlock", "Link_Active"};
   static constexpr std::array data_link = {"DLL_Disabled", "DLL_Param_Init", "DLL_Credit_Init",
@@ -38,7 +39,7 @@ nb::dict port_state(NetworkHandle& self, std::uint32_t node, std::uint16_t port)
   return result;
 }
 
-nb::list port_counters(NetworkHandle& self, std::uint32_t index) {
+Typed<"list[dict[str, int]]", nb::list> port_counters(NetworkHandle& self, std::uint32_t index) {
   std::vector<PortCounters> copies;
   {
     const Guard guard = self.lock();
@@ -50,7 +51,7 @@ nb::list port_counters(NetworkHandle& self, std::uint32_t index) {
   return result;
 }
 
-nb::dict key_counters(NetworkHandle& self, std::uint32_t index, std::uint16_t port) {
+CounterDict key_counters(NetworkHandle& self, std::uint32_t index, std::uint16_t port) {
   nb::dict result;
   if (!self.live) return result;
   Guard guard = self.lock();
@@ -66,15 +67,15 @@ nb::dict key_counters(NetworkHandle& self, std::uint32_t index, std::uint16_t po
   return result;
 }
 
-nb::dict node_counters(NetworkHandle& self, std::uint32_t index) {
+CounterDict node_counters(NetworkHandle& self, std::uint32_t index) {
   Guard guard = self.lock();
   const NodeCounters copy = self.node(index).counters;
   guard = {};
   return to_dict(copy);
 }
 
-// `table` is a softub._topology._tables.Table.
-void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
+void set_routes(NetworkHandle& self, std::uint32_t index,
+                Typed<"softub._topology._tables.Table"> table) {
   const auto ports = [&](nb::handle numbers) {
     auto list = nb::cast<PortList>(numbers);
     for (const std::uint16_t port : list) self.node(index, port);
@@ -106,7 +107,7 @@ void set_routes(NetworkHandle& self, std::uint32_t index, nb::handle table) {
   self.node(index).set_routes(std::move(routes), self.network().now());
 }
 
-void set_entity(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb::handle eid,
+void set_entity(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, WideInt eid,
                 std::uint32_t upi) {
   const Eid value = to_eid(eid);
   const Guard guard = self.lock();
@@ -115,7 +116,8 @@ void set_entity(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb
   slot.upi = upi;
 }
 
-void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb::handle eids) {
+void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity,
+                Typed<"list[int]"> eids) {
   std::optional<std::set<Eid>> allowed;
   if (!eids.is_none()) {
     allowed.emplace();
@@ -126,7 +128,7 @@ void set_access(NetworkHandle& self, std::uint32_t node, std::uint8_t entity, nb
 }
 
 // Each route is a prefix, its length, a CNA and an NPI.
-void set_ip_routes(NetworkHandle& self, nb::handle routes) {
+void set_ip_routes(NetworkHandle& self, Typed<"list[softub._management._ip.IpRoute]"> routes) {
   IpRoutes table;
   for (const nb::handle route : routes) {
     const Eid prefix = to_eid(route[0]);
@@ -146,7 +148,7 @@ void send_management(NetworkHandle& self, std::uint32_t node, const nb::bytes& p
   }
 }
 
-nb::list take_reports(NetworkHandle& self) {
+Typed<"list[tuple[typing.Any, ...]]", nb::list> take_reports(NetworkHandle& self) {
   Guard guard = self.lock();
   const std::vector<Report> reports =
       self.live ? self.live->take_reports() : self.network().take_reports();
@@ -183,7 +185,7 @@ void bind_management(nb::class_<NetworkHandle>& network) {
       .def("set_entity", set_entity)
       .def("set_access", set_access, "node"_a, "entity"_a, "eids"_a.none())
       .def("set_directory",
-           [](NetworkHandle& self, nb::handle eid, Address cna, std::uint32_t upi) {
+           [](NetworkHandle& self, WideInt eid, Address cna, std::uint32_t upi) {
              const Eid value = to_eid(eid);
              const Guard guard = self.lock();
              self.network().set_directory(value, cna, upi);

@@ -6,8 +6,8 @@
 namespace softub::python {
 namespace {
 
-void init_network(NetworkHandle* self, nb::handle settings, std::uint64_t seed, bool live,
-                  std::uint64_t start, nb::handle model) {
+void init_network(NetworkHandle* self, SettingsObject settings, std::uint64_t seed, bool live,
+                  std::uint64_t start, ModelObject model) {
   const FabricTerms terms = read_terms(settings, live);
   const auto simulation =
       make_fork_safe<Simulation>(read_options(settings, model, terms, live, seed, start));
@@ -15,13 +15,12 @@ void init_network(NetworkHandle* self, nb::handle settings, std::uint64_t seed, 
       simulation, live ? make_fork_safe<LiveNetwork>(simulation->network) : nullptr, terms};
 }
 
-// `link` is a softub._topology._model.Link.
-Cable cable_of(nb::handle link) {
+Cable cable_of(LinkObject link) {
   return {attribute<double>(link, "rate"), time_attribute(link, "delay"),
           attribute<double>(link, "error_rate")};
 }
 
-void connect(NetworkHandle& self, nb::handle link, bool trained) {
+void connect(NetworkHandle& self, LinkObject link, bool trained) {
   const auto a_port = attribute<std::uint16_t>(link, "a_port");
   const auto b_port = attribute<std::uint16_t>(link, "b_port");
   Node& a = self.node(attribute<std::uint32_t>(link, "a"), a_port);
@@ -37,7 +36,7 @@ LiveNetwork& running(const NetworkHandle& self) {
 }
 
 void add_trunk(NetworkHandle& self, std::uint32_t number, std::uint32_t node, std::uint16_t port,
-               nb::handle link, Address peer) {
+               LinkObject link, Address peer) {
   const Cable cable = cable_of(link);
   const Guard guard = self.lock();
   running(self).trunks().add(number, self.node(node, port), port, cable, peer);
@@ -87,7 +86,7 @@ void bind_network(nb::module_& m) {
            "model"_a.none() = nb::none())
       .def(
           "add_node",
-          [](NetworkHandle& self, nb::handle guid, std::uint16_t ports,
+          [](NetworkHandle& self, WideInt guid, std::uint16_t ports,
              std::optional<std::int64_t> time) {
             const Guid value = to_eid(guid);
             const Guard guard = self.lock();

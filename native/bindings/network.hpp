@@ -23,6 +23,11 @@ struct NetworkHandle {
   FabricTerms terms;
 };
 
+using LinkObject = Typed<"softub._topology._model.Link">;
+using SettingsObject = Typed<"softub._topology._settings.Settings">;
+// None outside the simulator.
+using ModelObject = Typed<"softub.sim._model.Model">;
+
 template <typename T>
 T attribute(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name));
@@ -34,10 +39,8 @@ inline Duration time_attribute(nb::handle object, const char* name) {
 // Throws unless it is an Entity's number.
 Node::Registration& entity_slot(Node& node, std::uint8_t entity);
 
-// `settings` is a softub._topology._settings.Settings, and `model` a softub.sim._model.Model or
-// None.
-FabricTerms read_terms(nb::handle settings, bool live);
-Network::Options read_options(nb::handle settings, nb::handle model, const FabricTerms& terms,
+FabricTerms read_terms(SettingsObject settings, bool live);
+Network::Options read_options(SettingsObject settings, ModelObject model, const FabricTerms& terms,
                               bool live, std::uint64_t seed, std::uint64_t start);
 
 void bind_management(nb::class_<NetworkHandle>& network);

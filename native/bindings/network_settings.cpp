@@ -19,7 +19,7 @@ Enum choice(nb::handle object, const char* name, std::initializer_list<std::stri
 }
 
 // A model's routes are fixed, so a deadlock is for it to report.
-void apply_model(nb::handle model, Network::Options& options) {
+void apply_model(ModelObject model, Network::Options& options) {
   options.interframe_gap = time_attribute(model, "interframe_gap");
   options.node.turns_by_port = choice<bool>(model, "turns", {"source", "port"});
   options.node.murmur = choice<bool>(model, "hash", {"softub", "murmur3"});
@@ -60,7 +60,7 @@ void apply_model(nb::handle model, Network::Options& options) {
 
 }  // namespace
 
-FabricTerms read_terms(nb::handle settings, bool live) {
+FabricTerms read_terms(SettingsObject settings, bool live) {
   const auto timeout = attribute<std::optional<std::int64_t>>(settings, "timeout");
   const auto cap = attribute<std::optional<std::uint64_t>>(settings, "max_registered");
   return {
@@ -80,7 +80,7 @@ FabricTerms read_terms(nb::handle settings, bool live) {
   };
 }
 
-Network::Options read_options(nb::handle settings, nb::handle model, const FabricTerms& terms,
+Network::Options read_options(SettingsObject settings, ModelObject model, const FabricTerms& terms,
                               bool live, std::uint64_t seed, std::uint64_t start) {
   Network::Options options{
       .node = {.scheduling = {terms.layers,

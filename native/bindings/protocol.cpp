@@ -11,6 +11,8 @@
 namespace softub::python {
 namespace {
 
+using Fields = Typed<"dict[str, typing.Any]", nb::dict>;
+
 template <typename Visitor>
 void for_each_field(Packet& packet, Visitor visit) {
   // clang-format off
@@ -64,7 +66,7 @@ nb::bytes encode_control_block(std::uint8_t kind,
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-nb::bytes encode_packet(const nb::dict& fields, const std::string& framing) {
+nb::bytes encode_packet(const Fields& fields, const std::string& framing) {
   Packet packet;
   std::size_t used = fields.contains("payload") ? 1 : 0;
   const auto payload = used != 0 ? nb::cast<nb::bytes>(fields["payload"]) : nb::bytes("");
@@ -79,8 +81,8 @@ nb::bytes encode_packet(const nb::dict& fields, const std::string& framing) {
   return nb::bytes(frame.data(), encode(packet, framing_of(framing), frame.data()));
 }
 
-nb::dict decode_packet(const nb::bytes& frame, const std::string& framing, Address source,
-                       Address destination) {
+Fields decode_packet(const nb::bytes& frame, const std::string& framing, Address source,
+                     Address destination) {
   Packet packet;
   packet.network.source = source;
   packet.network.destination = destination;

@@ -8,7 +8,7 @@ namespace softub::python {
 namespace {
 
 // A size of 0 makes it a Jetty.
-void init_remote(Remote* self, DeviceHandle& device, nb::handle eid, std::uint32_t id,
+void init_remote(Remote* self, DeviceHandle& device, WideInt eid, std::uint32_t id,
                  std::uint32_t token_value, std::uint64_t address, std::uint64_t size) {
   std::optional<Target::Segment> segment;
   if (size != 0) segment = {id, token_value, address};
@@ -17,7 +17,7 @@ void init_remote(Remote* self, DeviceHandle& device, nb::handle eid, std::uint32
 }
 
 // Call after the first request. Returns the path, if there is one, and the reason.
-nb::tuple settle(Remote& self) {
+Typed<"tuple[typing.Literal['direct', 'wire'], str]", nb::tuple> settle(Remote& self) {
   const Target& target = *self.open_target();
   PathKind path{};
   const char* reason = nullptr;

@@ -103,8 +103,8 @@ Transfer read_task(nb::handle task, const NetworkHandle& network) {
           .priority = nb::cast<std::uint8_t>(task[5])};
 }
 
-void init_runner(RunnerHandle* self, const NetworkHandle& network, nb::handle scenario, bool lossy,
-                 bool samples) {
+void init_runner(RunnerHandle* self, const NetworkHandle& network,
+                 Typed<"softub.sim._scenario.Scenario"> scenario, bool lossy, bool samples) {
   std::vector<ChannelGroup> groups;
   for (const nb::handle each : scenario.attr("channels")) {
     ChannelGroup& group = groups.emplace_back(
@@ -143,7 +143,7 @@ const char* run(RunnerHandle& self, std::optional<std::uint64_t> until, std::uin
 }
 
 // Each task's start and completion, or -1.
-nb::tuple times(const RunnerHandle& self) {
+Typed<"tuple[list[int], list[int]]", nb::tuple> times(const RunnerHandle& self) {
   nb::list starts;
   nb::list completions;
   const auto number = [](Deadline time) { return time ? static_cast<std::int64_t>(time->ps) : -1; };
@@ -154,7 +154,7 @@ nb::tuple times(const RunnerHandle& self) {
   return nb::make_tuple(starts, completions);
 }
 
-nb::list traffic(const RunnerHandle& self) {
+Typed<"list[tuple[int, ...]]", nb::list> traffic(const RunnerHandle& self) {
   Network& network = self.simulation->network;
   nb::list ports;
   for (std::uint32_t index = 0; index < network.node_count(); ++index) {
@@ -171,7 +171,7 @@ nb::list traffic(const RunnerHandle& self) {
   return ports;
 }
 
-nb::list samples(const RunnerHandle& self) {
+Typed<"list[tuple[int, ...]]", nb::list> samples(const RunnerHandle& self) {
   nb::list all;
   if (!self.sampler) return all;
   for (const Sampler::Interval& interval : self.sampler->intervals()) {
@@ -183,7 +183,7 @@ nb::list samples(const RunnerHandle& self) {
   return all;
 }
 
-nb::dict totals(const RunnerHandle& self) {
+Typed<"dict[str, dict[str, int]]", nb::dict> totals(const RunnerHandle& self) {
   Network& network = self.simulation->network;
   Counters endpoints;
   PortCounters ports;
@@ -203,7 +203,8 @@ nb::dict totals(const RunnerHandle& self) {
 
 // The nodes that lacked a route, with the CNA that each last lacked one for, and the ports that
 // are waiting for room.
-nb::tuple obstacles(const RunnerHandle& self) {
+Typed<"tuple[list[tuple[int, int]], list[tuple[int, int]]]", nb::tuple> obstacles(
+    const RunnerHandle& self) {
   Network& network = self.simulation->network;
   nb::list unroutable;
   nb::list stalled;
@@ -223,7 +224,9 @@ void bind_runner(nb::module_& m) {
   m.def("dedicate_process", dedicate_process);
   nb::class_<RunnerHandle>(m, "Runner")
       .def("__init__", init_runner, "network"_a, "scenario"_a, "lossy"_a, "samples"_a)
-      .def("run", run, "until"_a.none(), "events"_a)
+      .def("run", run, "until"_a.none(), "events"_a,
+           nb::sig("def run(self, until: int | None, events: int) -> "
+                   "typing.Literal['done', 'paused', 'stuck', 'failed']"))
       .def("times", times)
       .def("traffic", traffic)
       .def("samples", samples)

@@ -207,7 +207,7 @@ PyObject* post(PyObject* self, const Arguments& a) {
 }  // namespace
 
 void bind_shortcuts(nb::module_& m) {
-  m.def("install_shortcuts", [](nb::handle remote, nb::handle jetty) {
+  m.def("install_shortcuts", [](Typed<"type[Remote]"> remote, Typed<"type[Jetty]"> jetty) {
     remote_segment_type = reinterpret_cast<PyTypeObject*>(remote.inc_ref().ptr());
     install<write>(remote, "write", {"data", "offset"}, 2, 1);
     install<read>(remote, "read", {"nbytes", "offset"}, 2, 1);

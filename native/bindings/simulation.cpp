@@ -72,7 +72,7 @@ DeviceHandle open_virtual(NetworkHandle& self, std::uint32_t index, std::uint8_t
 }
 
 // Neither callback is owned, so that no cycle hides from the collector: Python keeps it alive.
-void set_listener(NetworkHandle& self, nb::handle listener) {
+void set_listener(NetworkHandle& self, Typed<"collections.abc.Callable[[], object]"> listener) {
   self.network().listener = nullptr;
   if (listener.is_none()) return;
   self.network().listener = [listener] {
@@ -81,7 +81,7 @@ void set_listener(NetworkHandle& self, nb::handle listener) {
   };
 }
 
-void set_tap(NetworkHandle& self, nb::handle tap) {
+void set_tap(NetworkHandle& self, Typed<"collections.abc.Callable[[int, bytes], bool]"> tap) {
   self.simulation->tap = nullptr;
   if (tap.is_none()) return;
   self.simulation->tap = [tap](std::uint32_t node, ByteView frame) {
@@ -91,7 +91,8 @@ void set_tap(NetworkHandle& self, nb::handle tap) {
 }
 
 // `done` is asked at the start, and whenever the listener has had reports.
-bool run_until(NetworkHandle& self, nb::handle done, std::int64_t duration) {
+bool run_until(NetworkHandle& self, Typed<"collections.abc.Callable[[], bool]"> done,
+               std::int64_t duration) {
   Network& network = self.network();
   const Instant limit = network.now() + Duration(duration);
   const auto finished = [&] { return !done.is_none() && nb::bool_(done()); };
@@ -115,7 +116,7 @@ void inject_packet(NetworkHandle& self, std::uint32_t index, std::uint8_t entity
   device->deliver(std::move(frame), self.network().now());
 }
 
-nb::list trace(NetworkHandle& self) {
+Typed<"list[tuple[int, int, int, int, int]]", nb::list> trace(NetworkHandle& self) {
   nb::list hops;
   if (!self.network().trace) return hops;
   for (const Network::Hop& hop : *self.network().trace) {
@@ -137,7 +138,7 @@ void bind_simulation(nb::class_<NetworkHandle>& network) {
       .def("inject", inject_packet)
       .def("run_until", run_until)
       .def("run_for", [](NetworkHandle& self,
-                         std::int64_t duration) { run_until(self, nb::none(), duration); })
+                         std::int64_t duration) { run_until(self, nb::handle(Py_None), duration); })
       .def("record_trace", [](NetworkHandle& self) { self.network().record_trace(); })
       .def("trace", trace);
 }

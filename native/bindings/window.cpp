@@ -72,24 +72,25 @@ void on_range(CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
   (self.*call)(range_in(self, offset, size), heeding_signals());
 }
 
-nb::object failure(Window& self) {
+Typed<"tuple[int, int, bool, int, int, int, int] | str | None", nb::object> failure(Window& self) {
   std::optional<WindowFailure> found;
   {
     const ReleaseGil unlocked;
     found = self.failure();
   }
-  if (!found) return nb::none();
-  if (!found->message.empty()) return nb::str(found->message.c_str());
-  return nb::make_tuple(static_cast<int>(found->status), static_cast<int>(found->loss),
-                        found->writing, found->tpg / Layout::max_copies,
-                        found->tpg % Layout::max_copies, found->range.begin - self.bytes().begin,
-                        found->range.size());
+  if (!found) return nb::object(nb::none());
+  if (!found->message.empty()) return nb::object(nb::str(found->message.c_str()));
+  return nb::object(nb::make_tuple(static_cast<int>(found->status), static_cast<int>(found->loss),
+                                   found->writing, found->tpg / Layout::max_copies,
+                                   found->tpg % Layout::max_copies,
+                                   found->range.begin - self.bytes().begin, found->range.size()));
 }
 
 void bind_common(nb::module_& m) {
   static const std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_window_buffer)}, {0, nullptr}}};
-  const nb::class_<View> view(m, "WindowView", nb::type_slots(slots.data()));
+  const nb::class_<View> view(m, "WindowView", nb::type_slots(slots.data()),
+                              nb::sig("class WindowView(typing_extensions.Buffer)"));
   nb::class_<Window>(m, "Window")
       .def("view", [](std::shared_ptr<Window> self, nb::object owner,
                       bool writable) { return View{std::move(owner), std::move(self), writable}; })
@@ -132,7 +133,7 @@ void bind_shared(nb::module_& m) {
       .def_static("obstacle",
                   [](DeviceHandle& device, const GivenExtent& extent) {
                     const char* found = SharedWindow::obstacle(*device.device, to_extent(extent));
-                    return found != nullptr ? nb::object(nb::str(found)) : nb::none();
+                    return found != nullptr ? std::optional(found) : std::nullopt;
                   })
       .def_static("open",
                   [](DeviceHandle& device, const std::vector<GivenExtent>& extents, bool writable) {

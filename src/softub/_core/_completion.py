@@ -72,6 +72,7 @@ class Completion:
         return f"<Completion of {self.operation} wr_id={self.wr_id!r} {outcome}>"
 
 
+_STATUSES = _native.status_names()
 # What a status means when nothing more is known, as when it was injected.
 _MEANINGS: dict[str, tuple[type[Error], str]] = {
     "unsupported_opcode": (
@@ -199,7 +200,7 @@ def _explain(
     length: int,
 ) -> None:
     completion.ok = False
-    completion.status = _native.STATUS_NAMES[status]
+    completion.status = _STATUSES[status]
     completion._forgotten = loss in (_IDLE, _UNKNOWN_CHANNEL)
     if remote is None:
         kind, cause = _MEANINGS[completion.status]

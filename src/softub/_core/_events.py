@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from softub._core import _native
 
-TYPES = _native.EVENT_NAMES
+TYPES = _native.event_names()
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,7 +49,8 @@ def test_an_installed_softub_runs(way, tmp_path, pool_apart):
     assert (work / "incast/report.html").exists()
 
     (package,) = venv.glob("lib/python*/site-packages/softub")
-    assert {"py.typed", "_native.pyi"} <= {file.name for file in package.iterdir()}
+    assert (package / "py.typed").exists()
+    assert "class Device" in (package / "_core/_native.pyi").read_text()
     assert list(package.parent.glob("softub-*.dist-info/licenses/LICENSE"))
     if way == "wheel":
         needed = subprocess.check_output(["ldd", package / "lib/liburma.so.0"], text=True)
