@@ -14,11 +14,13 @@ SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture \
   system/security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
   $(foreach subject,links switching failover transports trunks,fabric/test_$(subject).py))
 EMULATED ?= tests/native/protocol
+RELEASE := 08d466b
+RELEASE_VENV := build/softub-$(RELEASE)
 
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-install test-aarch64 storms soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-upgrade upgrade-setup test-install test-aarch64 storms soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -63,6 +65,19 @@ test-browser: setup
 test-wireshark: setup
 	APT_OPTIONS=--no-install-recommends scripts/install-system-packages tshark
 	SOFTUB_TEST_TSHARK=1 $(BIN)/pytest -q tests/capture tests/nic/test_capture.py -k dissector
+
+# What the first release stored or left running. SOFTUB_TEST_RELEASE may name a Python that has it.
+test-upgrade: setup $(if $(SOFTUB_TEST_RELEASE),,upgrade-setup)
+	scripts/install-etcd
+	$(BIN)/pip install -q torch==2.13.0
+	SOFTUB_TEST_RELEASE="$${SOFTUB_TEST_RELEASE:-$(abspath $(RELEASE_VENV))/bin/python}" \
+	  $(PYTEST) --dist load tests/system/upgrade
+
+upgrade-setup: $(RELEASE_VENV)/ready
+
+$(RELEASE_VENV)/ready: scripts/build-release | $(VENV)/ready
+	scripts/build-release $(RELEASE) $(abspath $(RELEASE_VENV)) $(BIN)/python
+	touch $@
 
 # Random fabrics, programs and faults in virtual time. SEED=N replays one, and tells its story.
 storms: setup

@@ -1,0 +1,58 @@
+import pytest
+from support.homes import pattern
+
+from softub.memory import Pool
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def test_checkpoints_load_from_the_pool_and_from_a_folder(release, tmp_path):
+    # Here, since collecting the quick tests must not need torch.
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    from softub.torch import Checkpoints
+
+    def load(series, id=None):
+        state = {"weights": torch.zeros(256, 1024, dtype=torch.int32), "step": 0}
+        dcp.load(state, storage_reader=series.reader(id))
+        return state["step"], state["weights"].numpy().tobytes()
+
+    store, folder = str(tmp_path / "pool.db"), str(tmp_path / "saves")
+    weights = {step: bytes(pattern(1 << 20, step)) for step in (100, 200)}
+    listed = release(
+        """
+        import torch, torch.distributed.checkpoint as dcp, softub.torch
+
+        with softub.memory.Pool(store=store) as pool:
+            pool.lend("64MiB", "a")
+            in_pool = softub.torch.Checkpoints("in-pool", pool)
+            on_disk = softub.torch.Checkpoints("on-disk", pool, folder=folder)
+            for step, data in weights.items():
+                tensor = torch.frombuffer(bytearray(data), dtype=torch.int32).reshape(256, 1024)
+                for series in in_pool, on_disk:
+                    dcp.save({"weights": tensor, "step": step}, storage_writer=series.writer(step))
+            listed = [[(c.id, c.nbytes, c.time) for c in s.list()] for s in (in_pool, on_disk)]
+        listed
+        """,
+        store=store,
+        folder=folder,
+        weights=weights,
+    )
+    release.exit()
+
+    with Pool(store=store) as pool, Pool(store=str(tmp_path / "empty.db")) as empty:
+        in_pool = Checkpoints("in-pool", pool)
+        only_on_disk = Checkpoints("on-disk", empty, folder=folder)
+        for series, expected in zip((in_pool, only_on_disk), listed, strict=True):
+            assert [(each.id, each.nbytes, each.time) for each in series.list()] == expected
+            assert load(series) == (200, weights[200])
+            assert load(series, 100) == (100, weights[100])
+
+        # A series goes on where the release left it, and the oldest save makes room.
+        for series in in_pool, Checkpoints("on-disk", pool, folder=folder):
+            state = {"weights": torch.zeros(256, 1024, dtype=torch.int32), "step": 300}
+            dcp.save(state, storage_writer=series.writer(300))
+            assert [each.id for each in series.list()] == ["200", "300"]
+            assert load(series) == (300, bytes(1 << 20))
+            assert load(series, 200) == (200, weights[200])

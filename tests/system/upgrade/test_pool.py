@@ -1,0 +1,265 @@
+"""Pool directories that the release wrote, and regions on lenders that it left running."""
+
+import json
+import os
+import signal
+
+import pytest
+from support.homes import pattern
+from support.live import has_ended
+from support.processes import wait_until
+from support.release import current_command
+
+from softub.kv import KVCache, block_keys
+from softub.memory import Counter, Lock, Pool, QuotaExceeded, RegionExists
+
+MIB = 1 << 20
+# More than one lender has, so it is striped.
+STRIPED = bytes(pattern(20 * MIB, 1))
+MIRRORED = bytes(pattern(2 * MIB, 2))
+
+every_store = pytest.mark.parametrize(
+    "options",
+    ["default", "sqlite", "sqlite-keyed", "etcd", "etcd-keyed"],
+    indirect=True,
+)
+both_stores = pytest.mark.parametrize("options", ["sqlite", "etcd-keyed"], indirect=True)
+
+
+@pytest.fixture
+def options(request, tmp_path, key_file):
+    """The arguments of `Pool`."""
+    store, _, keyed = getattr(request, "param", "sqlite").partition("-")
+    found = {"name": "lab-pool"}
+    if store == "sqlite":
+        found["store"] = str(tmp_path / "pool.db")
+    elif store == "etcd":
+        found["store"] = request.getfixturevalue("etcd")
+    return found | ({"key": key_file} if keyed else {})
+
+
+@pytest.fixture
+def before(release, options):
+    """The release's description of the pool that it has filled, and still has open as `pool`."""
+    return release(
+        """
+        pool = softub.memory.Pool(tenant="lab", **options)
+        pool.lend("16MiB", "a")
+        pool.lend("16MiB", "b")
+        pool.set_quota("lab", "26MiB")
+        pool.set_quota("idle", "1GiB")
+        with pool.alloc(len(mirrored), "mirrored", copies=2) as region:
+            region.write(mirrored)
+        with pool.alloc(len(striped), "striped") as region:
+            region.write(striped)
+        pool.describe()
+        """,
+        options=options,
+        striped=STRIPED,
+        mirrored=MIRRORED,
+    )
+
+
+@pytest.fixture
+def pool(before, options):
+    with Pool(**options) as opened:
+        yield opened
+
+
+def by_name(description, table):
+    return {row["name"]: row for row in description[table]}
+
+
+def assert_same(new, old):
+    for table in "lenders", "regions", "tenants":
+        new_rows, old_rows = by_name(new, table), by_name(old, table)
+        assert new_rows.keys() == old_rows.keys()
+        for name, row in old_rows.items():
+            assert new_rows[name].items() >= row.items()
+
+
+def assert_whole(pool):
+    for name, data in ("striped", STRIPED), ("mirrored", MIRRORED):
+        with pool.open(name) as region:
+            assert region.read(region.size) == data
+
+
+def used(pool):
+    return sum(lender["used"] for lender in pool.describe()["lenders"])
+
+
+def kill(lender):
+    os.kill(lender["pid"], signal.SIGKILL)
+    wait_until(lambda: has_ended(lender["pid"]))
+
+
+@every_store
+def test_the_directory_and_its_regions_open_whole(release, before, options):
+    release.exit()
+    flags = [f"--{'pool' if name == 'name' else name}={value}" for name, value in options.items()]
+    assert_same(json.loads(current_command("pool", "list", "--json", *flags)), before)
+
+    with Pool(tenant="lab", **options) as pool:
+        assert_same(pool.describe(), before)
+        assert_whole(pool)
+        with pytest.raises(QuotaExceeded):
+            pool.alloc("3MiB")
+        with pytest.raises(RegionExists):
+            pool.alloc("1MiB", "striped")
+        # The lenders must still understand the directory after this code has written to it.
+        pool.set_quota("lab", "27MiB")
+        with pool.alloc("3MiB") as region:
+            assert region.read(3 * MIB) == bytes(3 * MIB)
+        assert_whole(pool)
+
+
+@both_stores
+def test_the_directory_outlasts_its_lenders(release, before, options):
+    release.exit()
+    for lender in before["lenders"]:
+        kill(lender)
+    with Pool(**options) as pool:
+        assert by_name(pool.describe(), "tenants") == by_name(before, "tenants")
+        assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
+        for name in "a", "b":
+            pool.drain(name, force=True)
+        pool.lend("4MiB", "a")
+        with pool.alloc(len(MIRRORED), "mirrored") as region:
+            region.write(MIRRORED)
+            assert region.read(region.size) == MIRRORED
+
+
+@pytest.mark.parametrize("path", ["auto", "wire"])
+def test_every_kind_of_access_reaches_the_lenders(release, before, options, path, monkeypatch):
+    monkeypatch.setenv("SOFTUB_PATH", path)
+    with Pool(**options) as pool:
+        for name, data in ("striped", STRIPED), ("mirrored", MIRRORED):
+            size, expected = len(data), bytearray(pattern(len(data), 3))
+            with pool.open(name) as region:
+                region.write(expected)
+
+                pieces = [(at, bytes(pattern(5000, at))) for at in range(64, size - 5000, 99_991)]
+                region.write_many(pieces)
+                outs = [(at, bytearray(len(piece))) for at, piece in pieces]
+                region.read_many(outs)
+                assert outs == pieces
+                for at, piece in pieces:
+                    expected[at : at + len(piece)] = piece
+
+                word = int.from_bytes(expected[:8], "little")
+                assert region.compare_swap(0, word, 40) == word
+                assert region.fetch_add(0, 2) == 40
+                expected[:8] = (42).to_bytes(8, "little")
+
+                with region.map() as window:
+                    assert bytes(window.buffer) == expected
+                    window.buffer[-5:] = expected[-5:] = b"store"
+                    window.flush()
+            assert release("pool.open(name).read(size)", name=name, size=size) == expected
+
+
+@pytest.mark.parametrize("lost", ["a", "b"])
+def test_either_copy_has_what_was_written(pool, before, lost):
+    data = bytes(pattern(len(MIRRORED) - 8, 3))
+    with pool.open("mirrored") as region:
+        region.write(bytes(8) + data)
+        region.fetch_add(0, 9)
+        kill(by_name(before, "lenders")[lost])
+        assert region.read(region.size) == (9).to_bytes(8, "little") + data
+
+
+def test_a_lock_and_a_counter_are_shared_with_a_program_of_the_release(release, pool):
+    release(
+        """
+        region = pool.alloc("1MiB", "sync")
+        softub.memory.Counter(region, softub.memory.Lock.SIZE).add(5)
+        held = softub.memory.Lock(region).acquire()
+        """
+    )
+    with pool.open("sync") as region:
+        assert Counter(region, Lock.SIZE).add() == 5
+        claim = Lock(region).request()
+        assert not claim.ready()
+        release("held.release()")
+        assert claim.wait().fence > release("held.fence")
+        claim.release()
+
+
+@both_stores
+def test_memory_is_allocated_from_the_lenders_and_freed_to_them(release, pool):
+    pool.delete("striped")
+    pool.delete("mirrored")
+    wait_until(lambda: used(pool) == 0)
+    data = bytes(pattern(16 * MIB, 3))
+    with pool.alloc(len(data), "all", copies=2) as region:
+        region.write(data)
+    assert release("pool.open('all').read(size)", size=len(data)) == data
+    pool.delete("all")
+    with pool.alloc("32MiB") as region:
+        assert region.read(32 * MIB) == bytes(32 * MIB)
+    wait_until(lambda: used(pool) == 0)
+
+
+@both_stores
+def test_lending_under_the_same_name_resizes_the_running_lender(pool, before):
+    assert pool.lend("24MiB", "a") == "a"
+    lenders = pool.describe()["lenders"]
+    assert {each["name"]: (each["pid"], each["size"]) for each in lenders} == {
+        "a": (by_name(before, "lenders")["a"]["pid"], 24 * MIB),
+        "b": (by_name(before, "lenders")["b"]["pid"], 16 * MIB),
+    }
+    assert_whole(pool)
+
+
+@both_stores
+def test_the_lenders_drain_onto_current_ones(release, pool, before):
+    release("theirs = pool.open('striped')")
+    with pool.open("striped") as region, region.map() as window:
+        for name in "c", "d":
+            pool.lend("32MiB", name)
+        for name in "a", "b":
+            pool.drain(name)
+        wait_until(lambda: all(has_ended(lender["pid"]) for lender in before["lenders"]))
+        assert by_name(pool.describe(), "lenders").keys() == {"c", "d"}
+        assert bytes(window.buffer) == STRIPED
+    assert_whole(pool)
+    assert release("theirs.read(theirs.size)") == STRIPED
+
+
+@both_stores
+def test_a_current_lender_drains_onto_them(pool):
+    pool.lend("32MiB", "c")
+    with pool.alloc(len(MIRRORED), "moved") as region:
+        assert by_name(pool.describe(), "regions")["moved"]["lenders"].keys() == {"c"}
+        region.write(MIRRORED)
+        pool.drain("c")
+        assert by_name(pool.describe(), "lenders").keys() == {"a", "b"}
+        assert region.read(region.size) == MIRRORED
+    assert_whole(pool)
+
+
+def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
+    blocks = [bytes(pattern(4096, seed)) for seed in range(8)]
+    sizes = {"size": "4MiB", "block_bytes": 4096}
+    old_keys = release(
+        """
+        import softub.kv
+        pool.set_quota("lab", None)
+        keys = softub.kv.block_keys(range(128), 16, salt="model")
+        with softub.kv.KVCache(pool, "chat", **sizes) as cache:
+            assert all(cache.put(keys, blocks))
+        keys
+        """,
+        sizes=sizes,
+        blocks=blocks,
+    )
+    with KVCache(pool, "chat", **sizes) as cache:
+        for keys in old_keys, block_keys(range(128), 16, salt="model"):
+            outs = [bytearray(4096) for _ in blocks]
+            for hit, out, block in zip(cache.get(keys, outs), outs, blocks, strict=True):
+                assert not hit or out == block
+            assert all(cache.put(keys, blocks))
+            assert all(cache.get(keys, outs))
+            assert outs == blocks
+    KVCache.delete(pool, "chat")
+    assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
