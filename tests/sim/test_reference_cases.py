@@ -2,15 +2,14 @@
 
 import csv
 import statistics
-from pathlib import Path
 
 import pytest
+from support.cases import RECORDED, needs_recorded_cases
 
 from softub.sim import _packets
 from softub.sim._ns3ub import load_case
 
-CASES = Path(__file__).parents[3] / "shared" / "ns3ub" / "cases"
-pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason="needs ../shared beside the repository")
+pytestmark = needs_recorded_cases
 
 
 def relative_errors(case):
@@ -29,7 +28,7 @@ def relative_errors(case):
     return errors, abs(max(result.completions) / 1e6 / max(end for _, end in expected.values()) - 1)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.glob("*")), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", sorted(RECORDED.glob("*")), ids=lambda case: case.name)
 def test_a_case_has_the_reference_times(case):
     errors, makespan = relative_errors(case)
     if case.name.startswith("clos1024"):

@@ -1,12 +1,20 @@
-"""A small case in ns-3-UB's format, and the `softub sim` command."""
+"""Small cases in ns-3-UB's format, and the `softub sim` command."""
 
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 SIM = [sys.executable, "-m", "softub", "sim"]
+RECORDED = ROOT.parent / "shared/ns3ub/cases"
+
+needs_recorded_cases = pytest.mark.skipif(
+    not RECORDED.is_dir(), reason="needs ../shared beside the repository"
+)
 
 HEADERS = {
     "node": "nodeId,nodeType,portNum,forwardDelay",
@@ -52,6 +60,40 @@ def write_case(folder, attributes=None, **files):
     ]
     (folder / "network_attribute.txt").write_text("".join(lines))
     return folder
+
+
+def network(devices, cables, forward_delay="1ns"):
+    """The `node`, `topology` and `routing_table` of `write_case`, with every shortest route.
+
+    The first `devices` nodes are devices. A cable is `(a, b, Gbps)`, is 20 ns long, and takes the
+    next port of each end.
+    """
+    far_ends, topology = defaultdict(list), []
+    for a, b, rate in cables:
+        topology.append(f"{a},{len(far_ends[a])},{b},{len(far_ends[b])},{rate}Gbps,20ns")
+        far_ends[a].append(b)
+        far_ends[b].append(a)
+
+    routes = []
+    for device in range(devices):
+        for port, switch in enumerate(far_ends[device]):
+            hops, queue = {device: 0, switch: 1}, [switch]
+            for node in queue:
+                ways = [
+                    n for n, far in enumerate(far_ends[node]) if hops.get(far) == hops[node] - 1
+                ]
+                ports, metrics = " ".join(map(str, ways)), " ".join([str(hops[node])] * len(ways))
+                routes.append(f"{node},{device},{port},{ports},{metrics}")
+                for far in far_ends[node]:
+                    if node >= devices and far not in hops:
+                        hops[far] = hops[node] + 1
+                        queue.append(far)
+
+    nodes = [
+        f"{node},{'DEVICE' if node < devices else 'SWITCH'},{len(ends)},{forward_delay}"
+        for node, ends in sorted(far_ends.items())
+    ]
+    return {"node": nodes, "topology": topology, "routing_table": routes}
 
 
 def sim(*args, status=0, inside=(), **options):
