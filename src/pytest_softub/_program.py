@@ -21,12 +21,10 @@ class Program(subprocess.Popen[Any]):
         env: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        from softub._core import checked_rules
-        from softub.cli._environment import for_running
-        from softub.cli._settings import Settings
+        from softub._core import Settings, checked_rules, program_environment
 
         variables = {**os.environ, **(env or {})}
-        variables |= for_running(Settings(), None, variables)
+        variables |= program_environment(Settings(), base=variables)
         if inject is not None:
             variables["SOFTUB_INJECT"] = checked_rules(inject)
         super().__init__(command, env=variables, **options)

@@ -4,7 +4,7 @@ import pytest
 from support.routes import random_wiring
 
 from softub._topology._loading._load import load_topology
-from softub.cli._managed._drawing import draw
+from softub.cli._fabric._drawing import draw
 
 
 def picture(spec, down=()):

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 from importlib.metadata import version
@@ -23,12 +24,18 @@ def test_a_shell_completes_commands_and_options(cli) -> None:
 
 
 def test_a_command_imports_only_what_it_needs(cli) -> None:
-    cli.command[1:1] = ["-X", "importtime"]
+    # `-X importtime` would miss what the lazy packages import.
+    cli.command.insert(1, "-v")
     _, imports = cli.start("env").communicate()
-    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "softub.cli._environment" in names
+    names = set(re.findall(r"^import '(\S+)'", imports, re.M))
+    assert "softub._core._libraries" in names
     assert not names & {
         "numpy",
+        "pydantic",
+        "softub._observe._status",
+        "softub.fabric._fabric",
+        "softub.memory._pool",
+        "softub.sim._results",
         "rich.console",
         "softub.cli._walkthrough._walk",
         "softub.cli._perftest._ends",

@@ -13,11 +13,13 @@ import pytest
 from support.cases import EXAMPLES, ROOT, SIM, sim, write_case
 from support.manual import examples
 
+from softub import Error
 from softub.cli import _output
 from softub.cli._commands import app
 from softub.cli._failure import Failure
 from softub.cli._sim import _run
 from softub.cli._sim._values import several
+from softub.sim._run import find
 from softub.sim._sweep import Point, run_locally
 
 INCAST = EXAMPLES / "incast.toml"
@@ -86,7 +88,7 @@ def test_runs_are_compared_with_the_first(command):
         ('{"version": 2}', "upgr"),
     ]:
         Path("b/summary.json").write_text(text)
-        with pytest.raises(Failure, match=words):
+        with pytest.raises(Error, match=words):
             command("compare", "a", "b")
 
 
@@ -112,7 +114,7 @@ def test_a_collective_takes_about_what_its_bytes_need(command):
     ],
 )
 def test_bad_usage_is_explained(command, line, words):
-    with pytest.raises(Failure, match=words):
+    with pytest.raises((Failure, Error), match=words):
         command(*line.split())
     assert not list(Path().iterdir())
 
@@ -134,8 +136,8 @@ def test_the_bar_appears_only_on_a_terminal_and_after_a_while(monkeypatch):
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stderr:
         monkeypatch.setattr(sys, "stderr", stderr)
-        for patience, done in ((60, 1), (0, 3)):
-            monkeypatch.setattr(_output, "_PATIENCE", patience)
+        for delay, done in ((60, 1), (0, 3)):
+            monkeypatch.setattr(_output, "_BAR_DELAY", delay)
             with _output.progress_bar("tasks") as advance:
                 advance(done, 8)
         print("end", file=stderr, flush=True)
@@ -153,7 +155,7 @@ class Killed:
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_point_that_is_killed_loses_no_other(tmp_path):
-    case = _run.find(write_case(tmp_path / "case"), {"mode": "flow"})
+    case = find(write_case(tmp_path / "case"), {"mode": "flow"})
     points = [Point(source, tmp_path / str(n), False) for n, source in enumerate([Killed(), case])]
     errors = {point.folder.name: error for point, error in run_locally(points, 2)}
     assert "was killed" in errors["0"]

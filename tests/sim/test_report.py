@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support.results import END, HOSTILE, US, incast, made_up, with_names
 
+from softub._base import phrases
 from softub._topology._loading._load import load_topology
 from softub._topology._model import Link, Node, Topology
-from softub.sim import _phrases
 from softub.sim._bottleneck import bottleneck
 from softub.sim._loads import Loads
 from softub.sim._reports import write_report
@@ -144,11 +144,11 @@ def test_a_large_picture_groups_nodes_and_keeps_the_busiest_link_on_top():
 @pytest.mark.parametrize(
     ("said", "expected"),
     [
-        (_phrases.duration(999_700), "1 µs"),
-        (_phrases.duration(5e15), "5,000 s"),
-        (_phrases.size(1010), "1,010 B"),
-        (_phrases.rate(400e9), "400 Gbps"),
-        (_phrases.percent(0.001), "<1%"),
+        (phrases.duration(999_700), "1 µs"),
+        (phrases.duration(5e15), "5,000 s"),
+        (phrases.size(1010), "1,010 B"),
+        (phrases.rate(400e9), "400 Gbps"),
+        (phrases.percent(0.001), "<1%"),
     ],
 )
 def test_amounts_are_rounded_for_reading(said, expected):

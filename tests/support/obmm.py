@@ -12,8 +12,7 @@ import pytest
 from support.processes import PATIENCE
 from support.urma_programs import LIB, PREFIX
 
-from softub.cli import _environment
-from softub.cli._settings import Settings
+from softub._core import Settings, program_environment
 
 PROGRAMS = Path(__file__).parents[1] / "obmm/programs"
 SOFTUB_RUN = [sys.executable, "-m", "softub", "run"]
@@ -36,7 +35,7 @@ def environment(**settings):
     """What `softub run` gives, without the wait for it. `path="wire"` sets SOFTUB_PATH."""
     # A loaded machine must not be taken for a lost peer.
     variables = {f"SOFTUB_{k.upper()}": str(v) for k, v in ({"timeout": 30} | settings).items()}
-    return os.environ | _environment.for_running(Settings(), None) | variables
+    return os.environ | program_environment(Settings()) | variables
 
 
 def run(*command, env=None, **options):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from softub._base._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from softub._base import _phrases as phrases
     from softub._base._eid import eid_address, eid_host, eid_text, is_flat
     from softub._base._errors import (
         AccessDenied,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
         listed,
         matches,
     )
+    from softub._base._phrases import count, duration, percent, rate, size
     from softub._base._resource import Resource, close_all
     from softub._base._sizes import checked_size
     from softub._base._units import RATE, SIZE, TIME, Quantity

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
         is_trusted,
         path_text,
     )
-    from softub._core._libraries import PREFIX
+    from softub._core._keygen import create_key
+    from softub._core._libraries import PREFIX, build_environment, program_environment
     from softub._core._native import (
         CRC_LIBRARY,
         AddressRanges,
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from softub._core._reductions import Reduction
     from softub._core._remote import RemoteJetty, take_error
     from softub._core._segment import Segment
+    from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of
     from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
     from softub._core._window._claim import Claim, Latest

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from softub._base import lazy_exports
 
 if TYPE_CHECKING:
-    from softub._topology import _link_sizes as link_sizes
+    from softub._topology import _eid_room as eid_room
     from softub._topology._guid import guid_of
+    from softub._topology._link_budget import LinkBudget, plan_link
     from softub._topology._link_sizes import (
         ANSWER,
         BLOCK,

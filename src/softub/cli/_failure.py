@@ -1,5 +1,8 @@
 """Failures that a user is told about in one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import softub
 
 
@@ -16,6 +19,15 @@ class BadUsage(Failure):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=2)
+
+
+@contextmanager
+def usage_errors(lead: str = "") -> Iterator[None]:
+    """For a call whose settings all come from the command line."""
+    try:
+        yield
+    except softub.InvalidSetting as error:
+        raise BadUsage(f"{lead}{error}") from None
 
 
 # Anything else is a bug, and its traceback is wanted.

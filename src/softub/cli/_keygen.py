@@ -2,46 +2,33 @@
 
 import json
 import os
-import secrets
 import shlex
+from enum import StrEnum
+from typing import Annotated
 
-from softub._base import InvalidSetting
-from softub._core import Key
-from softub.cli._failure import BadUsage, Failure
+from typer import Argument, Option
 
-_TEMPLATE = """\
-# A softub fabric key. Whoever has it can join the fabric and read its traffic.
-version = 1
-cipher = {cipher}
-rekey = {rekey}
-secret = {secret}
-"""
+from softub._core import create_key
+from softub.cli._failure import usage_errors
+from softub.cli._options import JsonOption
 
 
-def key_text(cipher: str, rekey: str) -> str:
-    return _TEMPLATE.format(cipher=cipher, rekey=ascii(rekey)[1:-1], secret=secrets.token_hex(32))
+class Cipher(StrEnum):
+    aes = "aes-256-gcm"
+    sm4 = "sm4-gcm"
 
 
-def write(file: str, cipher: str, rekey: str, as_json: bool) -> None:
-    text = key_text(cipher, rekey)
-    try:
-        Key.check(text)
-    except InvalidSetting as error:
-        raise BadUsage(f"cannot make that key: {error}") from None
-    try:
-        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except FileExistsError:
-        raise Failure(f"{file} exists, and a key is never overwritten; name a new file") from None
-    except OSError as error:
-        raise Failure(f"cannot create {file}: {error.strerror}") from None
-    try:
-        with open(descriptor, "w") as out:
-            out.write(text)
-            out.flush()
-            os.fsync(descriptor)
-    except BaseException:
-        os.unlink(file)
-        raise
+def keygen(
+    file: Annotated[str, Argument(metavar="FILE", help="A new file, which only you can read.")],
+    cipher: Annotated[Cipher, Option(help="The cipher of every packet.")] = Cipher.aes,
+    rekey: Annotated[
+        str, Option(metavar="SIZE", help="A sender changes its keys after this much.")
+    ] = "4GiB",
+    as_json: JsonOption = False,
+) -> None:
+    """Make a fabric key, which encrypts and authenticates all that goes between hosts."""
+    with usage_errors("cannot make that key: "):
+        create_key(file, cipher, rekey)
     path = os.path.abspath(file)
     if as_json:
         print(json.dumps({"key": path, "cipher": cipher, "rekey": rekey}))

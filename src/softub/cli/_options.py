@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from typing import Annotated
 
-from typer import Option
+from typer import Option, Typer
 
-from softub.cli._settings import Settings
+from softub._core import Settings
+from softub.cli._failure import BadUsage
 
 _Command = Callable[..., None]
 
@@ -17,11 +19,6 @@ class Path(StrEnum):
     auto = "auto"
     direct = "direct"
     wire = "wire"
-
-
-class Cipher(StrEnum):
-    aes = "aes-256-gcm"
-    sm4 = "sm4-gcm"
 
 
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
@@ -61,7 +58,16 @@ NameOption = Annotated[
 PartitionOption = Annotated[
     str | None, Option(metavar="NAME", help="Its partition of that fabric.  [default: default]")
 ]
-
+PidsOption = Annotated[
+    list[int] | None,
+    Option("--pid", metavar="PID", min=1, help="Only this process's devices. It can be repeated."),
+]
+WatchedFabricOption = Annotated[
+    str | None, Option("--fabric", metavar="NAME", help="Only this managed fabric and its devices.")
+]
+IntervalOption = Annotated[
+    float, Option("--interval", metavar="SECONDS", help="The time over which rates are taken.")
+]
 
 # By the field of Settings that each one sets.
 DEVICE_OPTIONS = {
@@ -78,19 +84,30 @@ DEVICE_OPTIONS = {
 }
 
 
-def grouped(
-    argument: str, make: Callable[..., object], /, **options: object
-) -> Callable[[_Command], _Command]:
-    """Offer `options` in the place of a command's `argument`, which gets `make(**their values)`.
+def checked_interval(seconds: float) -> float:
+    if not 0.05 <= seconds <= 3600:
+        raise BadUsage(f"--interval must be from 0.05 to 3600 seconds, got {seconds:g}")
+    return seconds
 
+
+def command_group(text: str) -> Typer:
+    return Typer(help=text, no_args_is_help=True, rich_markup_mode=None)
+
+
+def grouped(
+    argument: str, make: Callable[..., AbstractContextManager[object]], /, **options: object
+) -> Callable[[_Command], _Command]:
+    """Offer `options` in the place of a command's `argument`, and run it within a context.
+
+    That is `make(**their values)`, and `argument` gets its value.
     Typer takes options only from a signature, so it has no way of its own to share several.
     """
 
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
         def expanded(**given: object) -> None:
-            group = make(**{name: given.pop(name) for name in options})
-            command(**given, **{argument: group})
+            with make(**{name: given.pop(name) for name in options}) as group:
+                command(**given, **{argument: group})
 
         kind = inspect.Parameter.KEYWORD_ONLY
         parameters = []
@@ -112,4 +129,4 @@ def grouped(
 def device_options(*names: str, **others: object) -> Callable[[_Command], _Command]:
     """For a command that takes `settings`: those of DEVICE_OPTIONS that are named, or all."""
     chosen = {name: DEVICE_OPTIONS[name] for name in names or DEVICE_OPTIONS}
-    return grouped("settings", Settings, **chosen, **others)
+    return grouped("settings", lambda **given: nullcontext(Settings(**given)), **chosen, **others)

@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import starmap, zip_longest
 
 # A run shorter than this shows no bar, and does not pay for importing one.
-_PATIENCE = 0.5
+_BAR_DELAY = 0.5
 _REDRAW = 0.1
 
 
@@ -26,22 +27,36 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"softub: warning: {warning}", file=sys.stderr)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is set to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows
-    )
+def printable(text: str) -> str:
+    """A program chooses its own name, which must not steer a terminal."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+
+
+def table(rows: Iterable[Sequence[object]], left: int = 1) -> str:
+    """The first `left` columns are set to the left, the others to the right. Rows may be ragged."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip_longest(*cells, fillvalue="")]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - _width(cell))
+        return cell + gap if column < left else gap + cell
+
+    return "\n".join("  ".join(starmap(padded, enumerate(row))).rstrip() for row in cells)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def section(title: str, headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """A table under a title, with every column set to the left."""
-    cells = [[str(cell) for cell in row] for row in (headings, *rows)]
-    if len(cells) == 1:
-        return f"{title}: none"
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in cells)
-    return "\n".join([title, *lines])
+    """An indented table under a title, with every column set to the left."""
+    lines = [["", *row] for row in (headings, *rows)]
+    return f"{title}\n{table(lines, len(lines[0]))}" if lines[1:] else f"{title}: none"
 
 
 @contextmanager
@@ -50,7 +65,7 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    due = time.monotonic() + _PATIENCE
+    due = time.monotonic() + _BAR_DELAY
     draw: Callable[[int, int], None] | None = None
 
     def advance(done: int, total: int) -> None:

@@ -1,36 +1,78 @@
-"""`softub pool`: what its commands do."""
+"""`softub pool`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 import softub
+from softub import memory
 from softub._base import SIZE
+from softub._core import Settings
 from softub.cli._failure import BadUsage
+from softub.cli._options import DEVICE_OPTIONS, JsonOption, command_group, grouped
 from softub.cli._output import section, tell
-from softub.cli._settings import Settings
-from softub.memory import Pool
+
+app = command_group("Lend memory to a pool, and look after it.")
+
+PoolOption = Annotated[
+    str | None, Option("--pool", metavar="NAME", help="The pool's name.  [default: default]")
+]
+StoreOption = Annotated[
+    str | None,
+    Option(
+        metavar="URL|FILE",
+        help="The etcd or SQLite file with its directory.  [default: the fabric's, or this host's]",
+    ),
+]
+RegionArgument = Annotated[str, Argument(metavar="REGION", help="Its name or id.")]
 
 
 @contextmanager
-def opened(name: str | None, store: str | None, settings: Settings) -> Iterator[Pool]:
-    with settings.open() as device, Pool(device, name, store=store) as pool:
+def _opened(pool: str | None, store: str | None, **settings: Any) -> Iterator["memory.Pool"]:
+    with Settings(**settings).open() as device, memory.Pool(device, pool, store=store) as opened:
         try:
-            yield pool
+            yield opened
         except softub.Error:
             raise
         except ValueError as error:
             raise BadUsage(str(error)) from None
 
 
-def lend(pool: Pool, size: str, name: str | None, as_json: bool) -> None:
+_OF_THE_DEVICE = ("address", "key", "trusted", "fabric", "node", "partition")
+pool_options = grouped(
+    "pool",
+    _opened,
+    pool=PoolOption,
+    store=StoreOption,
+    **{name: DEVICE_OPTIONS[name] for name in _OF_THE_DEVICE},
+)
+
+
+@app.command()
+@pool_options
+def lend(
+    size: Annotated[str, Argument(metavar="SIZE", help="As in 4GiB.")],
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="The lender's name.  [default: the host's]"),
+    ] = None,
+    *,
+    pool: "memory.Pool",
+    as_json: JsonOption = False,
+) -> None:
+    """Start a lender and leave it running, or change its size."""
     name = pool.lend(size, name)
     lender = next(each for each in pool.describe()["lenders"] if each["name"] == name)
     text = f"{name} lends {_size(lender['size'])} to the pool {pool.name}"
     tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)
 
 
-def show(pool: Pool, as_json: bool) -> None:
+@app.command("list")
+@pool_options
+def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
+    """List the lenders, regions and tenants."""
     found = pool.describe()
     lenders = (
         (
@@ -61,7 +103,21 @@ def show(pool: Pool, as_json: bool) -> None:
     tell(found, "\n\n".join(sections), as_json)
 
 
-def drain(pool: Pool, lender: str, force: bool, wait: float, as_json: bool) -> None:
+@app.command()
+@pool_options
+def drain(
+    lender: Annotated[str, Argument(metavar="LENDER", help="Its name.")],
+    force: Annotated[
+        bool, Option("--force", help="Move nothing, and delete the regions that need it.")
+    ] = False,
+    wait: Annotated[
+        float, Option(metavar="SECONDS", help="How long to wait for it to finish.")
+    ] = 600.0,
+    *,
+    pool: "memory.Pool",
+    as_json: JsonOption = False,
+) -> None:
+    """Move a lender's data to the others, and end it."""
     before = pool.describe()["regions"]
     pool.drain(lender, force=force, timeout=wait)
     left = {each["id"] for each in pool.describe()["regions"]}
@@ -76,19 +132,40 @@ def drain(pool: Pool, lender: str, force: bool, wait: float, as_json: bool) -> N
     tell({"pool": pool.name, "lender": lender, "deleted": deleted}, text, as_json)
 
 
-def delete(pool: Pool, region: str, as_json: bool) -> None:
+@app.command()
+@pool_options
+def delete(region: RegionArgument, *, pool: "memory.Pool", as_json: JsonOption = False) -> None:
+    """Give a region's memory back, and lock out whoever has it open."""
     pool.delete(region)
     tell({"pool": pool.name, "deleted": region}, f"The region {region} is deleted.", as_json)
 
 
-def quota(pool: Pool, tenant: str, size: str, as_json: bool) -> None:
+@app.command()
+@pool_options
+def quota(
+    tenant: Annotated[str, Argument(metavar="TENANT", help="Its name.")],
+    size: Annotated[str, Argument(metavar="SIZE|none", help="As in 4GiB.")],
+    *,
+    pool: "memory.Pool",
+    as_json: JsonOption = False,
+) -> None:
+    """Limit what a tenant may hold."""
     pool.set_quota(tenant, None if size == "none" else size)
     nbytes = None if size == "none" else int(SIZE.read(size))
     text = f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {_size(nbytes)}."
     tell({"pool": pool.name, "tenant": tenant, "quota": nbytes}, text, as_json)
 
 
-def hot(pool: Pool, region: str, count: int, as_json: bool) -> None:
+@app.command()
+@pool_options
+def hot(
+    region: RegionArgument,
+    count: Annotated[int, Option(metavar="N", help="How many pages to list.")] = 10,
+    *,
+    pool: "memory.Pool",
+    as_json: JsonOption = False,
+) -> None:
+    """List the pages of a region that are used most."""
     pages = pool._hot_pages(region, count)
     rows = ((SIZE.write(offset), f"{accesses:,}") for offset, accesses in pages)
     result = [{"offset": offset, "accesses": accesses} for offset, accesses in pages]

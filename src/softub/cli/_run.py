@@ -6,23 +6,40 @@ import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated
 
-from softub.cli import _environment
-from softub.cli._failure import Failure
-from softub.cli._settings import Settings
+from typer import Argument, Option
+
+from softub._core import Settings, program_environment
+from softub.cli._failure import BadUsage, Failure
+from softub.cli._options import DevicesOption, device_options
 
 # As a shell reports them.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
 
-def execute(
-    command: list[str], settings: Settings, devices: str | None, mooncake: bool
-) -> NoReturn:
+@device_options()
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="PROGRAM", help="The program and its arguments.")
+    ],
+    mooncake: Annotated[
+        bool, Option("--mooncake", help="Make Python's mooncake.engine softub's transfer engine.")
+    ] = False,
+    devices: DevicesOption = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Run an unmodified URMA or OBMM program on softub.
+
+    Use it as: softub run [OPTIONS] -- PROGRAM [ARGS]...
+
+    The program replaces this process, so signals, stdin and the exit status are its own.
+    """
     program = command[0]
     if not program:
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
-    variables = callers_environment() | _environment.for_running(settings, devices)
+    variables = callers_environment() | variables_for(settings, devices)
     if mooncake:
         from softub.transfer import python_path
 
@@ -41,8 +58,14 @@ def execute(
         raise Failure(f"cannot run {program}: {error.strerror}", _CANNOT_EXECUTE) from None
 
 
+def variables_for(settings: Settings, devices: str | None) -> dict[str, str]:
+    if not settings.managed_by and (settings.name or settings.partition):
+        raise BadUsage("--name and --partition are for a managed fabric; add --node")
+    return program_environment(settings, devices)
+
+
 def check_runnable(program: str) -> None:
-    """Fail as `execute` would, for a caller that has something to lose before it gets there."""
+    """Fail as `run` would, for a caller that has something to lose before it gets there."""
     if shutil.which(program):
         return
     if "/" in program and os.path.exists(program):

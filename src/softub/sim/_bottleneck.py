@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from softub._base import count, duration, percent, rate, size
 from softub.sim._bottleneck_stalls import origins
 from softub.sim._loads import BYTE_TIME, FULL, Loads
-from softub.sim._phrases import count, duration, percent, rate, size
 from softub.sim._result import Result
 from softub.sim._scenario import Task
 

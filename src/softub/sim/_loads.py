@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from softub._base import phrases
 from softub._topology import Link, Node
-from softub.sim import _phrases
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault
 
@@ -124,7 +124,7 @@ class Loads:
     def describe(self, fault: Fault) -> str:
         match fault.change:
             case "rate":
-                change = f"changes to {_phrases.rate(fault.value)}"
+                change = f"changes to {phrases.rate(fault.value)}"
             case "error_rate":
                 change = f"gets an error rate of {fault.value:g}"
             case _:

@@ -8,15 +8,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from softub._base import Error
 from softub.sim import _csv
 from softub.sim._bottleneck import bottleneck
 from softub.sim._result import Result
+from softub.sim._text import read_text
 
 # The command needs neither, and making them would add to its start-up.
 if TYPE_CHECKING:
     from softub.sim._rows import PortResult, TaskResult
 
 SUMMARY_VERSION = 1
+# The type of each key that readers of a summary rely on, as a format that only that type takes.
+_SUMMARY_KEYS = {
+    **dict.fromkeys(("name", "mode", "bottleneck"), "s"),
+    **dict.fromkeys(("tasks", "payload_bytes", "packet_hops"), "d"),
+    **{f"{key}_us": "f" for key in ("makespan", "task_mean", "task_p50", "task_p99", "task_max")},
+}
 _MICROSECOND = 1e6
 
 
@@ -152,3 +160,20 @@ def _task_times(result: Result) -> dict[str, float]:
         "task_max_us": times[-1],
     }
     return {key: time / _MICROSECOND for key, time in found.items()}
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / "summary.json"
+    if not path.is_file():
+        raise Error(f"{folder} has no summary.json; give a folder that `softub sim run` wrote")
+    text = read_text(path)
+    try:
+        summary: dict[str, Any] = json.loads(text)
+        if (version := summary["version"]) > SUMMARY_VERSION:
+            raise Error(f"{path} has version {version}; upgrade softub to read it")
+        for key, spec in _SUMMARY_KEYS.items():
+            format(summary[key], spec)
+        "".join(summary["warnings"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise Error(f"{path} is damaged, or not from softub; run the scenario again") from None
+    return summary

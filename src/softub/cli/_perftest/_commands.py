@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from softub._core import Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import JsonOption, device_options
 from softub.cli._perftest._plan import DEFAULT_PORT, Atomic, Test
-from softub.cli._settings import Settings
 
 
 @device_options()

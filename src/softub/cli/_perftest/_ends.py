@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from ipaddress import IPv4Address
 
 import softub
+from softub._core import Settings, host_of
 from softub.cli import _child
 from softub.cli._channel import Channel
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._perftest import _report, _server
 from softub.cli._perftest._client import Client
 from softub.cli._perftest._plan import Plan, Test
-from softub.cli._settings import Settings, host_of
 
 
 def measure(

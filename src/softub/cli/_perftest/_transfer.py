@@ -14,12 +14,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from softub._base import available_memory
+from softub._core import Settings
 from softub.cli import _child
 from softub.cli._channel import Channel
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
-from softub.cli._settings import Settings
-from softub.transfer import P2P, TransferEngine, TransferOpcode, address_of, view
+from softub.transfer import TransferEngine, TransferOpcode, address_of, view
 
 _STRIDE = 16 << 20
 
@@ -89,7 +89,7 @@ class _Engine(logging.Handler):
         else:
             self.base = address_of(memoryview(self._memory))
             self.expect(engine.register_memory(self.base, size) == 0)
-        direct = end.metadata_server == P2P
+        direct = end.metadata_server == "P2PHANDSHAKE"
         self.known_as = f"{_host(end.name)}:{engine.get_rpc_port()}" if direct else end.name
         self.buffer = view(self.base, size)
         seed = secrets.randbits(32)

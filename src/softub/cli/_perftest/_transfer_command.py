@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from softub._core import LOOPBACK, Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import FaultsOption, JsonOption, KeyOption, PathOption, TrustedOption
 from softub.cli._perftest._plan import parse_size
-from softub.cli._settings import LOOPBACK, Settings
 
 app = typer.Typer(
     add_completion=False,

@@ -1,14 +1,38 @@
-"""The options of `softub sim`. Each command imports its implementation only when it runs."""
+"""`softub sim`."""
 
+import gc
+import json
+import os
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
-from softub.cli._options import JsonOption
+from softub import sim
+from softub._base import phrases
+from softub.cli._failure import BadUsage, Failure, usage_errors
+from softub.cli._options import JsonOption, command_group
+from softub.cli._output import progress_bar, show, table, warn
+from softub.cli._sim import _run, _values
 
-app = typer.Typer(help="Simulate a fabric under load.", no_args_is_help=True, rich_markup_mode=None)
+app = command_group("Simulate a fabric under load.")
+
+MAX_RUNS = 4096
+# Each key's title and format.
+_COMPARED = {
+    "name": ("scenario", "s"),
+    "mode": ("mode", "s"),
+    "tasks": ("tasks", ",d"),
+    "payload_bytes": ("payload (bytes)", ",d"),
+    "makespan_us": ("makespan (us)", ",.3f"),
+    "makespan_ratio": ("against the first", ".3f"),
+    "task_mean_us": ("mean task (us)", ",.3f"),
+    "task_p50_us": ("median task (us)", ",.3f"),
+    "task_p99_us": ("99th percentile (us)", ",.3f"),
+    "task_max_us": ("slowest task (us)", ",.3f"),
+    "packet_hops": ("packet-hops", ",d"),
+}
 
 
 class Mode(StrEnum):
@@ -45,8 +69,6 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a scenario, and write its tables, summary and report."""
-    from softub.cli._sim import _run, _values
-
     given = _values.single(changes or [], seed=seed, mode=mode and mode.value)
     _run.run(case, out, given, report=not no_report, trace=trace, as_json=as_json)
 
@@ -82,8 +104,6 @@ def collective(
     as_json: JsonOption = False,
 ) -> None:
     """Time one collective."""
-    from softub.cli._sim import _collective, _values
-
     workload = {"kind": op, "size": size, "algorithm": algorithm, "ranks": ranks}
     given = _values.single(
         changes or [],
@@ -93,7 +113,26 @@ def collective(
         seed=seed,
         mode=mode and mode.value,
     )
-    _collective.run(op, given, out, as_json)
+    gc.disable()
+    with usage_errors():
+        scenario, found = sim.load_collective(op, given)
+    if out is not None:
+        _run.prepare(out)
+    results = _run.watch(scenario, samples=out is not None)
+    if out is not None:
+        results.save(out)
+
+    time_us, nbytes = results.makespan_us, found["size"] * found.pop("repeat")
+    gbps = 8 * nbytes / time_us / 1e3 if time_us else 0.0
+    found |= {"time_us": time_us, "algorithm_gbps": round(gbps, 3), "warnings": results.warnings}
+    how = f"{found['algorithm']}, " if found["algorithm"] else ""
+    lines = [
+        f"{op} of {phrases.size(found['size'])} among {found['ranks']:,} ranks of "
+        f"{found['topology']} ({how}{scenario.mode} mode): {time_us:,.3f} us, {gbps:,.1f} Gbps",
+        *(f"Note: {note}" for note in found["notes"]),
+    ]
+    show(json.dumps(found) if as_json else "\n".join(lines))
+    gc.freeze()
 
 
 @app.command()
@@ -102,9 +141,26 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Set runs side by side."""
-    from softub.cli._sim import _compare
-
-    _compare.compare(folders, as_json)
+    if not 2 <= len(folders) <= MAX_RUNS:
+        raise BadUsage(f"give 2 to {MAX_RUNS} folders that `softub sim run` wrote")
+    runs: list[dict[str, Any]] = [
+        sim.read_summary(Path(folder)) | {"folder": folder} for folder in folders
+    ]
+    first = runs[0]["makespan_us"]
+    for run in runs:
+        run["makespan_ratio"] = run["makespan_us"] / first if first else None
+    if as_json:
+        print(json.dumps({"runs": runs}))
+        return
+    rows = [
+        [title, *("-" if run[key] is None else format(run[key], spec) for run in runs)]
+        for key, (title, spec) in _COMPARED.items()
+    ]
+    lines = [table([["", *folders], *rows]), ""]
+    for run in runs:
+        lines.append(f"{run['folder']}: {run['bottleneck']}")
+        lines += (f"  warning: {warning}" for warning in run["warnings"])
+    show("\n".join(lines))
 
 
 @app.command()
@@ -126,6 +182,21 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Run a scenario with every combination of the given values."""
-    from softub.cli._sim import _sweep
+    if jobs and ray is not None:
+        raise BadUsage("--jobs is for local processes; Ray uses the cores that its cluster has")
+    source = Path(os.path.abspath(case) if ray else case)
+    points = sim.Sweep(source, _values.several(values), Path(out), report=not no_report)
+    if any(Path(out).glob("[0-9]" * 4)):
+        raise Failure(f"{out} holds an earlier sweep; remove it, or choose another --out")
+    _run.prepare(out)
+    with progress_bar("points") as progress:
+        points.run(jobs, ray, progress)
 
-    _sweep.sweep(case, values, out, jobs, ray, report=not no_report, as_json=as_json)
+    rows = points.rows
+    warn(dict.fromkeys(warning for row in rows for warning in row.get("warnings", ())))
+    show(json.dumps(points.summary) if as_json else table(points.table("failed")))
+    if failed := [row for row in rows if row["error"]]:
+        raise Failure(
+            f"{len(failed)} of {len(rows)} points failed, and {Path(out, 'sweep.csv')} says why. "
+            f"The first is {failed[0]['folder']}: {failed[0]['error']}"
+        )

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from softub import sim
+from softub._base import count
 from softub.cli._failure import Failure
 from softub.cli._output import progress_bar, show, warn
-from softub.sim import Results, Scenario, count, find, simulate
 
 _FLAGS = ("--no-report", "--trace", "--json")
 
@@ -34,10 +35,10 @@ def run_if_plain(args: Sequence[str]) -> None:
 
 def run(
     case: str, out: str, changes: Mapping[str, object], *, report: bool, trace: bool, as_json: bool
-) -> Results:
+) -> "sim.Results":
     # A scenario is a great many small tuples, and none of them is garbage before the exit.
     gc.disable()
-    scenario = find(Path(case), changes).load()
+    scenario = sim.find(Path(case), changes).load()
     prepare(out)
     results = watch(scenario, samples=report or trace)
     files = results.save(out, report=report, trace=trace)
@@ -65,10 +66,10 @@ def prepare(out: str) -> None:
         raise Failure(f"cannot write to the folder {out!r}; choose another for --out")
 
 
-def watch(scenario: Scenario, *, samples: bool) -> Results:
+def watch(scenario: "sim.Scenario", *, samples: bool) -> "sim.Results":
     """Simulate with a progress bar. Warnings come first, since they may explain a failure."""
     warn(scenario.warnings)
     with progress_bar("tasks") as progress:
-        results = simulate(scenario, samples=samples, progress=progress)
+        results = sim.simulate(scenario, samples=samples, progress=progress)
     warn(warning for warning in results.warnings if warning not in scenario.warnings)
     return results

@@ -3,10 +3,10 @@
 import time
 
 import softub
+from softub._core import LOOPBACK, Settings
 from softub.cli import _child
 from softub.cli._channel import Channel
 from softub.cli._pattern import holds, pattern
-from softub.cli._settings import LOOPBACK, Settings
 
 LENT = 64 << 20
 WRITTEN = 40 << 20

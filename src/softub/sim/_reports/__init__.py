@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
+from softub._base import count, duration, percent, rate, size
 from softub.sim._bottleneck import critical_path, explain
 from softub.sim._loads import BYTE_TIME, Loads
-from softub.sim._phrases import count, duration, percent, rate, size
 from softub.sim._reports._charts import distribution, over_time, under_way
 from softub.sim._reports._topology import picture
 from softub.sim._result import Result

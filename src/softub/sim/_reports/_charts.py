@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from softub._base import duration, percent, size
 from softub.sim._loads import BYTE_TIME, Loads
-from softub.sim._phrases import duration, percent, size
 from softub.sim._result import Sample
 
 Floats = NDArray[np.float64]

@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from softub._base import count, percent
 from softub._topology import Link, Node
 from softub.sim._loads import FULL, tiers_of
-from softub.sim._phrases import count, percent
 
 # The most marks in a ring, in the row of hosts and in a row of switches, and the most rows.
 _RING, _HOST_ROW, _SWITCH_ROW, _ROWS = 64, 32, 16, 5

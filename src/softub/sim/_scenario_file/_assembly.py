@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from softub._base import phrases
 from softub._topology import (
     PRESETS,
     SHAPES,
@@ -20,7 +21,6 @@ from softub._topology import (
     unknown,
     validated,
 )
-from softub.sim import _phrases
 from softub.sim._loads import BYTE_TIME
 from softub.sim._model import PROFILES, Credits, FrameSizes, Model
 from softub.sim._scenario import Fault, Scenario
@@ -134,9 +134,9 @@ def _without_effect(file: ScenarioFile, topology: Topology, model: Model) -> Ite
         yield "weights and quanta have no effect unless settings.scheduler is dwrr"
     fastest = max((link.rate for link in topology.links), default=0)
     if settings.allocation_time * fastest > settings.mtu * BYTE_TIME:
-        most = _phrases.rate(settings.mtu * BYTE_TIME / settings.allocation_time)
+        most = phrases.rate(settings.mtu * BYTE_TIME / settings.allocation_time)
         yield (
-            f"links of {_phrases.rate(fastest)} carry at most {most}, since a port sends one "
+            f"links of {phrases.rate(fastest)} carry at most {most}, since a port sends one "
             "packet for each settings.allocation_time; shorten that, or raise settings.mtu"
         )
 

@@ -4,10 +4,9 @@ import math
 import random
 from collections.abc import Sequence
 
-from softub._base import InvalidScenario
+from softub._base import InvalidScenario, phrases
 from softub._schedules import Algorithm
 from softub._topology import Topology
-from softub.sim import _phrases
 from softub.sim._limits import MAX_TASK_SIZE
 from softub.sim._scenario import Task
 from softub.sim._workload._keys import COLLECTIVES, KINDS, Workload
@@ -42,8 +41,8 @@ def expand(
         after = _once(plan, workload, everyone, plan.narrowed(ranks[0], after))
     if (largest := max((task.size for task in plan.tasks), default=0)) > MAX_TASK_SIZE:
         raise InvalidScenario(
-            f"workload {workload.kind} would move {_phrases.size(largest)} in one task, and the "
-            f"most is {_phrases.size(MAX_TASK_SIZE)}; lower its size"
+            f"workload {workload.kind} would move {phrases.size(largest)} in one task, and the "
+            f"most is {phrases.size(MAX_TASK_SIZE)}; lower its size"
         )
     return plan.tasks
 

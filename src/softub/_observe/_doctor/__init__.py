@@ -1,0 +1,1 @@
+"""Finding what is wrong with a machine, and with its running devices and fabrics."""

@@ -1,1 +1,0 @@
-"""`softub doctor`."""

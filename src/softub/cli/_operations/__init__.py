@@ -1,1 +1,0 @@
-"""`softub top` and `metrics`, and what they share with the doctor."""
