@@ -12,6 +12,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 option(SOFTUB_UNITY "Compile each library as one unit. Turn it off for quick rebuilds" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+option(SOFTUB_TESTING "Also build softub._core._testing, the bindings that only tests use" OFF)
+
 set(SOFTUB_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(SOFTUB_SANITIZE)
   add_compile_options(-fsanitize=${SOFTUB_SANITIZE} -fno-sanitize-recover=all
@@ -55,15 +57,23 @@ else()
   target_link_libraries(softub PRIVATE ZLIB::ZLIB)
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
-target_compile_options(_native PRIVATE ${SOFTUB_WARNINGS})
-target_link_libraries(_native PRIVATE softub)
-set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
-set_target_properties(softub _native PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
-
+set_target_properties(softub PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
-install(TARGETS _native LIBRARY DESTINATION softub/_core)
+
+function(softub_add_bindings name)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  nanobind_add_module(${name} NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+  target_compile_options(${name} PRIVATE ${SOFTUB_WARNINGS})
+  target_link_libraries(${name} PRIVATE softub)
+  set_target_properties(${name} PROPERTIES
+    INSTALL_RPATH "$ORIGIN/../lib" UNITY_BUILD ${SOFTUB_UNITY})
+  install(TARGETS ${name} LIBRARY DESTINATION softub/_core)
+endfunction()
+
+softub_add_bindings(_native native/bindings/*.cpp)
+if(SOFTUB_TESTING)
+  softub_add_bindings(_testing native/bindings/testing/*.cpp native/bindings/network_handle.cpp)
+endif()
 
 # Writing the stub imports the module, which this machine's plain Python must be able to do.
 if(NOT SOFTUB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)

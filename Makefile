@@ -124,7 +124,8 @@ $(VENV)/ready: pyproject.toml
 $(BUILD)/installed: $(VENV)/ready CMakeLists.txt $(NATIVE)
 	@echo "Building the native core (a minute or two the first time)"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -e '.[test]' \
-	  --config-settings=build-dir=$(BUILD) $(BUILD_SETTINGS)
+	  --config-settings=build-dir=$(BUILD) --config-settings=cmake.define.SOFTUB_TESTING=ON \
+	  $(BUILD_SETTINGS)
 	touch $@
 
 $(VENV)/linters: $(BUILD)/installed scripts/linters.txt

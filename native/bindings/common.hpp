@@ -28,7 +28,6 @@ void bind_jetty(nb::module_& m);
 void bind_batch(nb::module_& m);
 void bind_mailbox(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
-void bind_protocol(nb::module_& m);
 void bind_capture(nb::module_& m);
 void bind_network(nb::module_& m);
 void bind_nic(nb::module_& m);
@@ -192,7 +191,13 @@ CounterDict to_dict(const CounterSet& counters) {
   return result;
 }
 
-nb::int_ to_int(Eid eid);
-Eid to_eid(nb::handle number);
+inline nb::int_ to_int(Eid eid) {
+  return nb::int_(nb::int_(eid.high) << nb::int_(64) | nb::int_(eid.low));
+}
+
+inline Eid to_eid(nb::handle number) {
+  return {nb::cast<std::uint64_t>(number >> nb::int_(64)),
+          PyLong_AsUnsignedLongLongMask(number.ptr())};
+}
 
 }  // namespace softub::python

@@ -46,15 +46,6 @@ bool wait_interruptibly(Device& device, std::optional<double> seconds,
   }
 }
 
-nb::int_ to_int(Eid eid) {
-  return nb::int_(nb::int_(eid.high) << nb::int_(64) | nb::int_(eid.low));
-}
-
-Eid to_eid(nb::handle number) {
-  return {nb::cast<std::uint64_t>(number >> nb::int_(64)),
-          PyLong_AsUnsignedLongLongMask(number.ptr())};
-}
-
 }  // namespace softub::python
 
 NB_MODULE(_native, m) {
@@ -73,7 +64,6 @@ NB_MODULE(_native, m) {
   bind_batch(m);
   bind_mailbox(m);
   bind_shortcuts(m);
-  bind_protocol(m);
   bind_network(m);
   bind_nic(m);
   bind_capture(m);

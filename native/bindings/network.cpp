@@ -51,32 +51,6 @@ void admit(NetworkHandle& self, int fd, std::uint32_t index, std::uint8_t entity
 
 }  // namespace
 
-Node::Registration& entity_slot(Node& node, std::uint8_t entity) {
-  if (entity == 0 || entity >= max_entities) throw nb::index_error("an Entity is from 1 to 63");
-  return node.registration(entity);
-}
-
-Node& NetworkHandle::node(std::uint32_t index, std::uint16_t port) const {
-  Node& found = node(index);
-  if (port >= found.inner_port()) throw nb::index_error("the node has no such port");
-  return found;
-}
-
-FabricTerms NetworkHandle::terms_for(Node& node, std::uint8_t entity) const {
-  const Node::Registration& slot = entity_slot(node, entity);
-  if (node.cna == 0 || slot.eid == Eid{} || slot.entity != nullptr) {
-    throw Error(Error::invalid, "the Entity is not registered, or has a device already");
-  }
-  FabricTerms own = terms;
-  own.eid = slot.eid;
-  own.cna = node.cna + entity;
-  own.upi = slot.upi;
-  own.line_rate = network().line_rate(node);
-  own.patience = network().patience();
-  own.channels = std::clamp<std::uint16_t>(node.inner_port(), 1, terms.channels);
-  return own;
-}
-
 void bind_network(nb::module_& m) {
   nb::class_<NetworkHandle> network(m, "Network");
   bind_management(network);

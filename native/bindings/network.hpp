@@ -16,6 +16,9 @@ struct NetworkHandle {
   Node& node(std::uint32_t index, std::uint16_t port) const;
   // For a device that is about to become this Entity.
   FabricTerms terms_for(Node& node, std::uint8_t entity) const;
+  // The same, for one in virtual time.
+  VirtualDevice describe(Node& node, std::uint8_t entity, std::uint64_t seed,
+                         const Settings& settings) const;
 
   std::shared_ptr<Simulation> simulation;
   std::shared_ptr<LiveNetwork> live;

@@ -5,13 +5,13 @@ import signal
 from contextlib import ExitStack, suppress
 
 import pytest
+from softub._core._testing import decode_packet
 from support.captures import INBOUND, OUTBOUND, Pcapng
 from support.processes import PATIENCE, wait_until
 
 import softub
 import softub.fabric
 import softub.sim
-from softub._core._native import decode_packet
 
 TOPOLOGY = "clos:hosts=4,leaves=2,spines=1"
 PAYLOAD = b"the quick brown fox, in a packet"

@@ -11,7 +11,7 @@ from support.topologies import parse
 
 import softub
 import softub.sim
-from softub._core import _native
+from softub._core import _native, _testing
 from softub.hostdev import DeviceFailed, _layout, _wire, scan
 from softub.hostdev._target import Target
 
@@ -68,9 +68,9 @@ def rig():
 
         rig.device_node = [node.name for node in fabric._topology.nodes].index("host3")
         rig.packets = packets
-        backend.network.set_tap(tap)
+        _testing.set_tap(backend.network, tap)
         yield rig
-        backend.network.set_tap(None)
+        _testing.set_tap(backend.network, None)
 
 
 def test_everything_goes_over_ctp_with_16_bit_cnas_and_20_bit_eids(rig):

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from softub._core import _native
+from softub._core import _testing
 from softub._management import _images, _tlvs
 from softub._management import _messages as msg
 from softub._management._messages import Command, Kind
@@ -79,8 +79,8 @@ def test_the_native_codec_agrees_on_configuration_packets():
         "network.management": 1,
     }
     packet = encode(WRITE)
-    frame = (6 << 16 | _native.plength(len(packet))).to_bytes(4) + packet
-    decoded = _native.decode_packet(frame)
+    frame = (6 << 16 | _testing.plength(len(packet))).to_bytes(4) + packet
+    decoded = _testing.decode_packet(frame)
     assert decoded.items() >= fields.items()
     assert (decoded["entity.upi"], decoded["transaction.tassn"]) == (0x7FFF, 0x1234)
     assert decoded["payload"] == WRITE.body

@@ -12,7 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from softub import Device
-from softub._core import _native
+from softub._core import _native, _testing
 from softub._topology._model import Link
 from softub._topology._settings import Settings
 from softub._topology._tables import Table, Ways, cna_of
@@ -85,7 +85,7 @@ class Network:
             **dataclasses.asdict(profile or Profile()),
             faults=[faults for _, faults in self._cables[host]],
         )
-        return Device(self._native.open(host, _ENTITY, self._seed, {}, whole))
+        return Device(_testing.open_with_profile(self._native, host, _ENTITY, self._seed, whole))
 
     def locate(self, eid, host):
         """Have devices look for `eid` on `host`."""
@@ -94,11 +94,11 @@ class Network:
     def tap(self, watcher):
         """Show `watcher` each frame and the host that sends it. It returns False to drop one."""
         self._watcher = watcher
-        self._native.set_tap(watcher)
-        weakref.finalize(self, self._native.set_tap, None)
+        _testing.set_tap(self._native, watcher)
+        weakref.finalize(self, _testing.set_tap, self._native, None)
 
     def inject(self, host, frame):
-        self._native.inject(host, _ENTITY, frame)
+        _testing.inject_packet(self._native, host, _ENTITY, frame)
 
     def run_for(self, duration):
         self._native.run_for(duration)

@@ -8,7 +8,7 @@ import random
 from support import spec_packets as spec
 from support.bench import NS, US, Network, Profile
 
-from softub._core import _native
+from softub._core import _testing
 from softub._core._jetty import Jetty
 
 USER, HOME = 0, 1
@@ -129,7 +129,7 @@ class Pair:
         return [frame for frame in self.frames if frame.kind in kinds]
 
     def inject(self, host, fields):
-        self.network.inject(host, _native.encode_packet(fields))
+        self.network.inject(host, _testing.encode_packet(fields))
 
     def run_until(self, condition, step=20 * NS, steps=100_000):
         for _ in range(steps):
@@ -142,7 +142,7 @@ class Pair:
         return self.user.counters()[counter] + self.home.counters()[counter]
 
     def _watch(self, sender, data):
-        frame = Frame(sender, self.network.now, _native.decode_packet(data))
+        frame = Frame(sender, self.network.now, _testing.decode_packet(data))
         frame.dropped = sum(bool(rule(frame)) for rule in self._rules) > 0
         self.frames.append(frame)
         return not frame.dropped

@@ -2,14 +2,14 @@
 
 import pytest
 
-from softub._core import _native
+from softub._core import _testing
 
 RETRY_REQ, CRD_ACK, PARAM_EXCHG, INIT = 0x11, 0x24, 0x30, 0xC8
 GUID = 0x0F0E0D0C_0B0A0908_07060504_03020100
 
 
 def block(kind, *, grains=(0,) * 16, number=0):
-    return _native.encode_control_block(kind, list(grains), number, GUID)
+    return _testing.encode_control_block(kind, list(grains), number, GUID)
 
 
 def flits(data):
@@ -17,9 +17,9 @@ def flits(data):
 
 
 def test_crc30_has_its_check_values():
-    assert _native.crc30(b"123456789", 72) == 0x3C103723
+    assert _testing.crc30(b"123456789", 72) == 0x3C103723
     # A Null block, with the two flag bits before its CRC.
-    assert _native.crc30(b"\x02" + bytes(16), 130) == 0x3D3B4DD6
+    assert _testing.crc30(b"\x02" + bytes(16), 130) == 0x3D3B4DD6
 
 
 @pytest.mark.parametrize(
@@ -27,13 +27,13 @@ def test_crc30_has_its_check_values():
     [(10, 1), (13, 2), (17, 2), (33, 3), (632, 32), (633, 33), (4150, 210), (10142, 512)],
 )
 def test_a_packet_takes_whole_flits(size, count):
-    assert _native.flits_of(size) == count
+    assert _testing.flits_of(size) == count
 
 
 def test_a_crd_ack_gives_lane_15_first():
     data = block(CRD_ACK, grains=[1, *[0] * 13, 2, 63], number=0x1234)
     assert data[:36] == bytes.fromhex("0600 24 00 1234 fc2000 000000 000000 000001") + bytes(18)
-    assert int.from_bytes(data[36:]) == _native.crc30(data, 36 * 8 + 2)
+    assert int.from_bytes(data[36:]) == _testing.crc30(data, 36 * 8 + 2)
 
 
 def test_a_retry_request_has_the_receivers_pointer():
@@ -57,8 +57,8 @@ def test_an_init_block_offers_the_default_sizes():
 @pytest.mark.parametrize("kind", [RETRY_REQ, CRD_ACK, PARAM_EXCHG, INIT])
 def test_any_wrong_bit_or_length_is_noticed(kind):
     data = block(kind, number=5)
-    assert _native.is_control_block(data)
+    assert _testing.is_control_block(data)
     whole = int.from_bytes(data)
     for bit in range(8 * len(data)):
-        assert not _native.is_control_block((whole ^ 1 << bit).to_bytes(len(data)))
-    assert not any(_native.is_control_block(data[:size]) for size in range(len(data)))
+        assert not _testing.is_control_block((whole ^ 1 << bit).to_bytes(len(data)))
+    assert not any(_testing.is_control_block(data[:size]) for size in range(len(data)))

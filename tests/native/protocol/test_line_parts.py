@@ -1,10 +1,9 @@
 """Parts of a cache line under CFG 9, as literal bytes."""
 
 import pytest
+from softub._core._testing import decode_packet, encode_packet
 from support import spec_packets as spec
 from support.spec_packets import BYPASS, NO_TRANSPORT, shape
-
-from softub._core._native import decode_packet, encode_packet
 
 NTH = "00 41 00 82 00 00 00 00"
 MAETAH = "00 00 00 00 00 00 10 00  00 0a bc de"

@@ -6,10 +6,9 @@ import zlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from softub._core._testing import decode_packet, encode_packet
 from support import spec_packets as spec
 from support.spec_packets import BYPASS, CNA16, CNA24, CTP, IPV4, NO_TRANSPORT, RTP, UTP, shape
-
-from softub._core._native import decode_packet, encode_packet
 
 SOURCE, DESTINATION = 0x0A000001_C001, 0x0A000002_12B8
 WRITE = shape(IPV4, RTP, spec.WRITE, has_token=1) | {

@@ -3,10 +3,9 @@
 import random
 
 import pytest
+from softub._core._testing import decode_packet, encode_packet, plength
 from support import spec_packets as spec
 from support.spec_packets import BYPASS, CNA16, CNA24, CTP, IPV4, NO_TRANSPORT, RTP, UTP, shape
-
-from softub._core._native import decode_packet, encode_packet, plength
 
 CARRIAGES = [(IPV4, RTP), (IPV4, UTP), (CNA16, CTP), (CNA24, CTP), (CNA24, RTP)]
 

@@ -9,7 +9,7 @@ from support.bench import MS, NS, US
 from support.virtual_pair import HOME, RELIABLE_MODES, SCHEMES, UNEVEN_LINKS, finish
 
 import softub
-from softub._core import _native
+from softub._core import _testing
 
 WRITE_ADD = 0x19
 WORDS = 40_000
@@ -122,7 +122,7 @@ def test_what_the_packets_carry(pair):
     assert (first.opcode, last.opcode, last["transaction.extra"]) == (spec.WRITE, WRITE_ADD, 5)
     for frame in (first, last):
         # After the RTPH and the BTAH.
-        assert _native.encode_packet(frame.fields, "bare")[24:28] == bytes.fromhex("00 3b 00 00")
+        assert _testing.encode_packet(frame.fields, "bare")[24:28] == bytes.fromhex("00 3b 00 00")
 
 
 @pytest.mark.parametrize(("element", "function"), [(13, 0), (11, 4), (3, 7), (4, 0)])

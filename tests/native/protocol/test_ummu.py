@@ -1,8 +1,7 @@
 """The UMMU's checks and translations."""
 
 import pytest
-
-from softub._core._native import Ummu
+from softub._core._testing import Ummu
 
 WRITE, READ, ATOMIC, ALL = 1, 2, 4, 7
 FIRST, SECOND, BOTH = 5, 6, 7

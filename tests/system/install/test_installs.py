@@ -11,6 +11,8 @@ import sys
 import pytest
 from support.manual import ROOT
 
+from softub._core import _testing
+
 WANTED = os.environ.get("SOFTUB_TEST_INSTALL", "").split(",")
 SCRIPT = """
 softub --version
@@ -50,7 +52,10 @@ def test_an_installed_softub_runs(way, tmp_path, pool_apart):
 
     (package,) = venv.glob("lib/python*/site-packages/softub")
     assert (package / "py.typed").exists()
-    assert "class Device" in (package / "_core/_native.pyi").read_text()
+    stub = (package / "_core/_native.pyi").read_text()
+    assert "class Device" in stub
+    assert not [name for name in dir(_testing) if f"def {name}(" in stub and name[0] != "_"]
+    assert [file.name.partition(".")[0] for file in package.glob("_core/*.so")] == ["_native"]
     assert list(package.parent.glob("softub-*.dist-info/licenses/LICENSE"))
     if way == "wheel":
         needed = subprocess.check_output(["ldd", package / "lib/liburma.so.0"], text=True)

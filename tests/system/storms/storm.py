@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import softub
 from softub._coord._store import MemoryStore
+from softub._core import _testing
 from softub._topology._loading._load import load_topology
 from softub.fabric import Fabric
 from softub.sim._backend import VirtualBackend
@@ -72,7 +73,7 @@ class Storm:
 
         self._backend = VirtualBackend(topology, seed=seed)
         if rng.random() < 0.5:
-            self._backend.network.set_first_psn(2**24 - rng.randrange(1, 60))
+            _testing.set_first_psn(self._backend.network, 2**24 - rng.randrange(1, 60))
             self.happened["psn wraps"] += 1
         self._store = MemoryStore()
         self._store.lead("the storm", 0)
@@ -101,7 +102,7 @@ class Storm:
             raise
         finally:
             self._fabric.close()
-            self._backend.network.set_tap(None)
+            _testing.set_tap(self._backend.network, None)
         return self.happened
 
     def _rage(self):
@@ -271,7 +272,7 @@ class Storm:
     def _lose_packets(self):
         self._loss = self._rng.choice([0, 0.02, 0.1])
         self._fault("loss", self._loss)
-        self._backend.network.set_tap(self._tap if self._loss else None)
+        _testing.set_tap(self._backend.network, self._tap if self._loss else None)
         self._rough = True
 
     def _revoke(self):

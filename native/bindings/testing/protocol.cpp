@@ -4,14 +4,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "bindings/common.hpp"
+#include "bindings/testing/testing.hpp"
 #include "protocol/link/control_block.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub::python {
 namespace {
-
-using Fields = Typed<"dict[str, typing.Any]", nb::dict>;
 
 template <typename Visitor>
 void for_each_field(Packet& packet, Visitor visit) {
@@ -66,7 +64,7 @@ nb::bytes encode_control_block(std::uint8_t kind,
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-nb::bytes encode_packet(const Fields& fields, const std::string& framing) {
+nb::bytes encode_packet(const nb::dict& fields, const std::string& framing) {
   Packet packet;
   std::size_t used = fields.contains("payload") ? 1 : 0;
   const auto payload = used != 0 ? nb::cast<nb::bytes>(fields["payload"]) : nb::bytes("");
@@ -81,8 +79,8 @@ nb::bytes encode_packet(const Fields& fields, const std::string& framing) {
   return nb::bytes(frame.data(), encode(packet, framing_of(framing), frame.data()));
 }
 
-Fields decode_packet(const nb::bytes& frame, const std::string& framing, Address source,
-                     Address destination) {
+nb::dict decode_packet(const nb::bytes& frame, const std::string& framing, Address source,
+                       Address destination) {
   Packet packet;
   packet.network.source = source;
   packet.network.destination = destination;

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "bindings/common.hpp"
+
+namespace softub::python {
+
+void bind_network_probes(nb::module_& m);
+void bind_protocol(nb::module_& m);
+
+}  // namespace softub::python
