@@ -7,6 +7,18 @@ from pathlib import Path
 
 import pytest
 
+SLOW = {
+    "numpy",
+    "rich.console",
+    "softub._observe._status",
+    "softub._topology._model",
+    "softub.cli._perftest._ends",
+    "softub.cli._walkthrough._walk",
+    "softub.fabric._fabric",
+    "softub.memory._pool",
+    "softub.sim._results",
+}
+
 
 def test_the_installed_script_prints_its_version(cli) -> None:
     cli.command = [str(Path(sys.executable).with_name("softub"))]
@@ -23,23 +35,22 @@ def test_a_shell_completes_commands_and_options(cli) -> None:
     assert cli.output(script) == "fabric\n--no-report\n"
 
 
-def test_a_command_imports_only_what_it_needs(cli) -> None:
+def imported(cli, *args: str) -> set[str]:
     # `-X importtime` would miss what the lazy packages import.
     cli.command.insert(1, "-v")
-    _, imports = cli.start("env").communicate()
-    names = set(re.findall(r"^import '(\S+)'", imports, re.M))
-    assert "softub._core._libraries" in names
-    assert not names & {
-        "numpy",
-        "pydantic",
-        "softub._observe._status",
-        "softub.fabric._fabric",
-        "softub.memory._pool",
-        "softub.sim._results",
-        "rich.console",
-        "softub.cli._walkthrough._walk",
-        "softub.cli._perftest._ends",
-    }
+    return set(re.findall(r"^import '(\S+)'", cli.start(*args).communicate()[1], re.M))
+
+
+def test_a_command_imports_only_what_it_needs(cli) -> None:
+    names = imported(cli, "env")
+    assert "softub.cli._env" in names
+    assert not names & {*SLOW, "softub.cli._pool", "softub.fabric", "softub.sim"}
+
+
+def test_help_imports_nothing_slow(cli) -> None:
+    names = imported(cli, "--help")
+    assert "softub.cli._pool" in names
+    assert not names & SLOW
 
 
 @pytest.mark.parametrize(

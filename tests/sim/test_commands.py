@@ -15,7 +15,7 @@ from support.manual import examples
 
 from softub import Error
 from softub.cli import _output
-from softub.cli._commands import app
+from softub.cli._commands import build_app
 from softub.cli._failure import Failure
 from softub.cli._sim import _run
 from softub.cli._sim._values import several
@@ -33,7 +33,7 @@ def command(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("gc.freeze", lambda: None)
 
     def run(*args):
-        app(["sim", *map(str, args)], standalone_mode=False)
+        build_app("sim")(["sim", *map(str, args)], standalone_mode=False)
         return capsys.readouterr().out
 
     return run

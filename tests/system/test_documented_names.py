@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from softub.cli._commands import app
+from softub.cli._commands import build_app
 from softub.cli._perftest._transfer_command import app as transfer_app
 
 LINES = Path(__file__).with_name("documented_names.txt").read_text().splitlines()[1:]
@@ -45,6 +45,6 @@ def test_commands_and_options(words):
     if names == ["perf", "transfer"]:
         command = get_command(transfer_app)
     else:
-        command = reduce(lambda group, name: group.commands[name], names, get_command(app))
+        command = reduce(lambda group, name: group.commands[name], names, get_command(build_app()))
     options = {it for option in command.params for it in option.opts + option.secondary_opts}
     assert set(words) - set(names) <= options

@@ -35,9 +35,9 @@ def main() -> None:
             from softub.cli._perftest import _transfer_command
 
             _transfer_command.app(sys.argv[3:], prog_name="softub perf transfer")
-        from softub.cli._commands import app
+        from softub.cli._commands import build_app
 
-        app(prog_name="softub")
+        build_app(*sys.argv[1:2])(prog_name="softub")
     except _Stopped as stop:
         signal.signal(stop.number, signal.SIG_DFL)
         print("softub: interrupted", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ import pytest
 from support import manual
 from typer.main import get_command
 
-from softub.cli._commands import app
+from softub.cli._commands import build_app
 
 PROSE = {page: manual.FENCED.sub("", page.read_text()) for page in manual.PAGES}
 TEXT = "\n".join(page.read_text() for page in manual.PAGES)
@@ -58,7 +58,7 @@ def test_every_public_name_and_member_is_described(package):
 
 def test_every_command_and_option_is_described():
     missing = []
-    for words, command in commands(get_command(app)):
+    for words, command in commands(get_command(build_app())):
         assert not words or re.search(rf"[`| ]{words[-1]}\b", TEXT), words
         for option in command.params:
             spellings = [it for it in option.opts + option.secondary_opts if it.startswith("-")]
