@@ -93,23 +93,30 @@ def test_a_peer_that_execs_is_lost_though_its_pid_lives(home, remote):
 
 def test_a_stopped_peer_is_lost_after_the_timeout_until_it_resumes(spawn, path):
     home, other = spawn().make(Home, "register"), spawn().make(Home, "register")
-    with softub.open(path=path, timeout=1) as device:
+    with (
+        softub.open(path=path, timeout=1) as device,
+        softub.open(path=path, timeout=3600) as patient,
+    ):
         remote, healthy = (device.import_segment(end.grant()) for end in (home, other))
         ticket, jetty = home.grant(), device.create_jetty()
+        theirs, waiting = patient.import_segment(ticket), patient.create_jetty()
         home.process.stop()
+        waiting.post_atomic(theirs, "add", 16, 1)
 
         began = time.monotonic()
         # Only the Home can do an atomic on registered memory, whichever the path.
         jetty.post_atomic(remote, "add", 0, 1, wr_id="stopped")
         jetty.post_atomic(healthy, "add", 0, 1, wr_id="healthy")
-        first, second = jetty.wait(2, timeout=4)
+        first, second = jetty.wait(2)
         assert time.monotonic() - began >= 0.99
         assert (first.wr_id, first.ok) == ("healthy", True)
         assert isinstance(second.error, softub.PeerLost)
         with pytest.raises(softub.PeerLost, match="did not answer for 1 s"):
             device.import_segment(ticket)
+        assert waiting.poll() == []
 
         home.process.resume()
+        assert waiting.wait()[0].ok
         assert remote.fetch_add(8, 1) == 0
         assert device.import_segment(ticket).fetch_add(8, 1) == 1
 

@@ -1,5 +1,6 @@
 """Too little memory, or too few descriptors, is an error that says so."""
 
+import ctypes
 import os
 import resource
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from softub._base import _host_memory
 exhausts_descriptors = pytest.mark.unsanitized
 
 MIB = 1 << 20
+M_ARENA_MAX = -8
 
 
 @contextmanager
@@ -31,6 +33,22 @@ def limited(kind, value):
 def address_space(room):
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + room)
+
+
+@pytest.fixture
+def steady_process(spawn):
+    """A process for `address_space`, in which threads share one malloc arena.
+
+    Otherwise a device's thread reserves 64 MiB at its first malloc. If that comes between measuring
+    the address space and limiting it, the process is over its limit and every allocation fails.
+    """
+    process = spawn()
+    process.call(use_one_arena)
+    return process
+
+
+def use_one_arena():
+    assert ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def file_size(room):
@@ -60,7 +78,6 @@ def test_more_than_the_machine_has(size):
 
 
 def allocate_within(limit, advice):
-    # With 64 MiB, the malloc arena of a thread that is just starting could take it all.
     with softub.open() as device, limit(32 * MIB):
         with pytest.raises(softub.OutOfMemory, match=advice):
             device.alloc(128 * MIB)
@@ -68,8 +85,8 @@ def allocate_within(limit, advice):
 
 
 @pytest.mark.unsanitized
-def test_more_than_the_address_space_allows(spawn):
-    spawn().call(allocate_within, address_space, "memory limits")
+def test_more_than_the_address_space_allows(steady_process):
+    steady_process.call(allocate_within, address_space, "memory limits")
 
 
 def test_more_than_the_file_size_limit_allows(spawn):
@@ -83,8 +100,8 @@ def open_without_room_for_a_thread():
 
 
 @pytest.mark.unsanitized
-def test_no_room_for_the_controller(spawn):
-    spawn().call(open_without_room_for_a_thread)
+def test_no_room_for_the_controller(steady_process):
+    steady_process.call(open_without_room_for_a_thread)
 
 
 def write_without_room_to_map(ticket):
@@ -95,9 +112,9 @@ def write_without_room_to_map(ticket):
 
 
 @pytest.mark.unsanitized
-def test_a_segment_too_large_to_map_is_still_reached(spawn):
+def test_a_segment_too_large_to_map_is_still_reached(spawn, steady_process):
     home = spawn().make(Home, "alloc", 128 * MIB)
-    assert "mapped" not in spawn().call(write_without_room_to_map, home.grant())
+    assert "mapped" not in steady_process.call(write_without_room_to_map, home.grant())
     assert home.peek(3, 128 * MIB - 3) == b"end"
 
 

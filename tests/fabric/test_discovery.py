@@ -3,11 +3,11 @@
 import dataclasses
 import itertools
 import json
-import time
 
 import pytest
 from support import managed
 from support.managed import CLOS, assert_bytes_move, links, reachable, total, ubfm_counters
+from support.work import at_most_calls
 
 import softub
 import softub.sim
@@ -226,12 +226,11 @@ def test_an_eid_plan_too_small_for_the_fabric_is_refused():
         softub.sim.start(small)
 
 
-@pytest.mark.unsanitized
-def test_a_16_host_clos_comes_up_in_well_under_a_second():
+def test_a_16_host_clos_comes_up_with_little_work():
     topology = load_topology("clos:hosts=16,leaves=4,spines=4")
-    began = time.process_time()
-    with softub.sim.start(topology) as fabric:
-        assert time.process_time() - began < 0.5
+    with at_most_calls(400_000):
+        fabric = softub.sim.start(topology)
+    with fabric:
         assert len(reachable(fabric)) == 24
 
 

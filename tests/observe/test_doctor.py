@@ -6,7 +6,6 @@ import secrets
 import signal
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -319,15 +318,18 @@ def test_a_stopped_fabric_process_holds_nothing_up(cli, program, fabric, which, 
     device = program(fabric=fabric.name, node="host0")
     found = fabric.describe()
     pid = found["ubfm"]["pid"] if which == "ubfm" else found["pid"]
+    # A command that waited for the fabric's usual 30 s would never return.
+    cli.sabotage(
+        "import socket\n"
+        "real = socket.socket.settimeout\n"
+        "socket.socket.settimeout = lambda s, t: real(s, t if t is None or t < 20 else None)"
+    )
     os.kill(pid, signal.SIGSTOP)
     try:
         wait_until(lambda: is_stopped(pid))
-        start = time.monotonic()
         the_fault(cli, kind, *only(device))
         if which == "ubfm":
             assert f"{pid}, is stopped" in cli.failure("fabric", "show", "--name", fabric.name)
-        # The fabric's own patience is 30 s.
-        assert time.monotonic() - start < 28
     finally:
         os.kill(pid, signal.SIGCONT)
 

@@ -1,11 +1,11 @@
 import re
-import time
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from support.results import END, HOSTILE, US, incast, made_up, with_names
+from support.work import at_most_calls
 
 from softub._base import phrases
 from softub._topology._loading._load import load_topology
@@ -173,7 +173,6 @@ def test_a_million_tasks_on_8192_hosts_make_a_small_report(tmp_path):
         completions=range(US, US + len(tasks)),
         traffic=[Traffic(n, p, 1 + n * p, 1, 0, US, 0, 0) for n in range(hosts) for p in range(32)],
     )
-    began = time.process_time()
-    write_report(result, tmp_path / "report.html")
-    assert time.process_time() - began < 10
+    with at_most_calls(10 * len(tasks)):
+        write_report(result, tmp_path / "report.html")
     assert (tmp_path / "report.html").stat().st_size < 1 << 20

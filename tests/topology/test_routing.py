@@ -1,11 +1,11 @@
 import graphlib
 import itertools
 import random
-import time
 
 import pytest
 import rustworkx as rx
 from support.routes import Walker, random_wiring, wire, wiring_of
+from support.work import at_most_calls
 
 from softub._topology._routes._routing import compute_routes
 from softub._topology._settings import Settings
@@ -195,12 +195,11 @@ def test_impossible_wiring_is_refused(wiring, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("spec", "seconds"),
-    [("mesh:4x4x4x4", 10), ("torus:16x16", 10), ("clos:hosts=8192,leaves=128,spines=16", 40)],
+    "spec", ["mesh:4x4x4x4", "torus:16x16", "clos:hosts=8192,leaves=128,spines=16"]
 )
-def test_large_fabrics_are_routed_in_good_time(spec, seconds):
+def test_large_fabrics_are_routed_with_little_work(spec):
     wiring = wiring_of(spec)
-    began = time.process_time()
-    walker = routed(wiring)
-    assert time.process_time() - began < seconds
+    # The Clos has 69 million pairs of nodes.
+    with at_most_calls(3_000_000):
+        walker = routed(wiring)
     assert paths(walker, 3, 240)

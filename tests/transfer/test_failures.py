@@ -129,13 +129,16 @@ def test_memory_that_a_peer_has_left_is_not_kept_mapped(peer, spawn, monkeypatch
 
 @pytest.mark.slow
 def test_mc_transfer_timeout_ends_transfers_to_a_stopped_peer(peer, spawn, monkeypatch, caplog):
+    # The devices would wait for an hour, so only that setting can end a transfer.
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3600")
+    patient, other = peer(path="wire", timeout=3600), peer(path="wire")
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "5")
-    # The device would wait for longer, so only that setting can end them.
-    ours, other = peer(path="wire", timeout=100), peer(path="wire")
+    ours = peer(path="wire", timeout=3600)
     theirs = spawn().make(Peer, path="wire")
     name, base = theirs.where()
-    assert ours.write((name, base), 8) == 0
+    assert patient.write((name, base), 8) == ours.write((name, base), 8) == 0
     theirs.process.stop()
+    waiting = patient.engine.batch_transfer_async_read(name, [patient.base], [base], [SIZE])
     before, start = ours.bytes(), time.monotonic()
 
     batch = ours.engine.batch_transfer_async_read(name, [ours.base], [base], [SIZE])
@@ -143,12 +146,14 @@ def test_mc_transfer_timeout_ends_transfers_to_a_stopped_peer(peer, spawn, monke
     assert ours.engine.transfer_check_status(batch) == 0
     assert ours.engine.transfer_sync_read(name, ours.base, base, SIZE) == -1
 
-    assert 5 <= time.monotonic() - start < 25
+    assert time.monotonic() - start >= 5
     assert "MC_TRANSFER_TIMEOUT (5 s" in cause(caplog)
     wait_until(lambda: ours.engine.transfer_check_status(batch) == -2)
+    assert patient.engine.transfer_check_status(waiting) == 0
 
     # The reads that were given up must not land when the peer wakes.
     theirs.process.resume()
+    wait_until(lambda: patient.engine.transfer_check_status(waiting) == 1)
     assert ours.write((name, base), 8) == 0
     assert ours.bytes() == before
 

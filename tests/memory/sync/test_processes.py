@@ -1,11 +1,11 @@
 """Real processes, on both paths."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.contenders import BARRIER, LOCK, TOTAL, Contender
+from support.work import at_most_calls
 
 import softub
 from softub.memory import Barrier, Counter, Lock
@@ -60,10 +60,9 @@ def test_a_holder_that_keeps_the_gil_is_not_robbed_and_its_waiter_rests(spawn, h
     holder = spawn().make(Contender, home.grant(), path, 0.5)
     holder.acquire()
     holder.start("keep_the_gil", 1.5)
-    used = time.process_time()
-    with pytest.raises(softub.Timeout, match="1 holding"):
+    # A waiter that did not sleep between its reads would make 20 to 100 times its 8,000 calls.
+    with at_most_calls(40_000), pytest.raises(softub.Timeout, match="1 holding"):
         Lock(remote, LOCK).acquire(1.5)
-    assert time.process_time() - used < 0.5
     holder.process.result()
     holder.release()
 
