@@ -25,7 +25,8 @@ void bind_completion(nb::module_& m);
 void bind_collector(nb::module_& m);
 void bind_receives(nb::module_& m);
 void bind_jetty(nb::module_& m);
-void bind_batch(nb::module_& m);
+void bind_plan(nb::module_& m);
+void bind_executor(nb::module_& m);
 void bind_mailbox(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_capture(nb::module_& m);
@@ -176,6 +177,8 @@ struct Remote {
   std::uint32_t token_value = 0;
   std::uint64_t address = 0;
   std::uint64_t size = 0;
+  // As its ticket states them.
+  std::uint8_t rights = 0;
   // Set once the import is connected, if it is direct.
   std::shared_ptr<Lease> lease;
 };

@@ -32,7 +32,7 @@ CounterDict counters(DeviceHandle& self) {
   Counters copy;
   {
     const Guard guard = self.device->lock();
-    copy = self.device->endpoint().counters;
+    copy = self.device->counters();
   }
   return to_dict(copy);
 }

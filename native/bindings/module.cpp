@@ -61,7 +61,8 @@ NB_MODULE(_native, m) {
   bind_collector(m);
   bind_receives(m);
   bind_jetty(m);
-  bind_batch(m);
+  bind_plan(m);
+  bind_executor(m);
   bind_mailbox(m);
   bind_shortcuts(m);
   bind_network(m);

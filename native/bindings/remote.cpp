@@ -9,11 +9,13 @@ namespace {
 
 // A size of 0 makes it a Jetty.
 void init_remote(Remote* self, DeviceHandle& device, WideInt eid, std::uint32_t id,
-                 std::uint32_t token_value, std::uint64_t address, std::uint64_t size) {
+                 std::uint32_t token_value, std::uint64_t address, std::uint64_t size,
+                 std::uint8_t rights) {
   std::optional<Target::Segment> segment;
   if (size != 0) segment = {id, token_value, address};
   auto target = std::make_shared<Target>(to_eid(eid), segment);
-  new (self) Remote{device.device, std::move(target), id, token_value, address, size, nullptr};
+  new (self)
+      Remote{device.device, std::move(target), id, token_value, address, size, rights, nullptr};
 }
 
 // Call after the first request. Returns the path, if there is one, and the reason.
@@ -81,7 +83,8 @@ const std::shared_ptr<Target>& Remote::open_target() const {
 
 void bind_remote(nb::module_& m) {
   nb::class_<Remote>(m, "Remote", nb::is_weak_referenceable())
-      .def("__init__", init_remote)
+      .def("__init__", init_remote, "device"_a, "eid"_a, "id"_a, "token_value"_a, "address"_a,
+           "size"_a, "rights"_a = 0)
       .def("_settle", settle)
       .def("_has_lapsed", [](const Remote& self) { return self.lease && !self.lease->stands(); })
       .def("_release", release);

@@ -92,10 +92,17 @@ bool directly(PyObject* self, PyObject* offset_object, std::uint64_t size, Copy 
     return false;
   }
   const std::uint64_t address = remote.address + offset;
-  if (size < long_copy) return copy(*remote.lease, address) == Lease::Outcome::done;
-  const std::shared_ptr<Lease> kept = remote.lease;
-  const ReleaseGil unlocked;
-  return copy(*kept, address) == Lease::Outcome::done;
+  Lease::Outcome outcome{};
+  if (size < long_copy) {
+    outcome = copy(*remote.lease, address);
+  } else {
+    const std::shared_ptr<Lease> kept = remote.lease;
+    const ReleaseGil unlocked;
+    outcome = copy(*kept, address);
+  }
+  if (outcome != Lease::Outcome::done) return false;
+  remote.device->count_direct(1, size);
+  return true;
 }
 
 // Returns the Completion of `self._call(opcode, data, offset)`, or null as an Attempt does.

@@ -57,6 +57,13 @@ bool Device::close() {
   return memory_released_;
 }
 
+Counters Device::counters() const {
+  Counters all = endpoint_.counters;
+  all.requests += direct_.requests.load(std::memory_order_relaxed);
+  all.bytes_requested += direct_.bytes.load(std::memory_order_relaxed);
+  return all;
+}
+
 bool Device::wait(Guard& guard, const std::function<bool()>& done, Instant deadline) {
   const bool finished = driver_->wait(guard, [&] { return closed_ || done(); }, deadline);
   check_open();

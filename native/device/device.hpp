@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 
@@ -49,7 +50,17 @@ class Device final : Host {
   // registered memory must never be reused.
   bool close();
 
+  // Counts requests that were carried out under a lease, with no Jetty. It takes no lock and uses
+  // no locked instruction, so its callers must exclude each other, as the GIL makes them.
+  void count_direct(std::uint64_t requests, std::uint64_t bytes) {
+    constexpr auto relaxed = std::memory_order_relaxed;
+    direct_.requests.store(direct_.requests.load(relaxed) + requests, relaxed);
+    direct_.bytes.store(direct_.bytes.load(relaxed) + bytes, relaxed);
+  }
+
   // The rest needs the lock.
+  // The endpoint's, with what count_direct() was given.
+  Counters counters() const;
   bool closed() const { return closed_; }
   Endpoint& endpoint() { return endpoint_; }
   Driver& driver() { return *driver_; }
@@ -117,6 +128,12 @@ class Device final : Host {
   std::map<std::string, std::string, std::less<>> published_;
   std::unique_ptr<ServiceJetty> ticket_desk_;
   std::vector<LostPeer> lost_peers_;
+
+  // On a cache line of their own, which the controller thread seldom reads.
+  struct alignas(64) {
+    std::atomic<std::uint64_t> requests{0};
+    std::atomic<std::uint64_t> bytes{0};
+  } direct_;
 
   std::unique_ptr<Driver> driver_;
 };

@@ -8,6 +8,7 @@ from functools import lru_cache
 from support.homes import pattern
 
 import softub
+from softub._core import opcodes
 from softub.kv import KVCache
 from softub.memory import Pool, Region
 
@@ -64,12 +65,13 @@ class User:
         left = iter(range(step, -1000, -1))
 
         def wrap(real):
-            def call(region, *arguments):
-                if only in (None, region.name) and next(left) == 0:
+            def call(region, first, *others, **options):
+                reads = getattr(first, "opcode", None) == opcodes.READ
+                if not reads and only in (None, region.name) and next(left) == 0:
                     os.kill(os.getpid(), number)
-                return real(region, *arguments)
+                return real(region, first, *others, **options)
 
             return call
 
-        for name in ("write_many", "compare_swap", "fetch_add"):
+        for name in ("_run", "compare_swap", "fetch_add"):
             setattr(Region, name, wrap(getattr(Region, name)))

@@ -34,7 +34,7 @@ def test_a_batch_of_many_blocks_moves_just_those_bytes(peer, spawn, path, manage
     assert ours.bytes() == local
     assert theirs.bytes() == remote
     (requests,) = ours.counter("requests")
-    assert requests == 1 if path == "direct" else 4096 < requests < count
+    assert 4096 < requests < count
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -45,7 +45,7 @@ def test_one_long_request_is_sliced(peer, path, managed):
 
     assert ours.write(theirs.where()) == 0
     assert theirs.bytes() == sent
-    assert ours.counter("requests") == [1 + (18 if path == "wire" else 0)]
+    assert ours.counter("requests") == [1 + 18]
 
     ours.scramble()
     assert ours.engine.transfer_sync_read(theirs.name, ours.base, theirs.base, size) == 0

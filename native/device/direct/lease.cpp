@@ -89,16 +89,32 @@ Lease::Outcome Lease::while_granted(Action action) {
   return outcome;
 }
 
+[[gnu::always_inline]] inline void Lease::store(std::uint64_t address, const std::byte* data,
+                                                std::uint64_t size, bool stream) {
+  if (size >= prefault_block) prefault(address, size, true);
+  std::byte* to = find(address);
+  const std::uint64_t body = stream && size > 8 ? size - 8 : 0;
+  if (body != 0) stream_copy(to, data, body);
+  copy_last_byte_last(to + body, data + body, size - body);
+}
+
+[[gnu::always_inline]] inline void Lease::load(std::uint64_t address, std::byte* data,
+                                               std::uint64_t size, bool stream) {
+  if (size >= prefault_block) prefault(address, size, false);
+  if (size == 0) return;
+  if (stream) {
+    stream_copy(data, find(address), size);
+  } else {
+    std::memmove(data, find(address), size);
+  }
+}
+
 Lease::Outcome Lease::write(std::uint64_t address, const std::byte* data, std::uint64_t size,
                             bool stream) {
   if (!covers(address, size, may_write)) return Outcome::use_packets;
   return while_granted([&] {
     if (!mapped()) return cross(true, address, const_cast<std::byte*>(data), size);
-    if (size >= prefault_block) prefault(address, size, true);
-    std::byte* to = memory_ + (address - base_);
-    const std::uint64_t body = stream && size > 8 ? size - 8 : 0;
-    if (body != 0) stream_copy(to, data, body);
-    copy_last_byte_last(to + body, data + body, size - body);
+    store(address, data, size, stream);
     return Outcome::done;
   });
 }
@@ -108,13 +124,7 @@ Lease::Outcome Lease::read(std::uint64_t address, std::byte* data, std::uint64_t
   if (!covers(address, size, may_read)) return Outcome::use_packets;
   return while_granted([&] {
     if (!mapped()) return cross(false, address, data, size);
-    if (size >= prefault_block) prefault(address, size, false);
-    const std::byte* from = memory_ + (address - base_);
-    if (stream) {
-      stream_copy(data, from, size);
-    } else if (size != 0) {
-      std::memmove(data, from, size);
-    }
+    load(address, data, size, stream);
     return Outcome::done;
   });
 }
@@ -128,29 +138,43 @@ Lease::Outcome Lease::read_reduce(const Request& request, std::uint32_t size) {
   });
 }
 
-bool Lease::copy_many(bool writing, std::span<const iovec> local, std::span<const iovec> remote,
-                      std::uint64_t total) {
-  std::uint64_t size = 0;
-  for (std::size_t i = 0; i < local.size(); ++i) {
-    const auto address = reinterpret_cast<std::uintptr_t>(remote[i].iov_base);
-    auto* data = static_cast<std::byte*>(local[i].iov_base);
-    const std::uint64_t length = local[i].iov_len;
-    if (!covers(address, length, writing ? may_write : may_read)) return false;
-    size += length;
-    if (!mapped()) continue;
-    const bool stream = total >= stream_from;
-    const Outcome outcome =
-        writing ? write(address, data, length, stream) : read(address, data, length, stream);
-    if (outcome != Outcome::done) return false;
+bool Lease::copy_many(bool writing, std::span<const Copy> copies, std::uint64_t total) {
+  for (const Copy& copy : copies) {
+    if (!covers(copy.address, copy.size, writing ? may_write : may_read)) return false;
   }
-  if (mapped()) return true;
-  const auto cross_all = [&] {
-    const ssize_t moved = (writing ? process_vm_writev : process_vm_readv)(
-        link_->pid, local.data(), local.size(), remote.data(), remote.size(), 0);
-    return std::cmp_equal(moved, size) ? Outcome::done : Outcome::use_packets;
+  const auto copy_all = [&] {
+    if (!mapped()) return cross_many(writing, copies);
+    const bool stream = total >= stream_from;
+    for (const auto& [local, address, size] : copies) {
+      writing ? store(address, local, size, stream) : load(address, local, size, stream);
+    }
+    return Outcome::done;
   };
-  return link_->crosses.load(std::memory_order_relaxed) &&
-         while_granted(cross_all) == Outcome::done;
+  return while_granted(copy_all) == Outcome::done;
+}
+
+Lease::Outcome Lease::cross_many(bool writing, std::span<const Copy> copies) {
+  if (!link_->crosses.load(std::memory_order_relaxed)) return Outcome::use_packets;
+  std::vector<iovec> local;
+  std::vector<iovec> remote;
+  local.reserve(copies.size());
+  remote.reserve(copies.size());
+  std::uint64_t size = 0;
+  std::uint64_t end = 0;
+  for (const Copy& copy : copies) {
+    local.push_back({copy.local, copy.size});
+    // The kernel pins pages anew for each remote piece, so neighbours are joined.
+    if (!remote.empty() && copy.address == end) {
+      remote.back().iov_len += copy.size;
+    } else {
+      remote.push_back({reinterpret_cast<void*>(copy.address), copy.size});
+    }
+    end = copy.address + copy.size;
+    size += copy.size;
+  }
+  const ssize_t moved = (writing ? process_vm_writev : process_vm_readv)(
+      link_->pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+  return std::cmp_equal(moved, size) ? Outcome::done : Outcome::use_packets;
 }
 
 Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64_t address,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sys/uio.h>
+#include <climits>
 
 #include "device/direct/user.hpp"
 #include "protocol/transaction/atomics.hpp"
@@ -15,6 +15,12 @@ class Lease {
   enum class Outcome : std::uint8_t { done, more, use_packets, bad_memory };
   // The most that is copied between two checks that the lease stands.
   static constexpr std::uint64_t chunk = 4 << 20;
+  struct Copy {
+    std::byte* local;
+    std::uint64_t address;
+    std::uint64_t size;
+  };
+  static constexpr std::size_t max_copies = IOV_MAX;
 
   Lease(std::shared_ptr<UserLink> link, std::uint32_t slot);
   ~Lease() { link_->return_slot(slot_); }
@@ -35,10 +41,9 @@ class Lease {
   Outcome write(std::uint64_t address, const std::byte* data, std::uint64_t size,
                 bool stream = false);
   Outcome read(std::uint64_t address, std::byte* data, std::uint64_t size, bool stream = false);
-  // Pairs of pieces, in one system call at most: up to IOV_MAX, and a chunk in all, out of a copy
-  // of `total` bytes. False if some may not have moved, which advance() then does or explains.
-  bool copy_many(bool writing, std::span<const iovec> local, std::span<const iovec> remote,
-                 std::uint64_t total);
+  // Does them in turn, in one system call at most: up to max_copies and a chunk, out of `total`
+  // bytes. False if some may not have moved, which advance() then does or explains.
+  bool copy_many(bool writing, std::span<const Copy> copies, std::uint64_t total);
   Outcome atomic(Opcode opcode, AtomicFunction function, std::uint64_t address, std::uint32_t width,
                  const std::byte* operands, std::byte* old);
 
@@ -58,6 +63,9 @@ class Lease {
   }
   template <typename Action>
   Outcome while_granted(Action action);
+  void store(std::uint64_t address, const std::byte* data, std::uint64_t size, bool stream);
+  void load(std::uint64_t address, std::byte* data, std::uint64_t size, bool stream);
+  Outcome cross_many(bool writing, std::span<const Copy> copies);
   void prefault(std::uint64_t address, std::uint64_t size, bool writing);
   Outcome read_reduce(const Request& request, std::uint32_t size);
   Outcome cross(bool writing, std::uint64_t address, std::byte* data, std::uint64_t size);

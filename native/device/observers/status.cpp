@@ -127,7 +127,7 @@ std::string status_of(Device& device, const Origin& origin, Instant now) {
     json.flag("keyed", origin.keyed);
     json.flag("port_up", device.endpoint().plugged);
     json.object("counters", [&] {
-      device.endpoint().counters.for_each(
+      device.counters().for_each(
           [&](const char* name, std::uint64_t value) { json.number(name, value); });
     });
     write_queues(json, device);

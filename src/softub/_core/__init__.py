@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from softub._core._control import is_stopped
     from softub._core._device import Device, Jetty, RemoteSegment, as_text, open, parse_ticket
     from softub._core._events import Event
+    from softub._core._executor import Pieces, execute, plan_of, take_error
     from softub._core._group import JettyGroup
     from softub._core._injection import checked_rules, inject_into
     from softub._core._jetty import MAX_SEND
@@ -33,9 +34,8 @@ if TYPE_CHECKING:
     from softub._core._native import (
         CRC_LIBRARY,
         AddressRanges,
-        Batch,
-        BatchJetty,
         Buffer,
+        Plan,
         dedicate_process,
         divide,
         is_on_this_host,
@@ -44,11 +44,10 @@ if TYPE_CHECKING:
         reduce,
         stream_copy,
     )
-    from softub._core._native import Jetty as NativeJetty
     from softub._core._opcodes import Atomic, choose
     from softub._core._receive_queue import ReceiveQueue
     from softub._core._reductions import Reduction
-    from softub._core._remote import RemoteJetty, take_error
+    from softub._core._remote import RemoteJetty
     from softub._core._segment import Segment
     from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of

@@ -9,9 +9,10 @@ from softub._base import AccessDenied, Closed, eid_address
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
+from softub._core._executor import Pieces, execute_on, take_error
 from softub._core._opcodes import Atomic, as_offset, encode_atomic
 from softub._core._reductions import Reduction
-from softub._core._ticket import Ticket
+from softub._core._ticket import Ticket, rights_of
 
 if TYPE_CHECKING:
     from softub._core._device import Device
@@ -25,8 +26,9 @@ class _Import(_native.Remote):
 
     def __init__(self, device: "Device", ticket: Ticket) -> None:
         eid = int(IPv6Address(ticket.eid))
+        rights = rights_of(ticket.access) if ticket.access else 0
         super().__init__(
-            device._native, eid, ticket.id, ticket.token_value, ticket.address, ticket.size
+            device._native, eid, ticket.id, ticket.token_value, ticket.address, ticket.size, rights
         )
         self._device = device
         self._ticket = ticket
@@ -97,12 +99,6 @@ class _Import(_native.Remote):
         return completion
 
 
-def take_error(completion: Completion) -> BaseException:
-    # Left in place, it would make a cycle with its traceback that keeps buffers and devices alive.
-    error, completion.error = completion.error, None
-    return cast("BaseException", error)
-
-
 class RemoteJetty(_Import):
     """Another device's Jetty, to send to. Get one from `Device.import_jetty`."""
 
@@ -143,6 +139,17 @@ class RemoteSegment(_Import):
     def read_into(self, out: Data, offset: int = 0) -> None:
         """Fill `out` from the segment."""
         self._call(_opcodes.READ, out, as_offset(offset))
+
+    def write_many(self, pieces: Pieces) -> None:
+        """`write` each `(offset, data)`, all in flight together. In an overlap, the later wins.
+
+        All are checked before any starts. After any other error, any of them may have run.
+        """
+        execute_on(self, _opcodes.WRITE, pieces)
+
+    def read_many(self, pieces: Pieces) -> None:
+        """`read_into` each `(offset, out)`, all in flight together."""
+        execute_on(self, _opcodes.READ, pieces)
 
     def write_reduce(
         self, data: Data, offset: int = 0, op: Reduction = "sum", *, dtype: str | None = None

@@ -4,9 +4,9 @@ from ipaddress import AddressValueError, IPv6Address
 from typing import TYPE_CHECKING
 
 from softub._base import AccessDenied, Timeout
+from softub._core._executor import take_error
 from softub._core._jetty import Jetty
 from softub._core._receive_queue import ReceiveQueue
-from softub._core._remote import take_error
 from softub._core._ticket import Ticket
 
 if TYPE_CHECKING:

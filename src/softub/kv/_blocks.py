@@ -1,19 +1,15 @@
 """The caller's buffers, and moving them to and from a shard."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from softub._core import Buffer, Data, in_c_order
 from softub.kv._keys import Digests
 from softub.kv._table import Words
 from softub.memory import Region
-
-# A part smaller than this costs less to copy once more than to give a request of its own.
-_SMALL_PART = 64 << 10
 
 
 class Block(NamedTuple):
@@ -51,47 +47,18 @@ def blocks_of(
 
 def write(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
     """Write blocks to ascending slots of a shard, and return their checksums."""
-    if _are_fine_grained(blocks, nbytes):
-        joined = memoryview(b"".join([part for block in blocks for part in block.parts]))
-        shard.write_many(_runs(slots, joined, nbytes))
-        blocks = _within(joined, blocks, nbytes)
-    else:
-        shard.write_many(_pieces(slots, blocks, nbytes))
+    shard.write_many(_pieces(slots, blocks, nbytes))
     return list(map(_checksum, blocks))
 
 
 def read(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
     """Fill blocks from ascending slots of a shard, and return the checksums of what came."""
-    if not _are_fine_grained(blocks, nbytes):
-        shard.read_many(_pieces(slots, blocks, nbytes))
-        return list(map(_checksum, blocks))
-    joined, at = np.empty(len(blocks) * nbytes, np.uint8).data, 0
-    shard.read_many(_runs(slots, joined, nbytes))
-    for block in blocks:
-        for part in block.parts:
-            part[:] = joined[at : (at := at + len(part))]
-    return list(map(_checksum, _within(joined, blocks, nbytes)))
-
-
-def _are_fine_grained(blocks: Sequence[Block], nbytes: int) -> bool:
-    return len(blocks) * nbytes < _SMALL_PART * sum(len(block.parts) for block in blocks)
+    shard.read_many(_pieces(slots, blocks, nbytes))
+    return list(map(_checksum, blocks))
 
 
 def _pieces(slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[tuple[int, Data]]:
     return [(slot * nbytes, block.parts) for slot, block in zip(slots, blocks, strict=True)]
-
-
-def _runs(slots: Sequence[int], joined: memoryview, nbytes: int) -> Iterator[tuple[int, Data]]:
-    starts = [n for n, slot in enumerate(slots) if not n or slot != slots[n - 1] + 1]
-    for start, stop in pairwise([*starts, len(slots)]):
-        yield slots[start] * nbytes, joined[start * nbytes : stop * nbytes]
-
-
-def _within(joined: memoryview, blocks: Sequence[Block], nbytes: int) -> list[Block]:
-    return [
-        Block(block.digest, [joined[n * nbytes : (n + 1) * nbytes]])
-        for n, block in enumerate(blocks)
-    ]
 
 
 def _checksum(block: Block) -> int:

@@ -125,7 +125,7 @@ class Index:
         Return the slots in ascending order, and how many of them had been in use.
         """
         won: list[int] = []
-        evicted = scans = 0
+        evicted = scans = lost = 0
         with self._claiming:
             if time.monotonic() > self._rescan_at:
                 self._oldest = self._oldest[:0]
@@ -135,24 +135,27 @@ class Index:
                     if scans > _MOST_SCANS or not self._scan(len(stamps), before, choose):
                         break
                 # Most of what other writers took is found out by one read, not by an atomic each.
-                count = 2 * (len(stamps) - len(won)) + 64
+                wanted = len(stamps) - len(won)
+                count = 2 * wanted + 64
                 slots, ages = self._oldest[:count], self._ages[:count]
                 unchanged = (self._stamps.read(slots)[:, 0] == ages) & (ages < before)
-                for place in np.flatnonzero(unchanged).tolist():
-                    slot, age = int(slots[place]), int(ages[place])
-                    if not usable(slot // self._layout.shard_slots):
-                        count = len(self._oldest)
+                places = np.flatnonzero(unchanged)[:wanted]
+                if len(places) == wanted:
+                    count = int(places[-1]) + 1
+                shards = (slots[places] // self._layout.shard_slots).tolist()
+                for shard in dict.fromkeys(shards):
+                    if not usable(shard):
+                        places, count = places[: shards.index(shard)], len(self._oldest)
                         break
-                    if self._stamps.swap(slot, 0, age, int(stamps[len(won)])) == age:
-                        won.append(slot)
-                        evicted += age != 0
-                    if len(won) == len(stamps):
-                        count = place + 1
-                        break
+                slots, ages = slots[places], ages[places]
+                mine = self._stamps.swap(slots, 0, ages, stamps[len(won) :][: len(slots)]) == ages
+                won += slots[mine].tolist()
+                evicted += int(np.count_nonzero(ages[mine]))
+                lost += int(np.count_nonzero(~mine))
                 self._oldest, self._ages = self._oldest[count:], self._ages[count:]
         taken = np.array(sorted(won), np.int64)
         self._tags.zero(taken)
-        if won != sorted(won):
+        if lost or won != sorted(won):
             self.touch(taken, stamps[: len(taken)])
         return taken, evicted
 
@@ -197,18 +200,16 @@ class Index:
             linked[waiting[same]] = True
             spare[waiting[seen == mine[waiting]]] = False
             ways[waiting[live]] = (ways[waiting[live]] + 1) % _WAYS
-            for key, old in zip(waiting[~live].tolist(), seen[~live].tolist(), strict=True):
-                held = self._buckets.swap(int(buckets[key]), int(ways[key]), old, int(mine[key]))
-                entries[key, ways[key]] = held
-                linked[key], spare[key] = held == old, held != old
+            keys, old = waiting[~live], seen[~live]
+            held = self._buckets.swap(buckets[keys], ways[keys], old, mine[keys])
+            entries[keys, ways[keys]] = held
+            linked[keys], spare[keys] = held == old, held != old
         self.free(slots[spare])
         return linked
 
     def forget(self, slots: Rows, checksums: Words) -> None:
         """Free those of these slots that have not been given to another block since."""
-        pairs = zip(slots.tolist(), checksums.tolist(), strict=True)
-        gone = [slot for slot, old in pairs if self._tags.swap(slot, _CHECKSUM, old, 0) == old]
-        self._release(np.array(gone, np.int64))
+        self._release(slots[self._tags.swap(slots, _CHECKSUM, checksums, 0) == checksums])
 
     def free(self, slots: Rows) -> None:
         if len(slots):

@@ -11,7 +11,7 @@ from itertools import product
 from typing import TypeAlias
 
 from softub._base import Error, PeerLost, Timeout
-from softub._core import AddressRanges, Batch, Device, RemoteSegment
+from softub._core import AddressRanges, Device, Plan, RemoteSegment
 from softub.transfer import _handshake
 from softub.transfer._errors import Gone, HandshakeFailed
 from softub.transfer._handshake import Location, Message, in_background
@@ -43,10 +43,10 @@ class Layout:
         self.regions = sorted(regions, key=lambda region: region.start)
         self.ranges = AddressRanges([(region.start, region.length) for region in self.regions])
 
-    def imports(self, placed: Batch, rail: Rail, deadline: float) -> dict[int, RemoteSegment]:
-        """Those that the batch needs on that rail, by their regions' numbers."""
+    def imports(self, placed: Plan, rail: Rail, deadline: float) -> dict[int, RemoteSegment]:
+        """Those that the plan needs on that rail, by their regions' numbers."""
         found = {}
-        for number in placed.ranges():
+        for number in placed.targets():
             region = self.regions[number]
             found[number] = region.imports.get(rail) or self._connect(region, rail, deadline)
         return found

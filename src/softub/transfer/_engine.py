@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import Any, Self
 
 from softub._base import Closed, Error, Resource, Timeout
-from softub._core import Batch, Device
+from softub._core import Device, Plan, opcodes
 from softub.transfer import _addresses, _directory, _settings
 from softub.transfer._errors import BadArgument, DirectoryFailed, NotRegistered, Overlap
 from softub.transfer._node import Node
@@ -157,7 +157,7 @@ class TransferEngine(Resource):
         try:
             if length > len(source):
                 raise BadArgument(f"the length is {length:,}, and the data has {len(source):,}")
-            self._node().regions.check_local(_batch([dest_address], [0], [length]), True)
+            self._node().regions.check_local(_plan(False, [dest_address], [0], [length]))
         except _FAILURES as error:
             return _report("write bytes to a buffer", error)
         _addresses.view(dest_address, length)[:] = source[:length]
@@ -166,7 +166,7 @@ class TransferEngine(Resource):
     def read_bytes_from_buffer(self, source_address: int, length: int) -> bytes:
         """Load from this process's memory. Having no code for a bad address, it raises."""
         source_address, length = _unsigned([source_address, length])
-        self._node().regions.check_local(_batch([source_address], [0], [length]), False)
+        self._node().regions.check_local(_plan(True, [source_address], [0], [length]))
         return bytes(_addresses.view(source_address, length))
 
     def transfer_sync_write(
@@ -248,8 +248,8 @@ class TransferEngine(Resource):
         _check_text(target_hostname, *note or ())
         writing = _is_write(opcode)
         try:
-            requests, node = _batch(buffers, peer_buffer_addresses, lengths), self._node()
-            node.move(node.plan(target_hostname, writing, requests), note)
+            requests, node = _plan(writing, buffers, peer_buffer_addresses, lengths), self._node()
+            node.move(node.prepare(target_hostname, requests), note)
         except _FAILURES as error:
             return _report(_action(writing, target_hostname), error)
         return 0
@@ -303,8 +303,8 @@ class TransferEngine(Resource):
         _check_text(target_hostname)
         writing = _is_write(opcode)
         try:
-            requests, node = _batch(buffers, peer_buffer_addresses, lengths), self._node()
-            return node.submit(node.plan(target_hostname, writing, requests))
+            requests, node = _plan(writing, buffers, peer_buffer_addresses, lengths), self._node()
+            return node.submit(node.prepare(target_hostname, requests))
         except _FAILURES as error:
             return _report(_action(writing, target_hostname), error, 0)
 
@@ -398,10 +398,14 @@ def _is_write(opcode: TransferOpcode) -> bool:
     return opcode is _WRITE
 
 
-def _batch(local: Iterable[int], remote: Iterable[int], lengths: Iterable[int]) -> Batch:
+def _plan(
+    writing: bool, local: Iterable[int], remote: Iterable[int], lengths: Iterable[int]
+) -> Plan:
     try:
         local, remote, lengths = tuple(local), tuple(remote), tuple(lengths)
-        requests = Batch(local, remote, lengths)
+        requests = Plan.of_addresses(
+            opcodes.WRITE if writing else opcodes.READ, local, remote, lengths
+        )
     except (TypeError, OverflowError) as error:
         raise _not_unsigned(error) from None
     if not len(local) == len(remote) == len(lengths):

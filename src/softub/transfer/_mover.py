@@ -2,20 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
-from softub._core import Batch, BatchJetty, Device
+from softub._core import Plan, execute
 from softub.transfer._addresses import describe
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import DirectoryFailed, Gone, NotRegistered
 from softub.transfer._settings import Settings
 
-# The slices that a rail has in flight.
-_DEPTH = 4096
-# What is copied directly between two looks at the clock and at signals.
-_STRETCH = 256 << 20
+# The most slices that a rail is given in one round.
+_MAX_SLICES = 65_536
 # What a peer gets for saying whether it lives. Its handshake may cross the link that failed.
 _INQUIRY = 1.0
 
@@ -23,8 +20,7 @@ _INQUIRY = 1.0
 @dataclass(slots=True)
 class Transfer:
     peer: str
-    writing: bool
-    requests: Batch
+    requests: Plan
     deadline: float
 
 
@@ -35,16 +31,13 @@ class _Attempt:
     transfer: Transfer
     endpoint: Endpoint
     layout: Layout
-    pending: Batch
+    pending: Plan
 
 
 class Mover:
-    def __init__(self, devices: Sequence[Device], endpoints: Endpoints, settings: Settings) -> None:
-        self._devices = devices
+    def __init__(self, endpoints: Endpoints, settings: Settings) -> None:
         self._endpoints = endpoints
         self._settings = settings
-        # A transfer has its Jetties to itself, so closing them cancels nobody else's.
-        self._spare: list[list[BatchJetty]] = [[] for _ in devices]
         self._turn = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
@@ -71,18 +64,17 @@ class Mover:
 
     def _begin(self, transfer: Transfer, endpoint: Endpoint) -> _Attempt:
         """Find every request's region first, so that one bad address lets no byte move."""
-        layout = endpoint.layout
-        if (placed := transfer.requests.place(layout.ranges)) is None:
+        requests, layout = transfer.requests, endpoint.layout
+        if requests.strays(layout.ranges, remote=True):
             # It may have registered more, or restarted, since it was last asked.
             endpoint = self._endpoints.refresh(transfer.peer, transfer.deadline)
             layout = endpoint.layout
-            if (placed := transfer.requests.place(layout.ranges)) is None:
-                stray = transfer.requests.strays(layout.ranges, remote=True)[0]
+            if strays := requests.strays(layout.ranges, remote=True):
                 raise NotRegistered(
-                    f"{describe(*stray)} are not inside one buffer that the peer has registered; "
-                    "check the address, or register them there first"
+                    f"{describe(*strays[0])} are not inside one buffer that the peer has "
+                    "registered; check the address, or register them there first"
                 )
-        return _Attempt(transfer, endpoint, layout, placed)
+        return _Attempt(transfer, endpoint, layout, requests.place(layout.ranges))
 
     def _inquire(self, transfer: Transfer, endpoint: Endpoint) -> Endpoint:
         """Learn whether a peer whose rails failed has ended or restarted."""
@@ -96,23 +88,11 @@ class Mover:
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
         """Stops after a round with failures, which it returns. What failed stays pending."""
-        transfer, pending, rails = attempt.transfer, attempt.pending, attempt.endpoint.rails()
         try:
-            # On the direct path this thread does the copying, so one rail is as fast as many.
-            try:
-                imports = attempt.layout.imports(pending, rails[0], transfer.deadline)
-            except (PeerLost, PathUnavailable) as error:
-                return {rails[0]: error}
-            while pending:
-                _check_time(transfer)
-                if not pending.copy(imports, transfer.writing, _STRETCH):
-                    break
-
-            while pending:
-                _check_time(transfer)
-                # Or every short transfer would take the first.
-                first = next(self._turn) % len(rails)
-                if errors := self._run_round(attempt, rails[first:] + rails[:first]):
+            while attempt.pending:
+                if time.monotonic() >= attempt.transfer.deadline:
+                    raise Timeout
+                if errors := self._run_round(attempt):
                     return errors
         except Timeout:
             raise Timeout(
@@ -121,38 +101,35 @@ class Mover:
             ) from None
         return {}
 
-    def _run_round(self, attempt: _Attempt, rails: list[Rail]) -> dict[Rail, Error]:
-        transfer, pending = attempt.transfer, attempt.pending
-        shares = pending.deal(len(rails), _DEPTH, self._settings.slice_size)
+    def _run_round(self, attempt: _Attempt) -> dict[Rail, Error]:
+        pending, deadline = attempt.pending, attempt.transfer.deadline
+        rails = attempt.endpoint.rails()
+        if len(rails) > 1:
+            try:
+                imports = attempt.layout.imports(pending, rails[0], deadline)
+            except (PeerLost, PathUnavailable) as error:
+                return {rails[0]: error}
+            if all(remote.path == "direct" for remote in imports.values()):
+                # This thread does the copying, so one rail is as fast as many.
+                rails = rails[:1]
+            # Or every short transfer would take the first.
+            first = next(self._turn) % len(rails)
+            rails = rails[first:] + rails[:first]
+
         errors: dict[Rail, Error] = {}
-        busy: list[tuple[Rail, BatchJetty]] = []
+        steps = {}
+        shares = pending.deal(len(rails), _MAX_SLICES, self._settings.slice_size)
+        for rail, share in zip(rails, shares, strict=False):
+            try:
+                steps[rail] = share, attempt.layout.imports(share, rail, deadline)
+            except (PeerLost, PathUnavailable) as error:
+                errors[rail] = error
+                pending.extend(share)
         try:
-            for rail, share in zip(rails, shares, strict=False):
-                try:
-                    imports = attempt.layout.imports(share, rail, transfer.deadline)
-                except (PeerLost, PathUnavailable) as error:
-                    errors[rail] = error
-                    pending.extend(share)
-                    continue
-                try:
-                    jetty = self._spare[rail[0]].pop()
-                except IndexError:
-                    jetty = BatchJetty(self._devices[rail[0]]._native, _DEPTH)
-                busy.append((rail, jetty))
-                jetty.post(share, imports, transfer.writing)
-            while busy:
-                rail, jetty = busy[-1]
-                if not jetty.wait(max(0, transfer.deadline - time.monotonic())):
-                    raise Timeout
-                if (failed := jetty.collect(pending)) is not None and failed.error is not None:
-                    errors[rail] = failed.error
-                self._spare[rail[0]].append(busy.pop()[1])
-        finally:
-            for _, jetty in busy:
-                jetty.close()
+            failures = execute([*steps.values()], ordered=False, deadline=deadline)
+        except AccessDenied as error:
+            return {rails[0]: error}
+        for failure in failures:
+            errors.setdefault([*steps][failure.step], failure.error)
+            pending.extend(failure.pieces)
         return errors
-
-
-def _check_time(transfer: Transfer) -> None:
-    if time.monotonic() >= transfer.deadline:
-        raise Timeout

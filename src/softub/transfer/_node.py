@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from softub._base import Error, LimitReached
-from softub._core import Batch, Device
+from softub._core import Device, Plan
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _settings
 from softub.transfer._batches import Batches
@@ -23,7 +23,7 @@ from softub.transfer._regions import Regions
 MAX_NOTIFY = 65_536
 _MAX_UNREAD = 65_536
 _MAX_UNREAD_CHARACTERS = 64 << 20
-_PROBE_PATIENCE = 5.0
+_PROBE_TIMEOUT = 5.0
 
 
 class Node:
@@ -65,14 +65,14 @@ class Node:
                 locate = directory.locate
             self._endpoints = Endpoints(self.devices, locate, named=named)
             stack.callback(self._endpoints.close)
-            self._mover = Mover(self.devices, self._endpoints, self._settings)
+            self._mover = Mover(self._endpoints, self._settings)
             self._closing = stack.pop_all()
 
-    def plan(self, peer: str, writing: bool, requests: Batch) -> Transfer:
+    def prepare(self, peer: str, requests: Plan) -> Transfer:
         """Check a transfer, and start its clock."""
-        self.regions.check_local(requests, not writing)
+        self.regions.check_local(requests)
         deadline = time.monotonic() + self._settings.timeout + requests.nbytes * 1e-9
-        return Transfer(peer, writing, requests, deadline)
+        return Transfer(peer, requests, deadline)
 
     def move(self, transfer: Transfer, notify: tuple[str, str] | None = None) -> None:
         if notify is not None and len(notify[0]) + len(notify[1]) > MAX_NOTIFY:
@@ -87,7 +87,7 @@ class Node:
         return self.batches.submit(transfer.peer, lambda: self._mover.move(transfer))
 
     def probe(self, peer: str) -> None:
-        self._endpoints.ask(peer, {"op": "probe"}, time.monotonic() + _PROBE_PATIENCE)
+        self._endpoints.ask(peer, {"op": "probe"}, time.monotonic() + _PROBE_TIMEOUT)
 
     def first_address(self, peer: str) -> int:
         deadline = time.monotonic() + self._settings.timeout
@@ -114,7 +114,7 @@ class Node:
         return open_device(**options)
 
     def _has_my_name(self, location: Location) -> bool:
-        deadline = time.monotonic() + _PROBE_PATIENCE
+        deadline = time.monotonic() + _PROBE_TIMEOUT
         try:
             answer = _handshake.ask(location, {"op": "probe"}, deadline, self._key)
         except Error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from softub._base import LimitReached
-from softub._core import AddressRanges, Batch, Device, Segment
+from softub._core import AddressRanges, Device, Plan, Segment, opcodes
 from softub.transfer._addresses import Mappings, address_of, describe, view
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 
@@ -95,8 +95,9 @@ class Regions:
                 self._generation += 1
                 self._usable.clear()
 
-    def check_local(self, requests: Batch, storing: bool) -> None:
+    def check_local(self, requests: Plan) -> None:
         """Raise unless this process can use each range. Registered ones are quick to check."""
+        storing = requests.opcode == opcodes.READ
         if (usable := self._usable.get(storing)) is None:
             with self._lock:
                 listed = ((start, self._regions[start]) for start in self._starts)

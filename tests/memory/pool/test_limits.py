@@ -6,11 +6,12 @@ import pytest
 from support.pools import MIB
 
 import softub
-from softub.memory._pool import _calls, _heat, _pool, _region, _reservation
+from softub._core import _executor
+from softub.memory._pool import _calls, _heat, _pool, _reservation
 
 
 def test_a_batch_has_a_limit_and_past_it_writes_nothing(pool, monkeypatch):
-    monkeypatch.setattr(_region, "_MAX_PIECES", 3)
+    monkeypatch.setattr(_executor, "MAX_PIECES", 3)
     pool.lend("1MiB")
     region = pool.alloc(8)
     region.write_many([(0, b"a")] * 3)

@@ -11,8 +11,9 @@ from softub._base import PathUnavailable, is_flat
 from softub._core import _native, _opcodes
 from softub._core._buffers import Data
 from softub._core._completion import Completion
+from softub._core._executor import take_error
 from softub._core._opcodes import Atomic, as_offset, encode_atomic
-from softub._core._remote import RemoteSegment, take_error
+from softub._core._remote import RemoteSegment
 
 if TYPE_CHECKING:
     from softub._core._window._window import Window

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from softub._base import AccessDenied, Closed, Error, RequestFailed, Resource
 from softub._core import _native, _opcodes
 from softub._core._completion import Completion, _explain
-from softub._core._remote import RemoteSegment, take_error
+from softub._core._executor import take_error
+from softub._core._remote import RemoteSegment
 from softub._core._window._opening import Extent, Kind, open_native, userfaultfd_allowed
 from softub._core._window._rights import Change, Claim, Right, Rights
 from softub._core._window._uncached import Uncached, UncachedWindow

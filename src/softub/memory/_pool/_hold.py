@@ -176,9 +176,9 @@ class Hold:
             if stripe.paused:
                 self.changed.notify_all()
 
-    def run(self, index: int, work: Callable[[RemoteSegment], _T], every: bool = False) -> _T:
-        """Do `work` on the first copy that answers, or on `every` one."""
-        # `using` again, whose generator would cost more than a direct read.
+    def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
+        """Do `work` on a stripe that has one copy."""
+        # `using` again, whose generator would cost more than a direct atomic.
         stripe = self.stripes[index]
         with self.changed:
             if stripe.paused:
@@ -186,18 +186,12 @@ class Hold:
             stripe.users += 1
         try:
             self.check()
-            answered = False
-            failed: dict[Piece, Error] = {}
-            copies = stripe.copies
-            for piece, copy in copies.items():
-                try:
-                    if every or not answered:
-                        result, answered = work(copy), True
-                except (PeerLost, AccessDenied) as error:
-                    failed[piece] = error
-            if failed:
-                self.give_up(index, failed, copies.keys() - failed.keys())
-            return result
+            ((piece, copy),) = stripe.copies.items()
+            try:
+                return work(copy)
+            except (PeerLost, AccessDenied) as error:
+                self.give_up(index, {piece: error}, set())
+                raise
         finally:
             self._leave(stripe)
 

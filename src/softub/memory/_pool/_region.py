@@ -4,20 +4,31 @@ import operator
 import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
-from softub._base import AccessDenied, Error, LimitReached, Resource
-from softub._core import Atomic, Buffer, Data, RemoteSegment, SharedWindow, Window
+from softub._base import AccessDenied, Error, Resource
+from softub._core import (
+    AddressRanges,
+    Atomic,
+    Buffer,
+    Data,
+    Pieces,
+    Plan,
+    RemoteSegment,
+    SharedWindow,
+    Window,
+    opcodes,
+    plan_of,
+)
 from softub.memory._pool import _atomics, _batch, _heat
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
 
-# The most that a KV cache can ask for: every other slot of the largest index.
-_MAX_PIECES = 1 << 21
+_ACTIONS = {opcodes.READ: "read", opcodes.WRITE: "write"}
 
 
 class Region(Resource):
@@ -32,6 +43,7 @@ class Region(Resource):
         self._on_close = on_close
         self._size = hold.record.size
         self._starts = [stripe.offset for stripe in hold.stripes]
+        self._stripes = AddressRanges([(stripe.offset, stripe.nbytes) for stripe in hold.stripes])
         self._lock = threading.Lock()
         self._reporting = threading.Lock()
         self._atomic_turn = threading.Lock()
@@ -59,28 +71,26 @@ class Region(Resource):
 
     def write(self, data: Data, offset: int = 0) -> None:
         """Copy `data` into the region."""
-        for index, start, part in self._spread("write", "w", [(offset, data)]):
-            self._hold.run(index, operator.methodcaller("write", part, start), every=True)
+        self._run(plan_of(opcodes.WRITE, [(offset, data)]), by_stripe=True)
 
     def read(self, nbytes: int, offset: int = 0) -> bytes:
         """Return `nbytes` of the region."""
         self._check("read", "r", offset, nbytes)
         result, out = Buffer.blank_bytes(nbytes)
-        self.read_into(out.view(), offset)
+        self.read_into(out, offset)
         return result
 
     def read_into(self, out: Data, offset: int = 0) -> None:
         """Fill `out` from the region."""
-        for index, start, part in self._spread("read", "r", [(offset, out)]):
-            self._hold.run(index, operator.methodcaller("read_into", part, start))
+        self._run(plan_of(opcodes.READ, [(offset, out)]), by_stripe=True)
 
-    def write_many(self, pieces: Iterable[tuple[int, Data]]) -> None:
+    def write_many(self, pieces: Pieces) -> None:
         """`write` each `(offset, data)`, all in flight together. In an overlap, the later wins."""
-        _batch.write(self._hold, self._spread("write", "w", pieces))
+        self._run(plan_of(opcodes.WRITE, pieces))
 
-    def read_many(self, pieces: Iterable[tuple[int, Data]]) -> None:
+    def read_many(self, pieces: Pieces) -> None:
         """`read_into` each `(offset, out)`, all in flight together."""
-        _batch.read(self._hold, self._spread("read", "r", pieces))
+        self._run(plan_of(opcodes.READ, pieces))
 
     def fetch_add(self, offset: int, value: int) -> int:
         """Add to the 8 bytes at `offset`, atomically, and return their old value."""
@@ -176,33 +186,27 @@ class Region(Resource):
             yield index, start, length
             index, offset, nbytes = index + 1, offset + length, nbytes - length
 
-    def _spread(
-        self, action: str, right: str, pieces: Iterable[tuple[int, Data]]
-    ) -> list[_batch.Part]:
-        """Check them all, and only then count them and say where their bytes are."""
-        parts = []
-        touched: list[int] = []
-        for number, (offset, data) in enumerate(pieces):
-            if number == _MAX_PIECES:
-                raise LimitReached(
-                    f"{action}_many takes at most {_MAX_PIECES:,} pieces; make several calls"
-                )
-            buffers = data if isinstance(data, list) else [data]
-            views = [Buffer.borrow(each, right == "r").view() for each in buffers]
-            nbytes = sum(map(len, views))
-            at = self._check(action, right, offset, nbytes)
-            if nbytes:
-                touched += range(at // PAGE, (at + nbytes - 1) // PAGE + 1)
-            for view in views:
-                done = 0
-                for index, start, length in self._parts(at, len(view)):
-                    parts.append((index, start, view[done : done + length]))
-                    done += length
-                at += done
-        with self._lock:
-            for page in touched:
-                self._touches[page] += 1
-        return parts
+    def _run(self, plan: Plan, *, by_stripe: bool = False) -> None:
+        """Check every piece, and only then count and run them.
+
+        by_stripe: uses one stripe at a time, so that the last byte lands last, and a long call
+            keeps no other stripe from moving.
+        """
+        action = _ACTIONS.get(plan.opcode, "atomic")
+        self._check(action, action[0], *plan.piece_to_check(self._size))
+        self._count(plan.page_counts(PAGE))
+        placed = plan.place(self._stripes)
+        indexes = placed.targets()
+        for group in ([index] for index in indexes) if by_stripe else [indexes]:
+            _batch.run(self._hold, placed, group)
+
+    def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
+        """Each of `rows` has three words: desired, expected, and room for the old value."""
+        if self._hold.record.copies == 1:
+            self._run(Plan.of_rows(opcodes.COMPARE_SWAP, offsets, rows))
+            return
+        for offset, row in zip(offsets, rows, strict=True):
+            row[2] = self.compare_swap(offset, row[1], row[0])
 
     def _count(self, touches: dict[int, int]) -> None:
         with self._lock:

@@ -1,0 +1,449 @@
+// Runs plans against imported segments, with one release of the GIL.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cmath>
+#include <list>
+
+#include "bindings/completion.hpp"
+#include "bindings/gil.hpp"
+#include "bindings/plan.hpp"
+#include "device/direct/lease.hpp"
+#include "device/queues/jetty.hpp"
+
+namespace softub::python {
+namespace {
+
+// The import behind each target of a plan. Pieces for any other target are left out.
+using PlanImports = std::map<std::uint32_t, nb::pointer_and_handle<Remote>>;
+using PlanStep = std::pair<const Plan*, PlanImports>;
+// A step, a target, the Completion of its first failure, and its pieces that did not succeed.
+using PlanFailure = std::tuple<std::size_t, std::uint32_t, CompletionObject, Plan>;
+
+// One call. It is made and destroyed with the GIL, and touches no buffer once it is destroyed.
+class Executor {
+ public:
+  // With `ordered`, the requests to each peer take effect in turn.
+  explicit Executor(bool ordered) : ordered_(ordered) {}
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
+
+  // Queues a plan's pieces, or throws for the first that the tickets do not allow.
+  void add(const Plan& plan, const PlanImports& imports);
+  // False if some are unfinished after `seconds`.
+  bool run(double seconds);
+  std::vector<PlanFailure> failures();
+
+ private:
+  // The requests that a peer has in flight.
+  static constexpr std::uint32_t depth = 4096;
+  // Pieces that follow each other in a segment travel as one request, up to these limits.
+  static constexpr std::size_t max_gathered = 64;
+  static constexpr std::uint64_t max_gathered_bytes = 64 << 10;
+  // What a piece costs beyond its bytes, in bytes copied, when it is mapped and when it is not.
+  static constexpr std::uint64_t mapped_overhead = 128;
+  static constexpr std::uint64_t syscall_overhead = 2048;
+  // Less work than this keeps the GIL, which a busy thread would take 5 ms to give back.
+  static constexpr std::uint64_t brief = 2 << 20;
+
+  struct PeerQueue;
+  struct Fault {
+    Completion completion;
+    std::uint64_t offset = 0;
+    std::uint64_t length = 0;
+  };
+  // One target of one step.
+  struct Binding {
+    const Plan& plan;
+    std::size_t step;
+    std::uint32_t target;
+    nb::object import;
+    // A copy, since another thread may close the import.
+    Remote remote;
+    PeerQueue& queue;
+    std::optional<Fault> fault;
+    std::vector<Plan::Piece> failed;
+  };
+  struct Job {
+    Binding* binding;
+    std::span<const Plan::Piece> pieces;
+    std::uint64_t length;
+  };
+  // The work for one peer. It has a Jetty to itself, so a silent peer holds up no other.
+  struct PeerQueue {
+    bool has_unstarted() const { return next < jobs.size(); }
+    // Whether enough have completed to be worth collecting.
+    bool is_ready() const {
+      return in_flight != 0 &&
+             jetty->completions().size() >= (has_unstarted() ? (in_flight + 1) / 2 : in_flight);
+    }
+
+    // Its bindings keep it alive.
+    Device& device;
+    Eid peer;
+    std::vector<Job> jobs;
+    std::size_t next = 0;
+    // The bytes of the next job that have been copied.
+    std::uint64_t copied = 0;
+    std::shared_ptr<Jetty> jetty;
+    std::uint32_t in_flight = 0;
+    std::optional<Fault> lost;
+    // What went around the Jetty, which counts the rest.
+    std::uint64_t direct_requests = 0;
+    std::uint64_t direct_bytes = 0;
+  };
+
+  PeerQueue& queue_for(const Remote& remote);
+  static void check(const Binding& binding, const Plan::Piece& piece);
+  static nb::object explain(const Binding& binding, const Fault& fault);
+
+  bool copy_some(PeerQueue& queue);
+  bool copy_run(PeerQueue& queue, std::uint64_t& work);
+  static bool run_atomic(const Job& job);
+  void post_some(PeerQueue& queue) const;
+  static void collect(PeerQueue& queue);
+  static bool skip_if_doomed(PeerQueue& queue);
+  static void fail(const Job& job, const Fault& fault);
+  void wait(Duration longest);
+
+  const bool ordered_;
+  std::size_t steps_ = 0;
+  std::uint64_t bytes_ = 0;
+  std::uint64_t work_ = 0;
+  std::list<Binding> bindings_;
+  std::list<PeerQueue> queues_;
+  std::vector<std::shared_ptr<void>> cached_pages_;
+  std::vector<Lease::Copy> copies_;
+};
+
+Executor::~Executor() {
+  for (PeerQueue& queue : queues_) {
+    queue.device.count_direct(queue.direct_requests, queue.direct_bytes);
+    if (!queue.jetty) continue;
+    if (Guard guard = queue.device.lock_anyway()) queue.jetty->close(guard);
+  }
+}
+
+void Executor::add(const Plan& plan, const PlanImports& imports) {
+  std::map<std::uint32_t, Binding*> bound;
+  for (const auto& [target, import] : imports) {
+    PeerQueue& queue = queue_for(*import.p);
+    bound[target] = &bindings_.emplace_back(
+        Binding{plan, steps_, target, nb::borrow(import.h), *import.p, queue});
+  }
+  ++steps_;
+
+  Binding* binding = nullptr;
+  // The job that ends with the piece before, if there is one.
+  Job* job = nullptr;
+  for (const Plan::Piece& piece : plan.pieces) {
+    if (binding == nullptr || binding->target != piece.target) {
+      const auto found = bound.find(piece.target);
+      binding = found != bound.end() ? found->second : nullptr;
+      job = nullptr;
+      if (binding == nullptr) continue;
+    }
+    check(*binding, piece);
+    // Nothing may fault while it holds a device's lock.
+    const ByteView local(piece.local, piece.length * (is_atomic(plan.opcode) ? 3 : 1));
+    if (is_cached(local)) cached_pages_.push_back(pin_cached(local, plan.opcode != Opcode::write));
+
+    const Lease* lease = binding->remote.lease.get();
+    bytes_ += piece.length;
+    work_ += lease == nullptr || piece.length >= long_copy
+                 ? brief
+                 : piece.length + (lease->mapped() ? mapped_overhead : syscall_overhead);
+    if (job != nullptr && job->pieces.front().offset + job->length == piece.offset &&
+        job->pieces.size() < max_gathered && job->length + piece.length <= max_gathered_bytes &&
+        !is_atomic(plan.opcode)) {
+      job->pieces = {job->pieces.data(), job->pieces.size() + 1};
+      job->length += piece.length;
+    } else {
+      job = &binding->queue.jobs.emplace_back(Job{binding, {&piece, 1}, piece.length});
+    }
+  }
+}
+
+Executor::PeerQueue& Executor::queue_for(const Remote& remote) {
+  const Eid peer = remote.open_target()->eid;
+  for (PeerQueue& queue : queues_) {
+    if (&queue.device == remote.device.get() && queue.peer == peer) return queue;
+  }
+  return queues_.emplace_back(PeerQueue{*remote.device, peer});
+}
+
+void Executor::check(const Binding& binding, const Plan::Piece& piece) {
+  const Remote& remote = binding.remote;
+  const Opcode opcode = binding.plan.opcode;
+  if (is_atomic(opcode) && !is_valid_atomic(remote.address + piece.offset, piece.length)) {
+    throw nb::value_error("an atomic has 1, 2, 4, ... 64 bytes, and must be aligned to that");
+  }
+  const Rights right = is_atomic(opcode)        ? may_atomic
+                       : opcode == Opcode::read ? may_read
+                                                : may_write;
+  if ((remote.rights & right) != 0 &&
+      remote.covers(static_cast<std::int64_t>(piece.offset), piece.length)) {
+    return;
+  }
+  if (const Guard guard = remote.device->lock()) ++remote.device->endpoint().counters.access_denied;
+  const Completion refusal{.tag = 1, .status = Status::access_denied, .opcode = opcode};
+  const nb::object error = explain(binding, {refusal, piece.offset, piece.length}).attr("error");
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+nb::object Executor::explain(const Binding& binding, const Fault& fault) {
+  return to_python(fault.completion, {.remote = binding.import,
+                                      .offset = static_cast<std::int64_t>(fault.offset),
+                                      .length = fault.length});
+}
+
+bool Executor::run(double seconds) {
+  const auto finished = [&] {
+    return std::ranges::none_of(
+        queues_, [](const PeerQueue& queue) { return queue.has_unstarted() || queue.in_flight; });
+  };
+  if (work_ < brief) {
+    for (PeerQueue& queue : queues_) copy_some(queue);
+    if (finished()) return true;
+  }
+
+  using Seconds = std::chrono::duration<double>;
+  constexpr Seconds between_signals = 50ms;
+  const ReleaseGil unlocked;
+  const auto now = [&device = queues_.front().device] {
+    const Guard guard = device.lock();
+    return device.driver().now();
+  };
+  // Counted down, because a deadline could lie beyond what an Instant can tell from the past.
+  Seconds left(seconds);
+  Seconds until_signals = between_signals;
+  for (Instant before = now();;) {
+    bool copying = false;
+    for (PeerQueue& queue : queues_) {
+      if (queue.in_flight != 0) collect(queue);
+      if (queue.in_flight == 0 && copy_some(queue)) {
+        copying = copying || queue.has_unstarted();
+      } else if (queue.has_unstarted()) {
+        post_some(queue);
+      }
+    }
+    if (finished()) return true;
+    if (left <= Duration::zero()) return false;
+    if (!copying) wait(std::chrono::ceil<Duration>(std::min(left, until_signals)));
+
+    const Instant after = now();
+    const Duration passed = after - std::exchange(before, after);
+    left -= passed;
+    until_signals -= passed;
+    if (until_signals > Duration::zero()) continue;
+    until_signals = between_signals;
+    // Only the main thread runs handlers, so no other waits for the GIL.
+    if (syscall(SYS_gettid) == getpid()) run_signal_handlers();
+  }
+}
+
+// Does about a chunk's worth with this thread. False if the next job needs the Jetty.
+bool Executor::copy_some(PeerQueue& queue) {
+  for (std::uint64_t work = 0; queue.has_unstarted() && work < Lease::chunk;) {
+    if (skip_if_doomed(queue)) continue;
+    if (!queue.jobs[queue.next].binding->remote.lease || queue.device.injector().active() ||
+        !copy_run(queue, work)) {
+      queue.copied = 0;
+      return false;
+    }
+  }
+  return true;
+}
+
+// Does the next jobs that share a segment, or a chunk of a long one, and adds the cost to `work`.
+bool Executor::copy_run(PeerQueue& queue, std::uint64_t& work) {
+  const Job& first = queue.jobs[queue.next];
+  const Binding& binding = *first.binding;
+  const auto copy = [&] {
+    return binding.remote.lease->copy_many(binding.plan.opcode == Opcode::write, copies_, bytes_);
+  };
+  std::size_t end = queue.next;
+  std::uint64_t size = 0;
+  copies_.clear();
+  if (is_atomic(binding.plan.opcode)) {
+    if (!run_atomic(first)) return false;
+    size = queue.jobs[end++].length;
+  } else if (first.length > Lease::chunk) {
+    const Plan::Piece& piece = first.pieces.front();
+    const std::uint64_t length = std::min(Lease::chunk, piece.length - queue.copied);
+    copies_.push_back(
+        {piece.local + queue.copied, binding.remote.address + piece.offset + queue.copied, length});
+    if (!copy()) return false;
+    work += length;
+    queue.copied += length;
+    if (queue.copied < piece.length) return true;
+    queue.copied = 0;
+    size = queue.jobs[end++].length;
+  } else {
+    for (; end < queue.jobs.size(); ++end) {
+      const Job& job = queue.jobs[end];
+      if (job.binding != &binding || size + job.length > Lease::chunk ||
+          copies_.size() + job.pieces.size() > Lease::max_copies) {
+        break;
+      }
+      for (const Plan::Piece& piece : job.pieces) {
+        copies_.push_back({piece.local, binding.remote.address + piece.offset, piece.length});
+      }
+      size += job.length;
+    }
+    if (!copy()) return false;
+  }
+  work += size + (end - queue.next) * mapped_overhead;
+  queue.direct_requests += end - queue.next;
+  queue.direct_bytes += size;
+  queue.next = end;
+  return true;
+}
+
+bool Executor::run_atomic(const Job& job) {
+  const Binding& binding = *job.binding;
+  const Plan::Piece& piece = job.pieces.front();
+  return binding.remote.lease->atomic(binding.plan.opcode, AtomicFunction{binding.plan.function},
+                                      binding.remote.address + piece.offset, piece.length,
+                                      piece.local,
+                                      piece.local + 2 * piece.length) == Lease::Outcome::done;
+}
+
+void Executor::post_some(PeerQueue& queue) const {
+  Device& device = queue.device;
+  const bool ordered = ordered_ && queue.jobs.size() > 1;
+  Guard guard = device.lock();
+  if (!queue.jetty) {
+    // ROL keeps to one channel. Where there are several, ROI spreads over them.
+    const Mode mode = ordered || device.driver().channels() == 1 ? Mode::rol : Mode::roi;
+    const Jetty::Options options{.id = device.fresh_id(), .depth = depth, .mode = mode};
+    queue.jetty =
+        make_fork_safe<Jetty>(device, options, make_fork_safe<CompletionQueue>(device, depth));
+  }
+  while (queue.has_unstarted() && queue.in_flight < depth) {
+    if (skip_if_doomed(queue)) continue;
+    const Job& job = queue.jobs[queue.next];
+    const Remote& remote = job.binding->remote;
+    const Plan& plan = job.binding->plan;
+    const Plan::Piece& first = job.pieces.front();
+    Work& work = *queue.jetty->prepare();
+    work.target = remote.target;
+    work.header = {.opcode = plan.opcode,
+                   .order = ordered ? Order::strong : Order::none,
+                   .has_token = true,
+                   .token_id = remote.id,
+                   .token_value = remote.token_value,
+                   .address = remote.address + first.offset};
+    work.length = job.length;
+    if (is_atomic(plan.opcode)) {
+      work.header.function = plan.function;
+      work.header.has_function = plan.opcode == Opcode::atomic_load;
+      work.own = Bytes(ByteView(first.local, 2 * first.length));
+      work.local = Buffers(first.local + 2 * first.length, first.length);
+    } else {
+      for (const Plan::Piece& piece : job.pieces) work.local.append(piece.local, piece.length);
+    }
+    work.tag = ++queue.next;
+    ++queue.in_flight;
+    queue.jetty->post(work);
+  }
+  queue.jetty->ring(guard);
+}
+
+void Executor::collect(PeerQueue& queue) {
+  const Guard guard = queue.device.lock();
+  for (Completion done; queue.jetty->completions().take({&done, 1}) != 0; --queue.in_flight) {
+    if (done.status == Status::success) continue;
+    const Job& job = queue.jobs[done.tag - 1];
+    const Fault fault{done, job.pieces.front().offset, job.length};
+    if (done.status == Status::peer_lost && !queue.lost) queue.lost = fault;
+    fail(job, fault);
+  }
+}
+
+// Nothing more is started on a target that has failed, or toward a peer that is lost, where each
+// further request would wait through the same silence.
+bool Executor::skip_if_doomed(PeerQueue& queue) {
+  const Job& job = queue.jobs[queue.next];
+  const std::optional<Fault>& cause = job.binding->fault ? job.binding->fault : queue.lost;
+  if (!cause) return false;
+  fail(job, {cause->completion, job.pieces.front().offset, job.length});
+  ++queue.next;
+  return true;
+}
+
+void Executor::fail(const Job& job, const Fault& fault) {
+  Binding& binding = *job.binding;
+  if (!binding.fault) {
+    binding.fault = fault;
+    binding.fault->completion.opcode = binding.plan.opcode;
+  }
+  binding.failed.insert(binding.failed.end(), job.pieces.begin(), job.pieces.end());
+}
+
+// Drives one device. The others have their own threads, but only this one can refill their queues.
+void Executor::wait(Duration longest) {
+  const auto busy = std::ranges::find_if(queues_, &PeerQueue::in_flight);
+  if (busy == queues_.end()) return;
+  Device& device = busy->device;
+  for (const PeerQueue& queue : queues_) {
+    if (&queue.device != &device && queue.has_unstarted()) {
+      longest = std::min<Duration>(longest, 200us);
+    }
+  }
+  const auto is_ready = [&](const PeerQueue& queue) {
+    return &queue.device == &device && queue.is_ready();
+  };
+  Guard guard = device.lock();
+  device.wait(
+      guard, [&] { return std::ranges::any_of(queues_, is_ready); },
+      device.driver().now() + longest);
+}
+
+std::vector<PlanFailure> Executor::failures() {
+  std::vector<PlanFailure> all;
+  for (Binding& binding : bindings_) {
+    if (!binding.fault) continue;
+    Plan failed = binding.plan.blank();
+    failed.pieces = std::move(binding.failed);
+    all.emplace_back(binding.step, binding.target, explain(binding, *binding.fault),
+                     std::move(failed));
+  }
+  return all;
+}
+
+std::optional<std::vector<PlanFailure>> execute(const std::vector<PlanStep>& steps, bool ordered,
+                                                double seconds) {
+  Executor executor(ordered);
+  for (const auto& [plan, imports] : steps) executor.add(*plan, imports);
+  return executor.run(seconds) ? std::optional(executor.failures()) : std::nullopt;
+}
+
+// Returns the first failure, if there is one, and the indexes of the pairs that did not succeed.
+std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_pairs(
+    nb::pointer_and_handle<Remote> remote, int opcode, nb::handle pairs, std::size_t limit) {
+  const Plan plan = Plan::of_pairs(static_cast<Opcode>(opcode), pairs, limit);
+  Executor executor(true);
+  executor.add(plan, {{0, remote}});
+  executor.run(INFINITY);
+  for (const auto& [step, target, completion, failed] : executor.failures()) {
+    return std::pair(completion, failed.distinct(&Plan::Piece::index));
+  }
+  return {};
+}
+
+}  // namespace
+
+void bind_executor(nb::module_& m) {
+  m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a);
+  m.def("execute_pairs", execute_pairs, "remote"_a, "opcode"_a, "pairs"_a.none(), "limit"_a);
+}
+
+}  // namespace softub::python

@@ -1,0 +1,281 @@
+#include "bindings/plan.hpp"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/unordered_map.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <set>
+
+#include "protocol/transaction/atomics.hpp"
+
+namespace softub::python {
+namespace {
+
+// A start and a length.
+using AddressRange = std::pair<std::uint64_t, std::uint64_t>;
+
+// Sorted, and apart.
+struct AddressRanges {
+  // The one that holds all of `wanted`. It tries `guess` first.
+  std::optional<std::size_t> find(AddressRange wanted, std::size_t guess) const {
+    const auto holds = [&](std::size_t index) {
+      if (index >= all.size()) return false;
+      const auto [start, length] = all[index];
+      return wanted.first - start <= length && wanted.second <= length - (wanted.first - start);
+    };
+    if (holds(guess)) return guess;
+    const std::size_t index =
+        std::ranges::upper_bound(all, wanted.first, {}, &AddressRange::first) - all.begin() - 1;
+    return holds(index) ? std::optional(index) : std::nullopt;
+  }
+
+  std::vector<AddressRange> all;
+};
+
+// Calls a function of the C API that may run Python code. Null, with no error, ends an iteration.
+nb::object apply_api(PyObject* (*function)(PyObject*), nb::handle argument) {
+  PyObject* result = or_hang_at_exit([&] { return function(argument.ptr()); });
+  if (result == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+nb::object as_int(nb::handle number) {
+  return PyLong_CheckExact(number.ptr()) ? nb::borrow(number) : apply_api(PyNumber_Index, number);
+}
+
+std::uint64_t unsigned_item(const nb::tuple& numbers, std::size_t index) {
+  const std::uint64_t value =
+      PyLong_AsUnsignedLong(as_int(PyTuple_GET_ITEM(numbers.ptr(), index)).ptr());
+  if (value == UINT64_MAX && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return value;
+}
+
+// What lies beyond 64 bits still lies beyond any segment.
+std::int64_t clamped_offset(nb::handle number) {
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(as_int(number).ptr(), &overflow);
+  return overflow == 0 ? value : overflow > 0 ? INT64_MAX : INT64_MIN;
+}
+
+Plan plan_of_addresses(Opcode opcode, const nb::tuple& local, const nb::tuple& remote,
+                       const nb::tuple& lengths) {
+  Plan plan{opcode};
+  const std::size_t count = std::min({local.size(), remote.size(), lengths.size()});
+  plan.pieces.reserve(count);
+  for (std::uint32_t i = 0; i < count; ++i) {
+    const Plan::Piece piece{reinterpret_cast<std::byte*>(unsigned_item(local, i)),
+                            unsigned_item(remote, i), unsigned_item(lengths, i), 0, i};
+    if (piece.length != 0) plan.pieces.push_back(piece);
+  }
+  return plan;
+}
+
+// Row n of `rows` belongs at offsets[n], which are 8-byte integers.
+Plan plan_of_rows(Opcode opcode, nb::handle offsets, nb::handle rows, std::uint8_t function) {
+  Plan plan{opcode, function, std::make_shared<std::vector<Pin>>()};
+  const Pin numbers = Pin::take(offsets, false);
+  const Pin& memory = plan.pins->emplace_back(Pin::view(rows, opcode != Opcode::write));
+  const std::size_t count = numbers.size() / sizeof(std::uint64_t);
+  const std::size_t parts = is_atomic(opcode) ? 3 : 1;
+  const std::size_t length = count != 0 ? memory.size() / count / parts : 0;
+  if (count * parts * length != memory.size()) throw nb::value_error("give a row for each offset");
+  plan.pieces.reserve(count);
+  for (std::uint32_t i = 0; i < count; ++i) {
+    std::uint64_t offset = 0;
+    std::memcpy(&offset, numbers.data() + i * sizeof offset, sizeof offset);
+    plan.pieces.push_back({memory.data() + i * parts * length, offset, length, 0, i});
+  }
+  return plan;
+}
+
+// The local or remote ends that lie in no one of `ranges`.
+std::vector<AddressRange> strays(const Plan& plan, const AddressRanges& ranges, bool remote) {
+  std::vector<AddressRange> found;
+  std::size_t last = 0;
+  for (const Plan::Piece& piece : plan.pieces) {
+    const AddressRange end{remote ? piece.offset : reinterpret_cast<std::uintptr_t>(piece.local),
+                           piece.length};
+    if (const auto index = ranges.find(end, last)) {
+      last = *index;
+    } else {
+      found.push_back(end);
+    }
+  }
+  return found;
+}
+
+// The offset and length of the first piece that reaches beyond `size`, or else of the first.
+std::pair<std::int64_t, std::uint64_t> piece_to_check(const Plan& plan, std::uint64_t size) {
+  if (plan.pieces.empty()) return {};
+  const auto found = std::ranges::find_if(plan.pieces, [&](const Plan::Piece& piece) {
+    return piece.offset > size || piece.length > size - piece.offset;
+  });
+  const Plan::Piece& piece = found != plan.pieces.end() ? *found : plan.pieces.front();
+  return {piece.offset, piece.length};
+}
+
+// Removes the first `most` bytes of a piece, or all, and returns them.
+Plan::Piece cut_front(Plan::Piece& piece, std::uint64_t most) {
+  Plan::Piece head = piece;
+  head.length = std::min(piece.length, most);
+  piece.local += head.length;
+  piece.offset += head.length;
+  piece.length -= head.length;
+  return head;
+}
+
+// Makes each of `ranges` a target. Pieces are cut where they cross from one into the next, and
+// joined where they follow each other at both ends.
+Plan place(const Plan& plan, const AddressRanges& ranges) {
+  Plan placed = plan.blank();
+  placed.pieces.reserve(plan.pieces.size());
+  Plan::Piece* last = nullptr;
+  for (Plan::Piece rest : plan.pieces) {
+    while (rest.length != 0) {
+      const std::uint64_t whole = is_atomic(plan.opcode) ? rest.length : 1;
+      const auto target = ranges.find({rest.offset, whole}, last != nullptr ? last->target : 0);
+      if (!target) throw nb::value_error("a piece lies outside the ranges");
+      const auto [start, length] = ranges.all[*target];
+      Plan::Piece piece = cut_front(rest, start + length - rest.offset);
+      piece.target = *target;
+      piece.offset -= start;
+      if (last != nullptr && last->target == piece.target &&
+          last->local + last->length == piece.local &&
+          last->offset + last->length == piece.offset) {
+        last->length += piece.length;
+      } else {
+        last = &placed.pieces.emplace_back(piece);
+      }
+    }
+  }
+  return placed;
+}
+
+// Takes slices from the front of `plan`, and deals them round-robin into up to `count` plans.
+std::vector<Plan> deal(Plan& plan, std::size_t count, std::size_t max_slices,
+                       std::uint64_t slice_size) {
+  std::vector<Plan> dealt;
+  auto next = plan.pieces.begin();
+  for (std::size_t n = 0, turn = 0; n < count * max_slices && next != plan.pieces.end(); ++n) {
+    if (n < count) dealt.push_back(plan.blank());
+    dealt[turn].pieces.push_back(cut_front(*next, slice_size));
+    if (next->length == 0) ++next;
+    if (++turn == count) turn = 0;
+  }
+  plan.pieces.erase(plan.pieces.begin(), next);
+  return dealt;
+}
+
+// How many of the caller's pieces touch each page.
+std::unordered_map<std::uint64_t, std::uint64_t> page_counts(const Plan& plan,
+                                                             std::uint64_t page_size) {
+  std::unordered_map<std::uint64_t, std::uint64_t> counts;
+  std::pair<std::uint32_t, std::uint64_t> last{0, UINT64_MAX};
+  for (const Plan::Piece& piece : plan.pieces) {
+    if (piece.length == 0) continue;
+    const std::uint64_t end = piece.offset + piece.length;
+    for (std::uint64_t page = piece.offset / page_size; page * page_size < end; ++page) {
+      const std::pair touch(piece.index, page);
+      if (std::exchange(last, touch) != touch) ++counts[page];
+    }
+  }
+  return counts;
+}
+
+std::uint64_t total_bytes(const Plan& plan) {
+  std::uint64_t sum = 0;
+  for (const Plan::Piece& piece : plan.pieces) sum += piece.length;
+  return sum;
+}
+
+}  // namespace
+
+Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
+  Plan plan{opcode, 0, std::make_shared<std::vector<Pin>>()};
+  if (PyList_CheckExact(pairs.ptr())) {
+    plan.pieces.reserve(std::min(nb::len(pairs), limit));
+    plan.pins->reserve(plan.pieces.capacity());
+  }
+  const nb::object iterator = apply_api(PyObject_GetIter, pairs);
+  for (std::uint32_t index = 0; nb::object pair = apply_api(PyIter_Next, iterator); ++index) {
+    if (index == limit) {
+      throw Error(Error::limit,
+                  "a call takes at most " + std::to_string(limit) + " pieces; make several calls");
+    }
+    if (PyList_Check(pair.ptr())) pair = apply_api(PyList_AsTuple, pair);
+    if (!PyTuple_Check(pair.ptr()) || PyTuple_GET_SIZE(pair.ptr()) != 2) {
+      throw nb::type_error(
+          ("piece " + std::to_string(index) + " is not a pair; give (offset, buffer)").c_str());
+    }
+    std::uint64_t offset = clamped_offset(PyTuple_GET_ITEM(pair.ptr(), 0));
+    const auto add = [&](nb::handle buffer) {
+      const Pin& pin = plan.pins->emplace_back(Pin::view(buffer, opcode == Opcode::read));
+      plan.pieces.push_back({pin.data(), offset, pin.size(), 0, index});
+      offset += pin.size();
+    };
+    const nb::handle data = PyTuple_GET_ITEM(pair.ptr(), 1);
+    if (!PyList_Check(data.ptr())) {
+      add(data);
+    } else if (nb::len(data) == 0) {
+      plan.pieces.push_back({nullptr, offset, 0, 0, index});
+    } else {
+      // A copy, since converting a buffer runs Python code, which could change the list.
+      const auto buffers = nb::borrow<nb::tuple>(apply_api(PyList_AsTuple, data));
+      for (const nb::handle buffer : buffers) add(buffer);
+    }
+  }
+  return plan;
+}
+
+std::vector<std::uint32_t> Plan::distinct(std::uint32_t Piece::* field) const {
+  std::set<std::uint32_t> values;
+  std::optional<std::uint32_t> last;
+  for (const Piece& piece : pieces) {
+    if (std::exchange(last, piece.*field) != piece.*field) values.insert(piece.*field);
+  }
+  return {values.begin(), values.end()};
+}
+
+void bind_plan(nb::module_& m) {
+  using Numbers = Typed<"tuple[int, ...]", nb::tuple>;
+  nb::class_<AddressRanges>(m, "AddressRanges")
+      .def(nb::init<std::vector<AddressRange>>(), "starts_and_lengths"_a);
+  nb::class_<Plan>(m, "Plan")
+      .def_static(
+          "of_pairs",
+          [](int opcode, nb::handle pairs, std::size_t limit) {
+            return Plan::of_pairs(static_cast<Opcode>(opcode), pairs, limit);
+          },
+          "opcode"_a, "pairs"_a.none(), "limit"_a)
+      .def_static(
+          "of_rows",
+          [](int opcode, nb::handle offsets, nb::handle rows, std::uint8_t function) {
+            return plan_of_rows(static_cast<Opcode>(opcode), offsets, rows, function);
+          },
+          "opcode"_a, "offsets"_a, "rows"_a, "function"_a = 0)
+      .def_static(
+          "of_addresses",
+          [](int opcode, const Numbers& local, const Numbers& remote, const Numbers& lengths) {
+            return plan_of_addresses(static_cast<Opcode>(opcode), local, remote, lengths);
+          },
+          "opcode"_a, "local"_a, "remote"_a, "lengths"_a)
+      .def("__len__", [](const Plan& self) { return self.pieces.size(); })
+      .def_prop_ro("opcode", [](const Plan& self) { return static_cast<int>(self.opcode); })
+      .def_prop_ro("nbytes", total_bytes)
+      .def("targets", [](const Plan& self) { return self.distinct(&Plan::Piece::target); })
+      .def("page_counts", page_counts, "page_size"_a)
+      .def("strays", strays, "ranges"_a, "remote"_a)
+      .def("piece_to_check", piece_to_check, "size"_a)
+      .def("place", place, "ranges"_a)
+      .def("deal", deal, "count"_a, "max_slices"_a, "slice_size"_a)
+      .def(
+          "extend",
+          [](Plan& self, const Plan& more) {
+            if (more.pins != self.pins) throw nb::value_error("that is no part of the same plan");
+            self.pieces.insert(self.pieces.end(), more.pieces.begin(), more.pieces.end());
+          },
+          "more"_a);
+}
+
+}  // namespace softub::python
