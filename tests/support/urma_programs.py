@@ -40,13 +40,13 @@ def environment(path: str) -> dict[str, str]:
     }
 
 
-def check_passes(path: str, *command: object) -> None:
+def check_passes(path: str, *command: object, timeout: float | None = DEADLINE) -> None:
     result = subprocess.run(
         [str(word) for word in command],
         env=environment(path),
         capture_output=True,
         text=True,
-        timeout=DEADLINE,
+        timeout=timeout,
         check=False,
     )
     assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr

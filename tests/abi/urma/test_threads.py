@@ -22,8 +22,9 @@ def threads_with_asan(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 @on_both_paths
+@pytest.mark.timeout(0)  # The program ends itself if a race hangs.
 def test_racing_rearm_post_and_wait_loses_no_wake_up(threads: Path, path: str) -> None:
-    check_passes(path, threads, "wake-ups")
+    check_passes(path, threads, "wake-ups", timeout=None)
 
 
 @on_both_paths

@@ -1,5 +1,6 @@
 // liburma under several threads: `threads wake-ups|senders|stress`.
 #include <semaphore.h>
+#include <unistd.h>
 
 #include "side.h"
 
@@ -43,7 +44,8 @@ static void* post_races(void* unused) {
     dawdle(&seed);
     if (is_a_receive(race)) {
       receive(&a, 8, 8, race);
-      OK(run(&b, request(&b, URMA_OPC_SEND, 8, 0, 8, race)));
+      post(&b, request(&b, URMA_OPC_SEND, 8, 0, 8, race));
+      OK(sleep_for_record(&b, b.sent, false).status);
     } else {
       post(&a, request(&a, URMA_OPC_WRITE, 0, 0, 8, race));
     }
@@ -56,6 +58,8 @@ static void wake_ups(void) {
   OK(sem_init(&next_race, 0, 0));
   const pthread_t poster = start(post_races, 0);
   for (uint64_t race = 0; race < RACES; ++race) {
+    // Busy cores make each race cost time slices, so a race has a time limit and the run has none.
+    alarm(2 * PATIENCE_MS / 1000);
     OK(sem_post(&next_race));
     dawdle(&seed);
     const urma_cr_t record =
