@@ -10,9 +10,9 @@ from support.managed import CLOS, assert_bytes_move, endpoints, total
 
 import softub
 import softub.sim
-from softub._coord._store import MemoryStore
 from softub._topology._loading._load import load_topology
 from softub._topology._model import EidPlan, EndpointRule
+from softub.fabric import Store
 from softub.fabric._node._entities import MAX_TICKETS
 
 
@@ -212,7 +212,7 @@ def test_an_endpoint_has_a_limit_on_its_labels(fabric):
 
 
 def test_a_token_value_is_neither_stored_nor_shown():
-    store = MemoryStore()
+    store = Store()
     assert store.lead("test", 0)
     fabric, _ = managed.start(CLOS, store=store)
     home = fabric.open("host0")

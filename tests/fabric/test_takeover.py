@@ -8,7 +8,8 @@ from support import managed
 from support.managed import CLOS, assert_bytes_move, endpoints, links, ubfm_counters
 
 import softub
-from softub._coord._store import MemoryStore, SqliteStore
+from softub._coord import Url
+from softub.fabric import Store
 from softub.fabric._node._blocks import Staged
 
 
@@ -24,7 +25,7 @@ def assigned(fabric):
 
 @pytest.mark.parametrize("node", [None, 2], ids=["on the same node", "on another"])
 def test_a_successor_takes_over_under_load(tmp_path, monkeypatch, node):
-    first = leading(SqliteStore(tmp_path / "state.db"))
+    first = leading(Store(Url.parse(f"{tmp_path}/state.db")))
     fabric, backend = managed.start(CLOS, store=first)
     fabric.allow("store", "web")
     user, home = fabric.open("host0", name="web"), fabric.open("host3", name="store")
@@ -40,7 +41,7 @@ def test_a_successor_takes_over_under_load(tmp_path, monkeypatch, node):
     backend.stop_manager()
     first.close()
     fabric.sleep(5e-6)
-    second = leading(SqliteStore(tmp_path / "state.db"))
+    second = leading(Store(Url.parse(f"{tmp_path}/state.db")))
     with monkeypatch.context() as patch:
         patch.setattr(Staged, "install", lambda *_: pytest.fail("a table was written again"))
         backend.start_manager(second, node=node)
@@ -62,7 +63,7 @@ def test_a_successor_takes_over_under_load(tmp_path, monkeypatch, node):
 
 
 def test_a_successor_catches_up_with_what_happened_while_none_ran():
-    store = leading(MemoryStore())
+    store = leading(Store())
     fabric, backend = managed.start(CLOS, store=store)
     user, home = fabric.open("host0"), fabric.open("host3", name="store")
     backend.stop_manager()
@@ -83,7 +84,7 @@ def test_a_successor_catches_up_with_what_happened_while_none_ran():
 
 
 def test_names_keep_their_eids_when_the_whole_fabric_restarts():
-    store = leading(MemoryStore())
+    store = leading(Store())
     fabric, _ = managed.start(CLOS, store=store)
     unnamed, named = fabric.open("host3"), fabric.open("host3", name="store")
     fabric.close()
@@ -104,7 +105,7 @@ def test_a_manager_with_an_empty_store_takes_back_the_entities_it_does_not_know(
 
 
 def test_endpoints_of_hosts_that_the_topology_has_lost_are_let_go():
-    store = leading(MemoryStore())
+    store = leading(Store())
     fabric, backend = managed.start("mesh:4", store=store)
     devices = fabric.open("host3", name="store"), fabric.open("host3")
     fabric.publish(devices[0], "prices", devices[0].alloc(8).grant())
@@ -127,7 +128,7 @@ def test_a_label_passes_from_a_holder_that_is_out_of_reach():
 
 
 def test_an_edited_topology_overrules_a_stored_access_list(tmp_path):
-    store, file = leading(MemoryStore()), tmp_path / "pod.toml"
+    store, file = leading(Store()), tmp_path / "pod.toml"
 
     def list_after_restart(rule, **changes):
         file.write_text(f'shape = "{CLOS}"\nendpoints.store.allow = ["{rule}"]')
@@ -144,7 +145,7 @@ def test_an_edited_topology_overrules_a_stored_access_list(tmp_path):
 
 
 def test_another_eid_plan_is_refused(tmp_path):
-    store, file = leading(MemoryStore()), tmp_path / "pod.toml"
+    store, file = leading(Store()), tmp_path / "pod.toml"
     managed.start(CLOS, store=store)[0].close()
     before = store.load()
     file.write_text(f'shape = "{CLOS}"\neids.prefix = "fd77::"')
@@ -162,7 +163,7 @@ def test_another_eid_plan_is_refused(tmp_path):
     ],
 )
 def test_state_that_cannot_be_read_is_refused_and_left_alone(stored, message):
-    store = leading(MemoryStore())
+    store = leading(Store())
     store.put(stored)
     before = store.load()
     with pytest.raises(softub.Error, match=message):

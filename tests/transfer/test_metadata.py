@@ -1,50 +1,17 @@
-"""Finding peers by name, on a real etcd and a real Redis."""
+"""Finding peers by name, in a file, a real etcd and a real Redis."""
 
-import shutil
 import socket
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 from support.engines import Peer, cause
-from support.etcd import Etcd, free_ports
-from support.processes import wait_until
+from support.stores import redis_server, started
 
 from softub.transfer import TransferEngine
 
 pytestmark = pytest.mark.slow
 
 
-@contextmanager
-def redis_server(folder, *options):
-    if shutil.which("redis-server") is None:
-        pytest.skip("needs Redis; run scripts/install-redis")
-    (port,) = free_ports(1)
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
-        try:
-            wait_until(listens)
-            yield f"redis://127.0.0.1:{port}"
-        finally:
-            process.kill()
-
-
-@contextmanager
-def started(kind, folder):
-    if kind == "redis":
-        with redis_server(folder) as url:
-            yield url
-    else:
-        with Etcd(folder) as etcd:
-            yield etcd.url.replace("http", "etcd")
-
-
-@pytest.fixture(scope="module", params=["etcd", "redis"])
+@pytest.fixture(scope="module", params=["sqlite", "etcd", "redis"])
 def server(request, tmp_path_factory):
     with started(request.param, tmp_path_factory.mktemp("server")) as url:
         yield url
@@ -89,7 +56,7 @@ def test_clusters_do_not_see_each_other(server, peer, monkeypatch):
 
 
 def test_the_kind_of_server_can_be_given_apart(server, peer):
-    kind, _, address = server.partition("://")
+    kind, _, address = server.rpartition("://")
     theirs = peer(host="127.0.0.1:6", server=server)
     with TransferEngine() as engine:
         assert engine.initialize_ext("127.0.0.1:7", address, "tcp", "", kind) == 0

@@ -21,5 +21,6 @@ if TYPE_CHECKING:
     from softub.fabric._ubfm._exchange import round_trip_bound
     from softub.fabric._ubfm._manager import Manager
     from softub.fabric._ubfm._policy import Policy
+    from softub.fabric._ubfm._store import Store
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from softub._capture import choose_ports, record_if_asked, record_ports
-from softub._coord import MemoryStore, Store
 from softub._core import Device, _native
 from softub._topology import Topology
 from softub.fabric import (
@@ -18,6 +17,7 @@ from softub.fabric import (
     Policy,
     Reply,
     Request,
+    Store,
     build,
     open_virtual,
     requests,
@@ -63,7 +63,7 @@ class VirtualBackend:
     ) -> None:
         """Put a UBFM in the place of any other. By default it is on the first switch."""
         if store is None:
-            store = MemoryStore()
+            store = Store()
             store.lead("the simulation", 0)
         if node is None:
             nodes = self._topology.nodes

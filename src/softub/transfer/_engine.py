@@ -13,9 +13,10 @@ from enum import IntEnum
 from typing import Any, Self
 
 from softub._base import Closed, Error, Resource, Timeout
+from softub._coord import StoreError, Url
 from softub._core import Device, Plan, opcodes
 from softub.transfer import _addresses, _directory, _settings
-from softub.transfer._errors import BadArgument, DirectoryFailed, NotRegistered, Overlap
+from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 from softub.transfer._node import Node
 
 _log = logging.getLogger("softub.transfer")
@@ -73,9 +74,9 @@ class TransferEngine(Resource):
         """As `initialize`, where a server without a scheme is of `metadata_type`."""
         device_name = device_name or ""
         _check_text(local_hostname, metadata_server, protocol, device_name, metadata_type)
-        if metadata_server != _directory.P2P and "://" not in metadata_server:
-            metadata_server = f"{metadata_type}://{metadata_server}"
         try:
+            if metadata_server != _directory.P2P:
+                metadata_server = Url.parse(metadata_server, metadata_type).text
             with self._lock:
                 if self._running is not None:
                     raise BadArgument("it is initialized already; close it, or make another")
@@ -333,7 +334,7 @@ class TransferEngine(Resource):
         try:
             self._node().probe(peer_server_name)
         except _FAILURES as error:
-            codes: dict[type, int] = {Closed: _FAILED, DirectoryFailed: _METADATA}
+            codes: dict[type, int] = {Closed: _FAILED, StoreError: _METADATA}
             return _report(f"probe {peer_server_name!r}", error, codes.get(type(error), _SOCKET))
         return 0
 

@@ -21,7 +21,3 @@ class Gone(PeerLost):
 
 class HandshakeFailed(Error):
     """The peer refused the request, or is no engine of this version."""
-
-
-class DirectoryFailed(Error):
-    """The metadata server cannot be used."""

@@ -5,10 +5,11 @@ import time
 from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
+from softub._coord import StoreError
 from softub._core import Plan, execute
 from softub.transfer._addresses import describe
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
-from softub.transfer._errors import DirectoryFailed, Gone, NotRegistered
+from softub.transfer._errors import Gone, NotRegistered
 from softub.transfer._settings import Settings
 
 # The most slices that a rail is given in one round.
@@ -83,7 +84,7 @@ class Mover:
             return self._endpoints.refresh(transfer.peer, deadline)
         except Gone:
             raise
-        except (PeerLost, DirectoryFailed):
+        except (PeerLost, StoreError):
             return endpoint
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:

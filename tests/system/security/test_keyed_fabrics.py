@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import namespaces
-from support.etcd import Etcd, free_ports
+from support.etcd import Etcd, call, encoded, free_ports, stored_in
 from support.homes import pattern
 from support.keys import GRANT, REQUEST, TRUNK_HEADER, Sealed, kind_of
 from support.processes import PATIENCE, Process, wait_until
@@ -192,15 +192,6 @@ class Tap:
         return [any(text in frame[42:] for frame in udp) for text in texts]
 
 
-def stored_in(url):
-    from etcd3gw.client import Etcd3Client
-
-    host, port = url.removeprefix("http://").split(":")
-    client = Etcd3Client(host, int(port), api_path="/v3/")
-    with client.session:
-        return {about["key"].decode(): value for value, about in client.get_prefix("/softub/")}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("keyed", [False, True])
 def test_across_hosts_nothing_shows_on_the_network_or_in_etcd(tmp_path, key, keyed):
@@ -259,27 +250,27 @@ def test_a_part_with_another_key_is_refused(etcd, topology, mismatch):
 
 
 @pytest.mark.slow
-def test_a_letter_that_is_forged_or_put_back_is_not_delivered(etcd, topology, key):
+def test_a_message_that_is_forged_or_put_back_is_not_delivered(etcd, topology, key):
+    from softub.fabric._live._mailbox import Mailbox
     from softub.fabric._live._plan import Plan
-    from softub.fabric._live._post import Post
 
     plan = Plan(topology=topology, name="pod", starter=1, store=etcd.url)
-    a, b = (Post(plan, part, Key.read(key)) for part in "ab")
-    outsider = Post(plan, "a", Key())
+    a, b = (Mailbox(plan, part, Key.read(key)) for part in "ab")
+    outsider = Mailbox(plan, "a", Key())
     b.join()
-    a.send("b", b.mailbox, {"n": 1})
+    a.send("b", b.address, {"n": 1})
     ((place, sealed),) = (each for each in stored_in(etcd.url).items() if "/mail/" in each[0])
-    outsider.send("b", b.mailbox, {"n": "forged"})
+    outsider.send("b", b.address, {"n": "forged"})
     altered = sealed[:16] + base64.b64encode(base64.b64decode(sealed[16:])[:-1] + b"?!")
     for suffix, value in (("again", sealed), ("altered", altered)):
-        outsider._client.put(place + suffix, value)
-    a.send("b", b.mailbox, {"n": 2})
+        call(etcd.url, "kv/put", key=encoded(place + suffix), value=encoded(value.decode()))
+    a.send("b", b.address, {"n": 2})
 
     delivered = []
 
-    def deliver(letter):
-        delivered.append(letter["n"])
-        if letter["n"] == 2:
+    def deliver(message):
+        delivered.append(message["n"])
+        if message["n"] == 2:
             raise StopIteration
 
     with pytest.raises(StopIteration):
@@ -289,15 +280,15 @@ def test_a_letter_that_is_forged_or_put_back_is_not_delivered(etcd, topology, ke
 
 @pytest.mark.slow
 def test_a_part_forgets_old_senders_only_with_their_mailbox(etcd, topology, key, monkeypatch):
-    from softub.fabric._live import _post
+    from softub.fabric._live import _mailbox
     from softub.fabric._live._plan import Plan
 
-    monkeypatch.setattr(_post, "MAX_SENDERS", 2)
+    monkeypatch.setattr(_mailbox, "MAX_SENDERS", 2)
     plan = Plan(topology=topology, name="pod", starter=1, store=etcd.url)
-    post = _post.Post(plan, "b", Key.read(key))
-    post.join()
-    letters = [{"to": post.mailbox, "serial": [run, 0]} for run in "xyz"]
-    assert all(map(post._is_new, letters))
-    post.renew()
-    assert not post._delivered
-    assert not any(map(post._is_new, letters))
+    mailbox = _mailbox.Mailbox(plan, "b", Key.read(key))
+    mailbox.join()
+    messages = [{"to": mailbox.address, "serial": [run, 0]} for run in "xyz"]
+    assert all(map(mailbox._is_new, messages))
+    mailbox.renew()
+    assert not mailbox._delivered
+    assert not any(map(mailbox._is_new, messages))

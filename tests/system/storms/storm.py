@@ -10,10 +10,9 @@ from collections import Counter
 from contextlib import suppress
 
 import softub
-from softub._coord._store import MemoryStore
 from softub._core import _testing
 from softub._topology._loading._load import load_topology
-from softub.fabric import Fabric
+from softub.fabric import Fabric, Store
 from softub.sim._backend import VirtualBackend
 
 from .streams import Stream
@@ -75,7 +74,7 @@ class Storm:
         if rng.random() < 0.5:
             _testing.set_first_psn(self._backend.network, 2**24 - rng.randrange(1, 60))
             self.happened["psn wraps"] += 1
-        self._store = MemoryStore()
+        self._store = Store()
         self._store.lead("the storm", 0)
         self._backend.start_manager(self._store)
         self._fabric = Fabric(topology, self._backend)

@@ -111,7 +111,7 @@ class Candidate:
             case {"id": number, "reply": reply}:
                 self._settle(number, reply)
             case {"leads": leads}:
-                self._leads, self.problem = leads, None
+                self._leads, self.problem = leads, message.get("problem")
                 if leads:
                     log.info("the UBFM, process %d, leads", self.pid)
             case {"message": problem}:

@@ -34,9 +34,9 @@ class Peers:
         self._tasks: set[asyncio.Task[None]] = set()
         self._post = None
         if plan.part is not None:
-            from softub.fabric._live._post import Post
+            from softub.fabric._live._mailbox import Mailbox
 
-            self._post = Post(plan, plan.part, key)
+            self._post = Mailbox(plan, plan.part, key)
 
     async def join(self) -> None:
         if self._post is None:
@@ -55,7 +55,7 @@ class Peers:
         """Keep this part on the list of those that run, until cancelled."""
         while True:
             await asyncio.sleep(_RENEW_EVERY)
-            if self._post is not None and self._post.mailbox:
+            if self._post is not None and self._post.address:
                 with suppress(StoreError):
                     await asyncio.to_thread(self._post.renew)
 
@@ -75,7 +75,7 @@ class Peers:
         mailbox = (await self.running()).get(part)
         if self._post is None or mailbox is None:
             return None
-        number, ours = next(self._numbers), self._post.mailbox
+        number, ours = next(self._numbers), self._post.address
         answer = self._waiting[number] = asyncio.Future()
         try:
             letter = {"id": number, "task": task, "from": [self._part, ours]}
@@ -85,7 +85,7 @@ class Peers:
                 gone = not answer.done() and (await self.running()).get(part) != mailbox
                 if answer.done():
                     return _requests.checked(answer.result())
-                if gone or self._post.mailbox != ours:
+                if gone or self._post.address != ours:
                     return None
         finally:
             del self._waiting[number]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from softub._topology import EidPlan, EndpointRule, Link, Node, Settings, Topology
@@ -23,8 +23,8 @@ class Plan:
     name: str
     # The pid of the process whose end is also the fabric's.
     starter: int
-    # The path of an SQLite store, or with `part`, the URL of etcd.
-    store: str
+    # The path of an SQLite store, or with `part`, any store's URL.
+    store: str = field(repr=False)
     part: str | None = None
     # A folder that goes when the fabric does.
     scratch: str | None = None
@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def shared_name(self) -> str:
-        """The fabric's name in etcd. What follows an @ tells parts on one host apart."""
+        """The fabric's name in the store. What follows an @ tells parts on one host apart."""
         return self.name.partition("@")[0]
 
     @property

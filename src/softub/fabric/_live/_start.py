@@ -11,7 +11,7 @@ from ipaddress import IPv4Address
 from typing import IO
 
 from softub._base import DEFAULT_FABRIC, Error, InvalidSetting, Timeout, fabric_name, listed
-from softub._coord import keep_trying
+from softub._coord import Url, keep_trying
 from softub._core import Key, KeyFile, is_trusted
 from softub._topology import Topology
 from softub.fabric import _requests
@@ -41,7 +41,8 @@ def start(
     topology: a short form, such as "clos:hosts=4,leaves=2,spines=2", or a TOML file.
     name: what other processes open it by. The default is a new one, or with `part`, "default".
     state: an SQLite file, with which names keep their EIDs when the fabric is started again.
-    part, etcd: run only this part of the topology, and share state with the others at this URL.
+    part, etcd: run only this part of the topology, and share state with the others at this URL,
+        which may also be that of Redis, or the path of an SQLite file.
     key: a file from `softub keygen`, which every part and device must then have. It protects all
         that passes between parts, and what they keep in etcd. The default is SOFTUB_KEY.
     trusted: lets a part be beyond loopback with no key, where anyone on the network can read and
@@ -89,6 +90,7 @@ def launch(
         raise InvalidSetting("a fabric across hosts keeps its state in etcd; leave the file out")
 
     key_path = Key.read(key).path
+    etcd = None if etcd is None else Url.parse(etcd).text
 
     with ExitStack() as on_failure:
         # It starts up while this process loads the topology.

@@ -2,20 +2,20 @@
 
 | From the part           | To the part                                       |
 | the plan                | "leads": false while it waits, true once it does  |
+|                         | with false, any "problem" with the store          |
 | "packets", in hex       | "packets"                                         |
 | "request", with an "id" | "reply", with that "id"                           |
 |                         | an "error", as its last word                      |
 """
 
 import os
-import secrets
 import socket
 import time
 from contextlib import closing, suppress
 from functools import partial
 
 from softub._base import Error, InvalidSetting, NotLeader
-from softub._coord import SqliteStore, Store, StoreError
+from softub._coord import StoreError, Url
 from softub._core import Key
 from softub.fabric._fabric import SECOND
 from softub.fabric._live import _wire
@@ -23,11 +23,12 @@ from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply
 from softub.fabric._ubfm._manager import Manager
 from softub.fabric._ubfm._policy import Policy
+from softub.fabric._ubfm._store import Store
 
 # Seconds. A predecessor's lock goes with its process, so only another fabric holds one this long.
 _LOCK_WAIT = 2.0
 _CAMPAIGN_EVERY = 0.5
-# Less than a lease in etcd, so that a deposed UBFM stops before it can undo its successor's work.
+# Less than its lease, so that a deposed UBFM stops before it can undo its successor's work.
 _CONFIRM_EVERY = 1.0
 # Across hosts a report may be lost with its trunk, so the fabric is also surveyed unasked.
 _SWEEP = 10 * SECOND
@@ -41,7 +42,7 @@ def main() -> None:
 
 
 def _run(line: _wire.Line, plan: Plan) -> None:
-    holder = f"{plan.part or plan.name} {os.getpid()} {secrets.token_hex(4)}"
+    holder = f"{plan.part or plan.name} {os.getpid()}"
     try:
         with closing(_open_store(plan)) as store:
             _campaign(line, plan, store, holder)
@@ -54,10 +55,8 @@ def _run(line: _wire.Line, plan: Plan) -> None:
 
 def _open_store(plan: Plan) -> Store:
     if plan.part is None:
-        return SqliteStore(plan.store, durable=plan.scratch is None)
-    from softub._coord import EtcdStore
-
-    return EtcdStore(plan.store, plan.shared_name, key=Key.read(plan.key))
+        return Store(Url.parse(plan.store), durable=plan.scratch is None)
+    return Store(Url.parse(plan.store), plan.shared_name, Key.read(plan.key))
 
 
 def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
@@ -69,10 +68,12 @@ def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
             )
         return
     while True:
-        with suppress(StoreError):
+        try:
             if store.lead(holder, 0):
                 return
-        line.send({"leads": False})
+            line.send({"leads": False})
+        except StoreError as error:
+            line.send({"leads": False, "problem": str(error)})
         line.receive(_CAMPAIGN_EVERY)
 
 
@@ -98,7 +99,7 @@ def _manage(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
         if plan.part is not None and time.monotonic() - confirmed >= _CONFIRM_EVERY:
             confirmed = time.monotonic()
             if store.leader() != holder:
-                raise NotLeader("the UBFM lost its lease in etcd")
+                raise NotLeader("the UBFM lost its lease")
         # All that has arrived comes before any timeout.
         while message is not None:
             for packet in message.get("packets", ()):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from softub._base import Error, LimitReached, PathUnavailable
-from softub._coord import Store
 from softub._management import Config, Kind, Status, packets
 from softub._management import messages as msg
 from softub.fabric import _requests
@@ -17,6 +16,7 @@ from softub.fabric._ubfm._domain import Domain, Unconfigured
 from softub.fabric._ubfm._exchange import Exchange, Job
 from softub.fabric._ubfm._policy import Policy
 from softub.fabric._ubfm._state import State
+from softub.fabric._ubfm._store import Store
 
 MAX_REQUESTS = 1024
 # How often a survey or a request is begun before a silent node is given up.

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from softub._base import Error, InvalidSetting, LimitReached
-from softub._coord import Store
 from softub._management import UBFM_UPI
 from softub._topology import ENTITY_BITS, MAX_ENDPOINTS, EidPlan, cna_of
+from softub.fabric._ubfm._store import Store
 
 VERSION = 1
 # Management messages carry CNAs of 16 bits.

@@ -15,7 +15,7 @@ def describe(site: Site, state: State, moving: Collection[str]) -> dict[str, Any
     regions = sorted(state.regions.values(), key=lambda each: (not each.name, each.label))
     return {
         "name": site.pool,
-        "store": site.store,
+        "store": site.url.shown,
         "lenders": [_lender(each, used[each.peer.id]) for each in lenders],
         "regions": [_region(state, each, each.id in moving) for each in regions],
         "tenants": [

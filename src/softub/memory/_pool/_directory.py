@@ -1,19 +1,19 @@
-"""The directory: transactions on a pool's state, over any store that can compare and set."""
+"""The directory: transactions on a pool's state, each one compare-and-set."""
 
 import json
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from softub._base import Timeout
-from softub._coord import StoreError
+from softub._coord import Metadata, StoreError, wrong_format
 from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
 
 VERSION = 1
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _READERS: dict[str, Callable[[Any], Any]] = {
     "lenders": LenderRecord.read,
     "regions": RegionRecord.read,
@@ -23,30 +23,17 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 _T = TypeVar("_T")
 
 
-class Store(Protocol):
-    """Text by key. The key "revision" is new after every change, and absent before the first."""
-
-    name: str
-
-    def revision(self) -> str: ...
-
-    def load(self) -> dict[str, str]:
-        """Every key, at one moment."""
-
-    def commit(self, revision: str, changes: Mapping[str, str | None]) -> bool:
-        """Make all the changes if nobody has made any since `revision`. None deletes."""
-
-    def close(self) -> None: ...
-
-
 class Directory:
-    def __init__(self, store: Store, key: Key, pool: str) -> None:
+    """The key "revision" is new after every change, and absent before the first."""
+
+    def __init__(self, metadata: Metadata, name: str, key: Key, pool: str) -> None:
         """With a key, each entry is sealed for its place in `pool`."""
-        self._store = store
+        self._metadata = metadata
+        self._name = name
         self._key = key
         self._pool = pool
         self._lock = threading.RLock()
-        self._revision = ""
+        self._revision: str | None = None
         self._state = State()
         # By key and text, so that a change costs the parsing of only what changed.
         self._parsed: dict[tuple[str, str], Any] = {}
@@ -54,13 +41,13 @@ class Directory:
     def read(self) -> State:
         """The state now, which the caller must not change. It is one object until it changes."""
         with self._lock:
-            if self._store.revision() != self._revision:
+            if self._metadata.get("revision") != self._revision:
                 self._load()
             return self._state
 
     def change(self, edit: Callable[[State], _T]) -> _T:
         """Apply `edit` atomically. It runs again if another process got in first."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         pause = 0.002
         while True:
             with self._lock:
@@ -71,12 +58,12 @@ class Directory:
                     key: text and self._key.seal(f"pool/{self._pool}/{key}", text)
                     for key, text in _difference(before, after).items()
                 }
-                stamp = f"{VERSION}:{new_id()}"
-                if not changes or self._store.commit(self._revision, changes | {"revision": stamp}):
+                stamped = changes | {"revision": f"{VERSION}:{new_id()}"}
+                if not changes or self._metadata.transact({"revision": self._revision}, stamped):
                     return result
             if time.monotonic() > deadline:
                 raise Timeout(
-                    f"change to {self._store.name}: others got in first for {_PATIENCE:g} s; "
+                    f"change to {self._name}: others got in first for {_TIMEOUT:g} s; "
                     "allocate fewer, larger regions"
                 )
             # Not the module's generator, which is the program's to seed.
@@ -85,20 +72,17 @@ class Directory:
 
     def close(self) -> None:
         with self._lock:
-            self._store.close()
+            self._metadata.close()
 
     def _decode(self, key: str, text: str) -> Any:
-        sender = f"{key!r:.60} in {self._store.name}"
+        sender = f"{key!r:.60} in {self._name}"
         return json.loads(self._key.unseal(f"pool/{self._pool}/{key}", text, sender))
 
     def _load(self) -> None:
-        texts = self._store.load()
-        revision = texts.pop("revision", "")
+        texts = self._metadata.list()
+        revision = texts.pop("revision", None)
         if revision and (version := revision.partition(":")[0]) != str(VERSION):
-            raise StoreError(
-                f"{self._store.name} has format version {version}, and this softub reads version "
-                f"{VERSION}; upgrade softub, or use another pool"
-            )
+            raise wrong_format(self._name, version, VERSION)
         state, parsed = State(), {}
         for key, text in texts.items():
             kind, _, name = key.partition("/")
@@ -107,8 +91,7 @@ class Directory:
                 parsed[key, text] = known or _READERS[kind](self._decode(key, text))
             except (KeyError, TypeError, ValueError):
                 raise StoreError(
-                    f"{self._store.name} has a damaged entry, {key!r}; remove it, or use another "
-                    "pool"
+                    f"{self._name} has a damaged entry, {key!r}; remove it, or use another pool"
                 ) from None
             getattr(state, kind)[name] = parsed[key, text]
         self._revision, self._state, self._parsed = revision, state, parsed

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,7 +25,7 @@ from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
 from softub.memory._pool._roll import Roll
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_QUOTAS, PAGE, RegionRecord, State, new_id
+from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, State, new_id
 
 _SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
 _REPORT_EVERY = 5.0
@@ -36,8 +37,8 @@ class Pool(Resource):
 
     device: what it borrows through. The default is a device of its own, from `open_device()`.
     name: which pool. The default is SOFTUB_POOL, or "default".
-    store: where the directory is: the URL of etcd, or an SQLite file. The default is
-        SOFTUB_POOL_STORE, or the fabric's etcd, or a file of this user's on this host.
+    store: where the directory is: the URL of etcd or Redis, or an SQLite file. The default is
+        SOFTUB_POOL_STORE, or the fabric's store, or a file of this user's on this host.
     tenant: whose quota its regions count against. The default is SOFTUB_TENANT, or "default".
     lease: the seconds for which this process may be stopped or cut off and keep its regions.
     key: the fabric key of a device of its own. The default is SOFTUB_KEY.
@@ -108,7 +109,7 @@ class Pool(Resource):
             name = self._me.node or self._me.hostname.partition(".")[0][:48]
         checked_name("a lender's name", name)
         service = "softub.memory._pool._service:Lending"
-        with keepers.connect(self._site.keeper_of(name), service) as keeper:
+        with keepers.connect(self._site.keeper_of(name, self._running(name)), service) as keeper:
             keeper.call("lend", site=asdict(self._site), name=name, pages=length)
         return name
 
@@ -217,6 +218,14 @@ class Pool(Resource):
         if self._closed.is_set():
             raise Closed(f"the pool {self.name!r} is closed; make another Pool")
         return self._directory.read()
+
+    def _running(self, lender: str) -> Iterator[Peer]:
+        """The lender of that name on this host, if it answers, which shows that its pid is good."""
+        for each in self._state().lenders.values():
+            if each.name == lender and each.peer.host == self._me.host:
+                with suppress(Error):
+                    self._line.find(each.peer)
+                    yield each.peer
 
     def _make(self, wanted: RegionRecord, avoid: dict[str, str]) -> Region:
         def finish(state: State) -> None:

@@ -2,21 +2,23 @@
 
 import hashlib
 import os
+import re
 import socket
 import stat
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from softub._base import InvalidSetting, eid_host, is_flat
-from softub._coord import keepers
+from softub._coord import Url, keepers
 from softub._core import Device, Key
 from softub._core import open as open_device
 from softub.memory._pool._directory import Directory
-from softub.memory._pool._sqlite import SqliteStore
 from softub.memory._pool._state import Peer, new_id
 
 if TYPE_CHECKING:
@@ -28,8 +30,8 @@ class Site:
     """Its fields travel to other processes as JSON, so none may grow with the fabric."""
 
     pool: str
-    # The absolute path of an SQLite file, or the URL of etcd.
-    store: str
+    # The text of a `Url`, which may hold a password.
+    store: str = field(repr=False)
     timeout: float
     # The absolute path of the fabric's key, if it has one.
     key: str = ""
@@ -43,8 +45,7 @@ class Site:
     @classmethod
     def of(cls, device: Device, pool: str, store: str) -> Self:
         store = store or os.environ.get("SOFTUB_POOL_STORE", "")
-        if store and "://" not in store:
-            store = os.path.abspath(store)
+        store = store and Url.parse(store, "file").text
         if is_flat(device._native.eid):
             address = str(eid_host(device._native.eid))
             return cls(pool, store or _own_store(), device.timeout, device._key.path, address)
@@ -58,7 +59,7 @@ class Site:
         plan = _plan_of(device._fabric)
         (endpoint,) = (each for each in found["endpoints"] if each["eid"] == device.eid)
         if not store and plan.part is not None:
-            store = plan.store if "://" in plan.store else f"http://{plan.store}"
+            store = Url.parse(plan.store).text
         return cls(
             pool,
             store or _own_store(),
@@ -69,22 +70,31 @@ class Site:
             partition=endpoint["partition"],
         )
 
+    @cached_property
+    def url(self) -> Url:
+        return Url.parse(self.store)
+
     def directory(self, key: Key, resident: bool = False) -> Directory:
         """`resident` is for a lender, which reads it all the time and never forks."""
         # Partitions cannot reach each other, so each has pools of its own.
         fabric, pool = self.fabric.partition("@")[0] or "@flat", self.pool
         if self.partition:
             pool = f"{pool}:{self.partition}"
-        name = f"{fabric}/{pool}"
-        if "://" not in self.store:
-            return Directory(SqliteStore(self.store, name, resident), key, name)
+        # Lenders end with their host, so nothing in a file need outlast it.
+        keys = self.url.open(f"/softub/{fabric}/pools/{pool}/", durable=False, resident=resident)
+        return Directory(keys, f"the pool's store {self.url.shown}", key, f"{fabric}/{pool}")
 
-        from softub.memory._pool._etcd import EtcdStore
+    def keeper_of(self, lender: str, running: Iterable[Peer]) -> str:
+        """The name of a lender's keeper. `running` has the lender, if it runs on this host.
 
-        return Directory(EtcdStore(self.store, fabric, pool), key, name)
-
-    def keeper_of(self, lender: str) -> str:
-        whole = (self.store, self.fabric.partition("@")[0], self.partition, self.pool, lender)
+        One store has many URLs, so a keeper that runs is found by its process.
+        """
+        for peer in running:
+            with suppress(OSError):
+                command = Path(f"/proc/{peer.pid}/cmdline").read_bytes()
+                if found := re.search(rb"lender-[0-9a-f]{24}", command):
+                    return found[0].decode()
+        whole = (self.url.shown, self.fabric.partition("@")[0], self.partition, self.pool, lender)
         return f"lender-{hashlib.sha256(repr(whole).encode()).hexdigest()[:24]}"
 
     def open_device(self) -> Device:

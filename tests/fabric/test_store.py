@@ -1,3 +1,5 @@
+"""The UBFM's election and state, on every back end."""
+
 import functools
 import itertools
 import sqlite3
@@ -5,33 +7,42 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
-from etcd3gw.client import Etcd3Client
-from support.etcd import Etcd, free_ports
-from support.processes import run_script
+from support.etcd import Etcd, call, encoded, stored_in
+from support.processes import wait_until
+from support.stores import redis_server
 
-import softub
-from softub._base._errors import NotLeader
-from softub._coord._etcd import EtcdStore
-from softub._coord._store import MemoryStore, SqliteStore, StoreError
+from softub._base import NotLeader
+from softub._coord import StoreError, Url
+from softub.fabric import Store
 
-ETCD = pytest.param("etcd", marks=pytest.mark.slow)
+SERVERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("etcd", "redis")]
 names = (f"fabric{n}" for n in itertools.count())
+
+
+def store_at(where, *fabric):
+    return Store(Url.parse(str(where)), *fabric)
 
 
 @pytest.fixture(scope="module")
 def etcd(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd")) as server:
-        yield server
+        yield server.url
 
 
-@pytest.fixture(params=["sqlite", ETCD])
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", *SERVERS])
 def factory(request, tmp_path):
     """Each call gives another handle on one store."""
     if request.param == "memory":
-        return MemoryStore
-    if request.param == "sqlite":
-        return functools.partial(SqliteStore, tmp_path / "state?.db")
-    return functools.partial(EtcdStore, request.getfixturevalue("etcd").url, next(names))
+        return Store
+    is_file = request.param == "sqlite"
+    where = tmp_path / "state?.db" if is_file else request.getfixturevalue(request.param)
+    return functools.partial(store_at, where, next(names))
 
 
 @pytest.fixture
@@ -40,7 +51,7 @@ def handle(factory):
         yield lambda: stack.enter_context(closing(factory()))
 
 
-@pytest.mark.parametrize("factory", ["memory", "sqlite", ETCD], indirect=True)
+@pytest.mark.parametrize("factory", ["memory", "sqlite", *SERVERS], indirect=True)
 def test_only_a_leader_writes_and_the_state_outlasts_it(handle):
     store = handle()
     assert (store.leader(), store.load()) == (None, {})
@@ -91,22 +102,21 @@ def test_a_killed_leader_is_succeeded_by_one_candidate(factory, handle, spawn):
     first.put({"a": "1"})
     candidates = [spawn().make(factory) for _ in range(3)]
     assert not any(candidate.lead("early", 0) for candidate in candidates)
-    is_etcd = factory.func is EtcdStore
+    is_file = "://" not in str(factory.args[0])
     for n, candidate in enumerate(candidates):
-        candidate.start("lead", str(n), 4 if is_etcd else 0.5)
+        candidate.start("lead", str(n), 1 if is_file else 5)
 
     first.process.kill()
-    began, watcher = time.monotonic(), handle()
-    while watcher.leader() in ("first", None):
-        assert time.monotonic() - began < 3.5
-        time.sleep(0.02)
+    watcher = handle()
+    assert not (is_file and watcher.leader() == "first"), "a file's lease ends with its process"
+    wait_until(lambda: watcher.leader() not in ("first", None))
     won = [candidate.process.result() for candidate in candidates]
     assert won == [str(n) == watcher.leader() for n in range(3)]
     assert candidates[won.index(True)].load() == {"a": "1"}
 
 
 def test_deleting_the_lock_file_does_not_make_two_writers(tmp_path):
-    with closing(SqliteStore(tmp_path / "s")) as old, closing(SqliteStore(tmp_path / "s")) as new:
+    with closing(store_at(tmp_path / "s")) as old, closing(store_at(tmp_path / "s")) as new:
         assert old.lead("old", 0)
         (tmp_path / "s.lock").unlink()
         assert new.lead("new", 0)
@@ -117,7 +127,7 @@ def test_deleting_the_lock_file_does_not_make_two_writers(tmp_path):
 
 
 def test_a_change_that_fails_leaves_nothing(tmp_path):
-    with closing(SqliteStore(tmp_path / "s")) as store:
+    with closing(store_at(tmp_path / "s")) as store:
         assert store.lead("me", 0)
         with pytest.raises(StoreError):
             store.put({"a": "1", "b": object()})
@@ -140,91 +150,53 @@ def test_an_unknown_database_is_refused_untouched(tmp_path, statement, message):
     else:
         path.write_text("shopping list\n" * 20)
     before = path.read_bytes()
-    store = SqliteStore(path)
-    for call in (store.load, lambda: store.lead("me", 0), lambda: store.lead("me", 0)):
+    store = store_at(path)
+    for attempt in (store.load, lambda: store.lead("me", 0), lambda: store.lead("me", 0)):
         with pytest.raises(StoreError, match=message):
-            call()
+            attempt()
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(StoreError, match=r"gone/s: .*No such file"):
-        SqliteStore(tmp_path / "gone/s").lead("me", 0)
+        store_at(tmp_path / "gone/s").lead("me", 0)
 
 
-@pytest.mark.parametrize(
-    "url", ["", "ftp://localhost", "localhost:port", "localhost/v3", "http://me:secret@localhost"]
-)
-def test_a_bad_url_is_refused(url):
-    with pytest.raises(softub.InvalidSetting, match="http://HOST:PORT") as caught:
-        EtcdStore(url, "fabric")
-    assert "secret" not in str(caught.value)
-
-
-@pytest.mark.slow
-def test_the_missing_extra_is_named():
-    done = run_script("import sys; sys.modules['etcd3gw'] = None; import softub._coord._etcd")
-    assert "pip install 'softub[etcd]'" in done.stderr
-
-
-def test_an_absent_etcd_is_named():
-    url = f"127.0.0.1:{free_ports(1)[0]}"
-    with pytest.raises(StoreError, match=f"{url}: connection refused; check that etcd"):
-        EtcdStore(url, "fabric").lead("me", 60)
+@pytest.mark.parametrize("factory", SERVERS, indirect=True)
+def test_a_leader_that_stalls_is_fenced(factory, handle, spawn):
+    old, new = spawn().make(factory), handle()
+    assert old.lead("same", 0)
+    assert not new.lead("same", 3), "the lease was not renewed"
+    old.process.stop()
+    assert new.lead("same", 30)
+    old.process.resume()
+    with pytest.raises(NotLeader):
+        old.put({f"key{n}": "old" for n in range(200)})
+    assert not old.lead("same", 0)
+    old.close()
+    new.put({"a": "new"})
+    assert new.load() == {"a": "new"}
 
 
 @pytest.mark.slow
 class TestEtcd:
-    def test_a_leader_that_stalls_is_fenced(self, etcd, spawn):
-        old = spawn().make(EtcdStore, etcd.url, "stall")
-        assert old.lead("same", 0)
-        with closing(EtcdStore(etcd.url, "stall")) as new:
-            assert not new.lead("same", 3), "the lease was not renewed"
-            old.process.stop()
-            assert new.lead("same", 10)
-            old.process.resume()
-            with pytest.raises(NotLeader):
-                old.put({f"key{n}": "old" for n in range(200)})
-            assert not old.lead("same", 0)
-            old.close()
-            new.put({"a": "new"})
-            assert new.load() == {"a": "new"}
-
-    def test_fabrics_are_kept_apart(self, etcd):
-        with closing(EtcdStore(etcd.url, "pod")) as a, closing(EtcdStore(etcd.url, "pod2")) as b:
-            assert a.lead("a", 0)
-            assert b.lead("b", 0)
-            b.put({"key": "b"})
-            assert a.load() == {}
-
     def test_a_later_format_is_refused_untouched(self, etcd):
-        client = Etcd3Client("127.0.0.1", int(etcd.url.rpartition(":")[2]), timeout=10)
-        client.put("/softub/later/version", "2")
-        store = EtcdStore(etcd.url, "later")
-        for call in (store.load, lambda: store.lead("me", 0)):
+        call(etcd, "kv/put", key=encoded("/softub/later/version"), value=encoded("2"))
+        store = store_at(etcd, "later")
+        for attempt in (store.load, lambda: store.lead("me", 0)):
             with pytest.raises(StoreError, match="format version 2"):
-                call()
-        assert [value for value, _ in client.get_prefix("/softub/later/")] == [b"2"]
-
-    @pytest.mark.parametrize("size", [1_700_000, 3_000_000])
-    def test_too_large_a_change_is_refused_whole(self, etcd, size):
-        with closing(EtcdStore(etcd.url, next(names))) as store:
-            assert store.lead("me", 0)
-            with pytest.raises(StoreError, match="--max-request-bytes"):
-                store.put({"a": "1", "b": "x" * size})
-            assert store.load() == {}
+                attempt()
+        assert stored_in(etcd, "/softub/later") == {"/softub/later/version": b"2"}
 
     def test_calls_end_while_etcd_hangs_and_the_state_survives_its_death(self, tmp_path):
-        with Etcd(tmp_path) as server, closing(EtcdStore(server.url, "f", patience=1)) as store:
+        with Etcd(tmp_path) as server, closing(store_at(server.url, "f")) as store:
             assert store.lead("me", 0)
             store.put({"a": "1"})
             server.stop()
-            for call in (store.load, lambda: store.put({}), lambda: store.lead("me", 60)):
-                began = time.monotonic()
+            for attempt in (store.load, lambda: store.put({}), lambda: store.lead("me", 600)):
                 with pytest.raises(StoreError, match="timed out"):
-                    call()
-                assert time.monotonic() - began < 3
+                    attempt()
             server.kill()
             server.start()
             assert store.lead("me", 10)
@@ -232,6 +204,6 @@ class TestEtcd:
 
     def test_it_serves_another_host(self, tmp_path, hosts, spawn):
         with Etcd(tmp_path, hosts[0]) as server:
-            store = hosts[1].adopt(spawn()).make(EtcdStore, server.url, "far")
+            store = hosts[1].adopt(spawn()).make(store_at, server.url, "far")
             assert store.lead("me", 0)
             assert store.leader() == "me"

@@ -1,0 +1,1 @@
+"""One interface to metadata, on SQLite, etcd and Redis."""

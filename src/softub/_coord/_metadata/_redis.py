@@ -1,0 +1,138 @@
+"""Metadata in one Redis server. Every operation on keys is a script, and so atomic.
+
+Values are plain strings. The hash ROOT#index lists the keys, each with its lease or 0, so that
+listing never scans the database. A key whose lease has ended is deleted when it is next read.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from softub._coord._metadata._interface import RECEIPT_TTL, TIMEOUT, StoreError, Values, new_id
+from softub._coord._metadata._url import Url
+
+_PRELUDE = """
+local root, request = KEYS[1], cjson.decode(ARGV[1])
+local own = root:sub(1, -2) .. '#'
+local function delete(key)
+  redis.call('DEL', root .. key)
+  redis.call('HDEL', own .. 'index', key)
+end
+local function ended(lease)
+  return lease ~= '0' and not redis.call('GET', own .. 'leases/' .. lease)
+end
+local function get(key)
+  if ended(redis.call('HGET', own .. 'index', key) or '0') then delete(key) end
+  return redis.call('GET', root .. key)
+end
+"""
+_LIST = """
+local found = {}
+for _, key in ipairs(redis.call('HKEYS', own .. 'index')) do
+  local text = key:sub(1, #request) == request and get(key)
+  if text then table.insert(found, {key:sub(#request + 1), text}) end
+end
+return found
+"""
+# The first try to arrive leaves a receipt with its outcome, which later ones only read.
+_TRANSACT = """
+local expected, changes, lease, id, ttl = unpack(request)
+local receipt = own .. 'receipts/' .. id
+if not redis.call('SET', receipt, 'refused', 'NX', 'EX', ttl) then
+  return redis.call('GET', receipt)
+end
+if ended(lease) then return end
+for key, text in pairs(expected) do
+  if (get(key) or cjson.null) ~= text then return end
+end
+for key, text in pairs(changes) do
+  if text == cjson.null then delete(key) else
+    redis.call('SET', root .. key, text)
+    redis.call('HSET', own .. 'index', key, lease)
+    redis.pcall('PUBLISH', root .. key, '')
+  end
+end
+redis.call('SET', receipt, 'applied', 'EX', ttl)
+return 'applied'
+"""
+
+
+class Redis:
+    def __init__(self, url: Url, root: str) -> None:
+        ((scheme, host, port),) = url.members
+        self._name = url.shown
+        self._root = root
+        self._leases = f"{root[:-1]}#leases/"
+        self._client: Any = redis.Redis(
+            host,
+            port,
+            db=url.database,
+            username=url.user or None,
+            password=url.password or None,
+            ssl=scheme == "https",
+            ssl_check_hostname=True,
+            ssl_ca_certs=url.tls_files.get("cacert"),
+            ssl_certfile=url.tls_files.get("cert"),
+            ssl_keyfile=url.tls_files.get("key"),
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+            retry_on_error=[redis.ConnectionError],
+            decode_responses=True,
+            encoding_errors="replace",
+        )
+
+    def get(self, key: str) -> str | None:
+        found: str | None = self._run("return get(request)", key)
+        return found
+
+    def list(self, prefix: str = "") -> dict[str, str]:
+        return dict(self._run(_LIST, prefix))
+
+    def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
+        request = dict(expected), dict(changes), str(lease), f"{new_id():x}", RECEIPT_TTL
+        return bool(self._run(_TRANSACT, request) == "applied")
+
+    def lease(self, ttl: int) -> int:
+        lease = new_id()
+        with self._reporting():
+            self._client.set(f"{self._leases}{lease}", 1, ex=ttl)
+        return lease
+
+    def renew(self, lease: int, ttl: int) -> bool:
+        with self._reporting():
+            return bool(self._client.expire(f"{self._leases}{lease}", ttl))
+
+    def revoke(self, lease: int) -> None:
+        with self._reporting():
+            self._client.delete(f"{self._leases}{lease}")
+
+    def watch(self, prefix: str) -> Iterator[None]:
+        with self._reporting(), self._client.pubsub() as events:
+            events.psubscribe("".join(f"\\{char}" for char in self._root + prefix) + "*")
+            while True:
+                # It also yields after a silence, in case the connection has died.
+                events.get_message(timeout=TIMEOUT)
+                yield
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _run(self, script: str, request: object) -> Any:
+        with self._reporting():
+            return self._client.eval(_PRELUDE + script, 1, self._root, json.dumps(request))
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            raise StoreError(
+                f"cannot use {self._name}: {error!s:.300}; check that Redis serves clients there, "
+                "with this user, password and certificate, and has memory to spare"
+            ) from None
