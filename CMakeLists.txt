@@ -60,26 +60,36 @@ endif()
 set_target_properties(softub PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
 
-function(softub_add_bindings name)
+# An extension module of the package softub.<part>, from the sources that match the other arguments.
+function(softub_add_module part name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   nanobind_add_module(${name} NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+  target_include_directories(${name} PRIVATE native)
   target_compile_options(${name} PRIVATE ${SOFTUB_WARNINGS})
-  target_link_libraries(${name} PRIVATE softub)
   set_target_properties(${name} PROPERTIES
     INSTALL_RPATH "$ORIGIN/../lib" UNITY_BUILD ${SOFTUB_UNITY})
-  install(TARGETS ${name} LIBRARY DESTINATION softub/_core)
+  install(TARGETS ${name} LIBRARY DESTINATION softub/${part})
 endfunction()
 
-softub_add_bindings(_native native/bindings/*.cpp)
-if(SOFTUB_TESTING)
-  softub_add_bindings(_testing native/bindings/testing/*.cpp native/bindings/network_handle.cpp)
-endif()
+function(softub_add_stub part name)
+  # Writing a stub imports the module, which this machine's plain Python must be able to do.
+  if(NOT SOFTUB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+    nanobind_add_stub(${name}_stub MODULE ${name} OUTPUT ${name}.pyi INCLUDE_PRIVATE
+                      PYTHON_PATH $<TARGET_FILE_DIR:${name}> DEPENDS ${name})
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${name}.pyi DESTINATION softub/${part})
+  endif()
+endfunction()
 
-# Writing the stub imports the module, which this machine's plain Python must be able to do.
-if(NOT SOFTUB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
-  nanobind_add_stub(_native_stub MODULE _native OUTPUT _native.pyi INCLUDE_PRIVATE
-                    PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION softub/_core)
+softub_add_module(_base _headers native/bindings/headers/*.cpp)
+softub_add_stub(_base _headers)
+
+softub_add_module(_core _native native/bindings/*.cpp)
+target_link_libraries(_native PRIVATE softub)
+softub_add_stub(_core _native)
+
+if(SOFTUB_TESTING)
+  softub_add_module(_core _testing native/bindings/testing/*.cpp native/bindings/network_handle.cpp)
+  target_link_libraries(_testing PRIVATE softub)
 endif()
 
 add_subdirectory(native/abi)

@@ -132,8 +132,9 @@ $(VENV)/linters: $(BUILD)/installed scripts/linters.txt
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q -r scripts/linters.txt
 	touch $@
 
-# The build writes the stub from the bindings. mypy and editors look for it in the source.
+# The build writes the stubs from the bindings. mypy and editors look for them in the source.
 stub: $(BUILD)/installed
+	@cp $(BUILD)/_headers.pyi src/softub/_base
 	@cp $(BUILD)/_native.pyi src/softub/_core
 
 lint: $(VENV)/linters stub

@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include "bindings/completion_opcodes.hpp"
+
 namespace softub::python {
 namespace {
 
@@ -43,11 +45,9 @@ struct CompletionKit {
 };
 CompletionKit* kit = nullptr;
 
-// As softub._core._opcodes has them.
 int opcode_of(const Completion& c) {
-  constexpr int received = 0x80;
-  constexpr int marker = 0x40;
-  return c.tag == 0 ? marker : static_cast<int>(c.opcode) | (c.is_receive ? received : 0);
+  return c.tag == 0 ? marker_opcode
+                    : static_cast<int>(c.opcode) | (c.is_receive ? received_flag : 0);
 }
 
 nb::object old_value(const Posted& posted) {

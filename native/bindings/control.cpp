@@ -1,5 +1,4 @@
 // A device's groups, asynchronous events and failures on demand.
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
@@ -58,8 +57,6 @@ const std::shared_ptr<AsyncEvents>& DeviceHandle::listen() {
 }
 
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device) {
-  m.def("status_names", [] { return status_names; });
-  m.def("event_names", [] { return event_names; });
   m.def("check_injection", [](const std::string& rules) {
     read_setting("inject", rules, [](const std::string& text) { parse_injection(text); });
   });

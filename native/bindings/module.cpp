@@ -7,16 +7,33 @@
 namespace softub::python {
 namespace {
 
-void raise_error(const char* function, nb::handle code, const char* message) {
-  const nb::object error = call_python("softub._base._errors", function, code, nb::cast(message));
+void raise_error(const char* function, nb::handle kind, const char* message) {
+  const nb::object error = call_python("softub._base._errors", function, kind, nb::cast(message));
   PyErr_SetObject(error.type().ptr(), error.ptr());
+}
+
+const char* exception_name(Error::Kind kind) {
+  switch (kind) {
+    case Error::closed:
+    case Error::inherited:
+      return "Closed";
+    case Error::setting:
+      return "InvalidSetting";
+    case Error::limit:
+      return "LimitReached";
+    case Error::in_use:
+    case Error::invalid:
+      break;
+  }
+  return "ValueError";
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    raise_error("from_refusal", nb::int_(static_cast<int>(error.kind)), error.what());
+    raise_error("from_refusal", nb::make_tuple(exception_name(error.kind), error.cause.c_str()),
+                error.what());
   } catch (const std::system_error& error) {
     raise_error("from_errno", nb::int_(error.code().value()), error.what());
   }

@@ -65,6 +65,8 @@ def test_refusals_are_the_errors_of_virtual_time_and_use_up_nothing(fabric):
         fabric.open("host1", name="vault", partition="b")
     with pytest.raises(softub.InvalidSetting, match="an endpoint's name must be"):
         softub.open(fabric=fabric.name, node="host1", name="a b")
+    with pytest.raises(softub.InvalidSetting, match=r"change the topology$"):
+        softub.open(fabric=fabric.name, node="host1", name="vault", partition="b")
     with ExitStack() as stack:
         for _ in range(63):
             stack.enter_context(fabric.open("host1"))

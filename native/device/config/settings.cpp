@@ -209,7 +209,8 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
       reject(
           "beyond loopback, anyone on the network can read and forge this device's packets; make a "
           "key with `softub keygen FILE` and pass key=FILE or set SOFTUB_KEY, or if "
-          "you trust them all, pass trusted=True or set SOFTUB_TRUSTED=1");
+          "you trust them all, pass trusted=True or set SOFTUB_TRUSTED=1",
+          "untrusted");
     }
   });
   return settings;

@@ -20,7 +20,9 @@ std::string trimmed(const std::string& text) {
 
 }  // namespace
 
-void reject(const std::string& why) { throw Error(Error::setting, why); }
+void reject(const std::string& why, const std::string& cause) {
+  throw Error(Error::setting, why, cause);
+}
 
 std::string quoted(const std::string& text) {
   constexpr std::size_t shown = 120;
@@ -104,7 +106,7 @@ void read_setting(const std::string& name, const std::string& text, const Apply&
     }
     if (!clean.empty()) apply(clean);
   } catch (const Error& error) {
-    reject(name + "=" + quoted(text) + ": " + error.what());
+    reject(name + "=" + quoted(text) + ": " + error.what(), error.cause);
   }
 }
 

@@ -16,7 +16,7 @@ namespace softub {
 inline constexpr std::size_t max_setting_size = 4096;
 
 // Throws Error::setting.
-[[noreturn]] void reject(const std::string& why);
+[[noreturn]] void reject(const std::string& why, const std::string& cause = {});
 
 // In quotes, shortened, and with anything unprintable escaped.
 std::string quoted(const std::string& text);

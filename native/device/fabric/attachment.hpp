@@ -1,5 +1,6 @@
 // What joins a live device to its node: a Unix socket for questions and wake-ups, and shared memory
 // for packets, LPH to ICRC. The device opens with the text "attach <version>" and its settings.
+// The node answers with a Welcome, or with "refused <why>" and a last line "kind=<exception>".
 #pragma once
 
 #include "carriers/ring/ring.hpp"

@@ -56,7 +56,13 @@ Attachment attach_to_fabric(const Settings& settings) {
   const std::string about = "opening a device on the fabric " + quoted(settings.fabric) + ": ";
   constexpr std::string_view refused = "refused ";
   const std::string_view text(answer.data(), size.value_or(0));
-  if (text.starts_with(refused)) reject(about + std::string(text.substr(refused.size())));
+  if (text.starts_with(refused)) {
+    constexpr std::string_view field = "\nkind=";
+    const std::string why(text.substr(refused.size()));
+    const std::size_t end = why.rfind(field);
+    reject(about + why.substr(0, end),
+           end == std::string::npos ? "" : why.substr(end + field.size()));
+  }
   if (text.empty()) reject(about + "it did not answer; look at it with `softub fabric show`");
   Welcome welcome;
   std::memcpy(&welcome, answer.data(), sizeof welcome);

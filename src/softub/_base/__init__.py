@@ -1,10 +1,11 @@
-"""What every part uses: errors, EIDs, names and units. It needs no native code."""
+"""What every part uses: errors, EIDs, names, units and the C++ headers' numbers."""
 
 from typing import TYPE_CHECKING
 
 from softub._base._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from softub._base import _headers as headers
     from softub._base import _phrases as phrases
     from softub._base._eid import eid_address, eid_host, eid_text, is_flat
     from softub._base._errors import (
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
         SimulationStuck,
         Timeout,
     )
+    from softub._base._headers import MAX_DEPTH, Loss, Opcode
     from softub._base._host_memory import available_memory
-    from softub._base._limits import MAX_DEPTH
     from softub._base._names import (
         DEFAULT_FABRIC,
         NAME,

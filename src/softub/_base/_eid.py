@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Address, IPv6Address
 
-_FLAT_PREFIX = 0x5542
+from softub._base._headers import FLAT_PREFIX
 
 
 def eid_text(eid: int) -> str:
@@ -10,7 +10,7 @@ def eid_text(eid: int) -> str:
 
 
 def is_flat(eid: int) -> bool:
-    return eid >> 112 == _FLAT_PREFIX
+    return eid >> 112 == FLAT_PREFIX
 
 
 def eid_host(eid: int) -> IPv4Address:

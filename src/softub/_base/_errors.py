@@ -54,6 +54,10 @@ class OutOfMemory(Error, MemoryError):
 class InvalidSetting(Error, ValueError):
     """A setting, a name or an injection rule is not valid, or disagrees with what exists."""
 
+    # "untrusted" for an address that needs a key or `trusted`, or the name of the exception with
+    # which a fabric refused a device.
+    _cause = ""
+
 
 class InvalidTicket(Error, ValueError):
     """A ticket is damaged, of another kind, or from a later version of softub."""
@@ -85,15 +89,9 @@ class NotLeader(Error):
     """This fabric manager does not lead its fabric, so it may not change the stored state."""
 
 
-# By Error::Kind in native/device/error.hpp.
-_REFUSALS: tuple[type[Exception], ...] = (
-    Closed,
-    Closed,
-    InvalidSetting,
-    LimitReached,
-    ValueError,
-    ValueError,
-)
+_REFUSALS: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (Closed, InvalidSetting, LimitReached, ValueError)
+}
 
 _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
     errno.ENOMEM: (OutOfMemory, "ask for less, or raise this process's memory limits"),
@@ -107,11 +105,15 @@ _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
 }
 
 
-def from_refusal(kind: int, message: str) -> Exception:
-    # A fabric's refusal of a device ends with its kind.
-    if message.endswith(mark := f" ({KeyMismatch.__name__})"):
-        return KeyMismatch(message.removesuffix(mark))
-    return _REFUSALS[kind](message)
+def from_refusal(kind: tuple[str, str], message: str) -> Exception:
+    """`kind` is the name of the exception, and its cause."""
+    name, cause = kind
+    if cause == KeyMismatch.__name__:
+        return KeyMismatch(message)
+    error = _REFUSALS[name](message)
+    if isinstance(error, InvalidSetting):
+        error._cause = cause
+    return error
 
 
 def from_errno(code: int, message: str) -> Error:

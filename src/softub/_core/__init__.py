@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from softub._core._jetty import MAX_SEND
     from softub._core._key import (
         ANOTHER_KEY,
+        KEY_MISMATCHES,
         NEEDS_KEY,
         NO_KEY,
         Conversation,

@@ -9,14 +9,17 @@ from softub._base import (
     Error,
     Flushed,
     KeyMismatch,
+    Loss,
+    Opcode,
     PathUnavailable,
     PeerLost,
     ReceiverNotReady,
     RequestFailed,
     eid_text,
+    headers,
     is_flat,
 )
-from softub._core import _key, _native, _opcodes
+from softub._core import _key, _native
 
 if TYPE_CHECKING:
     from softub._core._remote import _Import
@@ -42,7 +45,7 @@ class Completion:
     """The old value, after an atomic."""
     immediate: int | None = None
     """The sender's immediate, after a receive."""
-    _opcode: int = _opcodes.WRITE
+    _opcode: int = Opcode.WRITE
     _sender: bytes | None = None
     # Whether it failed only because the peer had given its channel up.
     _forgotten: bool = False
@@ -57,22 +60,22 @@ class Completion:
 
     @property
     def operation(self) -> Literal["write", "read", "atomic", "send", "recv", "marker"]:
-        if self._opcode == _opcodes.MARKER:
+        if self._opcode == headers.MARKER:
             return "marker"
-        if self._opcode & _opcodes.RECEIVED:
+        if self._opcode & headers.RECEIVED:
             return "recv"
-        if self._opcode <= _opcodes.SEND_IMMEDIATE:
+        if self._opcode <= Opcode.SEND_IMMEDIATE:
             return "send"
-        if _opcodes.COMPARE_SWAP <= self._opcode <= _opcodes.FETCH_XOR:
+        if Opcode.COMPARE_SWAP <= self._opcode <= Opcode.FETCH_XOR:
             return "atomic"
-        return "read" if self._opcode == _opcodes.READ else "write"
+        return "read" if self._opcode == Opcode.READ else "write"
 
     def __repr__(self) -> str:
         outcome = f"nbytes={self.nbytes}" if self.ok else f"error={self.error!r}"
         return f"<Completion of {self.operation} wr_id={self.wr_id!r} {outcome}>"
 
 
-_STATUSES = _native.status_names()
+_STATUSES = headers.status_names()
 # What a status means when nothing more is known, as when it was injected.
 _MEANINGS: dict[str, tuple[type[Error], str]] = {
     "unsupported_opcode": (
@@ -114,45 +117,49 @@ _MEANINGS: dict[str, tuple[type[Error], str]] = {
 }
 
 _START_AGAIN = "get a new ticket once it is running again"
-# By Loss in native/protocol/transport/setup.hpp.
 _LOSSES = {
-    0: "no acknowledgement came; check that it is running, and try again",
-    1: "it did not answer for {timeout:g} s; check that it is running and that UDP reaches it",
-    2: f"nothing listens at its address, so it has exited or closed its device; {_START_AGAIN}",
-    3: f"it closed its device; {_START_AGAIN}",
-    6: "another device has its address now, so it has been restarted; get a new ticket from it",
-    7: "it speaks another version of channel set-up; run the same softub at both ends",
-    8: "it or this device has as many channels as it can hold; try again with fewer peers",
-    9: f"it has exited or closed its device; {_START_AGAIN}",
-    12: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
-    13: "this device's fabric has stopped; start it again, and open a new device",
+    Loss.NONE: "no acknowledgement came; check that it is running, and try again",
+    Loss.SILENT: (
+        "it did not answer for {timeout:g} s; check that it is running and that UDP reaches it"
+    ),
+    Loss.UNREACHABLE: (
+        f"nothing listens at its address, so it has exited or closed its device; {_START_AGAIN}"
+    ),
+    Loss.CLOSED: f"it closed its device; {_START_AGAIN}",
+    Loss.UNKNOWN_DEVICE: (
+        "another device has its address now, so it has been restarted; get a new ticket from it"
+    ),
+    Loss.VERSION: "it speaks another version of channel set-up; run the same softub at both ends",
+    Loss.FULL: "it or this device has as many channels as it can hold; try again with fewer peers",
+    Loss.EXITED: f"it has exited or closed its device; {_START_AGAIN}",
+    Loss.NOT_IN_FABRIC: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
+    Loss.FABRIC_GONE: "this device's fabric has stopped; start it again, and open a new device",
 }
-_SILENT = 1
 _SILENT_ON_FABRIC = (
     "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
     "device's partition, and that its access list admits this device. `softub doctor` tells which"
 )
 _FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
-_IDLE, _UNKNOWN_CHANNEL, _NO_DIRECT_PATH, _PORT_DOWN = 4, 5, 10, 11
-_KEY_MISMATCHES = {14: _key.ANOTHER_KEY, 15: _key.NEEDS_KEY, 16: _key.NO_KEY}
 
 
 def _cause(
     completion: Completion, loss: int, remote: "_Import", offset: int, length: int
 ) -> tuple[type[Error], str]:
     status = completion.status
-    if status == "ack_timeout" and loss in _KEY_MISMATCHES:
-        return KeyMismatch, f"the peer {_KEY_MISMATCHES[loss]}"
-    if status == "ack_timeout" and loss == _PORT_DOWN:
+    if status == "ack_timeout" and loss in _key.KEY_MISMATCHES:
+        return KeyMismatch, f"the peer {_key.KEY_MISMATCHES[loss]}"
+    if status == "ack_timeout" and loss == Loss.PORT_DOWN:
         return PeerLost, ("this device's port is down; try again after its 'port_active' event")
-    if status == "ack_timeout" and loss == _NO_DIRECT_PATH:
+    if status == "ack_timeout" and loss == Loss.NO_DIRECT_PATH:
         return PathUnavailable, (
             f"path='direct' cannot be had, because {remote._settle()[1]}; open the device with "
             "path='auto'"
         )
     if status == "ack_timeout":
         managed = not is_flat(remote._device._native.eid)
-        why = _SILENT_ON_FABRIC if managed and loss == _SILENT else _LOSSES.get(loss, _FORGOTTEN)
+        why = (
+            _SILENT_ON_FABRIC if managed and loss == Loss.SILENT else _LOSSES.get(loss, _FORGOTTEN)
+        )
         why = why.format(timeout=remote._device.timeout)
         own = remote._device.address
         if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
@@ -181,9 +188,9 @@ def _denial(completion: Completion, remote: "_Import", offset: int, length: int)
     if (right := completion.operation[0]) not in ticket.access:
         return f"the ticket allows only {ticket.access!r}; ask the Home for one with {right!r}"
     other = {
-        _opcodes.WRITE_IMMEDIATE: ", or the Jetty that gets the immediate refused it",
-        _opcodes.WRITE_NOTIFY: ", or the notify word's ticket does not allow writing there",
-        _opcodes.WRITE_ADD: ", or the counter's ticket does not allow atomics there",
+        Opcode.WRITE_IMMEDIATE: ", or the Jetty that gets the immediate refused it",
+        Opcode.WRITE_NOTIFY: ", or the notify word's ticket does not allow writing there",
+        Opcode.WRITE_ADD: ", or the counter's ticket does not allow atomics there",
     }.get(completion._opcode, "")
     return (
         f"the ticket was revoked, its segment is closed or its token is wrong{other}; "
@@ -201,7 +208,7 @@ def _explain(
 ) -> None:
     completion.ok = False
     completion.status = _STATUSES[status]
-    completion._forgotten = loss in (_IDLE, _UNKNOWN_CHANNEL)
+    completion._forgotten = loss in (Loss.IDLE, Loss.UNKNOWN_CHANNEL)
     if remote is None:
         kind, cause = _MEANINGS[completion.status]
         if completion.status == "loc_len":

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from softub._core import _native
+from softub._base import headers
 
-TYPES = _native.event_names()
+TYPES = headers.event_names()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """Jetties: queues of requests and receives, and their completions."""
 
 import operator
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
+from softub._base import Opcode, headers
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -17,12 +18,12 @@ from softub._core._ticket import Ticket
 if TYPE_CHECKING:
     from softub._core._device import Device
 
-MAX_SEND = 64 << 10
+MAX_SEND = headers.MAX_SEND
 _MASKED_SIZES = (64, 128, 256, 512, 1024)
 
 State: TypeAlias = Literal["reset", "ready", "suspended", "error"]
-# By Jetty::State in native/device/queues/jetty.hpp.
-_STATES: tuple[State, ...] = ("reset", "ready", "suspended", "error")
+_STATE_NUMBERS = headers.jetty_states()
+_STATES: dict[int, State] = {_STATE_NUMBERS[state]: state for state in get_args(State)}
 _WAYS_OUT = {"reset": "resume()", "suspended": "resume() or fail()", "error": "reset()"}
 
 _R = TypeVar("_R", bound=_Import)
@@ -149,22 +150,22 @@ class Jetty(_native.Jetty):
         if immediate is not None:
             if not isinstance(immediate, tuple) or len(immediate) != 2:
                 raise TypeError("a write's immediate is (remote_jetty, value): some Jetty gets it")
-            opcode = _opcodes.WRITE_IMMEDIATE
+            opcode = Opcode.WRITE_IMMEDIATE
             other = _beside(remote, _expect(RemoteJetty, immediate[0], "the immediate's target"))
             extra = unsigned("the immediate", immediate[1], 8)
         elif notify is not None:
             if not isinstance(notify, tuple) or len(notify) != 3:
                 raise TypeError("notify is (remote_segment, offset, value): where to store what")
-            opcode = _opcodes.WRITE_NOTIFY
+            opcode = Opcode.WRITE_NOTIFY
             other = _beside(remote, _expect(RemoteSegment, notify[0], "the notify word's target"))
             other_offset = as_offset(notify[1])
             extra = unsigned("the notify value", notify[2], 8)
         elif add is not None:
             self._check_answerable(remote, "a write with add")
-            opcode = _opcodes.WRITE_ADD
+            opcode = Opcode.WRITE_ADD
             other, other_offset, extra = _counter(remote, add)
         elif mask is not None:
-            opcode, data = _opcodes.WRITE_MASKED, _masked(data, mask)
+            opcode, data = Opcode.WRITE_MASKED, _masked(data, mask)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
         self._post(
             remote,
@@ -253,7 +254,7 @@ class Jetty(_native.Jetty):
                 f"a message has at most {MAX_SEND:,} bytes, and this one has {size:,}; "
                 "write it to a segment with an immediate instead"
             )
-        opcode = _opcodes.SEND if immediate is None else _opcodes.SEND_IMMEDIATE
+        opcode = Opcode.SEND if immediate is None else Opcode.SEND_IMMEDIATE
         extra = 0 if immediate is None else unsigned("the immediate", immediate, 8)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
         hint = _checked_hint(hint)
@@ -340,7 +341,7 @@ class Jetty(_native.Jetty):
         return _reductions.for_request(op, data, dtype)
 
     def _move(self, action: str, state: State) -> None:
-        if not self._set_state(_STATES.index(state)):
+        if not self._set_state(_STATE_NUMBERS[state]):
             raise ValueError(
                 f"cannot {action} Jetty {self._id} in state {self.state!r}; "
                 f"{_WAYS_OUT[self.state]} it first"

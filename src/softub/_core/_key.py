@@ -5,7 +5,7 @@ import os
 import secrets
 from typing import Self, TypeAlias
 
-from softub._base import InvalidSetting, KeyMismatch
+from softub._base import InvalidSetting, KeyMismatch, Loss
 from softub._core import _native
 
 KeyFile: TypeAlias = str | os.PathLike[str]
@@ -19,6 +19,7 @@ _SAME_KEY = "give every process one key file, with key=, --key or SOFTUB_KEY"
 ANOTHER_KEY = f"has another fabric key; {_SAME_KEY}"
 NEEDS_KEY = f"has a fabric key, and this end has none; {_SAME_KEY}"
 NO_KEY = f"has no fabric key, and this end has one; {_SAME_KEY}"
+KEY_MISMATCHES = {Loss.WRONG_KEY: ANOTHER_KEY, Loss.KEY_REQUIRED: NEEDS_KEY, Loss.KEYLESS: NO_KEY}
 
 
 class Key:

@@ -1,26 +1,13 @@
-"""The numbers that Python and the native core share, and how an atomic is put into them."""
+"""Checking a request's arguments, and turning them into the native core's numbers."""
 
 import operator
 from typing import Final, Literal, TypeAlias, TypeVar
 
-from softub._base import MAX_DEPTH
+from softub._base import MAX_DEPTH, Opcode, headers
 
-SEND: Final = 0x00
-SEND_IMMEDIATE: Final = 0x01
-WRITE: Final = 0x03
-WRITE_IMMEDIATE: Final = 0x04
-WRITE_NOTIFY: Final = 0x05
-READ: Final = 0x06
-COMPARE_SWAP: Final = 0x07
-ATOMIC_STORE: Final = 0x09
-ATOMIC_LOAD: Final = 0x0A
-FETCH_XOR: Final = 0x0F
-WRITE_MASKED: Final = 0x14
-WRITE_ADD: Final = 0x19
-# Added to the opcode in the completion of a receive.
-RECEIVED: Final = 0x80
-# In its place, in the completion that marks the end of a Jetty's started requests.
-MARKER: Final = 0x40
+# A module's attribute loads faster than a class's, and these two are on every hot path.
+WRITE: Final = Opcode.WRITE
+READ: Final = Opcode.READ
 
 Order: TypeAlias = Literal["no", "ro", "so"]
 Mode: TypeAlias = Literal["roi", "rot", "rol", "uno"]
@@ -28,25 +15,24 @@ Atomic: TypeAlias = Literal[
     "add", "sub", "and", "or", "xor", "clear", "swap", "compare_swap", "max", "min", "umax", "umin"
 ]
 
-ORDERS: Final = {"no": 0, "ro": 1, "so": 2}
-MODES: Final = {"roi": 0, "rot": 1, "rol": 2, "uno": 3}
-TRANSPORTS: Final = {"rtp": 0, "ctp": 1, "utp": 2, "bypass": 3}
-SERVICE_LEVELS: Final = 16
+ORDERS: Final = headers.orders()
+MODES: Final = headers.modes()
+TRANSPORTS: Final = headers.transports()
 
 # The opcode that returns the old value, and the function of Atomic_load and Atomic_store.
 _ATOMICS: Final[dict[str, tuple[int, int | None]]] = {
-    "add": (0x0B, 0),
-    "sub": (0x0C, None),
-    "and": (0x0D, None),
-    "or": (0x0E, 3),
-    "xor": (FETCH_XOR, 2),
-    "clear": (ATOMIC_LOAD, 1),
-    "swap": (0x08, None),
-    "compare_swap": (COMPARE_SWAP, None),
-    "max": (ATOMIC_LOAD, 4),
-    "min": (ATOMIC_LOAD, 5),
-    "umax": (ATOMIC_LOAD, 6),
-    "umin": (ATOMIC_LOAD, 7),
+    "add": (Opcode.FETCH_ADD, headers.AtomicFunction.ADD),
+    "sub": (Opcode.FETCH_SUB, None),
+    "and": (Opcode.FETCH_AND, None),
+    "or": (Opcode.FETCH_OR, headers.AtomicFunction.SET),
+    "xor": (Opcode.FETCH_XOR, headers.AtomicFunction.XOR),
+    "clear": (Opcode.ATOMIC_LOAD, headers.AtomicFunction.CLEAR),
+    "swap": (Opcode.SWAP, None),
+    "compare_swap": (Opcode.COMPARE_SWAP, None),
+    "max": (Opcode.ATOMIC_LOAD, headers.AtomicFunction.MAX),
+    "min": (Opcode.ATOMIC_LOAD, headers.AtomicFunction.MIN),
+    "umax": (Opcode.ATOMIC_LOAD, headers.AtomicFunction.UMAX),
+    "umin": (Opcode.ATOMIC_LOAD, headers.AtomicFunction.UMIN),
 }
 _WIDTHS: Final = (1, 2, 4, 8, 16, 32, 64)
 
@@ -74,8 +60,10 @@ def transport_for(mode: str, transport: str | None) -> int:
 
 
 def checked_service_level(level: int) -> int:
-    if not 0 <= operator.index(level) < SERVICE_LEVELS:
-        raise ValueError(f"service_level must be from 0 to {SERVICE_LEVELS - 1}, got {level}")
+    if not 0 <= operator.index(level) < headers.VIRTUAL_LANES:
+        raise ValueError(
+            f"service_level must be from 0 to {headers.VIRTUAL_LANES - 1}, got {level}"
+        )
     return level
 
 
@@ -105,11 +93,11 @@ def encode_atomic(
             f"an atomic of {width} bytes must be aligned to {width} in the Home's memory, "
             f"and this offset is {address % width} past that"
         )
-    if (opcode == COMPARE_SWAP) != (expected is not None):
+    if (op == "compare_swap") != (expected is not None):
         raise ValueError("compare_swap needs `expected`, and no other atomic takes it")
     operands = unsigned("the value", value, width)
     if expected is not None:
         operands |= unsigned("the expected value", expected, width) << 8 * width
     if not fetch and function is not None:
-        opcode = ATOMIC_STORE
+        opcode = Opcode.ATOMIC_STORE
     return opcode, function or 0, operands.to_bytes(2 * width, "little")

@@ -4,20 +4,14 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import Final, Literal, TypeAlias
 
+from softub._base import headers
 from softub._core._buffers import Data, convert
 from softub._core._opcodes import choose
 
 Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor"]
 
-# By Combine and Element in native/protocol/transaction/reductions.hpp.
-FUNCTIONS: Final = {"sum": 0, "product": 1, "min": 2, "max": 3, "and": 4, "or": 5, "xor": 6}
-FLOATS: Final = {"float16": 9, "bfloat16": 10, "float32": 11, "float64": 12}
-_ELEMENTS: Final = {
-    **{f"int{8 << n}": 1 + n for n in range(4)},
-    **{f"uint{8 << n}": 5 + n for n in range(4)},
-    **FLOATS,
-    "bool": 5,
-}
+_FUNCTIONS: Final = headers.reductions()
+_ELEMENTS: Final = headers.elements() | {"bool": headers.elements()["uint8"]}
 _ON_BOOLS: Final = {"sum": "or", "max": "or", "product": "and", "min": "and"}
 _FORMATS: Final = {"?": "bool", **dict.fromkeys("efd", "float")}
 _FORMATS.update(dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQN", "uint"))
@@ -48,15 +42,15 @@ def type_of(data: Data) -> str:
 
 def encode(op: str, dtype: str) -> int:
     """The element type in the high four bits, and the function in the low four."""
-    function = choose("op", FUNCTIONS, op)
+    function = choose("op", _FUNCTIONS, op)
     if dtype == UNTYPED:
         raise TypeError("bytes do not say what their elements are; pass an array or a tensor")
     if dtype not in _ELEMENTS:
         raise TypeError(f"cannot reduce elements of {dtype}; use one of {', '.join(_ELEMENTS)}")
-    if dtype in FLOATS and function >= FUNCTIONS["and"]:
+    if "float" in dtype and op in ("and", "or", "xor"):
         raise TypeError(f"{op!r} is for integers, and these elements are {dtype}")
     if dtype == "bool":
-        function = FUNCTIONS[_ON_BOOLS.get(op, op)]
+        function = _FUNCTIONS[_ON_BOOLS.get(op, op)]
     return _ELEMENTS[dtype] << 4 | function
 
 

@@ -3,7 +3,7 @@
 from ipaddress import AddressValueError, IPv6Address
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, Timeout
+from softub._base import AccessDenied, Timeout, headers
 from softub._core._executor import take_error
 from softub._core._jetty import Jetty
 from softub._core._receive_queue import ReceiveQueue
@@ -12,19 +12,17 @@ from softub._core._ticket import Ticket
 if TYPE_CHECKING:
     from softub._core._device import Device
 
-_TICKETS = 1
-_PING = 5
 _MAX_LABEL = 256
-_MAX_ANSWER = 4096
 
 
 def ping(device: "Device", eid: str) -> float:
-    return _ask(device, "ping of", eid, _PING, b"")[1]
+    return _ask(device, "ping of", eid, headers.PING_JETTY, b"")[1]
 
 
 def fetch(device: "Device", eid: str, label: str) -> Ticket:
     try:
-        answer, _ = _ask(device, "fetch from", eid, _TICKETS, checked_label(label).encode())
+        question = checked_label(label).encode()
+        answer, _ = _ask(device, "fetch from", eid, headers.TICKETS_JETTY, question)
     except AccessDenied:
         answer = b""  # a device has no Jetty 1 until it publishes something
     if not answer:
@@ -50,7 +48,7 @@ def _ask(
         raise ValueError("eid must be text such as device.eid or ticket.eid gives") from None
     receives = ReceiveQueue(device, 1, shared=False)
     receives._token = 0  # which the service answers with, having no ticket
-    answer = bytearray(_MAX_ANSWER)
+    answer = bytearray(headers.MAX_SERVICE_MESSAGE)
     with (
         device.import_jetty(ticket) as responder,
         Jetty(device, 1, "rol", receives=receives) as jetty,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 from typing import Any, Literal, Self
 
-from softub._base import InvalidTicket, eid_text
+from softub._base import InvalidTicket, eid_text, headers
 
 _PREFIX = "softub"
 _VERSION = "1"
@@ -16,7 +16,7 @@ _BODY = struct.Struct(">BB16sIIQQ")
 _ENCODED_LENGTH = 2 * (_BODY.size + 4)
 _KINDS: tuple[Literal["segment"], Literal["jetty"]] = ("segment", "jetty")
 # The MAPT's permission bits.
-_RIGHTS = {"r": 2, "w": 1, "a": 4}
+_RIGHTS = headers.rights()
 _SENSELESS = "the ticket's fields make no sense; ask its Home for a new one"
 
 

@@ -3,11 +3,11 @@
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import NamedTuple
 
-from softub._base import InvalidSetting, LimitReached
+from softub._base import InvalidSetting, LimitReached, headers
 
 MAX_PREFIXES = 32
 # An NPI is this bit, and a partition's ID below it.
-LOW_PRIVILEGE = 1 << 24
+LOW_PRIVILEGE = headers.LOW_PRIVILEGE
 
 Prefix = IPv4Network | IPv6Network
 

@@ -5,6 +5,8 @@ import zlib
 from enum import IntEnum
 from typing import NamedTuple
 
+from softub._base import Opcode
+
 UBFM_UPI = 0x7FFF
 SHORT_EID = (1 << 20) - 1
 
@@ -24,7 +26,6 @@ MAX_SCAN_BODY = 255 * 4 - _SCAN_PDU.size
 # CTPH, UPIH, EIDH, BTAH and MGMTETAH.
 _CONFIG_HEADERS = struct.Struct(">BH5sBBHIBBH")
 _SHORT_HEADERS_FOLLOW = 2
-_MANAGEMENT_OPCODE = 0x10
 _ORDINARY_ENVIRONMENT = 0x10
 MAX_CONFIG_BODY = 1024
 
@@ -194,7 +195,7 @@ def _config_bytes(config: Config) -> bytes:
         padding << 4 | _SHORT_HEADERS_FOLLOW,
         config.upi,
         (config.source_eid << 20 | config.destination_eid).to_bytes(5),
-        _MANAGEMENT_OPCODE,
+        Opcode.MANAGEMENT,
         _ORDINARY_ENVIRONMENT,
         config.msn,
         config.queue,
@@ -207,7 +208,7 @@ def _config_bytes(config: Config) -> bytes:
 
 def _config_from(data: bytes, source: int, destination: int, management: bool) -> Config:
     ctph, upi, eids, opcode, _, msn, queue, codes, status, size = _CONFIG_HEADERS.unpack_from(data)
-    if ctph & 0xCF != _SHORT_HEADERS_FOLLOW or opcode != _MANAGEMENT_OPCODE:
+    if ctph & 0xCF != _SHORT_HEADERS_FOLLOW or opcode != Opcode.MANAGEMENT:
         raise Garbled("not a configuration message")
     size &= 0xFFF
     rest = data[_CONFIG_HEADERS.size :]

@@ -2,13 +2,15 @@
 
 import math
 
-CELL = 160
+from softub._base import headers
+
+CELL = headers.CELL_SIZE
 MOST_CREDIT = 4095 * CELL
-FLIT, BLOCK, BLOCK_HEADER = 20, 640, 6
+FLIT, BLOCK, BLOCK_HEADER = headers.FLIT_SIZE, headers.BLOCK_FLITS * headers.FLIT_SIZE, 6
 # The headers of a write's packet, and its answer.
 DATA_HEADERS, ANSWER = 98, 90
 # The most payload in a management packet.
-MANAGEMENT = 2112
+MANAGEMENT = headers.MAX_MANAGEMENT_SIZE
 # More than the headers, CRCs and padding that any packet has.
 _OVERHEAD = 256
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-VIRTUAL_LANES = 16
+from softub._base import headers
+
+VIRTUAL_LANES = headers.VIRTUAL_LANES
 
 
 @dataclass(frozen=True, kw_only=True)

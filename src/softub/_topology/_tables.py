@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from softub._base import headers
+
 # A node owns a block of CNAs: the first is its own, and Entity n has the nth after it.
-ENTITY_BITS = 6
+ENTITY_BITS = headers.ENTITY_BITS
 
 
 def cna_of(number: int) -> int:

@@ -7,13 +7,21 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from softub._base import AccessDenied, Closed, Error, LimitReached, RequestFailed, Resource, Timeout
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    LimitReached,
+    Opcode,
+    RequestFailed,
+    Resource,
+    Timeout,
+)
 from softub._core import (
     DEFAULT_WAIT,
     Data,
     _native,
     checked_timeout,
-    opcodes,
     rights_of,
     take_error,
 )
@@ -123,14 +131,14 @@ class Claim(Resource):
         """Load a register, given as a `Register`, or as an offset and a size (4)."""
         register = _as_register(register, size)
         out = bytearray(register.size)
-        self._access(opcodes.READ, register, out)
+        self._access(Opcode.READ, register, out)
         return int.from_bytes(out, "little")
 
     def write(self, register: Register | int, value: int, *, size: int | None = None) -> None:
         """Store to a register, and return when the model has taken the value."""
         register = _as_register(register, size)
         data = register._checked(value).to_bytes(register.size, "little")
-        self._access(opcodes.WRITE, register, data)
+        self._access(Opcode.WRITE, register, data)
 
     def map(self, buffer: Data, access: Literal["r", "w", "rw"] = "rw") -> Mapping:
         """Let the model read `buffer` ("r"), write it ("w") or both, until that is closed."""
@@ -231,7 +239,7 @@ class Claim(Resource):
         self._silent = completion.status == "ack_timeout"
         if completion.ok:
             return
-        verb = "read" if opcode == opcodes.READ else "write"
+        verb = "read" if opcode == Opcode.READ else "write"
         what = f"{verb} of {register}"
         if self._silent:
             raise self._target.lost(what)
@@ -247,7 +255,7 @@ class Claim(Resource):
     def _take_interrupt(self, vectors: tuple[int, ...]) -> int | None:
         with self._raised_lock:
             while mail := self._mailbox.take():
-                if mail.opcode == opcodes.WRITE:
+                if mail.opcode == Opcode.WRITE:
                     vector: int = at.INTERRUPT.unpack(mail.payload)[1]
                     if vector < self._function.vectors or vector == at.BACKGROUND:
                         self._raised[vector] = None

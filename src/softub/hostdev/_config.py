@@ -3,13 +3,14 @@
 import threading
 from typing import NamedTuple
 
+from softub._base import headers
 from softub._management import registers as cfg0
 from softub._management import words
 from softub.hostdev import _layout as at
 
 # Available, and has a UPI.
 _FEATURES = 1 | 1 << 5
-_TOKEN_ID = (1 << 20) - 1
+_TOKEN_ID = headers.TOKEN_ID_LIMIT - 1
 
 
 class User(NamedTuple):

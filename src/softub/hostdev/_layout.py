@@ -61,9 +61,6 @@ MAX_REASON = 512
 # Also the vector data of the interrupt that tells of a failure outside any access.
 BACKGROUND = WORD_MASK
 
-# RSPINFO of a completer error.
-UNSUPPORTED, ABORTED = 1, 2
-
 _RESPONSE = 0x100
 
 

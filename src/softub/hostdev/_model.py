@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Self
 
-from softub._base import Closed, Resource
-from softub._core import Data, Device, _native, opcodes
+from softub._base import Closed, Opcode, Resource
+from softub._core import Data, Device, _native
 from softub.hostdev._layout import MAX_VECTORS
 from softub.hostdev._register import Register, RegisterFile, check_plain
 from softub.hostdev._server import Identity, Server
@@ -80,7 +80,7 @@ class Model(Resource):
         if not 0 <= operator.index(nbytes) <= Server.MAX_DMA:
             raise ValueError(f"nbytes must be from 0 to {Server.MAX_DMA:,}, got {nbytes:,}")
         result, out = _native.Buffer.blank_bytes(nbytes)
-        self.__serving().dma(opcodes.READ, address, out, nbytes)
+        self.__serving().dma(Opcode.READ, address, out, nbytes)
         return result
 
     def dma_write(self, address: int, data: Data) -> None:
@@ -88,7 +88,7 @@ class Model(Resource):
         nbytes = _native.Buffer.borrow(data, False).size
         if nbytes > Server.MAX_DMA:
             raise ValueError(f"data must have at most {Server.MAX_DMA:,} bytes, got {nbytes:,}")
-        self.__serving().dma(opcodes.WRITE, address, data, nbytes)
+        self.__serving().dma(Opcode.WRITE, address, data, nbytes)
 
     def interrupt(self, vector: int = 0) -> None:
         """Signal the host, or while it masks the vector, leave that pending."""

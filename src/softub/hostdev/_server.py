@@ -10,8 +10,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from softub._base import AccessDenied, Closed, Error, LimitReached, PeerLost, Resource, eid_address
-from softub._core import Data, Device, _native, opcodes, take_error
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    LimitReached,
+    Opcode,
+    PeerLost,
+    Resource,
+    eid_address,
+    headers,
+)
+from softub._core import Data, Device, _native, take_error
 from softub._management import SHORT_EID, Refusal, Status
 from softub._management import messages as msg
 from softub.hostdev import _layout as at
@@ -26,7 +36,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("softub.hostdev")
 
-_MANAGEMENT = 0x10
 _STANDALONE_CONTROLLER = 1
 _MAX_JOBS = 65_536
 _LONGEST_NAP = 3600.0
@@ -110,7 +119,7 @@ class Server(Resource):
         self._mailbox.wait(None, seconds)
 
     def dma(self, opcode: int, address: int, data: Data, nbytes: int) -> None:
-        verb = "read" if opcode == opcodes.READ else "write"
+        verb = "read" if opcode == Opcode.READ else "write"
         what = f"DMA {verb} of {nbytes:,} bytes at {address:#x}"
         user = self._config.user
         if user is None or not self._config[at.BUS_ACCESS]:
@@ -129,7 +138,7 @@ class Server(Resource):
             message = at.INTERRUPT.pack(config[at.INTERRUPT_ID], vector)
             what, refusal = f"interrupt {vector}", "its driver has closed the claim"
             self._request(
-                what, refusal, user, at.INTERRUPT_TOKEN_ID, opcodes.WRITE, address, message
+                what, refusal, user, at.INTERRUPT_TOKEN_ID, Opcode.WRITE, address, message
             )
 
     def _request(
@@ -166,7 +175,7 @@ class Server(Resource):
         """One packet and one piece of work, so that neither starves the other."""
         arrivals = self._mailbox.arrivals
         if mail := self._mailbox.take():
-            if mail.opcode == _MANAGEMENT:
+            if mail.opcode == Opcode.MANAGEMENT:
                 self._answer_message(mail)
             else:
                 self._mailbox.answer(mail, *self._access(mail))
@@ -212,19 +221,19 @@ class Server(Resource):
         allowed = user and mail.token_value == user.token_value and self._is_from_the_user(mail)
         if not (allowed and self._config[at.RESOURCE_ACCESS]):
             self._reasons.pop(mail.address, None)
-            return at.ABORTED, b""
-        reading = mail.opcode == opcodes.READ
-        writing = mail.opcode == opcodes.WRITE and len(mail.payload) == mail.length
+            return headers.CompleterError.ABORTED, b""
+        reading = mail.opcode == Opcode.READ
+        writing = mail.opcode == Opcode.WRITE and len(mail.payload) == mail.length
         register = self._registers.find(mail.address, mail.length, "r" if reading else "w")
         if register is None or not (reading or writing):
-            return at.UNSUPPORTED, b""
+            return headers.CompleterError.UNSUPPORTED, b""
         try:
             if reading:
                 return 0, self._registers.read(register)
             self._registers.write(register, mail.payload)
         except Exception as error:
             self._fail(register.offset, f"the handler of {register}", error)
-            return at.ABORTED, b""
+            return headers.CompleterError.ABORTED, b""
         return 0, b""
 
     def _answer_message(self, mail: _native.Mail) -> None:

@@ -5,13 +5,12 @@ import select
 from collections.abc import Iterable
 from ipaddress import ip_interface
 
-from softub._base import Closed, InvalidSetting, PeerLost, Resource, Timeout, fabric_name
+from softub._base import Closed, InvalidSetting, PeerLost, Resource, Timeout, fabric_name, headers
 from softub._core import KeyFile, _native, checked_timeout, path_text
 from softub._management import LOW_PRIVILEGE, checked_prefixes
 from softub.nic._tun import Address, Tun
 
 _LEAST_IPV6_MTU = 1280
-_SERVICE_LEVELS = 16
 
 
 class Nic(Resource):
@@ -88,7 +87,7 @@ def open(
         raise InvalidSetting("nic: give at least one address, as in 10.0.0.1/24")
     prefixes = checked_prefixes([*(str(address.ip) for address in own), *_each(gateway_for)])
     _check_range("an NPI", npi, 1, LOW_PRIVILEGE - 1)
-    _check_range("a service level", service_level, 0, _SERVICE_LEVELS - 1)
+    _check_range("a service level", service_level, 0, headers.VIRTUAL_LANES - 1)
     fabric = fabric_name(fabric or None)
     given = {"fabric": fabric, "node": node, "name": name}
     settings = {setting: text for setting, text in given.items() if text is not None}

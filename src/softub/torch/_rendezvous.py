@@ -151,7 +151,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
     try:
         return stack.enter_context(_devices.shared(address))
     except InvalidSetting as error:
-        if "SOFTUB_TRUSTED=1" not in str(error):
+        if error._cause != "untrusted":
             raise
         raise InvalidSetting(
             f"{apart}, so it must listen on {address}, where anyone on the network can read and "

@@ -6,19 +6,20 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
 
-from softub._base import eid_address, eid_host, is_flat, matches
-from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, is_on_this_host
+from softub._base import Loss, eid_address, eid_host, is_flat, matches
+from softub._core import KEY_MISMATCHES, is_on_this_host
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey
 from softub._observe._status import Record
 from softub._topology import ENTITY_BITS
 
-# Loss in native/protocol/transport/setup.hpp.
-_SILENT, _ANOTHER_DEVICE, _VERSION, _FULL, _NO_DIRECT_PATH, _FABRIC_GONE = 1, 6, 7, 8, 10, 13
-_GONE = {2: "nothing listens at its address", 3: "it closed its device", 9: "it has exited"}
-_KEYS = {14: ANOTHER_KEY, 15: NEEDS_KEY, 16: NO_KEY}
+_GONE = {
+    Loss.UNREACHABLE: "nothing listens at its address",
+    Loss.CLOSED: "it closed its device",
+    Loss.EXITED: "it has exited",
+}
 # A channel that was forgotten opens again by itself, and a port that is down is its own finding.
-_PASSING = (4, 5, 11)
+_PASSING = (Loss.IDLE, Loss.UNKNOWN_CHANNEL, Loss.PORT_DOWN)
 # A live peer answers a probe far sooner than this.
 _OVERDUE_MS = 2000
 OWN_DEVICE = "the doctor's own device"
@@ -43,7 +44,7 @@ def check(
         if is_own(device):
             # Each is a fault, even if the device has forgotten why or would try again.
             losses = {eid: loss for eid, (loss, _) in _troubles(device, math.inf).items()}
-            troubles = {eid: (losses.get(eid, _SILENT), "a ping failed") for eid in unanswered}
+            troubles = {eid: (losses.get(eid, Loss.SILENT), "a ping failed") for eid in unanswered}
         else:
             troubles = _troubles(device, since)
         heard = {p["eid"] for p in device["peers"] if p["connected"]}
@@ -117,23 +118,23 @@ def _troubles(device: Record, since: float) -> dict[str, tuple[int, str]]:
     for peer in device["peers"]:
         if peer["awaited"] and peer["quiet_ms"] >= _OVERDUE_MS:
             waited = f"requests have waited {peer['quiet_ms'] / 1000:.0f} s with no word from it"
-            troubles[peer["eid"]] = _SILENT, waited
+            troubles[peer["eid"]] = Loss.SILENT, waited
     return troubles
 
 
 def _verdict(
     device: Record, eid: str, loss: int, peer: Record | None, survey: Survey | None
 ) -> _Verdict:
-    if loss in _KEYS:
-        cause, _, step = _KEYS[loss].partition("; ")
+    if loss in KEY_MISMATCHES:
+        cause, _, step = KEY_MISMATCHES[loss].partition("; ")
         return "wrong_key", f"It {cause}", step
-    if loss == _VERSION:
+    if loss == Loss.VERSION:
         return "version", "It runs another version of softub", "run the same one at both ends"
-    if loss == _FULL:
+    if loss == Loss.FULL:
         return "limit", "It has as many channels as it can hold", "give it fewer peers"
-    if loss == _NO_DIRECT_PATH:
+    if loss == Loss.NO_DIRECT_PATH:
         return "settings", "The direct path cannot reach it", "open the device with path='auto'"
-    if loss == _FABRIC_GONE or (device["fabric"] and survey is None):
+    if loss == Loss.FABRIC_GONE or (device["fabric"] and survey is None):
         step = "start or resume the fabric; after a new start, open new devices"
         return "fabric_down", f"The fabric {device['fabric']} is not running", step
     number = int(IPv6Address(eid))
@@ -149,7 +150,7 @@ def _verdict(
 
 def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
     host, own_host = eid_host(eid), eid_host(own)
-    if loss == _ANOTHER_DEVICE:
+    if loss == Loss.UNKNOWN_DEVICE:
         cause = "Another device has that address now, so the ticket is from before a restart"
         return "wrong_address", cause, "get a new ticket from it"
     if not _has_route(str(host)):

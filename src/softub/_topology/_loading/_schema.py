@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from softub._base import MAX_DEPTH, SIZE, TIME, InvalidSetting, checked_patterns
+from softub._base import MAX_DEPTH, SIZE, TIME, InvalidSetting, checked_patterns, is_flat
 from softub._topology._loading._values import (
     Delay,
     ErrorRate,
@@ -21,7 +21,6 @@ from softub._topology._model import MAX_PORTS, EidPlan, EndpointRule, Link
 from softub._topology._settings import VIRTUAL_LANES, Settings
 
 VERSION = 1
-_FLAT_EID_TOP = 0x5542
 
 
 def _read_weights(written: object) -> object:
@@ -38,7 +37,7 @@ def _read_prefix(written: object) -> int:
         raise ValueError(
             f'must be written like an IPv6 address, such as "fd55:4200::", not {written!r}'
         ) from None
-    if prefix >> 112 == _FLAT_EID_TOP:
+    if is_flat(prefix):
         raise ValueError("must not begin with 5542, which marks the EIDs of flat fabrics")
     return prefix
 

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Sequence, Set
 
+from softub._base import headers
 from softub._topology._routes._destinations import members
 from softub._topology._tables import ENTITY_BITS, Table, Ways, cna_of
 
 MAX_PREFIXES = 128
-_NUMBER_BITS = 24 - ENTITY_BITS
+_NUMBER_BITS = headers.CNA_BITS - ENTITY_BITS
 
 # Each is a set of destinations, and the ways that it adds for them.
 Offers = Sequence[tuple[int, Ways]]

@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
+from softub._base import MAX_DEPTH, headers
 from softub.cli._failure import BadUsage
 
 DEFAULT_PORT = 21115
-MAX_DEPTH = 32_768
 # Every sample is kept, for the percentiles.
 _MAX_SAMPLES = 10_000_000
 # The default iterations stop at this many bytes, or large sizes would run for hours.
@@ -35,7 +35,7 @@ class Test(StrEnum):
 
     @property
     def sizes(self) -> range:
-        limits = {"atomic": range(8, 9), "send": range(1, (64 << 10) + 1)}
+        limits = {"atomic": range(8, 9), "send": range(1, headers.MAX_SEND + 1)}
         return limits.get(self.operation, range(1, (256 << 20) + 1))
 
 

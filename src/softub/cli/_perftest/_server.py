@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import softub
+from softub._base import MAX_DEPTH
 from softub.cli import _child
 from softub.cli._channel import Channel, Message
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
-from softub.cli._perftest._plan import MAX_DEPTH, Test
+from softub.cli._perftest._plan import Test
 
 # Over twice what --all asks for.
 _MAX_SIZES = 64

@@ -1,6 +1,5 @@
 """A Fabric's way to a part on this host. Each order has a connection of its own."""
 
-import re
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -81,9 +80,8 @@ class LiveBackend:
                 **settings,
             )
         except InvalidSetting as error:
-            refusal = re.fullmatch(r"(.*) \((\w+)\)", str(error), re.DOTALL)
-            if refusal and refusal[2] in _KINDS:
-                raise _KINDS[refusal[2]](refusal[1]) from None
+            if error._cause in _KINDS:
+                raise _KINDS[error._cause](str(error)) from None
             raise
 
     def set_link(self, a: int, b: int, up: bool) -> None:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
-from softub._base import InvalidSetting, KeyMismatch, listed
+from softub._base import InvalidSetting, KeyMismatch, headers, listed
 from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key
 from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
@@ -17,8 +17,7 @@ from softub.fabric._node import _hardware
 from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
 
-# That of native/device/fabric/attachment.hpp.
-_ATTACHMENT = "attach 1"
+_ATTACHMENT = f"attach {headers.ATTACHMENT_VERSION}"
 
 
 class Nodes:

@@ -95,9 +95,7 @@ class Service:
         try:
             await self.nodes.attach(device, hello, ask)
         except Error as error:
-            # A device takes every refusal for a bad setting. Fabric.open reads the kind.
-            kind = "" if isinstance(error, InvalidSetting) else f" ({type(error).__name__})"
-            return f"refused {error!s:.3000}{kind}".encode()
+            return f"refused {error!s:.3000}\nkind={type(error).__name__}".encode()
         return None
 
     async def _obey(self, order: Message) -> Message:

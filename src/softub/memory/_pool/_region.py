@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
-from softub._base import AccessDenied, Error, Resource
+from softub._base import AccessDenied, Error, Opcode, Resource
 from softub._core import (
     AddressRanges,
     Atomic,
@@ -203,7 +203,7 @@ class Region(Resource):
     def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
         """Each of `rows` has three words: desired, expected, and room for the old value."""
         if self._hold.record.copies == 1:
-            self._run(Plan.of_rows(opcodes.COMPARE_SWAP, offsets, rows))
+            self._run(Plan.of_rows(Opcode.COMPARE_SWAP, offsets, rows))
             return
         for offset, row in zip(offsets, rows, strict=True):
             row[2] = self.compare_swap(offset, row[1], row[0])

@@ -6,10 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from softub._base import headers
 from softub._topology import ENTITY_BITS, Table, Ways
 from softub.sim._flow._arrays import Flags, Ints
 
-_CNA_BITS = 24
+_CNA_BITS = headers.CNA_BITS
 _PORT_BITS = 16
 
 
