@@ -13,6 +13,7 @@ from support.managed import CLOS
 from support.reductions import UFUNCS
 
 import softub.fabric
+from softub._schedules import choose_algorithm
 from softub.collectives import _plan
 from softub.collectives._exchange import piece_size
 
@@ -230,13 +231,16 @@ def test_ranks_are_arranged_by_their_hosts(ranks):
         ("aaabbb", 8, (2, 3), "dimensions"),
         ("abcd", 1 << 10, (4,), "halving-doubling"),
         ("abcd", 1 << 20, (4,), "ring"),
+        ("a" * 8, 1 << 30, (8,), "dimensions"),
+        ("a" * 9, 9 * 32768 - 1, (9,), "halving-doubling"),
+        ("a" * 9, 9 * 32768, (9,), "ring"),
         ("aab", 1 << 20, (3,), "ring"),
         ("aabbaa", 1 << 20, (6,), "ring"),
     ],
 )
 def test_the_algorithm_follows_size_and_hosts(hosts, nbytes, shape, algorithm):
     assert _plan.shape_of(hosts) == shape
-    assert _plan.choose_algorithm(shape, len(set(hosts)) == 1, nbytes) == algorithm
+    assert choose_algorithm(shape, nbytes, _plan.network_of(hosts)) == algorithm
 
 
 def leave(group):

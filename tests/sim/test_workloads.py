@@ -141,16 +141,33 @@ def test_a_collective_on_a_grid_uses_only_direct_links(spec):
 
 
 @pytest.mark.parametrize(
-    ("size", "shape", "algorithm"),
+    ("size", "spec", "algorithm"),
     [
-        ("1GiB", (64,), "ring"),
-        ("1MiB", (64,), "halving-doubling"),
-        ("1TiB", (8192,), "halving-doubling"),
-        ("1MiB", (8, 8), "dimensions"),
+        ("1GiB", "star:hosts=64", "ring"),
+        ("1MiB", "star:hosts=64", "halving-doubling"),
+        ("4MiB", "star:hosts=64", "ring"),
+        ("4MiB", "star:hosts=64,delay=2us", "halving-doubling"),
+        ("1MiB", "mesh:8x8", "dimensions"),
+        ("1MiB", "mesh:8", "dimensions"),
+        ("1KiB", "torus:8", "halving-doubling"),
     ],
 )
-def test_the_default_algorithm_follows_size_and_shape(size, shape, algorithm):
-    assert algorithm_of(Workload(kind="all-reduce", size=size), shape) == algorithm
+def test_the_default_algorithm_follows_size_and_topology(size, spec, algorithm):
+    topology = load_topology(spec)
+    hosts = [n for n, node in enumerate(topology.nodes) if node.kind == "host"]
+    workload = Workload(kind="all-reduce", size=size)
+    assert algorithm_of(workload, topology, hosts, shape_of(topology)) == algorithm
+
+
+def test_the_default_algorithm_keeps_within_the_limit_on_tasks(monkeypatch):
+    workload = Workload(kind="all-reduce", size="1TiB")
+    assert algorithm_of(workload, STAR, range(8192), (8192,)) == "halving-doubling"
+
+    step = {"kind": "training-step", "size": "1MiB", "tp": 8, "layers": 4}
+    direct = tasks_of(load_topology("mesh:8"), **step)
+    monkeypatch.setattr("softub.sim._workload._plan.MAX_TASKS", len(direct) - 1)
+    fewest = tasks_of(load_topology("mesh:8"), **step, algorithm="halving-doubling")
+    assert tasks_of(load_topology("mesh:8"), **step) == fewest
 
 
 @pytest.mark.parametrize(

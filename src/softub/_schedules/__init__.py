@@ -14,5 +14,6 @@ if TYPE_CHECKING:
         most_transfers,
         schedule,
     )
+    from softub._schedules._choice import Network, choose_algorithm
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -10,7 +10,7 @@ from typing import Literal, Protocol, TypeAlias, get_args
 
 from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout
 from softub._core import Data, Device, VirtualClock, checked_timeout, divide, reductions
-from softub._schedules import Algorithm
+from softub._schedules import Algorithm, choose_algorithm
 from softub.collectives import _calls, _plan
 from softub.collectives._calls import (
     NOTHING,
@@ -87,7 +87,7 @@ class Group(Resource):
         with ExitStack() as held:
             hosts = self._join(device, store, timeout, held)
             self._held = held.pop_all()
-        self._one_host = len(set(hosts)) == 1
+        self._network = _plan.network_of(hosts)
         self._shape = grid or _plan.shape_of(hosts)
         try:
             self._collective(f"Group(shape={self._shape}, algorithm={algorithm!r})", lambda: None)
@@ -378,7 +378,7 @@ class Group(Resource):
         return [mine[0] if rank == self._rank else NOTHING for rank in range(self._size)]
 
     def _moves(self, pattern: _plan.Pattern, nbytes: int, root: int = 0) -> list[_plan.Move]:
-        algorithm = self._algorithm or _plan.choose_algorithm(self._shape, self._one_host, nbytes)
+        algorithm = self._algorithm or choose_algorithm(self._shape, nbytes, self._network)
         return _plan.moves(pattern, algorithm, self._shape, self._rank, operator.index(root))
 
     def _pieces(self, nbytes: int) -> Iterator[slice]:

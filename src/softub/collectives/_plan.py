@@ -1,4 +1,4 @@
-"""One rank's part in a schedule, and which schedule suits a call."""
+"""One rank's part in a schedule, and the grid and network that a group's hosts form."""
 
 import functools
 import itertools
@@ -6,14 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from softub._schedules import Algorithm, Collective, Step, Transfer, schedule
+from softub._schedules import Algorithm, Collective, Network, Step, Transfer, schedule
 
 Pattern: TypeAlias = Collective | Literal["reduce", "gather", "scatter"]
 
-# Below this many bytes for each rank, the number of messages matters more than their size.
-_SHORT_CHUNK = 32 << 10
-# Up to this many ranks of one host, each exchanges with all the others at once.
-_FEW = 8
+# About 15 us and 2 GB/s. They are not measured, since every rank must choose the same algorithm.
+_BETWEEN_HOSTS = Network(latency=2**-16, bandwidth=2**31)
+_ONE_HOST = _BETWEEN_HOSTS._replace(clique=8)
 
 
 class Move(NamedTuple):
@@ -30,11 +29,8 @@ def shape_of(hosts: Sequence[str]) -> tuple[int, ...]:
     return (len(runs), runs[0]) if is_grid and min(len(runs), runs[0]) > 1 else (len(hosts),)
 
 
-def choose_algorithm(shape: tuple[int, ...], one_host: bool, nbytes: int) -> Algorithm:
-    ranks = math.prod(shape)
-    if len(shape) > 1 or (one_host and ranks <= _FEW):
-        return "dimensions"
-    return "halving-doubling" if nbytes < _SHORT_CHUNK * ranks else "ring"
+def network_of(hosts: Sequence[str]) -> Network:
+    return _ONE_HOST if len(set(hosts)) == 1 else _BETWEEN_HOSTS
 
 
 @functools.lru_cache(maxsize=1024)

@@ -29,7 +29,7 @@ def load_collective(op: str, keys: Mapping[str, object]) -> tuple[Scenario, dict
         "ranks": file.workload.ranks or len(stage.ranks),
         "size": file.workload.size,
         "repeat": file.workload.repeat,
-        "algorithm": algorithm_of(file.workload, stage.shape),
+        "algorithm": algorithm_of(file.workload, stage.topology, stage.ranks, stage.shape),
         "mode": scenario.mode,
         "notes": stage.topology.notes,
     }

@@ -1,6 +1,5 @@
 """Workloads as people describe them, and their expansion into tasks."""
 
-import math
 import random
 from collections.abc import Sequence
 
@@ -11,8 +10,8 @@ from softub.sim._limits import MAX_TASK_SIZE
 from softub.sim._scenario import Task
 from softub.sim._workload._keys import COLLECTIVES, KINDS, Workload
 from softub.sim._workload._models import kv_transfer, moe, training_step
-from softub.sim._workload._plan import After, Group, Plan, choose_algorithm
-from softub.sim._workload._shapes import is_torus, part_of, shape_of
+from softub.sim._workload._plan import After, Group, Plan
+from softub.sim._workload._shapes import part_of, shape_of
 
 __all__ = ["KINDS", "Workload", "algorithm_of", "expand", "shape_of"]
 
@@ -35,7 +34,7 @@ def expand(
         raise InvalidScenario(f"root must be a rank from 0 to {count - 1}, not {workload.root}")
 
     everyone = Group(ranks[:count], part_of(shape, 1, count))
-    plan = Plan(workload, random.Random(seed), torus=is_torus(topology, ranks, shape))
+    plan = Plan(workload, topology, Group(ranks, shape), seed)
     after: After = ()
     for _ in range(workload.repeat):
         after = _once(plan, workload, everyone, plan.narrowed(ranks[0], after))
@@ -47,12 +46,15 @@ def expand(
     return plan.tasks
 
 
-def algorithm_of(workload: Workload, shape: tuple[int, ...]) -> Algorithm | None:
-    """The algorithm that a collective will use on a topology of this shape."""
+def algorithm_of(
+    workload: Workload, topology: Topology, ranks: Sequence[int], shape: tuple[int, ...]
+) -> Algorithm | None:
+    """The algorithm that `expand` gives a collective."""
     if (collective := COLLECTIVES.get(workload.kind)) is None:
         return None
-    used = part_of(shape, 1, workload.ranks or math.prod(shape))
-    return choose_algorithm(workload, collective, used, workload.size)
+    used = part_of(shape, 1, workload.ranks or len(ranks))
+    plan = Plan(workload, topology, Group(ranks, shape), seed=0)
+    return plan.algorithm(collective, used, workload.size)
 
 
 def _once(plan: Plan, workload: Workload, group: Group, after: After) -> After:

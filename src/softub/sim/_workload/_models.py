@@ -93,11 +93,15 @@ class _Step:
         self._nodes = [shards[first : first + dp] for first in range(0, pp * dp, dp)]
         self._busy = [[after] * dp for _ in range(pp)]
 
-        layer = 1 + plan.cost("all-reduce", self._tp_shape, workload.size) + 2 * tp * (ep - 1)
-        passes = 2 * workload.microbatches * dp * (pp * workload.layers * layer + (pp - 1) * tp)
+        def count_tasks() -> int:
+            layer = 1 + plan.cost("all-reduce", self._tp_shape, workload.size) + 2 * tp * (ep - 1)
+            passes = 2 * workload.microbatches * dp * (pp * workload.layers * layer + (pp - 1) * tp)
+            return passes + pp * tp * plan.cost("all-reduce", self._dp_shape, workload.gradients)
+
+        if not plan.fits(count_tasks()):
+            plan.saves_tasks = True
         plan.expect(
-            passes + pp * tp * plan.cost("all-reduce", self._dp_shape, workload.gradients),
-            "use fewer layers or microbatches, each with larger sizes and times",
+            count_tasks(), "use fewer layers or microbatches, each with larger sizes and times"
         )
 
     def pass_through(self, stages: range, label: str, time: int) -> None:

@@ -1,21 +1,27 @@
 """A growing list of tasks, to which workloads add a phase at a time."""
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from random import Random
 from typing import NamedTuple
 
 from softub._base import InvalidScenario
-from softub._schedules import Algorithm, Collective, extent, most_transfers, schedule
+from softub._schedules import (
+    Algorithm,
+    Collective,
+    choose_algorithm,
+    extent,
+    most_transfers,
+    schedule,
+)
+from softub._topology import Topology
 from softub.sim._scenario import Task
 from softub.sim._workload._keys import Workload
+from softub.sim._workload._shapes import is_torus, network_of
 
 MAX_TASKS = 1 << 21
 # The most phases that many tasks wait for directly. Each such wait costs time and memory.
 MOST_AWAITED = 64
-# Below this much for each rank, a ring's many steps cost more than its even load saves.
-_RING_CHUNK = 1 << 20
 
 # The phases that something waits for.
 After = tuple[int, ...]
@@ -28,40 +34,43 @@ class Group(NamedTuple):
     shape: tuple[int, ...]
 
 
-def choose_algorithm(
-    workload: Workload, collective: Collective, shape: tuple[int, ...], size: int
-) -> Algorithm:
-    if workload.algorithm != "auto":
-        return workload.algorithm
-    wanted: Algorithm = "dimensions" if len(shape) > 1 else "ring"
-    too_small = wanted == "ring" and size < _RING_CHUNK * math.prod(shape)
-    too_many = most_transfers(collective, wanted, shape) * workload.repeat > MAX_TASKS
-    return "halving-doubling" if too_small or too_many else wanted
-
-
 class Plan:
     """Each method that adds tasks returns what their successors must wait for."""
 
-    def __init__(self, workload: Workload, random: Random, *, torus: bool) -> None:
+    def __init__(self, workload: Workload, topology: Topology, group: Group, seed: int) -> None:
+        """`group` has all the ranks of the topology."""
         self.tasks: list[Task] = []
-        self.random = random
+        self.random = Random(seed)
+        # Whether "auto" gives every line of ranks the algorithm with the fewest tasks.
+        self.saves_tasks = False
         self._workload = workload
         self._phases = 0
+        torus, used = is_torus(topology, *group), group.nodes[: workload.ranks]
+        self._network = functools.cache(lambda: network_of(topology, used, torus=torus))
         # The groups of a training step share their schedules.
         self._schedule = functools.cache(functools.partial(schedule, torus=torus))
+
+    def algorithm(self, collective: Collective, shape: tuple[int, ...], size: int) -> Algorithm:
+        if self._workload.algorithm != "auto":
+            return self._workload.algorithm
+        best = choose_algorithm(shape, size, self._network())
+        too_many = not self.fits(most_transfers(collective, best, shape))
+        return "halving-doubling" if too_many or (self.saves_tasks and len(shape) == 1) else best
+
+    def fits(self, tasks: int) -> bool:
+        return tasks * self._workload.repeat <= MAX_TASKS
 
     def expect(self, tasks: int, instead: str) -> None:
         """Refuse, before making any, a workload that has this many tasks each time round."""
         kind, repeat = self._workload.kind, self._workload.repeat
-        if tasks * repeat > MAX_TASKS:
+        if not self.fits(tasks):
             raise InvalidScenario(
                 f"workload {kind} would have up to {tasks * repeat:,} tasks, and the most is "
                 f"{MAX_TASKS:,}; {'lower repeat' if tasks <= MAX_TASKS else instead}"
             )
 
     def cost(self, collective: Collective, shape: tuple[int, ...], size: int) -> int:
-        algorithm = choose_algorithm(self._workload, collective, shape, size)
-        return most_transfers(collective, algorithm, shape)
+        return most_transfers(collective, self.algorithm(collective, shape, size), shape)
 
     def phase(self, moves: Iterable[Move], after: After, label: str) -> After:
         op, priority = self._workload.op, self._workload.priority
@@ -96,7 +105,7 @@ class Plan:
         self, collective: Collective, group: Group, size: int, after: After, label: str
     ) -> After:
         nodes, shape = group
-        algorithm = choose_algorithm(self._workload, collective, shape, size)
+        algorithm = self.algorithm(collective, shape, size)
         for step in self._schedule(collective, algorithm, shape, root=self._workload.root):
             moves = (
                 (nodes[a], nodes[b], extent(chunks, len(nodes), size)) for a, b, chunks, _ in step

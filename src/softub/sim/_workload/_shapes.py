@@ -1,11 +1,15 @@
-"""The grid in which a topology's hosts lie, which collectives follow one dimension at a time."""
+"""A topology as collectives see it: the grid in which its hosts lie, and what joins them."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from softub._topology import Topology
+from softub._schedules import Network
+from softub._topology import Link, Topology
+
+# Of a fabric that spreads packets over many ports. More ranks would make too many tasks.
+_SPRAYED_CLIQUE = 128
 
 
 def shape_of(topology: Topology) -> tuple[int, ...]:
@@ -37,6 +41,32 @@ def is_torus(topology: Topology, ranks: Sequence[int], shape: tuple[int, ...]) -
     near = {link.a + link.b - first for link in topology.links if first in (link.a, link.b)}
     direct = all(topology.nodes[node].kind == "host" for node in near)
     return direct and len(near) < sum(side - 1 for side in shape)
+
+
+def network_of(topology: Topology, ranks: Sequence[int], *, torus: bool) -> Network:
+    """As the first rank sees it. A step lasts a full packet's round trip to the farthest rank."""
+    settings, first = topology.settings, ranks[0]
+    hops: list[list[tuple[int, Link]]] = [[] for _ in topology.nodes]
+    for link in topology.links:
+        hops[link.a].append((link.b, link))
+        hops[link.b].append((link.a, link))
+    picoseconds, reached = {first: 0.0}, [first]
+    for node in reached:
+        for far, link in hops[node]:
+            if far not in picoseconds:
+                hop = settings.allocation_time + settings.mtu * 8e12 / link.rate + link.delay
+                picoseconds[far] = picoseconds[node] + hop
+                reached.append(far)
+
+    own = hops[first]
+    if torus:
+        clique = 1
+    elif len(own) > 1 and settings.balancing != "flow":
+        clique = _SPRAYED_CLIQUE
+    else:
+        clique = 1 + len({far for far, _ in own} & set(ranks))
+    latency = 2e-12 * max(picoseconds.get(rank, 0) for rank in ranks)
+    return Network(latency, sum(link.rate for _, link in own) / 8, clique)
 
 
 def part_of(shape: tuple[int, ...], stride: int, count: int) -> tuple[int, ...]:
