@@ -11,6 +11,12 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _logs_apart(tmp_path_factory):
+    """Daemons that tests make fail leave no log in the developer's folder."""
+    os.environ["SOFTUB_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
+
+
 @pytest.fixture
 def spawn():
     """Starts a `Process`, which is killed when the test ends."""

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from softub.cli._channel import Channel
+from softub._coord import TcpConnection
+from softub.cli._perftest._channel import PERF, Channel
 
 
 def listen(cli, *args: str, **options: object) -> tuple[subprocess.Popen[str], str, int]:
@@ -39,13 +40,13 @@ def test_leaving_loopback_takes_an_address_and_trust(cli, hosts) -> None:
 def test_the_server_outlasts_connections_that_are_not_clients(cli) -> None:
     server, host, port = listen(cli, "--timeout", "1")
     assert host == "127.0.0.1"
-    hello = {"softub": 1, "kind": "hello", "test": "write_bw", "largest": 1 << 40}
+    hello = {"softub": 2, "op": "hello", "test": "write_bw", "largest": 1 << 40}
     for sent, complaint in [
-        (b"hello?\n", "does not speak"),
-        (b"[" * 8000 + b"\n", "does not speak"),
+        (b"hello?\n", "is not a message"),
+        (b"[" * 8000 + b"\n", "is not a message"),
         (b"x" * 9000, "over 8192 bytes"),
-        (b'{"softub": 2}\n', "version 2"),
-        (b'{"softub": 1, "kind": "end"}\n', "out of turn"),
+        (b'{"softub": 1, "kind": "hello"}\n', "version 1"),
+        (b'{"softub": 2, "op": "end"}\n', "out of turn"),
         (json.dumps(hello).encode() + b"\n", "'largest'"),
         (b"", "has not answered"),
     ]:
@@ -74,7 +75,7 @@ def test_a_port_that_is_taken_but_serves_nobody(cli) -> None:
 def test_a_client_cannot_keep_the_server_for_any_number_of_sizes(cli) -> None:
     server, host, port = listen(cli)
     with socket.create_connection((host, port)) as connection:
-        channel = Channel(connection, "the server")
+        channel = Channel(TcpConnection(connection, PERF, "the server"))
         channel.send("hello", test="read_lat", largest=1, depth=1, heap=False, ticket="")
         channel.receive("welcome")
         for _ in range(64):

@@ -1,4 +1,4 @@
-"""The envelope by itself. test_transports.py sends it between real ends."""
+"""The envelope by itself. test_calls.py sends it between real ends."""
 
 import pytest
 

@@ -14,7 +14,8 @@ from support.topologies import parse
 
 import softub
 import softub.fabric
-from softub.fabric._live import _door, _wire
+from softub.fabric._live._protocol import address_of
+from softub.fabric._live._server import MAX_CLIENTS
 
 NOBODY = 65534
 
@@ -136,24 +137,24 @@ def test_tickets_and_access_lists_go_through_the_ubfm(fabric):
 def test_rubbish_is_refused(fabric, message, answer):
     if isinstance(message, dict):
         message = json.dumps({"softub": 1} | message).encode()
-    assert re.search(answer, answer_to(message, _wire.address_of(fabric.name)).decode())
+    assert re.search(answer, answer_to(message, address_of(fabric.name)).decode())
     assert fabric.describe()["ubfm"]["term"] == 1
 
 
 def test_clients_that_stall_or_leave_hold_nobody_up(fabric):
-    address = _wire.address_of(fabric.name)
+    address = address_of(fabric.name)
     with ExitStack() as stack:
-        silent = [stack.enter_context(connected(address)) for _ in range(_door.MAX_CLIENTS + 8)]
+        silent = [stack.enter_context(connected(address)) for _ in range(MAX_CLIENTS + 8)]
         deaf = stack.enter_context(connected(address))
-        deaf.send(_wire.encode({"op": "hello"}))
+        deaf.send(b'{"softub":1,"op":"hello"}\n')
         with connected(address) as hasty:
             hasty.send(b"attach 1\nnode=host0")
         with fabric.open("host0") as user, fabric.open("host3") as home:
             assert_bytes_move(user, home)
         assert silent[0].recv(1) == b""
         # The newest is still being waited for, so the others were served beside it.
-        silent[-1].send(_wire.encode({"op": "unsettled"}))
-        assert _wire.decode(silent[-1].recv(100)) == {"ports": []}
+        silent[-1].send(b'{"softub":1,"op":"unsettled"}\n')
+        assert silent[-1].recv(100) == b'{"softub":1,"ports":[]}\n'
 
 
 def listen_as(uid, address):
@@ -168,9 +169,9 @@ def listen_as(uid, address):
 def test_neither_end_talks_to_another_user(fabric, spawn):
     other = spawn()
     name = f"{fabric.name}-other"
-    other.call(listen_as, NOBODY, _wire.address_of(name))
+    other.call(listen_as, NOBODY, address_of(name))
     with pytest.raises(softub.InvalidSetting, match="another user's"):
         softub.fabric.connect(name)
-    for message in (b"attach 1\nnode=host0", _wire.encode({"op": "down"})):
-        assert other.call(answer_to, message, _wire.address_of(fabric.name)) == b""
+    for message in (b"attach 1\nnode=host0", b'{"softub":1,"op":"down"}\n'):
+        assert other.call(answer_to, message, address_of(fabric.name)) == b""
     assert fabric.describe()["nodes"]

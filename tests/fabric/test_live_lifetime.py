@@ -19,7 +19,7 @@ from support.topologies import parse
 import softub
 import softub.fabric
 from softub.fabric._live._plan import Plan
-from softub.fabric._live._wire import decode, encode
+from softub.fabric._live._protocol import FABRIC
 
 STAR = "star:hosts=2"
 PARTED = """
@@ -191,7 +191,7 @@ def test_a_mistake_is_explained_and_leaves_nothing(arguments, message, scratch, 
 def test_a_plan_reaches_another_process_unchanged():
     rules = '[settings]\nweights = [3, 1]\n[endpoints.a]\nallow = ["b*"]\n[endpoints.b]\n'
     plan = Plan(topology=parse(PARTED + rules), name="pod", starter=1, store="x", part="near")
-    assert Plan.read(decode(encode(plan.write()))) == plan
+    assert Plan.read(FABRIC.decode(FABRIC.encode(plan.write()), "it")) == plan
 
 
 def test_connect_takes_its_default_from_the_environment(monkeypatch):

@@ -20,7 +20,7 @@ from support.topologies import TWO_PARTS, parse
 import softub
 import softub.fabric
 import softub.nic
-from softub.fabric._live import _wire
+from softub.fabric import address_of
 
 
 class BareNic:
@@ -32,7 +32,7 @@ class BareNic:
     def __init__(self, lab, node, ip, npi):
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         lab.stack.enter_context(self._socket).settimeout(PATIENCE)
-        self._socket.connect(_wire.address_of(lab.fabric.name))
+        self._socket.connect(address_of(lab.fabric.name))
         self._socket.send(f"attach 1\nnode={node}\nip={ip}\nnpi={npi}".encode())
         self.answer, files, _, _ = socket.recv_fds(self._socket, 4096, 1)
         for file in files:

@@ -21,6 +21,7 @@ class Cli:
     def __init__(self, folder: Path) -> None:
         self.command = [sys.executable, "-m", "softub"]
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("SOFTUB_")}
+        self.env["SOFTUB_LOG_DIR"] = os.environ["SOFTUB_LOG_DIR"]
         self.started: list[subprocess.Popen[str]] = []
         self._folder = folder
 

@@ -142,7 +142,8 @@ def test_a_bad_setting_fails_initialize_and_leaves_it_to_be_tried_again(
     ("answer", "message"),
     [
         (b"HTTP/1.1 400 Bad Request\r\n", "both ends must use softub's engine"),
-        (b'{"softub_transfer": 99}\n', "handshake version 99"),
+        (b'{"softub_transfer": 99}\n', "speaks version 99"),
+        (b'{"softub_transfer": 1, "refused": "no"}\n', "speaks version 1"),
         (b"", "no handshake with"),
     ],
 )
@@ -164,10 +165,10 @@ def test_an_engine_goes_on_serving_after_nonsense_and_beside_an_idle_caller(peer
     ours, theirs = peer(), peer()
     location = "127.0.0.1", theirs.engine.get_rpc_port()
     with socket.create_connection(location):
-        for line in (b"\xff\n", b"[]\n", b'{"softub_transfer": 1, "op": "notify"}\n'):
+        for line in (b"\xff\n", b"[]\n", b'{"softub_transfer": 2, "op": "notify"}\n'):
             with socket.create_connection(location) as connection:
                 connection.sendall(line)
-                assert b"refused" in connection.recv(4096)
+                assert b'"error"' in connection.recv(4096)
         assert ours.write(theirs.where()) == 0
 
 

@@ -18,7 +18,7 @@
 #include "start.h"
 
 // Above the descriptors that programs and shells choose by number.
-enum { kLowestLine = 300 };
+enum { kLowestDescriptor = 300 };
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static int depth;
@@ -26,19 +26,20 @@ static int cancel_state;
 static sigset_t signal_mask;
 
 // The keeper takes its end as the end of this process's mappings.
-static int line = -1;
-static ino_t line_inode;
+static int connection = -1;
+static ino_t connection_inode;
 
 // The program may have closed it, and opened something else under its number.
-static bool has_line(void) {
+static bool has_connection(void) {
   struct stat status;
-  if (line >= 0 && (fstat(line, &status) != 0 || status.st_ino != line_inode)) line = -1;
-  return line >= 0;
+  if (connection >= 0 && (fstat(connection, &status) != 0 || status.st_ino != connection_inode))
+    connection = -1;
+  return connection >= 0;
 }
 
 static void hang_up(void) {
-  if (has_line()) close(line);
-  line = -1;
+  if (has_connection()) close(connection);
+  connection = -1;
 }
 
 static void after_fork_in_child(void) {
@@ -150,7 +151,7 @@ static int greet(int fd, const char* space, const char* host, struct obmm_answer
   const int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1,
                               "softub-keeper-%u-%s/obmm-%s", geteuid(), space, host);
   const socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-  set_deadline(fd, kPatience);
+  set_deadline(fd, kKeeperTimeout);
   while (connect(fd, (const struct sockaddr*)&address, size) != 0) {
     if (errno != EINTR) return errno == ECONNREFUSED ? ECONNRESET : ETIMEDOUT;
   }
@@ -159,19 +160,19 @@ static int greet(int fd, const char* space, const char* host, struct obmm_answer
   if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) != 0 || peer.uid != geteuid()) {
     return EACCES;
   }
-  return receive(fd, kPatience, greeting);
+  return receive(fd, kKeeperTimeout, greeting);
 }
 
-static void keep_line(int fd) {
-  line = fcntl(fd, F_DUPFD_CLOEXEC, kLowestLine);
-  if (line < 0) {
-    line = fd;
+static void keep_connection(int fd) {
+  connection = fcntl(fd, F_DUPFD_CLOEXEC, kLowestDescriptor);
+  if (connection < 0) {
+    connection = fd;
   } else {
     close(fd);
   }
   struct stat status = {0};
-  fstat(line, &status);
-  line_inode = status.st_ino;
+  fstat(connection, &status);
+  connection_inode = status.st_ino;
 }
 
 static int fail(const char* call, int error) {
@@ -186,7 +187,7 @@ static int fail(const char* call, int error) {
   return softub_obmm_complain(call, EIO, "this host's keeper has exited, and its regions with it");
 }
 
-static int open_line(const struct obmm_request* request, struct obmm_answer* greeting) {
+static int open_connection(const struct obmm_request* request, struct obmm_answer* greeting) {
   const char* space = variable("SOFTUB_KEEPER", "default");
   const char* host = variable("SOFTUB_OBMM_HOST", variable("SOFTUB_NODE", "default"));
   if (!is_name(space, 32) || !is_name(host, 40)) {
@@ -200,7 +201,7 @@ static int open_line(const struct obmm_request* request, struct obmm_answer* gre
     if (fd < 0) return -1;
     const int error = greet(fd, space, host, greeting);
     if (error == 0) {
-      keep_line(fd);
+      keep_connection(fd);
       return obmm_judge(request->call, greeting);
     }
     close(fd);
@@ -218,7 +219,7 @@ static bool send_request(const char* fields) {
   const int length = snprintf(head, sizeof head, "{\"softub\":%d,", kKeeperVersion);
   struct iovec parts[] = {{head, (size_t)length}, {(char*)fields, strlen(fields)}, {"}", 1}};
   const struct msghdr message = {.msg_iov = parts, .msg_iovlen = 3};
-  while (sendmsg(line, &message, MSG_NOSIGNAL) < 0) {
+  while (sendmsg(connection, &message, MSG_NOSIGNAL) < 0) {
     if (errno != EINTR) return false;
   }
   return true;
@@ -241,14 +242,14 @@ static time_t timeout_seconds(void) {
 
 // Long enough for the keeper to give up on a lost peer, or to move the bytes at 1 MiB/s.
 static time_t seconds_for(const struct obmm_request* request) {
-  return kPatience + 6 * timeout_seconds() + (time_t)(request->bytes >> 20 & 0xffffff);
+  return kKeeperTimeout + 6 * timeout_seconds() + (time_t)(request->bytes >> 20 & 0xffffff);
 }
 
 static int ask(const struct obmm_request* request, struct obmm_answer* answer) {
   // A keeper that has exited since the last call may have a successor.
-  if (!has_line() || !send_request(request->fields)) {
+  if (!has_connection() || !send_request(request->fields)) {
     hang_up();
-    if (open_line(request, answer) != 0) {
+    if (open_connection(request, answer) != 0) {
       const int error = errno;
       hang_up();
       errno = error;
@@ -256,7 +257,7 @@ static int ask(const struct obmm_request* request, struct obmm_answer* answer) {
     }
     send_request(request->fields);
   }
-  const int error = receive(line, seconds_for(request), answer);
+  const int error = receive(connection, seconds_for(request), answer);
   if (error == 0) return obmm_judge(request->call, answer);
   // A late answer would be taken for the next request's.
   hang_up();

@@ -12,27 +12,27 @@
 
 #include "messages.h"
 
-static int spawn(pid_t* pid, char* python, const char* host, int line) {
+static int spawn(pid_t* pid, char* python, const char* host, int connection) {
   char name[64];
   (void)snprintf(name, sizeof name, "obmm-%s", host);
   char* command[] = {
       python, "-P", "-m", "softub._coord._keeper_main", name, "softub._obmm._host:Host", NULL};
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, line, fd);
+  for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, connection, fd);
   const int error = posix_spawn(pid, python, &actions, NULL, command, environ);
   posix_spawn_file_actions_destroy(&actions);
   return error;
 }
 
-// Reads until the keeper lets go of its standard streams, which it does once it is ready.
-static bool read_output(int line, struct obmm_answer* output) {
-  const struct timeval patience = {.tv_sec = kPatience};
-  setsockopt(line, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+// Reads until the keeper closes its end, which it does once it has answered.
+static bool read_output(int connection, struct obmm_answer* output) {
+  const struct timeval timeout = {.tv_sec = kKeeperTimeout};
+  setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   for (size_t length = 0;;) {
     // A traceback ends with what matters.
     if (length == sizeof output->text - 1) length = 0;
-    const ssize_t got = read(line, output->text + length, sizeof output->text - 1 - length);
+    const ssize_t got = read(connection, output->text + length, sizeof output->text - 1 - length);
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0) return got == 0 || errno != EAGAIN;
     length += (size_t)got;
@@ -50,7 +50,8 @@ int obmm_start_keeper(const char* call, const char* host) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) return -1;
   char arguments[80];
-  const int length = snprintf(arguments, sizeof arguments, "{\"name\":\"%s\"}", host);
+  const int length =
+      snprintf(arguments, sizeof arguments, "{\"softub\":1,\"name\":\"%s\"}\n", host);
   send(ends[0], arguments, (size_t)length, MSG_NOSIGNAL);
   shutdown(ends[0], SHUT_WR);
 
@@ -66,13 +67,12 @@ int obmm_start_keeper(const char* call, const char* host) {
     return -1;
   }
 
-  // The program may have reaped it already, and then the connection tells how it went.
-  int status = 0;
-  if (!ended && waitpid(pid, &status, WNOHANG) == 0) kill(pid, SIGKILL);
-  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  // The keeper is a child of that process, which the program may have reaped already.
+  if (!ended && waitpid(pid, NULL, WNOHANG) == 0) kill(pid, SIGKILL);
+  while (waitpid(pid, NULL, 0) < 0 && errno == EINTR) {
   }
   if (!ended) return softub_obmm_complain(call, ETIMEDOUT, "this host's keeper did not start");
-  if (status == 0) return 0;
+  if (strstr(output.text, "{\"softub\":1}\n") != NULL) return 0;
   const size_t printed = strlen(output.text);
   obmm_say("%s: this host's keeper died at its start: %s", call,
            output.text + (printed > 1024 ? printed - 1024 : 0));

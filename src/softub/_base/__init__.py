@@ -7,6 +7,7 @@ from softub._base._lazy import lazy_exports
 if TYPE_CHECKING:
     from softub._base import _headers as headers
     from softub._base import _phrases as phrases
+    from softub._base._credentials import peer_of
     from softub._base._eid import eid_address, eid_host, eid_text, is_flat
     from softub._base._errors import (
         AccessDenied,

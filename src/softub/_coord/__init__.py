@@ -6,10 +6,17 @@ from softub._base import lazy_exports
 
 if TYPE_CHECKING:
     from softub._coord import _keeper as keepers
+    from softub._coord._child import CHILD, Child, parent
+    from softub._coord._connection import TIMEOUT, Connection, Disconnected, Gone, in_background
     from softub._coord._envelope import Envelope, Message, checked, failure
-    from softub._coord._keeper_service import Answer, Client, Service
+    from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
+    from softub._coord._keeper_service import Service
+    from softub._coord._log import log_file, logging_to_stderr
     from softub._coord._metadata._interface import Metadata, StoreError, keep_trying, wrong_format
     from softub._coord._metadata._sqlite import LOCAL_FABRIC
     from softub._coord._metadata._url import IN_MEMORY, Url
+    from softub._coord._tcp import Location, TcpConnection, TcpServer, call_over_tcp
+    from softub._coord._unix import PacketConnection as Client
+    from softub._coord._unix import find_daemon, is_same_user, listen
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

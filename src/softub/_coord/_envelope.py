@@ -27,10 +27,11 @@ class Envelope(NamedTuple):
     # What a user can do about a message that is too long, and about a peer of another version.
     if_too_long: str = "ask for less at a time"
     if_mismatched: str = "run the same softub at both ends"
+    version_key: str = "softub"
 
     def encode(self, message: Mapping[str, Any]) -> str:
         """One line of ASCII."""
-        text = json.dumps({"softub": self.version, **message}, separators=(",", ":"))
+        text = json.dumps({self.version_key: self.version, **message}, separators=(",", ":"))
         limit = self.max_request if "op" in message else self.max_answer
         if len(text) > limit:
             raise LimitReached(
@@ -44,12 +45,12 @@ class Envelope(NamedTuple):
             message = json.loads(data)
         except (ValueError, RecursionError):
             message = None
-        if not isinstance(message, dict) or (needs_version and "softub" not in message):
+        if not isinstance(message, dict) or (needs_version and self.version_key not in message):
             raise InvalidSetting(
                 f"what {sender} sent is not a message of softub's {self.name} protocol; "
                 f"{self.if_mismatched}"
             )
-        if (version := message.pop("softub", self.version)) != self.version:
+        if (version := message.pop(self.version_key, self.version)) != self.version:
             raise InvalidSetting(
                 f"{sender} speaks version {version!r:.20} of softub's {self.name} protocol, not "
                 f"{self.version}; {self.if_mismatched}"

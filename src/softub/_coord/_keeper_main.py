@@ -1,70 +1,54 @@
-"""`python -m softub._coord._keeper_main NAME MODULE:CLASS`, with JSON arguments on standard input.
+"""`python -m softub._coord._keeper_main NAME MODULE:CLASS` makes a daemon of a `Service`.
 
-It returns once a keeper of that name listens, whether this one or another. A failure is a message
-on standard output.
+Its parent's order has the class's arguments. The answer comes once a keeper of that name listens,
+whether this one or another.
 """
 
-import errno
-import json
+import logging
 import os
 import pkgutil
 import resource
 import signal
-import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from softub._base import Error
-from softub._coord import _keeper, _keeper_service
+from softub._coord import _keeper
+from softub._coord._child import parent
+from softub._coord._connection import Disconnected
+from softub._coord._keeper_service import MAX_CLIENTS, serve
+from softub._coord._log import log_file, logging_to_stderr
+from softub._coord._unix import listen
 
 
-def main(name: str, service: str) -> int:
+def main(name: str, service: str) -> None:
     # A keeper that held its starter's pipes or locks would keep them open for good.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    os.closerange(3, min(most, 2**31 - 1))
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    arguments = json.loads(sys.stdin.read() or "{}")
-
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    try:
-        listener.bind(_keeper.address_of(name))
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            return 0
-        raise
-    listener.listen(_keeper_service.MAX_CLIENTS)
-
-    ready, tell = os.pipe()
+    os.closerange(3, min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**31 - 1))
+    # The starter waits for this process, and is left with no child.
     if os.fork():
-        os.close(tell)
-        return 0 if os.read(ready, 1) else 1
-    os.close(ready)
+        os._exit(0)
     os.setsid()
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    kept: _keeper_service.Service = pkgutil.resolve_name(service)(**arguments)
-    try:
-        os.chdir("/")
-        with open(os.devnull, "r+b") as nowhere:
-            for standard in range(3):
-                os.dup2(nowhere.fileno(), standard)
-        with suppress(BrokenPipeError), open(tell, "wb", buffering=0) as starter:
-            starter.write(b"+")
-        _keeper_service.serve(listener, kept, stopping)
-    finally:
-        kept.close()
+    with log_file(f"keeper-{_keeper.namespace()}-{name}") as log:
+        for standard in (1, 2):
+            os.dup2(log.fileno(), standard)
+    with logging_to_stderr(logging.INFO), parent() as starter:
+        arguments = starter.receive()
+        if (listener := listen(_keeper.address_of(name), MAX_CLIENTS)) is None:
+            starter.send({})
+            return
+        with closing(pkgutil.resolve_name(service)(**arguments)) as kept:
+            os.chdir("/")
+            with starter, suppress(Disconnected):
+                starter.send({})
+            serve(listener, kept, stopping)
     # Clients' threads may be in the middle of a request.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(*sys.argv[1:]))
-    except (Error, ValueError) as error:
-        print(json.dumps({"softub": _keeper.VERSION, **_keeper.failure(error)}))
-        sys.exit(1)
+    main(*sys.argv[1:])

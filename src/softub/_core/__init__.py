@@ -24,7 +24,6 @@ if TYPE_CHECKING:
         KEY_MISMATCHES,
         NEEDS_KEY,
         NO_KEY,
-        Conversation,
         Key,
         KeyFile,
         is_trusted,

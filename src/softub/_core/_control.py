@@ -4,20 +4,18 @@ import os
 import re
 import select
 import socket
-import struct
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from softub._base import Error
+from softub._base import Error, peer_of
 
 REFUSED = b"refused"
 _MAX_ANSWER = 128 << 10
 # Well below the usual limit on descriptors.
 _AT_ONCE = 256
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Answer(NamedTuple):
@@ -89,10 +87,7 @@ def _ask(names: Sequence[str], request: bytes, seconds: float) -> list[Answer]:
             connection = stack.enter_context(socket.socket(socket.AF_UNIX, kind))
             try:
                 connection.connect(f"\0{name}")
-                peer = connection.getsockopt(
-                    socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-                )
-                pid, uid, _ = _CREDENTIALS.unpack(peer)
+                pid, uid = peer_of(connection)
                 if uid != os.geteuid():
                     continue
                 # There is no point in waiting for one that is stopped.

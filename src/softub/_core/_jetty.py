@@ -18,7 +18,7 @@ from softub._core._ticket import Ticket
 if TYPE_CHECKING:
     from softub._core._device import Device
 
-MAX_SEND = headers.MAX_SEND
+MAX_SEND: int = headers.MAX_SEND
 _MASKED_SIZES = (64, 128, 256, 512, 1024)
 
 State: TypeAlias = Literal["reset", "ready", "suspended", "error"]

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import secrets
 from typing import Self, TypeAlias
 
 from softub._base import InvalidSetting, KeyMismatch, Loss
@@ -78,40 +77,6 @@ class Key:
                 f"{sender} {ANOTHER_KEY}. If they have, its text was altered, moved or replayed"
             )
         return plain.decode()
-
-
-class Conversation:
-    """Lines over one connection, each good only there, in one direction and in its turn.
-
-    With a key, each end first sends its `greeting` and hears the other's.
-    """
-
-    def __init__(self, key: Key, purpose: str, peer: str, *, calling: bool) -> None:
-        self._key = key
-        self._purpose = purpose
-        self._peer = peer
-        self._ours, self._theirs = ("caller", "callee") if calling else ("callee", "caller")
-        self._nonces = {self._ours: secrets.token_hex(16)}
-        self._sent = self._heard = 0
-
-    def greeting(self) -> str:
-        return self._key.seal(f"{self._purpose}/{self._ours}", self._nonces[self._ours])
-
-    def hear_greeting(self, line: str) -> None:
-        place = f"{self._purpose}/{self._theirs}"
-        self._nonces[self._theirs] = self._key.unseal(place, line, self._peer)
-
-    def seal(self, line: str) -> str:
-        self._sent += 1
-        return self._key.seal(self._place(self._ours, self._sent), line)
-
-    def unseal(self, line: str) -> str:
-        self._heard += 1
-        return self._key.unseal(self._place(self._theirs, self._heard), line, self._peer)
-
-    def _place(self, sender: str, number: int) -> str:
-        caller, callee = (self._nonces.get(end) for end in ("caller", "callee"))
-        return f"{self._purpose}/{caller}/{callee}/{sender}/{number}"
 
 
 def is_trusted(given: object) -> bool:

@@ -113,8 +113,8 @@ def _ask_neighbour(address: int) -> tuple[str | None, int | None]:
     if host is None or (keeper := keepers.find(_addresses.keeper_name(host))) is None:
         return None, None
     with keeper:
-        answer, fds = keeper.exchange({"op": "locate", "address": address})
-    return (answer["eid"], fds[0]) if fds else (None, None)
+        answer = keeper.call({"op": "locate", "address": address})
+    return (answer["eid"], answer["fds"][0]) if answer["fds"] else (None, None)
 
 
 def _unknown(what: str, reason: str) -> Refusal:

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from ipaddress import IPv6Address
 from pathlib import Path
 
 from softub._base import Error, LimitReached
-from softub._coord import Answer, Client, Message, Service
+from softub._coord import Client, Message, Service
 from softub._core import Device
 from softub._obmm._addresses import Addresses
 from softub._obmm._backing import Backing, Export, Import
@@ -20,6 +21,8 @@ from softub._obmm._region import Region, forgotten
 from softub._obmm._terms import PAGE, Refusal, Right
 
 MAX_REGIONS = 4096
+
+_log = logging.getLogger("softub.obmm")
 
 
 class Host(Service):
@@ -36,9 +39,9 @@ class Host(Service):
         self._changing = threading.Lock()
         self._regions: dict[int, Region] = {}
 
-    def handle(self, client: Client, request: Message, fds: list[int]) -> Message | Answer:
+    def handle(self, client: Client, request: Message) -> Message:
         try:
-            answer: Message | Answer = getattr(self, f"_do_{request['op']}")(client, request)
+            answer: Message = getattr(self, f"_do_{request['op']}")(client, request)
         except Refusal as refusal:
             return {"errno": refusal.errno, "note" if refusal.loud else "reason": str(refusal)}
         except MemoryError as error:
@@ -48,6 +51,7 @@ class Host(Service):
         except Error as error:
             return {"errno": errno.EIO, "note": f"the region's exporter is gone: {error}"}
         except OSError as error:
+            _log.warning("%s by process %d has failed: %s", request["op"], client.pid, error)
             return {"errno": error.errno or errno.EIO, "note": f"in the keeper: {error}"}
         return answer
 
@@ -121,13 +125,13 @@ class Host(Service):
             self._rest()
         return {}
 
-    def _do_locate(self, client: Client, request: Message) -> Message | Answer:
+    def _do_locate(self, client: Client, request: Message) -> Message:
         for region in self._overlapping(request["address"], 1):
             if isinstance(export := region.backing, Export) and export.fd is not None:
                 fd = os.dup(export.fd)
                 # Had it been removed meanwhile, that number could be another file's.
                 if self._regions.get(region.number) is region:
-                    return Answer({"eid": export.eid}, [fd])
+                    return {"eid": export.eid, "fds": [fd]}
                 os.close(fd)
         return {}
 
@@ -152,7 +156,7 @@ class Host(Service):
         self._region(request).open(request["descriptor"], bool(request["cacheable"]))
         return {}
 
-    def _do_map(self, client: Client, request: Message) -> Answer:
+    def _do_map(self, client: Client, request: Message) -> Message:
         fd, offset, reports = self._mapped_region(request).map(
             client,
             request["key"],
@@ -163,7 +167,7 @@ class Host(Service):
             huge=bool(request["huge"]),
             strict=bool(request["strict"]),
         )
-        return Answer({"offset": offset, **_reported(reports)}, [fd])
+        return {"offset": offset, "fds": [fd], **_reported(reports)}
 
     def _do_hold(self, client: Client, request: Message) -> Message:
         region = self._mapped_region(request)

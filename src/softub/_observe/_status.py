@@ -104,7 +104,7 @@ class Watcher:
 
     def _part(self, name: str) -> LiveBackend:
         if name not in self.parts:
-            self.parts[name] = LiveBackend(name, patience=PART_TIMEOUT)
+            self.parts[name] = LiveBackend(name, timeout=PART_TIMEOUT)
         return self.parts[name]
 
     def _inspect(self, name: str) -> Record | None:

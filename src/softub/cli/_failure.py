@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import softub
 
 
-class Failure(Exception):
+class Failure(softub.Error):
     """A command cannot go on. `status` is what it exits with."""
 
     def __init__(self, message: str, status: int = 1) -> None:
@@ -31,7 +31,7 @@ def usage_errors(lead: str = "") -> Iterator[None]:
 
 
 # Anything else is a bug, and its traceback is wanted.
-EXPECTED = (Failure, softub.Error, OSError, MemoryError)
+EXPECTED = (softub.Error, OSError, MemoryError)
 
 
 def describe(error: BaseException) -> str:

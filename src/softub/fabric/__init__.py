@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from softub.fabric._fabric import DEFAULT_WAIT, SECOND, Fabric
     from softub.fabric._live._backend import LiveBackend
     from softub.fabric._live._plan import Plan
+    from softub.fabric._live._protocol import address_of
     from softub.fabric._live._start import bring_down, connect, launch, start
-    from softub.fabric._live._wire import address_of
     from softub.fabric._node._hardware import build, open_virtual
     from softub.fabric._node._part import Part
     from softub.fabric._requests import Reply, Request

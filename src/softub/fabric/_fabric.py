@@ -10,6 +10,7 @@ from typing import Any
 
 from softub._base import Closed, InvalidSetting, Resource, Timeout, checked_name, listed
 from softub._capture import create_capture, limits_text
+from softub._coord import checked
 from softub._core import Device, Ticket, parse_ticket
 from softub._topology import Topology
 from softub.fabric import _requests
@@ -219,7 +220,7 @@ class Fabric(Resource):
         )
         if reply is None:
             raise _requests.no_answer(request["op"])
-        return _requests.checked(reply)
+        return checked(reply)
 
     def _own_devices(self) -> list[Device]:
         # A copy made in one step, since another thread may be opening one.

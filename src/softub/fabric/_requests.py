@@ -10,9 +10,8 @@
 | settle   |                                             |                        |
 | describe |                                             | see _description.py    |
 
-A refusal is {"error": the name of a softub error, "message": a sentence}. Requests to publish and
-replies to fetch hold a TokenValue: never log them. With a "slot", the ticket goes in-band instead,
-through that spare slot of the asker's Entity.
+A refusal is a failure of the envelope. Requests to publish and replies to fetch hold a TokenValue:
+never log them. With a "slot", the ticket goes in-band, through that slot of the asker's Entity.
 """
 
 from collections.abc import Mapping
@@ -21,7 +20,6 @@ from typing import Any
 from softub._base import (
     AccessDenied,
     Closed,
-    Error,
     InvalidSetting,
     InvalidTicket,
     KeyMismatch,
@@ -43,19 +41,6 @@ REFUSALS = (
     LimitReached,
     PathUnavailable,
 )
-
-
-def refusal(error: Error) -> Reply:
-    kind = next(kind for kind in REFUSALS if isinstance(error, kind))
-    return {"error": kind.__name__, "message": str(error)}
-
-
-def checked(reply: Reply) -> Reply:
-    """Raise the error that a refusal stands for."""
-    if "error" in reply:
-        kinds = {kind.__name__: kind for kind in REFUSALS}
-        raise kinds.get(reply["error"], Error)(reply["message"])
-    return reply
 
 
 def no_answer(operation: str) -> Timeout:

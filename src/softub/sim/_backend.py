@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from softub._capture import choose_ports, record_if_asked, record_ports
+from softub._coord import checked
 from softub._core import Device, _native
 from softub._topology import Topology
 from softub.fabric import (
@@ -104,7 +105,7 @@ class VirtualBackend:
             )
             if reply is None:
                 raise requests.no_answer("open")
-            requests.checked(reply)
+            checked(reply)
             device = open_virtual(self.network, node, entity, seed=self._seed, **settings)
             on_failure.pop_all()
         return device

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from softub._base import LimitReached
+from softub._coord import in_background
 from softub.transfer._errors import BadArgument
-from softub.transfer._handshake import in_background
 
 MAX_BATCHES = 65_536
 # For each peer, so that a silent one holds up no transfer to another.

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from softub._base import InvalidSetting
-from softub._coord import StoreError, Url
-from softub.transfer import _handshake
-from softub.transfer._errors import Gone
-from softub.transfer._handshake import Location
+from softub._coord import Gone, Location, StoreError, Url
+from softub.transfer._handshake import TRANSFER
 
 P2P = "P2PHANDSHAKE"
+# An entry may outlast its engine, so it has a version apart from the handshake's.
+_ENTRY = TRANSFER._replace(version=1)
 
 
 def locate_directly(name: str) -> Location:
@@ -42,7 +42,7 @@ class Directory:
         self, name: str, location: Location, instance: str, alive: Callable[[Location], bool]
     ) -> None:
         """Take `name`, unless an engine that is alive has it."""
-        entry = _handshake.encode({"at": "{}:{}".format(*location), "instance": instance}).decode()
+        entry = _ENTRY.encode({"at": "{}:{}".format(*location), "instance": instance})
         old = self._metadata.get(name)
         taken = old is not None and alive(self._location(name, old))
         if taken or not self._metadata.transact({name: old}, {name: entry}):
@@ -59,5 +59,5 @@ class Directory:
                 self._metadata.transact(self._claimed, dict.fromkeys(self._claimed))
 
     def _location(self, name: str, entry: str) -> Location:
-        fields = _handshake.decode(entry, f"the entry for {name!r} at {self._where}")
+        fields = _ENTRY.decode(entry, f"the entry for {name!r} at {self._where}")
         return locate_directly(str(fields.get("at")))

@@ -11,10 +11,10 @@ from itertools import product
 from typing import TypeAlias
 
 from softub._base import Error, PeerLost, Timeout
+from softub._coord import Gone, Location, Message, in_background
 from softub._core import AddressRanges, Device, Plan, RemoteSegment
 from softub.transfer import _handshake
-from softub.transfer._errors import Gone, HandshakeFailed
-from softub.transfer._handshake import Location, Message, in_background
+from softub.transfer._errors import HandshakeFailed
 from softub.transfer._settings import MAX_DEVICES
 
 MAX_ENDPOINTS = 4096

@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
-from softub._coord import StoreError
+from softub._coord import Gone, StoreError
 from softub._core import Plan, execute
 from softub.transfer._addresses import describe
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
-from softub.transfer._errors import Gone, NotRegistered
+from softub.transfer._errors import NotRegistered
 from softub.transfer._settings import Settings
 
 # The most slices that a rail is given in one round.

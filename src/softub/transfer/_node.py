@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from softub._base import Error, LimitReached
+from softub._coord import Location, Message
 from softub._core import Device, Plan
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _settings
 from softub.transfer._batches import Batches
 from softub.transfer._endpoints import Endpoints
 from softub.transfer._errors import HandshakeFailed
-from softub.transfer._handshake import Location, Message
 from softub.transfer._managed import ManagedBuffers
 from softub.transfer._mover import Mover, Transfer
 from softub.transfer._regions import Regions
@@ -51,11 +51,11 @@ class Node:
             self.managed = ManagedBuffers(self.regions)
             self.batches = Batches()
 
-            listener = _handshake.Listener(address, self._key)
+            listener = _handshake.listen(address, self._key)
             stack.callback(listener.close)
             self.port = listener.location[1]
             self.name = name if named else f"{address}:{self.port}"
-            listener.serve(self._answer)
+            listener.start(self._answer)
 
             locate = _directory.locate_directly
             if named:

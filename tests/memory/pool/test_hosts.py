@@ -44,7 +44,7 @@ def test_the_fewest_hops_win_on_a_managed_fabric():
 
 def test_a_lender_starts_however_many_cables_its_fabric_has(monkeypatch):
     # So that 64 cables stand for the thousands that would fill a message to its keeper.
-    monkeypatch.setattr(_keeper, "MAX_MESSAGE", 1000)
+    monkeypatch.setattr(_keeper, "KEEPER", _keeper.KEEPER._replace(max_request=1000))
     with (
         softub.fabric.start("clos:hosts=2,leaves=2,spines=4,uplinks=8") as fabric,
         Pool(fabric.open("host0")) as near,

@@ -6,8 +6,9 @@ import pytest
 from support.pools import MIB
 
 import softub
+from softub._coord import _jetty
 from softub._core import _executor
-from softub.memory._pool import _calls, _heat, _pool, _reservation
+from softub.memory._pool import _heat, _pool, _reservation
 
 
 def test_a_batch_has_a_limit_and_past_it_writes_nothing(pool, monkeypatch):
@@ -49,7 +50,7 @@ def test_a_borrower_that_cannot_start_a_thread_still_answers(pool, make_pool, mo
 
     pool.lend("1MiB")
     region, other = pool.alloc(8), make_pool()
-    monkeypatch.setattr(_calls, "in_background", refuse)
+    monkeypatch.setattr(_jetty, "in_background", refuse)
     for _ in range(2):
         assert other._line.call(pool._me, "report", 10, holder=region._hold.holder.id) == {}
 

@@ -15,7 +15,7 @@ from support.processes import PATIENCE
 from support.ranks import FolderStore
 
 import softub
-from softub._core._key import Conversation, Key
+from softub._core._key import Key
 from softub.collectives import Group
 from softub.memory import Pool
 from softub.transfer import TransferEngine
@@ -35,19 +35,6 @@ def test_sealed_text_is_good_only_whole_and_in_its_place(key):
             fabric_key.unseal(place, text, "it")
     with pytest.raises(softub.InvalidSetting, match="version '2'"):
         fabric_key.unseal("here", sealed.replace("-1-", "-2-"), "it")
-
-
-def test_a_line_is_good_only_in_its_turn_and_direction(key):
-    caller, callee = (Conversation(Key.read(key), "t", "it", calling=c) for c in (True, False))
-    with pytest.raises(softub.KeyMismatch):
-        caller.hear_greeting(caller.greeting())
-    caller.hear_greeting(callee.greeting())
-    callee.hear_greeting(caller.greeting())
-    line = caller.seal("one")
-    assert callee.unseal(line) == "one"
-    for end in (callee, caller):
-        with pytest.raises(softub.KeyMismatch):
-            end.unseal(line)
 
 
 @pytest.fixture

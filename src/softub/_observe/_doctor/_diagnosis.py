@@ -66,7 +66,7 @@ def _open(settings: Settings) -> softub.Device | Finding:
     try:
         name = settings.managed_by
         # Opening would wait long for a UBFM.
-        if name and isinstance(why := ask_ubfm(LiveBackend(name, patience=PART_TIMEOUT)), str):
+        if name and isinstance(why := ask_ubfm(LiveBackend(name, timeout=PART_TIMEOUT)), str):
             cause = f"no device can open, for want of a UBFM: {why}"
             return Finding("fault", "ubfm", name, cause, "mend that, and run this again")
         return softub.open(**own.arguments(), inject="")

@@ -4,10 +4,10 @@ import math
 import secrets
 
 import softub
-from softub.cli._channel import Channel
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 from softub.cli._perftest import _timing
+from softub.cli._perftest._channel import Channel, field
 from softub.cli._perftest._plan import Atomic, Plan, Test
 from softub.cli._perftest._timing import Figures
 from softub.cli._perftest._workloads import CompareSwaps, FetchAdds, Reads, Sends, Workload, Writes
@@ -28,7 +28,7 @@ class Client:
             heap=plan.heap,
             ticket=str(self._jetty.grant()),
         )
-        ticket = channel.receive("welcome").get("ticket", str)
+        ticket = field(channel.receive("welcome"), "ticket", str)
         connect = device.import_jetty if plan.test.operation == "send" else device.import_segment
         self.remote: softub.RemoteSegment | softub.RemoteJetty = connect(ticket)
 
@@ -56,7 +56,7 @@ class Client:
     def finish(self) -> dict[str, int]:
         """Let the peer go, and return the counters of both devices, summed."""
         self._channel.send("end")
-        theirs = self._channel.receive("counters").get("counters", dict)
+        theirs = field(self._channel.receive("counters"), "counters", dict)
         return {
             name: ours + (theirs[name] if type(theirs.get(name)) is int else 0)
             for name, ours in self._device.counters().items()

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from ipaddress import IPv4Address
 
 import softub
+from softub._coord import Child, TcpConnection
 from softub._core import Settings, host_of
-from softub.cli import _child
-from softub.cli._channel import Channel
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._perftest import _report, _server
+from softub.cli._perftest._channel import PERF, Channel
 from softub.cli._perftest._client import Client
 from softub.cli._perftest._plan import Plan, Test
 
@@ -91,8 +91,9 @@ def _peer_settings(device: softub.Device, settings: Settings, node: str | None) 
 @contextmanager
 def _own_peer(settings: Settings) -> Iterator[Channel]:
     variables = os.environ | settings.variables()
-    with _child.start(_server.__name__, "the peer process", variables) as child:
-        yield child[0]
+    # In a group of its own it never sees Ctrl-C, so only this process reports that.
+    with Child("the peer process", _server.__name__, env=variables, process_group=0) as child:
+        yield Channel(child)
 
 
 @contextmanager
@@ -111,7 +112,7 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
     deadline = time.monotonic() + device.timeout
     while True:
         try:
-            connection = socket.create_connection((host, port), device.timeout, (here, 0))
+            connected = socket.create_connection((host, port), device.timeout, (here, 0))
             break
         except OSError as error:
             # A script starts both ends at once, and the server may be the slower.
@@ -121,10 +122,9 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
                     "`softub perf --listen` runs there, with that address and port"
                 ) from None
             time.sleep(0.05)
-    with connection:
-        channel = _tcp_channel(connection, f"the server at {host}:{port}")
-        channel.protect(device._key, device.timeout, calling=True)
-        yield channel
+    with TcpConnection(connected, PERF, f"the server at {host}:{port}") as connection:
+        connection.authenticate(device._key, device.timeout)
+        yield Channel(connection)
 
 
 @contextmanager
@@ -139,23 +139,19 @@ def _accept(device: softub.Device, host: str, port: int) -> Iterator[tuple[Chann
     with listener:
         print(f"Waiting for a client on {host}:{listener.getsockname()[1]}", file=sys.stderr)
         while True:
-            connection, (client, _) = listener.accept()
-            with connection:
-                channel = _tcp_channel(connection, f"the client at {client}")
+            accepted, (client, _) = listener.accept()
+            peer = f"the client at {client}"
+            with TcpConnection(accepted, PERF, peer, calling=False) as connection:
+                channel = Channel(connection)
                 try:
-                    channel.protect(device._key, device.timeout, calling=False)
+                    connection.authenticate(device._key, device.timeout)
                     with channel.sharing_failures():
-                        hello = channel.receive("hello", patience=device.timeout)
+                        hello = channel.receive("hello", timeout=device.timeout)
                         order = _server.Order.read(hello)
-                except (Failure, softub.Error) as error:
+                except softub.Error as error:
                     # A port probe must not use up the one turn.
                     print(f"Still waiting: {error}", file=sys.stderr)
                     continue
                 listener.close()
                 yield channel, order
                 return
-
-
-def _tcp_channel(connection: socket.socket, peer: str) -> Channel:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Channel(connection, peer)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import softub
 from softub._base import MAX_DEPTH
-from softub.cli import _child
-from softub.cli._channel import Channel, Message
+from softub._coord import Message, parent
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
+from softub.cli._perftest._channel import Channel, field, invalid
 from softub.cli._perftest._plan import Test
 
 # Over twice what --all asks for.
@@ -30,13 +30,15 @@ class Order:
 
     @classmethod
     def read(cls, hello: Message) -> "Order":
-        if (name := hello.get("test", str)) not in Test.__members__:
-            raise hello.invalid("test")
-        if (largest := hello.get("largest", int)) not in Test(name).sizes:
-            raise hello.invalid("largest")
-        if not 1 <= (depth := hello.get("depth", int)) <= MAX_DEPTH:
-            raise hello.invalid("depth")
-        return cls(Test(name), largest, depth, hello.get("heap", bool), hello.get("ticket", str))
+        if (name := field(hello, "test", str)) not in Test.__members__:
+            raise invalid("test")
+        if (largest := field(hello, "largest", int)) not in Test(name).sizes:
+            raise invalid("largest")
+        if not 1 <= (depth := field(hello, "depth", int)) <= MAX_DEPTH:
+            raise invalid("depth")
+        return cls(
+            Test(name), largest, depth, field(hello, "heap", bool), field(hello, "ticket", str)
+        )
 
 
 class _Lender:
@@ -125,17 +127,17 @@ def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
     target = (_Receiver if order.test.operation == "send" else _Lender)(device, order)
     channel.send("welcome", ticket=str(target.ticket))
     checked: list[int] = []
-    while (message := channel.receive("begin", "end")).kind == "begin":
+    while (message := channel.receive("begin", "end"))["op"] == "begin":
         if len(checked) == _MAX_SIZES:
             raise Failure(f"{channel.peer} asked for more than {_MAX_SIZES} sizes")
-        if not 1 <= (size := message.get("size", int)) <= order.largest:
-            raise message.invalid("size")
-        data = pattern(message.get("seed", int), size)
+        if not 1 <= (size := field(message, "size", int)) <= order.largest:
+            raise invalid("size")
+        data = pattern(field(message, "seed", int), size)
         target.prepare(data)
         channel.send("ready")
         target.attend(channel)
         channel.receive("finished")
-        if mistake := target.mistake(data, channel.receive("check").get("requests", int)):
+        if mistake := target.mistake(data, field(channel.receive("check"), "requests", int)):
             raise Failure(f"the check failed: {mistake}")
         channel.send("checked")
         checked.append(size)
@@ -143,10 +145,7 @@ def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
     return checked
 
 
-def _serve_parent(channel: Channel) -> None:
-    with softub.open() as device:
-        serve(device, channel, Order.read(channel.receive("hello")))
-
-
 if __name__ == "__main__":
-    _child.serve(_serve_parent)
+    with parent() as connection, softub.open() as device:
+        channel = Channel(connection)
+        serve(device, channel, Order.read(channel.receive("hello")))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import mmap
 import os
 import secrets
@@ -10,13 +11,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 
 from softub._base import available_memory
+from softub._coord import Child, parent
 from softub._core import Settings
-from softub.cli import _child
-from softub.cli._channel import Channel
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
 from softub.transfer import TransferEngine, TransferOpcode, address_of, view
@@ -171,25 +171,24 @@ def _host(name: str) -> str:
 @contextmanager
 def _own_target(end: End, size: int) -> Iterator[str]:
     environment = os.environ | end.settings.variables()
-    with _child.start(__name__, "the target process", environment) as (channel, pid):
-        fields = {"server": end.metadata_server, "devices": end.devices, "managed": end.managed}
-        channel.send("serve", name=f"{_host(end.name)}:{pid}", size=size, **fields)
-        yield channel.receive("serving").get("name", str)
+    with Child("the target process", __name__, env=environment, process_group=0) as child:
+        name = f"{_host(end.name)}:{child.process.pid}"
+        order = {"end": [name, end.metadata_server, end.devices, end.managed], "size": size}
+        yield child.start(order)["name"]
         # It is about to be killed, which would leave its name at a metadata server.
-        channel.send("stop")
-        channel.receive("stopped")
+        child.call({"op": "stop"})
 
 
-def _serve_parent(channel: Channel) -> None:
-    order = channel.receive("serve")
-    name, server, devices = (order.get(field, str) for field in ("name", "server", "devices"))
-    end = End(name, server, devices, order.get("managed", bool), Settings())
-    with ExitStack() as stack:
-        channel.send("serving", name=_Engine(end, order.get("size", int), stack).known_as)
-        with suppress(Failure):
-            channel.receive("stop", patience=1e6)
-    channel.send("stopped")
+def _serve_parent() -> None:
+    with parent() as connection:
+        order = connection.receive()
+        name, server, devices, managed = order["end"]
+        end = End(name, server, devices, managed, Settings())
+        with ExitStack() as stack:
+            connection.send({"name": _Engine(end, order["size"], stack).known_as})
+            connection.receive(math.inf)
+        connection.send({})
 
 
 if __name__ == "__main__":
-    _child.serve(_serve_parent)
+    _serve_parent()

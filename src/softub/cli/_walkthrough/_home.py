@@ -1,11 +1,11 @@
 """The demo's Home: it lends memory, and reports what it finds there."""
 
+import math
 import time
 
 import softub
+from softub._coord import Connection, Message, parent
 from softub._core import LOOPBACK, Settings
-from softub.cli import _child
-from softub.cli._channel import Channel
 from softub.cli._pattern import holds, pattern
 
 LENT = 64 << 20
@@ -24,37 +24,38 @@ def open_device(path: str, fabric: str, node: str) -> softub.Device:
     return Settings(path, address, False, "", 5, fabric, node, name="", partition="", key="").open()
 
 
-def _lend(channel: Channel) -> None:
-    order = channel.receive("lend")
-    with open_device(*(order.get(key, str) for key in ("path", "fabric", "node"))) as device:
+def _lend(users: Connection) -> None:
+    order = users.receive()
+    with open_device(order["path"], order["fabric"], order["node"]) as device:
         start = time.perf_counter()
         segment = device.alloc(LENT)
         first = segment.grant()
         second = segment.rotate(first)
         seconds = time.perf_counter() - start
         memory = segment.buffer
-        channel.send("lent", first=str(first), second=str(second), seconds=seconds)
-        data = pattern(order.get("seed", int), WRITTEN)
+        users.send({"first": str(first), "second": str(second), "seconds": seconds})
+        data = pattern(order["seed"], WRITTEN)
 
-        while True:
-            request = channel.receive("inspect", "rotate", "unregister")
-            if request.kind == "inspect":
-                channel.send(
-                    "found",
-                    data=holds(memory[:WRITTEN], data),
-                    counter=int.from_bytes(memory[COUNTER:NOTE], "little"),
-                    stored=holds(memory[STORED], data[8:MAPPED]),
-                    sum=int.from_bytes(memory[STORED.stop :], "little"),
-                    note=memory[NOTE : NOTE + 8].hex(),
-                )
-                continue
+        def handle(request: Message) -> Message:
+            if request["op"] == "inspect":
+                return {
+                    "data": holds(memory[:WRITTEN], data),
+                    "counter": int.from_bytes(memory[COUNTER:NOTE], "little"),
+                    "stored": holds(memory[STORED], data[8:MAPPED]),
+                    "sum": int.from_bytes(memory[STORED.stop :], "little"),
+                    "note": memory[NOTE : NOTE + 8].hex(),
+                }
             start = time.perf_counter()
-            if request.kind == "rotate":
+            if request["op"] == "rotate":
                 segment.rotate(second)
             else:
                 segment.close()
-            channel.send("done", seconds=time.perf_counter() - start)
+            return {"seconds": time.perf_counter() - start}
+
+        while True:
+            users.answer(handle, math.inf)
 
 
 if __name__ == "__main__":
-    _child.serve(_lend)
+    with parent() as connection:
+        _lend(connection)

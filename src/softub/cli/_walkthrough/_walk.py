@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import softub
-from softub.cli import _child
-from softub.cli._channel import Channel, Message
+from softub._coord import Child, Message
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 from softub.cli._walkthrough import _home
@@ -31,17 +30,18 @@ class Walk:
 def walk(path: str, fabric: str = "", look: Callable[[], object] = lambda: None) -> Walk:
     """On the flat fabric, unless one is named. `look` is called while all the devices are open."""
     with (
-        _child.start(_home.__name__, "the Home") as (home, pid),
+        # In a group of its own it never sees Ctrl-C, so only this process reports that.
+        Child("the Home", _home.__name__, process_group=0) as home,
         open_device(path, fabric, ALICE) as alice,
         open_device(path, fabric, BOB) as bob,
     ):
         seconds = dict(_steps(path, fabric, home, alice, bob))
         look()
-        return Walk("fabric" if fabric else path, pid, seconds)
+        return Walk("fabric" if fabric else path, home.process.pid, seconds)
 
 
 def _steps(
-    path: str, fabric: str, home: Channel, alice_device: softub.Device, bob_device: softub.Device
+    path: str, fabric: str, home: Child, alice_device: softub.Device, bob_device: softub.Device
 ) -> Iterator[tuple[str, float]]:
     def expect(fact: bool, otherwise: str) -> None:
         if not fact:
@@ -49,28 +49,26 @@ def _steps(
             raise Failure(f"a check failed {where}: {otherwise}")
 
     def ask(request: str) -> Message:
-        home.send(request)
-        return home.receive("found" if request == "inspect" else "done")
+        return home.call({"op": request})
 
     def note_at_home() -> bytes:
-        return bytes.fromhex(ask("inspect").get("note", str))
+        return bytes.fromhex(ask("inspect")["note"])
 
     seed = secrets.randbits(32)
-    home.send("lend", path=path, fabric=fabric, node=HOME, seed=seed)
     data, back = pattern(seed, WRITTEN), bytearray(WRITTEN)
-    lent = home.receive("lent")
-    yield "lend", lent.get("seconds", float)
+    lent = home.start({"path": path, "fabric": fabric, "node": HOME, "seed": seed})
+    yield "lend", lent["seconds"]
 
-    expect(not ask("inspect").get("data", bool), "the Home had the data before it was written")
+    expect(not ask("inspect")["data"], "the Home had the data before it was written")
     start = time.perf_counter()
-    alice = alice_device.import_segment(lent.get("second", str))
+    alice = alice_device.import_segment(lent["second"])
     yield "import", time.perf_counter() - start
-    bob = bob_device.import_segment(lent.get("first", str))
+    bob = bob_device.import_segment(lent["first"])
     expect(alice.path == bob.path == path, "a connection took the other path")
     expect(alice.size == bob.size == LENT, "the tickets do not cover what was lent")
 
     yield "write", _timed(lambda: alice.write(data))
-    expect(ask("inspect").get("data", bool), "the Home's memory differs from what was written")
+    expect(ask("inspect")["data"], "the Home's memory differs from what was written")
 
     yield "read", _timed(lambda: alice.read_into(back))
     expect(back == data, "what was read back differs from what was written")
@@ -79,9 +77,9 @@ def _steps(
     times = [_timed(lambda: olds.append(alice.fetch_add(COUNTER, 1))) for _ in range(ADDS)]
     yield "fetch_add", statistics.median(times)
     expect(olds == list(range(ADDS)), "a fetch-add returned the wrong old value")
-    expect(ask("inspect").get("counter", int) == ADDS, "the Home's counter is wrong")
+    expect(ask("inspect")["counter"] == ADDS, "the Home's counter is wrong")
 
-    expect(not ask("inspect").get("stored", bool), "the Home had the stores before they were made")
+    expect(not ask("inspect")["stored"], "the Home had the stores before they were made")
     with alice.map() as window:
         start = time.perf_counter()
         with window.own("read", 0, MAPPED), window.own("write", STORED.start, MAPPED):
@@ -91,18 +89,18 @@ def _steps(
         yield "pointer", time.perf_counter() - start
         found = ask("inspect")
     expect(loaded == data[8:MAPPED], "what was loaded through the pointer differs")
-    expect(found.get("stored", bool), "the Home's memory differs from what was stored")
-    expect([*olds, found.get("sum", int)] == [0, seed, 2 * seed], "an uncached add went wrong")
+    expect(found["stored"], "the Home's memory differs from what was stored")
+    expect([*olds, found["sum"]] == [0, seed, 2 * seed], "an uncached add went wrong")
 
     bob.write(b"from Bob", NOTE)
     expect(note_at_home() == b"from Bob", "Bob's write did not arrive while he was let in")
-    yield "rotate", ask("rotate").get("seconds", float)
+    yield "rotate", ask("rotate")["seconds"]
     expect(_is_denied(bob), "Bob was let in after his TokenValue was replaced")
     expect(note_at_home() == b"from Bob", "Bob's refused write changed the Home's memory")
     alice.write(b"by Alice", NOTE)
     expect(note_at_home() == b"by Alice", "Alice's write did not arrive after the rotation")
 
-    yield "unregister", ask("unregister").get("seconds", float)
+    yield "unregister", ask("unregister")["seconds"]
     expect(_is_denied(alice), "Alice was let in after the segment was unregistered")
     expect(note_at_home() == b"by Alice", "Alice's refused write changed the Home's memory")
 

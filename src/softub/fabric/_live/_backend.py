@@ -1,21 +1,21 @@
 """A Fabric's way to a part on this host. Each order has a connection of its own."""
 
-import socket
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from softub._base import InvalidSetting, LimitReached, PeerLost, Timeout
+from softub._base import InvalidSetting, PeerLost, Timeout
 from softub._capture import choose_ports
+from softub._coord import TIMEOUT, Connection, Disconnected, Message, find_daemon
 from softub._core import Device
 from softub._core import open as open_device
 from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
-from softub.fabric._live import _wire
 from softub.fabric._live._captures import LiveRecording
 from softub.fabric._live._plan import Plan, now
+from softub.fabric._live._protocol import FABRIC, address_of
 from softub.fabric._requests import Reply, Request
 
 # The seconds that the part has to say that the UBFM's time ran out.
@@ -24,15 +24,15 @@ _KINDS = {kind.__name__: kind for kind in (*_requests.REFUSALS, Timeout)}
 
 
 class LiveBackend:
-    """`on_close` ends a fabric that is this handle's own. A part has `patience` seconds."""
+    """`on_close` ends a fabric that is this handle's own. `timeout` is for each order."""
 
     def __init__(
         self,
         name: str,
         on_close: Callable[[], None] = lambda: None,
-        patience: float = _wire.PATIENCE,
+        timeout: float = TIMEOUT,
     ) -> None:
-        self._patience = patience
+        self._timeout = timeout
         self._name = name
         self._on_close = on_close
         self._run: dict[str, str] = {}
@@ -99,7 +99,7 @@ class LiveBackend:
     def counters(self, node: int) -> dict[str, Any]:
         return dict(self._order({"op": "counters", "node": node})["counters"])
 
-    def inspect(self, node: int | None = None) -> _wire.Message:
+    def inspect(self, node: int | None = None) -> Message:
         """One node of any part, or else all of the part on this host. It needs no UBFM."""
         return self._order({"op": "inspect"} | ({} if node is None else {"node": node}))
 
@@ -116,7 +116,7 @@ class LiveBackend:
             order = {"op": "capture", "file": str(path), "limits": limits, "ports": ports}
             _, connection = self._exchange(order, None, on_failure)
             on_failure.pop_all()
-        return path, LiveRecording(connection)
+        return path, LiveRecording(connection.socket)
 
     def close(self) -> None:
         self._on_close()
@@ -128,73 +128,30 @@ class LiveBackend:
     def bring_down(self) -> None:
         """Stop every part, and wait until the one on this host has gone."""
         self._order({"op": "down"})
-        deadline = time.monotonic() + _wire.PATIENCE
-        while True:
-            try:
-                self._connect(deadline).close()
-            except ConnectionError:
-                return
+        deadline = time.monotonic() + self._timeout
+        while (part := self._connect()) is not None:
+            part.close()
             if time.monotonic() > deadline:
-                raise self._silent("down")
+                raise part.silence(self._timeout)
             time.sleep(0.02)
 
-    def _order(self, order: _wire.Message, seconds: float | None = None) -> _wire.Message:
+    def _order(self, order: Message, timeout: float | None = None) -> Message:
         with ExitStack() as stack:
-            return self._exchange(order, seconds, stack)[0]
+            return self._exchange(order, timeout, stack)[0]
 
     def _exchange(
-        self, order: _wire.Message, seconds: float | None, stack: ExitStack
-    ) -> tuple[_wire.Message, socket.socket]:
+        self, order: Message, timeout: float | None, stack: ExitStack
+    ) -> tuple[Message, Connection]:
         """The reply, and its connection, which `stack` closes."""
-        message = _wire.encode(order | self._run)
-        if len(message) > _wire.MAX_REQUEST:
-            raise LimitReached(
-                f"a request to a fabric has at most {_wire.MAX_REQUEST:,} bytes; give fewer names"
-            )
-        what = order.get("request", order)["op"]
-        deadline = time.monotonic() + (self._patience if seconds is None else seconds)
-        answer = bytearray()
-        try:
-            connection = stack.enter_context(self._connect(deadline))
-            connection.send(message)
-            while not answer.endswith(b"\n"):
-                connection.settimeout(max(deadline - time.monotonic(), 1e-3))
-                piece = connection.recv(_wire.MAX_REQUEST)
-                if not piece or len(answer) > _wire.MAX_MESSAGE:
-                    raise ConnectionResetError
-                answer += piece
-        except ConnectionError:
-            raise PeerLost(
-                f"{what}: the fabric {self._name!r} has stopped on this host; start it again"
-            ) from None
-        except TimeoutError:
-            raise self._silent(what) from None
-        return _requests.checked(_wire.decode(answer)), connection
-
-    def _connect(self, deadline: float) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            connection.settimeout(self._patience)
-            while True:
-                try:
-                    connection.connect(_wire.address_of(self._name))
-                    break
-                except BlockingIOError:
-                    # Its queue of clients is full.
-                    if time.monotonic() > deadline:
-                        raise self._silent("connect") from None
-                    time.sleep(0.01)
-            if not _wire.is_same_user(connection):
-                raise InvalidSetting(
-                    f"the fabric {self._name!r} is another user's; choose another name"
-                )
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    def _silent(self, what: str) -> Timeout:
-        return Timeout(
-            f"{what}: the fabric {self._name!r} did not answer in time; check that its process is "
-            "not stopped"
+        if (part := self._connect()) is not None:
+            with suppress(Disconnected):
+                return stack.enter_context(part).call(order | self._run, timeout), part
+        raise PeerLost(
+            f"{order.get('request', order)['op']}: the fabric {self._name!r} has stopped on this "
+            "host; start it again"
         )
+
+    def _connect(self) -> Connection | None:
+        peer = f"the fabric {self._name!r}"
+        found = find_daemon(address_of(self._name), peer, "choose another name", self._timeout)
+        return None if found is None else Connection(found, FABRIC, peer, timeout=self._timeout)

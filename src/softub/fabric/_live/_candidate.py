@@ -2,28 +2,30 @@
 
 import asyncio
 import itertools
+import logging
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from softub._base import Error
-from softub.fabric import _requests
-from softub.fabric._live import _wire
-from softub.fabric._live._log import log
+from softub._coord import CHILD, Child, Message, checked, failure
 from softub.fabric._live._plan import Plan
+from softub.fabric._live._protocol import start_ubfm
 from softub.fabric._requests import Reply, Request
 
 # Beyond this many bytes unread by the UBFM, its packets are dropped and requests stay here.
 _MAX_UNREAD = 4 << 20
 # Seconds: before replacing one that ended without leading, and for one to resign.
-_RESPITE = 1.0
-_FAREWELL = 2.0
+_RESTART_DELAY = 1.0
+_RESIGN_TIMEOUT = 2.0
+
+_log = logging.getLogger("softub.fabric")
 
 
 class Candidate:
     """`send` puts one of the UBFM's packets into the fabric."""
 
-    def __init__(self, plan: Plan, first: _wire.Child, send: Callable[[bytes], None]) -> None:
+    def __init__(self, plan: Plan, first: Child, send: Callable[[bytes], None]) -> None:
         self._plan = plan
         self._child = first
         self._send = send
@@ -31,7 +33,7 @@ class Candidate:
         self._leads = False
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply | None]] = {}
-        self._first_word: asyncio.Future[Reply] = asyncio.Future()
+        self._first_message: asyncio.Future[Reply] = asyncio.Future()
         # Why the last one ended, until another works.
         self.problem: str | None = None
 
@@ -41,21 +43,20 @@ class Candidate:
 
     async def started(self) -> None:
         """Wait until the first one leads or stands by, or raise what ended it."""
-        _requests.checked(await self._first_word)
+        checked(await self._first_message)
 
     async def keep(self) -> None:
         """Keep one running, until cancelled."""
         while True:
             has_led = await self._attend()
             self._hear({"error": "Error", "message": self.problem or "the UBFM's process died"})
-            self._child.process.kill()
-            self._child.process.wait()
-            log.info("the UBFM, process %d, has ended: %s", self.pid, self.problem)
+            self._child.kill()
+            _log.warning("the UBFM, process %d, has ended: %s", self.pid, self.problem)
             if not has_led:
-                await asyncio.sleep(_RESPITE)
+                await asyncio.sleep(_RESTART_DELAY)
             # If no process can be had now, the closed socket brings this round again.
             with suppress(OSError):
-                self._child = _wire.spawn("_ubfm_main")
+                self._child = start_ubfm()
 
     def deliver(self, packets: Sequence[bytes]) -> None:
         if packets:
@@ -74,27 +75,26 @@ class Candidate:
 
     def stop(self) -> None:
         """After `keep` has ended. The end of its socket tells it to resign."""
-        self._child.socket.close()
+        self._child.close()
         with suppress(subprocess.TimeoutExpired):
-            self._child.process.wait(_FAREWELL)
-        self._child.process.kill()
-        self._child.process.wait()
+            self._child.process.wait(_RESIGN_TIMEOUT)
+        self._child.kill()
 
     async def _attend(self) -> bool:
         """Serve the process until it ends, and return whether it came to lead."""
         if self._child.socket.fileno() < 0:
             return False
         reader, self._writer = await asyncio.open_unix_connection(
-            sock=self._child.socket, limit=_wire.MAX_MESSAGE
+            sock=self._child.socket, limit=CHILD.max_answer
         )
         try:
             self._tell(self._plan.write())
             while True:
-                self._hear(_wire.decode(await reader.readuntil()))
+                self._hear(CHILD.decode(await reader.readuntil(), self._child.peer))
         except (OSError, EOFError, asyncio.LimitOverrunError):
             return self._leads
         except Error as error:
-            self._hear(_wire.failure(error))
+            self._hear(failure(error))
             return False
         finally:
             self._writer.transport.abort()
@@ -102,7 +102,7 @@ class Candidate:
             for number in self._waiting:
                 self._settle(number, None)
 
-    def _hear(self, message: _wire.Message) -> None:
+    def _hear(self, message: Message) -> None:
         match message:
             case {"packets": packets}:
                 for packet in packets:
@@ -113,21 +113,21 @@ class Candidate:
             case {"leads": leads}:
                 self._leads, self.problem = leads, message.get("problem")
                 if leads:
-                    log.info("the UBFM, process %d, leads", self.pid)
+                    _log.info("the UBFM, process %d, leads", self.pid)
             case {"message": problem}:
                 self.problem = problem
-        if not self._first_word.done():
-            self._first_word.set_result(message)
+        if not self._first_message.done():
+            self._first_message.set_result(message)
 
     def _settle(self, number: int, reply: Reply | None) -> None:
         if (future := self._waiting.get(number)) and not future.done():
             future.set_result(reply)
 
-    def _tell(self, message: _wire.Message) -> bool:
+    def _tell(self, message: Message) -> bool:
         writer = self._writer
         if not writer or writer.is_closing():
             return False
         if writer.transport.get_write_buffer_size() > _MAX_UNREAD:
             return False
-        writer.write(_wire.encode(message))
+        writer.write(f"{CHILD.encode(message)}\n".encode())
         return True

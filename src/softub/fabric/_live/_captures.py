@@ -10,9 +10,10 @@ from pathlib import Path
 
 from softub._base import InvalidSetting, LimitReached, Timeout
 from softub._capture import choose_ports, record_ports
+from softub._coord import Message
 from softub._core import _native
-from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
+from softub.fabric._live._server import answer
 
 MAX_CAPTURES = 8
 
@@ -25,7 +26,7 @@ class Captures:
         self._network = network
         self._running = 0
 
-    async def serve(self, client: socket.socket, order: _wire.Message) -> None:
+    async def serve(self, client: socket.socket, order: Message) -> None:
         match order:
             case {"file": str(file), "limits": str(limits), "ports": list(patterns)}:
                 ports = choose_ports(self._plan.topology, [*map(str, patterns)], self._plan.part)
@@ -38,9 +39,8 @@ class Captures:
         capture = record_ports(self._network, Path(file), limits, ports, conceal=conceal)
         self._running += 1
         try:
-            loop = asyncio.get_running_loop()
-            await loop.sock_sendall(client, _wire.encode({}))
-            await loop.sock_recv(client, 1)
+            await answer(client, {})
+            await asyncio.get_running_loop().sock_recv(client, 1)
         finally:
             self._running -= 1
             capture.close()

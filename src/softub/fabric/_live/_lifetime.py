@@ -1,43 +1,39 @@
 """A part from its start to its end."""
 
 import asyncio
+import logging
 import os
-import resource
 import signal
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import Any
 
-from softub._base import Error
-from softub.fabric._live import _door, _log, _wire
+from softub._coord import Child, Connection, logging_to_stderr, parent
 from softub.fabric._live._plan import Plan
+from softub.fabric._live._server import accept_clients, claim_name
 from softub.fabric._live._service import Service
 
 # Seconds. A pipe would not do to tell of the starter's end, since its forked children hold it.
 _LOOK_EVERY = 0.25
 
+_log = logging.getLogger("softub.fabric")
 
-def run(order: _wire.Message, starter: _wire.Line, ubfm: _wire.Child) -> None:
-    plan = Plan.read(order)
-    if plan.logs:
-        _log.begin()
-    # Each device takes a descriptor.
-    with suppress(OSError, ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    try:
+
+def run(ubfm: Child) -> None:
+    with ExitStack() as stack, parent() as starter:
+        plan = Plan.read(starter.receive())
+        stack.callback(plan.remove_scratch)
+        if plan.logs:
+            stack.enter_context(logging_to_stderr(plan.logs))
+        else:
+            logging.disable(logging.WARNING)
         asyncio.run(_live(plan, starter, ubfm))
-    except Error as error:
-        _log.log.info("the fabric %s has failed: %s", plan.name, error)
-        starter.send(_wire.failure(error))
-    finally:
-        plan.remove_scratch()
 
 
-async def _live(plan: Plan, starter: _wire.Line, ubfm: _wire.Child) -> None:
+async def _live(plan: Plan, starter: Connection, ubfm: Child) -> None:
     async with AsyncExitStack() as stack:
         # The name is given up last, so whoever finds it free finds all the rest free too.
-        listener = stack.enter_context(_door.listen(plan.name))
+        listener = stack.enter_context(claim_name(plan.name))
         stack.callback(plan.remove_scratch)
         service = Service(plan, ubfm)
         stack.callback(service.nodes.close)
@@ -49,14 +45,15 @@ async def _live(plan: Plan, starter: _wire.Line, ubfm: _wire.Child) -> None:
         async def open_up() -> None:
             await service.join()
             await service.candidate.started()
-            _log.log.info("the fabric %s is up, in process %d", plan.name, os.getpid())
-            starter.send({})
-            await _door.attend(listener, service.serve)
+            _log.info("the fabric %s is up, in process %d", plan.name, os.getpid())
+            with starter:
+                starter.send({})
+            await accept_clients(listener, service.serve)
 
         await _until_one_ends(
             open_up(), service.candidate.keep(), service.peers.stay(), _await_end(plan, service)
         )
-        _log.log.info("the fabric %s is stopping", plan.name)
+        _log.info("the fabric %s is stopping", plan.name)
 
 
 async def _await_end(plan: Plan, service: Service) -> None:

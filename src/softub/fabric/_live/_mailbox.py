@@ -13,11 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from softub._base import InvalidSetting, KeyMismatch, LimitReached
-from softub._coord import StoreError, Url
+from softub._coord import Message, StoreError, Url
 from softub._core import Key
-from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan
-from softub.fabric._live._wire import Message
+from softub.fabric._live._protocol import FABRIC
 from softub.fabric._ubfm._store import Store
 
 # Below the most that etcd takes by default.
@@ -148,7 +147,7 @@ class Mailbox:
         return {part: text for part, text in stored.items() if part != self._part}
 
     def _encode(self, key: str, message: Message) -> str:
-        return self._store.seal(key, _wire.encode(message).decode())
+        return self._store.seal(key, FABRIC.encode(message))
 
     def _decode(self, key: str, text: str) -> Message:
-        return _wire.decode(self._store.unseal(key, text))
+        return FABRIC.decode(self._store.unseal(key, text), "another part")

@@ -6,13 +6,12 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
-from softub._base import InvalidSetting, KeyMismatch, headers, listed
+from softub._base import InvalidSetting, KeyMismatch, headers, listed, peer_of
+from softub._coord import checked
 from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key
-from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
-from softub.fabric._live._wire import pid_of
 from softub.fabric._node import _hardware
 from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
@@ -81,9 +80,9 @@ class Nodes:
             wanted: Reply = {key: given.get(key) for key in ("node", "name", "partition")}
             if "ip" in given:
                 wanted |= {"ip": given["ip"].split(","), "npi": given.get("npi")}
-            _requests.checked(await ask({"op": "attach", "entity": entity, **wanted}))
+            checked(await ask({"op": "attach", "entity": entity, **wanted}))
             self._network.admit(os.dup(device.fileno()), node, entity)
-            self.pids[node, entity] = pid_of(device)
+            self.pids[node, entity] = peer_of(device)[0]
             on_failure.pop_all()
 
     def close(self) -> None:

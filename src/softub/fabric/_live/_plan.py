@@ -30,8 +30,8 @@ class Plan:
     scratch: str | None = None
     # The absolute path of the fabric's key, if it has one.
     key: str = ""
-    # Whether the part tells its stderr of events.
-    logs: bool = False
+    # The level from which the part logs to its stderr, or 0 if that is its starter's.
+    logs: int = 0
 
     @property
     def shared_name(self) -> str:

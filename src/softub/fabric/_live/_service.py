@@ -18,6 +18,7 @@ A handle sends an order, and the part sends a task to each part that the order c
 """
 
 import asyncio
+import logging
 import os
 import secrets
 import socket
@@ -25,16 +26,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from softub._base import Error, InvalidSetting, PathUnavailable, Timeout
-from softub._coord import StoreError
+from softub._coord import Child, Message, StoreError, failure
 from softub._core import Key
-from softub.fabric._live import _courier, _wire
+from softub.fabric._live import _relay
 from softub.fabric._live._candidate import Candidate
 from softub.fabric._live._inspection import inspect
-from softub.fabric._live._log import log
 from softub.fabric._live._nodes import Nodes
 from softub.fabric._live._peers import Peers
 from softub.fabric._live._plan import Plan, now
-from softub.fabric._live._wire import Message
+from softub.fabric._live._protocol import FABRIC
+from softub.fabric._live._server import answer
 from softub.fabric._requests import Reply, Request
 
 # Seconds. A device itself waits 30, and a handle waits longer than its order may take.
@@ -42,9 +43,11 @@ _ATTACH_WAIT = 24.0
 _ORDER_WAIT = 20.0
 _LONGEST_WAIT = 1e6
 
+_log = logging.getLogger("softub.fabric")
+
 
 class Service:
-    def __init__(self, plan: Plan, ubfm: _wire.Child) -> None:
+    def __init__(self, plan: Plan, ubfm: Child) -> None:
         self._plan = plan
         self._run = secrets.token_hex(8)
         self._started = now()
@@ -67,23 +70,24 @@ class Service:
             for task in reply.get("tasks", ()):
                 await self._do(task)
 
-    async def serve(self, client: socket.socket, message: bytes) -> bytes | None:
+    async def serve(self, client: socket.socket, message: bytes) -> None:
         if message.startswith(b"attach "):
-            return await self._attach(client, message)
+            await self._attach(client, message)
+            return
         try:
-            order = _wire.decode(message)
+            order = FABRIC.decode(message, "the client")
             if order.pop("run", self._run) != self._run:
                 raise PathUnavailable(
                     f"the fabric {self._plan.name!r} has been started anew; connect to it again"
                 )
             if order.get("op") == "capture":
                 await self.nodes.captures.serve(client, order)
-                return None
-            return _wire.encode(await self._obey(order))
+            else:
+                await answer(client, await self._obey(order))
         except Error as error:
-            return _wire.encode(_wire.failure(error))
+            await answer(client, failure(error))
 
-    async def _attach(self, device: socket.socket, hello: bytes) -> bytes | None:
+    async def _attach(self, device: socket.socket, hello: bytes) -> None:
         async def ask(request: Request) -> Reply:
             if (reply := await self._ask(request, _ATTACH_WAIT)) is None:
                 raise Timeout(
@@ -95,8 +99,7 @@ class Service:
         try:
             await self.nodes.attach(device, hello, ask)
         except Error as error:
-            return f"refused {error!s:.3000}\nkind={type(error).__name__}".encode()
-        return None
+            device.send(f"refused {error!s:.3000}\nkind={type(error).__name__}".encode())
 
     async def _obey(self, order: Message) -> Message:
         match order:
@@ -159,7 +162,7 @@ class Service:
         try:
             return await self._do(task)
         except Error as error:
-            return _wire.failure(error)
+            return failure(error)
 
     async def _do(self, task: Message) -> Message:
         part, nodes = self.nodes.part, self._plan.topology.nodes
@@ -171,11 +174,11 @@ class Service:
             ):
                 part.set_link(a, b, up)
                 state = "up" if up else "down"
-                log.info("the link between %s and %s is %s", nodes[a].name, nodes[b].name, state)
+                _log.info("the link between %s and %s is %s", nodes[a].name, nodes[b].name, state)
                 self._recabled({a, b}, None if up else {"op": "link", "a": a, "b": b, "up": up})
             case {"op": "presence", "node": int(node), "present": bool(up)} if self._has(node):
                 part.set_present(node, up)
-                log.info("%s is %s", nodes[node].name, "plugged in" if up else "unplugged")
+                _log.info("%s is %s", nodes[node].name, "plugged in" if up else "unplugged")
                 pulled_by = {"op": "presence", "node": node, "present": up}
                 self._recabled({node}, None if up else pulled_by)
             case {"op": "cabling"}:
@@ -202,7 +205,7 @@ class Service:
                         reply = await self.candidate.ask(request)
                         if reply is None and self._plan.part is not None:
                             part, ask = self.nodes.part, self.peers.ask_leader
-                            reply = await _courier.ask_afar(part, request, ask)
+                            reply = await _relay.ask_remote(part, request, ask)
                         if reply is not None:
                             return reply
                         problem = self.candidate.problem

@@ -1,27 +1,25 @@
 """Starting a live fabric, and finding one that runs."""
 
 import atexit
+import logging
 import os
 import secrets
 import signal
-import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address
 from typing import IO
 
-from softub._base import DEFAULT_FABRIC, Error, InvalidSetting, Timeout, fabric_name, listed
-from softub._coord import Url, keep_trying
+from softub._base import DEFAULT_FABRIC, InvalidSetting, fabric_name, listed
+from softub._coord import Child, Url, keep_trying, log_file
 from softub._core import Key, KeyFile, is_trusted
 from softub._topology import Topology
-from softub.fabric import _requests
 from softub.fabric._fabric import Fabric
-from softub.fabric._live import _wire
 from softub.fabric._live._backend import LiveBackend
 from softub.fabric._live._plan import Plan
 
 # The seconds that a part has to stop in good order.
-_FAREWELL = 10.0
+_STOP_TIMEOUT = 10.0
 
 
 def start(
@@ -79,7 +77,7 @@ def launch(
 ) -> Fabric:
     """In the `background`, the fabric outlives the handle and this process once it is ready.
 
-    Its events and its stderr then go to `log`, or nowhere.
+    Its events and its stderr then go to `log`. With none, its failures go to a daemon's log.
     """
     if name is None:
         name = f"fabric-{secrets.token_hex(6)}" if part is None else DEFAULT_FABRIC
@@ -92,9 +90,12 @@ def launch(
     key_path = Key.read(key).path
     etcd = None if etcd is None else Url.parse(etcd).text
 
-    with ExitStack() as on_failure:
+    level = logging.INFO if log else logging.WARNING if background else 0
+    with ExitStack() as stack, ExitStack() as on_failure:
+        if background and log is None:
+            log = stack.enter_context(log_file(f"fabric-{name}"))
         # It starts up while this process loads the topology.
-        process = _PartProcess((log or subprocess.DEVNULL) if background else None)
+        process = _PartProcess(name, log)
         on_failure.callback(process.end)
         topology = _loaded(spec)
         if part is not None:
@@ -112,7 +113,7 @@ def launch(
                 part=part,
                 scratch=scratch,
                 key=key_path,
-                logs=log is not None,
+                logs=level,
             )
         )
         backend = LiveBackend(name) if background else LiveBackend(name, process.end)
@@ -126,28 +127,18 @@ def launch(
 
 
 class _PartProcess:
-    def __init__(self, errors: IO[bytes] | int | None) -> None:
+    def __init__(self, name: str, log: IO[bytes] | None) -> None:
         # In a session of its own, neither it nor its UBFM sees Ctrl-C.
-        self._child = _wire.spawn("_part_main", start_new_session=True, stderr=errors)
+        main = f"{__package__}._part_main"
+        self._child = Child(f"the fabric {name!r}", main, start_new_session=True, stderr=log)
         self._starter = os.getpid()
         self._plan: Plan | None = None
         atexit.register(self.end)
 
     def begin(self, plan: Plan) -> None:
         self._plan = plan
-        with self._child.socket as connection:
-            line = _wire.Line(connection)
-            try:
-                line.send(plan.write())
-                answer = line.receive(_wire.PATIENCE)
-            except ConnectionError:
-                raise Error(f"start of {plan.name!r}: the fabric's process died") from None
-        if answer is None:
-            raise Timeout(
-                f"start of {plan.name!r}: the fabric's processes were not ready in "
-                f"{_wire.PATIENCE:g} s; check the load on this host"
-            )
-        _requests.checked(answer)
+        with closing(self._child):
+            self._child.start(plan.write())
 
     def end(self) -> None:
         # A forked child has the handle, but not the fabric.
@@ -155,7 +146,7 @@ class _PartProcess:
             return
         atexit.unregister(self.end)
         process = self._child.process
-        self._child.socket.close()
+        self._child.close()
         if process.returncode is None:
             # Until it has been waited for, its pid and its group cannot be anyone else's.
             with suppress(ProcessLookupError, ChildProcessError):
@@ -172,7 +163,7 @@ class _PartProcess:
 def _await_exit(pid: int) -> None:
     """Leave it to be waited for."""
     flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
-    keep_trying(lambda: os.waitid(os.P_PID, pid, flags) is not None, _FAREWELL, 0.005)
+    keep_trying(lambda: os.waitid(os.P_PID, pid, flags) is not None, _STOP_TIMEOUT, 0.005)
 
 
 def _loaded(spec: str | os.PathLike[str] | Topology) -> Topology:

@@ -9,16 +9,14 @@
 """
 
 import os
-import socket
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
-from softub._base import Error, InvalidSetting, NotLeader
-from softub._coord import StoreError, Url
+from softub._base import InvalidSetting, NotLeader
+from softub._coord import Connection, Disconnected, StoreError, Url, parent
 from softub._core import Key
 from softub.fabric._fabric import SECOND
-from softub.fabric._live import _wire
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply
 from softub.fabric._ubfm._manager import Manager
@@ -35,21 +33,17 @@ _SWEEP = 10 * SECOND
 
 
 def main() -> None:
-    line = _wire.Line(socket.socket(fileno=0))
-    with suppress(ConnectionError, TimeoutError):
-        if order := line.receive(_wire.PATIENCE):
-            _run(line, Plan.read(order))
+    with parent() as part:
+        _run(part, Plan.read(part.receive()))
 
 
-def _run(line: _wire.Line, plan: Plan) -> None:
+def _run(part: Connection, plan: Plan) -> None:
     holder = f"{plan.part or plan.name} {os.getpid()}"
     try:
         with closing(_open_store(plan)) as store:
-            _campaign(line, plan, store, holder)
-            _manage(line, plan, store, holder)
-    except Error as error:
-        line.send(_wire.failure(error))
-    except ConnectionError:
+            _campaign(part, plan, store, holder)
+            _manage(part, plan, store, holder)
+    except Disconnected:
         plan.remove_scratch()
 
 
@@ -59,7 +53,7 @@ def _open_store(plan: Plan) -> Store:
     return Store(Url.parse(plan.store), plan.shared_name, Key.read(plan.key))
 
 
-def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
+def _campaign(part: Connection, plan: Plan, store: Store, holder: str) -> None:
     if plan.part is None:
         if not store.lead(holder, _LOCK_WAIT):
             raise InvalidSetting(
@@ -71,31 +65,31 @@ def _campaign(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
         try:
             if store.lead(holder, 0):
                 return
-            line.send({"leads": False})
+            part.send({"leads": False})
         except StoreError as error:
-            line.send({"leads": False, "problem": str(error)})
-        line.receive(_CAMPAIGN_EVERY)
+            part.send({"leads": False, "problem": str(error)})
+        part.poll(_CAMPAIGN_EVERY)
 
 
-def _manage(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
+def _manage(part: Connection, plan: Plan, store: Store, holder: str) -> None:
     sweep = None if plan.part is None else _SWEEP
     manager = Manager(Policy.of(plan.topology), store, patience=plan.patience, sweep=sweep)
 
     def answer(number: int, reply: Reply) -> None:
         if "ubfm" in reply:
             reply["ubfm"] |= {"pid": os.getpid(), "part": plan.part}
-        line.send({"id": number, "reply": reply})
+        part.send({"id": number, "reply": reply})
 
     # Requests stay with the part until the first survey is done, since `describe` does not wait.
-    manager.submit({"op": "settle"}, lambda _: line.send({"leads": True}))
+    manager.submit({"op": "settle"}, lambda _: part.send({"leads": True}))
     confirmed = time.monotonic()
     while True:
         if packets := manager.advance(now()):
-            line.send({"packets": [packet.hex() for packet in packets]})
+            part.send({"packets": [packet.hex() for packet in packets]})
         wait = _CONFIRM_EVERY
         if manager.deadline is not None:
             wait = min(wait, (manager.deadline - now()) / SECOND)
-        message = line.receive(wait)
+        message = part.poll(wait)
         if plan.part is not None and time.monotonic() - confirmed >= _CONFIRM_EVERY:
             confirmed = time.monotonic()
             if store.leader() != holder:
@@ -106,7 +100,7 @@ def _manage(line: _wire.Line, plan: Plan, store: Store, holder: str) -> None:
                 manager.receive(bytes.fromhex(packet))
             if "request" in message:
                 manager.submit(message["request"], partial(answer, message["id"]))
-            message = line.receive(0)
+            message = part.poll(0)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from softub._base import Error, LimitReached, PathUnavailable
+from softub._coord import failure
 from softub._management import Config, Kind, Status, packets
 from softub._management import messages as msg
 from softub.fabric import _requests
@@ -86,7 +87,7 @@ class Manager:
             answer(self._describe() | (self._checksums() if request.get("checksums") else {}))
         elif len(self._asked) == MAX_REQUESTS:
             full = f"the fabric's manager has {MAX_REQUESTS:,} requests waiting; try again later"
-            answer(_requests.refusal(LimitReached(full)))
+            answer(failure(LimitReached(full)))
         else:
             self._asked.append(_Asked(request, answer))
             self._wants_survey |= request.get("op") == "settle" or self._problem is not None
@@ -174,7 +175,7 @@ class Manager:
     def _serve(self, asked: _Asked) -> Job[None]:
         asked.attempts += 1
         if self._problem:
-            reply = _requests.refusal(self._problem)
+            reply = failure(self._problem)
         else:
             try:
                 reply = yield from _operations.serve(self._domain, asked.request)
@@ -182,12 +183,12 @@ class Manager:
                 self._wants_survey = True
                 if asked.attempts < ATTEMPTS:
                     return
-                reply = _requests.refusal(_unreachable(cause))
+                reply = failure(_unreachable(cause))
             except _requests.REFUSALS as error:
                 if isinstance(error, _operations.OutOfReach) and asked.attempts == 1:
                     self._wants_survey = True
                     return
-                reply = _requests.refusal(error)
+                reply = failure(error)
         self._asked.popleft()
         asked.answer(reply)
 

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from softub._base import Error, InvalidSetting, LimitReached
-from softub._coord import Message
+from softub._coord import Message, in_background
 from softub._core import Key
-from softub.memory._pool._calls import Line, in_background
+from softub.memory._pool._calls import Line
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._mover import Mover
 from softub.memory._pool._shelf import Held, Holder, Shelf

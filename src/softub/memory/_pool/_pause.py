@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from functools import partial
 
 from softub._base import Error, Timeout
-from softub._coord import StoreError
-from softub.memory._pool._calls import PATIENCE, in_background
+from softub._coord import StoreError, in_background
+from softub.memory._pool._calls import PATIENCE
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings

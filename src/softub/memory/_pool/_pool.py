@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any
 
 from softub._base import Closed, Error, LimitReached, Resource, Timeout, checked_name, checked_size
-from softub._coord import Message, keepers
+from softub._coord import Message, in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _drain, _heat
-from softub.memory._pool._calls import PATIENCE, Line, in_background
+from softub.memory._pool._calls import PATIENCE, Line
 from softub.memory._pool._description import describe
 from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Unusable
 from softub.memory._pool._hold import Hold
@@ -110,7 +110,7 @@ class Pool(Resource):
         checked_name("a lender's name", name)
         service = "softub.memory._pool._service:Lending"
         with keepers.connect(self._site.keeper_of(name, self._running(name)), service) as keeper:
-            keeper.call("lend", site=asdict(self._site), name=name, pages=length)
+            keeper.call({"op": "lend", "site": asdict(self._site), "name": name, "pages": length})
         return name
 
     def alloc(

@@ -13,7 +13,7 @@ class Lending(Service):
         self._lock = threading.Lock()
         self._lender: Lender | None = None
 
-    def handle(self, client: Client, request: Message, fds: list[int]) -> Message:
+    def handle(self, client: Client, request: Message) -> Message:
         site = Site(**request["site"])
         with self._lock:
             if (lender := self._lender) and not lender.ended.is_set():

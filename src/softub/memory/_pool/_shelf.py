@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from softub._base import Closed, Timeout
+from softub._coord import in_background
 from softub._core import Segment, Ticket
-from softub.memory._pool._calls import in_background
 from softub.memory._pool._state import Peer
 
 _libc = ctypes.CDLL(None)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from softub._base import Error
-from softub.memory._pool._calls import Gone, Line, in_background
+from softub._coord import Gone, in_background
+from softub.memory._pool._calls import Line
 from softub.memory._pool._state import Peer
 
 # A longer gap between two looks means that this process was stopped, which is not the peer's fault.

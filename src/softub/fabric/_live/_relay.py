@@ -1,4 +1,4 @@
-"""Keeps tickets out of the letters between parts, since etcd writes those to its disks.
+"""Keeps tickets out of the messages between parts, since etcd writes those to its disks.
 
 The ticket waits in a spare slot of the asker's Entity, which the UBFM reads or writes in-band.
 """
@@ -13,7 +13,7 @@ from softub.fabric._node._part import Part
 from softub.fabric._requests import Reply, Request
 
 
-async def ask_afar(
+async def ask_remote(
     part: Part, request: Request, ask: Callable[[Request], Awaitable[Reply | None]]
 ) -> Reply | None:
     operation = request.get("op")

@@ -1,0 +1,78 @@
+"""Starting a Python process, daemon or not, and hearing that it is ready or why it is not.
+
+The child's standard input is a socket. The parent sends an order on it, so that no secret is on a
+command line, and the child's first message is its answer. native/abi/obmm/start.c does the same.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from softub._base import Error
+from softub._coord._connection import TIMEOUT, Connection, Disconnected
+from softub._coord._envelope import Envelope, Message, failure
+
+CHILD = Envelope("parent-child", version=1, max_request=64 << 20, max_answer=64 << 20)
+
+
+class Child(Connection):
+    """Runs `module`, which uses `parent`. It imports while the caller prepares its order.
+
+    words: for `ps` to show. options: those of subprocess.Popen.
+    """
+
+    def __init__(self, name: str, module: str, *words: str, **options: Any) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                # -P keeps files in the working directory from shadowing modules.
+                command = [sys.executable, "-P", "-m", module, *words]
+                self.process: subprocess.Popen[bytes] = subprocess.Popen(
+                    command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, **options
+                )
+            except BaseException:
+                ours.close()
+                raise
+        super().__init__(ours, CHILD, name)
+
+    def start(self, order: Mapping[str, Any], timeout: float = TIMEOUT) -> Message:
+        """Return the child's answer once it is ready, or raise what stopped it."""
+        try:
+            return self.call(order, timeout)
+        except Disconnected:
+            said = self.process.stderr.read() if self.process.stderr else b""
+            trace = said.decode(errors="replace")[-2000:] or "see its stderr or its log"
+            raise Error(f"{self.peer} died at its start: {trace}") from None
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        """It also ends a child that is stopped."""
+        with self.process:
+            self.process.kill()
+        self.close()
+
+
+@contextmanager
+def parent() -> Iterator[Connection]:
+    """The child's end. If the block fails, it tells the parent or the log why, and exits."""
+    connection = Connection(socket.socket(fileno=os.dup(0)), CHILD, "the parent", calling=False)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    with connection:
+        try:
+            yield connection
+        except Exception as error:
+            try:
+                connection.send(failure(error))
+            except Error:
+                import logging  # which a child that does not fail need not load
+
+                if (log := logging.getLogger("softub")).hasHandlers():
+                    log.error("it has failed: %s", error)
+            sys.exit(1)

@@ -1,0 +1,94 @@
+"""A daemon's log. It is the daemon's stderr, so that native code and crashes reach it too.
+
+A running daemon holds a shared lock on its file, which is how others know not to remove it.
+"""
+
+import faulthandler
+import fcntl
+import logging
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+MAX_SIZE = 16 << 20
+_KEEP_SECONDS = 7 * 86_400
+
+
+@contextmanager
+def log_file(daemon: str) -> Iterator[IO[bytes]]:
+    """The file to make a daemon's stderr. Having nowhere to log does not stop a daemon."""
+    try:
+        file = _open(_folder() / f"softub-{daemon.replace('/', '-')}.log")
+    except OSError:
+        file = open(os.devnull, "ab")  # noqa: SIM115
+    try:
+        with file:
+            yield file
+    finally:
+        _remove_unused()
+
+
+@contextmanager
+def logging_to_stderr(level: int) -> Iterator[None]:
+    """For the whole of a daemon's life. An exception that ends a thread is logged."""
+    log = logging.getLogger("softub")
+    # The daemon may change its working directory.
+    with suppress(OSError):
+        os.environ["SOFTUB_LOG_DIR"] = str(_folder().absolute())
+    logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[_Bounded()])
+    log.setLevel(level)
+    threading.excepthook = lambda end: log.error("a thread has failed", exc_info=end.exc_value)
+    faulthandler.enable()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(2, fcntl.LOCK_UN)
+        _remove_unused()
+
+
+class _Bounded(logging.StreamHandler):  # type: ignore[type-arg]
+    """It cannot rotate, since child processes and native code write to the same descriptor."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            if os.fstat(self.stream.fileno()).st_size >= MAX_SIZE:
+                os.ftruncate(self.stream.fileno(), 0)
+        super().emit(record)
+
+
+def _folder() -> Path:
+    # Not TMPDIR, which job schedulers set differently for each job.
+    folder = Path(os.environ.get("SOFTUB_LOG_DIR") or f"/tmp/softub-logs-{os.geteuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise PermissionError(f"{folder} is not a folder that only this user can write to")
+    return folder
+
+
+def _open(path: Path) -> IO[bytes]:
+    while True:
+        file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        fcntl.flock(file, fcntl.LOCK_SH)
+        # Another process may have removed it before it was locked.
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()
+
+
+def _remove_unused() -> None:
+    """Remove the logs of daemons that have ended, if they are empty or a week old."""
+    with suppress(OSError):
+        for path in _folder().glob("softub-*.log"):
+            with suppress(OSError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                found = os.fstat(file.fileno())
+                is_stale = time.time() - found.st_mtime > _KEEP_SECONDS
+                if found.st_nlink and (is_stale or not found.st_size):
+                    path.unlink()
