@@ -129,16 +129,19 @@ def test_mistakes_are_named(spawn, device, remote, inbox, jetty):
 
 
 def test_a_long_direct_backlog_does_not_starve_the_devices_own_users():
-    with softub.open() as home, softub.open() as busy, softub.open(timeout=1) as user:
+    with softub.open() as home, softub.open() as busy, softub.open(timeout=3600) as user:
         counter = user.import_segment(busy.register(bytearray(8)).grant())
-        remote = busy.import_segment(home.alloc(4 << 20).grant())
+        segment = home.alloc(4 << 20)
+        remote = busy.import_segment(segment.grant())
         inbox, jetty = home.create_jetty(), busy.create_jetty(depth=32_768)
         # The writes gather behind a message that has no receive yet.
         jetty.post_send(busy.import_jetty(inbox.grant()), b"go")
         data = bytes(4 << 20)
-        for _ in range(32_767):
+        for _ in range(32_766):
             jetty.post_write(remote, data)
+        jetty.post_write(remote, b"last")
         inbox.post_recv(bytearray(2))
         inbox.wait()
 
         assert [counter.fetch_add(0, 1) for _ in range(20)] == list(range(20))
+        assert segment.buffer[:4] != b"last"

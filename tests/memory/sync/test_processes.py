@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.contenders import BARRIER, LOCK, TOTAL, Contender
+from support.processes import wait_until
 from support.work import at_most_calls
 
 import softub
@@ -169,10 +170,15 @@ def test_other_memory_has_a_heartbeat_too(remote):
         def __getattr__(self, name):
             return getattr(remote, name)
 
-    held = Lock(Region(), lease=0.4).acquire()
-    with pytest.raises(softub.Timeout):
-        Lock(remote).acquire(0.8)
-    held.release()
+    def has_beaten_for_two_leases():
+        seen.add(remote.read(Lock.SIZE))
+        return len(seen) > 16
+
+    seen = set()
+    with Lock(Region(), lease=0.4):
+        wait_until(has_beaten_for_two_leases)
+        with pytest.raises(softub.Timeout):
+            Lock(remote).acquire(0)
 
 
 def test_a_lost_home_ends_a_wait(home, remote):
