@@ -59,10 +59,6 @@ __all__ = [
     "open",
 ]
 
-# Tracebacks and pickles should name the public place, which will not move.
-for _name in globals().keys() & __all__:
-    globals()[_name].__module__ = __name__
-
 # The rest loads on first use, since a short simulation would spend a tenth of its time on it.
 if _TYPE_CHECKING:
     from softub import collectives as collectives

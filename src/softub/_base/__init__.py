@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from softub._base._lazy import lazy_exports
+from softub._base._lazy import lazy_exports, public
 
 if TYPE_CHECKING:
     from softub._base import _headers as headers

@@ -1,10 +1,28 @@
-"""Exports that are imported on first use, so that a program loads only what it needs."""
+"""A package's exports: where they say they are from, and their import on first use."""
 
 import ast
 import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
+
+_Definition = TypeVar("_Definition")
+
+
+def public(package: str) -> Callable[[_Definition], _Definition]:
+    """Decorates each class and function in `package.__all__`, outermost, where it is defined.
+
+    Tracebacks and pickles then name that package, which will not move.
+    """
+
+    def decorate(definition: _Definition) -> _Definition:
+        definition.__module__ = package
+        # cloudpickle copies a definition whose module is not loaded, instead of naming it.
+        import_module(package)
+        return definition
+
+    return decorate
 
 
 def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
@@ -22,7 +40,7 @@ def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], li
         if isinstance(line, ast.ImportFrom)
         for alias in line.names
     }
-    public = vars(module).get("__all__", ())
+    listed = vars(module).get("__all__", ())
 
     def find(name: str) -> object:
         if name not in origins:
@@ -32,10 +50,7 @@ def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], li
             found = import_module(f"{package}.{member}")
         else:
             found = getattr(import_module(origin), member)
-        if name in public:
-            # Tracebacks and pickles should name the public place, which will not move.
-            found.__module__ = package
         setattr(module, name, found)
         return found
 
-    return find, lambda: sorted({*vars(module), *public})
+    return find, lambda: sorted({*vars(module), *listed})

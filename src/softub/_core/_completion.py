@@ -18,6 +18,7 @@ from softub._base import (
     eid_text,
     headers,
     is_flat,
+    public,
 )
 from softub._core import _key, _native
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 
 # Native code makes them, by copying the slots of a blank one.
+@public("softub")
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class Completion:
     """How a posted request or receive ended."""

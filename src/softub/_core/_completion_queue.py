@@ -4,7 +4,7 @@ import operator
 import weakref
 from typing import TYPE_CHECKING, Self
 
-from softub._base import Timeout, close_all
+from softub._base import Timeout, close_all, public
 from softub._core import _native, _waiting
 from softub._core._completion import Completion
 
@@ -18,6 +18,7 @@ _MAX_COUNT = (1 << 31) - 1
 _MAX_WITHIN = 3600
 
 
+@public("softub")
 class CompletionQueue(_native.CompletionQueue):
     """The completions of several Jetties. Get one from `Device.create_completion_queue`.
 

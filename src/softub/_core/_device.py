@@ -21,11 +21,11 @@ from softub._base import (
     eid_host,
     eid_text,
     is_flat,
+    public,
 )
 from softub._core import _events, _native, _opcodes, _services, _shortcuts, _waiting
 from softub._core._buffers import Data
 from softub._core._clock import Clock
-from softub._core._completion import Completion
 from softub._core._completion_queue import CompletionQueue
 from softub._core._events import Event
 from softub._core._group import JettyGroup
@@ -41,6 +41,7 @@ from softub._core._ticket import Ticket, rights_of
 _MAX_SEGMENT = 1 << 46
 
 
+@public("softub")
 def open(
     *,
     path: Literal["auto", "direct", "wire"] | None = None,
@@ -99,6 +100,7 @@ def as_text(settings: Mapping[str, object]) -> dict[str, str]:
     }
 
 
+@public("softub")
 class Device(Resource):
     """A UB controller. Any thread may use it, and it serves its peers while none does."""
 
@@ -328,18 +330,3 @@ def _shut_down(native: _native.Device, lent: dict[object, _native.Buffer]) -> bo
 
 
 _shortcuts.install(RemoteSegment, Jetty)
-# A device hands these out, whether or not the program has asked the package for them.
-for _public in (
-    Completion,
-    CompletionQueue,
-    Device,
-    Event,
-    Jetty,
-    JettyGroup,
-    ReceiveQueue,
-    RemoteJetty,
-    RemoteSegment,
-    Segment,
-    Ticket,
-):
-    _public.__module__ = "softub"

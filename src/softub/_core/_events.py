@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from softub._base import headers
+from softub._base import headers, public
 
 TYPES = headers.event_names()
 
 
+@public("softub")
 @dataclass(frozen=True, slots=True)
 class Event:
     """Something that happened to a device or one of its queues. Get them from `Device.events`."""

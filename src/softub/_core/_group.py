@@ -4,7 +4,7 @@ import secrets
 import weakref
 from typing import TYPE_CHECKING
 
-from softub._base import Closed, Resource
+from softub._base import Closed, Resource, public
 from softub._core._opcodes import choose
 from softub._core._ticket import Ticket
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from softub._core._device import Device
 
 
+@public("softub")
 class JettyGroup(Resource):
     """Passes each message to one of up to 32 Jetties. Get one from `Device.create_jetty_group`."""
 

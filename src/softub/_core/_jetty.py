@@ -3,7 +3,7 @@
 import operator
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
-from softub._base import Opcode, headers
+from softub._base import Opcode, headers, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -30,6 +30,7 @@ _R = TypeVar("_R", bound=_Import)
 _Part = TypeVar("_Part", CompletionQueue, ReceiveQueue, JettyGroup)
 
 
+@public("softub")
 class Jetty(_native.Jetty):
     """A queue for requests and one for receives. Get one from `Device.create_jetty`.
 

@@ -5,7 +5,7 @@ import secrets
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from softub._base import close_all
+from softub._base import close_all, public
 from softub._core import _native
 from softub._core._buffers import Data
 from softub._core._opcodes import checked_depth
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from softub._core._jetty import Jetty
 
 
+@public("softub")
 class ReceiveQueue(_native.ReceiveQueue):
     """Receives that several Jetties draw on. Get one from `Device.create_receive_queue`.
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Literal, Self, cast
 
-from softub._base import AccessDenied, Closed, eid_address
+from softub._base import AccessDenied, Closed, eid_address, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -99,6 +99,7 @@ class _Import(_native.Remote):
         return completion
 
 
+@public("softub")
 class RemoteJetty(_Import):
     """Another device's Jetty, to send to. Get one from `Device.import_jetty`."""
 
@@ -108,6 +109,7 @@ class RemoteJetty(_Import):
         return f"<RemoteJetty {self._ticket.id} on {self._peer}>"
 
 
+@public("softub")
 class RemoteSegment(_Import):
     """Another device's memory. Get one from `Device.import_segment`.
 

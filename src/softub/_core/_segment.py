@@ -6,7 +6,7 @@ import secrets
 import threading
 from typing import TYPE_CHECKING
 
-from softub._base import Closed, InvalidTicket, Resource, Timeout
+from softub._base import Closed, InvalidTicket, Resource, Timeout, public
 from softub._core import _native
 from softub._core._ticket import Ticket, access_of, rights_of
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from softub._core._device import Device
 
 
+@public("softub")
 class Segment(Resource):
     """Memory that tickets give access to. Get one from `Device.alloc` or `Device.register`.
 

@@ -5,9 +5,9 @@ import binascii
 import struct
 from dataclasses import dataclass, field
 from ipaddress import IPv6Address
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from softub._base import InvalidTicket, eid_text, headers
+from softub._base import InvalidTicket, eid_text, headers, public
 
 _PREFIX = "softub"
 _VERSION = "1"
@@ -32,6 +32,7 @@ def access_of(rights: int) -> str:
     return "".join(letter for letter, bit in _RIGHTS.items() if rights & bit)
 
 
+@public("softub")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ticket:
     """The right to use a segment, or to send to a Jetty.
@@ -66,8 +67,10 @@ class Ticket:
     def __reduce__(self) -> tuple[Any, ...]:
         return Ticket.parse, (str(self),)
 
-    @classmethod
-    def parse(cls, text: str | bytes) -> Self:
+    # cloudpickle would copy the code of a classmethod, and what that refers to.
+    @staticmethod
+    @public("softub")
+    def parse(text: str | bytes) -> "Ticket":
         """Read `str(ticket)`. White space and quotes around it, or line breaks in it, are fine."""
         if isinstance(text, bytes | bytearray):
             text = text.decode("utf-8", "replace")
@@ -78,7 +81,7 @@ class Ticket:
         is_segment = kind == 0 and size > 0 and address + size < 1 << 64
         if not (is_segment or (kind == 1 and size == 0)) or number >= 1 << 20:
             raise InvalidTicket(_SENSELESS)
-        return cls(
+        return Ticket(
             kind=_KINDS[kind],
             eid=eid_text(int.from_bytes(eid)),
             id=number,

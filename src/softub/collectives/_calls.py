@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._base import Error
+from softub._base import Error, public
 from softub._core import Data, Reduction, choose, in_c_order, reductions
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -25,10 +25,9 @@ class Combining(NamedTuple):
     code: int
 
 
+@public("softub.collectives")
 class Mismatch(Error, ValueError):
     """Ranks disagree on a call. No data has moved, and the group can still be used."""
-
-    __module__ = "softub.collectives"
 
 
 def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal, Protocol, TypeAlias, get_args
 
-from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout
+from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout, public
 from softub._core import Data, Device, VirtualClock, checked_timeout, divide, reductions
 from softub._schedules import Algorithm, choose_algorithm
 from softub.collectives import _calls, _plan
@@ -36,6 +36,7 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes: ...
 
 
+@public("softub.collectives")
 class Group(Resource):
     """One rank of `size` that compute together. Making it waits for all the others.
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from softub._base import Resource
+from softub._base import Resource, public
 from softub._capture import capture_totals
 
 
@@ -17,6 +17,7 @@ class Recording(Protocol):
         """Return once all that it has recorded is in the file."""
 
 
+@public("softub.fabric")
 class Capture(Resource):
     """From `Fabric.capture`. It records until it is closed, or until it reaches a limit."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from softub._base import Closed, InvalidSetting, Resource, Timeout, checked_name, listed
+from softub._base import Closed, InvalidSetting, Resource, Timeout, checked_name, listed, public
 from softub._capture import create_capture, limits_text
 from softub._coord import checked
 from softub._core import Device, Ticket, parse_ticket
@@ -23,6 +23,7 @@ DEFAULT_WAIT = 30.0
 _LONGEST_WAIT = 1e6
 
 
+@public("softub.fabric")
 class Fabric(Resource):
     """Switches, hosts and their manager, from `softub.fabric.start` or `softub.sim.start`."""
 

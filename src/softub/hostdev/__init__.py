@@ -7,6 +7,3 @@ from softub.hostdev._register import Register
 from softub.hostdev._target import DeviceFailed
 
 __all__ = ["Claim", "DeviceFailed", "Function", "Mapping", "Model", "Register", "scan"]
-
-for _public in (Claim, DeviceFailed, Function, Mapping, Model, Register):
-    _public.__module__ = __name__

@@ -16,6 +16,7 @@ from softub._base import (
     RequestFailed,
     Resource,
     Timeout,
+    public,
 )
 from softub._core import (
     DEFAULT_WAIT,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 MAX_MAPPINGS = 65_536
 
 
+@public("softub.hostdev")
 class Mapping(Resource):
     """Memory of the host that a model may reach by DMA. Get one from `Claim.map`."""
 
@@ -81,6 +83,7 @@ class Mapping(Resource):
         return f"<Mapping of {self._size:,} bytes, {self._access!r}>"
 
 
+@public("softub.hostdev")
 class Claim(Resource):
     """The use of a model, by one host. Get one from `Function.claim`. Any thread may use it."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address
 from typing import Any
 
-from softub._base import eid_text, matches
+from softub._base import eid_text, matches, public
 from softub._core import Device
 from softub._management import Status
 from softub._management import messages as msg
@@ -22,6 +22,7 @@ _AT_ONCE = 512
 _IDENTITY = (*range(cfg0.GUID, cfg0.GUID + 4), at.CLASS_CODE, at.VECTORS)
 
 
+@public("softub.hostdev")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Function:
     """A model as a host has found it. Get them from `scan`."""
@@ -57,6 +58,7 @@ class Function:
         )
 
 
+@public("softub.hostdev")
 def scan(
     host: Device,
     *,

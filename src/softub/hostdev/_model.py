@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Self
 
-from softub._base import Closed, Opcode, Resource
+from softub._base import Closed, Opcode, Resource, public
 from softub._core import Data, Device, _native
 from softub.hostdev._layout import MAX_VECTORS
 from softub.hostdev._register import Register, RegisterFile, check_plain
@@ -23,6 +23,7 @@ _LARGEST = {
 }
 
 
+@public("softub.hostdev")
 class Model(Resource):
     """A device, written in Python. A subclass sets the identity below, and has `Register`s.
 

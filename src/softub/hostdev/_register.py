@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
+from softub._base import public
 from softub.hostdev._layout import MAX_SPACE
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def check_plain(function: object) -> None:
         )
 
 
+@public("softub.hostdev")
 class Register:
     """An unsigned number of 1, 2, 4 or 8 bytes, at an offset that is a multiple of its size.
 

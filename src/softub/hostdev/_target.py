@@ -1,6 +1,6 @@
 """Configuration messages from a host to one model, and the errors that they end in."""
 
-from softub._base import AccessDenied, Error, PeerLost, RequestFailed, eid_address
+from softub._base import AccessDenied, Error, PeerLost, RequestFailed, eid_address, public
 from softub._core import Device
 from softub._management import Status
 from softub._management import messages as msg
@@ -10,6 +10,7 @@ from softub.hostdev._layout import Kind
 from softub.hostdev._wire import Question
 
 
+@public("softub.hostdev")
 class DeviceFailed(Error):
     """A model raised an exception: in a handler, in `reset`, or in work given to `later`."""
 

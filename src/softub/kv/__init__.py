@@ -4,6 +4,3 @@ from softub.kv._cache import KVCache
 from softub.kv._keys import block_keys
 
 __all__ = ["KVCache", "block_keys"]
-
-# Tracebacks and pickles should name the public place, which will not move.
-KVCache.__module__ = block_keys.__module__ = __name__

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource
+from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource, public
 from softub._core import Data
 from softub.kv import _blocks, _regions
 from softub.kv._keys import Key, digests_of
@@ -23,6 +23,7 @@ _ATTEMPTS = 3
 _BURST = 4 << 20
 
 
+@public("softub.kv")
 class KVCache(Resource):
     """Blocks of `block_bytes` by key, in up to `size` bytes of a pool. Any thread may use it.
 

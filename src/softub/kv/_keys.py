@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from softub._base import LimitReached
+from softub._base import LimitReached, public
 
 Key: TypeAlias = bytes | str
 # A row of two words for each key.
@@ -18,6 +18,7 @@ Digests: TypeAlias = NDArray[np.uint64]
 _MAX_KEYS = 1 << 20
 
 
+@public("softub.kv")
 def block_keys(tokens: Any, block_tokens: int, *, salt: Key = "") -> list[bytes]:
     """A key for each whole block of `tokens`, which stands for it and for all before it.
 

@@ -10,7 +10,7 @@ import struct
 from contextlib import suppress
 from typing import Self
 
-from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout
+from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout, public
 from softub._core import DEFAULT_WAIT, HEADER, Memory, Table, checked_timeout
 
 _MAX_PARTIES = 4096
@@ -19,6 +19,7 @@ _GONE = _DEAD | _LEFT
 _ARRIVAL = 1 << 16
 
 
+@public("softub.memory")
 class Barrier:
     """One member's handle on a reusable barrier, in `size_for(parties)` zeroed bytes.
 

@@ -3,10 +3,11 @@
 import operator
 from typing import ClassVar
 
-from softub._base import Timeout
+from softub._base import Timeout, public
 from softub._core import DEFAULT_WAIT, Memory, Place
 
 
+@public("softub.memory")
 class Counter:
     """A signed 64-bit integer at `offset`. Nobody holds it, so no death can block it."""
 

@@ -2,9 +2,11 @@
 
 from typing import ClassVar
 
+from softub._base import public
 from softub._core import DEFAULT_WAIT, Claim, ClaimQueue, Latest, Memory, Range, checked_timeout
 
 
+@public("softub.memory")
 class Lock:
     """A fair lock in `SIZE` bytes at `offset`, which start as zeros. It is not reentrant.
 

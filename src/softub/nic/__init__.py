@@ -3,5 +3,3 @@
 from softub.nic._nic import Nic, open
 
 __all__ = ["Nic", "open"]
-
-Nic.__module__ = open.__module__ = __name__

@@ -5,7 +5,16 @@ import select
 from collections.abc import Iterable
 from ipaddress import ip_interface
 
-from softub._base import Closed, InvalidSetting, PeerLost, Resource, Timeout, fabric_name, headers
+from softub._base import (
+    Closed,
+    InvalidSetting,
+    PeerLost,
+    Resource,
+    Timeout,
+    fabric_name,
+    headers,
+    public,
+)
 from softub._core import KeyFile, _native, checked_timeout, path_text
 from softub._management import LOW_PRIVILEGE, checked_prefixes
 from softub.nic._tun import Address, Tun
@@ -13,6 +22,7 @@ from softub.nic._tun import Address, Tun
 _LEAST_IPV6_MTU = 1280
 
 
+@public("softub.nic")
 class Nic(Resource):
     """A network interface on a managed fabric. `softub.nic.open` makes one."""
 
@@ -63,6 +73,7 @@ class Nic(Resource):
         self._native.close()
 
 
+@public("softub.nic")
 def open(
     addresses: str | Iterable[str],
     *,

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from softub._base import Error
+from softub._base import Error, public
 from softub.sim import _csv
 from softub.sim._bottleneck import bottleneck
 from softub.sim._result import Result
@@ -28,6 +28,7 @@ _SUMMARY_KEYS = {
 _MICROSECOND = 1e6
 
 
+@public("softub.sim")
 class Results:
     """What `softub.sim.run` found. Only that makes one."""
 

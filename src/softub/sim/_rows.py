@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from softub._base import public
 from softub.sim._scenario import Operation
 
 
+@public("softub.sim")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskResult:
     """One task. In a read or load the data moves from `destination` to `source`."""
-
-    __module__ = "softub.sim"
 
     id: int
     source: str
@@ -22,11 +22,10 @@ class TaskResult:
     completion_us: float
 
 
+@public("softub.sim")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PortResult:
     """What one port sent. `stalled_us` is how long it waited for room at the far end."""
-
-    __module__ = "softub.sim"
 
     node: str
     port: int

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from softub._base import InvalidScenario
+from softub._base import InvalidScenario, public
 from softub.sim._limits import MAX_SEED
 from softub.sim._ns3ub import load_case
 from softub.sim._ns3ub._sheet import choice, whole
@@ -60,6 +60,7 @@ def simulate(scenario: Scenario, *, samples: bool, progress: Progress | None = N
     return Results(_packets.run(scenario, samples=samples, progress=progress))
 
 
+@public("softub.sim")
 def run(
     source: str | os.PathLike[str],
     *,

@@ -4,11 +4,13 @@ import operator
 import os
 from contextlib import ExitStack
 
+from softub._base import public
 from softub._topology import Topology, load_topology
 from softub.fabric import MAX_NODES, SECOND, Fabric, too_many_nodes
 from softub.sim._backend import VirtualBackend
 
 
+@public("softub.sim")
 def start(
     topology: str | os.PathLike[str] | Topology, *, seed: int = 0, trace: bool = False
 ) -> Fabric:

@@ -5,6 +5,3 @@ from softub.transfer._engine import TransferEngine, TransferNotify, TransferOpco
 from softub.transfer._switch import python_path, replace_mooncake
 
 __all__ = ["TransferEngine", "TransferNotify", "TransferOpcode", "replace_mooncake"]
-
-for _public in (TransferEngine, TransferNotify, TransferOpcode):
-    _public.__module__ = __name__

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
 
-from softub._base import Closed, Error, Resource, Timeout
+from softub._base import Closed, Error, Resource, Timeout, public
 from softub._coord import StoreError, Url
 from softub._core import Device, Plan, opcodes
 from softub.transfer import _addresses, _directory, _settings
@@ -25,6 +25,7 @@ _FAILURES = (Error, OSError)
 _FAILED, _TIMED_OUT, _NOT_REGISTERED, _OVERLAP, _SOCKET, _METADATA = -1, -2, -3, -7, -102, -200
 
 
+@public("softub.transfer")
 class TransferOpcode(IntEnum):
     Read = 0
     Write = 1
@@ -34,6 +35,7 @@ _Opcode = TransferOpcode  # which the engine's attribute of the same name would 
 _READ, _WRITE = TransferOpcode
 
 
+@public("softub.transfer")
 @dataclass
 class TransferNotify:
     """A message that the peer gets from `get_notifies`, once its transfer has finished."""
@@ -42,6 +44,7 @@ class TransferNotify:
     msg: str = ""
 
 
+@public("softub.transfer")
 class TransferEngine(Resource):
     """Reads and writes other engines' registered memory, by address. Any thread may use it.
 

@@ -4,11 +4,12 @@ import os
 import sys
 from pathlib import Path
 
-from softub._base import InvalidSetting
+from softub._base import InvalidSetting, public
 
 FOLDER = Path(__file__).absolute().parent / "_dropin"
 
 
+@public("softub.transfer")
 def replace_mooncake() -> None:
     """Make `mooncake.engine` softub's, in this process and in those that it starts."""
     ours = str(FOLDER / "mooncake")

@@ -63,3 +63,12 @@ def test_a_capture_is_added_to(release, tmp_path):
     assert after.packets[: len(before)] == before
     for address, data in (old_address, old_data), (new_address, new_data):
         assert any(data in packet.bytes for packet in after.on(address, OUTBOUND))
+
+
+def test_a_pickled_ticket_passes_between_the_release_and_this_code(release):
+    # What goes to the release and comes from it is pickled.
+    theirs, text = release(
+        "ticket = (device := softub.open()).alloc(64).grant(); ticket, str(ticket)"
+    )
+    assert (type(theirs), str(theirs)) == (softub.Ticket, text)
+    assert release("ours == ticket", ours=theirs)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from softub._base import Closed, Error, LockLost, Timeout
+from softub._base import Closed, Error, LockLost, Timeout, public
 from softub._core._waiting import DEFAULT_WAIT, checked_timeout
 from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, Entry, Range, Slot
 
 
+@public("softub.memory")
 class Claim:
     """A place in a queue, and then the hold on what it asked for. `with` waits, and releases.
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import ClassVar, Literal, Protocol
 
-from softub._base import Closed, Resource
+from softub._base import Closed, Resource, public
 from softub._core._waiting import DEFAULT_WAIT
 from softub._core._window import _rights
 from softub._core._window._claim import Claim, Latest
@@ -26,6 +26,7 @@ class Mappable(Memory, Protocol):
     def map(self) -> Callable[..., Window]: ...
 
 
+@public("softub.memory")
 class Ownership(Claim):
     """A Claim to ranges of a SharedWindow. Get one from its `own` or `own_all`."""
 
@@ -107,6 +108,7 @@ class Ownership(Claim):
         self._finalizer.detach()
 
 
+@public("softub.memory")
 class SharedWindow(Resource):
     """Memory that nodes take turns in. Get one from `RemoteSegment.share`.
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, cast
 
-from softub._base import PathUnavailable, is_flat
+from softub._base import PathUnavailable, is_flat, public
 from softub._core import _native, _opcodes
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from softub._core._window._window import Window
 
 
+@public("softub.memory")
 class Uncached(ABC):
     """Accesses that go to the Home each time. Get one from `remote.uncached` or `window.uncached`.
 

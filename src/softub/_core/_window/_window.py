@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, Closed, Error, RequestFailed, Resource
+from softub._base import AccessDenied, Closed, Error, RequestFailed, Resource, public
 from softub._core import _native, _opcodes
 from softub._core._completion import Completion, _explain
 from softub._core._executor import take_error
@@ -37,6 +37,7 @@ class CannotHoldStores(Error):
     """An extent of a shared window cannot move while the program may be storing to it."""
 
 
+@public("softub.memory")
 class Window(Resource):
     """Another device's memory, to load from and store to. Get one from `RemoteSegment.map`.
 

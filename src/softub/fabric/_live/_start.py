@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address
 from typing import IO
 
-from softub._base import DEFAULT_FABRIC, InvalidSetting, fabric_name, listed
+from softub._base import DEFAULT_FABRIC, InvalidSetting, fabric_name, listed, public
 from softub._coord import Child, Url, keep_trying, log_file
 from softub._core import Key, KeyFile, is_trusted
 from softub._topology import Topology
@@ -22,6 +22,7 @@ from softub.fabric._live._plan import Plan
 _STOP_TIMEOUT = 10.0
 
 
+@public("softub.fabric")
 def start(
     topology: str | os.PathLike[str] | Topology,
     *,
@@ -49,6 +50,7 @@ def start(
     return launch(topology, name, state, part, etcd, key, trusted, background=False)
 
 
+@public("softub.fabric")
 def connect(name: str | None = None) -> Fabric:
     """Return a handle on a fabric that runs on this host. Closing it leaves the fabric running.
 

@@ -1,24 +1,29 @@
 """What a pool refuses."""
 
-from softub._base import AccessDenied, Error, LimitReached, OutOfMemory
+from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, public
 
 
+@public("softub.memory")
 class PoolExhausted(OutOfMemory):
     """The lenders that can be reached have too little room."""
 
 
+@public("softub.memory")
 class QuotaExceeded(LimitReached):
     """The tenant would hold more than its quota."""
 
 
+@public("softub.memory")
 class LeaseExpired(AccessDenied):
     """This process was silent for its whole lease, or the region was deleted."""
 
 
+@public("softub.memory")
 class RegionExists(Error):
     """A region has that name already."""
 
 
+@public("softub.memory")
 class RegionNotFound(Error, LookupError):
     """No region has that name."""
 
@@ -33,8 +38,3 @@ class Unusable(Error):
     def __init__(self, lender: str, cause: Error) -> None:
         super().__init__(str(cause))
         self.lender = lender
-
-
-# Tracebacks and pickles should name the public place, which will not move.
-for _kind in (PoolExhausted, QuotaExceeded, LeaseExpired, RegionExists, RegionNotFound):
-    _kind.__module__ = "softub.memory"

@@ -12,7 +12,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from softub._base import Closed, Error, LimitReached, Resource, Timeout, checked_name, checked_size
+from softub._base import (
+    Closed,
+    Error,
+    LimitReached,
+    Resource,
+    Timeout,
+    checked_name,
+    checked_size,
+    public,
+)
 from softub._coord import Message, in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
@@ -32,6 +41,7 @@ _REPORT_EVERY = 5.0
 _LOOK_EVERY = 0.05
 
 
+@public("softub.memory")
 class Pool(Resource):
     """Memory that nodes lend to each other. Any thread may use it.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
-from softub._base import AccessDenied, Error, Opcode, Resource
+from softub._base import AccessDenied, Error, Opcode, Resource, public
 from softub._core import (
     AddressRanges,
     Atomic,
@@ -31,6 +31,7 @@ from softub.memory._pool._state import PAGE
 _ACTIONS = {opcodes.READ: "read", opcodes.WRITE: "write"}
 
 
+@public("softub.memory")
 class Region(Resource):
     """Memory of a pool. Get one from `Pool.alloc` or `Pool.open`.
 

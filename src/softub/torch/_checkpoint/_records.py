@@ -8,23 +8,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from softub._base import Error
+from softub._base import Error, public
 
 VERSION = 1
 _LONGEST_ID = 256
 
 
+@public("softub.torch")
 class CheckpointNotFound(Error, LookupError):
     """There is no whole checkpoint, or none with that id."""
 
-    __module__ = "softub.torch"
 
-
+@public("softub.torch")
 @dataclass(frozen=True)
 class Checkpoint:
     """One that can be loaded. `time` is when it was committed, and `path` its folder on disk."""
-
-    __module__ = "softub.torch"
 
     id: str
     nbytes: int

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch.distributed.checkpoint import StorageReader, StorageWriter
 
-from softub._base import InvalidSetting, Resource
+from softub._base import InvalidSetting, Resource, public
 from softub.memory import Pool
 from softub.torch import _devices
 from softub.torch._checkpoint._catalogue import Catalogue
@@ -19,6 +19,7 @@ from softub.torch._checkpoint._records import Checkpoint, checked_id
 from softub.torch._checkpoint._writer import Writer
 
 
+@public("softub.torch")
 class Checkpoints(Resource):
     """A job's checkpoints in the pool. Each rank makes one, with the same arguments.
 
