@@ -25,6 +25,8 @@ from softub._base import (
 )
 from softub._base import lazy_exports as _lazy_exports
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AccessDenied",
     "Closed",

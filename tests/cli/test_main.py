@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import softub
+
 SLOW = {
     "numpy",
     "rich.console",
@@ -23,6 +25,7 @@ SLOW = {
 def test_the_installed_script_prints_its_version(cli) -> None:
     cli.command = [str(Path(sys.executable).with_name("softub"))]
     assert cli.output("--version") == f"softub {version('softub')}\n"
+    assert softub.__version__ == version("softub")
 
 
 def test_a_shell_completes_commands_and_options(cli) -> None:

@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from softub import __version__
+
 # By name, the module that has a function of that name, or an `app` of subcommands.
 _COMMANDS = {
     "demo": "_demo",
@@ -53,9 +55,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"softub {version('softub')}")
+        print(f"softub {__version__}")
         raise typer.Exit
 
 
