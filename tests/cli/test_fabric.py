@@ -163,6 +163,25 @@ def test_the_example_in_the_manual_runs(cli, name) -> None:
     assert said[-1].endswith("has stopped.\n")
 
 
+@pytest.mark.parametrize("trouble", [False, True])
+def test_a_fabric_with_no_log_option_logs_only_its_failures(cli, name, tmp_path, trouble) -> None:
+    logs = cli.env["SOFTUB_LOG_DIR"] = tmp_path / "logs"
+    cli.output("fabric", "up", CLOS, "--fabric", name)
+    with softub.fabric.connect(name) as fabric:
+        found = fabric.describe()
+        if trouble:
+            os.kill(found["ubfm"]["pid"], signal.SIGKILL)
+            assert cli.ends(found["ubfm"]["pid"])
+        fabric.link_down("leaf0", "spine1")
+    cli.output("fabric", "down", "--fabric", name)
+    assert cli.ends(found["pid"])
+    if trouble:
+        (line,) = (logs / f"softub-fabric-{name}.log").read_text().splitlines()
+        assert f"process {found['ubfm']['pid']}, has ended" in line
+    else:
+        assert not list(logs.iterdir())
+
+
 def test_a_fabric_in_the_background_keeps_a_log_of_bounded_size(cli, name, tmp_path) -> None:
     log = tmp_path / "fabric.log"
     assert "cannot write the log" in cli.failure("fabric", "up", CLOS, "--log", tmp_path)

@@ -13,7 +13,7 @@ from support import keepers
 from support.processes import PATIENCE, run_script, wait_until
 
 import softub
-from softub._coord import Child, _keeper
+from softub._coord import Child, _keeper, _log
 
 SHELF = """
 import os, threading
@@ -92,7 +92,6 @@ def test_starters_that_race_meet_one_keeper_and_learn_of_its_death(log):
     with ThreadPoolExecutor() as threads:
         connections = list(threads.map(lambda _: connect(), range(3)))
     (pid,) = {connection.pid for connection in connections}
-    # Those that lost have left the winner its log.
     assert os.path.samefile(log, f"/proc/{pid}/fd/2")
     keepers.end(pid, signal.SIGKILL)
     for connection in connections:
@@ -152,11 +151,16 @@ def test_logs_of_daemons_that_have_ended_go_once_they_are_empty_or_old(logs):
     wait_until(lambda: {log.name for log in logs.iterdir()} == {"softub-recent.log", "mine.log"})
 
 
-def test_a_keeper_runs_without_a_log_if_others_can_write_to_the_folder(logs):
+def test_a_folder_that_others_can_write_to_gets_no_log(logs, monkeypatch):
     logs.mkdir()
     logs.chmod(0o777)
-    with connect() as keeper, pytest.raises(softub.Error, match="KeyError"):
-        keeper.call({"op": "bug"})
+    with pytest.raises(softub.InvalidSetting, match=r"SOFTUB_LOG_DIR.*only this user"):
+        connect()
+    # Nobody chose the default, so it does not stop a daemon.
+    monkeypatch.delenv("SOFTUB_LOG_DIR")
+    monkeypatch.setattr(_log, "_DEFAULT_FOLDER", str(logs))
+    with _log.log_file("shelf") as file:
+        assert file.name == os.devnull
     assert not list(logs.iterdir())
 
 

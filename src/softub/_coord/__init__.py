@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from softub._coord import _keeper as keepers
     from softub._coord._child import CHILD, Child, parent
     from softub._coord._connection import TIMEOUT, Connection, Disconnected, Gone, in_background
-    from softub._coord._envelope import Envelope, Message, checked, failure
+    from softub._coord._envelope import Envelope, Message, checked, error_in, failure
     from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
     from softub._coord._keeper_service import Service
     from softub._coord._log import log_file, logging_to_stderr

@@ -1,4 +1,4 @@
-"""Messages over a socket, one to a line, and a server that gives each client a thread."""
+"""Messages over a socket, one to a line."""
 
 import math
 import os
@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 from softub._base import Closed, Error, LimitReached, PeerLost, Timeout
@@ -142,43 +141,3 @@ class Connection:
         if isinstance(cause, TimeoutError):
             return self.silence(self.timeout)
         return Disconnected(f"{self.peer} has exited or closed the connection")
-
-
-class Server:
-    """Runs `serve` on a thread for each client. Past `max_clients`, further ones wait."""
-
-    def __init__(
-        self, listener: socket.socket, serve: Callable[[socket.socket], None], max_clients: int
-    ) -> None:
-        self.clients: set[socket.socket] = set()
-        self._listener = listener
-        self._serve = serve
-        self._places = threading.Semaphore(max_clients)
-
-    def accept(self, stopping: threading.Event) -> None:
-        """Admit at most one client. It waits as long as the listener's timeout."""
-        if not self._places.acquire(timeout=0.1):
-            return
-        client = None
-        try:
-            client = self._listener.accept()[0]
-            self.clients.add(client)
-            in_background(self._run, client)
-        except (OSError, RuntimeError) as error:
-            self._release(client)
-            if not isinstance(error, TimeoutError):
-                # Out of descriptors or threads, until a client leaves.
-                stopping.wait(0.05)
-
-    def _run(self, client: socket.socket) -> None:
-        try:
-            with suppress(Error):
-                self._serve(client)
-        finally:
-            self._release(client)
-
-    def _release(self, client: socket.socket | None) -> None:
-        if client is not None:
-            client.close()
-            self.clients.remove(client)
-        self._places.release()

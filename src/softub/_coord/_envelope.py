@@ -76,12 +76,14 @@ def failure(error: Exception) -> Message:
 
 
 def checked(answer: Message, prefix: str = "") -> Message:
-    """Raise the error in an answer, if it has one.
+    """Raise the error in an answer, if it has one."""
+    if "error" in answer:
+        raise error_in(answer, prefix)
+    return answer
 
-    A class that this process has not loaded, and so cannot be catching, gives way to its base.
-    """
-    if "error" not in answer:
-        return answer
+
+def error_in(answer: Message, prefix: str = "") -> Exception:
+    """A class that this process has not loaded, and so does not catch, gives way to its base."""
     # It may be printed, and a peer must not control the terminal.
     sentence = str(answer.get("message"))[:_MAX_SENTENCE]
     text = prefix + "".join(c if c.isprintable() else "?" for c in sentence)
@@ -91,8 +93,8 @@ def checked(answer: Message, prefix: str = "") -> Message:
         # TypeError: the class needs more than a sentence.
         with suppress(TypeError):
             if name in kinds:
-                raise kinds[name](text)
-    raise Error(text)
+                return kinds[name](text)
+    return Error(text)
 
 
 def _subclasses(base: type[Exception]) -> Iterator[type[Exception]]:

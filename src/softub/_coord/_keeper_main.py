@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from softub._coord import _keeper
 from softub._coord._child import parent
@@ -33,14 +33,15 @@ def main(name: str, service: str) -> None:
         signal.signal(number, lambda *_: stopping.set())
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    with log_file(f"keeper-{_keeper.namespace()}-{name}") as log:
-        for standard in (1, 2):
-            os.dup2(log.fileno(), standard)
-    with logging_to_stderr(logging.INFO), parent() as starter:
+    with ExitStack() as stack, parent() as starter:
         arguments = starter.receive()
         if (listener := listen(_keeper.address_of(name), MAX_CLIENTS)) is None:
             starter.send({})
             return
+        with log_file(f"keeper-{_keeper.namespace()}-{name}") as log:
+            for standard in (1, 2):
+                os.dup2(log.fileno(), standard)
+        stack.enter_context(logging_to_stderr(logging.INFO))
         with closing(pkgutil.resolve_name(service)(**arguments)) as kept:
             os.chdir("/")
             with starter, suppress(Disconnected):

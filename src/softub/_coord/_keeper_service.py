@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from softub._base import Error, LimitReached, peer_of
-from softub._coord._connection import Server
+from softub._coord._connection import in_background
 from softub._coord._envelope import Message, failure
 from softub._coord._keeper import KEEPER
 from softub._coord._unix import PacketConnection as Client
@@ -44,32 +44,48 @@ class Service(ABC):
 
 def serve(listener: socket.socket, service: Service, stopping: threading.Event) -> None:
     """Return once the service is empty and has no client, or `stopping` is set."""
+    clients: set[Client] = set()
+    listener.settimeout(_CHECK_EVERY)
     needed_until = time.monotonic() + _FIRST_WAIT
+    while not stopping.is_set():
+        try:
+            admitted = _admit(listener.accept()[0], service, clients)
+        except TimeoutError:
+            admitted = False
+        except OSError:
+            # Out of descriptors, until a client leaves.
+            time.sleep(_CHECK_EVERY)
+            continue
+        if admitted or clients or not service.is_empty():
+            needed_until = time.monotonic() + service.linger
+        elif time.monotonic() >= needed_until:
+            return
 
-    def serve_client(connected: socket.socket) -> None:
-        nonlocal needed_until
-        client = Client(connected, KEEPER, "the client", calling=False, timeout=math.inf)
-        client.pid, uid = peer_of(connected)
-        if uid != os.geteuid():
-            return
-        if len(server.clients) > MAX_CLIENTS:
-            client.send(failure(LimitReached(f"the keeper takes {MAX_CLIENTS:,} clients at most")))
-            return
+
+def _admit(accepted: socket.socket, service: Service, clients: set[Client]) -> bool:
+    client = Client(accepted, KEEPER, "the client", calling=False, timeout=math.inf)
+    client.pid, uid = peer_of(accepted)
+    if uid == os.geteuid():
+        if len(clients) < MAX_CLIENTS:
+            clients.add(client)
+            with suppress(RuntimeError):  # there is no thread to be had
+                in_background(_serve_client, client, service, clients)
+                return True
+            clients.remove(client)
+        full = LimitReached(f"the keeper has {len(clients):,} clients and takes no more")
+        with suppress(Error):
+            client.send(failure(full))
+    client.close()
+    return False
+
+
+def _serve_client(client: Client, service: Service, clients: set[Client]) -> None:
+    try:
         with suppress(Error):
             client.send({"pid": os.getpid()})
             while True:
                 client.answer(partial(service.handle, client))
         service.leave(client)
-        needed_until = time.monotonic() + service.linger
-
-    listener.settimeout(_CHECK_EVERY)
-    # One more place, from which to refuse.
-    server = Server(listener, serve_client, MAX_CLIENTS + 1)
-    while not stopping.is_set():
-        server.accept(stopping)
-        if server.clients:
-            continue
-        if not service.is_empty():
-            needed_until = time.monotonic() + service.linger
-        elif time.monotonic() >= needed_until:
-            return
+    finally:
+        client.close()
+        clients.remove(client)

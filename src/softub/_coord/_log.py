@@ -15,16 +15,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from softub._base import InvalidSetting
+
 MAX_SIZE = 16 << 20
 _KEEP_SECONDS = 7 * 86_400
+# Not TMPDIR, which job schedulers set differently for each job.
+_DEFAULT_FOLDER = "/tmp/softub-logs-{uid}"
 
 
 @contextmanager
 def log_file(daemon: str) -> Iterator[IO[bytes]]:
-    """The file to make a daemon's stderr. Having nowhere to log does not stop a daemon."""
+    """The file to make a daemon's stderr. If the default folder cannot be used, there is none."""
     try:
         file = _open(_folder() / f"softub-{daemon.replace('/', '-')}.log")
-    except OSError:
+    except OSError as error:
+        if chosen := os.environ.get("SOFTUB_LOG_DIR"):
+            raise InvalidSetting(f"SOFTUB_LOG_DIR={chosen!r}: {error}; choose another") from None
         file = open(os.devnull, "ab")  # noqa: SIM115
     try:
         with file:
@@ -37,9 +43,9 @@ def log_file(daemon: str) -> Iterator[IO[bytes]]:
 def logging_to_stderr(level: int) -> Iterator[None]:
     """For the whole of a daemon's life. An exception that ends a thread is logged."""
     log = logging.getLogger("softub")
-    # The daemon may change its working directory.
-    with suppress(OSError):
-        os.environ["SOFTUB_LOG_DIR"] = str(_folder().absolute())
+    if chosen := os.environ.get("SOFTUB_LOG_DIR"):
+        # The daemon may change its working directory.
+        os.environ["SOFTUB_LOG_DIR"] = os.path.abspath(chosen)
     logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[_Bounded()])
     log.setLevel(level)
     threading.excepthook = lambda end: log.error("a thread has failed", exc_info=end.exc_value)
@@ -63,12 +69,11 @@ class _Bounded(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def _folder() -> Path:
-    # Not TMPDIR, which job schedulers set differently for each job.
-    folder = Path(os.environ.get("SOFTUB_LOG_DIR") or f"/tmp/softub-logs-{os.geteuid()}")
-    folder.mkdir(0o700, exist_ok=True)
+    folder = Path(os.environ.get("SOFTUB_LOG_DIR") or _DEFAULT_FOLDER.format(uid=os.geteuid()))
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
-        raise PermissionError(f"{folder} is not a folder that only this user can write to")
+        raise PermissionError("it is not a folder that only this user can write to")
     return folder
 
 

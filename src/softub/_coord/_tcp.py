@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from softub._base import PeerLost
-from softub._coord._connection import Connection, Gone, Server, in_background
+from softub._base import Error, PeerLost
+from softub._coord._connection import Connection, Gone, in_background
 from softub._coord._envelope import Envelope, Message, checked
 from softub._core import Key
 
@@ -85,7 +85,10 @@ def call_over_tcp(
 
 
 class TcpServer:
-    """Answers one request on each connection, whose client has `timeout` seconds to send it."""
+    """Answers one request on each connection, on a thread of its own.
+
+    A client has `timeout` seconds to send it. Past `max_clients`, further ones wait.
+    """
 
     def __init__(
         self, address: str, envelope: Envelope, key: Key, *, max_clients: int, timeout: float
@@ -94,33 +97,41 @@ class TcpServer:
         self._listener = socket.create_server((address, 0), backlog=1024)
         _listeners.add(self._listener)
         self.location: Location = self._listener.getsockname()
-        self._server = Server(self._listener, self._serve, max_clients)
+        self._places = threading.Semaphore(max_clients)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self, handler: Callable[[Message], Message]) -> None:
-        self._handler = handler
-        self._thread = in_background(self._accept)
+        self._thread = in_background(self._accept, handler)
 
     def close(self) -> None:
         self._closed.set()
+        self._places.release()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which wakes accept()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
         self._listener.close()
 
-    def _accept(self) -> None:
-        while not self._closed.is_set():
-            self._server.accept(self._closed)
+    def _accept(self, handler: Callable[[Message], Message]) -> None:
+        while self._places.acquire() and not self._closed.is_set():
+            try:
+                in_background(self._serve, self._listener.accept()[0], handler)
+            except (OSError, RuntimeError):  # closed, or out of descriptors or threads for now
+                self._places.release()
+                self._closed.wait(0.05)
 
-    def _serve(self, client: socket.socket) -> None:
+    def _serve(self, client: socket.socket, handler: Callable[[Message], Message]) -> None:
         deadline = time.monotonic() + self._timeout
-        connection = TcpConnection(
-            client, self._envelope, "the caller", calling=False, timeout=self._timeout
-        )
-        connection.authenticate(self._key, self._timeout)
-        connection.answer(self._handler, _left(deadline))
+        try:
+            with client, suppress(OSError, Error):
+                connection = TcpConnection(
+                    client, self._envelope, "the caller", calling=False, timeout=self._timeout
+                )
+                connection.authenticate(self._key, self._timeout)
+                connection.answer(handler, _left(deadline))
+        finally:
+            self._places.release()
 
 
 def _left(deadline: float) -> float:

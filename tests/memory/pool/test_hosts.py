@@ -42,6 +42,15 @@ def test_the_fewest_hops_win_on_a_managed_fabric():
     wait_until(lambda: not keepers.names())
 
 
+def test_a_lender_that_loses_its_fabric_says_so_in_its_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTUB_LOG_DIR", str(tmp_path / "logs"))
+    with softub.fabric.start("star:hosts=2") as fabric, Pool(fabric.open("host1")) as pool:
+        pool.lend("1MiB")
+    wait_until(lambda: not keepers.names())
+    (log,) = (tmp_path / "logs").iterdir()
+    assert "the lender 'host1' has lost its fabric" in log.read_text()
+
+
 def test_a_lender_starts_however_many_cables_its_fabric_has(monkeypatch):
     # So that 64 cables stand for the thousands that would fill a message to its keeper.
     monkeypatch.setattr(_keeper, "KEEPER", _keeper.KEEPER._replace(max_request=1000))

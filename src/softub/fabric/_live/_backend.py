@@ -6,12 +6,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from softub._base import InvalidSetting, PeerLost, Timeout
+from softub._base import InvalidSetting, PeerLost
 from softub._capture import choose_ports
-from softub._coord import TIMEOUT, Connection, Disconnected, Message, find_daemon
+from softub._coord import TIMEOUT, Connection, Disconnected, Message, error_in, find_daemon
 from softub._core import Device
 from softub._core import open as open_device
-from softub.fabric import _requests
 from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import LiveRecording
 from softub.fabric._live._plan import Plan, now
@@ -20,7 +19,6 @@ from softub.fabric._requests import Reply, Request
 
 # The seconds that the part has to say that the UBFM's time ran out.
 _GRACE = 5.0
-_KINDS = {kind.__name__: kind for kind in (*_requests.REFUSALS, Timeout)}
 
 
 class LiveBackend:
@@ -80,8 +78,8 @@ class LiveBackend:
                 **settings,
             )
         except InvalidSetting as error:
-            if error._cause in _KINDS:
-                raise _KINDS[error._cause](str(error)) from None
+            if error._cause:
+                raise error_in({"error": error._cause, "message": str(error)}) from None
             raise
 
     def set_link(self, a: int, b: int, up: bool) -> None:

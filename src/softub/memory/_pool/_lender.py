@@ -1,5 +1,6 @@
 """A lender: it makes what it holds match the directory, and ends the leases of the silent."""
 
+import logging
 import threading
 import time
 from collections import Counter
@@ -25,6 +26,8 @@ _LOOK_EVERY, _IDLE_LOOK_EVERY, _IDLE_AFTER = 0.2, 1.0, 3.0
 # Each lender watches this many of those after it, so that the work grows only with their number.
 _NEIGHBOURS = 2
 _MAX_HOLDERS = 4096
+
+_log = logging.getLogger("softub.pool")
 
 
 class Lender:
@@ -105,21 +108,32 @@ class Lender:
 
     def _run(self) -> None:
         try:
-            idle_from = 0.0
+            idle_from, problem = 0.0, ""
             while True:
                 wait = _LOOK_EVERY if time.monotonic() < idle_from else _IDLE_LOOK_EVERY
                 if self._news.wait(wait):
                     self._news.clear()
                     idle_from = time.monotonic() + _IDLE_AFTER
-                if self.ended.is_set() or self._fabric_has_ended():
+                if self.ended.is_set():
                     return
-                # While the directory is out of reach or threads are short, everything stays.
-                with suppress(Error, RuntimeError):
+                if self._fabric_has_ended():
+                    _log.warning("the lender %r has lost its fabric, and ends", self._name)
+                    return
+                try:
                     state = self._tidy()
                     if not self._stays(state):
                         return
                     self._end_leases(state)
                     self._notice_losses(state)
+                    problem = ""
+                except (Error, RuntimeError) as error:
+                    # While the directory is out of reach or threads are short, everything stays.
+                    if not (problem or self.ended.is_set()):
+                        problem = str(error)
+                        _log.warning("the lender %r keeps trying: %s", self._name, problem)
+        except Exception:
+            # At once, since the keeper exits as soon as this lender has closed.
+            _log.exception("the lender %r has failed", self._name)
         finally:
             self.close()
 
