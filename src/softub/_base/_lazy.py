@@ -4,7 +4,6 @@ import ast
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import TypeVar
 
 _Definition = TypeVar("_Definition")
@@ -31,7 +30,9 @@ def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], li
     Those in its `__all__` are public. The rest are for softub's other parts.
     """
     module = sys.modules[package]
-    source = ast.parse(Path(str(module.__file__)).read_bytes())
+    # Not pathlib, whose import would delay the start of every daemon.
+    with open(str(module.__file__), "rb") as file:
+        source = ast.parse(file.read())
     origins = {
         alias.asname or alias.name: (str(line.module), alias.name)
         for block in source.body
