@@ -15,6 +15,11 @@ Buffer borrow(nb::handle object, bool writable) {
   return {std::move(pin), nullptr, bytes, writable};
 }
 
+// The caller must know that the range is mapped.
+Buffer at_address(std::uintptr_t address, std::size_t size) {
+  return {{}, nullptr, {reinterpret_cast<std::byte*>(address), size}, true};
+}
+
 Buffer allocate(std::size_t size) {
   std::shared_ptr<SharedMemory> shared;
   {
@@ -46,9 +51,12 @@ Pin Pin::take(nb::handle object, bool writable) {
 Pin Pin::view(nb::handle object, bool writable) {
   Pin pin;
   if (pin.try_view(object.ptr(), writable)) return pin;
-  const nb::object converted =
-      call_python("softub._core._buffers", "convert", object, nb::bool_(writable));
-  if (!pin.try_view(converted.ptr(), writable)) throw nb::type_error("not a contiguous buffer");
+  const nb::object found =
+      call_python("softub._core._buffers", "locate", object, nb::bool_(writable));
+  // The view holds the Location, and so the memory's owner.
+  PyBuffer_FillInfo(&pin.view_, found.ptr(),
+                    reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found.attr("address"))),
+                    nb::cast<Py_ssize_t>(found.attr("size")), 0, PyBUF_SIMPLE);
   return pin;
 }
 
@@ -57,6 +65,7 @@ void bind_buffers(nb::module_& m) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   nb::class_<Buffer>(m, "Buffer", nb::type_slots(slots.data()))
       .def_static("borrow", borrow, "object"_a.none(), "writable"_a)
+      .def_static("at", at_address)
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)
       .def(

@@ -94,7 +94,8 @@ bool wait_interruptibly(Device& device, std::optional<double> seconds,
 // If `memory` is in a cached window: fetches it, and keeps it from faulting while the result lives.
 std::shared_ptr<void> pin_cached(ByteView memory, bool writable);
 
-// Keeps a contiguous Python buffer in place. It must be destroyed with the GIL.
+// Keeps a Python buffer in place, if it is contiguous in C order. It must be destroyed with the
+// GIL.
 class Pin {
  public:
   Pin() = default;
@@ -111,8 +112,8 @@ class Pin {
   bool try_take(PyObject* object, bool writable) {
     return try_view(object, writable) && !is_cached({data(), size()});
   }
-  // Also takes what softub._core._buffers can convert, which raises for the rest, and a cached
-  // window.
+  // Also takes a cached window, and what softub._core._buffers can locate. That raises for the
+  // rest.
   static Pin take(nb::handle object, bool writable);
   // The same, but a cached window's pages are left as they are.
   static Pin view(nb::handle object, bool writable);
@@ -121,11 +122,19 @@ class Pin {
   std::size_t size() const { return view_.len; }
 
  private:
+  // Python objects are pointers, not data. A record's field names lie between colons.
+  static bool holds_objects(const char* format) {
+    for (bool in_name = false; *format != '\0'; ++format) {
+      if (*format == ':') in_name = !in_name;
+      if (*format == 'O' && !in_name) return true;
+    }
+    return false;
+  }
+
   bool try_view(PyObject* object, bool writable) {
-    const int flags = PyBUF_ANY_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
+    const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
     if (PyObject_GetBuffer(object, &view_, flags | PyBUF_FORMAT) == 0) {
-      // An array of Python objects holds pointers, not data.
-      if (view_.format == nullptr || view_.format[0] != 'O') return true;
+      if (view_.format == nullptr || !holds_objects(view_.format)) return true;
       PyBuffer_Release(&view_);
       return false;
     }

@@ -1,6 +1,7 @@
 """What can be written, read into and registered."""
 
 import array
+import asyncio
 import ctypes
 import mmap
 
@@ -10,6 +11,7 @@ from support.homes import pattern
 from support.users import User
 
 import softub
+from softub.memory import Pool
 
 SIZE = 4096
 DATA = bytes(pattern(SIZE))
@@ -20,8 +22,8 @@ BLANKS = {
     "mmap": lambda: mmap.mmap(-1, SIZE),
     "ctypes": lambda: (ctypes.c_uint32 * (SIZE // 4))(),
     "matrix": lambda: np.zeros((32, 32), np.float32),
-    "fortran": lambda: np.zeros((32, 32), np.float32, order="F"),
-    "records": lambda: np.zeros(SIZE // 8, "i4,f4"),
+    "column": lambda: np.zeros((SIZE, 1), np.uint8, order="F"),
+    "records": lambda: np.zeros(SIZE // 8, [("Odd", "i4"), ("Other", "f4")]),
     "dates": lambda: np.zeros(SIZE // 8, "datetime64[s]"),
 }
 
@@ -86,6 +88,7 @@ def test_unusable_data_is_named(device, remote):
         (lambda: remote.write(np.zeros(8)[::2]), ValueError, "not contiguous"),
         (lambda: remote.read_into(b"fixed"), TypeError, "read-only"),
         (lambda: remote.read_into(np.zeros(8, object)), TypeError, "Python objects"),
+        (lambda: remote.read_into(np.zeros(8, "i8,O")), TypeError, "Python objects"),
         (lambda: remote.read(-1), ValueError, "0 or more"),
         (lambda: device.register(bytearray()), ValueError, "empty"),
         (lambda: device.alloc(0), ValueError, "positive"),
@@ -93,3 +96,88 @@ def test_unusable_data_is_named(device, remote):
     ):
         with pytest.raises(kind, match=cause):
             mistake()
+
+
+@pytest.fixture
+def calls(device, remote, pool_apart):
+    """Each kind of call that takes data, by name. Each returns once it is done with its buffer."""
+    jetty = device.create_jetty()
+    itself = device.import_jetty(jetty.grant())
+
+    def posted(post):
+        def call(data):
+            post(data)
+            assert jetty.wait()[0].ok
+
+        return call
+
+    def exchange(sent, received):
+        jetty.post_recv(received)
+        jetty.post_send(itself, sent)
+        assert all(done.ok for done in jetty.wait(2))
+
+    with Pool() as pool, remote.map() as window:
+        pool.lend("4MiB")
+        with pool.alloc("2MiB") as region:
+            yield {
+                "write": remote.write,
+                "read_into": remote.read_into,
+                "write of a list": lambda data: remote.write([b"", data]),
+                "write_many": lambda data: remote.write_many([(0, data)]),
+                "read_many": lambda data: remote.read_many([(0, data)]),
+                "write_reduce": remote.write_reduce,
+                "read_reduce": remote.read_reduce,
+                "write_async": lambda data: asyncio.run(remote.write_async(data)),
+                "post_write": posted(lambda data: jetty.post_write(remote, data)),
+                "post_read": posted(lambda data: jetty.post_read(remote, data)),
+                "masked write": posted(lambda data: jetty.post_write(remote, data, mask=1)),
+                "post_recv": lambda data: exchange(bytes(64), data),
+                "post_send": lambda data: exchange(data, bytearray(64)),
+                "uncached write": window.uncached.write,
+                "region write": region.write,
+                "region read_into": region.read_into,
+            }
+
+
+def test_no_call_takes_a_transposed_array(calls, device, home):
+    home.poke(DATA)
+    matrix = np.arange(16, dtype=np.float32).reshape(2, 8).T
+    before = matrix.copy()
+    for call in (*calls.values(), device.register):
+        for data in (matrix, memoryview(matrix)):
+            with pytest.raises(ValueError, match="not contiguous in C order"):
+                call(data)
+    assert home.peek(SIZE) == DATA
+    assert (matrix == before).all()
+
+
+def test_a_finished_call_leaves_a_tensor_resizable(calls):
+    torch = pytest.importorskip("torch")
+    for name, call in calls.items():
+        call(tensor := torch.ones(16))
+        assert tensor.untyped_storage().resizable(), name
+
+
+def test_a_registered_tensor_cannot_be_freed_under_its_users(device):
+    torch = pytest.importorskip("torch")
+    tensor = torch.arange(16, dtype=torch.uint8)
+    remote = device.import_segment(device.register(tensor[4:]).grant())
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    tensor.data = torch.zeros(16)
+    assert remote.read(12) == bytes(range(4, 16))
+
+
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_refused(remote):
+    torch = pytest.importorskip("torch")
+    freed, shrunk = torch.ones(16), torch.ones(16)[8:]
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(60)
+    for tensor, kind, cause in (
+        (freed, ValueError, "freed or shrunk"),
+        (shrunk, ValueError, "freed or shrunk"),
+        (torch.ones(4, dtype=torch.complex64).conj(), ValueError, "lazy conjugate"),
+        (torch.ones(4).to_sparse(), TypeError, "dense tensors only"),
+    ):
+        with pytest.raises(kind, match=cause):
+            remote.write(tensor)

@@ -5,8 +5,8 @@ import mmap
 import os
 import random
 
+from softub._core import Buffer
 from softub.transfer import TransferEngine
-from softub.transfer._addresses import address_of, view
 
 SIZE = 1 << 20
 
@@ -29,10 +29,10 @@ class Peer:
         self.name = f"{host}:{self.engine.get_rpc_port()}" if server == "P2PHANDSHAKE" else host
         if managed:
             self.base = self.engine.allocate_managed_buffer(size)
-            self.memory = view(self.base, size)
+            self.memory = Buffer.at(self.base, size).view()
         else:
             self.memory = memoryview(mmap.mmap(-1, 2 * size))
-            self.base = address_of(self.memory)
+            self.base = Buffer.borrow(self.memory, True).address
             assert self.engine.register_memory(self.base, size) == 0
         self.memory[:] = os.urandom(len(self.memory))
         self.size = size

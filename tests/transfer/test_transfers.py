@@ -9,8 +9,8 @@ from support.engines import SIZE, Peer, cause, scattered
 from support.processes import wait_until
 
 import softub
+from softub._core import Buffer
 from softub.transfer import TransferNotify, TransferOpcode
-from softub.transfer._addresses import address_of
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -150,7 +150,7 @@ def test_a_cached_window_can_be_the_local_buffer(peer):
         with ours.engine.devices[0].import_segment(segment.grant()).map() as window:
             if window.kind != "paged":
                 pytest.skip("needs userfaultfd")
-            address = address_of(window.buffer)
+            address = Buffer.borrow(window.buffer, True).address
             assert ours.engine.transfer_sync_write(theirs.name, address, theirs.base, SIZE) == 0
     assert theirs.bytes() == ours.bytes()
 

@@ -8,7 +8,17 @@ if TYPE_CHECKING:
     from softub._core import _control as control
     from softub._core import _opcodes as opcodes
     from softub._core import _reductions as reductions
-    from softub._core._buffers import Data, convert, in_c_order
+    from softub._core._buffers import (
+        HOST,
+        AddressSpace,
+        Data,
+        check_kind,
+        check_tensor,
+        describe_range,
+        is_wrapper,
+        lend,
+        unwrapped,
+    )
     from softub._core._clock import VirtualClock
     from softub._core._completion import Completion
     from softub._core._completion_queue import CompletionQueue

@@ -1,63 +1,159 @@
-"""What counts as data, beyond the contiguous buffers that the native core takes by itself."""
+"""What counts as data: where its memory is, and of what kind.
+
+`Buffer.borrow` and every native call take a plain buffer by themselves, and give anything else to
+`locate`. So a new kind of memory, or a new source of it, is added in this file.
+"""
 
 import sys
-from typing import Any, TypeAlias
+from bisect import bisect_right
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
-# Any contiguous buffer or CPU tensor, or for a request or a receive a list of them. No one type
-# covers bytes, numpy and torch before 3.12.
+from softub._core._native import Buffer
+
+# A buffer or CPU tensor that is contiguous in C order, or for a request or a receive a list of
+# them. No one type covers bytes, numpy and torch before 3.12.
 Data: TypeAlias = Any
 
+# Kinds of memory are named as torch names its devices, such as "cuda:0".
+HOST = "cpu"
 
-def convert(data: Data, writable: bool, *, briefly: bool = False) -> Data:
-    """Return a contiguous buffer over the same memory, or raise an error that says why not.
 
-    torch then refuses for good to resize a tensor's storage, which keeps the buffer valid. A caller
-    that is done with it when it returns says `briefly`, since FSDP frees storage by resizing it.
-    """
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(data, torch.Tensor):
-        if data.device.type != "cpu":
-            raise TypeError(f"softub moves host memory only, and this tensor is on {data.device}")
-        if not data.is_contiguous():
-            raise ValueError("the tensor is not contiguous; use tensor.contiguous()")
-        # reshape() would keep the stride of a lone element, which view() refuses.
-        memory = data.detach().as_strided([data.numel()], [1]).view(torch.uint8)
-        if briefly:
-            memory = torch.from_dlpack(torch.to_dlpack(memory))  # under a storage of its own
-        return memory.numpy()
+class Location(NamedTuple):
+    address: int
+    size: int
+    kind: str
+    # What keeps the memory allocated.
+    owner: object
 
+
+def check_kind(kind: str, finding: str, error: type[Exception] = TypeError) -> None:
+    """Refuse memory that softub cannot move. `finding` says what it is, and what to do."""
+    if kind.partition(":")[0] != HOST:
+        raise error(f"softub moves host memory only, and {finding}")
+
+
+def locate(data: Data, writable: bool) -> Location:
+    """Return where the bytes of `data` are, or raise an error that says why they cannot be used."""
+    if _is_instance(data, "torch", "Tensor"):
+        return _locate_tensor(data)
     name = type(data).__name__
+    # Some dtypes, such as datetime64, have no memoryview.
+    if _is_instance(data, "numpy", "ndarray"):
+        in_order, readonly = data.flags.c_contiguous, not data.flags.writeable
+        has_objects, remedy = data.dtype.hasobject, "use numpy.ascontiguousarray()"
+    else:
+        data = _view_of(data)
+        in_order, readonly = data.c_contiguous, data.readonly
+        has_objects, remedy = "O" in "".join(data.format.split(":")[::2]), "copy it to one that is"
+    if has_objects:
+        raise TypeError(f"the {name} holds Python objects, not data; give it a numeric dtype")
+    # The other end cannot know a buffer's layout, so only one is taken.
+    if not in_order:
+        raise ValueError(f"the {name} is not contiguous in C order; {remedy}")
+    if writable and readonly:
+        raise TypeError(f"the {name} is read-only; use a bytearray or a writable array")
+    memory = Buffer.borrow(data, writable)
+    return Location(memory.address, memory.size, HOST, memory)
+
+
+def lend(data: Data, writable: bool) -> Buffer:
+    """Borrow `data` for peers, who may use it at any time."""
+    memory = Buffer.borrow(data, writable)
+    if _is_instance(data, "torch", "Tensor"):
+        # torch refuses for good to resize a storage that numpy has seen, so it cannot be freed
+        # under a peer. A mere request leaves it resizable, since FSDP frees storage that way.
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device=HOST).set_(locate(data, writable).owner).numpy()
+    return memory
+
+
+def check_tensor(tensor: Any) -> None:
+    """Refuse a tensor that no copy would make usable."""
+    if not tensor.is_cpu:
+        check_kind(str(tensor.device), f"this tensor is on {tensor.device}; use tensor.cpu()")
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_quantized:
+        kind = "quantized" if tensor.is_quantized else tensor.layout
+        raise TypeError(f"softub moves dense tensors only, and this one is {kind}")
+    if is_wrapper(tensor) and not hasattr(tensor, "trigger_wait"):
+        raise TypeError(
+            f"a {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps"
+        )
+
+
+def is_wrapper(tensor: Any) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def unwrapped(tensor: Any) -> Any:
+    """The result of a functional collective wraps a tensor that may not be ready."""
+    return tensor.trigger_wait() if is_wrapper(tensor) else tensor
+
+
+def _locate_tensor(tensor: Any) -> Location:
+    check_tensor(tensor)
+    tensor = unwrapped(tensor)
+    if not tensor.is_contiguous():
+        raise ValueError("the tensor is not contiguous; use tensor.contiguous()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a lazy conjugate or negation; use tensor.clone()")
+    storage, size = tensor.untyped_storage(), tensor.nbytes
+    start, offset = storage.data_ptr(), tensor.storage_offset() * tensor.itemsize
+    if size and (not start or offset + size > storage.nbytes()):
+        raise ValueError("the tensor's storage has been freed or shrunk; allocate it again")
+    return Location(start + offset, size, tensor.device.type, storage)
+
+
+def _is_instance(data: Data, library: str, name: str) -> bool:
+    """Without importing the library, since then `data` cannot be of it."""
+    return isinstance(data, getattr(sys.modules.get(library), name, ()))
+
+
+def _view_of(data: Data) -> memoryview:
     try:
-        view = memoryview(data)
+        return memoryview(data)
     except TypeError:
         hint = "; encode it first" if isinstance(data, str) else ""
         if isinstance(data, int | float):
             hint = "; put numbers, even a list of them, in an array"
         raise TypeError(
-            f"expected a buffer such as bytes, a numpy array or a CPU tensor, got {name}{hint}"
+            "expected a buffer such as bytes, a numpy array or a CPU tensor, "
+            f"got {type(data).__name__}{hint}"
         ) from None
-    with view:
-        if view.format == "O":
-            raise TypeError(f"the {name} holds Python objects, not data; give it a numeric dtype")
-        if not view.contiguous:
-            raise ValueError(f"the {name} is not contiguous; copy it to one that is")
-        if writable and view.readonly:
-            raise TypeError(f"the {name} is read-only; use a bytearray or a writable array")
-    return data
 
 
-def in_c_order(data: Data, writable: bool) -> Data:
-    """Borrow it for one call. The other end cannot know its layout, so only one is taken."""
-    numpy = sys.modules.get("numpy")
-    # Some dtypes, such as datetime64, have no memoryview.
-    if numpy is not None and isinstance(data, numpy.ndarray) and not data.dtype.hasobject:
-        in_order = data.flags.c_contiguous
-        if writable and not data.flags.writeable:
-            raise TypeError("the array is read-only; use a writable one")
-    else:
-        data = convert(data, writable, briefly=True)
-        with memoryview(data) as view:
-            in_order = view.c_contiguous
-    if not in_order:
-        raise ValueError("the array is not contiguous in C order; use numpy.ascontiguousarray()")
-    return data
+class AddressSpace:
+    """What is mapped now, so that a wild or GPU address raises `error` and does not crash."""
+
+    def __init__(self, error: type[Exception]) -> None:
+        self._error = error
+        self._areas = []
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            bounds, rights, _ = line.split(b" ", 2)
+            if rights.startswith(b"r"):
+                start, _, end = bounds.partition(b"-")
+                self._areas.append((int(start, 16), int(end, 16), rights.startswith(b"rw")))
+
+    def check(self, address: int, size: int, storing: bool = False) -> bool:
+        """Raise unless the range can be used. Returns whether all of it is writable."""
+        index = max(0, bisect_right(self._areas, address, key=lambda area: area[0]) - 1)
+        reached, writable = address, True
+        while reached < address + size and index < len(self._areas):
+            start, end, area_writable = self._areas[index]
+            if not start <= reached < end:
+                break
+            reached, writable, index = end, writable and area_writable, index + 1
+        what = describe_range(address, size)
+        check_kind(
+            HOST if reached >= address + size else "unknown",
+            f"{what} are not host memory of this process; it cannot reach a GPU's or NPU's, so "
+            "copy the data to the CPU first",
+            self._error,
+        )
+        if storing and not writable:
+            raise self._error(f"{what} are read-only; use a writable buffer")
+        return writable
+
+
+def describe_range(address: int, size: int) -> str:
+    return f"the {size:,} bytes at {address:#x}"

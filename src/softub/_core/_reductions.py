@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Final, Literal, TypeAlias
 
 from softub._base import headers
-from softub._core._buffers import Data, convert
+from softub._core._buffers import Data, locate
 from softub._core._opcodes import choose
 
 Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor"]
@@ -30,7 +30,8 @@ def type_of(data: Data) -> str:
     dtype = getattr(data, "dtype", None)
     if dtype is not None:
         return _name_of(dtype)
-    with memoryview(convert(data, False)) as view:
+    locate(data, False)  # raises if it is no buffer
+    with memoryview(data) as view:
         # Not uint8: to reduce floats as the bytes that hold them would give nonsense, and no error.
         if view.format in ("B", "c"):
             return UNTYPED

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softub._base import Error, public
-from softub._core import Data, Reduction, choose, in_c_order, reductions
+from softub._core import Buffer, Data, Reduction, choose, reductions
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -32,8 +32,7 @@ class Mismatch(Error, ValueError):
 
 def flatten(data: Data, *, writable: bool) -> tuple[Bytes, str]:
     """The memory of `data`, and the type of its elements."""
-    memory = in_c_order(data, writable)
-    return np.frombuffer(memory, np.uint8), reductions.type_of(data)
+    return np.frombuffer(Buffer.borrow(data, writable).view(), np.uint8), reductions.type_of(data)
 
 
 def describe(memory: Bytes, dtype: str) -> str:

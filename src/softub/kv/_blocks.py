@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from softub._core import Buffer, Data, in_c_order
+from softub._core import Buffer, Data
 from softub.kv._keys import Digests
 from softub.kv._table import Words
 from softub.memory import Region
@@ -28,7 +28,7 @@ def blocks_of(
         if number == len(digests):
             raise ValueError(f"there are {number:,} keys and more blocks; give one for each")
         parts = each if isinstance(each, list | tuple) else [each]
-        borrowed.append([Buffer.borrow(in_c_order(part, writable), writable) for part in parts])
+        borrowed.append([Buffer.borrow(part, writable) for part in parts])
         if (length := sum(part.size for part in borrowed[-1])) != nbytes:
             raise ValueError(f"block {number} has {length:,} bytes, and block_bytes is {nbytes:,}")
     if len(borrowed) != len(digests):

@@ -1,6 +1,5 @@
 """A transfer engine with the Python interface of Mooncake's."""
 
-from softub.transfer._addresses import address_of, view
 from softub.transfer._engine import TransferEngine, TransferNotify, TransferOpcode
 from softub.transfer._switch import python_path, replace_mooncake
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from softub._base import Closed, Error, Resource, Timeout, public
 from softub._coord import StoreError, Url
-from softub._core import Device, Plan, opcodes
-from softub.transfer import _addresses, _directory, _settings
+from softub._core import Buffer, Device, Plan, opcodes
+from softub.transfer import _directory, _settings
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 from softub.transfer._node import Node
 
@@ -157,21 +157,21 @@ class TransferEngine(Resource):
     def write_bytes_to_buffer(self, dest_address: int, data: bytes | str, length: int) -> int:
         """Store the first `length` bytes of `data` in this process's memory."""
         dest_address, length = _unsigned([dest_address, length])
-        source = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+        source = Buffer.borrow(data.encode() if isinstance(data, str) else data, False).view()
         try:
             if length > len(source):
                 raise BadArgument(f"the length is {length:,}, and the data has {len(source):,}")
             self._node().regions.check_local(_plan(False, [dest_address], [0], [length]))
         except _FAILURES as error:
             return _report("write bytes to a buffer", error)
-        _addresses.view(dest_address, length)[:] = source[:length]
+        Buffer.at(dest_address, length).view()[:] = source[:length]
         return 0
 
     def read_bytes_from_buffer(self, source_address: int, length: int) -> bytes:
         """Load from this process's memory. Having no code for a bad address, it raises."""
         source_address, length = _unsigned([source_address, length])
         self._node().regions.check_local(_plan(True, [source_address], [0], [length]))
-        return bytes(_addresses.view(source_address, length))
+        return bytes(Buffer.at(source_address, length).view())
 
     def transfer_sync_write(
         self,

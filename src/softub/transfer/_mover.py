@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
 from softub._coord import Gone, StoreError
-from softub._core import Plan, execute
-from softub.transfer._addresses import describe
+from softub._core import Plan, describe_range, execute
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import NotRegistered
 from softub.transfer._settings import Settings
@@ -72,7 +71,7 @@ class Mover:
             layout = endpoint.layout
             if strays := requests.strays(layout.ranges, remote=True):
                 raise NotRegistered(
-                    f"{describe(*strays[0])} are not inside one buffer that the peer has "
+                    f"{describe_range(*strays[0])} are not inside one buffer that the peer has "
                     "registered; check the address, or register them there first"
                 )
         return _Attempt(transfer, endpoint, layout, requests.place(layout.ranges))

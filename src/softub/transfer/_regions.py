@@ -8,12 +8,21 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from softub._base import LimitReached
-from softub._core import AddressRanges, Device, Plan, Segment, opcodes
-from softub.transfer._addresses import Mappings, address_of, describe, view
+from softub._core import (
+    HOST,
+    AddressRanges,
+    AddressSpace,
+    Buffer,
+    Device,
+    Plan,
+    Segment,
+    check_kind,
+    describe_range,
+    opcodes,
+)
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 
 MAX_REGIONS = 16_384
-_HOST_LOCATIONS = ("", "*", "cpu")
 
 
 @dataclass(frozen=True)
@@ -40,22 +49,22 @@ class Regions:
 
     def register(self, ranges: list[tuple[int, int]], location: str) -> None:
         """All of them, or none."""
-        if location.partition(":")[0] not in _HOST_LOCATIONS:
-            raise BadArgument(
-                f"softub moves host memory only, and this is on {location!r}; register a CPU buffer"
-            )
+        kind = HOST if location.partition(":")[0] in ("", "*") else location
+        check_kind(kind, f"this is on {location!r}; register a CPU buffer", BadArgument)
         if any(length == 0 for _, length in ranges):
             raise BadArgument("cannot register 0 bytes")
         for (address, length), (following, _) in pairwise(sorted(ranges)):
             if following < address + length:
-                raise Overlap(f"{describe(address, length)} overlap another buffer of the batch")
+                raise Overlap(
+                    f"{describe_range(address, length)} overlap another buffer of the batch"
+                )
         with self._changing, ExitStack() as undo:
             self._check_room(len(ranges))
-            mappings, made = Mappings(), {}
+            space, made = AddressSpace(BadArgument), {}
             for address, length in ranges:
                 self._check_free(address, length)
-                access = "rw" if mappings.check(address, length) else "r"
-                first = self._devices[0].register(view(address, length), access)
+                access = "rw" if space.check(address, length) else "r"
+                first = self._devices[0].register(Buffer.at(address, length), access)
                 made[address] = self._spread(first, undo, managed=False)
             self._add(made)
             undo.pop_all()
@@ -65,7 +74,8 @@ class Regions:
         with self._changing, ExitStack() as undo:
             self._check_room(1)
             first = self._devices[0].alloc(length, "rw")
-            region, address = self._spread(first, undo, managed=True), address_of(first.buffer)
+            region = self._spread(first, undo, managed=True)
+            address = Buffer.borrow(first.buffer, False).address
             self._check_free(address, length)
             self._add({address: region})
             undo.pop_all()
@@ -105,9 +115,9 @@ class Regions:
                     [(start, each.length) for start, each in listed if each.writable or not storing]
                 )
         if others := requests.strays(usable, remote=False):
-            mappings = Mappings()
+            space = AddressSpace(BadArgument)
             for address, length in others:
-                mappings.check(address, length, storing)
+                space.check(address, length, storing)
 
     def describe(self) -> dict[str, object]:
         """For peers, with the oldest first."""
@@ -141,6 +151,6 @@ class Regions:
             region = self._regions[start := self._starts[index - 1]]
             if start + region.length > address:
                 raise Overlap(
-                    f"{describe(address, length)} overlap {describe(start, region.length)}, "
-                    "which are registered already"
+                    f"{describe_range(address, length)} overlap "
+                    f"{describe_range(start, region.length)}, which are registered already"
                 )

@@ -16,10 +16,10 @@ from dataclasses import asdict, dataclass
 
 from softub._base import available_memory
 from softub._coord import Child, parent
-from softub._core import Settings
+from softub._core import Buffer, Settings
 from softub.cli._failure import Failure
 from softub.cli._pattern import holds, pattern
-from softub.transfer import TransferEngine, TransferOpcode, address_of, view
+from softub.transfer import TransferEngine, TransferOpcode
 
 _STRIDE = 16 << 20
 
@@ -87,11 +87,11 @@ class _Engine(logging.Handler):
             self.base = engine.allocate_managed_buffer(size)
             self.expect(self.base != 0)
         else:
-            self.base = address_of(memoryview(self._memory))
+            self.base = Buffer.borrow(self._memory, True).address
             self.expect(engine.register_memory(self.base, size) == 0)
         direct = end.metadata_server == "P2PHANDSHAKE"
         self.known_as = f"{_host(end.name)}:{engine.get_rpc_port()}" if direct else end.name
-        self.buffer = view(self.base, size)
+        self.buffer = Buffer.at(self.base, size).view()
         seed = secrets.randbits(32)
         for start in range(0, size, _STRIDE):
             part = self.buffer[start : start + _STRIDE]

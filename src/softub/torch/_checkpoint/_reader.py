@@ -142,7 +142,7 @@ def _fetch(
         span = 1 + sum((n - 1) * stride for n, stride in zip(box.shape, strides, strict=True))
         offset = entry.offset + first * dtype.itemsize
         if span == box.numel() and box.dtype == dtype and _tensors.is_plain(box):
-            read_into(_tensors.memory_of(box), offset)
+            read_into(box, offset)
         elif span * dtype.itemsize <= _STAGING:
             staged = torch.empty(span, dtype=dtype, device="cpu")
             read_into(staged, offset)

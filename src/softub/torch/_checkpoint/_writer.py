@@ -127,7 +127,7 @@ class Writer(StorageWriter):
         if end:
             with self._catalogue.memory.make(key, order.rank, end) as region:
                 for data, entry in sources:
-                    region.write(_tensors.memory_of(data) if entry.dtype else data, entry.offset)
+                    region.write(_tensors.flat(data) if entry.dtype else data, entry.offset)
         if files := self._files(key):
             written = files.write_data(replace(plan, storage_data=order.for_disk), planner)
             return _Report(key, entries, written.wait())
