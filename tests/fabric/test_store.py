@@ -104,15 +104,20 @@ def test_a_killed_leader_is_succeeded_by_one_candidate(factory, handle, spawn):
     assert not any(candidate.lead("early", 0) for candidate in candidates)
     is_file = "://" not in str(factory.args[0])
     for n, candidate in enumerate(candidates):
-        candidate.start("lead", str(n), 1 if is_file else 5)
+        candidate.start("lead", str(n), 3600)
 
     first.process.kill()
     watcher = handle()
     assert not (is_file and watcher.leader() == "first"), "a file's lease ends with its process"
     wait_until(lambda: watcher.leader() not in ("first", None))
-    won = [candidate.process.result() for candidate in candidates]
-    assert won == [str(n) == watcher.leader() for n in range(3)]
-    assert candidates[won.index(True)].load() == {"a": "1"}
+    name = watcher.leader()
+    winner = candidates.pop(int(name))
+    assert winner.process.result()
+    assert winner.load() == {"a": "1"}
+    for loser in candidates:
+        with pytest.raises(AssertionError, match="gave no result"):
+            loser.process.result(timeout=0.5)
+    assert watcher.leader() == name
 
 
 def test_deleting_the_lock_file_does_not_make_two_writers(tmp_path):

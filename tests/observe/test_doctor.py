@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from support import namespaces
 from support.etcd import Etcd
 from support.keys import KeyFile
 from support.managed import CLOS
@@ -61,14 +60,6 @@ def the_fault(cli, kind, *options, **how):
 def fabric():
     with softub.fabric.start(CLOS) as fabric:
         yield fabric
-
-
-@pytest.fixture
-def hosts():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.joined_hosts() as both:
-        yield both
 
 
 def test_it_tries_the_machine(cli, program):

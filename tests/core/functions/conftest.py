@@ -4,18 +4,6 @@ from support.processes import PATIENCE
 import softub
 
 
-@pytest.fixture(params=["direct", "wire"])
-def path(request):
-    return request.param
-
-
-@pytest.fixture
-def device(path):
-    """The sender's device. A busy machine must not make its peers look lost."""
-    with softub.open(path=path, timeout=PATIENCE / 2) as device:
-        yield device
-
-
 @pytest.fixture
 def home(path):
     with softub.open(path=path, timeout=PATIENCE / 2) as device:
