@@ -138,6 +138,8 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
         Binding{plan, steps_, target, nb::borrow(import.h), *import.p, queue});
   }
   ++steps_;
+  // Growing step by step would cost page faults, which take longer than short copies.
+  if (steps_ == 1 && queues_.size() == 1) queues_.front().jobs.reserve(plan.pieces.size());
 
   Binding* binding = nullptr;
   // The job that ends with the piece before, if there is one.
@@ -272,6 +274,7 @@ bool Executor::copy_run(PeerQueue& queue, std::uint64_t& work) {
   std::size_t end = queue.next;
   std::uint64_t size = 0;
   copies_.clear();
+  copies_.reserve(std::min(Lease::max_copies, queue.jobs.size()));
   if (is_atomic(binding.plan.opcode)) {
     if (!run_atomic(first)) return false;
     size = queue.jobs[end++].length;

@@ -4,45 +4,46 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from softub._base import AccessDenied, Error, PeerLost
-from softub._core import Plan, RemoteSegment, execute, opcodes
+from softub._core import Failure, Plan, RemoteSegment, execute, opcodes
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._state import Piece
 
-# Both by the stripe's index.
+# By the stripe's index.
 _Copies: TypeAlias = dict[int, dict[Piece, RemoteSegment]]
-_Failed: TypeAlias = dict[int, dict[Piece, Error]]
 
 
 def run(hold: Hold, plan: Plan, indexes: Sequence[int]) -> None:
     """Run the pieces for these stripes: a read on the first copy that answers, the rest on all."""
-    with hold.using(indexes):
+    hold.enter(indexes)
+    try:
         hold.check()
-        copies = {index: hold.stripes[index].copies for index in indexes}
-        failed: _Failed = {}
-        if plan.opcode == opcodes.READ:
-            _run_on(plan, copies, [0], failed)
-            if failed:
-                _run_on(plan, {index: copies[index] for index in failed}, [1], failed)
-        else:
-            _run_on(plan, copies, range(hold.record.copies), failed)
-        if failed:
-            _give_up(hold, copies, failed)
+        copies: _Copies = {}
+        # The first copy of each stripe, and the second of each that has one.
+        ranks: list[dict[int, RemoteSegment]] = [{}, {}]
+        for index in indexes:
+            copies[index] = hold.stripes[index].copies
+            for rank, copy in enumerate(copies[index].values()):
+                ranks[rank][index] = copy
+        first, second = ranks
+        if second and plan.opcode != opcodes.READ:
+            failures = execute([(plan, first), (plan, second)])
+        elif (failures := execute([(plan, first)])) and second:
+            again = {each.target: second[each.target] for each in failures if each.target in second}
+            # As step 1, since the number of a step says which copy failed.
+            failures += execute([(plan, {}), (plan, again)])
+        if failures:
+            _give_up(hold, copies, failures)
+    finally:
+        hold.leave(indexes)
 
 
-def _run_on(plan: Plan, copies: _Copies, ranks: Sequence[int], failed: _Failed) -> None:
-    """Use the first (0) or second (1) copy of each stripe, or both, and add those that fail."""
-    steps = [
-        (plan, {i: [*each.values()][rank] for i, each in copies.items() if rank < len(each)})
-        for rank in ranks
-    ]
-    for step, index, error, _ in execute(steps):
+def _give_up(hold: Hold, copies: _Copies, failures: list[Failure]) -> None:
+    """Every stripe is handled, since a copy that missed a write must not stay listed."""
+    failed: dict[int, dict[Piece, Error]] = {}
+    for rank, index, error, _ in failures:
         if not isinstance(error, PeerLost | AccessDenied):
             raise error
-        failed.setdefault(index, {})[[*copies[index]][ranks[step]]] = error
-
-
-def _give_up(hold: Hold, copies: _Copies, failed: _Failed) -> None:
-    """Every stripe is handled, since a copy that missed a write must not stay listed."""
+        failed.setdefault(index, {})[[*copies[index]][rank]] = error
     refusals = []
     for index, errors in failed.items():
         try:

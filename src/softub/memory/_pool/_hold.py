@@ -65,7 +65,8 @@ class Hold:
         # Why it can no longer be used.
         self.ended: Error | None = None
         self.on_failure: Callable[[Error], None] = lambda error: None
-        self.changed = threading.Condition()
+        self._lock = threading.RLock()
+        self.changed = threading.Condition(self._lock)
         self._lenders: set[str] = set()
 
     def attach(self, indexes: Iterable[int]) -> None:
@@ -155,45 +156,46 @@ class Hold:
     @contextmanager
     def using(self, indexes: Sequence[int]) -> Iterator[None]:
         """Keep these stripes where they are."""
-        stripes = [self.stripes[index] for index in indexes]
-        with self.changed:
-            self._wait_for(lambda: not any(stripe.paused for stripe in stripes))
-            for stripe in stripes:
-                stripe.users += 1
+        self.enter(indexes)
         try:
             yield
         finally:
-            for stripe in stripes:
-                self._leave(stripe)
+            self.leave(indexes)
+
+    def enter(self, indexes: Sequence[int]) -> None:
+        """With `leave`, the same as `using`, whose generator costs more than a direct copy."""
+        stripes = self.stripes
+        with self._lock:
+            for index in indexes:
+                if stripes[index].paused:
+                    self._wait_for(lambda: not any(stripes[each].paused for each in indexes))
+            for index in indexes:
+                stripes[index].users += 1
+
+    def leave(self, indexes: Sequence[int]) -> None:
+        with self._lock:
+            for index in indexes:
+                self.stripes[index].users -= 1
+                if self.stripes[index].paused:
+                    self.changed.notify_all()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         if not self.changed.wait_for(condition, 2 * PATIENCE):
             raise Timeout(f"region {self.record.label!r} is still moving; see `softub pool list`")
 
-    def _leave(self, stripe: Attached) -> None:
-        with self.changed:
-            stripe.users -= 1
-            if stripe.paused:
-                self.changed.notify_all()
-
     def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
         """Do `work` on a stripe that has one copy."""
-        # `using` again, whose generator would cost more than a direct atomic.
-        stripe = self.stripes[index]
-        with self.changed:
-            if stripe.paused:
-                self._wait_for(lambda: not stripe.paused)
-            stripe.users += 1
+        self.enter([index])
         try:
             self.check()
-            ((piece, copy),) = stripe.copies.items()
+            ((piece, copy),) = self.stripes[index].copies.items()
             try:
                 return work(copy)
             except (PeerLost, AccessDenied) as error:
                 self.give_up(index, {piece: error}, set())
                 raise
         finally:
-            self._leave(stripe)
+            self.leave([index])
 
     def give_up(self, index: int, failed: dict[Piece, Error], working: set[Piece]) -> None:
         """Go on without the copies of a stripe that failed, or raise the reason why not."""

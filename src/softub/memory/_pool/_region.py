@@ -198,8 +198,11 @@ class Region(Resource):
         self._count(plan.page_counts(PAGE))
         placed = plan.place(self._stripes)
         indexes = placed.targets()
-        for group in ([index] for index in indexes) if by_stripe else [indexes]:
-            _batch.run(self._hold, placed, group)
+        if by_stripe:
+            for index in indexes:
+                _batch.run(self._hold, placed, [index])
+        else:
+            _batch.run(self._hold, placed, indexes)
 
     def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
         """Each of `rows` has three words: desired, expected, and room for the old value."""
