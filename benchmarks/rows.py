@@ -63,6 +63,10 @@ _ENGINES = (
     "or for blocks `batch_transfer_sync_write` of every 4 KiB in a shuffled order. Both have "
     "their bytes checked."
 )
+_BATCHES = (
+    "One `write_many` against one `batch_transfer_sync_write`, of every 4 KiB in the same shuffled "
+    "order. Both are called from Python, and both have their bytes checked."
+)
 _UCX_FETCH_ADD = (
     "Blocking `fetch_add` from Python against `ucx_perftest -t ucp_fadd -O 1` from C: the mean "
     "of whole round trips, one at a time. UCX's target polls; softub's makes no call."
@@ -176,6 +180,8 @@ _ALWAYS = (
         mooncake.SOFTUB, mooncake.TCP, _GBS, 2.5, _ENGINES),
     Row("transfer engine, one host, 2,048 blocks of 4 KiB", Work("blocks", 8 * MIB),
         mooncake.SOFTUB, mooncake.TCP, _GBS, None, _ENGINES),
+    Row("wire write_many, 2,048 blocks of 4 KiB", Work("blocks", 8 * MIB),
+        _WIRE, mooncake.TCP, _GBS, None, _BATCHES),
     Row("direct 64 MiB window, scan", Work("scan", 64 * MIB),
         softub_windows.DIRECT, softub_windows.LOCAL, _GBS, 0.9, _SHARED_WINDOW),
     Row("direct 64 MiB window, update", Work("update", 64 * MIB),

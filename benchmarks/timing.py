@@ -3,12 +3,14 @@
 import contextlib
 import mmap
 import os
+import random
 import time
 import zlib
 from collections.abc import Callable
 
 from benchmarks.model import MIB, BenchmarkError
 
+BLOCK = 4096
 SAMPLE_SECONDS = 0.3
 _WARM_UP_SECONDS = 0.04
 
@@ -50,6 +52,11 @@ def scramble(buffer: memoryview) -> None:
     for start in range(0, len(buffer), len(block)):
         part = buffer[start : start + len(block)]
         part[:] = block[: len(part)]
+
+
+def shuffled_blocks(size: int) -> list[int]:
+    """Return the offset of each block of `size` bytes, always in the same random order."""
+    return random.Random(1).sample(range(0, size, BLOCK), size // BLOCK)
 
 
 def checksum(buffer: memoryview | bytes) -> int:

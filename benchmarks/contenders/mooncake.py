@@ -1,7 +1,6 @@
 """One program for Mooncake's engine: in the peers' interpreter over its TCP, or on softub's."""
 
 import ctypes
-import random
 import sys
 from importlib import import_module
 from itertools import repeat
@@ -13,7 +12,6 @@ from benchmarks.model import BenchmarkError, Contender, Sampler, Work
 
 _MODULE = "benchmarks.contenders.mooncake"
 _TUNED = {"MC_TCP_SLICE_SIZE": "4194304", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
-_BLOCK = 4096
 
 
 def _form(settings: dict[str, str], placement: str, engine: str = "mooncake") -> Sampler:
@@ -78,8 +76,8 @@ def _measure(kind: str, size: int, op: str, pinned: bool) -> float:
         there: Any = remote
         length: Any = size
         if op == "blocks":
-            offsets = random.Random(1).sample(range(0, size, _BLOCK), size // _BLOCK)
-            write, length = engine.batch_transfer_sync_write, [_BLOCK] * len(offsets)
+            offsets = timing.shuffled_blocks(size)
+            write, length = engine.batch_transfer_sync_write, [timing.BLOCK] * len(offsets)
             local, there = [address + n for n in offsets], [remote + n for n in offsets]
 
         def loop(count: int) -> None:

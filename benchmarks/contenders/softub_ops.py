@@ -96,6 +96,18 @@ class _Stream(_Write):
             in_flight -= len(done)
 
 
+class _Blocks(_Write):
+    """One `write_many` of every 4 KiB, in a shuffled order."""
+
+    def __init__(self, device: Any, remote: Any, size: int) -> None:
+        super().__init__(device, remote, size)
+        self.pieces = [(n, self.source[n : n + timing.BLOCK]) for n in timing.shuffled_blocks(size)]
+
+    def loop(self, count: int) -> None:
+        for _ in repeat(None, count):
+            self.remote.write_many(self.pieces)
+
+
 class _FetchAdd:
     """Blocking additions, each of which must be applied exactly once."""
 
@@ -121,6 +133,7 @@ class _FetchAdd:
 _OPERATIONS: dict[str, type[_Write | _FetchAdd]] = {
     "write": _Write,
     "stream": _Stream,
+    "blocks": _Blocks,
     "fetch-add": _FetchAdd,
 }
 
@@ -171,7 +184,10 @@ def main() -> None:
     )
     parser.add_argument("--path", choices=["direct", "wire"], required=True)
     parser.add_argument(
-        "--op", choices=list(_OPERATIONS), default="write", help="stream is pipelined writes"
+        "--op",
+        choices=list(_OPERATIONS),
+        default="write",
+        help="stream is pipelined writes, and blocks one write_many",
     )
     parser.add_argument("--size", type=int, default=8, help="bytes per operation")
     parser.add_argument("--faults", help="for both devices, such as loss=0.01,seed=1")

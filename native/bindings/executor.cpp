@@ -41,8 +41,9 @@ class Executor {
   std::vector<PlanFailure> failures();
 
  private:
-  // The requests that a peer has in flight.
+  // What a peer has in flight. Each of those requests must fail before a failure is reported.
   static constexpr std::uint32_t depth = 4096;
+  static constexpr std::uint64_t max_bytes_in_flight = 64 << 20;
   // Pieces that follow each other in a segment travel as one request, up to these limits.
   static constexpr std::size_t max_gathered = 64;
   static constexpr std::uint64_t max_gathered_bytes = 64 << 10;
@@ -78,6 +79,10 @@ class Executor {
   // The work for one peer. It has a Jetty to itself, so a silent peer holds up no other.
   struct PeerQueue {
     bool has_unstarted() const { return next < jobs.size(); }
+    // Two always fit, so that one long request does not leave the wire idle when it ends.
+    bool has_room() const {
+      return in_flight < 2 || (in_flight < depth && bytes_in_flight < max_bytes_in_flight);
+    }
     // Whether enough have completed to be worth collecting.
     bool is_ready() const {
       return in_flight != 0 &&
@@ -93,6 +98,7 @@ class Executor {
     std::uint64_t copied = 0;
     std::shared_ptr<Jetty> jetty;
     std::uint32_t in_flight = 0;
+    std::uint64_t bytes_in_flight = 0;
     std::optional<Fault> lost;
     // What went around the Jetty, which counts the rest.
     std::uint64_t direct_requests = 0;
@@ -330,7 +336,7 @@ void Executor::post_some(PeerQueue& queue) const {
     queue.jetty =
         make_fork_safe<Jetty>(device, options, make_fork_safe<CompletionQueue>(device, depth));
   }
-  while (queue.has_unstarted() && queue.in_flight < depth) {
+  while (queue.has_unstarted() && queue.has_room()) {
     if (skip_if_doomed(queue)) continue;
     const Job& job = queue.jobs[queue.next];
     const Remote& remote = job.binding->remote;
@@ -355,6 +361,7 @@ void Executor::post_some(PeerQueue& queue) const {
     }
     work.tag = ++queue.next;
     ++queue.in_flight;
+    queue.bytes_in_flight += job.length;
     queue.jetty->post(work);
   }
   queue.jetty->ring(guard);
@@ -363,8 +370,9 @@ void Executor::post_some(PeerQueue& queue) const {
 void Executor::collect(PeerQueue& queue) {
   const Guard guard = queue.device.lock();
   for (Completion done; queue.jetty->completions().take({&done, 1}) != 0; --queue.in_flight) {
-    if (done.status == Status::success) continue;
     const Job& job = queue.jobs[done.tag - 1];
+    queue.bytes_in_flight -= job.length;
+    if (done.status == Status::success) continue;
     const Fault fault{done, job.pieces.front().offset, job.length};
     if (done.status == Status::peer_lost && !queue.lost) queue.lost = fault;
     fail(job, fault);

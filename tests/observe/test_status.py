@@ -35,6 +35,17 @@ def rename(name):
     namespaces.checked(ctypes.CDLL(None).prctl(15, name))
 
 
+def test_it_counts_direct_requests_that_use_no_jetty(cli, program):
+    home, user = (program(path="direct") for _ in range(2))
+    assert user.write(home.grant()) is None
+
+    (device,) = top(cli, *only(user))["devices"]
+
+    # One is the import's.
+    assert device["counters"]["requests"] == 2
+    assert device["counters"]["bytes_requested"] == user.counters()["bytes_requested"] > 0
+
+
 @pytest.mark.parametrize("path", ["auto", pytest.param("wire", marks=pytest.mark.slow)])
 def test_it_shows_queues_and_refusals_and_no_secret(cli, program, path, tmp_path):
     key = KeyFile(tmp_path / "key")

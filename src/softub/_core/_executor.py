@@ -61,8 +61,8 @@ def execute(
 def execute_on(remote: "RemoteSegment", opcode: int, pieces: Pieces) -> None:
     """Run pieces on one segment, and raise the first failure."""
     if failure := _native.execute_pairs(remote, opcode, pieces, MAX_PIECES):
-        completion, (first, *others) = failure
-        note = f"The pieces that failed are number {first:,} and {len(others):,} later ones."
+        completion, failed = failure
+        note = f"Failed pieces: {len(failed):,}, starting with number {failed[0]:,}."
         raise take_error(completion, note)
 
 
