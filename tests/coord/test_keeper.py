@@ -118,6 +118,12 @@ def test_what_python_says_before_there_is_a_log_reaches_the_starter(monkeypatch)
         connect()
 
 
+def test_a_keeper_starts_though_python_says_more_than_a_pipe_holds(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, bytes(1 << 20))")
+    with connect() as keeper:
+        assert keeper.call({"op": "nothing"}) == {"fds": []}
+
+
 def test_a_child_that_is_not_ready_in_time_is_given_up_and_ended(tmp_path):
     (tmp_path / "idle.py").write_text("import signal; signal.pause()")
     with Child("the idler", "idle") as child, pytest.raises(softub.Timeout, match="the idler"):

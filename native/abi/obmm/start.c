@@ -12,6 +12,9 @@
 
 #include "messages.h"
 
+// The answer comes last, and a traceback ends with what matters.
+enum { kTail = 1024 };
+
 static int spawn(pid_t* pid, char* python, const char* host, int connection) {
   char name[64];
   (void)snprintf(name, sizeof name, "obmm-%s", host);
@@ -30,8 +33,10 @@ static bool read_output(int connection, struct obmm_answer* output) {
   const struct timeval timeout = {.tv_sec = kKeeperTimeout};
   setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   for (size_t length = 0;;) {
-    // A traceback ends with what matters.
-    if (length == sizeof output->text - 1) length = 0;
+    if (length == sizeof output->text - 1) {
+      memmove(output->text, output->text + length - kTail, kTail);
+      length = kTail;
+    }
     const ssize_t got = read(connection, output->text + length, sizeof output->text - 1 - length);
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0) return got == 0 || errno != EAGAIN;
@@ -75,7 +80,7 @@ int obmm_start_keeper(const char* call, const char* host) {
   if (strstr(output.text, "{\"softub\":1}\n") != NULL) return 0;
   const size_t printed = strlen(output.text);
   obmm_say("%s: this host's keeper died at its start: %s", call,
-           output.text + (printed > 1024 ? printed - 1024 : 0));
+           printed == 0 ? "see its log" : output.text + (printed > kTail ? printed - kTail : 0));
   errno = ENODEV;
   return -1;
 }

@@ -9,12 +9,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from softub._base import Error
 from softub._coord._connection import TIMEOUT, Connection, Disconnected
-from softub._coord._envelope import Envelope, Message, failure
+from softub._coord._envelope import Envelope, Message, checked, failure
 
 CHILD = Envelope("parent-child", version=1, max_request=64 << 20, max_answer=64 << 20)
 
@@ -40,13 +40,23 @@ class Child(Connection):
         super().__init__(ours, CHILD, name)
 
     def start(self, order: Mapping[str, Any], timeout: float = TIMEOUT) -> Message:
-        """Return the child's answer once it is ready, or raise what stopped it."""
+        """Return the child's answer once it is ready, or raise what stopped it.
+
+        A child whose stderr is a pipe must be one that becomes a daemon, and lets go of that.
+        """
+        with suppress(Disconnected):  # it may have said why
+            self.send(order)
+        said = b""
         try:
-            return self.call(order, timeout)
+            if self.process.stderr:
+                said = self.process.communicate(timeout=timeout)[1]
+            answer = self.receive(timeout)
+        except subprocess.TimeoutExpired:
+            raise self.silence(timeout) from None
         except Disconnected:
-            said = self.process.stderr.read() if self.process.stderr else b""
             trace = said.decode(errors="replace")[-2000:] or "see its stderr or its log"
             raise Error(f"{self.peer} died at its start: {trace}") from None
+        return checked(answer)
 
     def __exit__(self, *exception: object) -> None:
         self.kill()
