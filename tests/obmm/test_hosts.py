@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -259,3 +260,12 @@ def test_bad_settings_are_explained(on, settings, error, words):
     with fails(error):
         host.export()
     assert words in host.said()
+
+
+def test_a_host_that_crashes_leaves_a_trace(on, tmp_path):
+    on("a", log_dir=str(tmp_path)).export()
+    pid = keeper_of("a")
+    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+    keepers.end(pid, signal.SIGSEGV)
+    log = tmp_path / f"softub-keeper-{_keeper.namespace()}-obmm-a.log"
+    assert "Segmentation fault" in log.read_text()

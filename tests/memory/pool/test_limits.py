@@ -40,7 +40,7 @@ def test_a_lender_keeps_counts_only_for_pages_that_it_has(pool):
     region = pool.alloc("2MiB")
     (lender,) = pool._state().lenders.values()
     ((piece,),) = (stripe.copies for stripe in region._hold.stripes)
-    _heat.report(pool._line, lender.peer, [(piece.id, page, 7) for page in (-1, 1, 2, 1 << 40)])
+    _heat.report(pool._rpc, lender.peer, [(piece.id, page, 7) for page in (-1, 1, 2, 1 << 40)])
     assert region.hot_pages() == [(MIB, 7)]
 
 
@@ -52,7 +52,7 @@ def test_a_borrower_that_cannot_start_a_thread_still_answers(pool, make_pool, mo
     region, other = pool.alloc(8), make_pool()
     monkeypatch.setattr(_jetty, "in_background", refuse)
     for _ in range(2):
-        assert other._line.call(pool._me, "report", 10, holder=region._hold.holder.id) == {}
+        assert other._rpc.call(pool._me, "report", 10, holder=region._hold.holder.id) == {}
 
 
 def test_what_two_copies_rule_out_is_a_path_that_cannot_be_had(pool):

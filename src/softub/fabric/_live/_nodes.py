@@ -34,7 +34,9 @@ class Nodes:
         self._stop = stop
         self._network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
         self._key_id = str(key.native.id) if key.native else None
-        self.part = Part(self._network, plan.topology, patience=plan.patience, name=plan.part)
+        self.part = Part(
+            self._network, plan.topology, patience=plan.response_timeout, name=plan.part
+        )
         self.captures = Captures(plan, self._network)
         nodes = plan.topology.nodes
         self._ubfm_node = min(self.part.agents, key=lambda n: nodes[n].kind != "switch")

@@ -39,7 +39,7 @@ class Plan:
         return self.name.partition("@")[0]
 
     @property
-    def patience(self) -> int:
+    def response_timeout(self) -> int:
         """The first wait for a management response, which takes two busy processes a turn each."""
         return SECOND // 10 + round_trip_bound(self.topology)
 

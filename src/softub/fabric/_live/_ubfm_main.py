@@ -73,7 +73,7 @@ def _campaign(part: Connection, plan: Plan, store: Store, holder: str) -> None:
 
 def _manage(part: Connection, plan: Plan, store: Store, holder: str) -> None:
     sweep = None if plan.part is None else _SWEEP
-    manager = Manager(Policy.of(plan.topology), store, patience=plan.patience, sweep=sweep)
+    manager = Manager(Policy.of(plan.topology), store, patience=plan.response_timeout, sweep=sweep)
 
     def answer(number: int, reply: Reply) -> None:
         if "ubfm" in reply:

@@ -18,11 +18,11 @@ from softub.memory._pool._errors import Later
 from softub.memory._pool._state import Peer
 
 # The seconds that a peer which is alive has to answer.
-PATIENCE = 60.0
+CALL_TIMEOUT = 60.0
 _POOL = Envelope("pool", version=1, max_request=MAX_SEND, max_answer=MAX_SEND)
 
 
-class Line:
+class RpcEndpoint:
     """One peer's end, which both calls and answers."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Line:
         os.close(process)
         return exited
 
-    def call(self, peer: Peer, op: str, /, timeout: float = PATIENCE, **fields: Any) -> Message:
+    def call(self, peer: Peer, op: str, /, timeout: float = CALL_TIMEOUT, **fields: Any) -> Message:
         """Raises PeerLost if the peer ends or falls silent, and what its handler raised."""
         request, find = {"op": op, "fields": fields}, partial(self.find, peer)
         try:

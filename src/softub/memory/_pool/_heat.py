@@ -4,24 +4,26 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from softub.memory._pool._calls import Line
+from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._state import PAGE, Peer, RegionRecord, State
 
 # As many as are sure to fit in a message.
 MAX_PAGES = 1000
 
 
-def report(line: Line, lender: Peer, counts: Sequence[tuple[str, int, int]]) -> None:
+def report(rpc: RpcEndpoint, lender: Peer, counts: Sequence[tuple[str, int, int]]) -> None:
     """Add to the counts of pages, each given as a piece, a page of its region, and a number."""
     for start in range(0, len(counts), MAX_PAGES):
-        line.call(lender, "touched", counts=counts[start : start + MAX_PAGES])
+        rpc.call(lender, "touched", counts=counts[start : start + MAX_PAGES])
 
 
-def hottest(line: Line, state: State, region: RegionRecord, count: int) -> list[tuple[int, int]]:
+def hottest(
+    rpc: RpcEndpoint, state: State, region: RegionRecord, count: int
+) -> list[tuple[int, int]]:
     if not 1 <= operator.index(count) <= MAX_PAGES:
         raise ValueError(f"count must be from 1 to {MAX_PAGES:,}, got {count}")
     touches: Counter[int] = Counter()
     for lender in {piece.lender for stripe in region.stripes for piece in state.sound(stripe)}:
-        answer = line.call(state.lenders[lender].peer, "hottest", region=region.id, count=count)
+        answer = rpc.call(state.lenders[lender].peer, "hottest", region=region.id, count=count)
         touches.update({page * PAGE: number for page, number in answer["pages"]})
     return sorted(touches.items(), key=lambda each: (-each[1], each[0]))[:count]

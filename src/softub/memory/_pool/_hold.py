@@ -20,7 +20,7 @@ from softub._base import (
     Timeout,
 )
 from softub._core import RemoteSegment
-from softub.memory._pool._calls import PATIENCE, Line
+from softub.memory._pool._calls import CALL_TIMEOUT, RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Later, LeaseExpired, Unusable
 from softub.memory._pool._shelf import Holder
@@ -49,17 +49,17 @@ class Hold:
         self,
         site: Site,
         directory: Directory,
-        line: Line,
+        rpc: RpcEndpoint,
         record: RegionRecord,
         lease: float,
         access: str,
     ) -> None:
         self.site = site
         self.directory = directory
-        self.line = line
+        self.rpc = rpc
         self.record = record
         self.access = access
-        self.holder = Holder(new_id(), line.me, lease)
+        self.holder = Holder(new_id(), rpc.me, lease)
         self.stripes = [Attached(stripe.offset, stripe.nbytes) for stripe in record.stripes]
         self.ready = False
         # Why it can no longer be used.
@@ -71,7 +71,7 @@ class Hold:
 
     def attach(self, indexes: Iterable[int]) -> None:
         """Get tickets to the copies that these stripes now have. Nobody may be using them."""
-        waiting, deadline = set(indexes), time.monotonic() + PATIENCE
+        waiting, deadline = set(indexes), time.monotonic() + CALL_TIMEOUT
         while True:
             with suppress(Later):
                 waiting -= self._try_to_attach(waiting)
@@ -79,7 +79,7 @@ class Hold:
                 return
             if time.monotonic() > deadline:
                 raise Timeout(
-                    f"region {self.record.label!r} has been moving for {PATIENCE:g} s; see "
+                    f"region {self.record.label!r} has been moving for {CALL_TIMEOUT:g} s; see "
                     "`softub pool list`"
                 )
             time.sleep(0.02)
@@ -125,7 +125,7 @@ class Hold:
 
     def _get_tickets(self, state: State, lender: str, pieces: list[tuple[int, Piece]]) -> None:
         peer, stripes = state.lenders[lender].peer, self.listed(state).stripes
-        if self.site.distance(self.line.me, peer) is None:
+        if self.site.distance(self.rpc.me, peer) is None:
             raise PathUnavailable(
                 f"region {self.record.label!r}: its lender {state.lenders[lender].name!r} is on "
                 f"{peer.hostname}, and one of the two listens on loopback; open both devices with "
@@ -134,7 +134,7 @@ class Hold:
         self._lenders.add(lender)
         for start in range(0, len(pieces), _BATCH):
             batch = pieces[start : start + _BATCH]
-            answer = self.line.call(
+            answer = self.rpc.call(
                 peer,
                 "attach",
                 region=self.record.id,
@@ -144,12 +144,12 @@ class Hold:
             )
             for (index, piece), ticket in zip(batch, answer["tickets"], strict=True):
                 stripe = self.stripes[index]
-                stripe.copies = stripe.copies | {piece: self.line.device.import_segment(ticket)}
+                stripe.copies = stripe.copies | {piece: self.rpc.device.import_segment(ticket)}
 
     def look_at(self, state: State, lender: str) -> None:
         """Record that a lender is lost, if it is, which calls off its moves."""
         try:
-            self.line.find(state.lenders[lender].peer)
+            self.rpc.find(state.lenders[lender].peer)
         except PeerLost:
             self.directory.change(partial(State.mark_lost, lender=lender))
 
@@ -180,7 +180,7 @@ class Hold:
                     self.changed.notify_all()
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
-        if not self.changed.wait_for(condition, 2 * PATIENCE):
+        if not self.changed.wait_for(condition, 2 * CALL_TIMEOUT):
             raise Timeout(f"region {self.record.label!r} is still moving; see `softub pool list`")
 
     def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
@@ -208,7 +208,7 @@ class Hold:
             if isinstance(failed[piece], AccessDenied):
                 # On a managed fabric, another device may have a dead lender's EID.
                 with suppress(PeerLost):
-                    self.line.find(state.lenders[piece.lender].peer)
+                    self.rpc.find(state.lenders[piece.lender].peer)
                     raise self.expire()
         for lender in silent:
             self.directory.change(partial(State.mark_lost, lender=lender))
@@ -289,7 +289,7 @@ class Hold:
             for lender in (lenders[key] for key in self._lenders & lenders.keys()):
                 if not lender.lost:
                     with suppress(Error):
-                        self.line.call(lender.peer, "detach", holder=self.holder.id)
+                        self.rpc.call(lender.peer, "detach", holder=self.holder.id)
         for stripe in self.stripes:
             for copy in stripe.copies.values():
                 copy.close()

@@ -12,7 +12,7 @@ from typing import Any
 from softub._base import Error, InvalidSetting, LimitReached
 from softub._coord import Message, in_background
 from softub._core import Key
-from softub.memory._pool._calls import Line
+from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._mover import Mover
 from softub.memory._pool._shelf import Held, Holder, Shelf
@@ -51,13 +51,13 @@ class Lender:
             "touched": self._touched,
             "hottest": self._hottest,
         }
-        self._line = Line(self._device, self._me, handlers)
-        self._borrowers, self._lenders = Watch(self._line), Watch(self._line)
-        self._mover = Mover(site, self._directory, self._line, self._shelf)
+        self._rpc = RpcEndpoint(self._device, self._me, handlers)
+        self._borrowers, self._lenders = Watch(self._rpc), Watch(self._rpc)
+        self._mover = Mover(site, self._directory, self._rpc, self._shelf)
         try:
             self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
-            self._line.close()
+            self._rpc.close()
             self._device.close()
             raise
         in_background(self._run)

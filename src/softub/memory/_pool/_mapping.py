@@ -116,7 +116,7 @@ class RegionWindow(Window):
                 f"map of region {self._hold.record.label!r}: kind='shared' cannot be had, because "
                 "a window on two copies is a cache; leave kind out to get the best that can"
             )
-        super().__init__(self._hold.line.device, extents, cached=cached, **options)
+        super().__init__(self._hold.rpc.device, extents, cached=cached, **options)
         self._is_open = True
 
     def flush(self, offset: int = 0, nbytes: int | None = None) -> None:

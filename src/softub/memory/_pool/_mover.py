@@ -16,7 +16,7 @@ from typing import Any
 
 from softub._base import Error
 from softub.memory._pool import _heat
-from softub.memory._pool._calls import Line
+from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._placement import destination
@@ -30,21 +30,21 @@ _LONGEST_WAIT = 1.6
 # says so sooner, and of one that has exited on this host there is no doubt.
 _DOUBT = 1.0
 # How long a holder has to pause, and so how long it can keep the others waiting.
-_PAUSE_PATIENCE = 10.0
+_PAUSE_TIMEOUT = 10.0
 _MOST_AT_ONCE = 32
 
 
 class Mover:
-    def __init__(self, site: Site, directory: Directory, line: Line, shelf: Shelf) -> None:
+    def __init__(self, site: Site, directory: Directory, rpc: RpcEndpoint, shelf: Shelf) -> None:
         # The piece that is being copied. It must stay until its holders have left it.
         self.source: str | None = None
         # Set when the directory has changed, or the lender has ended.
         self.news = threading.Event()
         self._site = site
         self._directory = directory
-        self._line = line
+        self._rpc = rpc
         self._shelf = shelf
-        self._me = line.me
+        self._me = rpc.me
         self._lost_since: dict[str, float] = {}
         self._is_in_doubt = False
         # The holders of pieces here that have been told that the other copy is struck.
@@ -70,7 +70,7 @@ class Mover:
         """Return whether everything that was tried succeeded."""
         state, now = self._directory.read(), time.monotonic()
         self._lost_since = {
-            key: -math.inf if self._line.has_exited(lender.peer) else self._lost_since.get(key, now)
+            key: -math.inf if self._rpc.has_exited(lender.peer) else self._lost_since.get(key, now)
             for key, lender in state.lenders.items()
             if lender.lost
         }
@@ -133,7 +133,7 @@ class Mover:
             return
         # Better to find a stopped holder now than while the others wait for it.
         for borrower in {holder.borrower for holder in self._holders(source)}:
-            self._line.find(borrower)
+            self._rpc.find(borrower)
         if (move := self._directory.change(partial(self._plan, region, index))) is None:
             return
 
@@ -144,14 +144,14 @@ class Mover:
             if target is None or (held := self._shelf.pieces.get(source.id)) is None:
                 raise Later("the move has been called off")
             where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
-            ticket = self._line.call(target.peer, "receive", **where)["ticket"]
-            with self._line.device.import_segment(ticket) as remote:
+            ticket = self._rpc.call(target.peer, "receive", **where)["ticket"]
+            with self._rpc.device.import_segment(ticket) as remote:
                 self.tell(holders, "pause", index=index, target=move.target.id)
                 remote.write(held.segment.buffer)
             if source not in self._directory.change(partial(self._finish, region, index, move)):
                 with self._shelf.lock:
                     counts = [(move.target.id, *each) for each in held.touches.items()]
-                _heat.report(self._line, target.peer, counts)
+                _heat.report(self._rpc, target.peer, counts)
         finally:
             with suppress(Error):
                 self._directory.change(partial(State.call_off, move=move))
@@ -195,7 +195,7 @@ class Mover:
 
         def ask(holder: Holder) -> None:
             try:
-                self._line.call(holder.borrower, op, _PAUSE_PATIENCE, holder=holder.id, **fields)
+                self._rpc.call(holder.borrower, op, _PAUSE_TIMEOUT, holder=holder.id, **fields)
             except Later as error:
                 raise Later(f"in process {holder.borrower.pid}, {error}") from None
             except LeaseExpired:

@@ -7,7 +7,7 @@ from functools import partial
 
 from softub._base import Error, Timeout
 from softub._coord import StoreError, in_background
-from softub.memory._pool._calls import PATIENCE
+from softub.memory._pool._calls import CALL_TIMEOUT
 from softub.memory._pool._errors import Later
 from softub.memory._pool._hold import Hold
 from softub.memory._pool._mapping import Mappings
@@ -39,16 +39,16 @@ class Pause:
 
     def finish(self) -> None:
         self._news.set()
-        self._thread.join(PATIENCE)
+        self._thread.join(CALL_TIMEOUT)
 
     def _path_to_target(self) -> str:
-        hold, line, state = self._hold, self._hold.line, self._hold.directory.read()
+        hold, rpc, state = self._hold, self._hold.rpc, self._hold.directory.read()
         if (move := hold.listed(state).stripes[self._index].move) is None:
             raise Later("the move has been called off")
         target = state.lenders[move.target.lender]
-        if hold.site.distance(line.me, target.peer) is None:
+        if hold.site.distance(rpc.me, target.peer) is None:
             raise Later(f"a device on loopback cannot follow it to {target.name!r}")
-        with line.device.import_jetty(line.find(target.peer)) as remote:
+        with rpc.device.import_jetty(rpc.find(target.peer)) as remote:
             return remote.path
 
     def _sit_out(self, windows: Mappings, paused: Future[None]) -> None:
@@ -73,7 +73,7 @@ class Pause:
                 hold.changed.notify_all()
 
     def _follow(self) -> None:
-        hold, deadline = self._hold, time.monotonic() + PATIENCE
+        hold, deadline = self._hold, time.monotonic() + CALL_TIMEOUT
         while True:
             self._news.wait(_LOOK_EVERY)
             self._news.clear()
@@ -91,6 +91,6 @@ class Pause:
             except StoreError as error:
                 if late:
                     raise Timeout(
-                        f"region {hold.record.label!r} was moving, and for {PATIENCE:g} s there "
-                        f"has been no telling where to ({error})"
+                        f"region {hold.record.label!r} was moving, and for {CALL_TIMEOUT:g} s "
+                        f"there has been no telling where to ({error})"
                     ) from None

@@ -26,7 +26,7 @@ from softub._coord import Message, in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _drain, _heat
-from softub.memory._pool._calls import PATIENCE, Line
+from softub.memory._pool._calls import CALL_TIMEOUT, RpcEndpoint
 from softub.memory._pool._description import describe
 from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Unusable
 from softub.memory._pool._hold import Hold
@@ -91,10 +91,10 @@ class Pool(Resource):
                 "refresh": self._refresh,
                 "report": self._report,
             }
-            self._line = Line(self._device, self._me, handlers)
-            stack.callback(self._line.close)
+            self._rpc = RpcEndpoint(self._device, self._me, handlers)
+            stack.callback(self._rpc.close)
             self._resources = stack.pop_all()
-        self._roll = Roll(self._site, self._directory, self._line)
+        self._roll = Roll(self._site, self._directory, self._rpc)
         in_background(self._do_chores)
         atexit.register(self._close_at_exit)
 
@@ -234,7 +234,7 @@ class Pool(Resource):
         for each in self._state().lenders.values():
             if each.name == lender and each.peer.host == self._me.host:
                 with suppress(Error):
-                    self._line.find(each.peer)
+                    self._rpc.find(each.peer)
                     yield each.peer
 
     def _make(self, wanted: RegionRecord, avoid: dict[str, str]) -> Region:
@@ -251,7 +251,7 @@ class Pool(Resource):
         return region
 
     def _attach(self, record: RegionRecord, access: str) -> Region:
-        hold = Hold(self._site, self._directory, self._line, record, self._lease, access)
+        hold = Hold(self._site, self._directory, self._rpc, record, self._lease, access)
         region = self._regions[hold.holder.id] = Region(hold, self._release)
         try:
             hold.attach(range(len(record.stripes)))
@@ -277,12 +277,12 @@ class Pool(Resource):
 
     def _await(self, name: str) -> RegionRecord | None:
         """The region of that name, once it is made."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + CALL_TIMEOUT
         while (record := self._state().named(name)) and not record.ready:
             if time.monotonic() > deadline:
                 raise Timeout(
                     f"region {name!r}: process {record.creator.pid} on {record.creator.hostname} "
-                    f"has been making it for {PATIENCE:g} s; resume or end that, or delete it"
+                    f"has been making it for {CALL_TIMEOUT:g} s; resume or end that, or delete it"
                 )
             time.sleep(_LOOK_EVERY)
         return record
@@ -300,7 +300,7 @@ class Pool(Resource):
 
     def _hot_pages(self, region: str, count: int) -> list[tuple[int, int]]:
         state = self._state()
-        return _heat.hottest(self._line, state, self._find("hot", state, region), count)
+        return _heat.hottest(self._rpc, state, self._find("hot", state, region), count)
 
     def _pause(self, holder: str, index: int, target: str) -> Message:
         self._region(holder)._pause(index, target)

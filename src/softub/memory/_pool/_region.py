@@ -40,7 +40,7 @@ class Region(Resource):
 
     def __init__(self, hold: Hold, on_close: Callable[["Region"], None]) -> None:
         self._hold = hold
-        self._device = hold.line.device
+        self._device = hold.rpc.device
         self._on_close = on_close
         self._size = hold.record.size
         self._starts = [stripe.offset for stripe in hold.stripes]
@@ -148,7 +148,7 @@ class Region(Resource):
         """The offsets of the 1 MiB pages that borrowers have used most, each with its count."""
         self._check("hot_pages", "", 0, 0)
         hold, state = self._hold, self._hold.directory.read()
-        return _heat.hottest(hold.line, state, hold.listed(state), count)
+        return _heat.hottest(hold.rpc, state, hold.listed(state), count)
 
     def close(self) -> None:
         """Close its windows, and let go of it. A region with no name goes back to the pool."""
@@ -238,7 +238,7 @@ class Region(Resource):
             lenders = self._hold.directory.read().lenders
             for key in by_lender.keys() & lenders.keys():
                 if not lenders[key].lost:
-                    _heat.report(self._hold.line, lenders[key].peer, by_lender[key])
+                    _heat.report(self._hold.rpc, lenders[key].peer, by_lender[key])
 
     def _pause(self, index: int, target: str) -> None:
         self._pauses[index] = Pause(self._hold, index, target, self._mappings)

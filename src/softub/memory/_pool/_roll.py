@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from softub._base import Error, PeerLost
-from softub.memory._pool._calls import Line
+from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import LenderRecord, State
@@ -21,12 +21,12 @@ class Roll:
 
     site: Site
     directory: Directory
-    line: Line
+    rpc: RpcEndpoint
 
     def check(self, lender: LenderRecord) -> None:
         if self._is_in_reach(lender):
             try:
-                self.line.find(lender.peer)
+                self.rpc.find(lender.peer)
             except PeerLost:
                 self.directory.change(partial(State.mark_lost, lender=lender.peer.id))
 
@@ -37,16 +37,16 @@ class Roll:
         """Have it read the directory now. One that does not hear this does so within a second."""
         if self._is_in_reach(lender):
             with suppress(Error):
-                self.line.call(lender.peer, "tidy")
+                self.rpc.call(lender.peer, "tidy")
 
     def moving(self) -> set[str]:
         """The regions whose borrowers are following a move, which the directory does not say."""
         regions: set[str] = set()
-        self._ask_all(lambda each: regions.add(self.line.call(each.peer, "status")["moving"]))
+        self._ask_all(lambda each: regions.add(self.rpc.call(each.peer, "status")["moving"]))
         return regions
 
     def _is_in_reach(self, lender: LenderRecord) -> bool:
-        return not lender.lost and self.site.distance(self.line.me, lender.peer) is not None
+        return not lender.lost and self.site.distance(self.rpc.me, lender.peer) is not None
 
     def _ask_all(self, ask: Callable[[LenderRecord], object]) -> None:
         """Failures are dropped."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from softub._base import Error
 from softub._coord import Gone, in_background
-from softub.memory._pool._calls import Line
+from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._state import Peer
 
 # A longer gap between two looks means that this process was stopped, which is not the peer's fault.
@@ -24,8 +24,8 @@ class _Watched:
 
 
 class Watch:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, rpc: RpcEndpoint) -> None:
+        self._rpc = rpc
         self._peers: dict[Peer, _Watched] = {}
         self._looked = time.monotonic()
 
@@ -37,7 +37,7 @@ class Watch:
         self._peers = {peer: self._peers.get(peer) or _Watched() for peer in allowed}
         for peer, watched in self._peers.items():
             watched.silence = 0.0 if watched.answered else watched.silence + step
-            if self._line.has_exited(peer):
+            if self._rpc.has_exited(peer):
                 watched.ended = True
             interval = min(allowed[peer] / 2, _LONGEST_BETWEEN_QUESTIONS) if watched.answered else 0
             if not (watched.asking or watched.ended) and now - watched.asked_at > interval:
@@ -50,7 +50,7 @@ class Watch:
 
     def _ask(self, peer: Peer, watched: _Watched) -> None:
         try:
-            self._line.find(peer)
+            self._rpc.find(peer)
             watched.answered, watched.silence = True, 0.0
         except Gone:
             watched.ended = True
