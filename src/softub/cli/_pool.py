@@ -23,7 +23,7 @@ StoreOption = Annotated[
     str | None,
     Option(
         metavar="URL|FILE",
-        help="The etcd or SQLite file with its directory.  [default: the fabric's, or this host's]",
+        help="Its directory's etcd, Redis or SQLite file.  [default: the fabric's, or this host's]",
     ),
 ]
 RegionArgument = Annotated[str, Argument(metavar="REGION", help="Its name or id.")]

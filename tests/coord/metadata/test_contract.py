@@ -91,12 +91,12 @@ def test_keys_end_with_their_lease(keys):
     assert keys.transact({}, {"ends": "1", "kept": "1", "moved": "1"}, lease)
     assert keys.transact({"kept": "1"}, {"kept": "2"})
     assert keys.transact({}, {"moved": "1"}, other)
-    assert keys.renew(lease, 600)
+    assert keys.renew(lease)
     assert keys.get("ends") == "1"
 
     keys.revoke(lease)
     keys.revoke(lease)
-    assert not keys.renew(lease, 600)
+    assert not keys.renew(lease)
     assert not keys.transact({}, {"late": "1", "kept": None}, lease)
     assert keys.transact({"ends": None}, {})
     assert keys.list() == {"kept": "2", "moved": "1"}
@@ -113,7 +113,7 @@ def test_a_lease_that_is_not_renewed_ends_except_in_sqlite(url, keys):
         assert keys.get("a") == "1"
         keys.revoke(lease)
     wait_until(lambda: keys.list() == {})
-    assert not keys.renew(lease, 2)
+    assert not keys.renew(lease)
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def test_updates_apply_once_each_through_an_election(tmp_path, failure):
             assert keys.transact({"n": str(count)}, {"n": str(count + 1)}, lease)
             count, after = count + 1, after + (not failing.is_alive())
         assert any(member.leads() for member in members[1:])
-        assert keys.renew(lease, 30)
+        assert keys.renew(lease)
         assert keys.get("n") == str(count)
 
         # With no quorum it gives up.

@@ -48,7 +48,7 @@ def test_text_with_no_scheme_is_a_file_or_a_server(tmp_path, monkeypatch):
         ("http://me:sesame%40%25@a", "sesame@%", "http://a"),
         ("etcd://me:sesame@/?,;#@a,b:2", "sesame@/?,;#", "etcd://a,b:2"),
         ("http://me:sesame@a,http://me:sesame@b", "sesame", "http://a,http://b"),
-        ("me:sesame/@a:1", "sesame/", "http://a:1"),
+        ("me:sesame/@a", "sesame/", "http://a"),
         ("rediss://me:sesame@a/1?cacert=x", "sesame", "rediss://a/1"),
     ],
 )

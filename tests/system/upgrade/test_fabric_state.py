@@ -71,3 +71,14 @@ def test_names_keep_their_eids_partitions_and_access_lists(release, options):
         with pytest.raises(softub.PeerLost, match="access list"):
             batch.import_segment(segment.grant()).write(b"bad")
         assert segment.buffer[:3] == b"web"
+
+
+def test_state_that_a_fabric_of_the_release_is_using_is_left_to_it(release, tmp_path):
+    state = str(tmp_path / "state.db")
+    release("fabric = softub.fabric.start('star:hosts=2', state=state)", state=state)
+    with pytest.raises(softub.Error, match="in use by another fabric"):
+        softub.fabric.start("star:hosts=2", state=state)
+    eid = release("fabric.open('host0', name='later').eid")
+    release.exit()
+    with softub.fabric.start("star:hosts=2", state=state) as fabric:
+        assert fabric.open("host1", name="later").eid == eid

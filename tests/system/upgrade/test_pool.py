@@ -263,3 +263,27 @@ def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
             assert outs == blocks
     KVCache.delete(pool, "chat")
     assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
+
+
+@pytest.mark.parametrize("options", ["etcd"], indirect=True)
+def test_another_url_of_the_cluster_finds_the_running_lender(before, options):
+    with Pool(**options | {"store": options["store"].replace("http:", "etcd:")}) as pool:
+        pool.lend("24MiB", "a")
+        lender = by_name(pool.describe(), "lenders")["a"]
+        assert (lender["pid"], lender["size"]) == (by_name(before, "lenders")["a"]["pid"], 24 * MIB)
+
+
+@both_stores
+def test_neither_side_loses_a_change_when_both_race(release, pool):
+    release(
+        """
+        import threading
+        racer = threading.Thread(target=lambda: [pool.set_quota(f"old{n}", 1) for n in range(100)])
+        racer.start()
+        """
+    )
+    for n in range(100):
+        pool.set_quota(f"new{n}", 1)
+    release("racer.join()")
+    assert len(pool.describe()["tenants"]) == len(release("pool.describe()")["tenants"]) == 202
+    assert_whole(pool)

@@ -60,7 +60,7 @@ class Etcd:
             reply = self._client.call("kv/txn", request)
         except StoreError as error:
             if "lease not found" in str(error):
-                if self.renew(receipts, RECEIPT_TTL):
+                if self.renew(receipts):
                     return False
                 self._receipts = 0, 0.0
             raise
@@ -73,10 +73,9 @@ class Etcd:
         self._repeatable("lease/grant", {"ID": lease, "TTL": ttl}, "lease already exists")
         return lease
 
-    def renew(self, lease: int, ttl: int) -> bool:
+    def renew(self, lease: int) -> bool:
         # A short turn, so that a member that hangs does not cost the lease.
-        reply = self._client.call("lease/keepalive", {"ID": lease}, turn=min(ttl / 4, 1))
-        return int(reply.get("TTL", 0)) > 0
+        return int(self._client.call("lease/keepalive", {"ID": lease}, turn=0.5).get("TTL", 0)) > 0
 
     def revoke(self, lease: int) -> None:
         self._repeatable("kv/lease/revoke", {"ID": lease}, "lease not found")
@@ -120,7 +119,7 @@ def _write(key: dict[str, str], text: str | None, lease: int) -> dict[str, Any]:
 
 
 def _encoded(text: str) -> str:
-    return base64.b64encode(text.encode()).decode()
+    return base64.b64encode(text.encode(errors="surrogatepass")).decode()
 
 
 def _text(item: dict[str, str], field: str) -> str:

@@ -39,8 +39,8 @@ class Metadata(Protocol):
         In SQLite it lasts until it is revoked or this process ends, since that is seen at once.
         """
 
-    def renew(self, lease: int, ttl: int) -> bool:
-        """False if it has ended. `ttl` is the one that it started with."""
+    def renew(self, lease: int) -> bool:
+        """False if it has ended."""
 
     def revoke(self, lease: int) -> None: ...
 

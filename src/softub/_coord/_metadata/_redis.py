@@ -1,4 +1,4 @@
-"""Metadata in one Redis server. Every operation on keys is a script, and so atomic.
+"""Metadata in one Redis server. Every operation is a script, and so atomic.
 
 Values are plain strings. The hash ROOT#index lists the keys, each with its lease or 0, so that
 listing never scans the database. A key whose lease has ended is deleted when it is next read.
@@ -19,21 +19,22 @@ from softub._coord._metadata._url import Url
 _PRELUDE = """
 local root, request = KEYS[1], cjson.decode(ARGV[1])
 local own = root:sub(1, -2) .. '#'
+local index, leases = own .. 'index', own .. 'leases/'
 local function delete(key)
   redis.call('DEL', root .. key)
-  redis.call('HDEL', own .. 'index', key)
+  redis.call('HDEL', index, key)
 end
-local function ended(lease)
-  return lease ~= '0' and not redis.call('GET', own .. 'leases/' .. lease)
-end
+local function ended(lease) return lease ~= '0' and not redis.call('GET', leases .. lease) end
 local function get(key)
-  if ended(redis.call('HGET', own .. 'index', key) or '0') then delete(key) end
+  if ended(redis.call('HGET', index, key) or '0') then delete(key) end
   return redis.call('GET', root .. key)
 end
 """
+_GRANT = "redis.call('SET', leases .. request[1], request[2], 'EX', request[2])"
+_RENEW = "return redis.call('EXPIRE', leases .. request, redis.call('GET', leases .. request) or 0)"
 _LIST = """
 local found = {}
-for _, key in ipairs(redis.call('HKEYS', own .. 'index')) do
+for _, key in ipairs(redis.call('HKEYS', index)) do
   local text = key:sub(1, #request) == request and get(key)
   if text then table.insert(found, {key:sub(#request + 1), text}) end
 end
@@ -53,7 +54,7 @@ end
 for key, text in pairs(changes) do
   if text == cjson.null then delete(key) else
     redis.call('SET', root .. key, text)
-    redis.call('HSET', own .. 'index', key, lease)
+    redis.call('HSET', index, key, lease)
     redis.pcall('PUBLISH', root .. key, '')
   end
 end
@@ -67,7 +68,6 @@ class Redis:
         ((scheme, host, port),) = url.members
         self._name = url.shown
         self._root = root
-        self._leases = f"{root[:-1]}#leases/"
         self._client: Any = redis.Redis(
             host,
             port,
@@ -100,17 +100,14 @@ class Redis:
 
     def lease(self, ttl: int) -> int:
         lease = new_id()
-        with self._reporting():
-            self._client.set(f"{self._leases}{lease}", 1, ex=ttl)
+        self._run(_GRANT, (str(lease), ttl))
         return lease
 
-    def renew(self, lease: int, ttl: int) -> bool:
-        with self._reporting():
-            return bool(self._client.expire(f"{self._leases}{lease}", ttl))
+    def renew(self, lease: int) -> bool:
+        return bool(self._run(_RENEW, str(lease)))
 
     def revoke(self, lease: int) -> None:
-        with self._reporting():
-            self._client.delete(f"{self._leases}{lease}")
+        self._run("redis.call('DEL', leases .. request)", str(lease))
 
     def watch(self, prefix: str) -> Iterator[None]:
         with self._reporting(), self._client.pubsub() as events:

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from urllib.parse import quote
 
 from softub._coord._metadata._interface import StoreError, Values, keep_trying, new_id, wrong_format
 
@@ -22,7 +22,7 @@ from softub._coord._metadata._interface import StoreError, Values, keep_trying, 
 LOCAL_FABRIC = "@local"
 _TIMEOUT = 10.0
 _POLL_INTERVAL = 0.02
-_TABLE = "CREATE TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
+_TABLE = "TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -34,14 +34,16 @@ class Sqlite:
 
         `resident` is for a process that reads all the time and never forks.
         """
-        self._path = None if path == ":memory:" else Path(path).resolve()
+        self._path = "" if path == ":memory:" else os.path.realpath(path)
+        self._uri = f"file://{quote(os.fsencode(self._path))}?mode=rw"
         self._name = f"the store {path}"
         self._folder = re.sub(r"^/softub/([^/]+)/pools/([^/]+)/$", r"\1/\2", root)
         self._durable = durable
         self._leases: dict[int, ExitStack] = {}
         self._lasting = ExitStack()
-        if self._path is None:
+        if not self._path:
             self._memory = sqlite3.connect(path, check_same_thread=False)
+            self._memory.execute(f"CREATE {_TABLE}")
             self._memory_lock = threading.Lock()
             weakref.finalize(self, self._memory.close)
         elif resident:
@@ -50,7 +52,7 @@ class Sqlite:
             with ExitStack() as stack:
                 database = stack.enter_context(self._connected(create=True))
                 keep_trying(lambda: _start_log(database), _TIMEOUT, 0.01)
-                self._check(database)
+                self._is_set_up(database)
                 self._lasting = stack.pop_all()
 
     def get(self, key: str) -> str | None:
@@ -64,10 +66,7 @@ class Sqlite:
 
     def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
         with self._connected(create=True) as database, database:
-            if not self._durable:
-                database.execute("PRAGMA synchronous = OFF")
             database.execute("BEGIN IMMEDIATE")
-            database.execute(_TABLE)
             found = {key: self._select(database, "key = ?", key).get(key) for key in expected}
             if found != expected or (lease and not self._is_held(lease)):
                 return False
@@ -93,7 +92,7 @@ class Sqlite:
             self._leases[lease] = stack.pop_all()
         return lease
 
-    def renew(self, lease: int, ttl: int) -> bool:
+    def renew(self, lease: int) -> bool:
         with self._connected():
             return self._is_held(lease)
 
@@ -113,8 +112,6 @@ class Sqlite:
         self._lasting.close()
 
     def _select(self, database: sqlite3.Connection, where: str, *values: object) -> dict[str, str]:
-        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            return {}
         query = f"SELECT key, value FROM pools WHERE pool = ? AND {where}"
         found = dict(database.execute(query, (self._folder, *values)))
         for key in [key for key, value in found.items() if isinstance(value, bytes)]:
@@ -124,7 +121,7 @@ class Sqlite:
         return found
 
     def _is_held(self, lease: int) -> bool:
-        if self._path is None:
+        if not self._path:
             return lease in self._leases
         # Unlike flock's, these locks can be tested without being taken.
         with suppress(FileNotFoundError), open(f"{self._path}.lock", "rb") as file:
@@ -135,17 +132,21 @@ class Sqlite:
     @contextmanager
     def _connected(self, create: bool = False) -> Iterator[sqlite3.Connection]:
         try:
-            if self._path is None:
+            if not self._path:
                 with self._memory_lock:
                     yield self._memory
                 return
             # Closing any descriptor of a file drops every lock that this process has on it.
-            if not (exists := self._path.exists()) and create:
+            if not (exists := os.path.exists(self._path)) and create:
                 os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-            uri = f"{self._path.as_uri()}?mode=rw" if exists or create else ":memory:"
+            uri = self._uri if exists or create else ":memory:"
             database = sqlite3.connect(uri, timeout=_TIMEOUT, uri=True, check_same_thread=False)
             with closing(database):
-                self._check(database)
+                if create and not self._durable:
+                    database.execute("PRAGMA synchronous = OFF")
+                if not self._is_set_up(database):
+                    # A reader leaves the file as it is.
+                    database.execute(f"CREATE {'' if create else 'TEMP'} {_TABLE}")
                 yield database
         except (OSError, sqlite3.Error) as error:
             raise StoreError(
@@ -153,13 +154,14 @@ class Sqlite:
                 "process that uses it is stopped"
             ) from error
 
-    def _check(self, database: sqlite3.Connection) -> None:
+    def _is_set_up(self, database: sqlite3.Connection) -> bool:
         if (version := database.execute("PRAGMA user_version").fetchone()[0]) > 1:
             raise wrong_format(self._name, version, 1)
         if (tables := _tables(database)) == {"state", "leader"}:
             self._convert(database)
         elif tables - {"pools"}:
             raise StoreError(f"{self._name} is another program's database; choose another path")
+        return bool(tables)
 
     def _convert(self, database: sqlite3.Connection) -> None:
         """Take over a fabric's state file from softub 0.1, whose leader locks byte 0."""
@@ -168,7 +170,7 @@ class Sqlite:
             if self._is_held(0):
                 raise StoreError(f"{self._name} is in use by another fabric; stop that one")
             if "state" in _tables(database):
-                database.execute(_TABLE)
+                database.execute(f"CREATE {_TABLE}")
                 copy = "INSERT INTO pools SELECT ?, 'state/' || key, value FROM state"
                 database.execute(copy, (f"/softub/{LOCAL_FABRIC}/",))
                 database.execute("DROP TABLE state")

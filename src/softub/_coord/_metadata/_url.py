@@ -13,7 +13,7 @@ _KINDS = {"etcd": "etcd", "http": "etcd", "https": "etcd", "redis": "Redis", "re
 _PORTS = {"etcd": 2379, "Redis": 6379}
 _VARIABLES = {"etcd": "SOFTUB_ETCD", "Redis": "MC_REDIS"}
 _TLS_FILES = {"cacert", "cert", "key"}
-_ENDS_IN_A_PORT = re.compile(r"(.*@)?[^/]+:\d+(\?.*)?")
+_HAS_PORT_OR_LOGIN = re.compile(r"[^/]+:(\d+(\?.*)?|.*@.*)")
 # The last @ ends the password, which can therefore hold any character.
 _SERVERS = re.compile(r"((?:\w+://){0,2})(?:(.*)@)?([^?]*)\??(.*)", re.DOTALL)
 
@@ -36,7 +36,7 @@ class Url:
     def parse(cls, text: str, default: str = "etcd") -> Self:
         """`default` is "file", or the scheme of text that has none and is not plainly a path."""
         if "://" not in text:
-            is_server = _ENDS_IN_A_PORT.fullmatch(text) and not os.path.exists(text)
+            is_server = _HAS_PORT_OR_LOGIN.fullmatch(text) and not os.path.exists(text)
             if text.startswith(("/", "./", "../")) or (default == "file" and not is_server):
                 return cls("SQLite", os.path.abspath(text), os.path.abspath(text))
         try:

@@ -45,7 +45,7 @@ def up(
         str | None, Option(metavar="NAME", help="The part of the topology that this host runs.")
     ] = None,
     etcd: Annotated[
-        str | None, Option(metavar="URL", help="The etcd that the parts share.")
+        str | None, Option(metavar="URL", help="The etcd or Redis that the parts share.")
     ] = None,
     key: KeyOption = None,
     trusted: TrustedOption = None,

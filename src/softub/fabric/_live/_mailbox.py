@@ -62,6 +62,7 @@ class Mailbox:
     def join(self) -> None:
         """Take the place of any earlier run of this part."""
         self._store.check_format()
+        next(self._metadata.watch(f"mail/{self._part}/"))  # `listen` could not report a refusal
         for part, text in self._entries().items():
             if self._decode(f"parts/{part}", text).get("topology") != self._digest:
                 raise InvalidSetting(
@@ -71,7 +72,7 @@ class Mailbox:
         self._register()
 
     def renew(self) -> None:
-        if not self._metadata.renew(self.address, _TTL) or len(self._delivered) > MAX_SENDERS:
+        if not self._metadata.renew(self.address) or len(self._delivered) > MAX_SENDERS:
             self._register()
 
     def leave(self) -> None:

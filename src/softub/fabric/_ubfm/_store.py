@@ -107,7 +107,7 @@ class Store:
         while self._term is term:
             time.sleep(_RENEW_INTERVAL)
             with suppress(StoreError):
-                if self._term is term and not self.metadata.renew(term.lease, _TTL):
+                if self._term is term and not self.metadata.renew(term.lease):
                     return
 
     def _resign(self) -> None:

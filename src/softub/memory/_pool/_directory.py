@@ -34,6 +34,8 @@ class Directory:
         self._pool = pool
         self._lock = threading.RLock()
         self._revision: str | None = None
+        # A commit that raised may yet arrive, until a new revision shuts it out.
+        self._in_doubt = False
         self._state = State()
         # By key and text, so that a change costs the parsing of only what changed.
         self._parsed: dict[tuple[str, str], Any] = {}
@@ -58,8 +60,7 @@ class Directory:
                     key: text and self._key.seal(f"pool/{self._pool}/{key}", text)
                     for key, text in _difference(before, after).items()
                 }
-                stamped = changes | {"revision": f"{VERSION}:{new_id()}"}
-                if not changes or self._metadata.transact({"revision": self._revision}, stamped):
+                if not (changes or self._in_doubt) or self._commit(changes):
                     return result
             if time.monotonic() > deadline:
                 raise Timeout(
@@ -73,6 +74,13 @@ class Directory:
     def close(self) -> None:
         with self._lock:
             self._metadata.close()
+
+    def _commit(self, changes: dict[str, str | None]) -> bool:
+        self._in_doubt = True
+        stamped = changes | {"revision": f"{VERSION}:{new_id()}"}
+        applied = self._metadata.transact({"revision": self._revision}, stamped)
+        self._in_doubt = False
+        return applied
 
     def _decode(self, key: str, text: str) -> Any:
         sender = f"{key!r:.60} in {self._name}"

@@ -1,0 +1,19 @@
+import pytest
+
+from softub._coord import StoreError
+
+
+def test_an_allocation_that_failed_cannot_arrive_later(pool):
+    pool.lend("1MiB")
+    metadata, delayed = pool._directory._metadata, []
+
+    def time_out(*transaction):
+        delayed.append(transaction)
+        del metadata.transact
+        raise StoreError("timed out")
+
+    metadata.transact = time_out
+    with pytest.raises(StoreError):
+        pool.alloc("1MiB", "region")
+    assert not metadata.transact(*delayed[0])
+    pool.alloc("1MiB", "region")
