@@ -4,7 +4,7 @@ from support.processes import run_script
 import softub
 from softub._coord import Url
 
-A, B = ("http", "a", 2379), ("http", "b", 2)
+A, B = ("a", 2379, False), ("b", 2, False)
 
 
 @pytest.mark.parametrize(
@@ -13,16 +13,16 @@ A, B = ("http", "a", 2379), ("http", "b", 2)
         ("a", [A]),
         ("a:2379", [A]),
         ("HTTP://a/", [A]),
-        ("https://a", [("https", "a", 2379)]),
-        ("http://[::1]:2", [("http", "::1", 2)]),
+        ("https://a", [("a", 2379, True)]),
+        ("http://[::1]:2", [("::1", 2, False)]),
         ("a;b:2", [A, B]),
         ("etcd://a,b:2", [A, B]),
         ("etcd://a;b:2", [A, B]),
         ("http://a, http://b:2", [A, B]),
-        ("etcd://https://a,http://b:2", [("https", "a", 2379), B]),
-        ("etcd://a,b:2?cacert=ca.pem", [("https", "a", 2379), ("https", "b", 2)]),
-        ("redis://a", [("http", "a", 6379)]),
-        ("rediss://b:2/3", [("https", "b", 2)]),
+        ("etcd://https://a,http://b:2", [("a", 2379, True), B]),
+        ("etcd://a,b:2?cacert=ca.pem", [("a", 2379, True), ("b", 2, True)]),
+        ("redis://a", [("a", 6379, False)]),
+        ("rediss://b:2/3", [("b", 2, True)]),
     ],
 )
 def test_each_spelling_names_its_servers_in_any_process(text, members, monkeypatch):

@@ -84,7 +84,7 @@ class Etcd:
         request = {"create_request": self._range(prefix) | {"filters": ["NODELETE"]}}
         while True:
             self.get(prefix)  # renews the token, since a watch does not say when that has expired
-            events = self._client.call("watch", request, _QUIET, stream=True)
+            events = self._client.call("watch", request, _QUIET)
             with closing(events), suppress(HTTPError):
                 yield from (None for _ in events.stream(None))
 

@@ -3,13 +3,15 @@
 import os
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
 
 from softub._coord._metadata._interface import TIMEOUT, StoreError
-from softub._coord._metadata._url import Url
+from softub._coord._metadata._url import Member, Url
 
 # Seconds. A cluster gets time for an election, and a member's turn doubles with each round.
 _CLUSTER_TIMEOUT = 10.0
@@ -45,8 +47,8 @@ class Client:
         self._members = url.members
         self._token = None if url.user else ""
 
-    def call(self, path: str, request: Any, turn: float = _FIRST_TURN, stream: bool = False) -> Any:
-        """The reply of the first member that gives one within its `turn`."""
+    def call(self, path: str, request: Any, turn: float = _FIRST_TURN) -> Any:
+        """The reply of the first member that gives one within its `turn`. A watch's is a stream."""
         is_cluster = len(self._members) > 1
         deadline = time.monotonic() + (_CLUSTER_TIMEOUT if is_cluster else TIMEOUT)
         turn = turn if is_cluster else TIMEOUT
@@ -54,7 +56,7 @@ class Client:
             members, problems, may_recover = self._members, [], False
             for n, member in enumerate(members):
                 try:
-                    reply = self._send_as_user(member, path, request, turn, stream)
+                    reply = self._as_user(partial(self._send, member, turn), path, request)
                 except HTTPError as error:
                     problems.append(_cause(error))
                     may_recover |= not isinstance(error, NewConnectionError | SSLError)
@@ -69,37 +71,35 @@ class Client:
     def close(self) -> None:
         self._connections.clear()
 
-    def _send_as_user(self, member: Any, path: str, request: Any, turn: float, stream: bool) -> Any:
+    def _as_user(self, send: Callable[[str, Any, str], Any], path: str, request: Any) -> Any:
         if self._token is not None:
             try:
-                return self._send(member, path, request, turn, stream, self._token)
+                return send(path, request, self._token)
             except StoreError as error:
                 if not (self._url.user and _NEEDS_LOGIN.search(str(error))):
                     raise
         login = {"name": self._url.user, "password": self._url.password}
         try:
-            token = self._send(member, "auth/authenticate", login, 2 * turn, False, "")["token"]
+            token = send("auth/authenticate", login, "")["token"]
         except StoreError as error:
             if "authentication is not enabled" not in str(error):
                 raise
             token = ""
         self._token = token
-        return self._send(member, path, request, turn, stream, token)
+        return send(path, request, token)
 
-    def _send(
-        self, member: Any, path: str, body: Any, turn: float, stream: bool, token: str
-    ) -> Any:
+    def _send(self, member: Member, turn: float, path: str, request: Any, token: str) -> Any:
         """Raises HTTPError if another member or a later try might do better."""
-        scheme, host, port = member
-        response = self._connections.connection_from_host(host, port, scheme).request(
+        scheme = "https" if member.has_tls else "http"
+        response = self._connections.connection_from_host(member.host, member.port, scheme).request(
             "POST",
             f"/v3/{path}",
-            json=body,
+            json=request,
             headers=_HEADERS | ({"Authorization": token} if token else {}),
             timeout=turn,
-            preload_content=not stream,
+            preload_content=path != "watch",
         )
-        if stream and response.status == 200:
+        if path == "watch" and response.status == 200:
             return response
         try:
             reply = dict(response.json())

@@ -65,7 +65,7 @@ return 'applied'
 
 class Redis:
     def __init__(self, url: Url, root: str) -> None:
-        ((scheme, host, port),) = url.members
+        ((host, port, has_tls),) = url.members
         self._name = url.shown
         self._root = root
         self._client: Any = redis.Redis(
@@ -74,7 +74,7 @@ class Redis:
             db=url.database,
             username=url.user or None,
             password=url.password or None,
-            ssl=scheme == "https",
+            ssl=has_tls,
             ssl_check_hostname=True,
             ssl_ca_certs=url.tls_files.get("cacert"),
             ssl_certfile=url.tls_files.get("cert"),

@@ -3,19 +3,25 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from softub._base import InvalidSetting
 from softub._coord._metadata._interface import Metadata, StoreError
 
-_KINDS = {"etcd": "etcd", "http": "etcd", "https": "etcd", "redis": "Redis", "rediss": "Redis"}
-_PORTS = {"etcd": 2379, "Redis": 6379}
-_VARIABLES = {"etcd": "SOFTUB_ETCD", "Redis": "MC_REDIS"}
+# Each kind's name, its default port, and the start of its variables' names.
+_ETCD, _REDIS = ("etcd", 2379, "SOFTUB_ETCD"), ("Redis", 6379, "MC_REDIS")
+_KINDS = {"etcd": _ETCD, "http": _ETCD, "https": _ETCD, "redis": _REDIS, "rediss": _REDIS}
 _TLS_FILES = {"cacert", "cert", "key"}
 _HAS_PORT_OR_LOGIN = re.compile(r"[^/]+:(\d+(\?.*)?|.*@.*)")
 # The last @ ends the password, which can therefore hold any character.
 _SERVERS = re.compile(r"((?:\w+://){0,2})(?:(.*)@)?([^?]*)\??(.*)", re.DOTALL)
+
+
+class Member(NamedTuple):
+    host: str
+    port: int
+    has_tls: bool
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,7 @@ class Url:
     shown: str
     # With its password and absolute paths, for another process to parse.
     text: str = field(repr=False)
-    # The scheme (http or https, by whether it has TLS), host and port of each.
-    members: tuple[tuple[str, str, int], ...] = ()
+    members: tuple[Member, ...] = ()
     user: str = ""
     password: str = field(default="", repr=False)
     tls_files: dict[str, str] = field(default_factory=dict)
@@ -51,40 +56,36 @@ class Url:
 
     @classmethod
     def _parse_servers(cls, text: str, default: str) -> Self:
+        # A list may repeat the scheme and the login for each member.
         groups = [_SERVERS.findall(each)[0] for each in re.split(r"[,;]\s*(?=\w+://)", text)]
-        (kind,) = {_KINDS[each[0].partition(":")[0].lower() or default] for each in groups}
-        (login,) = {each[1] for each in groups if each[1]} or {""}
-        query = "&".join(each[3] for each in groups if each[3])
-        files = {key: os.path.abspath(path) for key, path in parse_qsl(query, strict_parsing=True)}
-        members, folder = [], ""
-        for schemes, _, servers, _ in groups:
-            secure = files or schemes.lower().endswith(("https://", "rediss://"))
+        schemes, logins, lists, queries = zip(*groups, strict=True)
+        kinds = {_KINDS[scheme.partition(":")[0].lower() or default] for scheme in schemes}
+        ((kind, port, variables),) = kinds
+        (login,) = set(logins) - {""} or {""}
+        options = parse_qsl("&".join(filter(None, queries)), strict_parsing=True)
+        files = {name: os.path.abspath(path) for name, path in options}
+        members, path = [], ""
+        for scheme, servers in zip(schemes, lists, strict=True):
+            has_tls = bool(files) or scheme.lower().endswith(("https://", "rediss://"))
             for server in re.split("[,;]", servers):
                 at = urlsplit(f"//{server.strip()}")
-                folder = at.path.strip("/")
-                if not at.hostname or (folder and kind != "Redis"):
+                if ((path := at.path.strip("/")) and kind != "Redis") or not at.hostname:
                     raise ValueError
-                members.append(
-                    ("https" if secure else "http", at.hostname, at.port or _PORTS[kind])
-                )
+                members.append(Member(at.hostname, at.port or port, has_tls))
         if files.keys() - _TLS_FILES or (kind == "Redis" and len(members) > 1):
             raise ValueError
-
-        def variable(name: str) -> str:
-            return os.environ.get(f"{_VARIABLES[kind]}_{name}", "")
-
         user, _, password = map(unquote, login.partition(":"))
-        head = groups[0][0] or ("http://" if default == "etcd" else f"{default}://")
-        rest = groups[0][2] + "".join(f",{each[0]}{each[2]}" for each in groups[1:])
+        head = schemes[0] or ("http://" if default == "etcd" else f"{default}://")
+        rest = ",".join(map(str.__add__, ("", *schemes[1:]), lists))
         return cls(
             kind,
             head + rest,
             f"{head}{login and login + '@'}{rest}{'?' + urlencode(files) if files else ''}",
             tuple(members),
-            user or variable("USERNAME"),
-            password or variable("PASSWORD"),
+            user or os.environ.get(f"{variables}_USERNAME", ""),
+            password or os.environ.get(f"{variables}_PASSWORD", ""),
             files,
-            int(folder or variable("DB_INDEX") or 0),
+            int(path or os.environ.get(f"{variables}_DB_INDEX") or 0),
         )
 
     def open(self, root: str, *, durable: bool = True, resident: bool = False) -> Metadata:
