@@ -284,25 +284,25 @@ class Group(Resource):
 
         hosts = []
         for peer in range(size):
-            card = mine
+            entry = mine
             if peer != rank:
                 place, sender = f"{key}{peer}", f"joining group {self._name!r}: rank {peer}"
-                card = json.loads(device._key.unseal(place, store.get(place).decode(), sender))
+                entry = json.loads(device._key.unseal(place, store.get(place).decode(), sender))
             for field in ("version", "size"):
-                if card[field] != mine[field]:
+                if entry[field] != mine[field]:
                     raise Mismatch(
-                        f"joining group {self._name!r}: its {field} is {card[field]} at rank "
+                        f"joining group {self._name!r}: its {field} is {entry[field]} at rank "
                         f"{peer} and {mine[field]} at rank {rank}; make them the same"
                     )
-            hosts.append(str(card["host"]))
+            hosts.append(str(entry["host"]))
             if peer != rank:
-                self._connect(device, peer, card, held)
+                self._connect(device, peer, entry, held)
         return hosts
 
-    def _connect(self, device: Device, peer: int, card: Data, held: ExitStack) -> None:
+    def _connect(self, device: Device, peer: int, entry: Data, held: ExitStack) -> None:
         try:
-            outbox = held.enter_context(device.import_segment(card["outbox"]))
-            for mailbox, ticket in zip(self._mailboxes, card["jetties"], strict=True):
+            outbox = held.enter_context(device.import_segment(entry["outbox"]))
+            for mailbox, ticket in zip(self._mailboxes, entry["jetties"], strict=True):
                 mailbox.connect(peer, device.import_jetty(ticket), outbox)
         except PeerLost as error:
             raise PeerLost(

@@ -19,7 +19,7 @@ _HEAD = struct.Struct("<HHHq")  # sender, kind, the DONEs that ride along, tag
 _MESSAGE = INLINE + 512
 _RECEIVES = 256
 _PROBE_EVERY = 0.1
-_LAST_WORDS = 0.5
+_ABORT_TIMEOUT = 0.5
 
 _Key: TypeAlias = tuple[int, int, int]
 
@@ -42,9 +42,9 @@ class Mailbox:
         self._sorted = threading.Condition(self._lock)
         self._collecting = False
         self._waiters = 0
-        self._letters: dict[_Key, deque[bytes]] = {}
+        self._messages: dict[_Key, deque[bytes]] = {}
         # By rank, the tags of the DONEs that nobody waits for any more.
-        self._forsaken: list[set[int]] = [set() for _ in range(size)]
+        self._abandoned: list[set[int]] = [set() for _ in range(size)]
         self._unacknowledged = [0] * size
         self._owed: dict[int, int] = {}
         self._last_served = rank
@@ -73,7 +73,7 @@ class Mailbox:
         """The oldest such message from `peer`, once there is one."""
         key = peer, kind, tag
         with self._lock:
-            if key not in self._letters:
+            if key not in self._messages:
                 self._await((key,))
             return self._pop(key)
 
@@ -85,19 +85,19 @@ class Mailbox:
             self._last_served = key[0]
             return key[0], self._pop(key)
 
-    def forsake(self, peer: int, tag: int) -> None:
+    def abandon(self, peer: int, tag: int) -> None:
         """Drop that DONE, now or when it comes."""
         with self._lock:
-            if self._letters.pop((peer, DONE, tag), None) is None:
-                self._forsaken[peer].add(tag)
+            if self._messages.pop((peer, DONE, tag), None) is None:
+                self._abandoned[peer].add(tag)
 
-    def count_forsaken(self, peer: int) -> int:
+    def count_abandoned(self, peer: int) -> int:
         """How many of those have yet to come."""
-        if self._forsaken[peer]:
+        if self._abandoned[peer]:
             with self._lock:
                 while self._collect(0):
                     pass
-        return len(self._forsaken[peer])
+        return len(self._abandoned[peer])
 
     def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
         """Start to read from the outbox of `peer`. `finish_read` waits for it."""
@@ -108,13 +108,13 @@ class Mailbox:
     def finish_read(self, peer: int) -> None:
         self.take(peer, _READ)
 
-    def drain(self, peer: int | None = None, patience: float | None = None) -> None:
+    def drain(self, peer: int | None = None, timeout: float | None = None) -> None:
         """Wait until what was sent has arrived, so that this process may exit at once.
 
         A peer that has gone is no error here: it may have finished, with its last ack lost.
         """
         counts = self._unacknowledged
-        deadline = time.monotonic() + (patience or self._linger)
+        deadline = time.monotonic() + (timeout or self._linger)
         with self._lock:
             self._settle()
             while any(counts) if peer is None else counts[peer]:
@@ -126,7 +126,7 @@ class Mailbox:
         """Tell the others, who could otherwise only guess why this rank has gone."""
         for peer in self._peers.keys() - self._lost.keys():
             self.send(peer, _ABORT, late, why.encode()[:INLINE])
-        self.drain(patience=_LAST_WORDS)
+        self.drain(timeout=_ABORT_TIMEOUT)
 
     def close(self) -> None:
         self._completions.close()
@@ -143,19 +143,19 @@ class Mailbox:
             self._send(next(iter(self._owed)), _EMPTY)
 
     def _pop(self, key: _Key) -> bytes:
-        letters = self._letters[key]
-        if len(letters) == 1:
-            del self._letters[key]
-        return letters.popleft()
+        messages = self._messages[key]
+        if len(messages) == 1:
+            del self._messages[key]
+        return messages.popleft()
 
     def _await(self, keys: Sequence[_Key]) -> _Key:
-        """The first of `keys` to have a letter. It fails when none of their ranks is left."""
+        """The first of `keys` to have a message. It fails when none of their ranks is left."""
         self._settle()
         started = probed = time.monotonic()
-        patience = _PROBE_EVERY if self.timeout is None else min(self.timeout, _PROBE_EVERY)
+        timeout = _PROBE_EVERY if self.timeout is None else min(self.timeout, _PROBE_EVERY)
         while True:
             for key in keys:
-                if key in self._letters:
+                if key in self._messages:
                     return key
             if self.abandoned is not None:
                 raise type(self.abandoned)(*self.abandoned.args)
@@ -172,7 +172,7 @@ class Mailbox:
                 probed = now
                 for peer, _, _ in keys:
                     self._probe(peer)
-            self._collect(patience)
+            self._collect(timeout)
 
     def _probe(self, peer: int) -> None:
         # A read needs no receive, so it succeeds however long the peer computes between calls.
@@ -180,19 +180,19 @@ class Mailbox:
             self._probed.add(peer)
             self._reader.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
 
-    def _collect(self, patience: float) -> bool:
+    def _collect(self, timeout: float) -> bool:
         """With the lock, which it lets go of while it waits. True if it sorted a completion."""
         if self._collecting:
             self._waiters += 1
             try:
-                self._sorted.wait(patience)
+                self._sorted.wait(timeout)
             finally:
                 self._waiters -= 1
             return False
         self._collecting = True
         self._lock.release()
         try:
-            completions = self._completions.wait(1, patience)
+            completions = self._completions.wait(1, timeout)
         except Timeout:
             completions = []
         finally:
@@ -214,8 +214,8 @@ class Mailbox:
                 return
             for _ in range(dones):
                 self._file((sender, DONE, 0), b"")
-            if kind == DONE and tag in self._forsaken[sender]:
-                self._forsaken[sender].remove(tag)
+            if kind == DONE and tag in self._abandoned[sender]:
+                self._abandoned[sender].remove(tag)
             elif kind <= DONE:
                 self._file((sender, kind, tag), body)
             elif kind == _ABORT and self.abandoned is None:
@@ -233,7 +233,7 @@ class Mailbox:
             self._lost.setdefault(peer, loss(peer, completion.error))
 
     def _file(self, key: _Key, body: bytes) -> None:
-        self._letters.setdefault(key, deque()).append(body)
+        self._messages.setdefault(key, deque()).append(body)
 
 
 def loss(peer: int, error: Error) -> str:

@@ -21,7 +21,7 @@ class Pairs:
         self._serials = itertools.count()
 
     def send(self, data: Bytes, dtype: str, peer: int, tag: int) -> None:
-        if self._mailbox.count_forsaken(peer) >= MAX_GIVEN_UP:
+        if self._mailbox.count_abandoned(peer) >= MAX_GIVEN_UP:
             raise LimitReached(
                 f"{MAX_GIVEN_UP:,} sends to it have timed out and are still unreceived; "
                 "have it receive with their tags"
@@ -35,12 +35,12 @@ class Pairs:
             head = f"{serial}\0{describe(data, dtype)}\0".encode()
             self._mailbox.send(peer, OFFER, tag, head + content)
             try:
-                complaint = self._mailbox.take(peer, DONE, serial)
+                mismatch = self._mailbox.take(peer, DONE, serial)
             except BaseException:
-                self._mailbox.forsake(peer, serial)
+                self._mailbox.abandon(peer, serial)
                 raise
-            if complaint:
-                raise Mismatch(complaint.decode())
+            if mismatch:
+                raise Mismatch(mismatch.decode())
 
     def recv(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
         while True:
@@ -54,9 +54,9 @@ class Pairs:
         else:
             offer = self._mailbox.take(peer, OFFER, tag)
         serial, sent, content = offer.split(b"\0", 2)
-        complaint = ""
+        mismatch = ""
         if sent.decode() != describe(out, dtype):
-            complaint = (
+            mismatch = (
                 f"rank {peer} sent {sent.decode()} with tag {tag}, but rank {self._mailbox.rank} "
                 f"received into {describe(out, dtype)}; the message is dropped, so send it again"
             )
@@ -71,8 +71,8 @@ class Pairs:
                 raise
             except PeerLost as error:
                 raise PeerLost(loss(peer, error)) from None
-        self._mailbox.send(peer, DONE, int(serial), complaint.encode())
+        self._mailbox.send(peer, DONE, int(serial), mismatch.encode())
         self._mailbox.drain(peer)
-        if complaint:
-            raise Mismatch(complaint)
+        if mismatch:
+            raise Mismatch(mismatch)
         return peer

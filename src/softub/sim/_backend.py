@@ -25,7 +25,7 @@ from softub.fabric import (
     round_trip_bound,
 )
 
-_LEAST_PATIENCE = SECOND // 10_000
+_MIN_TIMEOUT = SECOND // 10_000
 
 
 class VirtualBackend:
@@ -33,11 +33,11 @@ class VirtualBackend:
         self._topology = topology
         self._seed = seed
         self._tracing = trace
-        self._patience = _LEAST_PATIENCE + round_trip_bound(topology)
+        self._exchange_timeout = _MIN_TIMEOUT + round_trip_bound(topology)
         # For starting and opening, which take no timeout and many round trips.
-        self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._patience)
+        self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._exchange_timeout)
         self.network = build(topology, seed=seed)
-        self.part = Part(self.network, topology, patience=self._patience)
+        self.part = Part(self.network, topology, patience=self._exchange_timeout)
         self._manager: Manager | None = None
         self._manager_node = 0
         self._alarm: int | None = None
@@ -72,7 +72,7 @@ class VirtualBackend:
         # Otherwise it would compute routes again for each link that comes up.
         self.await_links(self.wait)
         self._manager = Manager(
-            policy or Policy.of(self._topology), store, patience=self._patience, sweep=sweep
+            policy or Policy.of(self._topology), store, patience=self._exchange_timeout, sweep=sweep
         )
         self._manager_node = node
         self._pump()

@@ -38,7 +38,7 @@ def check(
     """`unanswered` are the peers whose pings from the doctor's own device have failed."""
     for device in devices:
         if device["state"] != "running":
-            yield _unwell(device)
+            yield _not_running(device)
         if "counters" not in device:
             continue
         if is_own(device):
@@ -78,7 +78,7 @@ def title(device: Record) -> str:
     return f"{where if device['node'] else device['address']} ({process})"
 
 
-def _unwell(device: Record) -> Finding:
+def _not_running(device: Record) -> Finding:
     kind, cause, step = {
         "stopped": (
             "dead_peer",
@@ -142,7 +142,7 @@ def _verdict(
         cause = "Its EID is of another kind of fabric than the device's"
         return "wrong_address", cause, "give both the same fabric=, or neither"
     if peer and peer["state"] != "running":
-        return "dead_peer", f"Its state is '{peer['state']}'", _unwell(peer).next_step
+        return "dead_peer", f"Its state is '{peer['state']}'", _not_running(peer).next_step
     if survey:
         return _on_fabric(device, eid, survey)
     return _on_flat(int(IPv6Address(device["eid"])), number, loss, peer)

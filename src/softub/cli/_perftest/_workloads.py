@@ -88,9 +88,9 @@ class CompareSwaps(Workload):
 
 class Sends(Workload):
     def __init__(
-        self, jetty: softub.Jetty, remote: softub.RemoteJetty, size: int, patience: float
+        self, jetty: softub.Jetty, remote: softub.RemoteJetty, size: int, timeout: float
     ) -> None:
-        self._jetty, self._remote, self._patience = jetty, remote, patience
+        self._jetty, self._remote, self._timeout = jetty, remote, timeout
         self._local = bytearray(size)
         self._echo: bytearray | None = None
         self.once = self._ping
@@ -106,9 +106,9 @@ class Sends(Workload):
 
     def _complete(self) -> None:
         try:
-            (completion,) = self._jetty.wait(1, self._patience)
+            (completion,) = self._jetty.wait(1, self._timeout)
         except softub.Timeout:
-            raise Failure(f"the peer did not answer a message in {self._patience:g} s") from None
+            raise Failure(f"the peer did not answer a message in {self._timeout:g} s") from None
         if completion.error is not None:
             raise completion.error
 

@@ -47,8 +47,8 @@ class _Simulation:
         self.in_flight = InFlight(scenario, self._network, self._transfers)
         network, transfers = self._network, self._transfers
         fastest = most(network.node, network.rate, len(network.port_counts))[transfers.source]
-        patience = self.in_flight.slack * transfers.body / np.where(fastest > 0, fastest, np.inf)
-        self.phases = Phases(scenario.tasks, transfers.moves, patience)
+        max_delay = self.in_flight.slack * transfers.body / np.where(fastest > 0, fastest, np.inf)
+        self.phases = Phases(scenario.tasks, transfers.moves, max_delay)
         self._faults = deque(sorted(scenario.faults, key=lambda fault: fault.at))
         self._now = 0.0
 

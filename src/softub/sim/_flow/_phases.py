@@ -17,7 +17,7 @@ class Phases:
     One that `moves` nothing is completed as soon as its time is known.
     """
 
-    def __init__(self, tasks: Sequence[Task], moves: Flags, patience: Reals) -> None:
+    def __init__(self, tasks: Sequence[Task], moves: Flags, max_delay: Reals) -> None:
         self.starts = np.full(len(tasks), np.inf)
         self.completions = np.full(len(tasks), np.inf)
         self.done = 0
@@ -32,7 +32,7 @@ class Phases:
             batches[task.after, task.delay, moving].append(n)
         self._keys = list(batches)
         self._batches = [np.array(batch) for batch in batches.values()]
-        self._patience = patience
+        self._max_delay = max_delay
         self._needs = [{index[p] for p in after if p in index} for after, _, _ in batches]
         self._missing = [len(needs) for needs in self._needs]
         self._waiters: list[list[int]] = [[] for _ in index]
@@ -63,7 +63,7 @@ class Phases:
             at = float(max((self._ends[need] for need in self._needs[batch]), default=0)) + delay
             self.starts[tasks] = at
             if moving:
-                heapq.heappush(self._ready, (at, at + self._patience[tasks].min(), batch))
+                heapq.heappush(self._ready, (at, at + self._max_delay[tasks].min(), batch))
             else:
                 batches += self._record(tasks, self.starts[tasks])
 
