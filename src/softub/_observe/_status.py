@@ -191,6 +191,10 @@ def _program(pid: int | None) -> str:
     return name.decode(errors="replace")
 
 
+def port_name(node: str, port: Record) -> str:
+    return f"{node}:{port['port']} > {port['to']}"
+
+
 def counters_of(port: Record) -> dict[str, float]:
     return {key: value for key, value in port.items() if key not in ("port", "to", "up")}
 

@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from softub import __version__
+from softub.cli._options import command_group
 
 # By name, the module that has a function of that name, or an `app` of subcommands.
 _COMMANDS = {
@@ -35,12 +36,7 @@ _COMMANDS = {
 
 def build_app(wanted: str | None = None) -> typer.Typer:
     """With only the command `wanted`, if there is such a one, and otherwise with all."""
-    app = typer.Typer(
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+    app = command_group("UnifiedBus in software. Start with `softub demo`.")
     app.callback()(_softub)
     for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
         module = import_module(f"softub.cli.{_COMMANDS[name]}")
@@ -64,4 +60,4 @@ def _softub(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """UnifiedBus in software. Start with `softub demo`."""
+    """Holds the options that come before a command."""

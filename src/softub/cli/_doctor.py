@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from softub import _observe
+from softub._base import count
 from softub._core import Settings
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._options import (
@@ -16,7 +17,6 @@ from softub.cli._options import (
     JsonOption,
     PidsOption,
     WatchedFabricOption,
-    checked_interval,
     device_options,
 )
 from softub.cli._output import printable
@@ -44,7 +44,7 @@ def doctor(
 
     It exits with 1 if it finds a fault. The options of a device are for the one that pings --peer.
     """
-    interval, eids = checked_interval(interval), [_checked_eid(peer) for peer in peers or ()]
+    eids = [_checked_eid(peer) for peer in peers or ()]
     steps = _observe.diagnose(pids, eids, settings, machine=machine, interval=interval, since=since)
     faults = sum(each.level == "fault" for findings in steps.values() for each in findings)
     if as_json:
@@ -63,7 +63,7 @@ def doctor(
         if not faults:
             print("No fault found.")
     if faults:
-        raise Failure(f"the doctor found {faults} fault{'s' * (faults > 1)}")
+        raise Failure(f"the doctor found {count(faults, 'fault')}")
 
 
 def _checked_eid(text: str) -> str:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
@@ -65,8 +65,19 @@ PidsOption = Annotated[
 WatchedFabricOption = Annotated[
     str | None, Option("--fabric", metavar="NAME", help="Only this managed fabric and its devices.")
 ]
+
+
+def _checked_interval(seconds: float) -> float:
+    if not 0.05 <= seconds <= 3600:
+        raise BadUsage(f"--interval must be from 0.05 to 3600 seconds, got {seconds:g}")
+    return seconds
+
+
 IntervalOption = Annotated[
-    float, Option("--interval", metavar="SECONDS", help="The time over which rates are taken.")
+    float,
+    Option(
+        metavar="SECONDS", callback=_checked_interval, help="The time over which rates are taken."
+    ),
 ]
 
 # By the field of Settings that each one sets.
@@ -84,22 +95,22 @@ DEVICE_OPTIONS = {
 }
 
 
-def checked_interval(seconds: float) -> float:
-    if not 0.05 <= seconds <= 3600:
-        raise BadUsage(f"--interval must be from 0.05 to 3600 seconds, got {seconds:g}")
-    return seconds
-
-
-def command_group(text: str) -> Typer:
-    return Typer(help=text, no_args_is_help=True, rich_markup_mode=None)
+def command_group(text: str | None = None, **options: Any) -> Typer:
+    return Typer(
+        help=text,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **options,
+    )
 
 
 def grouped(
     argument: str, make: Callable[..., AbstractContextManager[object]], /, **options: object
 ) -> Callable[[_Command], _Command]:
-    """Offer `options` in the place of a command's `argument`, and run it within a context.
+    """Offer `options` in place of `argument`, as in `with make(**their values) as argument`.
 
-    That is `make(**their values)`, and `argument` gets its value.
     Typer takes options only from a signature, so it has no way of its own to share several.
     """
 

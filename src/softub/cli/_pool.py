@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import softub
 from softub import memory
-from softub._base import SIZE
+from softub._base import SIZE, phrases
 from softub._core import Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import DEVICE_OPTIONS, JsonOption, command_group, grouped
@@ -187,9 +187,4 @@ def _region(region: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _size(nbytes: int) -> str:
-    unit = max(
-        (u for u, worth in SIZE.units.items() if worth <= nbytes),
-        key=SIZE.units.__getitem__,
-        default="B",
-    )
-    return f"{nbytes / SIZE.units[unit]:.4g}{unit}"
+    return phrases.size(nbytes).replace(" ", "")

@@ -15,7 +15,6 @@ from softub.cli._options import (
     JsonOption,
     PidsOption,
     WatchedFabricOption,
-    checked_interval,
 )
 from softub.cli._output import printable, table
 
@@ -38,7 +37,7 @@ def top(
     Programs need no preparation. Without a terminal, or with --json, it prints once.
     """
     watcher = _observe.Watcher(pids, fabric)
-    views = watcher.views(checked_interval(interval))
+    views = watcher.views(interval)
     nothing = f"No softub device or fabric is running {watcher.scope}."
     if as_json:
         print(json.dumps(next(views), indent=2))
@@ -119,7 +118,7 @@ def _jetties(devices: list[_Record]) -> list[_Row]:
 
 def _ports(fabrics: list[_Record]) -> list[_Row]:
     every = [
-        (fabric["name"], f"{name}:{port['port']} > {port['to']}", port)
+        (fabric["name"], _observe.port_name(name, port), port)
         for fabric in fabrics
         for name, node in fabric["nodes"].items()
         for port in node["ports"]

@@ -6,7 +6,7 @@ from softub._base import listed
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._peers import title
 from softub._observe._doctor._survey import Survey
-from softub._observe._status import Record, stalled
+from softub._observe._status import Record, port_name, stalled
 
 # A port that has no credit for this share of the time is held back.
 _HELD_BACK = 0.25
@@ -88,7 +88,7 @@ def of_fabric(survey: Survey, earlier: Record, seconds: float) -> Iterator[Findi
     for name, node in survey.nodes.items():
         yield from _rising(name, node["rates"], _OF_NODES, seconds)
         for port in node["ports"]:
-            yield from _rising(_way(name, port), port["rates"], _OF_PORTS, seconds)
+            yield from _rising(port_name(name, port), port["rates"], _OF_PORTS, seconds)
     yield from _backpressure(survey, earlier)
 
 
@@ -99,10 +99,6 @@ def _rising(subject: str, rates: Record, meanings: _Meanings, seconds: float) ->
                 f"{what}: {counter} rose by {max(1, round(rate * seconds)):,} in {seconds:.1f} s"
             )
             yield Finding("fault" if kind else "note", kind or "drops", subject, cause, step)
-
-
-def _way(node: str, port: Record) -> str:
-    return f"{node}:{port['port']} > {port['to']}"
 
 
 def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
@@ -118,7 +114,7 @@ def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
         reached, ways = [start], []
         for node in reached:
             for name, port in behind.get(node, ()):
-                ways.append(f"{_way(name, port)} ({stalled(port):.0%} of the time)")
+                ways.append(f"{port_name(name, port)} ({stalled(port):.0%} of the time)")
                 reached += [] if name in reached else [name]
         return f"It holds back {listed(ways, 8)}"
 
@@ -137,7 +133,7 @@ def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
                 f"{port['rates']['bytes_sent'] * 8e-6:,.1f} Mbit/s with {port['queued_bytes']:,} "
                 f"bytes waiting. {spread(name)}"
             )
-            yield Finding("fault", "backpressure", _way(name, port), cause, _REMEDIES)
+            yield Finding("fault", "backpressure", port_name(name, port), cause, _REMEDIES)
         if roots or any(stalled(port) >= _FREE for port in ports):
             continue
         # Software is slower than a link, so this is how any sender at full speed is paced.

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
 
-from softub._base import Loss, eid_address, eid_host, is_flat, matches
+from softub._base import Loss, count, eid_address, eid_host, is_flat, matches
 from softub._core import KEY_MISMATCHES, is_on_this_host
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey
@@ -50,7 +50,7 @@ def check(
         heard = {p["eid"] for p in device["peers"] if p["connected"]}
         heard = (heard | {home["eid"] for home in device["linked"]}) - troubles.keys()
         if heard:
-            scope = f"It still reaches {len(heard)} other{'s' * (len(heard) > 1)}."
+            scope = f"It still reaches {count(len(heard), 'other')}."
         elif len(troubles) > 1:
             scope = f"All {len(troubles)} of its peers fail, so suspect its own end first."
         else:
@@ -105,7 +105,7 @@ def _troubles(device: Record, since: float) -> dict[str, tuple[int, str]]:
     troubles = {
         lost["eid"]: (
             lost["cause"],
-            f"{lost['requests']:,} request{'s' * (lost['requests'] > 1)} to it failed, the last "
+            f"{count(lost['requests'], 'request')} to it failed, the last "
             f"{lost['ago_ms'] / 1000:.0f} s ago",
         )
         for lost in device["lost"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from softub._base import listed
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey
-from softub._observe._status import Record
+from softub._observe._status import Record, port_name
 
 _TABLES = {
     "routes": ("route_table", "its route table is not the one that the UBFM computed"),
@@ -91,7 +91,7 @@ def _links(survey: Survey) -> Iterator[Finding]:
         if not port["up"]
     }
     for name, port in reversed(down.values()):
-        subject, part = f"{name}:{port['port']} > {port['to']}", parts[port["to"]]
+        subject, part = port_name(name, port), parts[port["to"]]
         restore = survey.command(f"link {name} {port['to']} up")
         if "key_mismatches" not in port:
             yield Finding("fault", "link_down", subject, "its cable is out", restore)

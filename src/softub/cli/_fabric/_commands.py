@@ -1,6 +1,5 @@
 """`softub fabric`."""
 
-import json
 from contextlib import nullcontext, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -116,7 +115,7 @@ def show(
             with suppress(softub.PathUnavailable):
                 counters[node["name"]] = fabric.counters(node["name"])
     result = {"fabric": name, **found, "counters": counters}
-    print(json.dumps(result, indent=2) if as_json else _report.text(result))
+    tell(result, "" if as_json else _report.text(result), as_json)
 
 
 @app.command()

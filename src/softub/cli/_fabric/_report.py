@@ -35,13 +35,8 @@ def text(found: dict[str, Any]) -> str:
     ]
     if any(each["ip"] for each in found["endpoints"]):
         sections.insert(4, section("NICs", ["IP", "node", "CNA", "NPI", ""], _nics(found)))
-    return _printable("\n\n".join(sections), sys.stdout.encoding)
-
-
-def _printable(text: str, encoding: str) -> str:
-    if not encoding.lower().startswith("utf"):
-        text = text.translate(_PLAIN)
-    return text.encode(encoding, "replace").decode(encoding)
+    whole = "\n\n".join(sections)
+    return whole if sys.stdout.encoding.lower().startswith("utf") else whole.translate(_PLAIN)
 
 
 def _heading(found: dict[str, Any]) -> str:

@@ -4,20 +4,14 @@ import math
 from enum import StrEnum
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
 from softub._core import LOOPBACK, Settings
 from softub.cli._failure import BadUsage
-from softub.cli._options import FaultsOption, JsonOption, KeyOption, PathOption, TrustedOption
+from softub.cli._options import JsonOption, command_group, device_options
 from softub.cli._perftest._plan import parse_size
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = command_group(add_completion=False)
 
 _UNITS = {
     f"{prefix}{unit}": base**power / divisor
@@ -42,6 +36,7 @@ def _flag(name: str, metavar: str, text: str, **limits: Any) -> Any:
 
 
 @app.command()
+@device_options("path", "key", "trusted", "faults")
 def transfer(
     mode: Annotated[Mode, Option(help="A target serves until it is interrupted.")] = Mode.initiator,
     segment_id: Annotated[
@@ -73,10 +68,8 @@ def transfer(
     managed: Annotated[
         bool, Option("--managed", help="Use managed buffers instead of registered memory.")
     ] = False,
-    path: PathOption = None,
-    key: KeyOption = None,
-    trusted: TrustedOption = None,
-    faults: FaultsOption = None,
+    *,
+    settings: Settings,
     as_json: JsonOption = False,
 ) -> None:
     """Measure the transfer engine, as Mooncake's transfer_engine_bench does."""
@@ -91,7 +84,6 @@ def transfer(
     if 0 in (block, size):
         raise BadUsage("--block_size and --buffer_size must be 1 or more")
 
-    settings = Settings(path=path, key=key, trusted=trusted, faults=faults)
     end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
     if mode is Mode.target:
         _transfer.serve(end, size or 1 << 30, as_json)
