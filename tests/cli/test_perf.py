@@ -4,8 +4,6 @@ import signal
 
 import pytest
 
-from softub.cli._perftest._plan import parse_size
-
 TESTS = [f"{op}_{kind}" for op in ("write", "read", "send", "atomic") for kind in ("lat", "bw")]
 
 
@@ -86,7 +84,7 @@ def test_wrong_bytes_fail_the_run(cli, test: str, sabotage: str) -> None:
     ("options", "status", "message"),
     [
         ("", 2, "name a test"),
-        ("write_bw -s lots", 2, "--size takes bytes"),
+        ("write_bw -s lots", 2, "--size must be a number and a unit"),
         ("send_bw -s 65K", 2, "from 1 to 65,536"),
         ("write_bw -D nan", 2, "positive number"),
         ("write_bw -n 5 -D 1", 2, "not both"),
@@ -112,10 +110,3 @@ def test_the_peer_leaves_when_the_command_is_killed(cli, test: str) -> None:
     child = cli.child_of(process)
     process.kill()
     assert cli.ends(child)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"), [("64K", 65_536), ("4MiB", 4 << 20), ("64kB", 64_000), ("1GB", 10**9)]
-)
-def test_sizes_have_the_units_of_other_settings(text: str, size: int) -> None:
-    assert parse_size(text) == size

@@ -1,9 +1,12 @@
 // What Python takes from the C++ headers alone. It does not link libsoftub, so every part may load
 // it. Numbers are plain ints, since an enum's member is slower to pass and to import.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 
 #include "bindings/completion_opcodes.hpp"
 #include "bindings/typed.hpp"
+#include "device/config/size.hpp"
 #include "device/fabric/attachment.hpp"
 #include "device/queues/service_jetty.hpp"
 #include "protocol/link/flits.hpp"
@@ -161,4 +164,5 @@ NB_MODULE(_headers, m) {
   bind_requests(m);
   bind_outcomes(m);
   bind_constants(m);
+  m.def("read_size", softub::SizeReader::read);
 }

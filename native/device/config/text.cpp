@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "device/config/size.hpp"
 #include "device/error.hpp"
 
 namespace softub {
@@ -83,16 +84,9 @@ Duration parse_duration(const std::string& what, const std::string& text) {
 }
 
 std::uint64_t parse_size(const std::string& text) {
-  const std::map<std::string, double> units = {
-      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
-      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  const auto count = parse_number<double>(text.substr(0, digits));
-  const auto unit = units.find(trimmed(text.substr(digits)));
-  if (!count || unit == units.end() || *count * unit->second > 0x1p62) {
-    reject("give a number of bytes, such as 1048576 or 64GiB");
-  }
-  return static_cast<std::uint64_t>(*count * unit->second);
+  const std::optional<std::uint64_t> size = SizeReader::read(text);
+  if (!size || *size > 1ULL << 62) reject("give a number of bytes, such as 1048576 or 64GiB");
+  return *size;
 }
 
 void read_setting(const std::string& name, const std::string& text, const Apply& apply,

@@ -32,7 +32,7 @@ std::map<std::string, std::string> parse_pairs(const std::string& text, const ch
 // A number with a unit, such as "2ms", up to a day.
 Duration parse_duration(const std::string& what, const std::string& text);
 
-// A number of bytes, with or without a unit such as MiB or GB, in lower case.
+// A number of bytes, with or without a unit such as MiB or GB.
 std::uint64_t parse_size(const std::string& text);
 
 template <typename T>

@@ -1,8 +1,11 @@
 """Rates, times and sizes as people write them."""
 
+import operator
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
+
+from softub._base._headers import read_size
 
 _AMOUNT = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(\S*)")
 
@@ -12,15 +15,12 @@ class Quantity:
     example: str
     # What each unit is worth, smallest first. These are written, and `spellings` only read.
     units: dict[str, int]
-    spellings: dict[str, int]
+    spellings: dict[str, int] = field(default_factory=dict)
 
-    def read(self, written: object) -> Decimal:
-        """The amount in the smallest unit. Zero needs no unit."""
-        worth = self.units | self.spellings
-        if match := _AMOUNT.fullmatch(str(written).strip()):
-            amount, unit = Decimal(match[1].replace("_", "")), match[2]
-            if unit in worth or not (amount or unit):
-                return amount * worth.get(unit, 1)
+    def read(self, written: object) -> Decimal | int:
+        """The amount in the smallest unit."""
+        if (amount := self._parse(str(written).strip())) is not None:
+            return amount
         raise ValueError(
             f"must be a number and a unit, such as {self.example}, not {written!r}; "
             f"the units are {', '.join(self.units)}"
@@ -32,6 +32,22 @@ class Quantity:
         if not fitting:
             return f"{amount!r}{next(iter(self.units))}"
         return f"{int(amount) // self.units[fitting[-1]]}{fitting[-1]}"
+
+    def _parse(self, text: str) -> Decimal | int | None:
+        worth = self.units | self.spellings
+        if match := _AMOUNT.fullmatch(text):
+            amount, unit = Decimal(match[1].replace("_", "")), match[2]
+            # Zero needs no unit.
+            if unit in worth or not (amount or unit):
+                return amount * worth.get(unit, 1)
+        return None
+
+
+class _Size(Quantity):
+    """C programs read sizes too, so their grammar is native."""
+
+    def _parse(self, text: str) -> int | None:
+        return read_size(text) if text.isascii() else None
 
 
 _DECIMAL = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -51,8 +67,15 @@ TIME = Quantity(
     {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": 10**12},
     {"\N{MICRO SIGN}s": 10**6, "\N{GREEK SMALL LETTER MU}s": 10**6},
 )
-SIZE = Quantity(
-    "256KiB",
-    {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40},
-    {"": 1} | {f"{prefix}B": worth for prefix, worth in _DECIMAL.items()},
-)
+SIZE = _Size("256KiB", {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40})
+
+
+def checked_size(what: str, size: int | str, *, least: int = 1, most: int = 1 << 50) -> int:
+    """`size` is a number of bytes, or text such as "4GiB"."""
+    try:
+        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}") from None
+    if not least <= nbytes <= most:
+        raise ValueError(f"{what} must be from {least} to {SIZE.write(most)}, got {size!r}")
+    return nbytes

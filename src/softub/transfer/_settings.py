@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Any, Self
 
-from softub._base import InvalidSetting, LimitReached
+from softub._base import InvalidSetting, LimitReached, checked_size
 from softub._core import is_trusted
 
 MAX_DEVICES = 16
@@ -29,9 +29,17 @@ class Settings:
         return cls(
             # As in Mooncake, anything shorter than 5 s means 5 s.
             timeout=max(5, _number("MC_TRANSFER_TIMEOUT", 30, -math.inf, 1_000_000)),
-            slice_size=int(_number("MC_SLICE_SIZE", 1 << 20, 1, 1 << 40)),
+            slice_size=_slice_size(),
             retries=int(_number("MC_RETRY_CNT", 9, 0, 128)),
         )
+
+
+def _slice_size() -> int:
+    text = os.environ.get("MC_SLICE_SIZE", "").strip() or "1MiB"
+    try:
+        return checked_size("MC_SLICE_SIZE", text, most=1 << 40)
+    except ValueError as error:
+        raise InvalidSetting(str(error)) from None
 
 
 def _number(name: str, default: int, least: float, most: int) -> float:

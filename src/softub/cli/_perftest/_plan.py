@@ -1,11 +1,10 @@
 """What `softub perf` is to measure, from its options."""
 
 import math
-import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-from softub._base import MAX_DEPTH, headers
+from softub._base import MAX_DEPTH, checked_size, headers
 from softub.cli._failure import BadUsage
 
 DEFAULT_PORT = 21115
@@ -97,21 +96,19 @@ def plan(
 
 def _sizes(test: Test, text: str | None, all_sizes: bool) -> list[int]:
     if test.operation == "atomic":
-        if all_sizes or (text is not None and parse_size(text) != 8):
+        if all_sizes or (text is not None and size_option(text) != 8):
             raise BadUsage(f"{test} has one size, 8 bytes")
         return [8]
     usual = 2 if test.is_latency and not all_sizes else 64 << 10
-    size = usual if text is None else parse_size(text)
+    size = usual if text is None else size_option(text)
     if size not in test.sizes:
         raise BadUsage(f"--size of {test} must be from 1 to {test.sizes[-1]:,} bytes, not {size:,}")
     smaller = [1 << n for n in range(1, (size - 1).bit_length())] if all_sizes else []
     return [*smaller, size]
 
 
-def parse_size(text: str, option: str = "--size") -> int:
-    """K, M and G alone are powers of two, as for urma_perftest. The rest are as in any setting."""
-    match = re.fullmatch(r"([0-9]{1,20}) ?(?:([kmg])(ib|b)?|b)?", text.strip().lower())
-    if match is None:
-        raise BadUsage(f"{option} takes bytes, as in 512, 64K or 4MiB, not {text!r}")
-    base = 1000 if match[3] == "b" else 1024
-    return int(match[1]) * {None: 1, "k": base, "m": base**2, "g": base**3}[match[2]]
+def size_option(text: str, option: str = "--size") -> int:
+    try:
+        return checked_size(option, text)
+    except ValueError as error:
+        raise BadUsage(str(error)) from None

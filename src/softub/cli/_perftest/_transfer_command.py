@@ -9,7 +9,7 @@ from typer import Option
 from softub._core import LOOPBACK, Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import JsonOption, command_group, device_options
-from softub.cli._perftest._plan import parse_size
+from softub.cli._perftest._plan import size_option
 
 app = command_group(add_completion=False)
 
@@ -79,10 +79,8 @@ def transfer(
         raise BadUsage(f"--duration must be a positive number of seconds, not {duration:g}")
     if report_unit not in _UNITS:
         raise BadUsage(f"--report_unit must be one of {', '.join(_UNITS)}, not {report_unit!r}")
-    block = parse_size(block_size, "--block_size")
-    size = None if buffer_size is None else parse_size(buffer_size, "--buffer_size")
-    if 0 in (block, size):
-        raise BadUsage("--block_size and --buffer_size must be 1 or more")
+    block = size_option(block_size, "--block_size")
+    size = None if buffer_size is None else size_option(buffer_size, "--buffer_size")
 
     end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
     if mode is Mode.target:
