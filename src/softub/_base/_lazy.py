@@ -1,8 +1,7 @@
 """A package's exports: where they say they are from, and their import on first use."""
 
-import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import TypeVar
 
@@ -31,16 +30,8 @@ def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], li
     """
     module = sys.modules[package]
     # Not pathlib, whose import would delay the start of every daemon.
-    with open(str(module.__file__), "rb") as file:
-        source = ast.parse(file.read())
-    origins = {
-        alias.asname or alias.name: (str(line.module), alias.name)
-        for block in source.body
-        if isinstance(block, ast.If)
-        for line in block.body
-        if isinstance(line, ast.ImportFrom)
-        for alias in line.names
-    }
+    with open(str(module.__file__), encoding="utf-8") as file:
+        origins = dict(_imports(file.read()))
     listed = vars(module).get("__all__", ())
 
     def find(name: str) -> object:
@@ -55,3 +46,17 @@ def lazy_exports(package: str) -> tuple[Callable[[str], object], Callable[[], li
         return found
 
     return find, lambda: sorted({*vars(module), *listed})
+
+
+def _imports(source: str) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each name under `if TYPE_CHECKING`, with its module and its name there.
+
+    It reads the text as ruff formats it, since importing `ast` adds a tenth to Python's start.
+    """
+    block = source.partition("TYPE_CHECKING:\n")[2].partition("\nelse:")[0]
+    code = " ".join(line.partition("#")[0] for line in block.splitlines())
+    for statement in code.split(" from ")[1:]:
+        origin, _, names = statement.partition(" import ")
+        for words in map(str.split, names.strip("() ").split(",")):
+            if words:
+                yield words[-1], (origin, words[0])
