@@ -44,7 +44,7 @@ def test_the_server_outlasts_connections_that_are_not_clients(cli) -> None:
     for sent, complaint in [
         (b"hello?\n", "is not a message"),
         (b"[" * 8000 + b"\n", "is not a message"),
-        (b"x" * 9000, "over 8192 bytes"),
+        (b"x" * 9000, "at most 8,192 bytes"),
         (b'{"softub": 1, "kind": "hello"}\n', "version 1"),
         (b'{"softub": 2, "op": "end"}\n', "out of turn"),
         (json.dumps(hello).encode() + b"\n", "'largest'"),

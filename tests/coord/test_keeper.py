@@ -210,7 +210,7 @@ def test_bad_requests_are_refused_and_the_keeper_goes_on():
             (b'{"softub":2}', b"version 2"),
             (b"\xff[", b"not a message"),
             (b"", b"not a message"),
-            (b" " * 140_000, b"over 131072 bytes"),
+            (b" " * 140_000, b"over 131,072 bytes"),
             (b'{"softub":1,"op":"take"}', b"bare"),
         ]:
             raw.send(request)

@@ -122,7 +122,9 @@ class Connection:
         deadline, searched = time.monotonic() + timeout, 0
         while (end := self._unread.find(b"\n", searched, self._limit + 1)) < 0:
             if (searched := len(self._unread)) > self._limit:
-                raise LimitReached(f"{self.peer} sent a message of over {self._limit} bytes")
+                raise LimitReached(
+                    f"a message from {self.peer} may have at most {self._limit:,} bytes"
+                )
             if not self.is_ready(select.POLLIN, deadline - time.monotonic()):
                 return None
             try:

@@ -101,7 +101,7 @@ class PacketConnection(Connection):
                 on_failure.callback(os.close, fd)
             if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
                 raise LimitReached(
-                    f"{self.peer} sent over {self._limit} bytes, or more descriptors than this "
+                    f"{self.peer} sent over {self._limit:,} bytes, or more descriptors than this "
                     "end takes; send less, or raise `ulimit -n`"
                 )
             message = self._envelope.decode(data, self.peer)
