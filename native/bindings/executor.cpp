@@ -44,6 +44,7 @@ class Executor {
   // What a peer has in flight. Each of those requests must fail before a failure is reported.
   static constexpr std::uint32_t depth = 4096;
   static constexpr std::uint64_t max_bytes_in_flight = 64 << 20;
+  static constexpr std::size_t max_spare_jetties = 16;
   // Pieces that follow each other in a segment travel as one request, up to these limits.
   static constexpr std::size_t max_gathered = 64;
   static constexpr std::uint64_t max_gathered_bytes = 64 << 10;
@@ -113,6 +114,7 @@ class Executor {
   bool copy_run(PeerQueue& queue, std::uint64_t& work);
   static bool run_atomic(const Job& job);
   void post_some(PeerQueue& queue) const;
+  static std::shared_ptr<Jetty> take_jetty(Device& device, Mode mode);
   static void collect(PeerQueue& queue);
   static bool skip_if_doomed(PeerQueue& queue);
   static void fail(const Job& job, const Fault& fault);
@@ -132,7 +134,14 @@ Executor::~Executor() {
   for (PeerQueue& queue : queues_) {
     queue.device.count_direct(queue.direct_requests, queue.direct_bytes);
     if (!queue.jetty) continue;
-    if (Guard guard = queue.device.lock_anyway()) queue.jetty->close(guard);
+    Guard guard = queue.device.lock_anyway();
+    if (!guard) continue;
+    auto& spare = queue.device.spare_jetties();
+    if (queue.in_flight == 0 && !queue.device.closed() && spare.size() < max_spare_jetties) {
+      spare.push_back(std::move(queue.jetty));
+    } else {
+      queue.jetty->close(guard);
+    }
   }
 }
 
@@ -329,13 +338,9 @@ void Executor::post_some(PeerQueue& queue) const {
   Device& device = queue.device;
   const bool ordered = ordered_ && queue.jobs.size() > 1;
   Guard guard = device.lock();
-  if (!queue.jetty) {
-    // ROL keeps to one channel. Where there are several, ROI spreads over them.
-    const Mode mode = ordered || device.driver().channels() == 1 ? Mode::rol : Mode::roi;
-    const Jetty::Options options{.id = device.fresh_id(), .depth = depth, .mode = mode};
-    queue.jetty =
-        make_fork_safe<Jetty>(device, options, make_fork_safe<CompletionQueue>(device, depth));
-  }
+  // ROL keeps to one channel. Where there are several, ROI spreads over them.
+  const Mode mode = ordered || device.driver().channels() == 1 ? Mode::rol : Mode::roi;
+  if (!queue.jetty) queue.jetty = take_jetty(device, mode);
   while (queue.has_unstarted() && queue.has_room()) {
     if (skip_if_doomed(queue)) continue;
     const Job& job = queue.jobs[queue.next];
@@ -367,6 +372,19 @@ void Executor::post_some(PeerQueue& queue) const {
   queue.jetty->ring(guard);
 }
 
+std::shared_ptr<Jetty> Executor::take_jetty(Device& device, Mode mode) {
+  auto& spare = device.spare_jetties();
+  const auto found =
+      std::ranges::find(spare, mode, [](const auto& jetty) { return jetty->options().mode; });
+  if (found == spare.end()) {
+    const Jetty::Options options{.id = device.fresh_id(), .depth = depth, .mode = mode};
+    return make_fork_safe<Jetty>(device, options, make_fork_safe<CompletionQueue>(device, depth));
+  }
+  std::shared_ptr<Jetty> jetty = std::move(*found);
+  spare.erase(found);
+  return jetty;
+}
+
 void Executor::collect(PeerQueue& queue) {
   const Guard guard = queue.device.lock();
   for (Completion done; queue.jetty->completions().take({&done, 1}) != 0; --queue.in_flight) {
@@ -394,6 +412,7 @@ void Executor::fail(const Job& job, const Fault& fault) {
   Binding& binding = *job.binding;
   if (!binding.fault) {
     binding.fault = fault;
+    // The fault may be that of another step's request to the same peer.
     binding.fault->completion.opcode = binding.plan.opcode;
   }
   binding.failed.insert(binding.failed.end(), job.pieces.begin(), job.pieces.end());

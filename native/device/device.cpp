@@ -44,6 +44,7 @@ bool Device::close() {
     const auto kept = jetty.weak_from_this().lock();
     jetty.close(guard);
   }
+  spare_jetties_.clear();
   inboxes_.clear();
 
   // A peer whose request has executed should hear so, even if the first answer was lost.

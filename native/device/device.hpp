@@ -78,6 +78,8 @@ class Device final : Host {
   void remove_jetty(Jetty& jetty);
   Jetty* find_jetty(std::uint32_t id);
   const std::map<std::uint32_t, Jetty*>& jetties() const { return jetties_; }
+  // Idle Jetties that batches take and put back, since making one costs more than a short batch.
+  std::vector<std::shared_ptr<Jetty>>& spare_jetties() { return spare_jetties_; }
   // Fails the requests and receives whose local buffers reach into `memory`, so it may be freed.
   void withdraw(Guard& guard, ByteSpan memory);
 
@@ -119,6 +121,7 @@ class Device final : Host {
   Injector injector_{*this};
 
   std::map<std::uint32_t, Jetty*> jetties_;
+  std::vector<std::shared_ptr<Jetty>> spare_jetties_;
   std::uint32_t last_id_ = 0;
   std::uint32_t last_high_id_ = 0;
   // Saves looking through all the ids below 65,536 for each one above.

@@ -160,16 +160,19 @@ Lease::Outcome Lease::cross_many(bool writing, std::span<const Copy> copies) {
   local.reserve(copies.size());
   remote.reserve(copies.size());
   std::uint64_t size = 0;
-  std::uint64_t end = 0;
-  for (const Copy& copy : copies) {
-    local.push_back({copy.local, copy.size});
-    // The kernel pins pages anew for each remote piece, so neighbours are joined.
-    if (!remote.empty() && copy.address == end) {
-      remote.back().iov_len += copy.size;
+  // The kernel pins pages anew for each remote piece, and is quicker with one local one.
+  const auto append = [](std::vector<iovec>& pieces, std::uintptr_t start, std::size_t length) {
+    iovec* last = pieces.empty() ? nullptr : &pieces.back();
+    if (last != nullptr &&
+        reinterpret_cast<std::uintptr_t>(last->iov_base) + last->iov_len == start) {
+      last->iov_len += length;
     } else {
-      remote.push_back({reinterpret_cast<void*>(copy.address), copy.size});
+      pieces.push_back({reinterpret_cast<void*>(start), length});
     }
-    end = copy.address + copy.size;
+  };
+  for (const Copy& copy : copies) {
+    append(local, reinterpret_cast<std::uintptr_t>(copy.local), copy.size);
+    append(remote, copy.address, copy.size);
     size += copy.size;
   }
   const ssize_t moved = (writing ? process_vm_writev : process_vm_readv)(
