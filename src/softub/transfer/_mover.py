@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
 from softub._coord import Gone, StoreError
-from softub._core import Plan, describe_range, execute
+from softub._core import Plan, Step, describe_range, execute
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import NotRegistered
 from softub.transfer._settings import Settings
@@ -117,19 +117,20 @@ class Mover:
             rails = rails[first:] + rails[:first]
 
         errors: dict[Rail, Error] = {}
-        steps = {}
-        shares = pending.deal(len(rails), _MAX_SLICES, self._settings.slice_size)
-        for rail, share in zip(rails, shares, strict=False):
+        steps: list[Step] = []
+        for share in pending.deal(len(rails), _MAX_SLICES, self._settings.slice_size):
+            rail = rails[len(steps)]
             try:
-                steps[rail] = share, attempt.layout.imports(share, rail, deadline)
+                steps.append((share, attempt.layout.imports(share, rail, deadline)))
             except (PeerLost, PathUnavailable) as error:
                 errors[rail] = error
+                steps.append((share, {}))
                 pending.extend(share)
         try:
-            failures = execute([*steps.values()], ordered=False, deadline=deadline)
+            failures = execute(steps, ordered=False, deadline=deadline)
         except AccessDenied as error:
             return {rails[0]: error}
         for failure in failures:
-            errors.setdefault([*steps][failure.step], failure.error)
+            errors.setdefault(rails[failure.step], failure.error)
             pending.extend(failure.pieces)
         return errors
