@@ -44,6 +44,6 @@ if TYPE_CHECKING:
     )
     from softub._base._phrases import count, duration, percent, rate, size
     from softub._base._resource import Resource, close_all
-    from softub._base._units import RATE, SIZE, TIME, Quantity, checked_size
+    from softub._base._units import RATE, SECOND, SIZE, TIME, Quantity, checked_size
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -7,6 +7,9 @@ from decimal import Decimal
 
 from softub._base._headers import read_size
 
+# In the picoseconds of a fabric's clocks.
+SECOND = 10**12
+
 _AMOUNT = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(\S*)")
 
 

@@ -6,7 +6,7 @@ from softub._base import lazy_exports
 
 if TYPE_CHECKING:
     from softub._coord import _keeper as keepers
-    from softub._coord._child import CHILD, Child, parent
+    from softub._coord._child import Child
     from softub._coord._connection import TIMEOUT, Connection, Disconnected, Gone, in_background
     from softub._coord._envelope import Envelope, Message, checked, error_in, failure
     from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from softub._coord._metadata._interface import Metadata, StoreError, keep_trying, wrong_format
     from softub._coord._metadata._sqlite import LOCAL_FABRIC
     from softub._coord._metadata._url import IN_MEMORY, Url
+    from softub._coord._parent import CHILD, parent
     from softub._coord._tcp import Location, TcpConnection, TcpServer, call_over_tcp
     from softub._coord._unix import PacketConnection as Client
     from softub._coord._unix import find_daemon, is_same_user, listen

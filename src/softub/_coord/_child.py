@@ -4,19 +4,17 @@ The child's standard input is a socket. The parent sends an order on it, so that
 command line, and the child's first message is its answer. native/abi/obmm/start.c does the same.
 """
 
-import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from softub._base import Error
 from softub._coord._connection import TIMEOUT, Connection, Disconnected
-from softub._coord._envelope import Envelope, Message, checked, failure
-
-CHILD = Envelope("parent-child", version=1, max_request=64 << 20, max_answer=64 << 20)
+from softub._coord._envelope import Message, checked
+from softub._coord._parent import CHILD
 
 
 class Child(Connection):
@@ -66,23 +64,3 @@ class Child(Connection):
         with self.process:
             self.process.kill()
         self.close()
-
-
-@contextmanager
-def parent() -> Iterator[Connection]:
-    """The child's end. If the block fails, it tells the parent or the log why, and exits."""
-    connection = Connection(socket.socket(fileno=os.dup(0)), CHILD, "the parent", calling=False)
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    with connection:
-        try:
-            yield connection
-        except Exception as error:
-            try:
-                connection.send(failure(error))
-            except Error:
-                import logging  # which a child that does not fail need not load
-
-                if (log := logging.getLogger("softub")).hasHandlers():
-                    log.error("it has failed: %s", error)
-            sys.exit(1)

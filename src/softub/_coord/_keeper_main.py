@@ -14,10 +14,10 @@ import threading
 from contextlib import ExitStack, closing, suppress
 
 from softub._coord import _keeper
-from softub._coord._child import parent
 from softub._coord._connection import Disconnected
 from softub._coord._keeper_service import MAX_CLIENTS, serve
 from softub._coord._log import log_file, logging_to_stderr
+from softub._coord._parent import parent
 from softub._coord._unix import listen
 
 

@@ -9,7 +9,7 @@ __all__ = ["Capture", "Fabric", "connect", "start"]
 if TYPE_CHECKING:
     from softub.fabric import _requests as requests
     from softub.fabric._capture import Capture
-    from softub.fabric._fabric import DEFAULT_WAIT, SECOND, Fabric
+    from softub.fabric._fabric import DEFAULT_WAIT, Fabric
     from softub.fabric._live._backend import LiveBackend
     from softub.fabric._live._plan import Plan
     from softub.fabric._live._protocol import address_of

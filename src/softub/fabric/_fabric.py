@@ -8,7 +8,16 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from softub._base import Closed, InvalidSetting, Resource, Timeout, checked_name, listed, public
+from softub._base import (
+    SECOND,
+    Closed,
+    InvalidSetting,
+    Resource,
+    Timeout,
+    checked_name,
+    listed,
+    public,
+)
 from softub._capture import create_capture, limits_text
 from softub._coord import checked
 from softub._core import Device, Ticket, parse_ticket
@@ -17,7 +26,6 @@ from softub.fabric import _requests
 from softub.fabric._backend import Backend
 from softub.fabric._capture import Capture
 
-SECOND = 10**12
 # How long the UBFM has to answer, in seconds.
 DEFAULT_WAIT = 30.0
 _LONGEST_WAIT = 1e6

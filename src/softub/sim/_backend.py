@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from softub._base import SECOND
 from softub._capture import choose_ports, record_if_asked, record_ports
 from softub._coord import checked
 from softub._core import Device, _native
 from softub._topology import Topology
 from softub.fabric import (
     DEFAULT_WAIT,
-    SECOND,
     Manager,
     Part,
     Policy,

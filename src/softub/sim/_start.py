@@ -4,9 +4,9 @@ import operator
 import os
 from contextlib import ExitStack
 
-from softub._base import public
+from softub._base import SECOND, public
 from softub._topology import Topology, load_topology
-from softub.fabric import MAX_NODES, SECOND, Fabric, too_many_nodes
+from softub.fabric import MAX_NODES, Fabric, too_many_nodes
 from softub.sim._backend import VirtualBackend
 
 

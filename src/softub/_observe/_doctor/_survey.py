@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import softub
+from softub._base import SECOND
 from softub._core import control
 from softub._observe._status import PART_TIMEOUT, Record
 from softub._topology import Topology
-from softub.fabric import SECOND, LiveBackend
+from softub.fabric import LiveBackend
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from softub._base import InvalidSetting, PeerLost
+from softub._base import SECOND, InvalidSetting, PeerLost
 from softub._capture import choose_ports
 from softub._coord import TIMEOUT, Connection, Disconnected, Message, error_in, find_daemon
 from softub._core import Device
 from softub._core import open as open_device
-from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import LiveRecording
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._live._protocol import FABRIC, address_of

@@ -6,10 +6,9 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
-from softub._base import InvalidSetting, KeyMismatch, headers, listed, peer_of
+from softub._base import SECOND, InvalidSetting, KeyMismatch, headers, listed, peer_of
 from softub._coord import checked
 from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key
-from softub.fabric._fabric import SECOND
 from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._node import _hardware

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import shutil
 import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from softub._base import SECOND
 from softub._topology import EidPlan, EndpointRule, Link, Node, Settings, Topology
-from softub.fabric._fabric import SECOND
 from softub.fabric._ubfm._exchange import round_trip_bound
 
 
@@ -55,6 +54,8 @@ class Plan:
     def remove_scratch(self) -> None:
         """Any of the fabric's processes may be the last to go."""
         if self.scratch:
+            import shutil  # which would delay the UBFM's start
+
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def write(self) -> dict[str, Any]:

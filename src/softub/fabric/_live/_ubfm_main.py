@@ -13,10 +13,9 @@ import time
 from contextlib import closing
 from functools import partial
 
-from softub._base import InvalidSetting, NotLeader
+from softub._base import SECOND, InvalidSetting, NotLeader
 from softub._coord import Connection, Disconnected, StoreError, Url, parent
 from softub._core import Key
-from softub.fabric._fabric import SECOND
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply
 from softub.fabric._ubfm._manager import Manager
