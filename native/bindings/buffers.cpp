@@ -9,8 +9,8 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
                            buffer.writable ? 0 : 1, flags);
 }
 
-Buffer borrow(nb::handle object, bool writable) {
-  Pin pin = Pin::view(object, writable);
+Buffer borrow(nb::handle object, bool writable, bool lasting = false) {
+  Pin pin = Pin::view(object, writable, lasting);
   const ByteSpan bytes(pin.data(), pin.size());
   return {std::move(pin), nullptr, bytes, writable};
 }
@@ -41,18 +41,18 @@ Typed<"tuple[bytes, Buffer]", nb::tuple> blank_bytes(std::size_t size) {
 
 }  // namespace
 
-Pin Pin::take(nb::handle object, bool writable) {
-  Pin pin = view(object, writable);
+Pin Pin::take(nb::handle object, bool writable, bool lasting) {
+  Pin pin = view(object, writable, lasting);
   const ByteView bytes(pin.data(), pin.size());
   if (is_cached(bytes)) pin.pages_ = pin_cached(bytes, writable);
   return pin;
 }
 
-Pin Pin::view(nb::handle object, bool writable) {
+Pin Pin::view(nb::handle object, bool writable, bool lasting) {
   Pin pin;
   if (pin.try_view(object.ptr(), writable)) return pin;
-  const nb::object found =
-      call_python("softub._core._buffers", "locate", object, nb::bool_(writable));
+  const nb::object found = call_python("softub._core._buffers", "locate", object,
+                                       nb::bool_(writable), nb::bool_(lasting));
   // The view holds the Location, and so the memory's owner.
   PyBuffer_FillInfo(&pin.view_, found.ptr(),
                     reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found.attr("address"))),
@@ -64,7 +64,7 @@ void bind_buffers(nb::module_& m) {
   static const std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   nb::class_<Buffer>(m, "Buffer", nb::type_slots(slots.data()))
-      .def_static("borrow", borrow, "object"_a.none(), "writable"_a)
+      .def_static("borrow", borrow, "object"_a.none(), "writable"_a, "lasting"_a = false)
       .def_static("at", at_address)
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)

@@ -54,12 +54,13 @@ template <typename Call>
 }
 
 // Calls a function of a module. No reference is held where an exiting Python may end the thread.
-inline nb::object call_python(const char* module, const char* function, nb::handle first,
-                              nb::handle second) {
+template <typename... Handles>
+nb::object call_python(const char* module, const char* function, const Handles&... arguments) {
+  const std::string format(sizeof...(arguments), 'O');
   PyObject* result = or_hang_at_exit([&]() -> PyObject* {
     PyObject* home = PyImport_ImportModule(module);
     if (home == nullptr) return nullptr;
-    PyObject* value = PyObject_CallMethod(home, function, "OO", first.ptr(), second.ptr());
+    PyObject* value = PyObject_CallMethod(home, function, format.c_str(), arguments.ptr()...);
     Py_DECREF(home);
     return value;
   });
@@ -113,10 +114,10 @@ class Pin {
     return try_view(object, writable) && !is_cached({data(), size()});
   }
   // Also takes a cached window, and what softub._core._buffers can locate. That raises for the
-  // rest.
-  static Pin take(nb::handle object, bool writable);
+  // rest. `lasting` is for memory that stays in use after the call returns.
+  static Pin take(nb::handle object, bool writable, bool lasting = false);
   // The same, but a cached window's pages are left as they are.
-  static Pin view(nb::handle object, bool writable);
+  static Pin view(nb::handle object, bool writable, bool lasting = false);
 
   std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
   std::size_t size() const { return view_.len; }
@@ -138,9 +139,6 @@ class Pin {
       PyBuffer_Release(&view_);
       return false;
     }
-    // numpy has no format for some of its types, such as datetime64.
-    PyErr_Clear();
-    if (PyObject_GetBuffer(object, &view_, flags) == 0) return true;
     PyErr_Clear();
     view_ = {};
     return false;

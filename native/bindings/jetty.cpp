@@ -272,8 +272,8 @@ void bind_jetty(nb::module_& m) {
                                           extra_offset,
                                           solicited,
                                           hint};
-            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read), offset, wr_id,
-                      description);
+            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read, true), offset,
+                      wr_id, description);
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "wr_id"_a.none(), "order"_a,
           "fence"_a, "signalled"_a, "function"_a = 0, "extra"_a = 0,
@@ -285,7 +285,7 @@ void bind_jetty(nb::module_& m) {
              std::int64_t offset, std::uint8_t function) -> CompletionObject {
             const Description description{
                 .opcode = static_cast<Opcode>(opcode), .order = Order::none, .function = function};
-            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read), offset,
+            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read, false), offset,
                       nb::none(), description, true);
             return nb::object(self.completions().wait(1, {})[0]);
           },

@@ -12,14 +12,14 @@ namespace softub::python {
 struct Pins {
   static constexpr std::size_t max_pieces = 65536;
 
-  static Pins take(nb::handle data, bool writable) {
-    if (!PyList_Check(data.ptr())) return {Pin::take(data, writable)};
+  static Pins take(nb::handle data, bool writable, bool lasting) {
+    if (!PyList_Check(data.ptr())) return {Pin::take(data, writable, lasting)};
     if (nb::len(data) > max_pieces) {
       throw Error(Error::limit,
                   "a list of buffers may have at most 65,536; join some, or make several requests");
     }
     Pins pins;
-    for (const nb::handle piece : data) pins.more.push_back(Pin::take(piece, writable));
+    for (const nb::handle piece : data) pins.more.push_back(Pin::take(piece, writable, lasting));
     return pins;
   }
 

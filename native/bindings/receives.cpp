@@ -69,7 +69,7 @@ void bind_receives(nb::module_& m) {
       .def(
           "_post",
           [](Receives& self, nb::handle buffer, nb::handle wr_id) {
-            self.post(Pins::take(buffer, true), wr_id);
+            self.post(Pins::take(buffer, true, true), wr_id);
           },
           "buffer"_a.none(), "wr_id"_a.none())
       .def("_watch", &Receives::watch)

@@ -89,6 +89,7 @@ def test_unusable_data_is_named(device, remote):
         (lambda: remote.read_into(b"fixed"), TypeError, "read-only"),
         (lambda: remote.read_into(np.zeros(8, object)), TypeError, "Python objects"),
         (lambda: remote.read_into(np.zeros(8, "i8,O")), TypeError, "Python objects"),
+        (lambda: remote.read_into(np.zeros(8, "M8[s],O")), TypeError, "Python objects"),
         (lambda: remote.read(-1), ValueError, "0 or more"),
         (lambda: device.register(bytearray()), ValueError, "empty"),
         (lambda: device.alloc(0), ValueError, "positive"),
@@ -151,11 +152,23 @@ def test_no_call_takes_a_transposed_array(calls, device, home):
     assert (matrix == before).all()
 
 
-def test_a_finished_call_leaves_a_tensor_resizable(calls):
+def test_only_a_blocking_call_leaves_a_tensor_resizable(calls):
     torch = pytest.importorskip("torch")
+    posted = {"write_async", "post_write", "post_read", "post_recv", "post_send"}
     for name, call in calls.items():
         call(tensor := torch.ones(16))
-        assert tensor.untyped_storage().resizable(), name
+        assert tensor.untyped_storage().resizable() == (name not in posted), name
+
+
+def test_a_posted_tensor_cannot_be_freed_under_its_sender(device):
+    torch = pytest.importorskip("torch")
+    jetty, tensor = device.create_jetty(), torch.zeros(4, dtype=torch.uint8)
+    jetty.post_recv([tensor])
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    jetty.post_send(device.import_jetty(jetty.grant()), b"safe")
+    jetty.wait(2)
+    assert bytes(tensor.tolist()) == b"safe"
 
 
 def test_a_registered_tensor_cannot_be_freed_under_its_users(device):

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
         check_tensor,
         describe_range,
         is_wrapper,
-        lend,
         unwrapped,
     )
     from softub._core._clock import VirtualClock

@@ -33,10 +33,13 @@ def check_kind(kind: str, finding: str, error: type[Exception] = TypeError) -> N
         raise error(f"softub moves host memory only, and {finding}")
 
 
-def locate(data: Data, writable: bool) -> Location:
-    """Return where the bytes of `data` are, or raise an error that says why they cannot be used."""
+def locate(data: Data, writable: bool, lasting: bool = False) -> Location:
+    """Return where the bytes of `data` are, or raise an error that says why they cannot be used.
+
+    `lasting` is for memory that stays in use after its call returns, such as a posted buffer.
+    """
     if _is_instance(data, "torch", "Tensor"):
-        return _locate_tensor(data)
+        return _locate_tensor(data, lasting)
     name = type(data).__name__
     # Some dtypes, such as datetime64, have no memoryview.
     if _is_instance(data, "numpy", "ndarray"):
@@ -53,19 +56,8 @@ def locate(data: Data, writable: bool) -> Location:
         raise ValueError(f"the {name} is not contiguous in C order; {remedy}")
     if writable and readonly:
         raise TypeError(f"the {name} is read-only; use a bytearray or a writable array")
-    memory = Buffer.borrow(data, writable)
-    return Location(memory.address, memory.size, HOST, memory)
-
-
-def lend(data: Data, writable: bool) -> Buffer:
-    """Borrow `data` for peers, who may use it at any time."""
-    memory = Buffer.borrow(data, writable)
-    if _is_instance(data, "torch", "Tensor"):
-        # torch refuses for good to resize a storage that numpy has seen, so it cannot be freed
-        # under a peer. A mere request leaves it resizable, since FSDP frees storage that way.
-        torch = sys.modules["torch"]
-        torch.empty(0, dtype=torch.uint8, device=HOST).set_(locate(data, writable).owner).numpy()
-    return memory
+    address = Buffer.borrow(data, False).address if type(data) is memoryview else data.ctypes.data
+    return Location(address, data.nbytes, HOST, data)
 
 
 def check_tensor(tensor: Any) -> None:
@@ -90,7 +82,7 @@ def unwrapped(tensor: Any) -> Any:
     return tensor.trigger_wait() if is_wrapper(tensor) else tensor
 
 
-def _locate_tensor(tensor: Any) -> Location:
+def _locate_tensor(tensor: Any, lasting: bool) -> Location:
     check_tensor(tensor)
     tensor = unwrapped(tensor)
     if not tensor.is_contiguous():
@@ -101,6 +93,11 @@ def _locate_tensor(tensor: Any) -> Location:
     start, offset = storage.data_ptr(), tensor.storage_offset() * tensor.itemsize
     if size and (not start or offset + size > storage.nbytes()):
         raise ValueError("the tensor's storage has been freed or shrunk; allocate it again")
+    if lasting:
+        # torch refuses for good to resize a storage that numpy has seen, so it cannot be freed
+        # under a peer. A blocking call leaves it resizable, since FSDP frees storage that way.
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device=HOST).set_(storage).numpy()
     return Location(start + offset, size, tensor.device.type, storage)
 
 

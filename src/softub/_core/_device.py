@@ -24,7 +24,7 @@ from softub._base import (
     public,
 )
 from softub._core import _events, _native, _opcodes, _services, _shortcuts, _waiting
-from softub._core._buffers import Data, lend
+from softub._core._buffers import Data
 from softub._core._clock import Clock
 from softub._core._completion_queue import CompletionQueue
 from softub._core._events import Event
@@ -159,7 +159,7 @@ class Device(Resource):
     def register(self, buffer: Data, access: str = "rwa") -> Segment:
         """Make a segment of existing memory, which must be writable unless `access` is "r"."""
         self._native.check_open()
-        memory = lend(buffer, rights_of(access) != rights_of("r"))
+        memory = _native.Buffer.borrow(buffer, rights_of(access) != rights_of("r"), lasting=True)
         if memory.size == 0:
             raise ValueError("cannot register an empty buffer")
         if memory.is_cached:

@@ -23,7 +23,6 @@ from softub._core import (
     Data,
     _native,
     checked_timeout,
-    lend,
     rights_of,
     take_error,
 )
@@ -154,7 +153,7 @@ class Claim(Resource):
                 f"map for {self._target.name}: a claim has at most {MAX_MAPPINGS:,} mappings; "
                 "close one, or map larger buffers"
             )
-        memory = lend(buffer, access != "r")
+        memory = _native.Buffer.borrow(buffer, access != "r", lasting=True)
         if memory.size == 0 or memory.is_cached:
             raise ValueError("cannot map an empty buffer, or a cached window")
         try:
