@@ -156,6 +156,13 @@ Plan place(const Plan& plan, const AddressRanges& ranges) {
 std::vector<Plan> deal(Plan& plan, std::size_t count, std::size_t max_slices,
                        std::uint64_t slice_size) {
   std::vector<Plan> dealt;
+  const auto is_one_slice = [&](const Plan::Piece& piece) { return piece.length <= slice_size; };
+  // A copy would make the heap grow and shrink with each call, and its page faults are not cheap.
+  if (count == 1 && plan.pieces.size() <= max_slices &&
+      std::ranges::all_of(plan.pieces, is_one_slice)) {
+    dealt.emplace_back(plan.blank()).pieces.swap(plan.pieces);
+    return dealt;
+  }
   auto next = plan.pieces.begin();
   for (std::size_t n = 0, turn = 0; n < count * max_slices && next != plan.pieces.end(); ++n) {
     if (n < count) dealt.push_back(plan.blank());

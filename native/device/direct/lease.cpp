@@ -155,28 +155,31 @@ bool Lease::copy_many(bool writing, std::span<const Copy> copies, std::uint64_t 
 
 Lease::Outcome Lease::cross_many(bool writing, std::span<const Copy> copies) {
   if (!link_->crosses.load(std::memory_order_relaxed)) return Outcome::use_packets;
-  std::vector<iovec> local;
-  std::vector<iovec> remote;
-  local.reserve(copies.size());
-  remote.reserve(copies.size());
-  std::uint64_t size = 0;
   // The kernel pins pages anew for each remote piece, and is quicker with one local one.
-  const auto append = [](std::vector<iovec>& pieces, std::uintptr_t start, std::size_t length) {
-    iovec* last = pieces.empty() ? nullptr : &pieces.back();
-    if (last != nullptr &&
-        reinterpret_cast<std::uintptr_t>(last->iov_base) + last->iov_len == start) {
-      last->iov_len += length;
-    } else {
-      pieces.push_back({reinterpret_cast<void*>(start), length});
+  struct Joined {
+    void append(std::uintptr_t start, std::size_t length) {
+      if (count != 0 && start == end) {
+        pieces[count - 1].iov_len += length;
+      } else {
+        pieces[count++] = {reinterpret_cast<void*>(start), length};
+      }
+      end = start + length;
     }
+
+    std::array<iovec, max_copies> pieces;
+    std::size_t count = 0;
+    std::uintptr_t end = 0;
   };
+  Joined local;
+  Joined remote;
+  std::uint64_t size = 0;
   for (const Copy& copy : copies) {
-    append(local, reinterpret_cast<std::uintptr_t>(copy.local), copy.size);
-    append(remote, copy.address, copy.size);
+    local.append(reinterpret_cast<std::uintptr_t>(copy.local), copy.size);
+    remote.append(copy.address, copy.size);
     size += copy.size;
   }
   const ssize_t moved = (writing ? process_vm_writev : process_vm_readv)(
-      link_->pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+      link_->pid, local.pieces.data(), local.count, remote.pieces.data(), remote.count, 0);
   return std::cmp_equal(moved, size) ? Outcome::done : Outcome::use_packets;
 }
 
