@@ -7,9 +7,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
-from softub._base import Closed, Error, LimitReached, PeerLost, Timeout
+from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout
 from softub._coord._envelope import Envelope, Message, checked, failure
 
 # The default seconds that a peer has to start, or to answer.
@@ -30,7 +30,7 @@ def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thr
     return thread
 
 
-class Connection:
+class Connection(Resource):
     """One end. Errors call the other end `peer`. Threads may share `call`, and take turns."""
 
     def __init__(
@@ -105,12 +105,6 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _write(self, line: str) -> None:
         try:

@@ -61,7 +61,10 @@ class JettyServer:
     """Runs each request's handler on a thread of its own. Callers need its `ticket`."""
 
     def __init__(
-        self, device: Device, envelope: Envelope, handlers: Mapping[str, Callable[..., Message]]
+        self,
+        device: Device,
+        envelope: Envelope,
+        handlers: Mapping[str, Callable[..., Message | None]],
     ) -> None:
         self._device, self._envelope, self._handlers = device, envelope, handlers
         self._places = threading.Semaphore(_MAX_HANDLERS)
@@ -122,6 +125,6 @@ class JettyServer:
                 raise InvalidSetting(
                     f"there is no operation {request['op']!r:.40}; {self._envelope.if_mismatched}"
                 )
-            return self._envelope.encode(handler(**request["fields"]))
+            return self._envelope.encode(handler(**request["fields"]) or {})
         except Exception as error:
             return self._envelope.encode(failure(error))

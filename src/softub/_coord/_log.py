@@ -68,11 +68,17 @@ class _Bounded(logging.StreamHandler):  # type: ignore[type-arg]
         super().emit(record)
 
 
-def _folder() -> Path:
-    folder = Path(os.environ.get("SOFTUB_LOG_DIR") or _DEFAULT_FOLDER.format(uid=os.geteuid()))
+def make_private_folder(folder: Path) -> bool:
+    """Create it if need be, and return whether it is a folder that only this user can write to."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+    is_mine = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+    return is_mine and not found.st_mode & 0o022
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("SOFTUB_LOG_DIR") or _DEFAULT_FOLDER.format(uid=os.geteuid()))
+    if not make_private_folder(folder):
         raise PermissionError("it is not a folder that only this user can write to")
     return folder
 

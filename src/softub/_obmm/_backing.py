@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from ipaddress import IPv6Address
@@ -15,7 +14,7 @@ from softub._obmm import _addresses, _ledger
 from softub._obmm._terms import Refusal
 
 
-class Backing(ABC):
+class Backing:
     """`size` bytes from `skip` into the export that the device `eid` has at `start`."""
 
     kind: str
@@ -35,9 +34,8 @@ class Backing(ABC):
     def address(self) -> int:
         return self.start + self.skip
 
-    @abstractmethod
     def check(self) -> None:
-        """Raise if the export is gone."""
+        """Raise if the export is gone, which only an import's can be."""
 
     def import_ledger(self) -> RemoteSegment:
         ticket = self.device.fetch(self.eid, _addresses.ledger_label(self.start))
@@ -71,9 +69,6 @@ class Export(Backing):
     @cached_property
     def home(self) -> RemoteSegment:  # type: ignore[override]
         return self._resources.enter_context(self.device.import_segment(self.ticket))
-
-    def check(self) -> None:
-        pass
 
 
 class Import(Backing):

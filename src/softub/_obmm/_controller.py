@@ -3,8 +3,9 @@
 import errno
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 
-from softub._base import Error
+from softub._base import Error, InvalidSetting
 from softub._core import Device, Key
 from softub._core import open as open_device
 from softub._obmm._terms import Refusal
@@ -21,46 +22,40 @@ class Controller:
 
     def open(self, variables: Mapping[str, str], pid: int) -> Device:
         """For the program `pid`, which has these variables."""
-        settings = _for_keeper(variables)
-        if key := _key_of(settings.get("SOFTUB_KEY", ""), pid):
-            settings["SOFTUB_KEY"] = key.path
-        if self._device is None:
-            self._device = self._open(settings)
-            self._settings = settings
-        # Not by its path, where a new key may have replaced one that leaked.
-        if key and key.id != (own_key := self._device._key).id:
-            raise Refusal(
-                errno.ENODEV,
-                f"SOFTUB_KEY is {key.path!r}, but host {self._host!r} has regions that were made "
-                f"with {'another' if own_key else 'no'} key; remove them, or name another host "
-                "with SOFTUB_OBMM_HOST",
-                loud=True,
-            )
-        for name in (f"SOFTUB_{name}" for name in _BINDING):
-            if name in settings and settings[name] != (own := self._settings.get(name)):
-                raise Refusal(
-                    errno.ENODEV,
-                    f"{name} is {settings[name]!r}, but host {self._host!r} has regions that were "
-                    f"made with it {'unset' if own is None else f'as {own!r}'}; remove them, or "
-                    "name another host with SOFTUB_OBMM_HOST",
-                    loud=True,
-                )
-        return self._device
+        try:
+            return self._open(_for_keeper(variables), pid)
+        except Error as error:
+            raise Refusal(errno.ENODEV, str(error), loud=True) from None
 
     def close(self) -> None:
         device, self._device = self._device, None
         if device is not None:
-            device.close()
+            with suppress(Error):
+                device.close()
 
-    def _open(self, settings: Mapping[str, str]) -> Device:
-        for name in [name for name in os.environ if name.startswith("SOFTUB_")]:
-            if name not in settings and name != "SOFTUB_KEEPER":
-                del os.environ[name]
-        os.environ.update(settings)
-        try:
-            return open_device()
-        except Error as error:
-            raise Refusal(errno.ENODEV, str(error), loud=True) from None
+    def _open(self, settings: dict[str, str], pid: int) -> Device:
+        if key := _key_of(settings.get("SOFTUB_KEY", ""), pid):
+            settings["SOFTUB_KEY"] = key.path
+        if self._device is None:
+            for name in [name for name in os.environ if name.startswith("SOFTUB_")]:
+                if name not in settings and name != "SOFTUB_KEEPER":
+                    del os.environ[name]
+            os.environ.update(settings)
+            self._device, self._settings = open_device(), settings
+        # Not by its path, where a new key may have replaced one that leaked.
+        if key and key.id != (own_key := self._device._key).id:
+            raise self._conflict("SOFTUB_KEY", key.path, "another key" if own_key else "no key")
+        for name in (f"SOFTUB_{name}" for name in _BINDING):
+            if name in settings and settings[name] != (own := self._settings.get(name)):
+                used = "it unset" if own is None else f"it as {own!r}"
+                raise self._conflict(name, settings[name], used)
+        return self._device
+
+    def _conflict(self, name: str, wanted: str, used: str) -> InvalidSetting:
+        return InvalidSetting(
+            f"{name} is {wanted!r}, but host {self._host!r} has regions that were made with "
+            f"{used}; remove them, or name another host with SOFTUB_OBMM_HOST"
+        )
 
 
 def _key_of(setting: str, pid: int) -> Key:
@@ -68,10 +63,7 @@ def _key_of(setting: str, pid: int) -> Key:
     beside = f"/proc/{pid}/cwd/{setting}"
     if setting and not os.path.isabs(setting) and os.path.exists(beside):
         setting = os.path.realpath(beside)
-    try:
-        return Key.read(setting)
-    except Error as error:
-        raise Refusal(errno.ENODEV, str(error), loud=True) from None
+    return Key.read(setting)
 
 
 def _for_keeper(variables: Mapping[str, str]) -> dict[str, str]:

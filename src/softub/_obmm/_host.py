@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from ipaddress import IPv6Address
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Host(Service):
 
     def handle(self, client: Client, request: Message) -> Message:
         try:
-            answer: Message = getattr(self, f"_do_{request['op']}")(client, request)
+            return getattr(self, f"_do_{request['op']}")(client, request) or {}
         except Refusal as refusal:
             return {"errno": refusal.errno, "note" if refusal.loud else "reason": str(refusal)}
         except MemoryError as error:
@@ -53,7 +53,6 @@ class Host(Service):
         except OSError as error:
             _log.warning("%s by process %d has failed: %s", request["op"], client.pid, error)
             return {"errno": error.errno or errno.EIO, "note": f"in the keeper: {error}"}
-        return answer
 
     def leave(self, client: Client) -> None:
         for region in self._mapped_by(client):
@@ -64,8 +63,7 @@ class Host(Service):
 
     def close(self) -> None:
         self._files.close()
-        with suppress(Error):
-            self._controller.close()
+        self._controller.close()
 
     def _do_export(self, client: Client, request: Message) -> Message:
         sizes: list[int] = request["sizes"]
@@ -113,7 +111,7 @@ class Host(Service):
 
         return {"id": self._add(client, request, make).number}
 
-    def _do_remove(self, client: Client, request: Message) -> Message:
+    def _do_remove(self, client: Client, request: Message) -> None:
         with self._changing:
             region = self._region(request)
             if region.backing.kind != request["kind"]:
@@ -123,7 +121,6 @@ class Host(Service):
             self._files.remove(region.number)
             region.backing.close()
             self._rest()
-        return {}
 
     def _do_locate(self, client: Client, request: Message) -> Message:
         for region in self._overlapping(request["address"], 1):
@@ -152,9 +149,8 @@ class Host(Service):
     def _do_root(self, client: Client, request: Message) -> Message:
         return {"root": os.fsencode(self._files.root).hex()}
 
-    def _do_open(self, client: Client, request: Message) -> Message:
+    def _do_open(self, client: Client, request: Message) -> None:
         self._region(request).open(request["descriptor"], bool(request["cacheable"]))
-        return {}
 
     def _do_map(self, client: Client, request: Message) -> Message:
         fd, offset, reports = self._mapped_region(request).map(
@@ -174,11 +170,10 @@ class Host(Service):
         right = Right(request["right"])
         return _reported(region.hold(client, request["key"], _pages(request), right))
 
-    def _do_part(self, client: Client, request: Message) -> Message:
+    def _do_part(self, client: Client, request: Message) -> None:
         with ExitStack() as each:
             for region in self._mapped_by(client):
                 each.callback(region.part, client)
-        return {}
 
     def _add(
         self,
@@ -212,8 +207,7 @@ class Host(Service):
 
     def _rest(self) -> None:
         if not self._regions:
-            with suppress(Error):
-                self._controller.close()
+            self._controller.close()
 
     def _region(self, request: Message) -> Region:
         if (region := self._regions.get(request["id"])) is None:

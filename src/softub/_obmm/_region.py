@@ -4,11 +4,11 @@ import errno
 import os
 import socket
 import threading
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from softub._base import Error
 from softub._coord import Client
@@ -22,10 +22,13 @@ MAX_MAPPINGS = 65_535
 
 @dataclass
 class _Mapping:
-    first: int
+    pages: range
     rights: Rights
     # Its process is exiting, and other hosts may take its rights as given up.
     parting: bool = False
+
+    def rights_to(self, start: int, end: int) -> Rights:
+        return self.rights[start - self.pages.start : end - self.pages.start]
 
 
 class Region:
@@ -79,7 +82,7 @@ class Region:
         with self._lock:
             self._sweep()
             self._check_mapping(pages, descriptor, cacheable, huge)
-            mapping = _Mapping(pages.start, np.zeros(len(pages), np.uint8))
+            mapping = _Mapping(pages, np.zeros(len(pages), np.uint8))
             reports = []
             try:
                 if not self._mappings:
@@ -103,7 +106,7 @@ class Region:
             mapping = self._mappings.get(client, {}).get(key)
             if mapping is None:
                 raise forgotten()
-            if not mapping.first <= pages.start < pages.stop <= mapping.first + len(mapping.rights):
+            if not mapping.pages.start <= pages.start < pages.stop <= mapping.pages.stop:
                 raise Refusal(errno.EFAULT, "the range is outside its mapping")
             try:
                 return self._change(mapping, pages, right)
@@ -120,11 +123,10 @@ class Region:
                 mapping.parting = True
                 if self._cache is None:
                     continue
-                for start, end in runs(mapping.rights == Right.WRITE):
-                    self._write_back(mapping.first + start, mapping.first + end)
+                self._write_back(mapping.pages.start, mapping.rights == Right.WRITE)
                 if self._ledger is not None:
-                    rights = self._strongest(_pages_of(mapping), parting=False)
-                    self._ledger.record(mapping.first, rights, rights)
+                    rights = self._strongest(mapping.pages, parting=False)
+                    self._ledger.record(mapping.pages.start, rights, rights)
 
     def release(self, client: Client) -> None:
         with self._lock:
@@ -178,7 +180,7 @@ class Region:
             self._cache = self._ledger = None
 
     def _change(self, mapping: _Mapping, pages: range, right: Right) -> list[str]:
-        own = mapping.rights[pages.start - mapping.first : pages.stop - mapping.first]
+        own = mapping.rights_to(pages.start, pages.stop)
         earlier, before = own.copy(), self._strongest(pages)
         own[:] = right
         try:
@@ -203,17 +205,17 @@ class Region:
             if gained.any():
                 self.backing.check()
             return
-        for start, end in runs((before == Right.WRITE) & (after < Right.WRITE)):
-            self._write_back(first + start, first + end)
+        self._write_back(first, (before == Right.WRITE) & (after < Right.WRITE))
         for start, end in runs(gained):
             self._cache.fetch((first + start) * PAGE, (first + end) * PAGE)
         for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
             self._cache.watch((first + start) * PAGE, (first + end) * PAGE)
 
-    def _write_back(self, start: int, end: int) -> None:
+    def _write_back(self, first: int, chosen: NDArray[np.bool_]) -> None:
         assert self._cache is not None
         try:
-            self._cache.write_back(start * PAGE, end * PAGE)
+            for start, end in runs(chosen):
+                self._cache.write_back((first + start) * PAGE, (first + end) * PAGE)
         except Error as error:
             raise Refusal(
                 errno.ENOTRECOVERABLE,
@@ -224,18 +226,13 @@ class Region:
     def _strongest(self, pages: range, *, parting: bool = True) -> Rights:
         """The host's right to each page."""
         rights = np.zeros(len(pages), np.uint8)
-        for mapping in self._all():
-            start = max(pages.start, mapping.first)
-            end = min(pages.stop, mapping.first + len(mapping.rights))
+        for mapping in (each for mine in self._mappings.values() for each in mine.values()):
+            start = max(pages.start, mapping.pages.start)
+            end = min(pages.stop, mapping.pages.stop)
             if start < end and (parting or not mapping.parting):
                 part = rights[start - pages.start : end - pages.start]
-                np.maximum(
-                    part, mapping.rights[start - mapping.first : end - mapping.first], out=part
-                )
+                np.maximum(part, mapping.rights_to(start, end), out=part)
         return rights
-
-    def _all(self) -> Iterable[_Mapping]:
-        return (mapping for mine in self._mappings.values() for mapping in mine.values())
 
     def _sweep(self, but: Client | None = None) -> None:
         """Whoever has seen a process end must find its rights gone, even before `release`."""
@@ -247,7 +244,7 @@ class Region:
         for key, mapping in list(self._mappings.get(client, {}).items()):
             # Nobody is left to tell.
             with suppress(Refusal):
-                self._change(mapping, _pages_of(mapping), Right.UNMAPPED)
+                self._change(mapping, mapping.pages, Right.UNMAPPED)
             self._tidy(client, key)
 
     def _prune(self) -> None:
@@ -262,10 +259,6 @@ def forgotten() -> Refusal:
         "an earlier keeper's; open and map the device again",
         loud=True,
     )
-
-
-def _pages_of(mapping: _Mapping) -> range:
-    return range(mapping.first, mapping.first + len(mapping.rights))
 
 
 def _is_taken(name: str) -> bool:

@@ -1,15 +1,14 @@
 """The caller's buffers, and moving them to and from a shard."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 import xxhash
 
-from softub._core import Buffer, Data
+from softub._core import Buffer, Data, Pieces
 from softub.kv._keys import Digests
 from softub.kv._table import Words
-from softub.memory import Region
 
 
 class Block(NamedTuple):
@@ -45,20 +44,12 @@ def blocks_of(
     ]
 
 
-def write(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
-    """Write blocks to ascending slots of a shard, and return their checksums."""
-    shard.write_many(_pieces(slots, blocks, nbytes))
+def move(
+    run: Callable[[Pieces], None], slots: Sequence[int], blocks: Sequence[Block], nbytes: int
+) -> list[int]:
+    """Call a shard's `read_many` or `write_many` on ascending slots, and return the checksums."""
+    run([(slot * nbytes, block.parts) for slot, block in zip(slots, blocks, strict=True)])
     return list(map(_checksum, blocks))
-
-
-def read(shard: Region, slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[int]:
-    """Fill blocks from ascending slots of a shard, and return the checksums of what came."""
-    shard.read_many(_pieces(slots, blocks, nbytes))
-    return list(map(_checksum, blocks))
-
-
-def _pieces(slots: Sequence[int], blocks: Sequence[Block], nbytes: int) -> list[tuple[int, Data]]:
-    return [(slot * nbytes, block.parts) for slot, block in zip(slots, blocks, strict=True)]
 
 
 def _checksum(block: Block) -> int:

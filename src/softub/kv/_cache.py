@@ -100,7 +100,8 @@ class KVCache(Resource):
                 if region := regions.readable(shard):
                     here = wanted[rows]
                     hits[here] = False  # an earlier attempt's bytes are about to be replaced
-                    came = _blocks.read(region, within, [blocks[key] for key in here], nbytes)
+                    burst = [blocks[key] for key in here]
+                    came = _blocks.move(region.read_many, within, burst, nbytes)
                     hits[here] = np.array(came, np.uint64) == checksums[rows]
                     wrong[rows] = ~hits[here]
             if wrong.any():
@@ -143,7 +144,8 @@ class KVCache(Resource):
             try:
                 for shard, rows, within in self._bursts(slots):
                     burst = [data[places[key]] for key in new[rows]]
-                    checksums[rows] = _blocks.write(regions.borrow(shard), within, burst, nbytes)
+                    write = regions.borrow(shard).write_many
+                    checksums[rows] = _blocks.move(write, within, burst, nbytes)
             except Error:
                 with suppress(Error):
                     index.free(slots)

@@ -26,7 +26,7 @@ class RpcEndpoint:
     """One peer's end, which both calls and answers."""
 
     def __init__(
-        self, device: Device, me: Peer, handlers: Mapping[str, Callable[..., Message]]
+        self, device: Device, me: Peer, handlers: Mapping[str, Callable[..., Message | None]]
     ) -> None:
         self.device = device
         self.me = me

@@ -71,6 +71,9 @@ class Directory:
             time.sleep(random.SystemRandom().uniform(0, pause))
             pause = min(2 * pause, 0.2)
 
+    def mark_lost(self, lender: str) -> None:
+        self.change(lambda state: state.mark_lost(lender))
+
     def close(self) -> None:
         with self._lock:
             self._metadata.close()

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeVar
 
 from softub._base import (
@@ -20,11 +19,10 @@ from softub._base import (
     Timeout,
 )
 from softub._core import RemoteSegment
-from softub.memory._pool._calls import CALL_TIMEOUT, RpcEndpoint
-from softub.memory._pool._directory import Directory
+from softub.memory._pool._calls import CALL_TIMEOUT
 from softub.memory._pool._errors import Later, LeaseExpired, Unusable
+from softub.memory._pool._roll import Roll
 from softub.memory._pool._shelf import Holder
-from softub.memory._pool._site import Site
 from softub.memory._pool._state import Piece, RegionRecord, State, new_id
 
 # As many tickets as are sure to fit in a message.
@@ -45,21 +43,12 @@ class Attached:
 
 
 class Hold:
-    def __init__(
-        self,
-        site: Site,
-        directory: Directory,
-        rpc: RpcEndpoint,
-        record: RegionRecord,
-        lease: float,
-        access: str,
-    ) -> None:
-        self.site = site
-        self.directory = directory
-        self.rpc = rpc
+    def __init__(self, roll: Roll, record: RegionRecord, lease: float, access: str) -> None:
+        self.roll = roll
+        self.site, self.directory, self.rpc = roll.site, roll.directory, roll.rpc
         self.record = record
         self.access = access
-        self.holder = Holder(new_id(), rpc.me, lease)
+        self.holder = Holder(new_id(), self.rpc.me, lease)
         self.stripes = [Attached(stripe.offset, stripe.nbytes) for stripe in record.stripes]
         self.ready = False
         # Why it can no longer be used.
@@ -89,7 +78,7 @@ class Hold:
         stripes = self.listed(state).stripes
         moves = {index: move for index in indexes if (move := stripes[index].move)}
         for mover in {move.source.lender for move in moves.values()}:
-            self.look_at(state, mover)
+            self.roll.probe(state.lenders[mover])
         still = indexes - moves.keys()
         wanted: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
         for index in sorted(still):
@@ -109,7 +98,7 @@ class Hold:
                     raise Unusable(lender, error) from None
                 raise
         for lender, cause in silent.items():
-            self.directory.change(partial(State.mark_lost, lender=lender))
+            self.directory.mark_lost(lender)
             if making:
                 raise Unusable(lender, cause)
             # A copy may be given up only for one that has answered.
@@ -145,13 +134,6 @@ class Hold:
             for (index, piece), ticket in zip(batch, answer["tickets"], strict=True):
                 stripe = self.stripes[index]
                 stripe.copies = stripe.copies | {piece: self.rpc.device.import_segment(ticket)}
-
-    def look_at(self, state: State, lender: str) -> None:
-        """Record that a lender is lost, if it is, which calls off its moves."""
-        try:
-            self.rpc.find(state.lenders[lender].peer)
-        except PeerLost:
-            self.directory.change(partial(State.mark_lost, lender=lender))
 
     @contextmanager
     def using(self, indexes: Sequence[int]) -> Iterator[None]:
@@ -211,7 +193,7 @@ class Hold:
                     self.rpc.find(state.lenders[piece.lender].peer)
                     raise self.expire()
         for lender in silent:
-            self.directory.change(partial(State.mark_lost, lender=lender))
+            self.directory.mark_lost(lender)
         if silent and working:
             # In every stripe at once, since each would otherwise wait for the same silence.
             state = self.directory.read()

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from softub._base import Error, InvalidSetting, LimitReached
@@ -84,7 +83,7 @@ class Lender:
         self._news.set()
         self._mover.news.set()
         with suppress(Error):
-            self._directory.change(lambda state: state.mark_lost(self._me.id))
+            self._directory.mark_lost(self._me.id)
         self._directory.close()
         with suppress(Error):
             self._device.close()
@@ -209,7 +208,7 @@ class Lender:
             if not each.lost and self.site.distance(self._me, each.peer) is not None
         ]
         for peer in self._lenders.overdue((p, self.site.timeout) for p in peers[:_NEIGHBOURS]):
-            self._directory.change(partial(State.mark_lost, lender=peer.id))
+            self._directory.mark_lost(peer.id)
 
     def _held(self, region: str, stripe: Stripe, piece: Piece) -> Held:
         """Memory is taken only for a piece that the directory lists, and so has counted."""
@@ -241,10 +240,9 @@ class Lender:
                 tickets.append(str(held.tickets[who]))
         return {"tickets": tickets}
 
-    def _detach(self, holder: str) -> Message:
-        self._tidy_now()
+    def _detach(self, holder: str) -> None:
+        self._tidy()
         self._shelf.lock_out(lambda each: each.id == holder)
-        return {}
 
     def _receive(self, region: str, index: int, piece: str) -> Message:
         """Give a mover a ticket to the target of its move."""
@@ -254,20 +252,18 @@ class Lender:
                 raise Later("the move has been called off")
             return {"ticket": str(self._held(region, stripe, stripe.move.target).segment.grant())}
 
-    def _tidy_now(self) -> Message:
+    def _tidy_now(self) -> None:
         self._tidy()
-        return {}
 
     def _status(self) -> Message:
         held = self._shelf.pieces.get(self._mover.source or "")
         return {"moving": held and held.region}
 
-    def _touched(self, counts: list[tuple[str, int, int]]) -> Message:
+    def _touched(self, counts: list[tuple[str, int, int]]) -> None:
         with self._shelf.lock:
             for piece, page, count in counts:
                 if (held := self._shelf.pieces.get(piece)) and page in held.pages:
                     held.touches[page] += count
-        return {}
 
     def _hottest(self, region: str, count: int) -> Message:
         with self._shelf.lock:

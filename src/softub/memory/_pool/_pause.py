@@ -87,7 +87,7 @@ class Pause:
                 if late:
                     hold.directory.change(partial(State.call_off, move=stripe.move))
                 else:
-                    hold.look_at(state, stripe.move.source.lender)
+                    hold.roll.probe(state.lenders[stripe.move.source.lender])
             except StoreError as error:
                 if late:
                     raise Timeout(

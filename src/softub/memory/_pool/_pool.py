@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -22,7 +22,7 @@ from softub._base import (
     checked_size,
     public,
 )
-from softub._coord import Message, in_background, keepers
+from softub._coord import in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _drain, _heat
@@ -85,11 +85,11 @@ class Pool(Resource):
             stack.callback(self._directory.close)
             self._directory.read()
             self._me = self._site.peer(self._device)
-            handlers: dict[str, Any] = {
-                "pause": self._pause,
-                "resume": self._resume,
-                "refresh": self._refresh,
-                "report": self._report,
+            handlers = {
+                "pause": partial(self._dispatch, Region._pause),
+                "resume": partial(self._dispatch, Region._resume),
+                "refresh": partial(self._dispatch, Region._refresh),
+                "report": partial(self._dispatch, Region._report, sample=True),
             }
             self._rpc = RpcEndpoint(self._device, self._me, handlers)
             stack.callback(self._rpc.close)
@@ -251,7 +251,7 @@ class Pool(Resource):
         return region
 
     def _attach(self, record: RegionRecord, access: str) -> Region:
-        hold = Hold(self._site, self._directory, self._rpc, record, self._lease, access)
+        hold = Hold(self._roll, record, self._lease, access)
         region = self._regions[hold.holder.id] = Region(hold, self._release)
         try:
             hold.attach(range(len(record.stripes)))
@@ -302,26 +302,11 @@ class Pool(Resource):
         state = self._state()
         return _heat.hottest(self._rpc, state, self._find("hot", state, region), count)
 
-    def _pause(self, holder: str, index: int, target: str) -> Message:
-        self._region(holder)._pause(index, target)
-        return {}
-
-    def _resume(self, holder: str, index: int) -> Message:
-        self._region(holder)._resume(index)
-        return {}
-
-    def _refresh(self, holder: str) -> Message:
-        self._region(holder)._refresh()
-        return {}
-
-    def _report(self, holder: str) -> Message:
-        self._region(holder)._report(sample=True)
-        return {}
-
-    def _region(self, holder: str) -> Region:
+    def _dispatch(self, method: Callable[..., None], holder: str, **fields: Any) -> None:
+        """Run a lender's request on the handle that it names."""
         if (region := self._regions.get(holder)) is None or region._hold.ended:
             raise LeaseExpired("that handle is closed")
-        return region
+        method(region, **fields)
 
     def _do_chores(self) -> None:
         while not self._closed.wait(_REPORT_EVERY):

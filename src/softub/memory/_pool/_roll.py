@@ -4,13 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from softub._base import Error, PeerLost
 from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import LenderRecord, State
+from softub.memory._pool._state import LenderRecord
 
 _MOST_AT_ONCE = 32
 
@@ -23,12 +22,16 @@ class Roll:
     directory: Directory
     rpc: RpcEndpoint
 
+    def probe(self, lender: LenderRecord) -> None:
+        """Mark it lost unless it answers, which cancels its moves."""
+        try:
+            self.rpc.find(lender.peer)
+        except PeerLost:
+            self.directory.mark_lost(lender.peer.id)
+
     def check(self, lender: LenderRecord) -> None:
         if self._is_in_reach(lender):
-            try:
-                self.rpc.find(lender.peer)
-            except PeerLost:
-                self.directory.change(partial(State.mark_lost, lender=lender.peer.id))
+            self.probe(lender)
 
     def check_all(self) -> None:
         self._ask_all(self.check)

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import socket
-import stat
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from softub._base import InvalidSetting, eid_host, is_flat
-from softub._coord import Url, keepers
+from softub._coord import Url, keepers, make_private_folder
 from softub._core import Device, Key
 from softub._core import open as open_device
 from softub.memory._pool._directory import Directory
@@ -172,9 +171,7 @@ def _namespace(kind: str) -> str:
 def _own_store() -> str:
     # Not TMPDIR, which job schedulers set differently for each job.
     folder = Path(f"/tmp/softub-{os.geteuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+    if not make_private_folder(folder):
         raise InvalidSetting(
             f"{folder} is not a folder that only this user can write to; remove it, or set "
             "SOFTUB_POOL_STORE to the path of a file"

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from softub.torch._checkpoint._disk import Disk
 from softub.torch._checkpoint._memory import Memory
@@ -14,12 +15,12 @@ _begun: dict[threading.Thread, Key] = {}
 _beginning = threading.Lock()
 
 
+@dataclass
 class Catalogue:
-    def __init__(self, name: str, memory: Memory, disk: Disk | None, keep: int) -> None:
-        self.name = name
-        self.memory = memory
-        self.disk = disk
-        self.keep = keep
+    name: str
+    memory: Memory
+    disk: Disk | None
+    keep: int
 
     def survey(self) -> dict[Key, Checkpoint]:
         """Those that were committed, oldest first. One that is lost has no place."""
@@ -69,8 +70,10 @@ class Catalogue:
                     self.memory.abandon(key, found)
             for key, summary in on_disk.items():
                 # One that the pool has committed may be about to get its summary.
-                if self.disk and not summary and (key not in in_pool or in_pool[key].unfinished):
-                    self._clear_folder(self.disk, key)
+                unfinished = not summary and (key not in in_pool or in_pool[key].unfinished)
+                # Its head is still there if it is under way here, or has only just been committed.
+                if self.disk and unfinished and not self.memory.has(key):
+                    self.disk.remove(key)
             newest = max((key.number for key in (*in_pool, *on_disk)), default=0)
             key = Key.fresh(self.name, newest + 1)
             self.memory.begin(key)
@@ -106,11 +109,6 @@ class Catalogue:
         if self.disk:
             for key in self.disk.survey() if wanted is None else keys:
                 self.disk.remove(key)
-
-    def _clear_folder(self, disk: Disk, key: Key) -> None:
-        # Its head is still there if it is under way here, or was committed at the last moment.
-        if not self.memory.has(key):
-            disk.remove(key)
 
     def _outdated(self, keys: Iterable[Key], whole: Iterable[Key]) -> list[Key]:
         kept = sorted(whole)[-self.keep :]
