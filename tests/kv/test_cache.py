@@ -115,7 +115,7 @@ def test_removed_blocks_make_room(pool, make_cache):
 
 
 def test_it_borrows_as_it_fills_spills_and_then_evicts(pool, make_cache, monkeypatch, caplog):
-    monkeypatch.setattr("softub.kv._regions.REST", 0.0)
+    monkeypatch.setattr("softub.kv._regions.RETRY_DELAY", 0.0)
     pool.lend("9MiB", "first")
     cache = make_cache("64MiB")
     assert used(pool) == {"first": 5}
@@ -125,7 +125,7 @@ def test_it_borrows_as_it_fills_spills_and_then_evicts(pool, make_cache, monkeyp
     assert used(pool) == {"first": 9, "second": 8}
     assert all(get(cache, keys("a", 128) + keys("b", 128)))
 
-    monkeypatch.setattr("softub.kv._regions.REST", 60.0)
+    monkeypatch.setattr("softub.kv._regions.RETRY_DELAY", 60.0)
     assert all(put(cache, keys("c", 128)))
     assert (cache.lookup(keys("a", 128)), cache.lookup(keys("b", 128))) == (128, 0)
     assert "evicts before it has its size" in caplog.text

@@ -78,7 +78,7 @@ def test_without_its_index_a_cache_starts_again(pool, filled, make_cache, first)
 
 @pytest.mark.slow
 def test_with_no_lender_left_nothing_raises(pool, make_cache, monkeypatch):
-    monkeypatch.setattr("softub.kv._cache.REST", 0.0)
+    monkeypatch.setattr("softub.kv._cache.RETRY_DELAY", 0.0)
     pool.lend("8MiB", "only")
     cache = make_cache("1MiB")
     put(cache, ["a"])

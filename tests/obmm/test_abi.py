@@ -133,7 +133,7 @@ def test_other_programs_start_no_keeper_and_keep_their_files(tmp_path):
 
 
 def test_the_wait_for_a_keeper_follows_the_timeout_in_any_unit(tmp_path):
-    program = obmm.build(obmm.PROGRAMS / "patience.c", tmp_path)
+    program = obmm.build(obmm.PROGRAMS / "timeout.c", tmp_path)
     for timeout, seconds in {"2": 2, "1.5s": 2, "2000ms": 2, "2500000 US": 3}.items():
         done = obmm.run(program, env=obmm.environment(timeout=timeout))
         assert (done.stdout, done.stderr) == (f"{30 + 6 * seconds}\n", "")

@@ -115,7 +115,7 @@ def test_a_cache_may_be_far_larger_than_its_machine():
         segment.buffer[:2] = b"ab"
         cache = Cache(device, device.import_segment(segment.grant()), 0, 1 << 40)
         cache.fetch(0, PAGE)
-        cache.watch(0, PAGE)
+        cache.make_twin(0, PAGE)
         os.pwrite(cache.fileno(), b"!", 1)
         cache.write_back(0, PAGE)
         cache.close()

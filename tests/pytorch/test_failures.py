@@ -151,7 +151,7 @@ def overfill():
 
     me, data = dist.get_rank(), torch.zeros(1)
     if me == 0:
-        with mock.patch.multiple(_work, MAX_WAITING=4, MAX_LANES=3):
+        with mock.patch.multiple(_work, MAX_WAITING=4, MAX_QUEUES=3):
             works = [dist.isend(data, 1, tag=tag) for tag in range(3)]
             with pytest.raises(softub.LimitReached, match="3 pairs of peer and tag"):
                 dist.isend(data, 1, tag=3)
@@ -169,7 +169,7 @@ def test_too_much_pending_work_is_refused_and_the_rest_is_done(world):
 
 
 def in_a_forked_worker():
-    dist.barrier(async_op=True).wait()  # so that its lane has a thread, which the child lacks
+    dist.barrier(async_op=True).wait()  # so that its queue has a thread, which the child lacks
     if (child := os.fork()) == 0:
         status = 1
         try:

@@ -111,7 +111,7 @@ def test_memory_that_a_peer_has_left_is_not_kept_mapped(peer, spawn, monkeypatch
         bounds = (line.split()[0].split("-") for line in lines)
         return sum(int(stop, 16) - int(start, 16) for start, stop in bounds)
 
-    monkeypatch.setattr(_endpoints, "_SWEEP_EVERY", 0.01)
+    monkeypatch.setattr(_endpoints, "_SWEEP_INTERVAL", 0.01)
     size = 16 << 20
     ours, theirs = peer(path="direct"), spawn().make(Peer, size, managed=True, path="direct")
     where = theirs.where()
@@ -131,14 +131,14 @@ def test_memory_that_a_peer_has_left_is_not_kept_mapped(peer, spawn, monkeypatch
 def test_mc_transfer_timeout_ends_transfers_to_a_stopped_peer(peer, spawn, monkeypatch, caplog):
     # The devices would wait for an hour, so only that setting can end a transfer.
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "3600")
-    patient, other = peer(path="wire", timeout=3600), peer(path="wire")
+    waiter, other = peer(path="wire", timeout=3600), peer(path="wire")
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "5")
     ours = peer(path="wire", timeout=3600)
     theirs = spawn().make(Peer, path="wire")
     name, base = theirs.where()
-    assert patient.write((name, base), 8) == ours.write((name, base), 8) == 0
+    assert waiter.write((name, base), 8) == ours.write((name, base), 8) == 0
     theirs.process.stop()
-    waiting = patient.engine.batch_transfer_async_read(name, [patient.base], [base], [SIZE])
+    waiting = waiter.engine.batch_transfer_async_read(name, [waiter.base], [base], [SIZE])
     before, start = ours.bytes(), time.monotonic()
 
     batch = ours.engine.batch_transfer_async_read(name, [ours.base], [base], [SIZE])
@@ -149,11 +149,11 @@ def test_mc_transfer_timeout_ends_transfers_to_a_stopped_peer(peer, spawn, monke
     assert time.monotonic() - start >= 5
     assert "MC_TRANSFER_TIMEOUT (5 s" in cause(caplog)
     wait_until(lambda: ours.engine.transfer_check_status(batch) == -2)
-    assert patient.engine.transfer_check_status(waiting) == 0
+    assert waiter.engine.transfer_check_status(waiting) == 0
 
     # The reads that were given up must not land when the peer wakes.
     theirs.process.resume()
-    wait_until(lambda: patient.engine.transfer_check_status(waiting) == 1)
+    wait_until(lambda: waiter.engine.transfer_check_status(waiting) == 1)
     assert ours.write((name, base), 8) == 0
     assert ours.bytes() == before
 

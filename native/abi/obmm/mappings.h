@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-// Right in src/softub/memory/_obmm/_terms.py.
+// Right in src/softub/_obmm/_types.py.
 enum obmm_right { kUnmapped, kNone, kRead, kWrite };
 
 struct obmm_mapping {

@@ -1,6 +1,6 @@
 """Starting a Python process, daemon or not, and hearing that it is ready or why it is not.
 
-The child's standard input is a socket. The parent sends an order on it, so that no secret is on a
+The child's standard input is a socket. The parent sends arguments on it, so that no secret is on a
 command line, and the child's first message is its answer. native/abi/obmm/start.c does the same.
 """
 
@@ -18,7 +18,7 @@ from softub._coord._parent import CHILD
 
 
 class Child(Connection):
-    """Runs `module`, which uses `parent`. It imports while the caller prepares its order.
+    """Runs `module`, which uses `parent`. It imports while the caller prepares its arguments.
 
     words: for `ps` to show. options: those of subprocess.Popen.
     """
@@ -37,22 +37,22 @@ class Child(Connection):
                 raise
         super().__init__(ours, CHILD, name)
 
-    def start(self, order: Mapping[str, Any], timeout: float = TIMEOUT) -> Message:
+    def start(self, arguments: Mapping[str, Any], timeout: float = TIMEOUT) -> Message:
         """Return the child's answer once it is ready, or raise what stopped it.
 
         A child whose stderr is a pipe must be one that becomes a daemon, and lets go of that.
         """
         with suppress(Disconnected):  # it may have said why
-            self.send(order)
-        said = b""
+            self.send(arguments)
+        stderr = b""
         try:
             if self.process.stderr:
-                said = self.process.communicate(timeout=timeout)[1]
+                stderr = self.process.communicate(timeout=timeout)[1]
             answer = self.receive(timeout)
         except subprocess.TimeoutExpired:
-            raise self.silence(timeout) from None
+            raise self.timeout_error(timeout) from None
         except Disconnected:
-            trace = said.decode(errors="replace")[-2000:] or "see its stderr or its log"
+            trace = stderr.decode(errors="replace")[-2000:] or "see its stderr or its log"
             raise Error(f"{self.peer} died at its start: {trace}") from None
         return checked(answer)
 

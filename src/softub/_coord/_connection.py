@@ -51,14 +51,14 @@ class Connection(Resource):
         self._limit = envelope.max_answer if calling else envelope.max_request
         self._unread = bytearray()
         self._ended = False
-        self._turn = threading.Lock()
+        self._call_lock = threading.Lock()
         self._opener = os.getpid()
 
     def call(self, request: Mapping[str, Any], timeout: float | None = None) -> Message:
         """Return the answer, or raise what the peer's handler raised."""
         if os.getpid() != self._opener:
             raise Closed(f"the connection to {self.peer} was inherited through fork()")
-        with self._turn:
+        with self._call_lock:
             if self.socket.fileno() < 0:
                 raise Closed(f"the connection to {self.peer} is closed; open another")
             try:
@@ -85,7 +85,7 @@ class Connection(Resource):
     def receive(self, timeout: float | None = None) -> Message:
         timeout = self.timeout if timeout is None else timeout
         if (message := self.poll(timeout)) is None:
-            raise self.silence(timeout)
+            raise self.timeout_error(timeout)
         return message
 
     def poll(self, timeout: float) -> Message | None:
@@ -98,7 +98,7 @@ class Connection(Resource):
         poll.register(self.socket, event)
         return bool(poll.poll(max(timeout, 0) * 1000 if timeout < math.inf else None))
 
-    def silence(self, timeout: float) -> Timeout:
+    def timeout_error(self, timeout: float) -> Timeout:
         return Timeout(
             f"{self.peer} has not answered for {timeout:.3g} s; check that it is not stopped"
         )
@@ -135,5 +135,5 @@ class Connection(Resource):
     def _end(self, cause: OSError | None = None) -> Error:
         self._ended = True
         if isinstance(cause, TimeoutError):
-            return self.silence(self.timeout)
+            return self.timeout_error(self.timeout)
         return Disconnected(f"{self.peer} has exited or closed the connection")

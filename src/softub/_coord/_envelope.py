@@ -14,7 +14,7 @@ from softub._base import Error, InvalidSetting, LimitReached
 
 Message = dict[str, Any]
 
-_MAX_SENTENCE = 3000
+_MAX_ERROR_TEXT = 3000
 
 
 class Envelope(NamedTuple):
@@ -71,7 +71,7 @@ def failure(error: Exception) -> Message:
     return {
         "error": kind.__name__,
         "bases": [base.__name__ for base in bases if issubclass(base, Error)],
-        "message": str(error)[:_MAX_SENTENCE],
+        "message": str(error)[:_MAX_ERROR_TEXT],
     }
 
 
@@ -85,7 +85,7 @@ def checked(answer: Message, prefix: str = "") -> Message:
 def error_in(answer: Message, prefix: str = "") -> Exception:
     """A class that this process has not loaded, and so does not catch, gives way to its base."""
     # It may be printed, and a peer must not control the terminal.
-    sentence = str(answer.get("message"))[:_MAX_SENTENCE]
+    sentence = str(answer.get("message"))[:_MAX_ERROR_TEXT]
     text = prefix + "".join(c if c.isprintable() else "?" for c in sentence)
     kinds = {kind.__name__: kind for kind in _subclasses(Error)} | {"ValueError": ValueError}
     bases = answer.get("bases")

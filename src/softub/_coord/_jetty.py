@@ -16,7 +16,7 @@ from softub._core import Completion, Device, Ticket
 _RECEIVES = 8
 _MAX_HANDLERS = 256
 # Seconds between two checks that a callee is alive.
-_CHECK_EVERY = 0.5
+_CHECK_INTERVAL = 0.5
 
 
 class Undelivered(Error):
@@ -42,7 +42,7 @@ def call_over_jetty(
         jetty.post_send(remote, text.encode(), signalled=False)
         while done is None:
             try:
-                done = jetty.wait(timeout=_CHECK_EVERY)[0]
+                done = jetty.wait(timeout=_CHECK_INTERVAL)[0]
             except Timeout:
                 find()
                 if time.monotonic() > deadline:
@@ -67,7 +67,7 @@ class JettyServer:
         handlers: Mapping[str, Callable[..., Message | None]],
     ) -> None:
         self._device, self._envelope, self._handlers = device, envelope, handlers
-        self._places = threading.Semaphore(_MAX_HANDLERS)
+        self._slots = threading.Semaphore(_MAX_HANDLERS)
         self._jetty = device.create_jetty(depth=_RECEIVES)
         for _ in range(_RECEIVES):
             buffer = bytearray(envelope.max_request)
@@ -98,7 +98,7 @@ class JettyServer:
                     self._jetty.post_recv(done.wr_id, wr_id=done.wr_id)
 
     def _begin(self, data: bytes) -> None:
-        self._places.acquire()
+        self._slots.acquire()
         try:
             in_background(self._answer, data)
         except RuntimeError:  # there is no thread to be had, so later requests wait for this one
@@ -116,7 +116,7 @@ class JettyServer:
                     jetty.post_send(remote, answer.encode())
                     jetty.wait()
         finally:
-            self._places.release()
+            self._slots.release()
 
     def _handle(self, data: bytes) -> str:
         try:

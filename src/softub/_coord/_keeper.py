@@ -28,7 +28,7 @@ KEEPER = Envelope(
 )
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_LONGEST_ADDRESS = 107
+_MAX_ADDRESS = 107
 
 
 def namespace() -> str:
@@ -41,7 +41,7 @@ def namespace() -> str:
 
 def address_of(name: str) -> str:
     address = f"softub-keeper-{os.geteuid()}-{namespace()}/{name}"
-    if len(address.encode()) > _LONGEST_ADDRESS:
+    if len(address.encode()) > _MAX_ADDRESS:
         raise InvalidSetting(f"the name {name!r} is too long for a keeper; choose a shorter one")
     return f"\0{address}"
 

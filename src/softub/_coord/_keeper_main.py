@@ -1,6 +1,6 @@
 """`python -m softub._coord._keeper_main NAME MODULE:CLASS` makes a daemon of a `Service`.
 
-Its parent's order has the class's arguments. The answer comes once a keeper of that name listens,
+Its parent sends the class's arguments. The answer comes once a keeper of that name listens,
 whether this one or another.
 """
 

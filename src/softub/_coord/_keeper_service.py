@@ -18,7 +18,7 @@ from softub._coord._unix import PacketConnection as Client
 MAX_CLIENTS = 4096
 # Seconds: for whoever started the keeper to connect, and between two checks whether to exit.
 _FIRST_WAIT = 10.0
-_CHECK_EVERY = 0.1
+_CHECK_INTERVAL = 0.1
 
 
 class Service(ABC):
@@ -45,7 +45,7 @@ class Service(ABC):
 def serve(listener: socket.socket, service: Service, stopping: threading.Event) -> None:
     """Return once the service is empty and has no client, or `stopping` is set."""
     clients: set[Client] = set()
-    listener.settimeout(_CHECK_EVERY)
+    listener.settimeout(_CHECK_INTERVAL)
     needed_until = time.monotonic() + _FIRST_WAIT
     while not stopping.is_set():
         try:
@@ -54,7 +54,7 @@ def serve(listener: socket.socket, service: Service, stopping: threading.Event) 
             admitted = False
         except OSError:
             # Out of descriptors, until a client leaves.
-            time.sleep(_CHECK_EVERY)
+            time.sleep(_CHECK_INTERVAL)
             continue
         if admitted or clients or not service.is_empty():
             needed_until = time.monotonic() + service.linger

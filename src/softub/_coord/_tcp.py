@@ -21,7 +21,7 @@ _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    # A forked worker would keep the port open, and its parent's death would look like a silence.
+    # A forked worker would keep the port open, and its parent's death would look like a timeout.
     for listener in list(_listeners):
         listener.close()
 
@@ -30,10 +30,10 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class TcpConnection(Connection):
-    """After `authenticate`, a line is good only here, in one direction and in its turn."""
+    """After `authenticate`, a line is valid only in this session, direction and position."""
 
     _key = Key()
-    # The place for which each line is sealed.
+    # The context that each line is sealed with.
     _outgoing: Iterator[str] = itertools.repeat("")
     _incoming: Iterator[str] = itertools.repeat("")
 
@@ -47,11 +47,11 @@ class TcpConnection(Connection):
         nonces = {ours: secrets.token_hex(16)}
         super()._write(key.seal(f"{protocol}/{ours}", nonces[ours]))
         if (greeting := super()._read(timeout)) is None:
-            raise self.silence(timeout)
+            raise self.timeout_error(timeout)
         nonces[theirs] = key.unseal(f"{protocol}/{theirs}", greeting, self.peer)
         session = f"{protocol}/{nonces['caller']}/{nonces['callee']}"
-        self._outgoing = (f"{session}/{ours}/{turn}" for turn in itertools.count(1))
-        self._incoming = (f"{session}/{theirs}/{turn}" for turn in itertools.count(1))
+        self._outgoing = (f"{session}/{ours}/{n}" for n in itertools.count(1))
+        self._incoming = (f"{session}/{theirs}/{n}" for n in itertools.count(1))
         self._key = key
         # Sealing makes a line a third longer.
         self._limit *= 2
@@ -97,7 +97,7 @@ class TcpServer:
         self._listener = socket.create_server((address, 0), backlog=1024)
         _listeners.add(self._listener)
         self.location: Location = self._listener.getsockname()
-        self._places = threading.Semaphore(max_clients)
+        self._slots = threading.Semaphore(max_clients)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -106,7 +106,7 @@ class TcpServer:
 
     def close(self) -> None:
         self._closed.set()
-        self._places.release()
+        self._slots.release()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which wakes accept()
         if self._thread is not None and self._thread is not threading.current_thread():
@@ -114,11 +114,11 @@ class TcpServer:
         self._listener.close()
 
     def _accept(self, handler: Callable[[Message], Message]) -> None:
-        while self._places.acquire() and not self._closed.is_set():
+        while self._slots.acquire() and not self._closed.is_set():
             try:
                 in_background(self._serve, self._listener.accept()[0], handler)
             except (OSError, RuntimeError):  # closed, or out of descriptors or threads for now
-                self._places.release()
+                self._slots.release()
                 self._closed.wait(0.05)
 
     def _serve(self, client: socket.socket, handler: Callable[[Message], Message]) -> None:
@@ -131,7 +131,7 @@ class TcpServer:
                 connection.authenticate(self._key, self._timeout)
                 connection.answer(handler, _left(deadline))
         finally:
-            self._places.release()
+            self._slots.release()
 
 
 def _left(deadline: float) -> float:

@@ -32,8 +32,8 @@ def listen(address: str, backlog: int) -> socket.socket | None:
     listener.listen(backlog)
     # Each client takes a descriptor.
     with suppress(OSError, ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return listener
 
 

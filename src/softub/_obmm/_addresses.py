@@ -14,7 +14,7 @@ from pathlib import Path
 from softub._base import AccessDenied
 from softub._coord import keepers
 from softub._core import Device, Ticket
-from softub._obmm._terms import UNIT, Refusal
+from softub._obmm._types import UNIT, Refusal
 
 _SPAN_BITS = 44
 _SPAN = 1 << _SPAN_BITS
@@ -29,7 +29,7 @@ def memory_label(address: int) -> str:
     return f"obmm-1/{address:x}"
 
 
-def ledger_label(address: int) -> str:
+def rights_label(address: int) -> str:
     return f"obmm-1/{address:x}/rights"
 
 
@@ -42,8 +42,8 @@ class Addresses:
             if host_of(tag << _SPAN_BITS) is None:
                 break
         # Nobody connects to this: its name is how the machine's other hosts look the tag up.
-        self._sign = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._sign.bind(f"\0{_sign_prefix(tag)}{host}")
+        self._marker = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._marker.bind(f"\0{_marker_prefix(tag)}{host}")
         self._end = (tag + 1) << _SPAN_BITS
         # A later host may draw the same tag.
         self._next = self._end - _SPAN + secrets.randbelow(_SPAN // 2 // UNIT) * UNIT
@@ -63,8 +63,8 @@ class Addresses:
 
 def host_of(address: int) -> str | None:
     """The host on this machine that gives out such addresses."""
-    sign = f" @{_sign_prefix(address >> _SPAN_BITS)}".encode()
-    _, found, rest = Path("/proc/net/unix").read_bytes().partition(sign)
+    marker = f" @{_marker_prefix(address >> _SPAN_BITS)}".encode()
+    _, found, rest = Path("/proc/net/unix").read_bytes().partition(marker)
     return rest.partition(b"\n")[0].decode() if found else None
 
 
@@ -80,5 +80,5 @@ def find_export(device: Device, eid: str, address: int) -> tuple[int, Ticket] | 
     return None
 
 
-def _sign_prefix(tag: int) -> str:
+def _marker_prefix(tag: int) -> str:
     return f"softub-obmm-{os.geteuid()}-{keepers.namespace()}/{tag:x}/"

@@ -10,8 +10,8 @@ from ipaddress import IPv6Address
 from softub._base import Error, Timeout
 from softub._coord import keepers
 from softub._core import Device, RemoteSegment
-from softub._obmm import _addresses, _ledger
-from softub._obmm._terms import Refusal
+from softub._obmm import _addresses, _rights_table
+from softub._obmm._types import Refusal
 
 
 class Backing:
@@ -37,8 +37,8 @@ class Backing:
     def check(self) -> None:
         """Raise if the export is gone, which only an import's can be."""
 
-    def import_ledger(self) -> RemoteSegment:
-        ticket = self.device.fetch(self.eid, _addresses.ledger_label(self.start))
+    def import_rights_table(self) -> RemoteSegment:
+        ticket = self.device.fetch(self.eid, _addresses.rights_label(self.start))
         return self.device.import_segment(ticket)
 
     def close(self) -> None:
@@ -57,9 +57,11 @@ class Export(Backing):
             self.fd = memory._memory().fileno
             self.ticket = memory.grant()
             # Its pages are untouched, and so cost nothing, outside strict mode.
-            ledger = stack.enter_context(device.register(mmap.mmap(-1, _ledger.size_for(size))))
+            table = stack.enter_context(
+                device.register(mmap.mmap(-1, _rights_table.size_for(size)))
+            )
             for label, ticket in (
-                (_addresses.ledger_label(self.start), ledger.grant()),
+                (_addresses.rights_label(self.start), table.grant()),
                 (_addresses.memory_label(self.start), self.ticket),
             ):
                 device.publish(label, ticket)
@@ -78,7 +80,7 @@ class Import(Backing):
         what = f"{size:#x} bytes at {address:#x}"
         try:
             with ExitStack() as stack:
-                eid, fd = _ask_neighbour(address)
+                eid, fd = _locate_locally(address)
                 if fd is not None:
                     stack.callback(os.close, fd)
                 elif deid == 0:
@@ -102,7 +104,7 @@ class Import(Backing):
         self.home.read(1, self.skip)
 
 
-def _ask_neighbour(address: int) -> tuple[str | None, int | None]:
+def _locate_locally(address: int) -> tuple[str | None, int | None]:
     """The EID and the memory of an export on this machine."""
     host = _addresses.host_of(address)
     if host is None or (keeper := keepers.find(_addresses.keeper_name(host))) is None:

@@ -7,13 +7,13 @@ import numpy as np
 
 from softub._base import available_memory
 from softub._core import Device, RemoteSegment, memfd_create
-from softub._obmm._terms import Refusal, runs
+from softub._obmm._types import Refusal, runs
 
 # The longest masked write.
 _BLOCK = 1024
 _STEP = 1 << 20
 # Asking how much memory is left takes longer than a small fetch.
-_WORTH_ASKING = 16 << 20
+_CHECK_MEMORY_FROM = 16 << 20
 
 
 class Cache:
@@ -39,8 +39,8 @@ class Cache:
         self._check_room(end - start)
         self._home.read_into(self._bytes[start:end].data, self._start + start)
 
-    def watch(self, start: int, end: int) -> None:
-        """Stores are about to be allowed."""
+    def make_twin(self, start: int, end: int) -> None:
+        """Copy pages before stores are allowed, so that `write_back` can find the changes."""
         self._check_room(end - start)
         self._twin[start:end] = self._bytes[start:end]
 
@@ -81,7 +81,7 @@ class Cache:
                 raise completion.error
 
     def _check_room(self, size: int) -> None:
-        room = available_memory() if size >= _WORTH_ASKING else None
+        room = available_memory() if size >= _CHECK_MEMORY_FROM else None
         if room is not None and size > room:
             raise Refusal(
                 errno.ENOMEM,

@@ -1,4 +1,4 @@
-"""A host's device: open while it has regions, with the settings of the first one's maker."""
+"""A host's device: open while it has regions, with the settings of the first one's creator."""
 
 import errno
 import os
@@ -8,10 +8,10 @@ from contextlib import suppress
 from softub._base import Error, InvalidSetting
 from softub._core import Device, Key
 from softub._core import open as open_device
-from softub._obmm._terms import Refusal
+from softub._obmm._types import Refusal
 
-# Those that a later program cannot ask to have otherwise.
-_BINDING = ("PATH", "ADDRESS", "FAULTS", "FABRIC", "NODE", "PARTITION")
+# The settings that a later program cannot change.
+_FIXED = ("PATH", "ADDRESS", "FAULTS", "FABRIC", "NODE", "PARTITION")
 
 
 class Controller:
@@ -45,7 +45,7 @@ class Controller:
         # Not by its path, where a new key may have replaced one that leaked.
         if key and key.id != (own_key := self._device._key).id:
             raise self._conflict("SOFTUB_KEY", key.path, "another key" if own_key else "no key")
-        for name in (f"SOFTUB_{name}" for name in _BINDING):
+        for name in (f"SOFTUB_{name}" for name in _FIXED):
             if name in settings and settings[name] != (own := self._settings.get(name)):
                 used = "it unset" if own is None else f"it as {own!r}"
                 raise self._conflict(name, settings[name], used)

@@ -17,8 +17,8 @@ from softub._obmm._addresses import Addresses
 from softub._obmm._backing import Backing, Export, Import
 from softub._obmm._controller import Controller
 from softub._obmm._files import Files, eid_attribute
-from softub._obmm._region import Region, forgotten
-from softub._obmm._terms import PAGE, Refusal, Right
+from softub._obmm._region import Region, unknown_mapping
+from softub._obmm._types import PAGE, Refusal, Right
 
 MAX_REGIONS = 4096
 
@@ -120,7 +120,7 @@ class Host(Service):
             del self._regions[region.number]
             self._files.remove(region.number)
             region.backing.close()
-            self._rest()
+            self._close_if_empty()
 
     def _do_locate(self, client: Client, request: Message) -> Message:
         for region in self._overlapping(request["address"], 1):
@@ -168,12 +168,12 @@ class Host(Service):
     def _do_hold(self, client: Client, request: Message) -> Message:
         region = self._mapped_region(request)
         right = Right(request["right"])
-        return _reported(region.hold(client, request["key"], _pages(request), right))
+        return _reported(region.set_rights(client, request["key"], _pages(request), right))
 
     def _do_part(self, client: Client, request: Message) -> None:
         with ExitStack() as each:
             for region in self._mapped_by(client):
-                each.callback(region.part, client)
+                each.callback(region.prepare_exit, client)
 
     def _add(
         self,
@@ -185,7 +185,7 @@ class Host(Service):
         with self._changing, ExitStack() as on_failure:
             if len(self._regions) >= MAX_REGIONS:
                 raise Refusal(errno.ENOSPC, f"this host has {MAX_REGIONS:,} regions already")
-            on_failure.callback(self._rest)
+            on_failure.callback(self._close_if_empty)
             backing, details = make(self._controller.open(_variables(request), client.pid))
             on_failure.callback(backing.close)
             number = next(n for n in itertools.count(1) if n not in self._regions)
@@ -205,7 +205,7 @@ class Host(Service):
             on_failure.pop_all()
         return region
 
-    def _rest(self) -> None:
+    def _close_if_empty(self) -> None:
         if not self._regions:
             self._controller.close()
 
@@ -216,7 +216,7 @@ class Host(Service):
 
     def _mapped_region(self, request: Message) -> Region:
         if (region := self._regions.get(request["id"])) is None:
-            raise forgotten()
+            raise unknown_mapping()
         return region
 
     def _mapped_by(self, client: Client) -> list[Region]:

@@ -14,8 +14,8 @@ from softub._base import Error
 from softub._coord import Client
 from softub._obmm._backing import Backing
 from softub._obmm._cache import Cache
-from softub._obmm._ledger import Ledger
-from softub._obmm._terms import PAGE, Refusal, Right, Rights, runs
+from softub._obmm._rights_table import RightsTable
+from softub._obmm._types import PAGE, Refusal, Right, Rights, runs
 
 MAX_MAPPINGS = 65_535
 
@@ -25,7 +25,7 @@ class _Mapping:
     pages: range
     rights: Rights
     # Its process is exiting, and other hosts may take its rights as given up.
-    parting: bool = False
+    exiting: bool = False
 
     def rights_to(self, start: int, end: int) -> Rights:
         return self.rights[start - self.pages.start : end - self.pages.start]
@@ -49,7 +49,7 @@ class Region:
         self._huge: bool | None = None
         self._cacheable = True
         self._cache: Cache | None = None
-        self._ledger: Ledger | None = None
+        self._rights_table: RightsTable | None = None
 
     def open(self, descriptor: str, cacheable: bool) -> None:
         if not cacheable and self.backing.fd is None:
@@ -80,53 +80,53 @@ class Region:
     ) -> tuple[int, int, list[str]]:
         """Return a descriptor to map, where the region starts in it, and strict mode's reports."""
         with self._lock:
-            self._sweep()
+            self._release_exited()
             self._check_mapping(pages, descriptor, cacheable, huge)
             mapping = _Mapping(pages, np.zeros(len(pages), np.uint8))
             reports = []
             try:
                 if not self._mappings:
                     self._begin(cacheable, strict)
-                elif strict and cacheable and self._ledger is None:
+                elif strict and cacheable and self._rights_table is None:
                     reports = [f"{self._name} goes unchecked: a program that is not strict maps it"]
                 self._mappings.setdefault(client, {})[key] = mapping
                 reports += self._change(mapping, pages, right)
             finally:
-                self._tidy(client, key)
+                self._drop_unused(client, key)
             self._huge = huge
             if self._cache is not None:
                 return os.dup(self._cache.fileno()), 0, reports
             assert self.backing.fd is not None
             return os.dup(self.backing.fd), self.backing.skip, reports
 
-    def hold(self, client: Client, key: int, pages: range, right: Right) -> list[str]:
+    def set_rights(self, client: Client, key: int, pages: range, right: Right) -> list[str]:
         """A failure leaves the rights as they were, unless the pages are being unmapped."""
         with self._lock:
-            self._sweep(but=client)
+            self._release_exited(but=client)
             mapping = self._mappings.get(client, {}).get(key)
             if mapping is None:
-                raise forgotten()
+                raise unknown_mapping()
             if not mapping.pages.start <= pages.start < pages.stop <= mapping.pages.stop:
                 raise Refusal(errno.EFAULT, "the range is outside its mapping")
             try:
                 return self._change(mapping, pages, right)
             finally:
-                self._tidy(client, key)
+                self._drop_unused(client, key)
 
     def is_mapped_by(self, client: Client) -> bool:
         return client in self._mappings
 
-    def part(self, client: Client) -> None:
+    def prepare_exit(self, client: Client) -> None:
         """Write back now what an exiting process may have stored, so that its parent finds it."""
         with self._lock:
             for mapping in self._mappings.get(client, {}).values():
-                mapping.parting = True
+                mapping.exiting = True
                 if self._cache is None:
                     continue
                 self._write_back(mapping.pages.start, mapping.rights == Right.WRITE)
-                if self._ledger is not None:
-                    rights = self._strongest(mapping.pages, parting=False)
-                    self._ledger.record(mapping.pages.start, rights, rights)
+                if self._rights_table is not None:
+                    rights = self._strongest(mapping.pages, exiting=False)
+                    self._rights_table.record(mapping.pages.start, rights, rights)
 
     def release(self, client: Client) -> None:
         with self._lock:
@@ -135,7 +135,7 @@ class Region:
     def retire(self) -> None:
         """Refuse further use, unless it is in use."""
         with self._lock:
-            self._sweep()
+            self._release_exited()
             if self._mappings:
                 pids = ", ".join(str(client.pid) for client in self._mappings)
                 raise Refusal(errno.EBUSY, f"{self._name} is still mapped, by pid {pids}")
@@ -146,7 +146,7 @@ class Region:
 
     def _check_mapping(self, pages: range, descriptor: str, cacheable: bool, huge: bool) -> None:
         if descriptor not in self._descriptors:
-            raise forgotten()
+            raise unknown_mapping()
         if not self.mappable:
             raise Refusal(errno.EPERM, f"{self._name} was made without ALLOW_MMAP")
         if self._huge not in (None, huge):
@@ -164,20 +164,22 @@ class Region:
         if cacheable and (strict or backing.fd is None):
             self._cache = Cache(backing.device, backing.home, backing.skip, backing.size)
         if cacheable and strict:
-            table = backing.import_ledger()
-            self._ledger = Ledger(backing.device, table, backing.skip // PAGE, self._name)
+            table = backing.import_rights_table()
+            self._rights_table = RightsTable(
+                backing.device, table, backing.skip // PAGE, self._name
+            )
 
-    def _tidy(self, client: Client, key: int) -> None:
+    def _drop_unused(self, client: Client, key: int) -> None:
         mine = self._mappings.get(client, {})
         if key in mine and not mine[key].rights.any():
             del mine[key]
         if not mine:
             self._mappings.pop(client, None)
         if not self._mappings:
-            for part in (self._cache, self._ledger):
+            for part in (self._cache, self._rights_table):
                 if part is not None:
                     part.close()
-            self._cache = self._ledger = None
+            self._cache = self._rights_table = None
 
     def _change(self, mapping: _Mapping, pages: range, right: Right) -> list[str]:
         own = mapping.rights_to(pages.start, pages.stop)
@@ -194,12 +196,12 @@ class Region:
         return reports
 
     def _record(self, pages: range, before: Rights) -> list[str]:
-        if self._ledger is None:
+        if self._rights_table is None:
             return []
-        return self._ledger.record(pages.start, before, self._strongest(pages, parting=False))
+        return self._rights_table.record(pages.start, before, self._strongest(pages, exiting=False))
 
     def _synchronise(self, first: int, before: Rights, after: Rights) -> None:
-        """Do to the cache what a change in the host's rights calls for."""
+        """Write back, fetch and twin the pages whose rights on this host have changed."""
         gained = (before <= Right.NONE) & (after > Right.NONE)
         if self._cache is None:
             if gained.any():
@@ -209,7 +211,7 @@ class Region:
         for start, end in runs(gained):
             self._cache.fetch((first + start) * PAGE, (first + end) * PAGE)
         for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
-            self._cache.watch((first + start) * PAGE, (first + end) * PAGE)
+            self._cache.make_twin((first + start) * PAGE, (first + end) * PAGE)
 
     def _write_back(self, first: int, chosen: NDArray[np.bool_]) -> None:
         assert self._cache is not None
@@ -223,36 +225,36 @@ class Region:
                 loud=True,
             ) from None
 
-    def _strongest(self, pages: range, *, parting: bool = True) -> Rights:
+    def _strongest(self, pages: range, *, exiting: bool = True) -> Rights:
         """The host's right to each page."""
         rights = np.zeros(len(pages), np.uint8)
         for mapping in (each for mine in self._mappings.values() for each in mine.values()):
             start = max(pages.start, mapping.pages.start)
             end = min(pages.stop, mapping.pages.stop)
-            if start < end and (parting or not mapping.parting):
+            if start < end and (exiting or not mapping.exiting):
                 part = rights[start - pages.start : end - pages.start]
                 np.maximum(part, mapping.rights_to(start, end), out=part)
         return rights
 
-    def _sweep(self, but: Client | None = None) -> None:
-        """Whoever has seen a process end must find its rights gone, even before `release`."""
+    def _release_exited(self, but: Client | None = None) -> None:
+        """A process's rights must be gone as soon as it is seen to exit, even before `release`."""
         for client in list(self._mappings):
             if client is not but and client.has_left():
                 self._release(client)
 
     def _release(self, client: Client) -> None:
         for key, mapping in list(self._mappings.get(client, {}).items()):
-            # Nobody is left to tell.
+            # The process has gone, so a failure cannot be reported.
             with suppress(Refusal):
                 self._change(mapping, mapping.pages, Right.UNMAPPED)
-            self._tidy(client, key)
+            self._drop_unused(client, key)
 
     def _prune(self) -> None:
         self._descriptors = set(filter(_is_taken, self._descriptors))
         self._prune_at = 64 + 2 * len(self._descriptors)
 
 
-def forgotten() -> Refusal:
+def unknown_mapping() -> Refusal:
     return Refusal(
         errno.EIO,
         "this host's keeper does not know that descriptor or mapping, which is another host's or "

@@ -13,14 +13,14 @@ from softub._core import Data
 from softub.kv import _blocks, _regions
 from softub.kv._keys import Key, digests_of
 from softub.kv._layout import Layout
-from softub.kv._regions import REST, Regions, log
+from softub.kv._regions import RETRY_DELAY, Regions, log
 from softub.kv._table import Rows
 from softub.memory import LeaseExpired, Pool, PoolExhausted, QuotaExceeded, RegionNotFound
 
 _COUNTERS = ("hits", "misses", "overwritten", "stored", "not_stored", "evicted", "failures")
 _ATTEMPTS = 3
 # What moves at once: enough to fill the wire, and still in the CPU's cache for its checksum.
-_BURST = 4 << 20
+_BATCH_BYTES = 4 << 20
 
 
 @public("softub.kv")
@@ -39,7 +39,7 @@ class KVCache(Resource):
         self._counting = threading.Lock()
         self._counts = dict.fromkeys(_COUNTERS, 0)
         self._closed = False
-        self._resting_until = 0.0
+        self._retry_at = 0.0
         self._regions: Regions | None = None
         try:
             self._start()
@@ -96,13 +96,13 @@ class KVCache(Resource):
             slots, checksums = found.slots[firsts], found.checksums[firsts]
             index.touch(slots, index.new_stamps(len(digests))[wanted])
             wrong = np.zeros(len(wanted), bool)
-            for shard, rows, within in self._bursts(slots):
+            for shard, rows, within in self._batches(slots):
                 if region := regions.readable(shard):
                     here = wanted[rows]
                     hits[here] = False  # an earlier attempt's bytes are about to be replaced
-                    burst = [blocks[key] for key in here]
-                    came = _blocks.move(region.read_many, within, burst, nbytes)
-                    hits[here] = np.array(came, np.uint64) == checksums[rows]
+                    batch = [blocks[key] for key in here]
+                    actual = _blocks.move(region.read_many, within, batch, nbytes)
+                    hits[here] = np.array(actual, np.uint64) == checksums[rows]
                     wrong[rows] = ~hits[here]
             if wrong.any():
                 self._count(overwritten=int(wrong.sum()))
@@ -136,16 +136,16 @@ class KVCache(Resource):
             if not len(new := np.flatnonzero(~have)):
                 return
             slots, evicted = index.claim(
-                stamps[new], int(stamps[-1]), regions.writable, regions.worth_trying
+                stamps[new], int(stamps[-1]), regions.writable, regions.candidates
             )
             self._count(evicted=evicted)
             new = new[: len(slots)]
             checksums = np.empty(len(slots), np.uint64)
             try:
-                for shard, rows, within in self._bursts(slots):
-                    burst = [data[places[key]] for key in new[rows]]
+                for shard, rows, within in self._batches(slots):
+                    batch = [data[places[key]] for key in new[rows]]
                     write = regions.borrow(shard).write_many
-                    checksums[rows] = _blocks.move(write, within, burst, nbytes)
+                    checksums[rows] = _blocks.move(write, within, batch, nbytes)
             except Error:
                 with suppress(Error):
                     index.free(slots)
@@ -217,7 +217,7 @@ class KVCache(Resource):
                 with self._lock:
                     if self._closed:
                         raise Closed(f"the KV cache {self._name!r} is closed; make another KVCache")
-                    if time.monotonic() < self._resting_until and not must:
+                    if time.monotonic() < self._retry_at and not must:
                         return
                     regions = self._regions = self._regions or Regions(
                         self._pool, self._name, self._layout, create=create
@@ -232,14 +232,14 @@ class KVCache(Resource):
                 if attempt == _ATTEMPTS:
                     if must:
                         raise
-                    self._resting_until = time.monotonic() + REST
+                    self._retry_at = time.monotonic() + RETRY_DELAY
 
     def _recover(self, failed: Regions | None, error: Error) -> None:
         with self._lock:
             if self._closed:
                 raise Closed(f"the KV cache {self._name!r} is closed; make another KVCache")
             if failed is not self._regions:
-                return  # another thread has seen to it
+                return  # another thread has recovered
             self._regions = None
             try:
                 _regions.discard_lost(self._pool, self._name, self._layout)
@@ -253,14 +253,14 @@ class KVCache(Resource):
         self._count(failures=1)
         log.warning("KV cache %r may have lost blocks: %s", self._name, error)
 
-    def _bursts(self, slots: Rows) -> Iterator[tuple[int, Rows, list[int]]]:
+    def _batches(self, slots: Rows) -> Iterator[tuple[int, Rows, list[int]]]:
         """Groups that share a shard: its number, their rows in `slots`, and their slots in it."""
-        most = max(1, _BURST // self.block_bytes)
+        batch_size = max(1, _BATCH_BYTES // self.block_bytes)
         order = np.argsort(slots)
         shards, within = np.divmod(slots, self._layout.shard_slots)
         for group in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
-            for start in range(0, len(group), most):
-                rows = group[start : start + most]
+            for start in range(0, len(group), batch_size):
+                rows = group[start : start + batch_size]
                 yield int(shards[rows[0]]), rows, within[rows].tolist()
 
     def _count(self, **amounts: int) -> None:

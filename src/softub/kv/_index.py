@@ -1,7 +1,7 @@
 """Which slot holds which key, and when each was last used. docs/guides/kv-cache.md has the layout.
 
-Nobody ever holds any of it, so a process may stop or die between any two steps. The worst that a
-race leaves is a tag that does not match its slot's bytes, which the checksum gives away.
+It has no locks, so a process may stop or die between any two steps. The worst that a
+race leaves is a tag that does not match its slot's bytes, which the checksum detects.
 """
 
 import threading
@@ -28,7 +28,7 @@ _SLOT_BITS = 32
 _SLOT_MASK = (1 << _SLOT_BITS) - 1
 # How long a handle may overlook slots that others have freed.
 _RESCAN_AFTER = 1.0
-_MOST_SCANS = 8
+_MAX_SCANS = 8
 
 
 class Found(NamedTuple):
@@ -60,7 +60,7 @@ class Index:
         self._ages: Words = np.empty(0, np.uint64)
         self._rescan_at = 0.0
 
-    def agree(self) -> None:
+    def check_header(self) -> None:
         """Fill in the header where it is blank, or raise if it describes another cache."""
         name, layout = self._region.name, self._layout
         mine = (_VERSION << 48 | _MAGIC, layout.block_bytes, layout.size)
@@ -95,7 +95,7 @@ class Index:
 
     def find(self, digests: Digests) -> Found:
         entries = self._buckets.read(self._bucket_of(digests))
-        alike = (entries >> _SLOT_BITS == _print_of(digests)[:, None]) & (entries != 0)
+        alike = (entries >> _SLOT_BITS == _fingerprint(digests)[:, None]) & (entries != 0)
         keys, ways = np.nonzero(alike)
         slots = _slot_of(entries[keys, ways])
         tags = self._tags.read(slots)
@@ -103,7 +103,7 @@ class Index:
         return Found(keys[same], slots[same], tags[same, _CHECKSUM])
 
     def new_stamps(self, count: int) -> Words:
-        """Stamps that fall, so that a prefix outlasts the blocks that are useless without it."""
+        """Descending stamps, so that a prefix outlasts the blocks that are useless without it."""
         now = self._region.fetch_add(_CLOCK, count)
         return np.arange(now + count, now, -1, dtype=np.uint64)
 
@@ -132,7 +132,7 @@ class Index:
             while len(won) < len(stamps):
                 if not len(self._oldest):
                     scans += 1
-                    if scans > _MOST_SCANS or not self._scan(len(stamps), before, choose):
+                    if scans > _MAX_SCANS or not self._scan(len(stamps), before, choose):
                         break
                 # Most of what other writers took is found out by one read, not by an atomic each.
                 wanted = len(stamps) - len(won)
@@ -184,7 +184,7 @@ class Index:
         self._tags.write(slots, np.column_stack([digests, checksums]))
         buckets = self._bucket_of(digests)
         entries = self._buckets.read(buckets)
-        mine = _print_of(digests) << _SLOT_BITS | slots.astype(np.uint64) + 1
+        mine = _fingerprint(digests) << _SLOT_BITS | slots.astype(np.uint64) + 1
         # Writers of one key try the same ways in the same order, and so meet.
         ways = (digests[:, 1] % _WAYS).astype(np.int64)
         linked, spare = np.zeros(len(slots), bool), np.ones(len(slots), bool)
@@ -195,7 +195,7 @@ class Index:
             # An eviction leaves its entry behind, for whoever needs the place to find it stale.
             tags = np.zeros((len(seen), _TAG_WORDS), np.uint64)
             tags[seen != 0] = self._tags.read(_slot_of(seen[seen != 0]))
-            live = (_print_of(tags) == seen >> _SLOT_BITS) & (tags[:, _CHECKSUM] != 0)
+            live = (_fingerprint(tags) == seen >> _SLOT_BITS) & (tags[:, _CHECKSUM] != 0)
             same = live & (tags[:, :_CHECKSUM] == digests[waiting]).all(axis=1)
             linked[waiting[same]] = True
             spare[waiting[seen == mine[waiting]]] = False
@@ -225,7 +225,7 @@ class Index:
         return (digests[:, 0] % self._buckets.rows).astype(np.int64)
 
 
-def _print_of(digests: Digests) -> Words:
+def _fingerprint(digests: Digests) -> Words:
     """The part of a digest that its bucket's entry has."""
     return digests[:, 1] >> np.uint64(_SLOT_BITS)
 

@@ -8,10 +8,10 @@ from softub._base import checked_size
 _MIB = 1 << 20
 _MAX_SLOTS = 1 << 22
 # Each change to a pool reads its whole directory, so a large cache has larger shards, not more.
-_MOST_SHARDS = 64
-_SMALLEST_SHARD = 4 * _MIB
+_MAX_SHARDS = 64
+_MIN_SHARD_SIZE = 4 * _MIB
 # Less than a block is left over at the end of each shard.
-_FEWEST_BLOCKS = 16
+_MIN_SHARD_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Layout:
         size, block = checked_size("size", size), checked_size("block_bytes", block_bytes)
         if size < block:
             raise ValueError(f"a size of {size:,} bytes has no room for a block of {block:,}")
-        least = max(_SMALLEST_SHARD, _FEWEST_BLOCKS * block, -(-size // _MOST_SHARDS))
+        least = max(_MIN_SHARD_SIZE, _MIN_SHARD_BLOCKS * block, -(-size // _MAX_SHARDS))
         # The pool lends whole MiB.
         shard = -(-least // _MIB) * _MIB
         capacity = size // shard * (shard // block) + size % shard // block

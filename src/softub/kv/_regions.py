@@ -19,8 +19,8 @@ from softub.memory import Pool, PoolExhausted, QuotaExceeded, Region, RegionNotF
 
 log = logging.getLogger("softub.kv")
 
-# How long to leave a thing alone after it has failed.
-REST = 5.0
+# The seconds before a failed shard, allocation or cache is tried again.
+RETRY_DELAY = 5.0
 
 
 def index_name(cache: str) -> str:
@@ -40,7 +40,7 @@ def delete(pool: Pool, region: str) -> None:
 
 
 def discard_lost(pool: Pool, cache: str, layout: Layout) -> None:
-    """Give up what lost lenders had, so that the next put borrows it from others."""
+    """Delete the regions of lost lenders, so that the next put borrows from others."""
     regions = listed(pool, cache)
     lost = {key: each["id"] for key, each in regions.items() if each["state"] == "lost"}
     if lost and None not in lost:
@@ -62,13 +62,13 @@ class Regions:
         self._lock = threading.Lock()
         self._closed = False
         self._shards: dict[int, Region] = {}
-        self._out_of_reach: dict[int, float] = {}
+        self._unreachable_until: dict[int, float] = {}
         self._no_room_until = 0.0
         with ExitStack() as stack:
             name = index_name(cache)
             region = self._open(name, _index.size_of(layout) if create else None)
             self.index = Index(stack.enter_context(region), layout)
-            self.index.agree()
+            self.index.check_header()
             self._held = stack.pop_all()
 
     def borrow(self, shard: int) -> Region:
@@ -76,38 +76,38 @@ class Regions:
         return self._shard(shard, create=True)
 
     def readable(self, shard: int) -> Region | None:
-        if time.monotonic() < self._out_of_reach.get(shard, 0):
+        if time.monotonic() < self._unreachable_until.get(shard, 0):
             return None
         try:
             return self._shard(shard, create=False)
         except RegionNotFound:
             self.empty(shard)
         except (PathUnavailable, StoreError) as error:
-            self._avoid(shard, error)
+            self._mark_unreachable(shard, error)
         return None
 
     def writable(self, shard: int) -> bool:
-        if time.monotonic() < self._out_of_reach.get(shard, 0):
+        if time.monotonic() < self._unreachable_until.get(shard, 0):
             return False
         try:
             self.borrow(shard)
         except (PoolExhausted, QuotaExceeded) as error:
             if not self._no_room_until:
                 log.warning("KV cache %r evicts before it has its size: %s", self._cache, error)
-            self._no_room_until = time.monotonic() + REST
+            self._no_room_until = time.monotonic() + RETRY_DELAY
             self.empty(shard)
         except (PathUnavailable, StoreError) as error:
-            self._avoid(shard, error)
+            self._mark_unreachable(shard, error)
         else:
             return True
         return False
 
-    def worth_trying(self, used: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def candidates(self, used: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The shards that a put should look in, given those that have blocks."""
         now = time.monotonic()
         return np.array(
             [
-                now >= self._out_of_reach.get(shard, 0)
+                now >= self._unreachable_until.get(shard, 0)
                 and (used[shard] or shard in self._shards or now >= self._no_room_until)
                 for shard in range(self._layout.shards)
             ]
@@ -148,10 +148,10 @@ class Regions:
                 raise
         return self._pool.alloc(size, name, exist_ok=True)
 
-    def _avoid(self, shard: int, error: Error) -> None:
-        if not self._out_of_reach:
+    def _mark_unreachable(self, shard: int, error: Error) -> None:
+        if not self._unreachable_until:
             log.warning("KV cache %r has shards that are out of reach: %s", self._cache, error)
         # With no directory, no other shard would open either. Those that are open still work.
         others = range(self._layout.shards) if isinstance(error, StoreError) else [shard]
         for each in {*others}.difference(self._shards):
-            self._out_of_reach[each] = time.monotonic() + REST
+            self._unreachable_until[each] = time.monotonic() + RETRY_DELAY

@@ -76,7 +76,7 @@ def all_reduce_coalesced(tensors: list[Tensor], how: Reduction) -> Task:
                 all_reduce(alike[0], how)(group)
             else:
                 all_reduce(joined := _joined(alike), how)(group)
-                _spread(alike, joined)
+                _scatter_into(alike, joined)
 
     return task
 
@@ -118,9 +118,9 @@ def all_gather(outputs: list[Tensor], input: Tensor, rank: int, size: int) -> Ta
         return all_to_all(outputs, [input] * size, size)
 
     def task(group: Group) -> None:
-        joined = _room_for(outputs)
+        joined = _empty_for(outputs)
         group.all_gather(joined, flat(input))
-        _spread(outputs, joined)
+        _scatter_into(outputs, joined)
 
     return task
 
@@ -133,9 +133,9 @@ def gather(outputs: list[Tensor] | None, input: Tensor, root: int, size: int) ->
         if outputs is None:
             group.gather(None, flat(input), root)
         else:
-            joined = _room_for(outputs)
+            joined = _empty_for(outputs)
             group.gather(joined, flat(input), root)
-            _spread(outputs, joined)
+            _scatter_into(outputs, joined)
 
     return task
 
@@ -200,9 +200,9 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Task:
     taken, given = [each.numel() for each in outputs], [each.numel() for each in inputs]
 
     def task(group: Group) -> None:
-        joined = _room_for(outputs)
+        joined = _empty_for(outputs)
         group.all_to_all(joined, _joined(inputs), out_splits=taken, data_splits=given)
-        _spread(outputs, joined)
+        _scatter_into(outputs, joined)
 
     return task
 
@@ -219,10 +219,10 @@ def recv(tensor: Tensor, peer: int | None, tag: int) -> Task:
     return task
 
 
-def with_patience(task: Task, seconds: float) -> Task:
+def with_timeout(task: Task, seconds: float) -> Task:
     """A call's own timeout may be longer than its group's."""
 
-    def patient(group: Group) -> Any:
+    def extended(group: Group) -> Any:
         usual = group.timeout
         group.timeout = None if usual is None else max(usual, seconds)
         try:
@@ -230,10 +230,10 @@ def with_patience(task: Task, seconds: float) -> Task:
         finally:
             group.timeout = usual
 
-    return patient
+    return extended
 
 
-def in_turn(tasks: list[Task]) -> Task:
+def in_sequence(tasks: list[Task]) -> Task:
     return lambda group: [task(group) for task in tasks]
 
 
@@ -241,12 +241,12 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([flat(each) for each in tensors])
 
 
-def _room_for(tensors: list[Tensor]) -> Tensor:
+def _empty_for(tensors: list[Tensor]) -> Tensor:
     length = sum(each.numel() for each in tensors)
     return torch.empty(length, dtype=tensors[0].dtype, device="cpu")
 
 
-def _spread(tensors: list[Tensor], joined: Tensor) -> None:
+def _scatter_into(tensors: list[Tensor], joined: Tensor) -> None:
     for tensor, part in zip(tensors, joined.split([each.numel() for each in tensors]), strict=True):
         fill(tensor, part)
 

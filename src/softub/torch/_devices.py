@@ -32,7 +32,7 @@ def shared(address: str | None) -> Iterator[Device]:
                     _open.pop(address).close()
 
 
-def outward_address() -> str | None:
+def routable_address() -> str | None:
     """The address that a group across hosts has found for this one, if any."""
     with _lock:
         return next(filter(None, _open), None)

@@ -16,7 +16,7 @@ from softub._base import Closed
 from softub.collectives import Group
 from softub.torch import _collectives, _rendezvous, _tensors
 from softub.torch._collectives import Reduction, Task
-from softub.torch._work import Lanes, Work, for_torch
+from softub.torch._work import Work, WorkQueues, for_torch
 
 _NAME = "ub"
 _COLLECTIVES = "collectives"
@@ -44,11 +44,11 @@ class ProcessGroup(dist.ProcessGroup):
         self._store, self._rank, self._size = store, rank, size
         self._name, self._description = name, ""
         self._pid = os.getpid()
-        self._lanes = Lanes()
+        self._queues = WorkQueues()
         self._coalesced: list[Work] | None = None
         with ExitStack() as stack:
             device, session = _rendezvous.join(stack, store, rank, size, timeout)
-            stack.callback(self._lanes.close, device.timeout)
+            stack.callback(self._queues.close, device.timeout)
             self._group = Group(
                 device, rank, size, session, name=name, timeout=timeout.total_seconds()
             )
@@ -87,7 +87,7 @@ class ProcessGroup(dist.ProcessGroup):
             for parts, input in zip(zip(*outputs, strict=True), inputs, strict=True)
         ]
         return self._submit(
-            "all_gather", _collectives.in_turn(tasks), [*chain(*outputs)], inputs, opts
+            "all_gather", _collectives.in_sequence(tasks), [*chain(*outputs)], inputs, opts
         )
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -100,7 +100,7 @@ class ProcessGroup(dist.ProcessGroup):
             _collectives.all_gather_single(output, input, self._size)
             for output, input in zip(outputs, inputs, strict=True)
         ]
-        return self._submit("all_gather", _collectives.in_turn(tasks), outputs, inputs, opts)
+        return self._submit("all_gather", _collectives.in_sequence(tasks), outputs, inputs, opts)
 
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
         root = self._root(opts)
@@ -129,7 +129,9 @@ class ProcessGroup(dist.ProcessGroup):
             _collectives.reduce_scatter_single(output, input, _reduction(opts), self._size)
             for output, input in zip(outputs, inputs, strict=True)
         ]
-        return self._submit("reduce_scatter", _collectives.in_turn(tasks), outputs, inputs, opts)
+        return self._submit(
+            "reduce_scatter", _collectives.in_sequence(tasks), outputs, inputs, opts
+        )
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
         task = _collectives.all_to_all(list(outputs), list(inputs), self._size)
@@ -158,15 +160,15 @@ class ProcessGroup(dist.ProcessGroup):
 
     def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> Work:
         task = _collectives.send(_only(tensors), self._checked(peer), tag)
-        return self._submit(f"send to rank {peer}", task, tensors, [], lane=("send", peer, tag))
+        return self._submit(f"send to rank {peer}", task, tensors, [], queue=("send", peer, tag))
 
     def recv(self, tensors: _Tensors, peer: int, tag: int = 0) -> Work:
         task = _collectives.recv(_only(tensors), self._checked(peer), tag)
-        return self._submit(f"recv from rank {peer}", task, tensors, [], lane=("recv", peer, tag))
+        return self._submit(f"recv from rank {peer}", task, tensors, [], queue=("recv", peer, tag))
 
     def recv_anysource(self, tensors: _Tensors, tag: int = 0) -> Work:
         task = _collectives.recv(_only(tensors), None, tag)
-        return self._submit("recv from any rank", task, tensors, [], lane=("recv", None, tag))
+        return self._submit("recv from any rank", task, tensors, [], queue=("recv", None, tag))
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -174,7 +176,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
         all_done = Work("coalesced work", lambda: [work.wait() for work in works], [])
-        return self._lanes.submit("coalesced", all_done)
+        return self._queues.submit("coalesced", all_done)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.timeout = timeout.total_seconds()
@@ -182,7 +184,7 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         """Collectives that have been called finish first."""
         if os.getpid() == self._pid:
-            self._lanes.drain(_COLLECTIVES)
+            self._queues.drain(_COLLECTIVES)
         self.abort()
 
     def abort(self) -> None:
@@ -227,10 +229,10 @@ class ProcessGroup(dist.ProcessGroup):
         outputs: _Tensors,
         inputs: _Tensors,
         opts: Any = None,
-        lane: Hashable = _COLLECTIVES,
+        queue: Hashable = _COLLECTIVES,
     ) -> Work:
         if os.getpid() != self._pid:
-            # Its lanes' threads did not come along, so the work would wait for ever.
+            # Its queues' threads were not forked, so the work would wait for ever.
             raise for_torch(
                 Closed,
                 f"{action}: the process group was inherited through fork, as by a DataLoader's "
@@ -238,12 +240,12 @@ class ProcessGroup(dist.ProcessGroup):
             )
         _tensors.check(action, *outputs, *inputs)
         seconds = getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()
-        patience = seconds if seconds > 0 else None
-        if patience:
-            task = _collectives.with_patience(task, patience)
-        work = Work(action, lambda: task(self._group), list(outputs), patience)
-        blocking = not getattr(opts, "asyncOp", True) and patience is None
-        self._lanes.submit(lane, work, blocking=blocking)
+        timeout = seconds if seconds > 0 else None
+        if timeout:
+            task = _collectives.with_timeout(task, timeout)
+        work = Work(action, lambda: task(self._group), list(outputs), timeout)
+        blocking = not getattr(opts, "asyncOp", True) and timeout is None
+        self._queues.submit(queue, work, blocking=blocking)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

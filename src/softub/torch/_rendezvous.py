@@ -19,7 +19,7 @@ from softub._core import Device
 from softub.torch import _devices
 
 VERSION = 1
-_LOOK_EVERY = 0.01
+_POLL_INTERVAL = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Host:
         identity = f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        address = _facing(store.host) if isinstance(store, dist.TCPStore) else None
+        address = _source_ip(store.host) if isinstance(store, dist.TCPStore) else None
         return cls(identity, socket.gethostname(), address)
 
 
@@ -46,7 +46,7 @@ def join(
     """Return a device that reaches the other ranks', and a part of the store that is new."""
     me = _Host.this(store)
     session, hosts = (
-        _lead(store, me, size, timeout) if rank == 0 else _ask(store, me, rank, timeout)
+        _lead(store, me, size, timeout) if rank == 0 else _follow(store, me, rank, timeout)
     )
     store = dist.PrefixStore(session, store)
     try:
@@ -67,7 +67,7 @@ def join(
 def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[str, list[_Host]]:
     """torchrun's store outlives a group, and may hold the keys of an earlier one of this name.
 
-    So each rank greets with a random word, and believes only an answer under that word.
+    So each rank sends a random nonce, and accepts only the answer that is stored under it.
     """
     session, hosts, answered = secrets.token_hex(8), {0: me}, set()
     deadline = time.monotonic() + timeout.total_seconds()
@@ -81,19 +81,19 @@ def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[
             if store.check([key := f"{session}/host/{rank}"]):
                 hosts[rank] = _Host(*json.loads(store.get(key)))
             elif store.check([key := f"hello/{rank}"]):
-                word = store.get(key).decode()
-                if word not in answered:
-                    answered.add(word)
-                    store.set(f"welcome/{word}", f"{VERSION} {session}")
-        time.sleep(_LOOK_EVERY)
+                nonce = store.get(key).decode()
+                if nonce not in answered:
+                    answered.add(nonce)
+                    store.set(f"welcome/{nonce}", f"{VERSION} {session}")
+        time.sleep(_POLL_INTERVAL)
     ordered = [hosts[rank] for rank in range(size)]
     store.set(f"{session}/hosts", json.dumps([astuple(host) for host in ordered]))
     return session, ordered
 
 
-def _ask(store: dist.Store, me: _Host, rank: int, timeout: timedelta) -> tuple[str, list[_Host]]:
-    store.set(f"hello/{rank}", word := secrets.token_hex(8))
-    (welcome,) = _await(store, [f"welcome/{word}"], "rank 0", timeout)
+def _follow(store: dist.Store, me: _Host, rank: int, timeout: timedelta) -> tuple[str, list[_Host]]:
+    store.set(f"hello/{rank}", nonce := secrets.token_hex(8))
+    (welcome,) = _await(store, [f"welcome/{nonce}"], "rank 0", timeout)
     version, _, session = welcome.decode().partition(" ")
     if version != str(VERSION):
         raise Error(
@@ -143,7 +143,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
         return device
     # The store's own host may know itself only by a loopback address.
     peers = [*(host.address for host in others if host.address), me.name]
-    if (address := me.address or next(filter(None, map(_facing, peers)), None)) is None:
+    if (address := me.address or next(filter(None, map(_source_ip, peers)), None)) is None:
         raise InvalidSetting(
             f"{apart}, and cannot tell which IPv4 address they reach this one by; on each host, "
             "set SOFTUB_ADDRESS to its address, and SOFTUB_KEY or SOFTUB_TRUSTED=1"
@@ -160,7 +160,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
         ) from None
 
 
-def _facing(peer: str) -> str | None:
+def _source_ip(peer: str) -> str | None:
     """This host's address on the route to `peer`, unless that is loopback. Nothing is sent."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))

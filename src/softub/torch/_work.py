@@ -15,9 +15,9 @@ from torch.futures import Future
 from softub._base import Closed, Error, LimitReached, Timeout
 
 MAX_WAITING = 65_536
-MAX_LANES = 1024
-# How long a lane's thread waits for more work before it ends.
-_LINGER = 1.0
+MAX_QUEUES = 1024
+# How long a queue's thread waits for more work before it ends.
+_IDLE_TIMEOUT = 1.0
 
 
 class Work(dist.Work):
@@ -28,13 +28,13 @@ class Work(dist.Work):
         action: str,
         task: Callable[[], Any],
         outputs: list[Tensor],
-        patience: float | None = None,
+        timeout: float | None = None,
     ) -> None:
         super().__init__()
         self.action = action
         self._task: Callable[[], Any] | None = task
         self._outputs = outputs
-        self._patience = patience
+        self._timeout = timeout
         self._returned: Any = None
         self._error: Exception | None = None
         self._done = threading.Event()
@@ -51,13 +51,13 @@ class Work(dist.Work):
         except Exception as error:
             self._error = error
         self._done.set()
-        # Their callbacks run here, so what those submit has the same place in line on every rank.
+        # Their callbacks run here, so what those submit is in the same order on every rank.
         for future in self._futures[:]:
             self._settle(future)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         # To torch, zero means none. The operation has the group's timeout in any case.
-        seconds = timeout.total_seconds() if timeout else self._patience
+        seconds = timeout.total_seconds() if timeout else self._timeout
         if not self._done.is_set() and not self._done.wait(seconds):
             raise for_torch(
                 Timeout,
@@ -105,45 +105,45 @@ class Work(dist.Work):
             future.set_exception(self._error)
 
 
-class _Lane:
+class _Queue:
     def __init__(self, lock: threading.Lock) -> None:
         self.waiting: deque[Work] = deque()
         self.changed = threading.Condition(lock)
         self.thread: threading.Thread | None = None
-        # The thread that is running one of its works, be it the lane's own or a caller's.
+        # The thread that is running its work, which is the queue's own or a caller's.
         self.runner: int | None = None
 
     def is_idle(self) -> bool:
         return not self.waiting and self.runner is None
 
-    def has_turn(self) -> bool:
+    def can_run(self) -> bool:
         return bool(self.waiting) and self.runner is None
 
 
-class Lanes:
-    """The works of one lane run in the order they came, and lanes do not wait for each other."""
+class WorkQueues:
+    """Each queue runs its work in order, and queues do not wait for each other."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lanes: dict[Hashable, _Lane] = {}
+        self._queues: dict[Hashable, _Queue] = {}
         self._closed = False
 
     def submit(self, key: Hashable, work: Work, *, blocking: bool = False) -> Work:
         """With `blocking`, the caller is about to wait, and may as well do the work."""
         me = threading.get_ident()
         with self._lock:
-            lane = self._lane(key, work)
+            queue = self._queue_for(key, work)
             # A future's callback may wait for what it submits, as DDP's PowerSGD hook does.
-            nested = lane.runner == me
-            if not nested and not (blocking and lane.is_idle()):
-                self._queue(key, lane, work)
+            nested = queue.runner == me
+            if not nested and not (blocking and queue.is_idle()):
+                self._enqueue(key, queue, work)
                 return work
-            lane.runner = me
+            queue.runner = me
         try:
             work.run()
         finally:
             if not nested:
-                self._release(lane)
+                self._release(queue)
         return work
 
     def drain(self, key: Hashable) -> None:
@@ -151,76 +151,76 @@ class Lanes:
             self.submit(key, Work("shutdown", lambda: None, []), blocking=True).wait()
 
     def close(self, timeout: float) -> None:
-        """Take no more, and wait for the threads. Whatever they run must have been made to end."""
+        """Refuse new work, and join the threads. The caller must have aborted what they run."""
         with self._lock:
             self._closed = True
-            threads = [lane.thread for lane in self._lanes.values() if lane.thread]
-            for lane in self._lanes.values():
-                lane.changed.notify_all()
+            threads = [queue.thread for queue in self._queues.values() if queue.thread]
+            for queue in self._queues.values():
+                queue.changed.notify_all()
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(timeout)
 
-    def _lane(self, key: Hashable, work: Work) -> _Lane:
+    def _queue_for(self, key: Hashable, work: Work) -> _Queue:
         if self._closed:
             raise for_torch(Closed, f"{work.action}: the process group has been destroyed")
-        if key not in self._lanes:
-            if len(self._lanes) >= MAX_LANES:
+        if key not in self._queues:
+            if len(self._queues) >= MAX_QUEUES:
                 self._drop_idle()
-            if len(self._lanes) >= MAX_LANES:
+            if len(self._queues) >= MAX_QUEUES:
                 raise for_torch(
                     LimitReached,
-                    f"{work.action}: {MAX_LANES:,} pairs of peer and tag have work pending; wait "
+                    f"{work.action}: {MAX_QUEUES:,} pairs of peer and tag have work pending; wait "
                     "for some, or use fewer tags",
                 )
-            self._lanes[key] = _Lane(self._lock)
-        return self._lanes[key]
+            self._queues[key] = _Queue(self._lock)
+        return self._queues[key]
 
     def _drop_idle(self) -> None:
-        for key, lane in list(self._lanes.items()):
-            if lane.is_idle():
-                del self._lanes[key]
-                lane.changed.notify_all()
+        for key, queue in list(self._queues.items()):
+            if queue.is_idle():
+                del self._queues[key]
+                queue.changed.notify_all()
 
-    def _queue(self, key: Hashable, lane: _Lane, work: Work) -> None:
-        if len(lane.waiting) >= MAX_WAITING:
+    def _enqueue(self, key: Hashable, queue: _Queue, work: Work) -> None:
+        if len(queue.waiting) >= MAX_WAITING:
             message = f"{work.action}: {MAX_WAITING:,} are pending; wait for some"
             raise for_torch(LimitReached, message)
-        if lane.thread is None:
+        if queue.thread is None:
             # A daemon, or a receive that nobody answers would hold up the process's exit.
             thread = threading.Thread(
-                target=self._serve, args=(key, lane), name="softub-torch", daemon=True
+                target=self._serve, args=(key, queue), name="softub-torch", daemon=True
             )
             thread.start()
-            lane.thread = thread
-        lane.waiting.append(work)
-        lane.changed.notify_all()
+            queue.thread = thread
+        queue.waiting.append(work)
+        queue.changed.notify_all()
 
-    def _release(self, lane: _Lane) -> None:
+    def _release(self, queue: _Queue) -> None:
         with self._lock:
-            lane.runner = None
-            if lane.waiting:
-                lane.changed.notify()
+            queue.runner = None
+            if queue.waiting:
+                queue.changed.notify()
 
-    def _serve(self, key: Hashable, lane: _Lane) -> None:
-        def has_news() -> bool:
-            unwanted = self._closed or self._lanes.get(key) is not lane
-            return lane.has_turn() or (unwanted and not lane.waiting)
+    def _serve(self, key: Hashable, queue: _Queue) -> None:
+        def should_wake() -> bool:
+            unwanted = self._closed or self._queues.get(key) is not queue
+            return queue.can_run() or (unwanted and not queue.waiting)
 
         while True:
             with self._lock:
-                lane.changed.wait_for(has_news, _LINGER)
-                if not lane.waiting:
-                    lane.thread = None
+                queue.changed.wait_for(should_wake, _IDLE_TIMEOUT)
+                if not queue.waiting:
+                    queue.thread = None
                     return
-                if not lane.has_turn():
+                if not queue.can_run():
                     continue
-                work, lane.runner = lane.waiting.popleft(), threading.get_ident()
+                work, queue.runner = queue.waiting.popleft(), threading.get_ident()
             try:
                 work.run()
             finally:
                 del work
-                self._release(lane)
+                self._release(queue)
 
 
 def for_torch(kind: Any, message: str) -> Error:

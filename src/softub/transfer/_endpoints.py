@@ -19,8 +19,8 @@ from softub.transfer._settings import MAX_DEVICES
 
 MAX_ENDPOINTS = 4096
 # How long a rail that failed is left alone before it is pinged.
-_REST = 1.0
-_SWEEP_EVERY = 1.0
+_PING_DELAY = 1.0
+_SWEEP_INTERVAL = 1.0
 
 # One of our devices and one of the peer's, by their numbers.
 Rail: TypeAlias = tuple[int, int]
@@ -82,7 +82,7 @@ class Endpoint:
         if not 1 <= theirs <= MAX_DEVICES:
             raise ValueError
         # Devices in the same place of each list are likeliest to share a network.
-        self._usual = [(n % ours, n % theirs) for n in range(max(ours, theirs))]
+        self._preferred = [(n % ours, n % theirs) for n in range(max(ours, theirs))]
         self._all = list(product(range(ours), range(theirs)))
         # When to ping each rail that has failed.
         self._down: dict[Rail, float] = {}
@@ -108,24 +108,24 @@ class Endpoint:
     def rails(self) -> list[Rail]:
         """Those to use now."""
         if not self._down:
-            return self._usual
+            return self._preferred
         with self._lock:
             for rail, due in self._down.items():
                 if due <= time.monotonic():
                     self._down[rail] = math.inf
                     in_background(self._ping, rail)
-            for rails in (self._usual, self._all):
+            for rails in (self._preferred, self._all):
                 if working := [rail for rail in rails if rail not in self._down]:
                     return working
             # All have failed, so the peer itself may have been stopped. Start afresh.
             self._down.clear()
-            return self._usual
+            return self._preferred
 
     def note_failures(self, rails: Iterable[Rail]) -> bool:
         """Returns whether some rail has yet to fail."""
         with self._lock:
             for rail in rails:
-                self._down[rail] = time.monotonic() + _REST
+                self._down[rail] = time.monotonic() + _PING_DELAY
                 for region in self.layout.regions:
                     region.imports.pop(rail, None)
             return len(self._down) < len(self._all)
@@ -142,7 +142,7 @@ class Endpoint:
         except (Error, ValueError):
             with self._lock:
                 if rail in self._down:
-                    self._down[rail] = time.monotonic() + _REST
+                    self._down[rail] = time.monotonic() + _PING_DELAY
         else:
             with self._lock:
                 self._down.pop(rail, None)
@@ -204,7 +204,7 @@ class Endpoints:
 
         No transfer would notice, since a peer that restarts usually has another name.
         """
-        while not self._closed.wait(_SWEEP_EVERY):
+        while not self._closed.wait(_SWEEP_INTERVAL):
             self._drop_lapsed()
 
     def _drop_lapsed(self) -> None:

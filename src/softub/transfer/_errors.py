@@ -4,7 +4,7 @@ from softub._base import AccessDenied, Error
 
 
 class BadArgument(Error):
-    """The call makes no sense."""
+    """An argument is not valid."""
 
 
 class Overlap(Error):
@@ -16,4 +16,4 @@ class NotRegistered(AccessDenied):
 
 
 class HandshakeFailed(Error):
-    """The peer refused the request, or its answer makes no sense."""
+    """The peer refused the request, or its answer is malformed."""

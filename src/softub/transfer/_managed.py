@@ -6,10 +6,10 @@ from collections import defaultdict
 from softub.transfer._errors import BadArgument
 from softub.transfer._regions import Regions
 
-_SMALLEST = 4096
-_LARGEST_IN_A_SLAB = 4 << 20
-_SMALLEST_SLAB = 4 << 20
-_FEWEST_IN_A_SLAB = 8
+_MIN_SIZE = 4096
+_MAX_SLAB_BUFFER = 4 << 20
+_MIN_SLAB_SIZE = 4 << 20
+_MIN_SLAB_BUFFERS = 8
 
 
 class ManagedBuffers:
@@ -20,13 +20,13 @@ class ManagedBuffers:
         self._sizes: dict[int, int] = {}
 
     def allocate(self, length: int) -> int:
-        size = 1 << (max(length, _SMALLEST) - 1).bit_length()
+        size = 1 << (max(length, _MIN_SIZE) - 1).bit_length()
         with self._lock:
-            if size > _LARGEST_IN_A_SLAB:
+            if size > _MAX_SLAB_BUFFER:
                 address = self._regions.allocate(length)
             else:
                 if not (free := self._free[size]):
-                    slab = max(_SMALLEST_SLAB, _FEWEST_IN_A_SLAB * size)
+                    slab = max(_MIN_SLAB_SIZE, _MIN_SLAB_BUFFERS * size)
                     start = self._regions.allocate(slab)
                     free.extend(reversed(range(start, start + slab, size)))
                 address = free.pop()
@@ -37,7 +37,7 @@ class ManagedBuffers:
         with self._lock:
             if (size := self._sizes.get(address)) is None:
                 raise BadArgument(f"{address:#x} is not a managed buffer, or is free already")
-            if size > _LARGEST_IN_A_SLAB:
+            if size > _MAX_SLAB_BUFFER:
                 self._regions.unregister([address], managed=True)
             else:
                 self._free[size].append(address)

@@ -13,8 +13,8 @@ from softub.transfer._settings import Settings
 
 # The most slices that a rail is given in one round.
 _MAX_SLICES = 65_536
-# What a peer gets for saying whether it lives. Its handshake may cross the link that failed.
-_INQUIRY = 1.0
+# The seconds that a peer has to show that it is alive. Its handshake may cross the failed link.
+_LIVENESS_TIMEOUT = 1.0
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class Mover:
     def __init__(self, endpoints: Endpoints, settings: Settings) -> None:
         self._endpoints = endpoints
         self._settings = settings
-        self._turn = itertools.count()
+        self._round_robin = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
         """However this ends, the local buffers are not touched afterwards."""
@@ -54,8 +54,8 @@ class Mover:
                 attempt = self._begin(transfer, endpoint)
                 continue
             untried = attempt.endpoint.note_failures(errors)
-            if (endpoint := self._inquire(transfer, attempt.endpoint)) is not attempt.endpoint:
-                attempt = self._begin(transfer, endpoint)  # what its last run took has gone with it
+            if (endpoint := self._check_peer(transfer, attempt.endpoint)) is not attempt.endpoint:
+                attempt = self._begin(transfer, endpoint)  # it has restarted, so start again
             elif retries == 0 or (isinstance(failure, PathUnavailable) and not untried):
                 raise failure
             else:
@@ -76,9 +76,9 @@ class Mover:
                 )
         return _Attempt(transfer, endpoint, layout, requests.place(layout.ranges))
 
-    def _inquire(self, transfer: Transfer, endpoint: Endpoint) -> Endpoint:
+    def _check_peer(self, transfer: Transfer, endpoint: Endpoint) -> Endpoint:
         """Learn whether a peer whose rails failed has ended or restarted."""
-        deadline = min(transfer.deadline, time.monotonic() + _INQUIRY)
+        deadline = min(transfer.deadline, time.monotonic() + _LIVENESS_TIMEOUT)
         try:
             return self._endpoints.refresh(transfer.peer, deadline)
         except Gone:
@@ -113,7 +113,7 @@ class Mover:
                 # This thread does the copying, so one rail is as fast as many.
                 rails = rails[:1]
             # Or every short transfer would take the first.
-            first = next(self._turn) % len(rails)
+            first = next(self._round_robin) % len(rails)
             rails = rails[first:] + rails[:first]
 
         errors: dict[Rail, Error] = {}

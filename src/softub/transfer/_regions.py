@@ -65,7 +65,7 @@ class Regions:
                 self._check_free(address, length)
                 access = "rw" if space.check(address, length) else "r"
                 first = self._devices[0].register(Buffer.at(address, length), access)
-                made[address] = self._spread(first, undo, managed=False)
+                made[address] = self._register_on_all(first, undo, managed=False)
             self._add(made)
             undo.pop_all()
 
@@ -74,7 +74,7 @@ class Regions:
         with self._changing, ExitStack() as undo:
             self._check_room(1)
             first = self._devices[0].alloc(length, "rw")
-            region = self._spread(first, undo, managed=True)
+            region = self._register_on_all(first, undo, managed=True)
             address = Buffer.borrow(first.buffer, False).address
             self._check_free(address, length)
             self._add({address: region})
@@ -125,7 +125,7 @@ class Regions:
             regions = [[start, r.length, r.tickets] for start, r in self._regions.items()]
             return {"generation": self._generation, "regions": regions}
 
-    def _spread(self, first: Segment, undo: ExitStack, *, managed: bool) -> _Region:
+    def _register_on_all(self, first: Segment, undo: ExitStack, *, managed: bool) -> _Region:
         segments = [undo.enter_context(first)]
         for device in self._devices[1:]:
             segments.append(undo.enter_context(device.register(first.buffer, first.access)))

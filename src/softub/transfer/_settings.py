@@ -42,13 +42,13 @@ def _slice_size() -> int:
         raise InvalidSetting(str(error)) from None
 
 
-def _number(name: str, default: int, least: float, most: int) -> float:
+def _number(name: str, default: int, minimum: float, maximum: int) -> float:
     text = os.environ.get(name, "").strip()
     with suppress(ValueError):
-        if least <= (value := float(text or default)) <= most:
+        if minimum <= (value := float(text or default)) <= maximum:
             return value
-    bounds = f"from {least} to" if math.isfinite(least) else "up to"
-    raise InvalidSetting(f"{name} must be a number {bounds} {most:,}, not {text!r:.40}")
+    bounds = f"from {minimum} to" if math.isfinite(minimum) else "up to"
+    raise InvalidSetting(f"{name} must be a number {bounds} {maximum:,}, not {text!r:.40}")
 
 
 def given(options: Mapping[str, Any], name: str) -> str:

@@ -8,7 +8,7 @@ from support.pools import MIB
 import softub
 from softub._coord import _jetty
 from softub._core import _executor
-from softub.memory._pool import _heat, _pool, _reservation
+from softub.memory._pool import _access_counts, _pool, _reservation
 
 
 def test_a_batch_has_a_limit_and_past_it_writes_nothing(pool, monkeypatch):
@@ -39,8 +39,10 @@ def test_a_lender_keeps_counts_only_for_pages_that_it_has(pool):
     pool.lend("2MiB")
     region = pool.alloc("2MiB")
     (lender,) = pool._state().lenders.values()
-    ((piece,),) = (stripe.copies for stripe in region._hold.stripes)
-    _heat.report(pool._rpc, lender.peer, [(piece.id, page, 7) for page in (-1, 1, 2, 1 << 40)])
+    ((replica,),) = (stripe.copies for stripe in region._client.stripes)
+    _access_counts.report(
+        pool._rpc, lender.peer, [(replica.id, page, 7) for page in (-1, 1, 2, 1 << 40)]
+    )
     assert region.hot_pages() == [(MIB, 7)]
 
 
@@ -52,7 +54,7 @@ def test_a_borrower_that_cannot_start_a_thread_still_answers(pool, make_pool, mo
     region, other = pool.alloc(8), make_pool()
     monkeypatch.setattr(_jetty, "in_background", refuse)
     for _ in range(2):
-        assert other._rpc.call(pool._me, "report", 10, holder=region._hold.holder.id) == {}
+        assert other._rpc.call(pool._me, "report", 10, holder=region._client.holder.id) == {}
 
 
 def test_what_two_copies_rule_out_is_a_path_that_cannot_be_had(pool):

@@ -15,7 +15,7 @@ from softub._coord._metadata._url import Url
 # etcd allows 128 operations in a transaction, but counts only along each line of nested ones.
 _FAN_OUT = 32
 # Seconds. A watch that has been quiet this long is made again, in case its member hangs.
-_QUIET = 2.0
+_WATCH_IDLE_TIMEOUT = 2.0
 
 
 class Etcd:
@@ -74,8 +74,10 @@ class Etcd:
         return lease
 
     def renew(self, lease: int) -> bool:
-        # A short turn, so that a member that hangs does not cost the lease.
-        return int(self._client.call("lease/keepalive", {"ID": lease}, turn=0.5).get("TTL", 0)) > 0
+        # A short timeout, so that a member that hangs does not cost the lease.
+        return (
+            int(self._client.call("lease/keepalive", {"ID": lease}, timeout=0.5).get("TTL", 0)) > 0
+        )
 
     def revoke(self, lease: int) -> None:
         self._repeatable("kv/lease/revoke", {"ID": lease}, "lease not found")
@@ -84,7 +86,7 @@ class Etcd:
         request = {"create_request": self._range(prefix) | {"filters": ["NODELETE"]}}
         while True:
             self.get(prefix)  # renews the token, since a watch does not say when that has expired
-            events = self._client.call("watch", request, _QUIET)
+            events = self._client.call("watch", request, _WATCH_IDLE_TIMEOUT)
             with closing(events), suppress(HTTPError):
                 yield from (None for _ in events.stream(None))
 

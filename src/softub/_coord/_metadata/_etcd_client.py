@@ -13,9 +13,9 @@ from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
 from softub._coord._metadata._interface import TIMEOUT, StoreError
 from softub._coord._metadata._url import Member, Url
 
-# Seconds. A cluster gets time for an election, and a member's turn doubles with each round.
+# Seconds. A cluster gets time for an election, and a member's timeout doubles with each round.
 _CLUSTER_TIMEOUT = 10.0
-_FIRST_TURN = 1.0
+_FIRST_TIMEOUT = 1.0
 _ROUND_INTERVAL = 0.1
 # A member that is cut off from the leader then refuses at once.
 _HEADERS = {"Grpc-Metadata-Hasleader": "true"}
@@ -47,16 +47,16 @@ class Client:
         self._members = url.members
         self._token = None if url.user else ""
 
-    def call(self, path: str, request: Any, turn: float = _FIRST_TURN) -> Any:
-        """The reply of the first member that gives one within its `turn`. A watch's is a stream."""
+    def call(self, path: str, request: Any, timeout: float = _FIRST_TIMEOUT) -> Any:
+        """The first reply that a member gives within `timeout`. A watch's is a stream."""
         is_cluster = len(self._members) > 1
         deadline = time.monotonic() + (_CLUSTER_TIMEOUT if is_cluster else TIMEOUT)
-        turn = turn if is_cluster else TIMEOUT
+        timeout = timeout if is_cluster else TIMEOUT
         while True:
             members, problems, may_recover = self._members, [], False
             for n, member in enumerate(members):
                 try:
-                    reply = self._as_user(partial(self._send, member, turn), path, request)
+                    reply = self._as_user(partial(self._send, member, timeout), path, request)
                 except HTTPError as error:
                     problems.append(_cause(error))
                     may_recover |= not isinstance(error, NewConnectionError | SSLError)
@@ -66,7 +66,7 @@ class Client:
             if not may_recover or time.monotonic() > deadline:
                 raise self._failure(", ".join(dict.fromkeys(problems)))
             time.sleep(_ROUND_INTERVAL)
-            turn = min(2 * turn, TIMEOUT)
+            timeout = min(2 * timeout, TIMEOUT)
 
     def close(self) -> None:
         self._connections.clear()
@@ -88,7 +88,7 @@ class Client:
         self._token = token
         return send(path, request, token)
 
-    def _send(self, member: Member, turn: float, path: str, request: Any, token: str) -> Any:
+    def _send(self, member: Member, timeout: float, path: str, request: Any, token: str) -> Any:
         """Raises HTTPError if another member or a later try might do better."""
         scheme = "https" if member.has_tls else "http"
         response = self._connections.connection_from_host(member.host, member.port, scheme).request(
@@ -96,7 +96,7 @@ class Client:
             f"/v3/{path}",
             json=request,
             headers=_HEADERS | ({"Authorization": token} if token else {}),
-            timeout=turn,
+            timeout=timeout,
             preload_content=path != "watch",
         )
         if path == "watch" and response.status == 200:

@@ -57,7 +57,7 @@ class Channel:
         while self._next is None and (message := self._connection.poll(0)) is not None:
             self._hear(message, expects_heartbeats=True)
         if time.monotonic() - self._last_heard > self._connection.timeout:
-            raise self._connection.silence(self._connection.timeout)
+            raise self._connection.timeout_error(self._connection.timeout)
 
     @contextmanager
     def working(self) -> Iterator[None]:

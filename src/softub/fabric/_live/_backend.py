@@ -129,7 +129,7 @@ class LiveBackend:
         while (part := self._connect()) is not None:
             part.close()
             if time.monotonic() > deadline:
-                raise part.silence(self._timeout)
+                raise part.timeout_error(self._timeout)
             time.sleep(0.02)
 
     def _order(self, order: Message, timeout: float | None = None) -> Message:

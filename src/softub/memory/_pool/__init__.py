@@ -1,6 +1,6 @@
 """The memory pool.
 
-The directory says where each region's bytes are, and every change to it is one transaction. Lenders
-make what they hold match it, and borrowers follow it. Neither keeps a plan that the directory
-lacks, so whoever is left can finish or undo the work of a process that died.
+The directory records where each region's bytes are, and every change to it is one transaction.
+Lenders reconcile their memory with it, and borrowers follow it. Neither keeps state that the
+directory lacks, so any survivor can finish or undo the work of a process that died.
 """

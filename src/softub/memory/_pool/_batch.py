@@ -1,27 +1,27 @@
-"""Running a plan on a region's stripes, and going on without the copies that fail."""
+"""Running a plan on a region's stripes, and dropping the copies that fail."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from softub._base import AccessDenied, Error, PeerLost
 from softub._core import Failure, Plan, RemoteSegment, execute, opcodes
-from softub.memory._pool._hold import Hold
-from softub.memory._pool._state import Piece
+from softub.memory._pool._client import RegionClient
+from softub.memory._pool._state import Replica
 
 # By the stripe's index.
-_Copies: TypeAlias = dict[int, dict[Piece, RemoteSegment]]
+_Copies: TypeAlias = dict[int, dict[Replica, RemoteSegment]]
 
 
-def run(hold: Hold, plan: Plan, indexes: Sequence[int]) -> None:
+def run(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
     """Run the pieces for these stripes: a read on the first copy that answers, the rest on all."""
-    hold.enter(indexes)
+    client.enter(indexes)
     try:
-        hold.check()
+        client.check()
         copies: _Copies = {}
         # The first copy of each stripe, and the second of each that has one.
         ranks: list[dict[int, RemoteSegment]] = [{}, {}]
         for index in indexes:
-            copies[index] = hold.stripes[index].copies
+            copies[index] = client.stripes[index].copies
             for rank, copy in enumerate(copies[index].values()):
                 ranks[rank][index] = copy
         first, second = ranks
@@ -32,23 +32,23 @@ def run(hold: Hold, plan: Plan, indexes: Sequence[int]) -> None:
             # As step 1, since the number of a step says which copy failed.
             failures += execute([(plan, {}), (plan, again)])
         if failures:
-            _give_up(hold, copies, failures)
+            _fail_over(client, copies, failures)
     finally:
-        hold.leave(indexes)
+        client.leave(indexes)
 
 
-def _give_up(hold: Hold, copies: _Copies, failures: list[Failure]) -> None:
+def _fail_over(client: RegionClient, copies: _Copies, failures: list[Failure]) -> None:
     """Every stripe is handled, since a copy that missed a write must not stay listed."""
-    failed: dict[int, dict[Piece, Error]] = {}
+    failed: dict[int, dict[Replica, Error]] = {}
     for rank, index, error, _ in failures:
         if not isinstance(error, PeerLost | AccessDenied):
             raise error
         failed.setdefault(index, {})[[*copies[index]][rank]] = error
-    refusals = []
+    raised = []
     for index, errors in failed.items():
         try:
-            hold.give_up(index, errors, copies[index].keys() - errors.keys())
+            client.fail_over(index, errors, copies[index].keys() - errors.keys())
         except Error as error:
-            refusals.append(error)
-    if refusals:
-        raise refusals[0]
+            raised.append(error)
+    if raised:
+        raise raised[0]

@@ -43,9 +43,9 @@ def _lender(lender: LenderRecord, used: int) -> dict[str, Any]:
 def _region(state: State, region: RegionRecord, moving: bool) -> dict[str, Any]:
     lenders: Counter[str] = Counter()
     for stripe in region.stripes:
-        for piece in stripe.copies:
-            lenders[state.lenders[piece.lender].name] += stripe.nbytes
-    fewest = min(len(state.sound(stripe)) for stripe in region.stripes)
+        for replica in stripe.copies:
+            lenders[state.lenders[replica.lender].name] += stripe.nbytes
+    fewest = min(len(state.live_copies(stripe)) for stripe in region.stripes)
     health = "lost" if not fewest else "degraded" if fewest < region.copies else "ready"
     if moving and health == "ready":
         health = "moving"

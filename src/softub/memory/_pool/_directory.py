@@ -34,7 +34,7 @@ class Directory:
         self._pool = pool
         self._lock = threading.RLock()
         self._revision: str | None = None
-        # A commit that raised may yet arrive, until a new revision shuts it out.
+        # A commit that raised may still be applied, until a new revision invalidates it.
         self._in_doubt = False
         self._state = State()
         # By key and text, so that a change costs the parsing of only what changed.
@@ -50,7 +50,7 @@ class Directory:
     def change(self, edit: Callable[[State], _T]) -> _T:
         """Apply `edit` atomically. It runs again if another process got in first."""
         deadline = time.monotonic() + _TIMEOUT
-        pause = 0.002
+        backoff = 0.002
         while True:
             with self._lock:
                 before = self.read()
@@ -68,8 +68,8 @@ class Directory:
                     "allocate fewer, larger regions"
                 )
             # Not the module's generator, which is the program's to seed.
-            time.sleep(random.SystemRandom().uniform(0, pause))
-            pause = min(2 * pause, 0.2)
+            time.sleep(random.SystemRandom().uniform(0, backoff))
+            backoff = min(2 * backoff, 0.2)
 
     def mark_lost(self, lender: str) -> None:
         self.change(lambda state: state.mark_lost(lender))

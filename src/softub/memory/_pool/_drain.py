@@ -9,14 +9,14 @@ from softub._base import Error, InvalidSetting, PeerLost, Timeout
 from softub._core import deadline_after
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted
-from softub.memory._pool._roll import Roll
+from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._state import State
 
-_FIRST_LOOK, _LOOK_EVERY = 0.01, 0.1
+_FIRST_INTERVAL, _MAX_INTERVAL = 0.01, 0.1
 
 
 def drain(
-    roll: Roll, read: Callable[[], State], name: str, force: bool, timeout: float | None
+    health: HealthCheck, read: Callable[[], State], name: str, force: bool, timeout: float | None
 ) -> None:
     deadline = deadline_after(timeout, time.monotonic())
     lenders = read().lenders
@@ -24,12 +24,12 @@ def drain(
     if not keys:
         known = ", ".join(sorted(each.name for each in lenders.values()))
         raise InvalidSetting(
-            f"drain: the pool {roll.site.pool!r} has no lender {name!r}; it has {known or 'none'}"
+            f"drain: the pool {health.site.pool!r} has no lender {name!r}; it has {known or 'none'}"
         )
-    # A lender that died may share its name with its successor, and then it goes first.
+    # A lender that died may share its name with its successor, and is then drained first.
     keys = [key for key in keys if lenders[key].lost] or keys
-    begun, pause = False, _FIRST_LOOK
-    while keys := [key for key in keys if not _step(roll, read, key, force, begun)]:
+    begun, interval = False, _FIRST_INTERVAL
+    while keys := [key for key in keys if not _step(health, read, key, force, begun)]:
         if time.monotonic() > deadline:
             lenders = read().lenders
             problem = "".join(lenders[key].problem for key in lenders.keys() & keys)
@@ -37,22 +37,24 @@ def drain(
                 f"drain of {name!r}: it still holds data after {timeout:g} s"
                 f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
             )
-        time.sleep(pause)
-        begun, pause = True, min(2 * pause, _LOOK_EVERY)
+        time.sleep(interval)
+        begun, interval = True, min(2 * interval, _MAX_INTERVAL)
 
 
-def _step(roll: Roll, read: Callable[[], State], key: str, force: bool, begun: bool) -> bool:
+def _step(
+    health: HealthCheck, read: Callable[[], State], key: str, force: bool, begun: bool
+) -> bool:
     """Return whether the lender has left."""
     if (lender := read().lenders.get(key)) is None:
         return True
     if not force:
-        roll.check(lender)
+        health.check(lender)
         if read().is_lost(key):
-            # It may only be stopped, and its copies go only for others that are known to be there.
-            roll.check_all()
-    left = roll.directory.change(partial(_edit, roll.site.distance, key, force, begun))
+            # It may only be stopped, so its copies are dropped only if the others answer.
+            health.check_all()
+    left = health.directory.change(partial(_edit, health.site.distance, key, force, begun))
     if not (begun or force or read().is_lost(key)):
-        roll.nudge(lender)
+        health.notify(lender)
     return left
 
 

@@ -1,4 +1,4 @@
-"""What a pool refuses."""
+"""The pool's exceptions."""
 
 from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, public
 
@@ -33,7 +33,7 @@ class Later(Error):
 
 
 class Unusable(Error):
-    """A lender cannot give what was set aside on it for a new region."""
+    """A lender cannot provide the memory that was reserved on it for a new region."""
 
     def __init__(self, lender: str, cause: Error) -> None:
         super().__init__(str(cause))

@@ -1,4 +1,4 @@
-"""A lender: it makes what it holds match the directory, and ends the leases of the silent."""
+"""A lender: it reconciles its memory with the directory, and expires silent borrowers' leases."""
 
 import logging
 import threading
@@ -13,16 +13,16 @@ from softub._coord import Message, in_background
 from softub._core import Key
 from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._errors import Later, LeaseExpired
+from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import Mover
-from softub.memory._pool._shelf import Held, Holder, Shelf
+from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_LENDERS, PAGE, LenderRecord, Peer, Piece, State, Stripe
-from softub.memory._pool._watch import Watch
+from softub.memory._pool._state import MAX_LENDERS, PAGE, LenderRecord, Peer, Replica, State, Stripe
 
-# The seconds between looks at the directory and the peers. One change is often followed by more, so
-# the shorter holds for a while after each.
-_LOOK_EVERY, _IDLE_LOOK_EVERY, _IDLE_AFTER = 0.2, 1.0, 3.0
-# Each lender watches this many of those after it, so that the work grows only with their number.
+# The seconds between polls of the directory and the peers. One change is often followed by more, so
+# the shorter interval applies for a while after each.
+_POLL_INTERVAL, _IDLE_INTERVAL, _IDLE_AFTER = 0.2, 1.0, 3.0
+# Each lender monitors this many successors in a ring, so that the total work grows linearly.
 _NEIGHBOURS = 2
 _MAX_HOLDERS = 4096
 
@@ -37,22 +37,22 @@ class Lender:
         self._directory = site.directory(Key.read(site.key), resident=True)
         self._device = site.open_device()
         self._me = site.peer(self._device)
-        self._shelf = Shelf()
+        self._replicas = ReplicaTable()
         self._seen: State | None = None
-        self._tidied: State | None = None
-        self._news = threading.Event()
+        self._reconciled: State | None = None
+        self._wakeup = threading.Event()
         handlers: dict[str, Any] = {
             "attach": self._attach,
             "detach": self._detach,
             "receive": self._receive,
-            "tidy": self._tidy_now,
+            "tidy": self._reconcile_now,
             "status": self._status,
             "touched": self._touched,
             "hottest": self._hottest,
         }
         self._rpc = RpcEndpoint(self._device, self._me, handlers)
-        self._borrowers, self._lenders = Watch(self._rpc), Watch(self._rpc)
-        self._mover = Mover(site, self._directory, self._rpc, self._shelf)
+        self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
+        self._mover = Mover(site, self._directory, self._rpc, self._replicas)
         try:
             self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
@@ -60,7 +60,7 @@ class Lender:
             self._device.close()
             raise
         in_background(self._run)
-        in_background(self._mover.run, self.ended, self._news.set)
+        in_background(self._mover.run, self.ended, self._wakeup.set)
 
     def resize(self, pages: int) -> bool:
         """It also stops a drain. False means that this lender has left the pool."""
@@ -80,8 +80,8 @@ class Lender:
 
     def close(self) -> None:
         self.ended.set()
-        self._news.set()
-        self._mover.news.set()
+        self._wakeup.set()
+        self._mover.wakeup.set()
         with suppress(Error):
             self._directory.mark_lost(self._me.id)
         self._directory.close()
@@ -109,9 +109,9 @@ class Lender:
         try:
             idle_from, problem = 0.0, ""
             while True:
-                wait = _LOOK_EVERY if time.monotonic() < idle_from else _IDLE_LOOK_EVERY
-                if self._news.wait(wait):
-                    self._news.clear()
+                wait = _POLL_INTERVAL if time.monotonic() < idle_from else _IDLE_INTERVAL
+                if self._wakeup.wait(wait):
+                    self._wakeup.clear()
                     idle_from = time.monotonic() + _IDLE_AFTER
                 if self.ended.is_set():
                     return
@@ -119,14 +119,14 @@ class Lender:
                     _log.warning("the lender %r has lost its fabric, and ends", self._name)
                     return
                 try:
-                    state = self._tidy()
-                    if not self._stays(state):
+                    state = self._reconcile()
+                    if not self._update_membership(state):
                         return
                     self._end_leases(state)
                     self._notice_losses(state)
                     problem = ""
                 except (Error, RuntimeError) as error:
-                    # While the directory is out of reach or threads are short, everything stays.
+                    # Nothing is freed while the directory is unreachable or threads have run out.
                     if not (problem or self.ended.is_set()):
                         problem = str(error)
                         _log.warning("the lender %r keeps trying: %s", self._name, problem)
@@ -139,34 +139,35 @@ class Lender:
     def _fabric_has_ended(self) -> bool:
         return any(event.type == "port_down" for event in self._device.events())
 
-    def _tidy(self) -> State:
+    def _reconcile(self) -> State:
         """Free what the directory no longer lists."""
-        with self._shelf.lock:
-            # Read under the lock, or it might be older than the newest piece.
+        with self._replicas.lock:
+            # Read under the lock, or it might be older than the newest replica.
             state = self._directory.read()
             if state is not self._seen:
                 self._seen = state
-                self._news.set()
-                self._mover.news.set()
-            if state is not self._tidied:
-                listed = {piece.id for _, _, stripe in state.stripes() for piece in stripe.pieces}
-                unlisted = self._shelf.pieces.keys() - listed
-                freeing = [self._shelf.discard(p) for p in unlisted - {self._mover.source}]
-                self._tidied = None if self._mover.source in unlisted else state
-                # So that the pages are back before they are lent again, if nobody holds that up.
+                self._wakeup.set()
+                self._mover.wakeup.set()
+            if state is not self._reconciled:
+                listed = {each.id for _, _, stripe in state.stripes() for each in stripe.reserved}
+                unlisted = self._replicas.by_id.keys() - listed
+                freeing = [self._replicas.discard(p) for p in unlisted - {self._mover.source}]
+                self._reconciled = None if self._mover.source in unlisted else state
+                # Wait briefly, so that the pages are freed before they are lent again.
                 deadline = time.monotonic() + 0.5
                 for thread in freeing:
                     thread.join(max(0, deadline - time.monotonic()))
             return state
 
-    def _stays(self, state: State) -> bool:
+    def _update_membership(self, state: State) -> bool:
+        """Clear a false `lost` mark or finish a drain. Return whether `state` lists it."""
         key = self._me.id
 
         def edit(state: State) -> None:
             if (record := state.lenders.get(key)) is None:
                 return
             state.lenders[key] = replace(record, lost=False)
-            if record.draining and not state.used()[key] and not self._shelf.pieces:
+            if record.draining and not state.used()[key] and not self._replicas.by_id:
                 del state.lenders[key]
 
         if key in state.lenders and (state.lenders[key].lost or state.lenders[key].draining):
@@ -174,15 +175,15 @@ class Lender:
         return key in state.lenders
 
     def _end_leases(self, state: State) -> None:
-        # The first lender also clears away what only lost lenders have.
+        # The first lender also reclaims the regions that only lost lenders have.
         first = min((key for key, each in state.lenders.items() if not each.lost), default=None)
         owned = {}
         for region in state.regions.values():
             if (owner := region.owner) and self.site.distance(self._me, owner) is not None:
-                lenders = {piece.lender for s in region.stripes for piece in state.sound(s)}
+                lenders = state.live_lenders(region)
                 if self._me.id in lenders or (not lenders and first == self._me.id):
                     owned[region.id] = owner, region.lease
-        holders = [(holder.borrower, holder.lease) for holder in self._shelf.holders()]
+        holders = [(holder.borrower, holder.lease) for holder in self._replicas.holders()]
         if not (overdue := self._borrowers.overdue([*owned.values(), *holders])):
             return
 
@@ -194,11 +195,11 @@ class Lender:
                 if state.regions[key].ready:
                     state.withdraw(self._me.id, key)
                 region = state.regions.get(key)
-                if region and not (region.ready and all(map(state.sound, region.stripes))):
+                if region and not (region.ready and all(map(state.live_copies, region.stripes))):
                     del state.regions[key]
 
         self._directory.change(reclaim)
-        self._shelf.lock_out(lambda holder: holder.borrower in overdue)
+        self._replicas.revoke(lambda holder: holder.borrower in overdue)
 
     def _notice_losses(self, state: State) -> None:
         ring = sorted(state.lenders, key=lambda key: (key < self._me.id, key))
@@ -210,12 +211,12 @@ class Lender:
         for peer in self._lenders.overdue((p, self.site.timeout) for p in peers[:_NEIGHBOURS]):
             self._directory.mark_lost(peer.id)
 
-    def _held(self, region: str, stripe: Stripe, piece: Piece) -> Held:
-        """Memory is taken only for a piece that the directory lists, and so has counted."""
-        if piece.id not in self._shelf.pieces:
+    def _local(self, region: str, stripe: Stripe, replica: Replica) -> LocalReplica:
+        """Memory is taken only for a replica that the directory lists, and so has counted."""
+        if replica.id not in self._replicas.by_id:
             segment = self._device.alloc(stripe.nbytes)
-            self._shelf.pieces[piece.id] = Held(segment, region, stripe.pages)
-        return self._shelf.pieces[piece.id]
+            self._replicas.by_id[replica.id] = LocalReplica(segment, region, stripe.pages)
+        return self._replicas.by_id[replica.id]
 
     def _attach(
         self, region: str, stripes: list[tuple[int, list[str]]], holder: list[Any], access: str
@@ -223,56 +224,56 @@ class Lender:
         """`stripes` has each one's index, and the copies that the borrower takes it to have."""
         who = Holder(holder[0], Peer(*holder[1]), holder[2])
         tickets = []
-        with self._shelf.lock:
-            state = self._tidy()
+        with self._replicas.lock:
+            state = self._reconcile()
             for index, copies in stripes:
                 if (stripe := state.stripe(region, index)) is None:
                     raise LeaseExpired("the region has been deleted")
-                # A mover stops the holders that it finds, so there must be no new ones.
-                if stripe.move or [piece.id for piece in stripe.copies] != copies:
+                # A mover pauses the holders that it finds, so there must be no new ones.
+                if stripe.move or [replica.id for replica in stripe.copies] != copies:
                     raise Later("the stripe is moving")
-                (piece,) = (each for each in stripe.copies if each.lender == self._me.id)
-                held = self._held(region, stripe, piece)
-                if who not in held.tickets:
-                    if len(held.tickets) >= _MAX_HOLDERS:
+                (replica,) = (each for each in stripe.copies if each.lender == self._me.id)
+                local = self._local(region, stripe, replica)
+                if who not in local.tickets:
+                    if len(local.tickets) >= _MAX_HOLDERS:
                         raise LimitReached(f"a region is open at most {_MAX_HOLDERS:,} times")
-                    held.tickets[who] = held.segment.grant(access)
-                tickets.append(str(held.tickets[who]))
+                    local.tickets[who] = local.segment.grant(access)
+                tickets.append(str(local.tickets[who]))
         return {"tickets": tickets}
 
     def _detach(self, holder: str) -> None:
-        self._tidy()
-        self._shelf.lock_out(lambda each: each.id == holder)
+        self._reconcile()
+        self._replicas.revoke(lambda each: each.id == holder)
 
     def _receive(self, region: str, index: int, piece: str) -> Message:
         """Give a mover a ticket to the target of its move."""
-        with self._shelf.lock:
-            stripe = self._tidy().stripe(region, index)
+        with self._replicas.lock:
+            stripe = self._reconcile().stripe(region, index)
             if not (stripe and stripe.move and stripe.move.target == (piece, self._me.id)):
                 raise Later("the move has been called off")
-            return {"ticket": str(self._held(region, stripe, stripe.move.target).segment.grant())}
+            return {"ticket": str(self._local(region, stripe, stripe.move.target).segment.grant())}
 
-    def _tidy_now(self) -> None:
-        self._tidy()
+    def _reconcile_now(self) -> None:
+        self._reconcile()
 
     def _status(self) -> Message:
-        held = self._shelf.pieces.get(self._mover.source or "")
-        return {"moving": held and held.region}
+        local = self._replicas.by_id.get(self._mover.source or "")
+        return {"moving": local and local.region}
 
     def _touched(self, counts: list[tuple[str, int, int]]) -> None:
-        with self._shelf.lock:
-            for piece, page, count in counts:
-                if (held := self._shelf.pieces.get(piece)) and page in held.pages:
-                    held.touches[page] += count
+        with self._replicas.lock:
+            for replica, page, count in counts:
+                if (local := self._replicas.by_id.get(replica)) and page in local.pages:
+                    local.touches[page] += count
 
     def _hottest(self, region: str, count: int) -> Message:
-        with self._shelf.lock:
-            pieces = [held for held in self._shelf.pieces.values() if held.region == region]
-            holders = {holder for held in pieces for holder in held.tickets}
+        with self._replicas.lock:
+            replicas = [local for local in self._replicas.by_id.values() if local.region == region]
+            holders = {holder for local in replicas for holder in local.tickets}
         with suppress(Error):
-            self._mover.tell(holders, "report")
+            self._mover.call_holders(holders, "report")
         touches: Counter[int] = Counter()
-        with self._shelf.lock:
-            for held in pieces:
-                touches.update(held.touches)
+        with self._replicas.lock:
+            for local in replicas:
+                touches.update(local.touches)
         return {"pages": touches.most_common(count)}

@@ -7,45 +7,45 @@ from typing import Any
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost
 from softub._core import CannotHoldStores, Extent, RemoteSegment, Window
+from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
-from softub.memory._pool._hold import Hold
-from softub.memory._pool._state import PAGE, Piece
+from softub.memory._pool._state import PAGE, Replica
 
 # The seconds for which a mover and a program's synchronising call each wait for the other.
-_MEETING = 2.0
+_SAFEPOINT_TIMEOUT = 2.0
 
 
 class Mappings:
-    def __init__(self, hold: Hold, count: Callable[[dict[int, int]], None]) -> None:
-        self.hold = hold
+    def __init__(self, client: RegionClient, count: Callable[[dict[int, int]], None]) -> None:
+        self.client = client
         self.count = count
         self.windows: set[RegionWindow] = set()
-        self.lull = _Lull()
-        hold.on_failure = self._fail
+        self.safepoint = _Safepoint()
+        client.on_failure = self._fail
 
     def open(
         self, parts: Sequence[tuple[int, int, int]], offset: int, options: Mapping[str, Any]
     ) -> Window:
         if not parts:
             raise ValueError("a window has 1 byte or more")
-        with self.hold.using([index for index, _, _ in parts]):
+        with self.client.using([index for index, _, _ in parts]):
             window = RegionWindow(self, parts, offset, options)
             self.windows.add(window)
-        if self.hold.ended:
-            window._fail(self.hold.ended)
-            self.hold.check()
+        if self.client.ended:
+            window._fail(self.client.ended)
+            self.client.check()
         return window
 
-    def look(self, sample: bool) -> None:
-        """Take the windows' counts. A shared one pays for that in faults, so only if `sample`."""
+    def collect_counts(self, sample: bool) -> None:
+        """Collect access counts. Only `sample` includes shared windows, where it costs faults."""
         for window in self.windows.copy():
             if sample or window.kind != "shared":
-                window._pass_on_counts()
+                window._flush_counts()
 
-    def given(self, index: int) -> set[Piece]:
+    def given(self, index: int) -> set[Replica]:
         """The copies of a stripe that any window has."""
         live = (window for window in self.windows.copy() if not window._native.failure())
-        return {piece for window in live for piece in window._given.get(index, ())}
+        return {replica for window in live for replica in window._given.get(index, ())}
 
     def check_flushable(self) -> None:
         """It uses the region, so it must come before a stripe is paused."""
@@ -71,11 +71,11 @@ class Mappings:
                 try:
                     switch = stack.enter_context(window._moving(place))
                 except CannotHoldStores:
-                    stack.enter_context(self.lull.awaited())
+                    stack.enter_context(self.safepoint.reached())
                     switch = stack.enter_context(window._moving(place, quiet=True))
                 switches.append(switch)
                 # The copy that it could not flush to may be the one that is about to be read.
-                window._strike(index)
+                window._drop_lost(index)
 
             def follow() -> None:
                 for window, switch in zip(windows, switches, strict=True):
@@ -102,44 +102,44 @@ class RegionWindow(Window):
         options: Mapping[str, Any],
     ) -> None:
         self._mappings = mappings
-        self._hold = mappings.hold
+        self._client = mappings.client
         self._offset = offset
         # By stripe: the range of it that is mapped, and the copies that the window was given.
         self._parts = {index: (start, nbytes) for index, start, nbytes in parts}
-        self._given: dict[int, dict[Piece, RemoteSegment]] = {}
+        self._given: dict[int, dict[Replica, RemoteSegment]] = {}
         self._is_open = False
         extents = [self._extent(index) for index in self._parts]
         # A second copy may be missing now, but a shared window could not take it up later.
-        cached = self._hold.record.copies > 1
+        cached = self._client.record.copies > 1
         if cached and options["kind"] == "shared":
             raise PathUnavailable(
-                f"map of region {self._hold.record.label!r}: kind='shared' cannot be had, because "
-                "a window on two copies is a cache; leave kind out to get the best that can"
+                f"map of region {self._client.record.label!r}: kind='shared' cannot be had, "
+                "because a window on two copies is a cache; leave kind out to get the best that can"
             )
-        super().__init__(self._hold.rpc.device, extents, cached=cached, **options)
+        super().__init__(self._client.rpc.device, extents, cached=cached, **options)
         self._is_open = True
 
     def flush(self, offset: int = 0, nbytes: int | None = None) -> None:
-        self._mappings.lull.offer()
+        self._mappings.safepoint.arrive()
         super().flush(offset, nbytes)
 
     def invalidate(self, offset: int = 0, nbytes: int | None = None) -> None:
-        self._mappings.lull.offer()
+        self._mappings.safepoint.arrive()
         super().invalidate(offset, nbytes)
 
     def close(self) -> None:
         if not self._finalizer.alive or self._device._native.inherited:
             return
-        self._mappings.lull.offer()
-        with self._hold.using(list(self._parts)), ExitStack() as stack:
+        self._mappings.safepoint.arrive()
+        with self._client.using(list(self._parts)), ExitStack() as stack:
             stack.callback(self._mappings.windows.discard, self)
             stack.callback(super().close)
             if not (self._reported or self._imposed):
                 self._forfeit(self._provisional)
                 self._write_back(0, self.size)
-                self._pass_on_counts()
+                self._flush_counts()
                 for index in self._with_losses():
-                    self._strike(index)
+                    self._drop_lost(index)
 
     @contextmanager
     def _synchronising(self, offset: int, nbytes: int) -> Iterator[None]:
@@ -147,48 +147,48 @@ class RegionWindow(Window):
             yield
         # Until the directory knows, others might read a copy that has missed these stores.
         for index in self._with_losses() if self._is_open else ():
-            with self._hold.using([index]):
-                self._strike(index)
+            with self._client.using([index]):
+                self._drop_lost(index)
 
     def _raise_if_failed(self) -> None:
         try:
             super()._raise_if_failed()
         except AccessDenied:
-            raise self._hold.expire() from None
+            raise self._client.expire() from None
 
     def _extent(self, index: int) -> Extent:
-        self._given[index] = self._hold.stripes[index].copies
+        self._given[index] = self._client.stripes[index].copies
         return Extent(tuple(self._given[index].values()), *self._parts[index])
 
     def _with_losses(self) -> list[int]:
-        """The stripes with a copy that the window has given up, and the region has not."""
+        """The stripes with a copy that the window has dropped, and the region has not."""
         if not (lost := set(self._lost())):
             return []
-        stripes = self._hold.stripes
+        stripes = self._client.stripes
         return [i for i in self._parts if lost.intersection(stripes[i].copies.values())]
 
-    def _strike(self, index: int) -> None:
+    def _drop_lost(self, index: int) -> None:
         if index not in self._with_losses():
             return
         lost, given = self._lost(), self._given[index]
-        failed: dict[Piece, Error] = {}
-        for piece in (piece for piece, copy in given.items() if copy in lost):
-            failed[piece] = PeerLost("a window got no answer from it")
-            # A lender that is there and refuses has ended the lease.
-            if not self._hold.directory.read().is_lost(piece.lender):
+        failed: dict[Replica, Error] = {}
+        for replica in (replica for replica, copy in given.items() if copy in lost):
+            failed[replica] = PeerLost("a window got no answer from it")
+            # A lender that answers and refuses has ended the lease.
+            if not self._client.directory.read().is_lost(replica.lender):
                 try:
-                    given[piece].read(1)
+                    given[replica].read(1)
                 except (AccessDenied, PeerLost) as error:
-                    failed[piece] = error
-        self._hold.give_up(index, failed, given.keys() - failed.keys())
+                    failed[replica] = error
+        self._client.fail_over(index, failed, given.keys() - failed.keys())
 
-    def _pass_on_counts(self) -> None:
+    def _flush_counts(self) -> None:
         with suppress(Error):
             first = self._offset // PAGE
             self._mappings.count({first + n: c for n, c in enumerate(self._touches()) if c})
 
 
-class _Lull:
+class _Safepoint:
     """Without userfaultfd, a shared window can move only while the program waits in a call."""
 
     def __init__(self) -> None:
@@ -197,24 +197,25 @@ class _Lull:
         self._waiting = 0
         self._movers = 0
 
-    def offer(self) -> None:
+    def arrive(self) -> None:
+        """Called by the program, which blocks here if a move is waiting or under way."""
         if not (self._wanted or self._movers):
             return
         with self._changed:
             self._waiting += 1
             self._changed.notify_all()
             try:
-                self._changed.wait_for(lambda: not self._wanted, _MEETING)
+                self._changed.wait_for(lambda: not self._wanted, _SAFEPOINT_TIMEOUT)
                 self._wanted = False
                 self._changed.wait_for(lambda: not self._movers)
             finally:
                 self._waiting -= 1
 
     @contextmanager
-    def awaited(self) -> Iterator[None]:
+    def reached(self) -> Iterator[None]:
         with self._changed:
             self._wanted = True
-            if not self._changed.wait_for(lambda: self._waiting, _MEETING):
+            if not self._changed.wait_for(lambda: self._waiting, _SAFEPOINT_TIMEOUT):
                 raise Later(
                     "a shared window without userfaultfd moves only during its flush or invalidate"
                 )

@@ -1,7 +1,7 @@
 """Copying a lender's stripes to others: to drain it, and to replace a copy that was lost.
 
-A move is entered in the directory, which keeps new holders out. Those that there are pause, the
-bytes are copied, and one transaction puts the new copy in. Until then anyone may call it off.
+A move is entered in the directory, which keeps new holders out. The existing holders pause, the
+bytes are copied, and one transaction lists the new copy. Until then anyone may cancel the move.
 """
 
 import math
@@ -15,55 +15,57 @@ from functools import partial
 from typing import Any
 
 from softub._base import Error
-from softub.memory._pool import _heat
+from softub.memory._pool import _access_counts
 from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._placement import destination
-from softub.memory._pool._shelf import Holder, Shelf
+from softub.memory._pool._replicas import Holder, ReplicaTable
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import Move, Piece, RegionRecord, State, Stripe, new_id
+from softub.memory._pool._state import Move, RegionRecord, Replica, State, Stripe, new_id
 
-_LOOK_EVERY = 0.05
-_LONGEST_WAIT = 1.6
+_POLL_INTERVAL = 0.05
+_MAX_BACKOFF = 1.6
 # The seconds for which a lender must stay lost before its copies are replaced. One that is alive
-# says so sooner, and of one that has exited on this host there is no doubt.
-_DOUBT = 1.0
+# clears the mark sooner. There is no delay for one that has exited on this host.
+_REPAIR_DELAY = 1.0
 # How long a holder has to pause, and so how long it can keep the others waiting.
 _PAUSE_TIMEOUT = 10.0
-_MOST_AT_ONCE = 32
+_MAX_THREADS = 32
 
 
 class Mover:
-    def __init__(self, site: Site, directory: Directory, rpc: RpcEndpoint, shelf: Shelf) -> None:
-        # The piece that is being copied. It must stay until its holders have left it.
+    def __init__(
+        self, site: Site, directory: Directory, rpc: RpcEndpoint, replicas: ReplicaTable
+    ) -> None:
+        # The replica that is being copied. It must stay until its holders have left it.
         self.source: str | None = None
         # Set when the directory has changed, or the lender has ended.
-        self.news = threading.Event()
+        self.wakeup = threading.Event()
         self._site = site
         self._directory = directory
         self._rpc = rpc
-        self._shelf = shelf
+        self._replicas = replicas
         self._me = rpc.me
         self._lost_since: dict[str, float] = {}
-        self._is_in_doubt = False
-        # The holders of pieces here that have been told that the other copy is struck.
-        self._warned: set[tuple[Piece, Holder]] = set()
+        self._repair_pending = False
+        # The holders of replicas here that have been told that the other copy was dropped.
+        self._notified: set[tuple[Replica, Holder]] = set()
 
     def run(self, ended: threading.Event, on_round: Callable[[], None]) -> None:
-        wait = _LOOK_EVERY
+        wait = _POLL_INTERVAL
         while not ended.is_set():
-            self.news.clear()
-            smooth = False
+            self.wakeup.clear()
+            succeeded = False
             with suppress(Error, RuntimeError):
-                smooth = self._round()
+                succeeded = self._round()
             on_round()
-            if smooth:
-                wait = _LOOK_EVERY
-                self.news.wait(wait if self._is_in_doubt else None)
+            if succeeded:
+                wait = _POLL_INTERVAL
+                self.wakeup.wait(wait if self._repair_pending else None)
             else:
-                # Not for news, of which a failed move makes its own.
-                wait = min(2 * wait, _LONGEST_WAIT)
+                # Not on `wakeup`, which a failed move sets by changing the directory.
+                wait = min(2 * wait, _MAX_BACKOFF)
                 ended.wait(wait)
 
     def _round(self) -> bool:
@@ -74,20 +76,22 @@ class Mover:
             for key, lender in state.lenders.items()
             if lender.lost
         }
-        self._is_in_doubt = any(now - since <= _DOUBT for since in self._lost_since.values())
-        warned = self._warn(state)
-        troubled: dict[str, str] = {}
+        self._repair_pending = any(
+            now - since <= _REPAIR_DELAY for since in self._lost_since.values()
+        )
+        notified = self._announce_drops(state)
+        problems: dict[str, str] = {}
         due = [each for each in state.stripes() if self._is_due(state, each[0], each[2])]
         used = state.used() if due else None
         # The longest first, while there is most room.
         for region, index, stripe in sorted(due, key=lambda each: -each[2].nbytes):
-            room = destination(state, stripe, self._me, self._site.distance, used)
-            if (room or stripe.move) and region.id not in troubled:
+            target = destination(state, stripe, self._me, self._site.distance, used)
+            if (target or stripe.move) and region.id not in problems:
                 try:
                     self._move(region.id, index, stripe)
                 except Error as error:
-                    troubled[region.id] = f"region {region.label!r} cannot move yet: {error}"
-        problem = next(iter(troubled.values()), "")
+                    problems[region.id] = f"region {region.label!r} cannot move yet: {error}"
+        problem = next(iter(problems.values()), "")
 
         def note(state: State) -> None:
             if record := state.lenders.get(self._me.id):
@@ -95,41 +99,41 @@ class Mover:
 
         if self._me.id in state.lenders and state.lenders[self._me.id].problem != problem:
             self._directory.change(note)
-        return warned and not troubled
+        return notified and not problems
 
-    def _warn(self, state: State) -> bool:
-        """A struck copy's lender may be stopped or cut off, and still serve some of its holders."""
-        exposed = {
-            (piece, holder)
+    def _announce_drops(self, state: State) -> bool:
+        """Announce dropped copies, whose lenders may be cut off and still serve some holders."""
+        affected = {
+            (replica, holder)
             for region, _, stripe in state.stripes()
             if region.name and region.ready and len(stripe.copies) < region.copies
-            for piece in stripe.copies
-            if piece.lender == self._me.id
-            for holder in self._holders(piece)
+            for replica in stripe.copies
+            if replica.lender == self._me.id
+            for holder in self._holders(replica)
         }
         try:
-            self.tell({holder for _, holder in exposed - self._warned}, "refresh")
+            self.call_holders({holder for _, holder in affected - self._notified}, "refresh")
         except Error:
             return False
-        self._warned = exposed
+        self._notified = affected
         return True
 
     def _is_due(self, state: State, region: RegionRecord, stripe: Stripe) -> bool:
         if stripe.move:
-            # One of ours is left over from a time when the directory was out of reach.
+            # One of ours is left over from a time when the directory was unreachable.
             return stripe.move.source.lender == self._me.id
-        if not region.ready or all(piece.lender != self._me.id for piece in stripe.copies):
+        if not region.ready or all(replica.lender != self._me.id for replica in stripe.copies):
             return False
         return state.lenders[self._me.id].draining or len(self._kept(stripe)) < region.copies
 
-    def _kept(self, stripe: Stripe) -> list[Piece]:
-        limit = time.monotonic() - _DOUBT
+    def _kept(self, stripe: Stripe) -> list[Replica]:
+        limit = time.monotonic() - _REPAIR_DELAY
         return [p for p in stripe.copies if self._lost_since.get(p.lender, limit) >= limit]
 
     def _move(self, region: str, index: int, stripe: Stripe) -> None:
-        (source,) = (piece for piece in stripe.copies if piece.lender == self._me.id)
+        (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)
         if stripe.move:
-            self._directory.change(partial(State.call_off, move=stripe.move))
+            self._directory.change(partial(State.cancel_move, move=stripe.move))
             return
         # Better to find a stopped holder now than while the others wait for it.
         for borrower in {holder.borrower for holder in self._holders(source)}:
@@ -141,25 +145,25 @@ class Mover:
         holders = self._holders(source)
         try:
             target = self._directory.read().lenders.get(move.target.lender)
-            if target is None or (held := self._shelf.pieces.get(source.id)) is None:
+            if target is None or (local := self._replicas.by_id.get(source.id)) is None:
                 raise Later("the move has been called off")
             where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
             ticket = self._rpc.call(target.peer, "receive", **where)["ticket"]
             with self._rpc.device.import_segment(ticket) as remote:
-                self.tell(holders, "pause", index=index, target=move.target.id)
-                remote.write(held.segment.buffer)
+                self.call_holders(holders, "pause", index=index, target=move.target.id)
+                remote.write(local.segment.buffer)
             if source not in self._directory.change(partial(self._finish, region, index, move)):
-                with self._shelf.lock:
-                    counts = [(move.target.id, *each) for each in held.touches.items()]
-                _heat.report(self._rpc, target.peer, counts)
+                with self._replicas.lock:
+                    counts = [(move.target.id, *each) for each in local.touches.items()]
+                _access_counts.report(self._rpc, target.peer, counts)
         finally:
             with suppress(Error):
-                self._directory.change(partial(State.call_off, move=move))
-            # One that does not hear this reads it in the directory.
+                self._directory.change(partial(State.cancel_move, move=move))
+            # A holder that misses this finds the outcome in the directory.
             with suppress(Error):
-                self.tell(holders, "resume", index=index)
+                self.call_holders(holders, "resume", index=index)
             self.source = None
-            self._warned -= {(source, holder) for holder in holders}
+            self._notified -= {(source, holder) for holder in holders}
 
     def _plan(self, key: str, index: int, state: State) -> Move | None:
         stripe = state.stripe(key, index)
@@ -168,12 +172,12 @@ class Mover:
         target = destination(state, stripe, self._me, self._site.distance)
         if target is None:
             return None
-        (source,) = (piece for piece in stripe.copies if piece.lender == self._me.id)
-        move = Move(source, Piece(new_id(), target))
+        (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)
+        move = Move(source, Replica(new_id(), target))
         state.set_stripe(key, index, replace(stripe, move=move))
         return move
 
-    def _finish(self, key: str, index: int, move: Move, state: State) -> tuple[Piece, ...]:
+    def _finish(self, key: str, index: int, move: Move, state: State) -> tuple[Replica, ...]:
         stripe = state.stripe(key, index)
         if stripe is None or stripe.move != move:
             raise Later("the move has been called off")
@@ -181,28 +185,28 @@ class Mover:
         if len(kept) < state.regions[key].copies:
             copies = (*kept, move.target)
         else:
-            copies = tuple(move.target if piece == move.source else piece for piece in kept)
+            copies = tuple(move.target if replica == move.source else replica for replica in kept)
         state.set_stripe(key, index, replace(stripe, copies=copies, move=None))
         return copies
 
-    def _holders(self, piece: Piece) -> list[Holder]:
-        with self._shelf.lock:
-            held = self._shelf.pieces.get(piece.id)
-            return list(held.tickets) if held else []
+    def _holders(self, replica: Replica) -> list[Holder]:
+        with self._replicas.lock:
+            local = self._replicas.by_id.get(replica.id)
+            return list(local.tickets) if local else []
 
-    def tell(self, holders: Iterable[Holder], op: str, **fields: Any) -> None:
-        """Ask all at once, and raise the first failure when all have finished."""
+    def call_holders(self, holders: Iterable[Holder], op: str, **fields: Any) -> None:
+        """Call all in parallel, and raise the first failure when all have finished."""
 
-        def ask(holder: Holder) -> None:
+        def call(holder: Holder) -> None:
             try:
                 self._rpc.call(holder.borrower, op, _PAUSE_TIMEOUT, holder=holder.id, **fields)
             except Later as error:
                 raise Later(f"in process {holder.borrower.pid}, {error}") from None
             except LeaseExpired:
-                # The handle has been closed, and word of that did not get here.
-                self._shelf.lock_out(lambda each: each == holder)
+                # The handle has been closed, and its detach did not arrive.
+                self._replicas.revoke(lambda each: each == holder)
 
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-            told = [threads.submit(ask, holder) for holder in holders]
-        for each in told:
+        with ThreadPoolExecutor(_MAX_THREADS) as threads:
+            calls = [threads.submit(call, holder) for holder in holders]
+        for each in calls:
             each.result()

@@ -1,18 +1,18 @@
-"""Which lenders hold which bytes. Nothing here does I/O."""
+"""Which lenders store which bytes. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
-from softub.memory._pool._state import PAGE, Peer, Piece, State, Stripe, new_id, pages
+from softub.memory._pool._state import PAGE, Peer, Replica, State, Stripe, new_id, pages
 
 Distance: TypeAlias = Callable[[Peer, Peer], int | None]
 
 # A stripe is what moves at once, so short ones make short pauses. Each costs a descriptor, so a
 # large region has longer ones instead of more.
 _STRIPE_PAGES = 32
-_MOST_STRIPES = 128
+_MAX_STRIPES = 128
 
 
 def candidates(
@@ -48,14 +48,14 @@ def lay_out(size: int, copies: int, offers: Sequence[tuple[str, int]]) -> tuple[
     if covered < copies * length:
         return None
 
-    step = max(_STRIPE_PAGES, -(-length // _MOST_STRIPES))
+    step = max(_STRIPE_PAGES, -(-length // _MAX_STRIPES))
     cuts = {*range(0, length, step), length} | {end % length for end, _ in ends}
     stripes = []
     for start, stop in pairwise(sorted(cuts)):
         places = (copy * length + start for copy in range(copies))
         lenders = (next(lender for end, lender in ends if place < end) for place in places)
-        pieces = tuple(Piece(new_id(), lender) for lender in lenders)
-        stripes.append(Stripe(start * PAGE, min(stop * PAGE, size) - start * PAGE, pieces))
+        replicas = tuple(Replica(new_id(), lender) for lender in lenders)
+        stripes.append(Stripe(start * PAGE, min(stop * PAGE, size) - start * PAGE, replicas))
     return tuple(stripes)
 
 
@@ -66,8 +66,8 @@ def destination(
     distance: Distance,
     used: Counter[str] | None = None,
 ) -> str | None:
-    """The lender for a new copy. Near the old one, it is about as near to every borrower."""
-    taken = {piece.lender for piece in stripe.copies}
+    """The lender for a new copy: near the old one, so borrowers' distances change little."""
+    taken = {replica.lender for replica in stripe.copies}
     offers = candidates(state, source, distance, taken, used)
     return next((lender for lender, free in offers if free >= pages(stripe.nbytes)), None)
 
@@ -76,7 +76,7 @@ def stranded(state: State, lender: str, distance: Distance) -> list[int]:
     """The sizes of a lender's stripes that the others have no room for."""
     used, left = state.used(), []
     for _, _, stripe in sorted(state.stripes(), key=lambda each: -each[2].nbytes):
-        if stripe.move is None and any(piece.lender == lender for piece in stripe.copies):
+        if stripe.move is None and any(replica.lender == lender for replica in stripe.copies):
             source = state.lenders[lender].peer
             if target := destination(state, stripe, source, distance, used):
                 used[target] += pages(stripe.nbytes)

@@ -25,20 +25,20 @@ from softub._base import (
 from softub._coord import in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
-from softub.memory._pool import _drain, _heat
+from softub.memory._pool import _access_counts, _drain
 from softub.memory._pool._calls import CALL_TIMEOUT, RpcEndpoint
+from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
 from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Unusable
-from softub.memory._pool._hold import Hold
+from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
-from softub.memory._pool._roll import Roll
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, State, new_id
 
-_SHORTEST_LEASE, _LONGEST_LEASE = 0.5, 86_400.0
-_REPORT_EVERY = 5.0
-_LOOK_EVERY = 0.05
+_MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
+_REPORT_INTERVAL = 5.0
+_POLL_INTERVAL = 0.05
 
 
 @public("softub.memory")
@@ -70,7 +70,7 @@ class Pool(Resource):
             raise ValueError("a pool has its device's key; give key= to open_device instead")
         name = checked_name("a pool's name", _setting(name, "SOFTUB_POOL"))
         self._tenant = checked_name("a tenant", _setting(tenant, "SOFTUB_TENANT"))
-        if not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
+        if not _MIN_LEASE <= lease <= _MAX_LEASE:
             raise ValueError(f"lease must be from 0.5 to 86,400 seconds, got {lease}")
         self._lease = float(lease)
         self._regions: dict[str, Region] = {}
@@ -94,8 +94,8 @@ class Pool(Resource):
             self._rpc = RpcEndpoint(self._device, self._me, handlers)
             stack.callback(self._rpc.close)
             self._resources = stack.pop_all()
-        self._roll = Roll(self._site, self._directory, self._rpc)
-        in_background(self._do_chores)
+        self._health = HealthCheck(self._site, self._directory, self._rpc)
+        in_background(self._housekeeping)
         atexit.register(self._close_at_exit)
 
     @property
@@ -147,7 +147,7 @@ class Pool(Resource):
             try:
                 return self._make(wanted, avoid)
             except RegionExists:
-                # Its maker may yet die, and leave the name free.
+                # Its creator may still die, and leave the name free.
                 if (found := self._await(wanted.label)) is None:
                     continue
                 if not exist_ok:
@@ -177,15 +177,17 @@ class Pool(Resource):
 
         record = self._directory.change(edit)
         lenders = self._state().lenders
-        for key in {piece.lender for s in record.stripes for piece in s.pieces} & lenders.keys():
-            self._roll.nudge(lenders[key])
+        for key in {
+            replica.lender for s in record.stripes for replica in s.reserved
+        } & lenders.keys():
+            self._health.notify(lenders[key])
 
     def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
         """Move a lender's data to the others, and end it. Borrowers go on meanwhile.
 
         With `force` nothing is moved, and the regions that have bytes nowhere else are deleted.
         """
-        _drain.drain(self._roll, self._state, lender, force, timeout)
+        _drain.drain(self._health, self._state, lender, force, timeout)
 
     def set_quota(self, tenant: str, size: int | str | None) -> None:
         """Limit what a tenant may hold, second copies included. None lifts the limit."""
@@ -205,8 +207,8 @@ class Pool(Resource):
     def describe(self) -> dict[str, Any]:
         """Its lenders, regions and tenants, ready for `json.dumps`."""
         self._state()
-        self._roll.check_all()
-        return describe(self._site, self._state(), self._roll.moving())
+        self._health.check_all()
+        return describe(self._site, self._state(), self._health.moving())
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -239,7 +241,7 @@ class Pool(Resource):
 
     def _make(self, wanted: RegionRecord, avoid: dict[str, str]) -> Region:
         def finish(state: State) -> None:
-            state.regions[wanted.id] = replace(region._hold.listed(state), ready=True)
+            state.regions[wanted.id] = replace(region._client.listed(state), ready=True)
 
         with ExitStack() as on_failure:
             on_failure.callback(self._abandon, wanted.id)
@@ -251,23 +253,23 @@ class Pool(Resource):
         return region
 
     def _attach(self, record: RegionRecord, access: str) -> Region:
-        hold = Hold(self._roll, record, self._lease, access)
-        region = self._regions[hold.holder.id] = Region(hold, self._release)
+        client = RegionClient(self._health, record, self._lease, access)
+        region = self._regions[client.holder.id] = Region(client, self._release)
         try:
-            hold.attach(range(len(record.stripes)))
+            client.attach(range(len(record.stripes)))
         except BaseException:
             if not record.ready:
-                self._abandon(record.id)  # first, so that the lenders free it when they hear
+                self._abandon(record.id)  # first, so that the lenders free it on detach
             region.close()
             raise
-        hold.ready = True
+        client.ready = True
         return region
 
     def _release(self, region: Region) -> None:
-        self._regions.pop(region._hold.holder.id, None)
+        self._regions.pop(region._client.holder.id, None)
         if region.name is None:
             self._abandon(region.id)
-        region._hold.release()
+        region._client.release()
 
     def _abandon(self, region: str) -> None:
         try:
@@ -284,7 +286,7 @@ class Pool(Resource):
                     f"region {name!r}: process {record.creator.pid} on {record.creator.hostname} "
                     f"has been making it for {CALL_TIMEOUT:g} s; resume or end that, or delete it"
                 )
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
         return record
 
     def _find(self, action: str, state: State, region: str) -> RegionRecord:
@@ -300,16 +302,16 @@ class Pool(Resource):
 
     def _hot_pages(self, region: str, count: int) -> list[tuple[int, int]]:
         state = self._state()
-        return _heat.hottest(self._rpc, state, self._find("hot", state, region), count)
+        return _access_counts.hottest(self._rpc, state, self._find("hot", state, region), count)
 
     def _dispatch(self, method: Callable[..., None], holder: str, **fields: Any) -> None:
         """Run a lender's request on the handle that it names."""
-        if (region := self._regions.get(holder)) is None or region._hold.ended:
+        if (region := self._regions.get(holder)) is None or region._client.ended:
             raise LeaseExpired("that handle is closed")
         method(region, **fields)
 
-    def _do_chores(self) -> None:
-        while not self._closed.wait(_REPORT_EVERY):
+    def _housekeeping(self) -> None:
+        while not self._closed.wait(_REPORT_INTERVAL):
             for _ in range(len(self._abandoned)):
                 self._abandon(self._abandoned.popleft())
             for region in list(self._regions.values()):

@@ -22,8 +22,8 @@ from softub._core import (
     opcodes,
     plan_of,
 )
-from softub.memory._pool import _atomics, _batch, _heat
-from softub.memory._pool._hold import Hold
+from softub.memory._pool import _access_counts, _atomics, _batch
+from softub.memory._pool._client import RegionClient
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
@@ -38,29 +38,29 @@ class Region(Resource):
     Each call returns when it has taken effect on every copy. It waits while its bytes are moving.
     """
 
-    def __init__(self, hold: Hold, on_close: Callable[["Region"], None]) -> None:
-        self._hold = hold
-        self._device = hold.rpc.device
+    def __init__(self, client: RegionClient, on_close: Callable[["Region"], None]) -> None:
+        self._client = client
+        self._device = client.rpc.device
         self._on_close = on_close
-        self._size = hold.record.size
-        self._starts = [stripe.offset for stripe in hold.stripes]
-        self._stripes = AddressRanges([(stripe.offset, stripe.nbytes) for stripe in hold.stripes])
+        self._size = client.record.size
+        self._starts = [stripe.offset for stripe in client.stripes]
+        self._stripes = AddressRanges([(stripe.offset, stripe.nbytes) for stripe in client.stripes])
         self._lock = threading.Lock()
         self._reporting = threading.Lock()
-        self._atomic_turn = threading.Lock()
+        self._atomic_lock = threading.Lock()
         self._touches: Counter[int] = Counter()
         self._closed = False
         self._pauses: dict[int, Pause] = {}
-        self._mappings = Mappings(hold, self._count)
+        self._mappings = Mappings(client, self._count)
 
     @property
     def id(self) -> str:
         """What `Pool.describe` and `Pool.delete` know it by, whether or not it has a name."""
-        return self._hold.record.id
+        return self._client.record.id
 
     @property
     def name(self) -> str | None:
-        return self._hold.record.name
+        return self._client.record.name
 
     @property
     def size(self) -> int:
@@ -68,7 +68,7 @@ class Region(Resource):
 
     @property
     def access(self) -> str:
-        return self._hold.access
+        return self._client.access
 
     def write(self, data: Data, offset: int = 0) -> None:
         """Copy `data` into the region."""
@@ -113,10 +113,10 @@ class Region(Resource):
         def apply(copy: RemoteSegment) -> int:
             return copy.atomic(op, start, value, expected=expected, width=width)
 
-        if self._hold.record.copies == 1:
-            return self._hold.run(index, apply)
-        with nullcontext() if self.name else self._atomic_turn:
-            return _atomics.run(self._hold, index, start, width, apply)
+        if self._client.record.copies == 1:
+            return self._client.run(index, apply)
+        with nullcontext() if self.name else self._atomic_lock:
+            return _atomics.run(self._client, index, start, width, apply)
 
     def map(
         self,
@@ -147,8 +147,8 @@ class Region(Resource):
     def hot_pages(self, count: int = 10) -> list[tuple[int, int]]:
         """The offsets of the 1 MiB pages that borrowers have used most, each with its count."""
         self._check("hot_pages", "", 0, 0)
-        hold, state = self._hold, self._hold.directory.read()
-        return _heat.hottest(hold.rpc, state, hold.listed(state), count)
+        client, state = self._client, self._client.directory.read()
+        return _access_counts.hottest(client.rpc, state, client.listed(state), count)
 
     def close(self) -> None:
         """Close its windows, and let go of it. A region with no name goes back to the pool."""
@@ -163,11 +163,11 @@ class Region(Resource):
 
     def _check(self, action: str, right: str, offset: int, nbytes: int) -> int:
         self._device._native.check_open()
-        self._hold.check()
+        self._client.check()
         offset = operator.index(offset)
         if operator.index(nbytes) < 0 <= offset <= self._size:
             raise ValueError(f"nbytes must be 0 or more, got {nbytes}")
-        if right not in self._hold.access:
+        if right not in self._client.access:
             problem = f"it was opened with access={self.access!r}"
         elif not 0 <= offset <= offset + nbytes <= self._size:
             problem = f"that is outside its {self._size:,} bytes"
@@ -175,7 +175,7 @@ class Region(Resource):
             return offset
         raise AccessDenied(
             f"{action} of {nbytes:,} bytes at offset {offset:,} in region "
-            f"{self._hold.record.label!r}: {problem}"
+            f"{self._client.record.label!r}: {problem}"
         )
 
     def _parts(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
@@ -183,7 +183,7 @@ class Region(Resource):
         index = bisect_right(self._starts, offset) - 1
         while nbytes:
             start = offset - self._starts[index]
-            length = min(nbytes, self._hold.stripes[index].nbytes - start)
+            length = min(nbytes, self._client.stripes[index].nbytes - start)
             yield index, start, length
             index, offset, nbytes = index + 1, offset + length, nbytes - length
 
@@ -200,13 +200,13 @@ class Region(Resource):
         indexes = placed.targets()
         if by_stripe:
             for index in indexes:
-                _batch.run(self._hold, placed, [index])
+                _batch.run(self._client, placed, [index])
         else:
-            _batch.run(self._hold, placed, indexes)
+            _batch.run(self._client, placed, indexes)
 
     def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
         """Each of `rows` has three words: desired, expected, and room for the old value."""
-        if self._hold.record.copies == 1:
+        if self._client.record.copies == 1:
             self._run(Plan.of_rows(Opcode.COMPARE_SWAP, offsets, rows))
             return
         for offset, row in zip(offsets, rows, strict=True):
@@ -218,41 +218,41 @@ class Region(Resource):
                 self._touches[page] += count
 
     def _report(self, sample: bool = False) -> None:
-        """Pass the counts on to the lenders. Those of a lender that is out of reach are dropped."""
+        """Send the access counts to the lenders. Those for an unreachable lender are dropped."""
         # Whoever asks must not be told that all is sent while another thread is sending it.
         with self._reporting:
-            self._mappings.look(sample)
+            self._mappings.collect_counts(sample)
             self._send_counts()
 
     def _send_counts(self) -> None:
         with self._lock:
             touches, self._touches = self._touches, Counter()
-        if not touches or self._hold.ended:
+        if not touches or self._client.ended:
             return
         by_lender = defaultdict(list)
         for page, count in touches.items():
-            stripe = self._hold.stripes[bisect_right(self._starts, page * PAGE) - 1]
-            piece = next(iter(stripe.copies))
-            by_lender[piece.lender].append((piece.id, page, count))
+            stripe = self._client.stripes[bisect_right(self._starts, page * PAGE) - 1]
+            replica = next(iter(stripe.copies))
+            by_lender[replica.lender].append((replica.id, page, count))
         with suppress(Error):
-            lenders = self._hold.directory.read().lenders
+            lenders = self._client.directory.read().lenders
             for key in by_lender.keys() & lenders.keys():
                 if not lenders[key].lost:
-                    _heat.report(self._hold.rpc, lenders[key].peer, by_lender[key])
+                    _access_counts.report(self._client.rpc, lenders[key].peer, by_lender[key])
 
     def _pause(self, index: int, target: str) -> None:
-        self._pauses[index] = Pause(self._hold, index, target, self._mappings)
+        self._pauses[index] = Pause(self._client, index, target, self._mappings)
 
     def _refresh(self) -> None:
-        """Stop using the copies that other handles have struck."""
-        listed = self._hold.listed(self._hold.directory.read()).stripes
-        for index, stripe in enumerate(self._hold.stripes):
+        """Stop using the copies that other handles have dropped."""
+        listed = self._client.listed(self._client.directory.read()).stripes
+        for index, stripe in enumerate(self._client.stripes):
             if {*stripe.copies, *self._mappings.given(index)}.difference(listed[index].copies):
-                Pause(self._hold, index, None, self._mappings).finish()
+                Pause(self._client, index, None, self._mappings).finish()
 
     def _resume(self, index: int) -> None:
         if pause := self._pauses.pop(index, None):
             pause.finish()
 
     def __repr__(self) -> str:
-        return f"<Region {self._hold.record.label!r} of {self._size:,} bytes>"
+        return f"<Region {self._client.record.label!r} of {self._size:,} bytes>"

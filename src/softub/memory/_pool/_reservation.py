@@ -1,4 +1,4 @@
-"""Setting room aside for a new region."""
+"""Reserving memory for a new region."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Where a process stands in a pool: its fabric and node, its store, and how far others are."""
+"""A process's place in a pool: its fabric, node and store, and its distance from others."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""What the directory holds. It has no secret: tickets go from lender to borrower in-band."""
+"""The directory's records. They have no secret: tickets go from lender to borrower in-band."""
 
 import secrets
 from collections import Counter
@@ -34,7 +34,7 @@ class Peer(NamedTuple):
     node: str
 
 
-class Piece(NamedTuple):
+class Replica(NamedTuple):
     """One copy of a stripe, which is one segment. Its id is never used again."""
 
     id: str
@@ -42,10 +42,10 @@ class Piece(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A new copy in the making. Whoever removes this from its stripe calls it off."""
+    """A new copy that is being made. Removing this from its stripe cancels it."""
 
-    source: Piece
-    target: Piece
+    source: Replica
+    target: Replica
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Stripe:
     offset: int
     nbytes: int
     # Reads and atomics go to the first.
-    copies: tuple[Piece, ...]
+    copies: tuple[Replica, ...]
     move: Move | None = None
 
     @property
@@ -61,11 +61,11 @@ class Stripe:
         return range(self.offset // PAGE, pages(self.offset + self.nbytes))
 
     @property
-    def pieces(self) -> tuple[Piece, ...]:
-        """All that have room set aside."""
+    def reserved(self) -> tuple[Replica, ...]:
+        """The copies, and the target of a move."""
         return (*self.copies, self.move.target) if self.move else self.copies
 
-    def without(self, unwanted: Callable[[Piece], bool]) -> Self:
+    def without(self, unwanted: Callable[[Replica], bool]) -> Self:
         move = None if self.move is None or any(map(unwanted, self.move)) else self.move
         return replace(self, copies=tuple(p for p in self.copies if not unwanted(p)), move=move)
 
@@ -76,9 +76,9 @@ class LenderRecord:
     peer: Peer
     pages: int
     draining: bool = False
-    # Somebody got no answer from it. That destroys nothing, and it clears this if it is alive.
+    # A peer got no answer from it. Its data stays listed, and it clears this if it is alive.
     lost: bool = False
-    # Why its last move failed, until none does.
+    # Why its last move failed, until a round of moves succeeds.
     problem: str = ""
 
     @classmethod
@@ -114,8 +114,8 @@ class RegionRecord:
             Stripe(
                 each["offset"],
                 each["nbytes"],
-                tuple(Piece(*piece) for piece in each["copies"]),
-                each["move"] and Move(*(Piece(*piece) for piece in each["move"])),
+                tuple(Replica(*replica) for replica in each["copies"]),
+                each["move"] and Move(*(Replica(*replica) for replica in each["move"])),
             )
             for each in written["stripes"]
         )
@@ -149,8 +149,8 @@ class State:
         """The pages of each lender."""
         used: Counter[str] = Counter()
         for _, _, stripe in self.stripes():
-            for piece in stripe.pieces:
-                used[piece.lender] += pages(stripe.nbytes)
+            for replica in stripe.reserved:
+                used[replica.lender] += pages(stripe.nbytes)
         return used
 
     def charged(self) -> Counter[str]:
@@ -163,15 +163,18 @@ class State:
     def is_lost(self, lender: str) -> bool:
         return lender not in self.lenders or self.lenders[lender].lost
 
-    def sound(self, stripe: Stripe) -> list[Piece]:
-        return [piece for piece in stripe.copies if not self.is_lost(piece.lender)]
+    def live_copies(self, stripe: Stripe) -> list[Replica]:
+        return [replica for replica in stripe.copies if not self.is_lost(replica.lender)]
+
+    def live_lenders(self, region: RegionRecord) -> set[str]:
+        return {each.lender for stripe in region.stripes for each in self.live_copies(stripe)}
 
     def set_stripe(self, region: str, index: int, stripe: Stripe) -> None:
         old = self.regions[region].stripes
         stripes = (*old[:index], stripe, *old[index + 1 :])
         self.regions[region] = replace(self.regions[region], stripes=stripes)
 
-    def call_off(self, move: Move) -> None:
+    def cancel_move(self, move: Move) -> None:
         for region, index, stripe in list(self.stripes()):
             if stripe.move == move:
                 self.set_stripe(region.id, index, replace(stripe, move=None))
@@ -181,19 +184,19 @@ class State:
             return
         self.lenders[lender] = replace(self.lenders[lender], lost=True)
         for region, index, stripe in list(self.stripes()):
-            if stripe.move and any(piece.lender == lender for piece in stripe.move):
+            if stripe.move and any(replica.lender == lender for replica in stripe.move):
                 self.set_stripe(region.id, index, replace(stripe, move=None))
 
-    def strike(self, region: str, piece: Piece) -> None:
-        """Give up a copy that has missed a write, unless it is the last."""
+    def drop_replica(self, region: str, replica: Replica) -> None:
+        """Drop a copy that has missed a write, unless it is the last."""
         for index, stripe in enumerate(self.regions[region].stripes):
-            if piece in stripe.copies and len(stripe.copies) > 1:
-                self.set_stripe(region, index, stripe.without(lambda each: each == piece))
+            if replica in stripe.copies and len(stripe.copies) > 1:
+                self.set_stripe(region, index, stripe.without(lambda each: each == replica))
 
     def withdraw(self, lender: str, region: str) -> None:
-        """Take a lender's pieces out of a region, which ends if that leaves a hole in it."""
+        """Take a lender's replicas out of a region, which ends if that leaves a hole in it."""
         old = self.regions[region]
-        stripes = tuple(s.without(lambda piece: piece.lender == lender) for s in old.stripes)
+        stripes = tuple(s.without(lambda replica: replica.lender == lender) for s in old.stripes)
         if all(stripe.copies for stripe in stripes):
             self.regions[region] = replace(old, stripes=stripes)
         else:
@@ -210,8 +213,8 @@ class State:
             region
             for region in self.regions.values()
             if any(
-                any(piece.lender == lender for piece in stripe.copies)
-                and all(piece.lender == lender for piece in self.sound(stripe))
+                any(replica.lender == lender for replica in stripe.copies)
+                and all(replica.lender == lender for replica in self.live_copies(stripe))
                 for stripe in region.stripes
             )
         ]

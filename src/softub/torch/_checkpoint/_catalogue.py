@@ -10,7 +10,7 @@ from softub.torch._checkpoint._memory import Memory
 from softub.torch._checkpoint._records import Checkpoint, CheckpointNotFound, Key
 
 # The save that each thread of this process last began. torch does not tell a writer that a rank was
-# lost, so a save is taken for dead once its thread has ended or begun another.
+# lost, so a save counts as abandoned once its thread has ended or begun another.
 _begun: dict[threading.Thread, Key] = {}
 _beginning = threading.Lock()
 
@@ -22,10 +22,10 @@ class Catalogue:
     disk: Disk | None
     keep: int
 
-    def survey(self) -> dict[Key, Checkpoint]:
-        """Those that were committed, oldest first. One that is lost has no place."""
-        in_pool = self.memory.survey()
-        on_disk = self.disk.survey() if self.disk else {}
+    def scan(self) -> dict[Key, Checkpoint]:
+        """Those that were committed, oldest first. A lost one has neither `in_pool` nor `path`."""
+        in_pool = self.memory.scan()
+        on_disk = self.disk.scan() if self.disk else {}
         checkpoints = {}
         for key in sorted({*in_pool, *on_disk}):
             found, stored = in_pool.get(key), on_disk.get(key)
@@ -39,7 +39,7 @@ class Catalogue:
 
     def find(self, wanted: str | None) -> tuple[Key, Checkpoint]:
         """The newest that can be loaded, of those with that id or of all."""
-        checkpoints = self.survey()
+        checkpoints = self.scan()
         for key, each in reversed(checkpoints.items()):
             if wanted in (None, each.id):
                 if each.in_pool or each.path:
@@ -63,8 +63,8 @@ class Catalogue:
         with _beginning:
             for thread in [each for each in _begun if each is me or not each.is_alive()]:
                 del _begun[thread]
-            in_pool = self.memory.survey()
-            on_disk = self.disk.survey() if self.disk else {}
+            in_pool = self.memory.scan()
+            on_disk = self.disk.scan() if self.disk else {}
             for key, found in in_pool.items():
                 if found.unfinished and key not in _begun.values():
                     self.memory.abandon(key, found)
@@ -83,31 +83,31 @@ class Catalogue:
         return key
 
     def abandon(self, key: Key) -> None:
-        if found := self.memory.survey().get(key):
+        if found := self.memory.scan().get(key):
             self.memory.abandon(key, found)
         if self.disk:
             self.disk.remove(key)
 
     def prune(self) -> None:
-        """Remove all that is older than the last `keep` whole ones, in each place by itself."""
-        in_pool = self.memory.survey()
+        """Keep the last `keep` whole ones and all later ones, separately in memory and on disk."""
+        in_pool = self.memory.scan()
         for key in self._outdated(in_pool, (key for key in in_pool if in_pool[key].whole)):
             self.memory.remove(key, in_pool[key])
         if self.disk:
-            on_disk = self.disk.survey()
+            on_disk = self.disk.scan()
             for key in self._outdated(on_disk, filter(on_disk.get, on_disk)):
                 self.disk.remove(key)
 
     def delete(self, wanted: str | None) -> None:
-        checkpoints = self.survey()
+        checkpoints = self.scan()
         keys = {key for key, each in checkpoints.items() if each.id == wanted}
         if wanted is not None and not keys:
             raise CheckpointNotFound(f"delete: {self.name!r} has no checkpoint {wanted!r}")
-        for key, found in self.memory.survey().items():
+        for key, found in self.memory.scan().items():
             if wanted is None or key in keys:
                 self.memory.remove(key, found)
         if self.disk:
-            for key in self.disk.survey() if wanted is None else keys:
+            for key in self.disk.scan() if wanted is None else keys:
                 self.disk.remove(key)
 
     def _outdated(self, keys: Iterable[Key], whole: Iterable[Key]) -> list[Key]:

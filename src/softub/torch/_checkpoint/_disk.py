@@ -19,7 +19,7 @@ class Disk:
     def path(self, key: Key) -> Path:
         return self.folder / str(key)
 
-    def survey(self) -> dict[Key, Summary | None]:
+    def scan(self) -> dict[Key, Summary | None]:
         """An unfinished save has no summary."""
         saves: dict[Key, Summary | None] = {}
         for path in self.folder.glob(f"{self._series}@*/"):

@@ -27,7 +27,7 @@ _OPEN, _COMMITTED, _ABANDONED = range(3)
 
 
 @dataclass
-class Found:
+class PoolSave:
     """What the pool has of one save."""
 
     # The state of each region, by what follows the key in its name. The head is "".
@@ -38,8 +38,8 @@ class Found:
 
     @property
     def whole(self) -> bool:
-        sound = sum(state not in ("lost", "making") for state in self.regions.values())
-        return self.summary is not None and sound == 1 + self.summary.parts
+        intact = sum(state not in ("lost", "making") for state in self.regions.values())
+        return self.summary is not None and intact == 1 + self.summary.parts
 
 
 class Memory:
@@ -48,8 +48,8 @@ class Memory:
         self._series = series
         self._copies = copies
 
-    def survey(self) -> dict[Key, Found]:
-        saves: dict[Key, Found] = defaultdict(Found)
+    def scan(self) -> dict[Key, PoolSave]:
+        saves: dict[Key, PoolSave] = defaultdict(PoolSave)
         for region in self.pool.describe()["regions"]:
             series, _, rest = (region["name"] or "").partition("@")
             stem, _, part = rest.partition(".")
@@ -93,15 +93,15 @@ class Memory:
             "the next, and give each job a name of its own"
         )
 
-    def abandon(self, key: Key, found: Found) -> None:
+    def abandon(self, key: Key, found: PoolSave) -> None:
         """Remove it, unless it has been committed."""
         with suppress(RegionNotFound, LeaseExpired), self.pool.open(str(key)) as head:
             if head.compare_swap(_STATE_AT, _OPEN, _ABANDONED) == _COMMITTED:
                 return
         self.remove(key, found)
 
-    def remove(self, key: Key, found: Found) -> None:
-        # The head goes first, so that what a crash leaves is known for rubbish.
+    def remove(self, key: Key, found: PoolSave) -> None:
+        # The head goes first, so that what a crash leaves is recognised as unfinished.
         for part in sorted(found.regions):
             with suppress(RegionNotFound):
                 self.pool.delete(f"{key}.{part}" if part else str(key))
@@ -114,11 +114,11 @@ class Memory:
     def _summary(self, key: Key) -> Summary | None:
         with self.pool.open(str(key), "r") as head:
             version, state, _ = _HEAD.unpack(head.read(_HEAD.size))
-            # Zero if its maker died at once.
+            # Zero if its creator died at once.
             check_version(key, version or VERSION)
             if state != _COMMITTED:
                 return None
-            # Read anew, since only what follows the sight of the commit is sure to be complete.
+            # Read again, since the summary is sure to be complete only after the commit is seen.
             data = head.read(_HEAD_SIZE)
         return Summary.decode(key, data[_HEAD.size :][: _HEAD.unpack_from(data)[2]])
 

@@ -43,7 +43,7 @@ class Reader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         if not self._files:
-            with self._or_else_the_folder(), self._catalogue.memory.open(self._key, INDEX) as index:
+            with self._disk_fallback(), self._catalogue.memory.open(self._key, INDEX) as index:
                 return pickle.loads(index.read(index.size))
         assert self._files
         return self._files.read_metadata()
@@ -67,7 +67,7 @@ class Reader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if not self._files:
-            with self._or_else_the_folder():
+            with self._disk_fallback():
                 self._read(plan, planner)
         if self._files:
             return self._files.read_data(plan, planner)
@@ -81,7 +81,7 @@ class Reader(StorageReader):
         self._files = None if checkpoint.in_pool else FileSystemReader(self._path)
 
     @contextmanager
-    def _or_else_the_folder(self) -> Iterator[None]:
+    def _disk_fallback(self) -> Iterator[None]:
         """If the pool loses the checkpoint during the block, go on with its files."""
         try:
             yield

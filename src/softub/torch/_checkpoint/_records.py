@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from softub._base import Error, public
 
 VERSION = 1
-_LONGEST_ID = 256
+_MAX_ID = 256
 
 
 @public("softub.torch")
@@ -85,8 +85,8 @@ def checked_id(id: str | int | os.PathLike[str] | None) -> str | None:
         return None
     if not isinstance(id, str | int | os.PathLike):
         raise TypeError(f"a checkpoint's id must be text or an integer, got {type(id).__name__}")
-    if not 1 <= len(text := str(id)) <= _LONGEST_ID:
-        raise ValueError(f"a checkpoint's id has 1 to {_LONGEST_ID} characters, got {len(text):,}")
+    if not 1 <= len(text := str(id)) <= _MAX_ID:
+        raise ValueError(f"a checkpoint's id has 1 to {_MAX_ID} characters, got {len(text):,}")
     return text
 
 

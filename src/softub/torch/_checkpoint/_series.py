@@ -56,7 +56,7 @@ class Checkpoints(Resource):
         disk = None if folder is None else Disk(Path(folder).expanduser().absolute(), name)
         with ExitStack() as stack:
             if pool is None:
-                device = stack.enter_context(_devices.shared(_devices.outward_address()))
+                device = stack.enter_context(_devices.shared(_devices.routable_address()))
                 pool = stack.enter_context(Pool(device))
             self._catalogue = Catalogue(name, Memory(pool, name, copies), disk, keep)
             self._resources = stack.pop_all()
@@ -71,7 +71,7 @@ class Checkpoints(Resource):
 
     def list(self) -> list[Checkpoint]:
         """Those that can be loaded, oldest first."""
-        return [each for each in self._catalogue.survey().values() if each.in_pool or each.path]
+        return [each for each in self._catalogue.scan().values() if each.in_pool or each.path]
 
     def delete(self, id: str | int) -> None:
         """Remove those with that id, from the pool and from the folder."""

@@ -25,7 +25,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class _Order:
+class _Task:
     """What the coordinator tells a rank."""
 
     key: Key
@@ -69,7 +69,7 @@ class Writer(StorageWriter):
         self._key = self._catalogue.begin()
         files = self._files(self._key)
         return [
-            replace(plan, storage_data=_Order(self._key, rank, plan.storage_data))
+            replace(plan, storage_data=_Task(self._key, rank, plan.storage_data))
             for rank, plan in enumerate(files.prepare_global_plan(plans) if files else plans)
         ]
 
@@ -109,45 +109,45 @@ class Writer(StorageWriter):
         return FileSystemWriter(disk.path(key)) if disk else None
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> _Report:
-        order: _Order = plan.storage_data
-        key = self._key_of(order)
+        task: _Task = plan.storage_data
+        key = self._key_of(task)
         entries, sources, end = {}, [], 0
         for item in plan.items:
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
                 data = data.getvalue()
-                entry = Entry(order.rank, end, len(data), None, ())
+                entry = Entry(task.rank, end, len(data), None, ())
             else:
                 _tensors.check(f"save of {item.index.fqn!r}", data)
                 dtype = str(data.dtype).removeprefix("torch.")
-                entry = Entry(order.rank, end, data.nbytes, dtype, tuple(data.shape))
+                entry = Entry(task.rank, end, data.nbytes, dtype, tuple(data.shape))
             entries[item.index] = entry
             sources.append((data, entry))
             end += entry.nbytes + -entry.nbytes % _ALIGNMENT
         if end:
-            with self._catalogue.memory.make(key, order.rank, end) as region:
+            with self._catalogue.memory.make(key, task.rank, end) as region:
                 for data, entry in sources:
                     region.write(_tensors.flat(data) if entry.dtype else data, entry.offset)
         if files := self._files(key):
-            written = files.write_data(replace(plan, storage_data=order.for_disk), planner)
+            written = files.write_data(replace(plan, storage_data=task.for_disk), planner)
             return _Report(key, entries, written.wait())
         return _Report(key, entries, [])
 
-    def _key_of(self, order: _Order) -> Key:
-        memory, disk, key = self._catalogue.memory, self._catalogue.disk, order.key
-        if order.used:
+    def _key_of(self, task: _Task) -> Key:
+        memory, disk, key = self._catalogue.memory, self._catalogue.disk, task.key
+        if task.used:
             # A planner that caches plans hands out an earlier save's. finish() checks this guess.
-            key = max(memory.survey(), default=key)
-        order.used = True
+            key = max(memory.scan(), default=key)
+        task.used = True
         if not memory.has(key):
             raise Error(
-                f"save of {key}: rank {order.rank} does not find it in the pool "
+                f"save of {key}: rank {task.rank} does not find it in the pool "
                 f"{memory.pool.name!r}. Either it has another pool than the coordinator (across "
                 "hosts, set SOFTUB_POOL_STORE to one etcd), or a later save has ended it"
             )
         if disk and not disk.path(key).is_dir():
             raise InvalidSetting(
-                f"save of {key}: rank {order.rank} does not see the coordinator's {disk.folder}; "
+                f"save of {key}: rank {task.rank} does not see the coordinator's {disk.folder}; "
                 "give a folder that all hosts share"
             )
         return key

@@ -1,4 +1,4 @@
-"""Asking lenders whether they are there, and recording those that are not."""
+"""Checking that lenders answer, and marking those that do not as lost."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,12 @@ from softub.memory._pool._directory import Directory
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import LenderRecord
 
-_MOST_AT_ONCE = 32
+_MAX_THREADS = 32
 
 
 @dataclass(frozen=True)
-class Roll:
-    """Lenders that are lost or out of reach are passed over."""
+class HealthCheck:
+    """Lenders that are lost or unreachable are skipped."""
 
     site: Site
     directory: Directory
@@ -30,15 +30,15 @@ class Roll:
             self.directory.mark_lost(lender.peer.id)
 
     def check(self, lender: LenderRecord) -> None:
-        if self._is_in_reach(lender):
+        if self._is_reachable(lender):
             self.probe(lender)
 
     def check_all(self) -> None:
         self._ask_all(self.check)
 
-    def nudge(self, lender: LenderRecord) -> None:
-        """Have it read the directory now. One that does not hear this does so within a second."""
-        if self._is_in_reach(lender):
+    def notify(self, lender: LenderRecord) -> None:
+        """Have it read the directory now. One that misses this does so within a second."""
+        if self._is_reachable(lender):
             with suppress(Error):
                 self.rpc.call(lender.peer, "tidy")
 
@@ -48,11 +48,11 @@ class Roll:
         self._ask_all(lambda each: regions.add(self.rpc.call(each.peer, "status")["moving"]))
         return regions
 
-    def _is_in_reach(self, lender: LenderRecord) -> bool:
+    def _is_reachable(self, lender: LenderRecord) -> bool:
         return not lender.lost and self.site.distance(self.rpc.me, lender.peer) is not None
 
     def _ask_all(self, ask: Callable[[LenderRecord], object]) -> None:
         """Failures are dropped."""
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-            for lender in filter(self._is_in_reach, self.directory.read().lenders.values()):
+        with ThreadPoolExecutor(_MAX_THREADS) as threads:
+            for lender in filter(self._is_reachable, self.directory.read().lenders.values()):
                 threads.submit(ask, lender)

@@ -1,7 +1,7 @@
 """Strict mode's record, beside an export, of the rights that each host holds.
 
 It has a claim word and a name for each of its rows, and then the rows, with a `Right` for each
-page. A host writes its own row before it reads the others, so of two that clash at least one
+page. A host writes its own row before it reads the others, so of two that conflict at least one
 finds out.
 """
 
@@ -14,21 +14,21 @@ import numpy as np
 
 from softub._base import Error, PeerLost, Timeout
 from softub._core import Device, RemoteSegment
-from softub._obmm._terms import PAGE, Right, Rights, runs
+from softub._obmm._types import PAGE, Right, Rights, runs
 
 ROWS = 64
 _CLAIMS = struct.Struct(f"<{ROWS}Q")
 # Its device's EID, and what reports call it.
 _NAME = struct.Struct("40s120s")
 _HEADER = _CLAIMS.size + ROWS * _NAME.size
-_WORDS = {Right.READ: "PROT_READ", Right.WRITE: "PROT_WRITE"}
+_PROT_NAMES = {Right.READ: "PROT_READ", Right.WRITE: "PROT_WRITE"}
 
 
 def size_for(nbytes: int) -> int:
     return _HEADER + ROWS * (nbytes // PAGE)
 
 
-class Ledger:
+class RightsTable:
     """One region's row. Pages count from the region's start, which is `skip` into the export."""
 
     def __init__(self, device: Device, table: RemoteSegment, skip: int, name: str) -> None:
@@ -41,7 +41,7 @@ class Ledger:
         self._row: int | None = None
 
     def record(self, first: int, before: Rights, after: Rights) -> list[str]:
-        """Return a report for each host that the rights gained clash with."""
+        """Return a report for each host that the rights gained conflict with."""
         # A lost Home is for the fetch or the write-back to report.
         with suppress(Error):
             if self._row is None:
@@ -51,13 +51,13 @@ class Ledger:
             self._table.write(after.data, self._place(self._row, first))
             gained = (after > before) & (after >= Right.READ)
             if gained.any():
-                return list(self._clashes(first, np.where(gained, after, 0)))
+                return list(self._conflicts(first, np.where(gained, after, 0)))
         return []
 
     def close(self) -> None:
         with self._table, suppress(Error):
             if self._row is not None:
-                self._vacate(self._row, self._claim)
+                self._clear_row(self._row, self._claim)
 
     def _join(self) -> int | None:
         for row, claim in enumerate(self._claims()):
@@ -67,37 +67,37 @@ class Ledger:
                 return row
         return None
 
-    def _clashes(self, first: int, gained: Rights) -> Iterator[str]:
+    def _conflicts(self, first: int, gained: Rights) -> Iterator[str]:
         for row, claim in enumerate(self._claims()):
             if claim == 0 or row == self._row:
                 continue
             theirs = np.frombuffer(self._table.read(len(gained), self._place(row, first)), np.uint8)
-            clash = np.minimum(gained, theirs) >= Right.READ
-            clash &= np.maximum(gained, theirs) == Right.WRITE
-            if clash.any() and (other := self._living_holder(row, claim)):
-                start, end = next(runs(clash))
+            conflict = np.minimum(gained, theirs) >= Right.READ
+            conflict &= np.maximum(gained, theirs) == Right.WRITE
+            if conflict.any() and (other := self._live_holder(row, claim)):
+                start, end = next(runs(conflict))
                 held = Right(int(theirs[start]))
                 advice = "PROT_NONE" if gained[start] == Right.WRITE else "PROT_READ or PROT_NONE"
                 yield (
-                    f"{self._name} took {_WORDS[Right(int(gained[start]))]} at offsets "
+                    f"{self._name} took {_PROT_NAMES[Right(int(gained[start]))]} at offsets "
                     f"{(first + start) * PAGE:#x} to {(first + end) * PAGE:#x} while {other} "
-                    f"holds {_WORDS[held]}. On hardware that gives stale or lost data; have that "
-                    f"host call obmm_set_ownership with {advice} first"
+                    f"holds {_PROT_NAMES[held]}. On hardware that gives stale or lost data; have "
+                    f"that host call obmm_set_ownership with {advice} first"
                 )
 
-    def _living_holder(self, row: int, claim: int) -> str | None:
+    def _live_holder(self, row: int, claim: int) -> str | None:
         entry = self._table.read(_NAME.size, _CLAIMS.size + row * _NAME.size)
         eid, name = (part.rstrip(b"\0").decode("ascii", "replace") for part in _NAME.unpack(entry))
         try:
             self._device.ping(eid)
         except (PeerLost, Timeout):
-            self._vacate(row, claim)
+            self._clear_row(row, claim)
             return None
         except (Error, ValueError):
-            pass  # out of this host's reach, which says nothing of its life
+            pass  # unreachable from this host, but it may be alive
         return str(name)
 
-    def _vacate(self, row: int, claim: int) -> None:
+    def _clear_row(self, row: int, claim: int) -> None:
         # Taken over first, so that of several hosts only one clears it.
         if self._table.compare_swap(8 * row, claim, _new_claim()) == claim:
             self._table.write(bytes(self._pages), _HEADER + row * self._pages)

@@ -12,7 +12,7 @@ MAX_PAGES = 1000
 
 
 def report(rpc: RpcEndpoint, lender: Peer, counts: Sequence[tuple[str, int, int]]) -> None:
-    """Add to the counts of pages, each given as a piece, a page of its region, and a number."""
+    """Add to the counts of pages, each given as a replica, a page of its region, and a number."""
     for start in range(0, len(counts), MAX_PAGES):
         rpc.call(lender, "touched", counts=counts[start : start + MAX_PAGES])
 
@@ -23,7 +23,7 @@ def hottest(
     if not 1 <= operator.index(count) <= MAX_PAGES:
         raise ValueError(f"count must be from 1 to {MAX_PAGES:,}, got {count}")
     touches: Counter[int] = Counter()
-    for lender in {piece.lender for stripe in region.stripes for piece in state.sound(stripe)}:
+    for lender in state.live_lenders(region):
         answer = rpc.call(state.lenders[lender].peer, "hottest", region=region.id, count=count)
         touches.update({page * PAGE: number for page, number in answer["pages"]})
     return sorted(touches.items(), key=lambda each: (-each[1], each[0]))[:count]

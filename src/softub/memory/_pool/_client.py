@@ -1,4 +1,4 @@
-"""One handle's tickets to a region, kept in step with the directory."""
+"""One handle's imports of a region's replicas, kept in step with the directory."""
 
 import threading
 import time
@@ -21,9 +21,9 @@ from softub._base import (
 from softub._core import RemoteSegment
 from softub.memory._pool._calls import CALL_TIMEOUT
 from softub.memory._pool._errors import Later, LeaseExpired, Unusable
-from softub.memory._pool._roll import Roll
-from softub.memory._pool._shelf import Holder
-from softub.memory._pool._state import Piece, RegionRecord, State, new_id
+from softub.memory._pool._health import HealthCheck
+from softub.memory._pool._replicas import Holder
+from softub.memory._pool._state import RegionRecord, Replica, State, new_id
 
 # As many tickets as are sure to fit in a message.
 _BATCH = 256
@@ -32,24 +32,26 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class Attached:
+class AttachedStripe:
     """A stripe. `copies` is replaced and never changed, so reading it needs no lock."""
 
     offset: int
     nbytes: int
-    copies: dict[Piece, RemoteSegment] = field(default_factory=dict)
+    copies: dict[Replica, RemoteSegment] = field(default_factory=dict)
     users: int = 0
     paused: bool = False
 
 
-class Hold:
-    def __init__(self, roll: Roll, record: RegionRecord, lease: float, access: str) -> None:
-        self.roll = roll
-        self.site, self.directory, self.rpc = roll.site, roll.directory, roll.rpc
+class RegionClient:
+    def __init__(
+        self, health: HealthCheck, record: RegionRecord, lease: float, access: str
+    ) -> None:
+        self.health = health
+        self.site, self.directory, self.rpc = health.site, health.directory, health.rpc
         self.record = record
         self.access = access
         self.holder = Holder(new_id(), self.rpc.me, lease)
-        self.stripes = [Attached(stripe.offset, stripe.nbytes) for stripe in record.stripes]
+        self.stripes = [AttachedStripe(stripe.offset, stripe.nbytes) for stripe in record.stripes]
         self.ready = False
         # Why it can no longer be used.
         self.ended: Error | None = None
@@ -78,19 +80,19 @@ class Hold:
         stripes = self.listed(state).stripes
         moves = {index: move for index in indexes if (move := stripes[index].move)}
         for mover in {move.source.lender for move in moves.values()}:
-            self.roll.probe(state.lenders[mover])
-        still = indexes - moves.keys()
-        wanted: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-        for index in sorted(still):
-            for piece in stripes[index].copies:
-                if piece not in self.stripes[index].copies:
-                    wanted[piece.lender].append((index, piece))
+            self.health.probe(state.lenders[mover])
+        settled = indexes - moves.keys()
+        wanted: dict[str, list[tuple[int, Replica]]] = defaultdict(list)
+        for index in sorted(settled):
+            for replica in stripes[index].copies:
+                if replica not in self.stripes[index].copies:
+                    wanted[replica.lender].append((index, replica))
 
         making = not (self.record.ready or self.ready)
         silent = {}
-        for lender, pieces in wanted.items():
+        for lender, replicas in wanted.items():
             try:
-                self._get_tickets(state, lender, pieces)
+                self._get_tickets(state, lender, replicas)
             except PeerLost as error:
                 silent[lender] = error
             except (OutOfMemory, LimitReached) as error:
@@ -101,18 +103,20 @@ class Hold:
             self.directory.mark_lost(lender)
             if making:
                 raise Unusable(lender, cause)
-            # A copy may be given up only for one that has answered.
-            if any({p.lender for p in stripes[i].copies} <= silent.keys() for i in still):
+            # A copy may be dropped only if another has answered.
+            if any({p.lender for p in stripes[i].copies} <= silent.keys() for i in settled):
                 raise self._lost(state, lender, cause)
         if silent:
-            self._strike(piece for lender in silent for _, piece in wanted[lender])
+            self._drop_replicas(replica for lender in silent for _, replica in wanted[lender])
             return set()
-        for index in still:
+        for index in settled:
             had = self.stripes[index].copies
-            self.stripes[index].copies = {piece: had[piece] for piece in stripes[index].copies}
-        return still
+            self.stripes[index].copies = {
+                replica: had[replica] for replica in stripes[index].copies
+            }
+        return settled
 
-    def _get_tickets(self, state: State, lender: str, pieces: list[tuple[int, Piece]]) -> None:
+    def _get_tickets(self, state: State, lender: str, replicas: list[tuple[int, Replica]]) -> None:
         peer, stripes = state.lenders[lender].peer, self.listed(state).stripes
         if self.site.distance(self.rpc.me, peer) is None:
             raise PathUnavailable(
@@ -121,23 +125,23 @@ class Hold:
                 "address=<the host's address>, key=FILE"
             )
         self._lenders.add(lender)
-        for start in range(0, len(pieces), _BATCH):
-            batch = pieces[start : start + _BATCH]
+        for start in range(0, len(replicas), _BATCH):
+            batch = replicas[start : start + _BATCH]
             answer = self.rpc.call(
                 peer,
                 "attach",
                 region=self.record.id,
-                stripes=[(i, [piece.id for piece in stripes[i].copies]) for i, _ in batch],
+                stripes=[(i, [replica.id for replica in stripes[i].copies]) for i, _ in batch],
                 holder=self.holder,
                 access=self.access,
             )
-            for (index, piece), ticket in zip(batch, answer["tickets"], strict=True):
+            for (index, replica), ticket in zip(batch, answer["tickets"], strict=True):
                 stripe = self.stripes[index]
-                stripe.copies = stripe.copies | {piece: self.rpc.device.import_segment(ticket)}
+                stripe.copies = stripe.copies | {replica: self.rpc.device.import_segment(ticket)}
 
     @contextmanager
     def using(self, indexes: Sequence[int]) -> Iterator[None]:
-        """Keep these stripes where they are."""
+        """Keep these stripes from moving during the block."""
         self.enter(indexes)
         try:
             yield
@@ -170,43 +174,43 @@ class Hold:
         self.enter([index])
         try:
             self.check()
-            ((piece, copy),) = self.stripes[index].copies.items()
+            ((replica, copy),) = self.stripes[index].copies.items()
             try:
                 return work(copy)
             except (PeerLost, AccessDenied) as error:
-                self.give_up(index, {piece: error}, set())
+                self.fail_over(index, {replica: error}, set())
                 raise
         finally:
             self.leave([index])
 
-    def give_up(self, index: int, failed: dict[Piece, Error], working: set[Piece]) -> None:
-        """Go on without the copies of a stripe that failed, or raise the reason why not."""
-        held = [set(stripe.copies) for stripe in self.stripes]
+    def fail_over(self, index: int, failed: dict[Replica, Error], working: set[Replica]) -> None:
+        """Drop a stripe's failed copies and continue with the rest, or raise if none is left."""
+        imported = [set(stripe.copies) for stripe in self.stripes]
         state = self.directory.read()
         listed = self.listed(state).stripes[index].copies
         silent: dict[str, Error] = {}
-        for piece in failed.keys() & listed:
-            silent[piece.lender] = failed[piece]
-            if isinstance(failed[piece], AccessDenied):
+        for replica in failed.keys() & listed:
+            silent[replica.lender] = failed[replica]
+            if isinstance(failed[replica], AccessDenied):
                 # On a managed fabric, another device may have a dead lender's EID.
                 with suppress(PeerLost):
-                    self.rpc.find(state.lenders[piece.lender].peer)
+                    self.rpc.find(state.lenders[replica.lender].peer)
                     raise self.expire()
         for lender in silent:
             self.directory.mark_lost(lender)
         if silent and working:
-            # In every stripe at once, since each would otherwise wait for the same silence.
+            # In every stripe at once, since each would otherwise wait for the same timeout.
             state = self.directory.read()
-            self._strike(
-                piece
+            self._drop_replicas(
+                replica
                 for number, stripe in enumerate(self.listed(state).stripes)
-                for piece in stripe.copies
-                if piece.lender in silent and (number == index or state.sound(stripe))
+                for replica in stripe.copies
+                if replica.lender in silent and (number == index or state.live_copies(stripe))
             )
 
         stripes = self.listed(self.directory.read()).stripes
         with self.changed:
-            for stripe, before, now in zip(self.stripes, held, stripes, strict=True):
+            for stripe, before, now in zip(self.stripes, imported, stripes, strict=True):
                 gone = before - set(now.copies)
                 if kept := {p: copy for p, copy in stripe.copies.items() if p not in gone}:
                     stripe.copies = kept
@@ -218,13 +222,13 @@ class Hold:
         if not working:
             raise self.expire()
 
-    def _strike(self, pieces: Iterable[Piece]) -> None:
-        unwanted = list(pieces)
+    def _drop_replicas(self, replicas: Iterable[Replica]) -> None:
+        unwanted = list(replicas)
 
         def edit(state: State) -> None:
             self.listed(state)
-            for piece in unwanted:
-                state.strike(self.record.id, piece)
+            for replica in unwanted:
+                state.drop_replica(self.record.id, replica)
 
         self.directory.change(edit)
 
@@ -251,7 +255,7 @@ class Hold:
         )
 
     def fail(self, error: Error) -> Error:
-        """End the hold for good, and return what to raise."""
+        """Make this client unusable, and return what to raise."""
         with self.changed:
             first, self.ended = self.ended is None, self.ended or error
             ended = self.ended

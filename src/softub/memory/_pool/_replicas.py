@@ -1,4 +1,4 @@
-"""The memory that a lender holds, and who has tickets to it."""
+"""The replicas that a lender stores, and who has tickets to them."""
 
 import ctypes
 import mmap
@@ -26,39 +26,39 @@ class Holder(NamedTuple):
 
 
 @dataclass
-class Held:
+class LocalReplica:
     segment: Segment
     region: str
-    # Those of the region that it has.
+    # The region's pages that it stores.
     pages: range
     tickets: dict[Holder, Ticket] = field(default_factory=dict)
     # By page of the region.
     touches: Counter[int] = field(default_factory=Counter)
 
 
-class Shelf:
-    """Pieces by id. Each has a new memfd, so it starts as zeros and never was another tenant's.
+class ReplicaTable:
+    """Each replica has a new memfd, so it starts as zeros and never was another tenant's.
 
     A stopped borrower holds up a revocation, so none is waited for.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.pieces: dict[str, Held] = {}
+        self.by_id: dict[str, LocalReplica] = {}
 
     def holders(self) -> set[Holder]:
         with self.lock:
-            return {holder for held in self.pieces.values() for holder in held.tickets}
+            return {holder for local in self.by_id.values() for holder in local.tickets}
 
-    def lock_out(self, unwanted: Callable[[Holder], bool]) -> None:
+    def revoke(self, unwanted: Callable[[Holder], bool]) -> None:
         with self.lock:
-            for held in self.pieces.values():
-                for holder in list(filter(unwanted, held.tickets)):
-                    in_background(_revoke, held.segment, held.tickets.pop(holder))
+            for local in self.by_id.values():
+                for holder in list(filter(unwanted, local.tickets)):
+                    in_background(_revoke, local.segment, local.tickets.pop(holder))
 
-    def discard(self, piece: str) -> threading.Thread:
+    def discard(self, replica: str) -> threading.Thread:
         with self.lock:
-            return in_background(_free, self.pieces.pop(piece).segment)
+            return in_background(_free, self.by_id.pop(replica).segment)
 
 
 def _revoke(segment: Segment, ticket: Ticket) -> None:
