@@ -10,8 +10,8 @@ from softub._management import _registers as reg
 from softub._management._images import Block
 from softub._management._messages import Command, Kind, Pdu, Vendor
 from softub._management._packets import Config, Scan, Status, encode
-from softub._topology._guid import guid_of
 from softub._topology._loading._load import load_topology
+from softub._topology._model import guid_of
 from softub._topology._tables import Table, Ways
 from softub.fabric._node._agent import REPORT_TRIES
 from softub.sim._backend import VirtualBackend

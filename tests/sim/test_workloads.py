@@ -1,4 +1,5 @@
 from collections import Counter
+from typing import get_args
 
 import pytest
 
@@ -7,7 +8,8 @@ from softub._topology._loading._load import load_topology
 from softub._topology._loading._mistakes import Mistake, validated
 from softub.sim import _flow, _packets
 from softub.sim._scenario import Scenario
-from softub.sim._workload import KINDS, Workload, algorithm_of, expand, shape_of
+from softub.sim._workload import Workload, algorithm_of, expand, shape_of
+from softub.sim._workload._keys import Kind
 from softub.sim._workload._shapes import part_of
 
 STAR = load_topology("star:hosts=8")
@@ -31,7 +33,7 @@ def bytes_by_label(tasks):
     return +totals
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", get_args(Kind))
 def test_every_kind_runs_in_packet_mode_and_repeats_in_turn(kind):
     keys = {"tp": 2, "pp": 2, "gradients": 100} if kind == "training-step" else {}
     tasks = tasks_of(kind=kind, size=1000, repeat=2, priority=3, **keys)

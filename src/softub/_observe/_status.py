@@ -199,23 +199,18 @@ def counters_of(port: Record) -> dict[str, float]:
     return {key: value for key, value in port.items() if key not in ("port", "to", "up")}
 
 
-def growth(now: dict[str, float], before: dict[str, float] | None) -> dict[str, float]:
-    """What is new has counted from nothing."""
-    earlier = before or {}
-    return {key: max(0, n - earlier.get(key, 0)) for key, n in now.items() if key not in GAUGES}
-
-
 def with_rates(before: Sample, after: Sample) -> Record:
     """`after` as JSON, with "rates" for each second since `before` beside all counters."""
 
-    def rates(now: dict[str, float], then: dict[str, float] | None, seconds: float) -> Record:
-        return {key: n / seconds for key, n in growth(now, then).items()}
+    def rates(now: dict[str, float], then: dict[str, float], seconds: float) -> Record:
+        """A counter that is new has counted from zero."""
+        return {k: max(0, n - then.get(k, 0)) / seconds for k, n in now.items() if k not in GAUGES}
 
     seconds = after.time - before.time
     devices = []
     for key, device in after.devices.items():
         if "counters" in device:
-            was = before.devices.get(key, {"counters": None, "jetties": []})
+            was = before.devices.get(key, {"counters": {}, "jetties": []})
             # What one did while it could not be asked is not of this interval.
             was = was if "counters" in was else device
             posted = {jetty["id"]: jetty["requests"] for jetty in was["jetties"]}

@@ -6,16 +6,8 @@ from softub._base import lazy_exports
 
 if TYPE_CHECKING:
     from softub._topology import _eid_room as eid_room
-    from softub._topology._guid import guid_of
     from softub._topology._link_budget import LinkBudget, plan_link
-    from softub._topology._link_sizes import (
-        ANSWER,
-        BLOCK,
-        BLOCK_HEADER,
-        DATA_HEADERS,
-        FLIT,
-        MOST_CREDIT,
-    )
+    from softub._topology._link_sizes import ANSWER, DATA_HEADERS, MOST_CREDIT, on_link
     from softub._topology._loading._assembly import assemble_topology, check_credit
     from softub._topology._loading._load import load_topology, read_toml
     from softub._topology._loading._mistakes import Mistake, unknown, validated
@@ -32,8 +24,11 @@ if TYPE_CHECKING:
         Link,
         Node,
         Topology,
+        guid_of,
+        neighbours_of,
     )
     from softub._topology._presets import PRESETS, preset
+    from softub._topology._presets._parts import Layout
     from softub._topology._routes._routing import compute_routes
     from softub._topology._settings import VIRTUAL_LANES, Settings
     from softub._topology._tables import ENTITY_BITS, Routes, Table, Ways, Wiring, cna_of

@@ -1,5 +1,6 @@
 """What a fabric is made of. Times are integer picoseconds, and rates are bits per second."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,10 @@ MAX_NODES = 65_535
 MAX_PORTS = 1024
 MAX_LINKS = 1 << 20
 MAX_ENDPOINTS = 4096
+# No vendor has registered for softub, so its GUIDs begin with "SOFT" in ASCII.
+_VENDOR_AND_DEVICE = 0x534F_4654
+_GUID_VERSION = 1
+_GUID_TYPES = {"host": 1, "switch": 3}
 
 
 class Node(NamedTuple):
@@ -59,3 +64,16 @@ class Topology:
     parts: dict[str, str] = field(default_factory=dict)
     # What a reader of results should know, such as which figures are assumed.
     notes: tuple[str, ...] = ()
+
+
+def guid_of(topology: Topology, index: int) -> int:
+    kind = _GUID_TYPES[topology.nodes[index].kind]
+    return _VENDOR_AND_DEVICE << 96 | _GUID_VERSION << 92 | kind << 88 | index + 1
+
+
+def neighbours_of(nodes: Sequence[Node], links: Sequence[Link]) -> list[set[int]]:
+    neighbours: list[set[int]] = [set() for _ in nodes]
+    for link in links:
+        neighbours[link.a].add(link.b)
+        neighbours[link.b].add(link.a)
+    return neighbours

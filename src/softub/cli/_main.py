@@ -10,9 +10,6 @@ from softub.cli._failure import EXPECTED, Failure, describe
 class _Stopped(BaseException):
     """Unwinds a command, so that it ends its children. Typer would swallow KeyboardInterrupt."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
-
 
 def _stop(number: int, _frame: FrameType | None) -> None:
     raise _Stopped(number)
@@ -39,11 +36,12 @@ def main() -> None:
 
         build_app(*sys.argv[1:2])(prog_name="softub")
     except _Stopped as stop:
-        signal.signal(stop.number, signal.SIG_DFL)
+        (number,) = stop.args
+        signal.signal(number, signal.SIG_DFL)
         print("softub: interrupted", file=sys.stderr, flush=True)
         # A shell leaves its loop only if the command died of the signal.
-        signal.raise_signal(stop.number)
-        sys.exit(128 + stop.number)  # process 1 of a container is immune to it
+        signal.raise_signal(number)
+        sys.exit(128 + number)  # process 1 of a container is immune to it
     except EXPECTED as error:
         print(f"softub: {describe(error)}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, Failure) else 1)

@@ -22,24 +22,12 @@ class Path(StrEnum):
 
 
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
-PathOption = Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")]
-AddressOption = Annotated[
-    str | None,
-    Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
-]
 KeyOption = Annotated[
     str | None, Option("--key", metavar="FILE", help="The fabric key, from `softub keygen`.")
 ]
 TrustedOption = Annotated[
     bool | None,
     Option("--trusted", help="Go beyond loopback with no key: others can read and forge packets."),
-]
-FaultsOption = Annotated[
-    str | None, Option(metavar="SPEC", help="Faults on the wire, as in loss=0.01,seed=1.")
-]
-TimeoutOption = Annotated[
-    float | None,
-    Option(metavar="SECONDS", help="The silence after which a peer is lost.  [default: 5]"),
 ]
 DevicesOption = Annotated[
     str | None,
@@ -54,9 +42,6 @@ NodeOption = Annotated[
 ]
 NameOption = Annotated[
     str | None, Option("--name", metavar="NAME", help="Its endpoint's name, which keeps its EID.")
-]
-PartitionOption = Annotated[
-    str | None, Option(metavar="NAME", help="Its partition of that fabric.  [default: default]")
 ]
 PidsOption = Annotated[
     list[int] | None,
@@ -82,16 +67,26 @@ IntervalOption = Annotated[
 
 # By the field of Settings that each one sets.
 DEVICE_OPTIONS = {
-    "path": PathOption,
-    "address": AddressOption,
+    "path": Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")],
+    "address": Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
+    ],
     "key": KeyOption,
     "trusted": TrustedOption,
-    "faults": FaultsOption,
-    "timeout": TimeoutOption,
+    "faults": Annotated[
+        str | None, Option(metavar="SPEC", help="Faults on the wire, as in loss=0.01,seed=1.")
+    ],
+    "timeout": Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="The silence after which a peer is lost.  [default: 5]"),
+    ],
     "fabric": FabricOption,
     "node": NodeOption,
     "name": NameOption,
-    "partition": PartitionOption,
+    "partition": Annotated[
+        str | None, Option(metavar="NAME", help="Its partition of that fabric.  [default: default]")
+    ],
 }
 
 

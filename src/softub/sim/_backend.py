@@ -1,18 +1,22 @@
 """A whole fabric in one thread: the native network calls the agents and the UBFM as time passes."""
 
+import operator
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from softub._base import SECOND
+from softub._base import SECOND, public
 from softub._capture import choose_ports, record_if_asked, record_ports
 from softub._coord import checked
 from softub._core import Device, _native
-from softub._topology import Topology
+from softub._topology import Topology, load_topology
 from softub.fabric import (
     DEFAULT_WAIT,
+    MAX_NODES,
+    Fabric,
     Manager,
     Part,
     Policy,
@@ -23,6 +27,7 @@ from softub.fabric import (
     open_virtual,
     requests,
     round_trip_bound,
+    too_many_nodes,
 )
 
 _MIN_TIMEOUT = SECOND // 10_000
@@ -166,3 +171,29 @@ class VirtualBackend:
         if deadline is not None and not (self._alarm is not None and now < self._alarm <= deadline):
             self._alarm = deadline
             network.wake_at(deadline)
+
+
+@public("softub.sim")
+def start(
+    topology: str | os.PathLike[str] | Topology, *, seed: int = 0, trace: bool = False
+) -> Fabric:
+    """Start a fabric in virtual time, and return once its routes are installed.
+
+    Time passes only while the fabric or one of its devices waits. Use them from one thread.
+
+    topology: a short form, such as "clos:hosts=4,leaves=2,spines=2", or a TOML file.
+    seed: the same program with the same seed does the same, to the picosecond.
+    trace: record every frame for `Fabric.trace`.
+    """
+    if not 0 <= operator.index(seed) < 1 << 64:
+        raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
+    loaded = load_topology(topology)
+    if len(loaded.nodes) > MAX_NODES:
+        raise too_many_nodes(f"{len(loaded.nodes):,}")
+    backend = VirtualBackend(loaded, seed=seed, trace=trace)
+    with ExitStack() as on_failure:
+        fabric = on_failure.enter_context(Fabric(loaded, backend))
+        backend.start_manager()
+        fabric.settle(backend.wait / SECOND)
+        on_failure.pop_all()
+    return fabric

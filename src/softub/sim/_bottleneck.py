@@ -3,7 +3,6 @@
 from collections import Counter
 
 from softub._base import count, duration, percent, rate, size
-from softub.sim._bottleneck_stalls import origins
 from softub.sim._loads import BYTE_TIME, FULL, Loads
 from softub.sim._result import Result
 from softub.sim._scenario import Task
@@ -72,7 +71,7 @@ def explain(loads: Loads, path: list[int]) -> str:
 def _full_link(loads: Loads, busiest: int, stalled: list[int], delays: int) -> str:
     least = _ALIKE * loads.load[busiest]
     alike = [way for way in loads.traffic if loads.load[way] >= least]
-    starts = origins(loads, stalled)
+    starts = _origins(loads, stalled)
     # Of links that are as busy, one where backpressure starts is the cause.
     way = next((start for start in starts if loads.load[start] >= least), busiest)
 
@@ -174,7 +173,7 @@ def _backpressure(loads: Loads, stalled: list[int]) -> str | None:
     worst = max(stalled, key=loads.stall)
     if loads.stall(worst) < 0.25:
         return None
-    if starts := origins(loads, stalled):
+    if starts := _origins(loads, stalled):
         origin = starts[0]
         return (
             f"Backpressure starts at the link from {loads.name(origin)}, which queues up to "
@@ -239,3 +238,41 @@ def _time_with_a_full_link(loads: Loads) -> int:
         total += max(0, last - max(first, reached))
         reached = max(reached, last)
     return total
+
+
+def _origins(loads: Loads, stalled: list[int]) -> list[int]:
+    """Follows the worst stall downstream, to the ways that are full and not themselves stalled.
+
+    Nothing records where a stalled packet was going, so the likeliest comes first.
+    """
+    if not stalled:
+        return []
+    waiting = set(stalled)
+    trail = [max(stalled, key=loads.stall)]
+    visited = set()
+    found = []
+    for way in trail:
+        near, far = loads.ends(way)
+        if far in visited:
+            continue
+        visited.add(far)
+        held = loads.traffic[way]
+        for onward in loads.ways[far].values():
+            sent = loads.traffic.get(onward)
+            if sent is None or loads.ends(onward)[1] == near:
+                continue
+            if sent.first >= held.last or sent.last <= held.first:
+                continue
+            if onward in waiting:
+                trail.append(onward)
+            elif _holds_up(loads, onward, way):
+                found.append(onward)
+    return sorted(found, key=lambda way: -loads.traffic[way].peak_queue * loads.load[way])
+
+
+def _holds_up(loads: Loads, way: int, stalled: int) -> bool:
+    # A port that keeps up with what arrives holds about one packet.
+    if loads.traffic[way].peak_queue < 2 * loads.result.scenario.topology.settings.mtu:
+        return False
+    # One that was full in bursts, with idle spells between, shows only in its total.
+    return loads.load_in_use(way) >= FULL or 4 * loads.load[way] >= loads.stall(stalled)

@@ -7,7 +7,7 @@ from softub._base import InvalidSetting
 from softub._topology import unknown, validated
 from softub.sim._scenario import Scenario
 from softub.sim._scenario_file import changed, reporting
-from softub.sim._scenario_file._assembly import assemble, stage_of
+from softub.sim._scenario_file._assembly import assemble, layout_of
 from softub.sim._scenario_file._keys import ScenarioFile
 from softub.sim._workload import algorithm_of
 from softub.sim._workload._keys import COLLECTIVES
@@ -21,15 +21,15 @@ def load_collective(op: str, keys: Mapping[str, object]) -> tuple[Scenario, dict
         raise InvalidSetting(unknown("collective", op, _OPS))
     with reporting(f"cannot simulate {op}"):
         file = validated(ScenarioFile, changed({}, keys))
-        stage = stage_of(file)
-        scenario = assemble(file, f"{op} on {stage.topology.name}", stage)
+        layout = layout_of(file)
+        scenario = assemble(file, f"{op} on {layout.topology.name}", layout)
     return scenario, {
         "op": op,
-        "topology": stage.topology.name,
-        "ranks": file.workload.ranks or len(stage.ranks),
+        "topology": layout.topology.name,
+        "ranks": file.workload.ranks or len(layout.ranks),
         "size": file.workload.size,
         "repeat": file.workload.repeat,
-        "algorithm": algorithm_of(file.workload, stage.topology, stage.ranks, stage.shape),
+        "algorithm": algorithm_of(file.workload, layout.topology, layout.ranks, layout.shape),
         "mode": scenario.mode,
-        "notes": stage.topology.notes,
+        "notes": layout.topology.notes,
     }

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from softub._base import phrases
-from softub._topology import Link, Node
+from softub._topology import Link, Node, neighbours_of
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault
 
@@ -21,10 +21,7 @@ FULL = 0.7
 def tiers_of(nodes: Sequence[Node], links: Sequence[Link]) -> list[int]:
     """Each node's hops from the nearest host. A switch that reaches none counts as 1."""
     tiers = [0 if node.kind == "host" else -1 for node in nodes]
-    near: list[list[int]] = [[] for _ in nodes]
-    for link in links:
-        near[link.a].append(link.b)
-        near[link.b].append(link.a)
+    near = neighbours_of(nodes, links)
     reached = [node for node, tier in enumerate(tiers) if tier == 0]
     for node in reached:
         for other in near[node]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from softub._capture import record_if_asked
 from softub._core import _native
-from softub._topology import Routes, Wiring, cna_of, guid_of
+from softub._topology import Routes, cna_of, guid_of
 from softub.sim._order import check_order, check_time
 from softub.sim._result import Result, Sample, Traffic
 from softub.sim._scenario import Fault, Scenario
@@ -85,7 +85,7 @@ class _Fabric:
         self._changes.sort(key=lambda change: change[0])
         self._changes.reverse()
 
-        routes = scenario.routes or self._computed_routes()
+        routes = scenario.routes or scenario.computed_routes()
         self.numbers = routes.numbers
         for index, node in enumerate(topology.nodes):
             time = scenario.allocation_times.get(index)
@@ -105,7 +105,7 @@ class _Fabric:
             if fault := self._changes.pop()[1]:
                 self._apply(fault)
             else:
-                self._install(self._computed_routes())
+                self._install(self._scenario.computed_routes(self._down))
 
     def _apply(self, fault: Fault) -> None:
         link = self._links[fault.link]
@@ -119,18 +119,6 @@ class _Fabric:
             cable = (fault.value, errors) if fault.change == "rate" else (rate, fault.value)
             self._cables[end] = cable
             self.network.change_cable(*end, *cable)
-
-    def _computed_routes(self) -> Routes:
-        # Here, since a case that brings its own routes should not wait for the graph library.
-        from softub._topology import compute_routes
-
-        topology = self._scenario.topology
-        wiring = Wiring(
-            range(1, len(topology.nodes) + 1),
-            [node.kind == "switch" for node in topology.nodes],
-            [link[:4] for index, link in enumerate(self._links) if index not in self._down],
-        )
-        return Routes(wiring.numbers, compute_routes(wiring, topology.settings))
 
     def _install(self, routes: Routes) -> None:
         for index, table in enumerate(routes.tables):

@@ -1,10 +1,10 @@
 """What a simulation runs. Times are integer picoseconds, and nodes index the topology's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from softub._topology import Routes, Topology
+from softub._topology import Routes, Topology, Wiring
 from softub.sim._model import Model
 
 Operation = Literal["write", "read", "send", "store", "load", "compute"]
@@ -69,3 +69,16 @@ class Scenario:
     numbered: bool = False
     # What was asked for and is not modelled.
     warnings: Sequence[str] = ()
+
+    def computed_routes(self, down: Container[int] = ()) -> Routes:
+        """Routes that avoid the links with these indexes."""
+        # Here, since a case that brings its own routes should not wait for the graph library.
+        from softub._topology import compute_routes
+
+        nodes, links = self.topology.nodes, self.topology.links
+        wiring = Wiring(
+            range(1, len(nodes) + 1),
+            [node.kind == "switch" for node in nodes],
+            [link[:4] for index, link in enumerate(links) if index not in down],
+        )
+        return Routes(wiring.numbers, compute_routes(wiring, self.topology.settings))

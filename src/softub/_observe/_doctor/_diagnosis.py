@@ -44,10 +44,6 @@ def diagnose(
     return steps
 
 
-def _host(settings: Settings) -> str:
-    return (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
-
-
 def _without_devices(pids: Sequence[int]) -> Iterator[Finding]:
     for pid in pids:
         # It may have exited.
@@ -61,7 +57,7 @@ def _without_devices(pids: Sequence[int]) -> Iterator[Finding]:
 def _open(settings: Settings) -> softub.Device | Finding:
     """The doctor's own device, or why there is none."""
     # The port and the name that the settings give may be those of a running program.
-    host = _host(settings)
+    host = (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
     own = replace(settings, address=host, name=settings.name or "", timeout=_PROBE_TIMEOUT)
     try:
         name = settings.managed_by

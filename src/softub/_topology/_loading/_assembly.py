@@ -24,9 +24,9 @@ def assemble_topology(file: File, name: str) -> Topology:
     else:
         if file.nodes or file.links:
             raise Mistake("shape: give either a shape or nodes and links, not both")
-        form = read_short_form(file.shape)
-        nodes, links = cable_shape(form.shape, _merged("cables", file.cables, form.cables))
-        chosen = _merged("settings", file.settings, form.settings)
+        shape, cables, in_shape = read_short_form(file.shape)
+        nodes, links = cable_shape(shape, _merged("cables", file.cables, cables))
+        chosen = _merged("settings", file.settings, in_shape)
 
     settings = Settings(**dict(chosen))
     check_credit(settings)

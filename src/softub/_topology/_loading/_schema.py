@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from softub._base import MAX_DEPTH, SIZE, TIME, InvalidSetting, checked_patterns, is_flat
+from softub._base import MAX_DEPTH, SIZE, TIME, checked_patterns, is_flat
 from softub._topology._loading._values import (
     Delay,
     ErrorRate,
@@ -56,10 +56,7 @@ def _check_address(address: str) -> str:
 
 
 def _check_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
-    try:
-        checked_patterns(list(patterns))
-    except InvalidSetting as error:
-        raise ValueError(str(error)) from None
+    checked_patterns(list(patterns))
     return patterns
 
 

@@ -1,19 +1,11 @@
 """Reading "shape:key=value,..."."""
 
-from typing import NamedTuple
-
 from softub._topology._loading._mistakes import Mistake, S, unknown, validated
 from softub._topology._loading._schema import CableSection, SettingsSection
 from softub._topology._loading._shapes import SHAPES, Shape
 
 
-class ShortForm(NamedTuple):
-    shape: Shape
-    cables: CableSection
-    settings: SettingsSection
-
-
-def read_short_form(text: str) -> ShortForm:
+def read_short_form(text: str) -> tuple[Shape, CableSection, SettingsSection]:
     kind, _, rest = (piece.strip() for piece in text.partition(":"))
     if kind not in SHAPES:
         raise Mistake(unknown("shape", kind, SHAPES))
@@ -38,4 +30,4 @@ def read_short_form(text: str) -> ShortForm:
     def pick(section: type[S]) -> S:
         return validated(section, {k: v for k, v in written.items() if k in section.model_fields})
 
-    return ShortForm(pick(shape), pick(CableSection), pick(SettingsSection))
+    return pick(shape), pick(CableSection), pick(SettingsSection)

@@ -8,8 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict
 from pydantic import BaseModel as _BaseModel
 
 from softub._base import NAME, RATE, TIME, Quantity
-from softub._topology._model import MAX_NODES as MAX_NODES
-from softub._topology._model import MAX_PORTS
+from softub._topology._model import MAX_NODES, MAX_PORTS
 
 
 class Section(_BaseModel):

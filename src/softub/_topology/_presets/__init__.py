@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from softub._base import InvalidScenario
 from softub._topology._presets._mesh import ub_mesh
-from softub._topology._presets._parts import Preset
+from softub._topology._presets._parts import Layout
 from softub._topology._presets._planes import ATLAS_950, CLOUDMATRIX_384, switched
 
 # Pods, then rows and columns of racks, then boards and the NPUs on each.
@@ -17,7 +17,7 @@ _SWITCHED = {"cloudmatrix-384": CLOUDMATRIX_384, "atlas-950": ATLAS_950}
 PRESETS = (*_MESHES, *_SWITCHED)
 
 
-def preset(name: str, failed: Sequence[str] = ()) -> Preset:
+def preset(name: str, failed: Sequence[str] = ()) -> Layout:
     """Each NPU named in `failed` is unplugged, and its rank goes to the spare of its rack."""
     if name in _MESHES:
         return ub_mesh(name, _MESHES[name], failed)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from softub._base import InvalidScenario
-from softub._topology._presets._parts import Assembly, Cable, Preset, prefix
+from softub._topology._presets._parts import Assembly, Cable, Layout, prefix
 from softub._topology._settings import Settings
 from softub._topology._tables import Table, Ways, cna_of
 
@@ -41,7 +41,7 @@ _Ports = tuple[tuple[tuple[int, int], ...], ...]
 
 def ub_mesh(
     name: str, sides: tuple[int, ...], failed: Sequence[str] = (), *, spines: int = 16
-) -> Preset:
+) -> Layout:
     """`sides` is pods, rows and columns of racks, then of NPUs. Each plane has `spines` on top."""
     pods, rack_rows, rack_columns, rows, columns = sides
     seats, per_pod = rows * columns, rack_rows * rack_columns
@@ -79,7 +79,7 @@ def ub_mesh(
 
     notes = _NOTES + tuple(f"npu{n} has failed over to spare{rack}." for rack, n in lost.items())
     topology, routes = parts.finish(name, _SETTINGS, notes)
-    return Preset(topology, routes, ranks, tuple(side for side in sides if side > 1))
+    return Layout(topology, routes, ranks, tuple(side for side in sides if side > 1))
 
 
 def _find_failed(names: Sequence[str], npus: int, seats: int) -> dict[int, int]:

@@ -8,10 +8,12 @@ from softub._topology._settings import Settings
 from softub._topology._tables import ENTITY_BITS, Routes, Table, cna_of
 
 
-class Preset(NamedTuple):
+class Layout(NamedTuple):
+    """A topology, with the node of each rank and the grid that the ranks form."""
+
     topology: Topology
-    routes: Routes
-    # The node of each rank, and the grid that the ranks form.
+    # None has them computed.
+    routes: Routes | None
     ranks: Sequence[int]
     shape: tuple[int, ...]
 

@@ -6,7 +6,7 @@ Every way goes up and then down, so one layer is free of deadlock.
 import math
 from typing import NamedTuple
 
-from softub._topology._presets._parts import Assembly, Cable, Preset, prefix
+from softub._topology._presets._parts import Assembly, Cable, Layout, prefix
 from softub._topology._settings import Settings
 from softub._topology._tables import Ways, cna_of
 
@@ -66,7 +66,7 @@ ATLAS_950 = Design(
 )
 
 
-def switched(name: str, design: Design) -> Preset:
+def switched(name: str, design: Design) -> Layout:
     groups, seats = math.prod(design.groups), math.prod(design.group)
     # A number is a group from 1, then a seat. The group's switches sit after its NPUs.
     bits = (seats + design.planes - 1).bit_length()
@@ -102,4 +102,4 @@ def switched(name: str, design: Design) -> Preset:
         allocation_time=design.allocation_time,
     )
     topology, routes = parts.finish(name, settings, design.notes)
-    return Preset(topology, routes, range(groups * seats), design.groups + design.group)
+    return Layout(topology, routes, range(groups * seats), design.groups + design.group)

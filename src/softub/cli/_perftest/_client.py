@@ -10,7 +10,7 @@ from softub.cli._perftest import _timing
 from softub.cli._perftest._channel import Channel, field
 from softub.cli._perftest._plan import Atomic, Plan, Test
 from softub.cli._perftest._timing import Figures
-from softub.cli._perftest._workloads import CompareSwaps, FetchAdds, Reads, Sends, Workload, Writes
+from softub.cli._perftest._workloads import CompareSwaps, Copies, FetchAdds, Sends, Workload
 
 _WARM_UP_REQUESTS = 100
 _WARM_UP_BYTES = 16 << 20
@@ -69,8 +69,7 @@ class Client:
         if self._plan.atomic is not None:
             atomics = CompareSwaps if self._plan.atomic is Atomic.cas else FetchAdds
             return atomics(self._jetty, self.remote)
-        copies = Writes if self._plan.test.operation == "write" else Reads
-        return copies(self._jetty, self.remote, size)
+        return Copies(self._jetty, self.remote, size, reads=self._plan.test.operation == "read")
 
     def _run(self, workload: Workload, size: int, count: int, seconds: float | None) -> Figures:
         if not self._plan.test.is_latency:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from softub._base import available_memory
 from softub._coord import Child, parent
@@ -44,28 +44,6 @@ class Load:
     @property
     def nbytes(self) -> int:
         return self.block_size * self.batch_size * self.threads
-
-
-@dataclass(frozen=True)
-class Result:
-    load: Load
-    seconds: float
-    batches: int
-
-    @property
-    def bytes_per_second(self) -> float:
-        return self.batches * self.load.batch_size * self.load.block_size / self.seconds
-
-    def show(self, throughput: str, as_json: bool) -> None:
-        if as_json:
-            figures = {"duration": self.seconds, "batch_count": self.batches}
-            figures["bytes_per_second"] = self.bytes_per_second
-            print(json.dumps(asdict(self.load) | figures | {"verified": True}))
-        else:
-            print(
-                f"Test completed: duration {self.seconds:.2f}, batch count {self.batches}, "
-                f"throughput {throughput}\nThe bytes were checked."
-            )
 
 
 class _Engine(logging.Handler):
@@ -116,7 +94,8 @@ def serve(end: End, size: int, as_json: bool) -> None:
             signal.pause()
 
 
-def measure(end: End, load: Load, target: str | None) -> Result:
+def measure(end: End, load: Load, target: str | None) -> tuple[float, int]:
+    """Return the seconds that it ran, and the batches that completed."""
     with ExitStack() as stack:
         ours = _Engine(end, load.nbytes, stack)
         target = target or stack.enter_context(_own_target(end, load.nbytes))
@@ -137,7 +116,7 @@ def measure(end: End, load: Load, target: str | None) -> Result:
     return result
 
 
-def _run(ours: _Engine, load: Load, target: str, remote: int) -> Result:
+def _run(ours: _Engine, load: Load, target: str, remote: int) -> tuple[float, int]:
     opcode = TransferOpcode.Write if load.operation == "write" else TransferOpcode.Read
     over = threading.Event()
 
@@ -161,7 +140,7 @@ def _run(ours: _Engine, load: Load, target: str, remote: int) -> Result:
             wait(counts, min(load.duration, threading.TIMEOUT_MAX), FIRST_EXCEPTION)
         finally:
             over.set()
-    return Result(load, time.perf_counter() - start, sum(count.result() for count in counts))
+    return time.perf_counter() - start, sum(count.result() for count in counts)
 
 
 def _host(name: str) -> str:

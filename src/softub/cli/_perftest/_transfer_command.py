@@ -1,6 +1,8 @@
 """The options of `softub perf transfer`, which are spelled as transfer_engine_bench's."""
 
+import json
 import math
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -92,6 +94,14 @@ def transfer(
             f"--buffer_size must hold --block_size x --batch_size x --threads, which is "
             f"{load.nbytes:,} bytes"
         )
-    result = _transfer.measure(end, load, segment_id)
-    rate = result.bytes_per_second / _UNITS[report_unit]
-    result.show(f"{rate:.{report_precision}f} {report_unit}/s", as_json)
+    seconds, batches = _transfer.measure(end, load, segment_id)
+    rate = batches * batch_size * block / seconds
+    if as_json:
+        figures = {"duration": seconds, "batch_count": batches, "bytes_per_second": rate}
+        print(json.dumps(asdict(load) | figures | {"verified": True}))
+    else:
+        throughput = f"{rate / _UNITS[report_unit]:.{report_precision}f} {report_unit}/s"
+        print(
+            f"Test completed: duration {seconds:.2f}, batch count {batches}, "
+            f"throughput {throughput}\nThe bytes were checked."
+        )

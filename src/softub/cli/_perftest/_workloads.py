@@ -26,35 +26,26 @@ class Workload(ABC):
         return True
 
 
-class Writes(Workload):
-    def __init__(self, jetty: softub.Jetty, remote: softub.RemoteSegment, size: int) -> None:
-        self._jetty, self._remote, self._local = jetty, remote, bytearray(size)
-        self.once = partial(remote.write, self._local)
+class Copies(Workload):
+    """Reads or writes."""
+
+    def __init__(
+        self, jetty: softub.Jetty, remote: softub.RemoteSegment, size: int, *, reads: bool
+    ) -> None:
+        self._remote, self._local, self._reads = remote, bytearray(size), reads
+        self._post = jetty.post_read if reads else jetty.post_write
+        self.once = partial(remote.read_into if reads else remote.write, self._local)
 
     def post(self, requests: int) -> None:
-        post, remote, local = self._jetty.post_write, self._remote, self._local
+        post, remote, local = self._post, self._remote, self._local
         for _ in range(requests):
             post(remote, local)
 
     def arm(self, data: bytes) -> None:
-        memoryview(self._local)[:] = data
-
-
-class Reads(Workload):
-    def __init__(self, jetty: softub.Jetty, remote: softub.RemoteSegment, size: int) -> None:
-        self._jetty, self._remote, self._local = jetty, remote, bytearray(size)
-        self.once = partial(remote.read_into, self._local)
-
-    def post(self, requests: int) -> None:
-        post, remote, local = self._jetty.post_read, self._remote, self._local
-        for _ in range(requests):
-            post(remote, local)
-
-    def arm(self, data: bytes) -> None:
-        memoryview(self._local)[:] = bytes(len(data))
+        memoryview(self._local)[:] = bytes(len(data)) if self._reads else data
 
     def finish(self, data: bytes) -> bool:
-        return self._local == data
+        return not self._reads or self._local == data
 
 
 class FetchAdds(Workload):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softub._base import InvalidScenario
-from softub._topology import ENTITY_BITS, MOST_CREDIT, Wiring
+from softub._topology import ENTITY_BITS, MOST_CREDIT
 from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, sums
 from softub.sim._flow._tables import Lookup
 from softub.sim._scenario import Fault, Scenario
@@ -66,10 +66,10 @@ class Network:
         self._wire_at = np.full(self.port_counts.sum(), -1)
         self._wire_at[self._first_port[self.node] + self.port] = np.arange(len(self.node))
 
-        self._numbers = scenario.routes.numbers if scenario.routes else range(1, count + 1)
-        self._cnas = np.array(self._numbers) << ENTITY_BITS
+        routes = scenario.routes or scenario.computed_routes()
+        self._cnas = np.array(routes.numbers) << ENTITY_BITS
         self._salt = _mix(np.array([scenario.seed % (1 << 64)], np.uint64))
-        self._lookup = Lookup(scenario.routes.tables) if scenario.routes else self._compute()
+        self._lookup = Lookup(routes.tables)
 
     def stretch(self, wire: Ints, frame: Reals) -> Reals:
         """The time for which a frame holds a wire, over the time of its bytes.
@@ -94,7 +94,8 @@ class Network:
             elif fault.change != "error_rate":
                 self.up[wires] = fault.change == "up"
         if self._scenario.routes is None and (self.up != before).any():
-            self._lookup = self._compute()
+            down = set(np.flatnonzero(~self.up[::2]).tolist())
+            self._lookup = Lookup(self._scenario.computed_routes(down).tables)
 
     def capacity(self) -> Reals:
         """A wire's rate, or less where its credit does not cover a round trip."""
@@ -217,14 +218,6 @@ class Network:
         rows, wire = np.append(rows, more[usable]), np.append(wire, backup[usable])
         order = np.argsort(rows, kind="stable")
         return rows[order], wire[order], np.append(best, np.zeros(usable.sum(), bool))[order]
-
-    def _compute(self) -> Lookup:
-        from softub._topology import compute_routes
-
-        topology = self._scenario.topology
-        working = [link[:4] for link, up in zip(topology.links, self.up[::2], strict=True) if up]
-        switches = [node.kind == "switch" for node in topology.nodes]
-        return Lookup(compute_routes(Wiring(self._numbers, switches, working), topology.settings))
 
 
 def _credit(scenario: Scenario) -> float:

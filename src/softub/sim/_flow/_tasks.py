@@ -1,10 +1,10 @@
 """Tasks as arrays: how each is cut up, and what it puts on the wire."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from softub._topology import ANSWER, BLOCK, BLOCK_HEADER, DATA_HEADERS, FLIT
+from softub._topology import ANSWER, DATA_HEADERS, on_link
 from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out
 from softub.sim._model import FrameSizes
 from softub.sim._scenario import Scenario
@@ -125,8 +125,5 @@ class Transfers:
             self.first_window[first[~memory[first]]] = _FIRST_WINDOW_PACKETS * mtu
 
     def _on_wire(self, size: Reals) -> Reals:
-        if self._model.frame_sizes:
-            return size.astype(np.float64)
-        blocks = np.ceil(size / (BLOCK - BLOCK_HEADER))
-        flits: Reals = np.ceil((size + blocks * BLOCK_HEADER) / FLIT)
-        return flits * FLIT
+        # on_link is plain arithmetic, so it takes arrays too.
+        return np.asarray(size if self._model.frame_sizes else on_link(cast(int, size)), np.float64)

@@ -200,7 +200,7 @@ class InFlight:
         used = np.flatnonzero(ended[channels.stream] & (channels.sent > 0))
         latency = most(channels.stream[used], self._latency(used), count)
         straggling = most(channels.stream, channels.straggle, count)[ended]
-        speed = sums(channels.stream, self._rates, count)[ended]
+        speed = self._speeds()[ended]
         acked = (self._ends + latency)[ended] + (0 if self._backlog else straggling / speed)
         self._remove(ended)
         return streams.task[ended], acked

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,10 @@ _LINE = re.compile(r'(default|global)\s+(\S+)\s+"([^"]*)"\s*(?:#.*)?')
 _FLAGS = {"TRUE": True, "FALSE": False, "1": True, "0": False, "T": True, "F": False}
 
 
-def _flag(key: str, text: str) -> bool:
-    return choice(key, text, _FLAGS)
-
-
-def _time(key: str, text: str) -> int:
-    return amount(key, text, TIME, "0", "10s")
-
-
-def _short_time(key: str, text: str) -> int:
-    return amount(key, text, TIME, "0", "1ms")
-
-
-def _rate(key: str, text: str) -> int:
-    return amount(key, text, RATE, "0", "100Tbps")
+_flag = partial(choice, choices=_FLAGS)
+_time = partial(amount, quantity=TIME, least="0", most="10s")
+_short_time = partial(amount, quantity=TIME, least="0", most="1ms")
+_rate = partial(amount, quantity=RATE, least="0", most="100Tbps")
 
 
 def _real(key: str, text: str) -> float:

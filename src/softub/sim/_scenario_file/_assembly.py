@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from softub._base import phrases
 from softub._topology import (
     PRESETS,
     SHAPES,
     File,
+    Layout,
     Mistake,
-    Routes,
     Section,
     Settings,
     Topology,
@@ -32,48 +32,39 @@ from softub.sim._workload import shape_of
 _UNUSED_SETTINGS = ("max_registered", "queue_depth", "moderation", "eid_cache")
 
 
-class Stage(NamedTuple):
-    """A topology, with the node of each rank and the grid that the ranks form."""
-
-    topology: Topology
-    routes: Routes | None
-    ranks: Sequence[int]
-    shape: tuple[int, ...]
-
-
-def assemble(file: ScenarioFile, name: str, stage: Stage | None = None) -> Scenario:
-    """`name` serves if the file gives none. `stage` is the file's, if it is already built."""
-    stage = stage or stage_of(file)
-    topology, model = stage.topology, _model(file)
+def assemble(file: ScenarioFile, name: str, layout: Layout | None = None) -> Scenario:
+    """`name` serves if the file gives none. `layout` is the file's, if it is already built."""
+    layout = layout or layout_of(file)
+    topology, model = layout.topology, _model(file)
     return Scenario(
         name=name if file.name is None else file.name,
         topology=topology,
-        tasks=all_tasks(file, topology, stage.ranks, stage.shape),
+        tasks=all_tasks(file, layout),
         faults=sorted(_faults(file.faults, topology), key=lambda fault: fault.at),
         model=model,
-        routes=stage.routes,
+        routes=layout.routes,
         mode=file.mode,
         seed=file.seed,
         warnings=list(_without_effect(file, topology, model)),
     )
 
 
-def stage_of(file: ScenarioFile) -> Stage:
+def layout_of(file: ScenarioFile) -> Layout:
     if file.topology in PRESETS:
-        stage = Stage(*preset(file.topology, file.failed))
+        layout = preset(file.topology, file.failed)
     elif file.failed:
         raise Mistake("failed: only the ub-mesh presets have spare NPUs")
     else:
         topology = _topology(file.topology)
         hosts = [n for n, node in enumerate(topology.nodes) if node.kind == "host"]
-        stage = Stage(topology, None, hosts, shape_of(topology))
+        layout = Layout(topology, None, hosts, shape_of(topology))
 
-    own = stage.topology.settings
+    own = layout.topology.settings
     settings = replace(own, **_given(file.settings))
-    if stage.routes and settings.layers < own.layers:
+    if layout.routes and settings.layers < own.layers:
         raise Mistake(f"settings.layers: the routes of {file.topology} need at least {own.layers}")
     check_credit(settings)
-    return stage._replace(topology=replace(stage.topology, settings=settings))
+    return layout._replace(topology=replace(layout.topology, settings=settings))
 
 
 def _topology(spec: object) -> Topology:

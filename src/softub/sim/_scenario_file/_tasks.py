@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from softub._base import InvalidScenario
-from softub._topology import Mistake, Topology, unknown
+from softub._topology import Layout, Mistake, Topology, unknown
 from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task
 from softub.sim._scenario_file._keys import ScenarioFile, TaskSection, WorkloadSection
@@ -23,10 +23,9 @@ def node_finder(topology: Topology, kind: str = "") -> Callable[[str, str], int]
     return find
 
 
-def all_tasks(
-    file: ScenarioFile, topology: Topology, ranks: Sequence[int], shape: tuple[int, ...]
-) -> list[Task]:
+def all_tasks(file: ScenarioFile, layout: Layout) -> list[Task]:
     """The file's tasks keep their phases. Those of each workload follow on."""
+    topology, _, ranks, shape = layout
     workloads = {f"workloads[{n}]": workload for n, workload in enumerate(file.workloads)}
     if "workload" in file.model_fields_set:
         if workloads:

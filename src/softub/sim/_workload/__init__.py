@@ -8,12 +8,12 @@ from softub._schedules import Algorithm
 from softub._topology import Topology
 from softub.sim._limits import MAX_TASK_SIZE
 from softub.sim._scenario import Task
-from softub.sim._workload._keys import COLLECTIVES, KINDS, Workload
+from softub.sim._workload._keys import COLLECTIVES, Workload
 from softub.sim._workload._models import kv_transfer, moe, training_step
 from softub.sim._workload._plan import After, Group, Plan
 from softub.sim._workload._shapes import part_of, shape_of
 
-__all__ = ["KINDS", "Workload", "algorithm_of", "expand", "shape_of"]
+__all__ = ["Workload", "algorithm_of", "expand", "shape_of"]
 
 
 def expand(

@@ -12,7 +12,6 @@ from softub.sim._limits import MAX_DELAY
 Kind = Literal[
     "permutation", "incast", "all-to-all", Collective, "moe", "kv-transfer", "training-step"
 ]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 COLLECTIVES: dict[str, Collective] = {name: name for name in get_args(Collective)}
 
 _Size = Annotated[int, amount(SIZE, "0", "1024TiB")]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from softub._schedules import Network
-from softub._topology import Link, Topology
+from softub._topology import Link, Topology, neighbours_of
 
 # Of a fabric that spreads packets over many ports. More ranks would make too many tasks.
 _SPRAYED_CLIQUE = 128
@@ -15,7 +15,7 @@ _SPRAYED_CLIQUE = 128
 def shape_of(topology: Topology) -> tuple[int, ...]:
     """The sides of a mesh or torus, or leaves by hosts on each, or else one line of all hosts."""
     hosts = [n for n, node in enumerate(topology.nodes) if node.kind == "host"]
-    neighbours = _neighbours(topology)
+    neighbours = neighbours_of(topology.nodes, topology.links)
 
     sides: list[int] = []
     while (stride := math.prod(sides)) < len(hosts):
@@ -84,11 +84,3 @@ def part_of(shape: tuple[int, ...], stride: int, count: int) -> tuple[int, ...]:
         sides.insert(0, taken)
         left //= taken
     return tuple(sides) if sides and left == 1 else (count,)
-
-
-def _neighbours(topology: Topology) -> list[set[int]]:
-    neighbours: list[set[int]] = [set() for _ in topology.nodes]
-    for link in topology.links:
-        neighbours[link.a].add(link.b)
-        neighbours[link.b].add(link.a)
-    return neighbours
