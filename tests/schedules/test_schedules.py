@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from softub._schedules._algorithms import extent, most_transfers, schedule
+from softub._schedules._algorithms import extent, max_transfers, schedule
 
 SHAPES = [(1,), (2,), (3,), (7,), (8,), (13,), (2, 3), (3, 1, 5), (4, 4), (2, 3, 2)]
 METHODS = [
@@ -36,7 +36,7 @@ def test_every_collective_leaves_the_right_chunks(shape, algorithm, torus):
 
     def result(collective, root=0):
         steps = schedule(collective, algorithm, shape, root=root, torus=torus)
-        assert sum(map(len, steps)) <= most_transfers(collective, algorithm, shape)
+        assert sum(map(len, steps)) <= max_transfers(collective, algorithm, shape)
         return execute(steps, given)
 
     assert (result("all-reduce") == given.sum(axis=0)).all()

@@ -23,7 +23,7 @@ class _Handler(WSGIRequestHandler):
 
 
 class Server(ThreadingMixIn, WSGIServer):
-    """A connection past the limit turns the oldest away, so idle ones cannot crowd a scrape out."""
+    """A connection past the limit closes the oldest, so idle ones cannot block a scrape."""
 
     daemon_threads = True
     request_queue_size = 2 * MAX_CONNECTIONS

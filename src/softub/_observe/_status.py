@@ -134,7 +134,7 @@ def _far_nodes(part: LiveBackend) -> Record:
 
 
 def _place(device: Record, fabrics: dict[str, Record]) -> Record:
-    """Of a device that has never answered: where the nodes have it for that process."""
+    """The fabric and node of a device that has never answered, from the nodes' Entities."""
     for name, fabric in fabrics.items():
         for node, held in fabric["nodes"].items():
             if any(
@@ -181,7 +181,7 @@ def _program(pid: int | None) -> str:
     except OSError:
         return "?"
     if name.startswith(b"python"):
-        # A process that is exiting has no words left.
+        # A process that is exiting has an empty command line.
         for word, following in pairwise([*words, b""]):
             if word in (b"-c", b"-"):
                 break
@@ -211,10 +211,10 @@ def with_rates(before: Sample, after: Sample) -> Record:
     for key, device in after.devices.items():
         if "counters" in device:
             was = before.devices.get(key, {"counters": {}, "jetties": []})
-            # What one did while it could not be asked is not of this interval.
+            # A device that did not answer before has no baseline, so its rates are zero.
             was = was if "counters" in was else device
             posted = {jetty["id"]: jetty["requests"] for jetty in was["jetties"]}
-            # One that was left off a full list may be old.
+            # If the earlier list was truncated, a Jetty that it lacks may not be new.
             new = was.get("jetty_count", 0) == len(posted)
             jetties = []
             for jetty in device["jetties"]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
         Step,
         Transfer,
         extent,
-        most_transfers,
+        max_transfers,
         schedule,
     )
     from softub._schedules._choice import Network, choose_algorithm

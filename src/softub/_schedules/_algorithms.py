@@ -62,7 +62,7 @@ def schedule(
             return _from_root(scatter, root)
 
 
-def most_transfers(collective: Collective, algorithm: Algorithm, shape: tuple[int, ...]) -> int:
+def max_transfers(collective: Collective, algorithm: Algorithm, shape: tuple[int, ...]) -> int:
     """A bound on the transfers in a schedule, found without making it."""
     ranks = math.prod(shape)
     if algorithm == "halving-doubling":

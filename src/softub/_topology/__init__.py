@@ -7,7 +7,7 @@ from softub._base import lazy_exports
 if TYPE_CHECKING:
     from softub._topology import _eid_room as eid_room
     from softub._topology._link_budget import LinkBudget, plan_link
-    from softub._topology._link_sizes import ANSWER, DATA_HEADERS, MOST_CREDIT, on_link
+    from softub._topology._link_sizes import ANSWER, DATA_HEADERS, MAX_CREDIT, on_link
     from softub._topology._loading._assembly import assemble_topology, check_credit
     from softub._topology._loading._load import load_topology, read_toml
     from softub._topology._loading._mistakes import Mistake, unknown, validated

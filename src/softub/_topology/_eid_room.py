@@ -26,7 +26,7 @@ def fields_of(topology: Topology, endpoints: int) -> list[Field]:
     ]
 
 
-def judge(plan: Sequence[Field], growth: float) -> dict[str, Any]:
+def check_room(plan: Sequence[Field], growth: float) -> dict[str, Any]:
     rows, problems, notes = [], [], []
     for field in plan:
         holds = (1 << field.bits) - field.reserved

@@ -38,7 +38,7 @@ class LinkBudget(NamedTuple):
         """What softub's links need, which return credit late and in whole cells."""
         packet = sizes.on_link(self.mtu + sizes.DATA_HEADERS)
         paid = (self.in_flight / packet + 1) * sizes.in_cells(packet)
-        # A lane keeps the largest packet's worth in hand, and up to an eighth is owed.
+        # A lane reserves credit for the largest packet, and up to an eighth is not yet returned.
         needed = (paid + sizes.packet_credit(max(self.mtu, sizes.MANAGEMENT))) * 8 / 7
         return max(sizes.in_cells(needed), self.credit)
 
@@ -67,9 +67,9 @@ def plan_link(budget: LinkBudget, lengths: Sequence[int], ranks: int | None) -> 
         return row
 
     warnings = []
-    if budget.lane_credit > sizes.MOST_CREDIT:
+    if budget.lane_credit > sizes.MAX_CREDIT:
         warnings.append(
-            f"a lane has at most {sizes.MOST_CREDIT:,} bytes of credit, so one lane may not fill "
+            f"a lane has at most {sizes.MAX_CREDIT:,} bytes of credit, so one lane may not fill "
             "this link; spread the traffic over service levels, or use flow_control=shared"
         )
     packet = sizes.on_link(budget.mtu + sizes.DATA_HEADERS)

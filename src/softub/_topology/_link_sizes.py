@@ -5,7 +5,7 @@ import math
 from softub._base import headers
 
 CELL = headers.CELL_SIZE
-MOST_CREDIT = 4095 * CELL
+MAX_CREDIT = 4095 * CELL
 FLIT, BLOCK, BLOCK_HEADER = headers.FLIT_SIZE, headers.BLOCK_FLITS * headers.FLIT_SIZE, 6
 # The headers of a write's packet, and its answer.
 DATA_HEADERS, ANSWER = 98, 90

@@ -57,9 +57,9 @@ def doctor(
             for each in findings:
                 kind = f"{each.kind.replace('_', ' ')}: " if each.level == "fault" else ""
                 level = each.level.upper() if kind else each.level
-                _say(f"  {level:7}", f"{kind}{each.subject}: {each.cause}")
+                _print_wrapped(f"  {level:7}", f"{kind}{each.subject}: {each.cause}")
                 if each.next_step:
-                    _say(" " * 9, f"Next: {each.next_step}")
+                    _print_wrapped(" " * 9, f"Next: {each.next_step}")
         if not faults:
             print("No fault found.")
     if faults:
@@ -74,7 +74,7 @@ def _checked_eid(text: str) -> str:
         raise BadUsage("--peer takes an EID, as device.eid or ticket.eid gives it") from None
 
 
-def _say(lead: str, text: str) -> None:
+def _print_wrapped(lead: str, text: str) -> None:
     lines = textwrap.wrap(
         printable(text),
         max(40, min(100, shutil.get_terminal_size((100, 0)).columns)),

@@ -13,7 +13,7 @@ _REDRAW = 0.1
 
 
 def show(text: str) -> None:
-    """Names come from files, so they may hold what a terminal would obey or cannot encode."""
+    """Names come from files, so they may hold control characters or unencodable ones."""
     printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
     print(printable.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
@@ -28,7 +28,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def printable(text: str) -> str:
-    """A program chooses its own name, which must not steer a terminal."""
+    """Escape control characters, which a program could put in its own name."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
 

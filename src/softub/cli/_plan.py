@@ -55,13 +55,13 @@ def link(
     show(json.dumps(plan) if as_json else _link_text(plan))
 
 
-def _amount(option: str, text: str | None, quantity: Quantity, least: str, most: str) -> float:
+def _amount(option: str, text: str | None, quantity: Quantity, low: str, high: str) -> float:
     try:
         amount = quantity.read(text)
     except ValueError as error:
         raise BadUsage(f"{option} {error}") from None
-    if not quantity.read(least) <= amount <= quantity.read(most):
-        raise BadUsage(f"{option} must be from {least} to {most}, not {text!r}")
+    if not quantity.read(low) <= amount <= quantity.read(high):
+        raise BadUsage(f"{option} must be from {low} to {high}, not {text!r}")
     return float(amount)
 
 
@@ -125,20 +125,20 @@ def eids(
         plan = _topology.eid_room.fields_of(_topology.load_topology(topology), endpoints or 1)
     else:
         plan = [_field(text) for text in field or ()]
-    verdict = _topology.eid_room.judge(plan, growth)
+    verdict = _topology.eid_room.check_room(plan, growth)
     show(json.dumps(verdict) if as_json else _eids_text(verdict))
     if verdict["problems"]:
         raise Failure(f"the plan has too little room: {'; '.join(verdict['problems'])}")
 
 
 def _field(text: str) -> "_topology.eid_room.Field":
-    most = _topology.eid_room.EID_BITS
+    limit = _topology.eid_room.EID_BITS
     if match := _FIELD.fullmatch(text):
         bits, used = int(match[2]), int(re.sub("[,_]", "", match[3]))
-        if bits <= most and used:
+        if bits <= limit and used:
             return _topology.eid_room.Field(match[1], bits, used)
     raise BadUsage(
-        f"--field takes NAME:BITS=COUNT, such as node:10=600, with at most {most} bits and a "
+        f"--field takes NAME:BITS=COUNT, such as node:10=600, with at most {limit} bits and a "
         f"count above 0, not {text!r}"
     )
 

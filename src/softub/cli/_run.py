@@ -1,4 +1,4 @@
-"""`softub run`: become a program, with softub's libraries in its way."""
+"""`softub run`: exec a program, with softub's libraries first on its library path."""
 
 import errno
 import os
@@ -65,7 +65,7 @@ def variables_for(settings: Settings, devices: str | None) -> dict[str, str]:
 
 
 def check_runnable(program: str) -> None:
-    """Fail as `run` would, for a caller that has something to lose before it gets there."""
+    """Fail as `run` would, so that a caller can check before it overwrites a file."""
     if shutil.which(program):
         return
     if "/" in program and os.path.exists(program):

@@ -18,7 +18,7 @@ from softub.cli._options import (
 )
 from softub.cli._output import printable, table
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 _LONGEST_CELL = 48
 
 _Record = dict[str, Any]
@@ -66,13 +66,13 @@ def _text(view: _Record, height: int | None) -> str:
         ("FABRIC NODE DROPPED", 3),
     ]
     rows = [_devices(devices), _jetties(devices), _ports(fabrics), _drops(fabrics)]
-    most = [len(devices), _MOST_ROWS, _MOST_ROWS, _MOST_ROWS]
+    limits = [len(devices), _MAX_ROWS, _MAX_ROWS, _MAX_ROWS]
     if height is not None:
-        most = [len(each) for each in rows]
-        while sum(n + 3 for n in most if n) + 1 > height and max(most) > 1:
-            most[most.index(max(most))] -= 1
+        limits = [len(each) for each in rows]
+        while sum(n + 3 for n in limits if n) + 1 > height and max(limits) > 1:
+            limits[limits.index(max(limits))] -= 1
     lines = [f"softub top: rates over {view['seconds']:.1f} s; REFUSED and FAILED are totals"]
-    for (headings, names), own, limit in zip(tables, rows, most, strict=True):
+    for (headings, names), own, limit in zip(tables, rows, limits, strict=True):
         if own:
             cells = ([_cell(cell) for cell in row] for row in own[:limit])
             lines += ["", table([headings.split(), *cells], left=names)]

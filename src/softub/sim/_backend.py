@@ -150,7 +150,7 @@ class VirtualBackend:
         return done() or self.network.run_until(done, timeout)
 
     def _pump(self) -> None:
-        # What the UBFM and its own node say to each other takes no time.
+        # Messages between the UBFM and its own node take no virtual time.
         self._handle(self.network.take_events())
         while events := self.network.take_events():
             self._handle(events)

@@ -60,7 +60,7 @@ def explain(loads: Loads, path: list[int]) -> str:
     aside = f"The busiest link, {loads.name(busiest)}, is busy for {percent(load)} of the run."
     if load < FULL and 2 * delays > loads.end:
         return f"{computing} {aside}"
-    stalled = [way for way in loads.traffic if loads.stall(way) >= _STALLED]
+    stalled = [wire for wire in loads.traffic if loads.stall(wire) >= _STALLED]
     if load * loads.end >= FULL * (loads.end - delays):
         return _full_link(loads, busiest, stalled, delays)
     if stalled and (found := _backpressure(loads, stalled)):
@@ -70,36 +70,36 @@ def explain(loads: Loads, path: list[int]) -> str:
 
 def _full_link(loads: Loads, busiest: int, stalled: list[int], delays: int) -> str:
     least = _ALIKE * loads.load[busiest]
-    alike = [way for way in loads.traffic if loads.load[way] >= least]
+    alike = [wire for wire in loads.traffic if loads.load[wire] >= least]
     starts = _origins(loads, stalled)
     # Of links that are as busy, one where backpressure starts is the cause.
-    way = next((start for start in starts if loads.load[start] >= least), busiest)
+    wire = next((start for start in starts if loads.load[start] >= least), busiest)
 
     first = (
-        f"The bottleneck is the link from {loads.name(way)}, "
-        f"busy for {percent(loads.load[way])} of the run"
+        f"The bottleneck is the link from {loads.name(wire)}, "
+        f"busy for {percent(loads.load[wire])} of the run"
     )
-    if cause := _slow(loads, way) or _incast(loads, way) or _uneven(loads, way):
+    if cause := _slow(loads, wire) or _incast(loads, wire) or _uneven(loads, wire):
         first += f": {cause}"
     elif len(alike) > 1:
         first = (
             f"The run is bound by link bandwidth: {len(alike):,} of the {len(loads.traffic):,} "
-            f"ports in use are about equally busy, such as {loads.name(way)} "
-            f"at {percent(loads.load[way])} of the run"
+            f"ports in use are about equally busy, such as {loads.name(wire)} "
+            f"at {percent(loads.load[wire])} of the run"
         )
     else:
         first += f", against a mean of {percent(loads.mean(loads.traffic))} for the ports in use"
     if starts:
-        where = "there" if way in starts else f"at {loads.name(starts[0])}"
+        where = "there" if wire in starts else f"at {loads.name(starts[0])}"
         return f"{first}. Backpressure starts {where}; in all, {_stalls(loads, stalled)}."
     if delays >= 0.1 * loads.end:
         return f"{first}. Compute and start delays take {percent(delays / loads.end)} of the run."
     return f"{first}."
 
 
-def _slow(loads: Loads, way: int) -> str | None:
-    link, tiers = loads.links[way // 2], loads.tiers
-    own = loads.slowest_rate(way)
+def _slow(loads: Loads, wire: int) -> str | None:
+    link, tiers = loads.links[wire // 2], loads.tiers
+    own = loads.slowest_rate(wire)
     if own < link.rate:
         return f"a fault slows it from {rate(link.rate)} to {rate(own)}"
     # Tiers differ in rate by design, so only links between the same two are compared.
@@ -111,8 +111,8 @@ def _slow(loads: Loads, way: int) -> str | None:
     return f"it runs at {rate(own)}, against the usual {rate(usual)}" if own < usual else None
 
 
-def _incast(loads: Loads, way: int) -> str | None:
-    target = loads.ends(way)[1]
+def _incast(loads: Loads, wire: int) -> str | None:
+    target = loads.ends(wire)[1]
     if loads.nodes[target].kind != "host":
         return None
     senders, sent, received = set(), 0, 0
@@ -130,20 +130,20 @@ def _incast(loads: Loads, way: int) -> str | None:
     return f"{len(senders):,} nodes send {size(received)} to {loads.nodes[target].name} (incast)"
 
 
-def _uneven(loads: Loads, way: int) -> str | None:
-    """Whether links that could have shared the way's traffic carried much less."""
-    near, far = loads.ends(way)
+def _uneven(loads: Loads, wire: int) -> str | None:
+    """Whether links that could have shared the wire's traffic carried much less."""
+    near, far = loads.ends(wire)
     tiers = loads.tiers
     lower, upper = (near, far) if tiers[near] <= tiers[far] else (far, near)
     others = []
-    for outward in loads.ways[lower].values():
+    for outward in loads.wires[lower].values():
         peer = loads.ends(outward)[1]
-        if outward // 2 != way // 2 and (
+        if outward // 2 != wire // 2 and (
             peer == upper or tiers[peer] == tiers[upper] > tiers[lower]
         ):
             others.append(outward if lower == near else outward ^ 1)
     mean = loads.mean(others)
-    if not others or mean > 0.75 * loads.load[way]:
+    if not others or mean > 0.75 * loads.load[wire]:
         return None
     spread = f"traffic is spread unevenly, with {percent(mean)} on the {len(others):,} links"
     spread = f"{spread} beside it" if others[1:] else f"the link beside it is at {percent(mean)}"
@@ -152,7 +152,7 @@ def _uneven(loads: Loads, way: int) -> str | None:
 
     # One flow alone fills a path and leaves the others idle, but then a host's link is full too.
     edge = max(loads.load[other] for other in loads.traffic if tiers[loads.ends(other)[0]] == 0)
-    if edge >= _ALIKE * loads.load[way]:
+    if edge >= _ALIKE * loads.load[wire]:
         return None
     scenario = loads.result.scenario
     hashed = scenario.topology.settings.balancing == "flow" and not scenario.model.spray
@@ -232,8 +232,8 @@ def _time_with_a_full_link(loads: Loads) -> int:
     total = reached = 0
     for first, last in sorted(
         (sent.first, sent.last)
-        for way, sent in loads.traffic.items()
-        if loads.load_in_use(way) >= _ALIKE
+        for wire, sent in loads.traffic.items()
+        if loads.load_in_use(wire) >= _ALIKE
     ):
         total += max(0, last - max(first, reached))
         reached = max(reached, last)
@@ -241,7 +241,7 @@ def _time_with_a_full_link(loads: Loads) -> int:
 
 
 def _origins(loads: Loads, stalled: list[int]) -> list[int]:
-    """Follows the worst stall downstream, to the ways that are full and not themselves stalled.
+    """Follows the worst stall downstream, to the wires that are full and not themselves stalled.
 
     Nothing records where a stalled packet was going, so the likeliest comes first.
     """
@@ -251,13 +251,13 @@ def _origins(loads: Loads, stalled: list[int]) -> list[int]:
     trail = [max(stalled, key=loads.stall)]
     visited = set()
     found = []
-    for way in trail:
-        near, far = loads.ends(way)
+    for wire in trail:
+        near, far = loads.ends(wire)
         if far in visited:
             continue
         visited.add(far)
-        held = loads.traffic[way]
-        for onward in loads.ways[far].values():
+        held = loads.traffic[wire]
+        for onward in loads.wires[far].values():
             sent = loads.traffic.get(onward)
             if sent is None or loads.ends(onward)[1] == near:
                 continue
@@ -265,14 +265,14 @@ def _origins(loads: Loads, stalled: list[int]) -> list[int]:
                 continue
             if onward in waiting:
                 trail.append(onward)
-            elif _holds_up(loads, onward, way):
+            elif _holds_up(loads, onward, wire):
                 found.append(onward)
-    return sorted(found, key=lambda way: -loads.traffic[way].peak_queue * loads.load[way])
+    return sorted(found, key=lambda wire: -loads.traffic[wire].peak_queue * loads.load[wire])
 
 
-def _holds_up(loads: Loads, way: int, stalled: int) -> bool:
+def _holds_up(loads: Loads, wire: int, stalled: int) -> bool:
     # A port that keeps up with what arrives holds about one packet.
-    if loads.traffic[way].peak_queue < 2 * loads.result.scenario.topology.settings.mtu:
+    if loads.traffic[wire].peak_queue < 2 * loads.result.scenario.topology.settings.mtu:
         return False
     # One that was full in bursts, with idle spells between, shows only in its total.
-    return loads.load_in_use(way) >= FULL or 4 * loads.load[way] >= loads.stall(stalled)
+    return loads.load_in_use(wire) >= FULL or 4 * loads.load[wire] >= loads.stall(stalled)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from softub._base import TIME
-from softub.sim._ns3ub._sheet import Memo
+from softub.sim._ns3ub._csv_file import Memo
 from softub.sim._ns3ub._traffic import COLUMNS, OPERATIONS
 from softub.sim._result import Result
 from softub.sim._scenario import Scenario

@@ -1,6 +1,6 @@
 """How busy each direction of each link was in a run.
 
-A *way* is one direction: twice the link's index from its `a` end, and one more from its `b` end.
+A *wire* is one direction: twice the link's index from its `a` end, and one more from its `b` end.
 """
 
 import math
@@ -39,15 +39,15 @@ class Loads:
         self.end = max(result.completions, default=0)
 
         # By node and port.
-        self.ways: list[dict[int, int]] = [{} for _ in self.nodes]
+        self.wires: list[dict[int, int]] = [{} for _ in self.nodes]
         for n, link in enumerate(self.links):
-            self.ways[link.a][link.a_port] = 2 * n
-            self.ways[link.b][link.b_port] = 2 * n + 1
+            self.wires[link.a][link.a_port] = 2 * n
+            self.wires[link.b][link.b_port] = 2 * n + 1
         self.traffic: dict[int, Traffic] = {
-            self.ways[sent.node][sent.port]: sent for sent in result.traffic
+            self.wires[sent.node][sent.port]: sent for sent in result.traffic
         }
 
-        # By way, the times and the new rates.
+        # By wire, the times and the new rates.
         self.rate_changes: dict[int, list[tuple[int, float]]] = {}
         for fault in sorted(result.scenario.faults, key=lambda fault: fault.at):
             if fault.change == "rate" and fault.at < self.end:
@@ -55,67 +55,69 @@ class Loads:
                     changes = self.rate_changes.setdefault(2 * fault.link + side, [])
                     changes.append((fault.at, fault.value))
 
-        # By way, the share of the run that it spent sending.
+        # By wire, the share of the run that it spent sending.
         self.load = [0.0] * (2 * len(self.links))
-        for way, sent in self.traffic.items():
-            self.load[way] = self.share(way, sent.bytes, 0, self.end)
+        for wire, sent in self.traffic.items():
+            self.load[wire] = self.share(wire, sent.bytes, 0, self.end)
         if self.rate_changes:
             self._weigh_rate_changes()
 
     def _weigh_rate_changes(self) -> None:
         """A byte keeps a link busy for longer once it has slowed, so when it was sent matters."""
-        changed = (way for way in self.traffic if way in self.rate_changes)
-        for way, kept in self.samples_of(changed).items():
-            sent = self.traffic[way]
+        changed = (wire for wire in self.traffic if wire in self.rate_changes)
+        for wire, kept in self.samples_of(changed).items():
+            sent = self.traffic[wire]
             spans = [(each.bytes, self.interval_before(each.time), each.time) for each in kept]
             # Flow mode has no samples, and a large fabric's leave out the less loaded ports.
             spans.append((sent.bytes - sum(each.bytes for each in kept), sent.first, sent.last))
-            busy = sum(self.share(way, n, start, stop) * (stop - start) for n, start, stop in spans)
-            self.load[way] = min(1.0, busy / self.end)
+            busy = sum(
+                self.share(wire, n, start, stop) * (stop - start) for n, start, stop in spans
+            )
+            self.load[wire] = min(1.0, busy / self.end)
 
-    def samples_of(self, ways: Iterable[int]) -> dict[int, list[Sample]]:
-        samples: dict[int, list[Sample]] = {way: [] for way in ways}
+    def samples_of(self, wires: Iterable[int]) -> dict[int, list[Sample]]:
+        samples: dict[int, list[Sample]] = {wire: [] for wire in wires}
         for sample in self.samples:
-            if (kept := samples.get(self.ways[sample.node][sample.port])) is not None:
+            if (kept := samples.get(self.wires[sample.node][sample.port])) is not None:
                 kept.append(sample)
         return samples
 
-    def share(self, way: int, nbytes: int, start: int, stop: int) -> float:
-        """How much of what the way could send between two times these bytes are."""
-        rate, since, capacity = self.links[way // 2].rate, start, 0.0
-        for at, changed in self.rate_changes.get(way, ()):
+    def share(self, wire: int, nbytes: int, start: int, stop: int) -> float:
+        """How much of what the wire could send between two times these bytes are."""
+        rate, since, capacity = self.links[wire // 2].rate, start, 0.0
+        for at, changed in self.rate_changes.get(wire, ()):
             at = min(max(at, start), stop)
             capacity += rate * (at - since)
             rate, since = changed, at
         capacity += rate * (stop - since)
         return min(1.0, nbytes * BYTE_TIME / capacity) if capacity > 0 else 0.0
 
-    def load_in_use(self, way: int) -> float:
-        """The load between the way's first byte and its last."""
-        sent = self.traffic[way]
-        return self.share(way, sent.bytes, sent.first, sent.last)
+    def load_in_use(self, wire: int) -> float:
+        """The load between the wire's first byte and its last."""
+        sent = self.traffic[wire]
+        return self.share(wire, sent.bytes, sent.first, sent.last)
 
-    def stall(self, way: int) -> float:
+    def stall(self, wire: int) -> float:
         """The share of the run for which it waited for room at the far end."""
-        return min(1.0, self.traffic[way].stalled / self.end) if self.end else 0.0
+        return min(1.0, self.traffic[wire].stalled / self.end) if self.end else 0.0
 
-    def mean(self, ways: Iterable[int]) -> float:
-        loads = [self.load[way] for way in ways]
+    def mean(self, wires: Iterable[int]) -> float:
+        loads = [self.load[wire] for wire in wires]
         return sum(loads) / len(loads) if loads else 0.0
 
-    def slowest_rate(self, way: int) -> float:
-        changes = self.rate_changes.get(way, ())
-        return min([self.links[way // 2].rate, *(rate for _, rate in changes)])
+    def slowest_rate(self, wire: int) -> float:
+        changes = self.rate_changes.get(wire, ())
+        return min([self.links[wire // 2].rate, *(rate for _, rate in changes)])
 
-    def ends(self, way: int) -> tuple[int, int]:
+    def ends(self, wire: int) -> tuple[int, int]:
         """The node that sends, and the node that receives."""
-        link = self.links[way // 2]
-        return (link.b, link.a) if way % 2 else (link.a, link.b)
+        link = self.links[wire // 2]
+        return (link.b, link.a) if wire % 2 else (link.a, link.b)
 
-    def name(self, way: int) -> str:
-        link = self.links[way // 2]
-        near, far = self.ends(way)
-        port = link.b_port if way % 2 else link.a_port
+    def name(self, wire: int) -> str:
+        link = self.links[wire // 2]
+        near, far = self.ends(wire)
+        port = link.b_port if wire % 2 else link.a_port
         return f"{self.nodes[near].name} (port {port}) to {self.nodes[far].name}"
 
     def describe(self, fault: Fault) -> str:

@@ -11,11 +11,11 @@ from softub.sim._scenario import Fault, Scenario
 from softub.sim._stuck import explain
 
 # A few hundredths of a second, so that Ctrl-C and the progress bar are prompt.
-_EVENTS_PER_TURN = 200_000
+_EVENTS_PER_CALL = 200_000
 # How long the fabric manager is taken to need for new tables.
 _REROUTE_AFTER = 10_000_000
 # Only a link that starts out with errors keeps copies to send again.
-_TRACE_OF_ERRORS = 1e-300
+_TINY_ERROR_RATE = 1e-300
 _COUNTERS = {
     "endpoints": "retransmits timeouts failovers congestion_signals out_of_order",
     "ports": "credit_stalls credit_blocks marked link_retries link_downs rerouted dropped",
@@ -36,7 +36,7 @@ def run(
     runner = _native.Runner(fabric.network, scenario, cuts or unguarded, samples)
 
     with record_if_asked(fabric.network, scenario.topology):
-        while (outcome := runner.run(fabric.next_change, _EVENTS_PER_TURN)) == "paused":
+        while (outcome := runner.run(fabric.next_change, _EVENTS_PER_CALL)) == "paused":
             check_time(fabric.network.now)
             fabric.make_changes()
             if progress:
@@ -72,7 +72,7 @@ class _Fabric:
         for fault in scenario.faults:
             if fault.change == "error_rate" and not self._links[fault.link].error_rate:
                 self._links[fault.link] = self._links[fault.link]._replace(
-                    error_rate=_TRACE_OF_ERRORS
+                    error_rate=_TINY_ERROR_RATE
                 )
         self._down: set[int] = set()
         # By node and port, the rate and the error rate that faults have given it.

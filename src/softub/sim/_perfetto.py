@@ -46,8 +46,8 @@ def _events(result: Result) -> Iterator[Event]:
     loads = Loads(result)
     critical = set(critical_path(result)[:MAX_TASKS])
     by_node = _chosen_tasks(result, critical)
-    ways = heapq.nlargest(
-        MAX_PORTS, loads.traffic, key=lambda way: loads.load[way] + loads.stall(way)
+    wires = heapq.nlargest(
+        MAX_PORTS, loads.traffic, key=lambda wire: loads.load[wire] + loads.stall(wire)
     )
 
     yield _name("process", _RUN, _RUN, scenario.name)
@@ -55,11 +55,11 @@ def _events(result: Result) -> Iterator[Event]:
     yield _instant(
         0,
         f"showing {sum(map(len, by_node.values())):,} of {len(scenario.tasks):,} tasks "
-        f"and {len(ways):,} of {len(loads.traffic):,} ports in use",
+        f"and {len(wires):,} of {len(loads.traffic):,} ports in use",
     )
     for fault in scenario.faults:
         yield _instant(fault.at, loads.describe(fault))
-    for node in sorted(by_node.keys() | {loads.ends(way)[0] for way in ways}):
+    for node in sorted(by_node.keys() | {loads.ends(wire)[0] for wire in wires}):
         yield _name("process", _FIRST_NODE + node, _FIRST_NODE + node, loads.nodes[node].name)
 
     # Perfetto takes thread ids to be unique across processes.
@@ -67,8 +67,8 @@ def _events(result: Result) -> Iterator[Event]:
     for node, indexes in sorted(by_node.items()):
         yield from _slices(result, node, indexes, critical, tids)
 
-    for way, samples in loads.samples_of(ways).items():
-        yield from _counters(loads, way, sorted(samples))
+    for wire, samples in loads.samples_of(wires).items():
+        yield from _counters(loads, wire, sorted(samples))
 
 
 def _chosen_tasks(result: Result, critical: set[int]) -> dict[int, list[int]]:
@@ -122,16 +122,16 @@ def _slices(
         }
 
 
-def _counters(loads: Loads, way: int, samples: list[Sample]) -> Iterator[Event]:
-    sent = loads.traffic[way]
+def _counters(loads: Loads, wire: int, samples: list[Sample]) -> Iterator[Event]:
+    sent = loads.traffic[wire]
     # A counter keeps its value until the next, so each interval closes with a 0 that the next
     # one overwrites.
     tracks: dict[str, dict[int, float]] = {}
     if not samples:
-        tracks["mean load %"] = {sent.first: 100 * loads.load_in_use(way), sent.last: 0}
+        tracks["mean load %"] = {sent.first: 100 * loads.load_in_use(wire), sent.last: 0}
     for sample in samples:
         start, stop = loads.interval_before(sample.time), sample.time
-        load = loads.share(way, sample.bytes, start, stop)
+        load = loads.share(wire, sample.bytes, start, stop)
         tracks.setdefault("load %", {}).update({start: 100 * load, stop: 0})
         if sent.stalled:
             stall = min(1.0, sample.stalled / max(1, stop - start))
@@ -141,7 +141,7 @@ def _counters(loads: Loads, way: int, samples: list[Sample]) -> Iterator[Event]:
         for time, value in sorted(values.items()):
             yield {
                 "ph": "C",
-                "name": loads.name(way),
+                "name": loads.name(wire),
                 "pid": _FIRST_NODE + sent.node,
                 "ts": _microseconds(time),
                 "args": {track: round(value, 1)},

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from softub._base import InvalidScenario, public
 from softub.sim._limits import MAX_SEED
 from softub.sim._ns3ub import load_case
-from softub.sim._ns3ub._sheet import choice, whole
+from softub.sim._ns3ub._csv_file import choice, whole
 from softub.sim._results import Results
 from softub.sim._scenario import Scenario
 

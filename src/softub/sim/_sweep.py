@@ -30,7 +30,7 @@ class Point(NamedTuple):
 
 
 # Each point as it ends, with why it failed or else None.
-Endings = Generator[tuple[Point, str | None], None, None]
+Outcomes = Generator[tuple[Point, str | None], None, None]
 
 
 class Sweep:
@@ -55,15 +55,15 @@ class Sweep:
     def run(self, jobs: int | None, ray: str | None, progress: Progress | None) -> None:
         """The points that have ended are saved, even if it is interrupted."""
         if ray is None:
-            endings = run_locally(self._points, jobs or len(os.sched_getaffinity(0)))
+            outcomes = run_locally(self._points, jobs or len(os.sched_getaffinity(0)))
         else:
             from softub.sim._sweep_ray import run_on_ray
 
-            endings = run_on_ray(self._points, ray)
+            outcomes = run_on_ray(self._points, ray)
         ended = 0
         try:
-            with closing(endings):
-                for ended, (point, error) in enumerate(endings, 1):
+            with closing(outcomes):
+                for ended, (point, error) in enumerate(outcomes, 1):
                     row = self.rows[int(point.folder.name)]
                     if error is None:
                         summary = read_summary(point.folder)
@@ -113,7 +113,7 @@ def run_point(point: Point) -> str | None:
     return None
 
 
-def run_locally(points: Sequence[Point], jobs: int) -> Endings:
+def run_locally(points: Sequence[Point], jobs: int) -> Outcomes:
     """A pool would lose every point when the kernel kills one for its memory."""
     context = multiprocessing.get_context("fork")
     waiting = list(reversed(points))
@@ -130,7 +130,7 @@ def run_locally(points: Sequence[Point], jobs: int) -> Endings:
             ready = wait(list(running))
             for answers in [answers for answers in running if answers in ready]:
                 point, process = running[answers]
-                error = _ending(answers, process)
+                error = _outcome(answers, process)
                 del running[answers]
                 yield point, error
     finally:
@@ -146,7 +146,7 @@ def _serve(point: Point, answer: Connection) -> None:
     answer.send(run_point(point))
 
 
-def _ending(answers: Connection, process: BaseProcess) -> str | None:
+def _outcome(answers: Connection, process: BaseProcess) -> str | None:
     with answers:
         try:
             error: str | None = answers.recv()

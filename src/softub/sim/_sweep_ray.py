@@ -9,12 +9,12 @@ from pathlib import Path
 from softub._base import Error
 from softub.sim._ns3ub import OPTIONAL, REQUIRED
 from softub.sim._run import Case
-from softub.sim._sweep import Endings, Point, run_point
+from softub.sim._sweep import Outcomes, Point, run_point
 
 _Files = dict[str, bytes]
 
 
-def run_on_ray(points: Sequence[Point], address: str) -> Endings:
+def run_on_ray(points: Sequence[Point], address: str) -> Outcomes:
     try:
         ray = import_module("ray")
     except ImportError:

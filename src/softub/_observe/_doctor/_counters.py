@@ -1,4 +1,4 @@
-"""The operators' third question: what do the drop and backpressure counters say?"""
+"""Findings from the drop and backpressure counters."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from softub._observe._status import Record, port_name, stalled
 
 # A port that has no credit for this share of the time is held back.
 _HELD_BACK = 0.25
-# Below this, it has credit. The gap keeps a port that is only a little less stalled from blame.
+# Below this, it has credit. With the gap, a slightly less stalled port is not named as the cause.
 _FREE = 0.1
 _REMEDIES = (
     "send less toward it or in smaller slices, give the urgent class more scheduler weight, or "
@@ -102,7 +102,7 @@ def _rising(subject: str, rates: Record, meanings: _Meanings, seconds: float) ->
 
 
 def _backpressure(survey: Survey, earlier: Record) -> Iterator[Finding]:
-    """It starts beyond a port that is held back, at a queue that has credit and is still full."""
+    """Find where it starts: a port with credit and a standing queue, beyond a stalled one."""
     nodes = survey.nodes
     behind: dict[str, list[tuple[str, Record]]] = {}
     for name, node in nodes.items():

@@ -1,4 +1,4 @@
-"""The doctor's steps: the machine, and then the operators' questions in their order."""
+"""The doctor's steps: the machine, lost peers, the fabric's tables, and counters."""
 
 import os
 import time
@@ -34,7 +34,7 @@ def diagnose(
     if machine:
         steps["machine"] += _machine.check()
     with ExitStack() as stack:
-        # What its own device loses is diagnosed with the rest, so it stays open.
+        # The probing device stays open, so that its lost peers are diagnosed with the others.
         steps["peers"], unanswered = _probe(eids, settings, stack) if eids else ([], [])
         steps["peers"] += _without_devices(pids or ())
         _examine(watcher, interval, since, unanswered, steps)
@@ -163,7 +163,7 @@ def _examine(
 def _descriptions(
     watcher: Watcher, sample: Sample, known: dict[str, Record | str]
 ) -> dict[str, Record | str]:
-    """A UBFM that has kept the doctor waiting once is not asked again."""
+    """Each running fabric's description. A UBFM that failed to answer is not asked again."""
     return {
         name: known[name] if isinstance(known.get(name), str) else ask_ubfm(watcher.parts[name])
         for name, fabric in sample.fabrics.items()

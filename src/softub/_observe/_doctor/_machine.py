@@ -64,7 +64,7 @@ def _default_settings() -> Iterator[None]:
 
 
 def _paths() -> Iterator[Finding]:
-    """The user is the child, since Yama would let a parent do what no other process may."""
+    """The child does the writing, since Yama gives a parent rights that other processes lack."""
     data = secrets.token_bytes(_SIZE)
     with softub.open() as home:
         segments = {

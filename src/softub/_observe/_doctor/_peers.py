@@ -1,4 +1,4 @@
-"""The operators' first question: one peer or all? It names why each was lost."""
+"""Which peers each device has lost, and why."""
 
 import math
 import os
@@ -19,7 +19,7 @@ _GONE = {
     Loss.EXITED: "it has exited",
 }
 # A channel that was forgotten opens again by itself, and a port that is down is its own finding.
-_PASSING = (Loss.IDLE, Loss.UNKNOWN_CHANNEL, Loss.PORT_DOWN)
+_TRANSIENT = (Loss.IDLE, Loss.UNKNOWN_CHANNEL, Loss.PORT_DOWN)
 # A live peer answers a probe far sooner than this.
 _OVERDUE_MS = 2000
 OWN_DEVICE = "the doctor's own device"
@@ -43,21 +43,21 @@ def check(
             continue
         if is_own(device):
             # Each is a fault, even if the device has forgotten why or would try again.
-            losses = {eid: loss for eid, (loss, _) in _troubles(device, math.inf).items()}
-            troubles = {eid: (losses.get(eid, Loss.SILENT), "a ping failed") for eid in unanswered}
+            losses = {eid: loss for eid, (loss, _) in _failures(device, math.inf).items()}
+            failures = {eid: (losses.get(eid, Loss.SILENT), "a ping failed") for eid in unanswered}
         else:
-            troubles = _troubles(device, since)
+            failures = _failures(device, since)
         heard = {p["eid"] for p in device["peers"] if p["connected"]}
-        heard = (heard | {home["eid"] for home in device["linked"]}) - troubles.keys()
+        heard = (heard | {home["eid"] for home in device["linked"]}) - failures.keys()
         if heard:
             scope = f"It still reaches {count(len(heard), 'other')}."
-        elif len(troubles) > 1:
-            scope = f"All {len(troubles)} of its peers fail, so suspect its own end first."
+        elif len(failures) > 1:
+            scope = f"All {len(failures)} of its peers fail, so suspect its own end first."
         else:
             scope = ""
         # Managed fabrics give out the same EIDs.
         others = {d["eid"]: d for d in devices if d["fabric"] == device["fabric"]}
-        for eid, (loss, symptom) in troubles.items():
+        for eid, (loss, symptom) in failures.items():
             survey = surveys.get(device["fabric"])
             kind, cause, step = _verdict(device, eid, loss, others.get(eid), survey)
             named = survey and (survey.endpoint(eid) or {}).get("name")
@@ -100,26 +100,26 @@ def _not_running(device: Record) -> Finding:
     return Finding("fault", kind, title(device), cause, step)
 
 
-def _troubles(device: Record, since: float) -> dict[str, tuple[int, str]]:
+def _failures(device: Record, since: float) -> dict[str, tuple[int, str]]:
     """By peer: the Loss, and what the device has seen."""
-    troubles = {
+    failures = {
         lost["eid"]: (
             lost["cause"],
             f"{count(lost['requests'], 'request')} to it failed, the last "
             f"{lost['ago_ms'] / 1000:.0f} s ago",
         )
         for lost in device["lost"]
-        if lost["ago_ms"] <= 1000 * since and lost["cause"] not in _PASSING
+        if lost["ago_ms"] <= 1000 * since and lost["cause"] not in _TRANSIENT
     }
     # A loss closes the channels, so one that is open has been made since.
     for peer in device["peers"]:
         if peer["connected"]:
-            troubles.pop(peer["eid"], None)
+            failures.pop(peer["eid"], None)
     for peer in device["peers"]:
         if peer["awaited"] and peer["quiet_ms"] >= _OVERDUE_MS:
             waited = f"requests have waited {peer['quiet_ms'] / 1000:.0f} s with no word from it"
-            troubles[peer["eid"]] = Loss.SILENT, waited
-    return troubles
+            failures[peer["eid"]] = Loss.SILENT, waited
+    return failures
 
 
 def _verdict(

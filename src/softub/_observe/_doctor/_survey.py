@@ -1,4 +1,4 @@
-"""One look at a managed fabric: what its nodes hold, and what its UBFM means them to."""
+"""A snapshot of a managed fabric: its nodes' state, and the state that its UBFM intends."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The operators' second question: do the EID and route tables agree?"""
+"""Whether the nodes' EID and route tables agree with the UBFM's."""
 
 from collections.abc import Iterator
 
@@ -62,7 +62,7 @@ def check(
         cause = ubfm["problem"] or f"{listed(ubfm['silent'])} did not answer it"
         yield Finding("fault", "ubfm", subject, cause, f"look at {survey.command('show')}")
     compared = _comparable(first, survey.described)
-    # Word of a device that has just closed may be on its way, but not at both moments.
+    # The UBFM learns of a closed device late, so only a mismatch in both samples counts.
     both = _disagreements(survey.described, earlier) & _disagreements(
         survey.described, survey.nodes
     )

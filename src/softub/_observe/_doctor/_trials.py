@@ -1,4 +1,4 @@
-"""The process that tries each way to the doctor's memory. It prints a line for each."""
+"""The process that writes to the doctor's memory by each path, and prints a line for each."""
 
 import json
 import sys

@@ -77,6 +77,6 @@ def cable_lists(
     ], made
 
 
-def _check_count(what: str, number: int, most: int) -> None:
-    if number > most:
-        raise Mistake(f"there would be more than {most} {what}, which is the most in a fabric")
+def _check_count(what: str, number: int, limit: int) -> None:
+    if number > limit:
+        raise Mistake(f"there would be more than {limit} {what}, which is the most in a fabric")

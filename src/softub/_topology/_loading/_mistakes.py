@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from softub._topology._loading._values import Section
 
-_MOST_MISTAKES = 10
-_MOST_CHOICES = 30
+_MAX_MISTAKES = 10
+_MAX_CHOICES = 30
 _WANTED = {
     "string_type": "text in quotes",
     "list_type": "a list",
@@ -28,8 +28,8 @@ class Mistake(ValueError):
 def unknown(what: str, written: str, choices: Collection[str]) -> str:
     close = difflib.get_close_matches(written.lower(), choices, n=1)
     guess = f" (did you mean {close[0]}?)" if close else ""
-    listed = ", ".join(list(choices)[:_MOST_CHOICES])
-    more = ", ..." if len(choices) > _MOST_CHOICES else ""
+    listed = ", ".join(list(choices)[:_MAX_CHOICES])
+    more = ", ..." if len(choices) > _MAX_CHOICES else ""
     return f"there is no {what} {written!r}{guess}; choose from {listed}{more}"
 
 
@@ -37,9 +37,9 @@ def validated(section: type[S], written: Mapping[str, object]) -> S:
     try:
         return section.model_validate(written)
     except ValidationError as error:
-        lines = [_describe(section, found) for found in error.errors()[:_MOST_MISTAKES]]
-        if error.error_count() > _MOST_MISTAKES:
-            lines.append(f"and {error.error_count() - _MOST_MISTAKES} more")
+        lines = [_describe(section, found) for found in error.errors()[:_MAX_MISTAKES]]
+        if error.error_count() > _MAX_MISTAKES:
+            lines.append(f"and {error.error_count() - _MAX_MISTAKES} more")
         raise Mistake("\n".join(lines)) from None
 
 

@@ -62,8 +62,8 @@ class Clos(Shape):
     def cables(self) -> Iterator[tuple[int, int]]:
         leaves = range(self.hosts, self.hosts + self.leaves)
         each, spare = divmod(self.hosts, self.leaves)
-        seats = (leaf for n, leaf in enumerate(leaves) for _ in range(each + (n < spare)))
-        for host, leaf in enumerate(seats):
+        leaf_of_host = (leaf for n, leaf in enumerate(leaves) for _ in range(each + (n < spare)))
+        for host, leaf in enumerate(leaf_of_host):
             yield from [(host, leaf)] * self.ports
         for leaf in leaves:
             for spine in range(leaves.stop, leaves.stop + self.spines):

@@ -17,13 +17,13 @@ class Section(_BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
-def whole(least: int, most: int) -> BeforeValidator:
+def whole(low: int, high: int) -> BeforeValidator:
     def read(written: object) -> int:
         text = str(written).strip()
         if not re.fullmatch(r"\+?\d{1,20}(\.0*)?", text) or not (
-            least <= (number := int(text.partition(".")[0])) <= most
+            low <= (number := int(text.partition(".")[0])) <= high
         ):
-            raise ValueError(f"must be a whole number from {least} to {most}, not {written!r}")
+            raise ValueError(f"must be a whole number from {low} to {high}, not {written!r}")
         return number
 
     return BeforeValidator(read)
@@ -41,12 +41,12 @@ def real(valid: Callable[[float], bool], wanted: str) -> BeforeValidator:
     return BeforeValidator(read)
 
 
-def amount(quantity: Quantity, least: str, most: str, kind: type = int) -> BeforeValidator:
-    low, high = quantity.read(least), quantity.read(most)
+def amount(quantity: Quantity, low: str, high: str, kind: type = int) -> BeforeValidator:
+    minimum, maximum = quantity.read(low), quantity.read(high)
 
     def read(written: object) -> Any:
-        if not low <= (found := quantity.read(written)) <= high:
-            raise ValueError(f"must be from {least} to {most}, not {written!r}")
+        if not minimum <= (found := quantity.read(written)) <= maximum:
+            raise ValueError(f"must be from {low} to {high}, not {written!r}")
         return round(found) if kind is int else kind(found)
 
     return BeforeValidator(read)

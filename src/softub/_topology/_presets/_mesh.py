@@ -1,6 +1,6 @@
 """UB-Mesh: a 2D full mesh of NPUs in a rack, one of racks in a pod, and switches between pods.
 
-A node's number is its pod from 1, its rack, then its seat. Both meshes route alike: along the row
+A node's number is its pod from 1, its rack, then its slot. Both meshes route alike: along the row
 and then the column, with one detour at most. A packet steps up a layer at every turn within a mesh
 but that from a row into a column, so a layer has no cycle, and no way has two such turns. What
 comes down from a switch to an NPU, or from above a pod to a rack, enters no mesh at that level.
@@ -44,26 +44,26 @@ def ub_mesh(
 ) -> Layout:
     """`sides` is pods, rows and columns of racks, then of NPUs. Each plane has `spines` on top."""
     pods, rack_rows, rack_columns, rows, columns = sides
-    seats, per_pod = rows * columns, rack_rows * rack_columns
-    seat_bits = (seats + _PLANES).bit_length()
-    pod_bits = seat_bits + (per_pod - 1).bit_length()
+    slots, per_pod = rows * columns, rack_rows * rack_columns
+    slot_bits = (slots + _PLANES).bit_length()
+    pod_bits = slot_bits + (per_pod - 1).bit_length()
     racks = [
-        pod + 1 << pod_bits | rack << seat_bits for pod in range(pods) for rack in range(per_pod)
+        pod + 1 << pod_bits | rack << slot_bits for pod in range(pods) for rack in range(per_pod)
     ]
-    lost = _find_failed(failed, len(racks) * seats, seats)
+    lost = _find_failed(failed, len(racks) * slots, slots)
 
     parts = Assembly()
     ranks = [
-        parts.add(f"npu{n}", "host", racks[n // seats] | n % seats) for n in range(math.prod(sides))
+        parts.add(f"npu{n}", "host", racks[n // slots] | n % slots) for n in range(math.prod(sides))
     ]
     planes = []
     for rack, number in enumerate(racks):
-        spare = parts.add(f"spare{rack}", "host", number | seats)
+        spare = parts.add(f"spare{rack}", "host", number | slots)
         switches = [
-            parts.add(f"lrs{plane}.{rack}", "switch", number | seats + 1 + plane)
+            parts.add(f"lrs{plane}.{rack}", "switch", number | slots + 1 + plane)
             for plane in range(_PLANES)
         ]
-        npus = [n if n != lost.get(rack) else None for n in range(rack * seats, (rack + 1) * seats)]
+        npus = [n if n != lost.get(rack) else None for n in range(rack * slots, (rack + 1) * slots)]
         _build_rack(parts, npus, columns, spare, switches)
         planes.append(switches)
         if rack in lost:
@@ -71,25 +71,25 @@ def ub_mesh(
 
     for plane, in_plane in enumerate(zip(*planes, strict=True)):
         for first in range(0, len(racks), per_pod):
-            _build_pod(parts, in_plane[first : first + per_pod], rack_columns, seat_bits)
+            _build_pod(parts, in_plane[first : first + per_pod], rack_columns, slot_bits)
         if pods > 1:
             first = (pods + 1 << pod_bits) + plane * spines
             tops = [parts.add(f"hrs{plane}.{n}", "switch", first + n) for n in range(spines)]
-            _join_pods(parts, in_plane, tops, seat_bits, pod_bits)
+            _join_pods(parts, in_plane, tops, slot_bits, pod_bits)
 
     notes = _NOTES + tuple(f"npu{n} has failed over to spare{rack}." for rack, n in lost.items())
     topology, routes = parts.finish(name, _SETTINGS, notes)
     return Layout(topology, routes, ranks, tuple(side for side in sides if side > 1))
 
 
-def _find_failed(names: Sequence[str], npus: int, seats: int) -> dict[int, int]:
+def _find_failed(names: Sequence[str], npus: int, slots: int) -> dict[int, int]:
     """The NPU that has failed, by rack."""
     known = {f"npu{n}": n for n in range(npus)}
     lost: dict[int, int] = {}
     for name in names:
         if (npu := known.get(name)) is None:
             raise InvalidScenario(f"failed: there is no NPU {name!r}; give npu0 to npu{npus - 1}")
-        if (other := lost.setdefault(npu // seats, npu)) != npu:
+        if (other := lost.setdefault(npu // slots, npu)) != npu:
             raise InvalidScenario(
                 f"failed: npu{other} and {name} are in one rack, which has one spare; name only one"
             )
@@ -108,26 +108,26 @@ def _build_rack(
                 _, port = parts.join(npu, switch, _IN_RACK)
                 parts.tables[switch].exact[cna_of(parts.numbers[npu])] = Ways((port,))
 
-    cnas = {seat: cna_of(parts.numbers[npu]) for seat, npu in enumerate(npus) if npu is not None}
+    cnas = {slot: cna_of(parts.numbers[npu]) for slot, npu in enumerate(npus) if npu is not None}
     for npu, ways in _build_mesh(parts, npus, columns, _IN_RACK, planes):
-        parts.tables[npu].exact.update({cnas[seat]: way for seat, way in ways.items()})
+        parts.tables[npu].exact.update({cnas[slot]: way for slot, way in ways.items()})
 
 
-def _build_pod(parts: Assembly, switches: Sequence[int], columns: int, seat_bits: int) -> None:
-    blocks = [prefix(parts.numbers[switch], seat_bits) for switch in switches]
+def _build_pod(parts: Assembly, switches: Sequence[int], columns: int, slot_bits: int) -> None:
+    blocks = [prefix(parts.numbers[switch], slot_bits) for switch in switches]
     for switch, ways in _build_mesh(parts, switches, columns, _BETWEEN_RACKS, ()):
         parts.tables[switch].prefixes.update({blocks[rack]: way for rack, way in ways.items()})
 
 
 def _join_pods(
-    parts: Assembly, switches: Sequence[int], tops: Sequence[int], seat_bits: int, pod_bits: int
+    parts: Assembly, switches: Sequence[int], tops: Sequence[int], slot_bits: int, pod_bits: int
 ) -> None:
     pods = {prefix(parts.numbers[switch], pod_bits) for switch in switches}
     for switch in switches:
         number = parts.numbers[switch]
         ends = [parts.join(switch, top, _BETWEEN_PODS) for top in tops]
         for top, (_, port) in zip(tops, ends, strict=True):
-            parts.tables[top].prefixes[prefix(number, seat_bits)] = Ways((port,))
+            parts.tables[top].prefixes[prefix(number, slot_bits)] = Ways((port,))
         others = sorted(pods - {prefix(number, pod_bits)})
         upward = Ways(tuple(port for port, _ in ends))
         parts.tables[switch].prefixes.update(dict.fromkeys(others, upward))

@@ -67,24 +67,24 @@ ATLAS_950 = Design(
 
 
 def switched(name: str, design: Design) -> Layout:
-    groups, seats = math.prod(design.groups), math.prod(design.group)
-    # A number is a group from 1, then a seat. The group's switches sit after its NPUs.
-    bits = (seats + design.planes - 1).bit_length()
+    groups, slots = math.prod(design.groups), math.prod(design.group)
+    # A number is a group from 1, then a slot. The group's switches sit after its NPUs.
+    bits = (slots + design.planes - 1).bit_length()
     parts = Assembly()
     everywhere = Ways(tuple(range(design.planes)))
-    for n in range(groups * seats):
-        parts.add(f"npu{n}", "host", n // seats + 1 << bits | n % seats)
+    for n in range(groups * slots):
+        parts.add(f"npu{n}", "host", n // slots + 1 << bits | n % slots)
         parts.tables[n] = parts.tables[n]._replace(default=everywhere)
 
     blocks = [prefix(group + 1 << bits, bits) for group in range(groups)]
-    upward = Ways(tuple(range(seats, seats + design.spines)))
+    upward = Ways(tuple(range(slots, slots + design.spines)))
     for plane in range(design.planes):
         first = (groups + 1 << bits) + plane * design.spines
         spines = [parts.add(f"spine{plane}.{n}", "switch", first + n) for n in range(design.spines)]
         for group, block in enumerate(blocks):
-            leaf = parts.add(f"leaf{plane}.{group}", "switch", group + 1 << bits | seats + plane)
+            leaf = parts.add(f"leaf{plane}.{group}", "switch", group + 1 << bits | slots + plane)
             table = parts.tables[leaf]
-            for npu in range(group * seats, (group + 1) * seats):
+            for npu in range(group * slots, (group + 1) * slots):
                 _, port = parts.join(npu, leaf, design.downlink)
                 table.exact[cna_of(parts.numbers[npu])] = Ways((port,))
             for spine in spines:
@@ -102,4 +102,4 @@ def switched(name: str, design: Design) -> Layout:
         allocation_time=design.allocation_time,
     )
     topology, routes = parts.finish(name, settings, design.notes)
-    return Layout(topology, routes, range(groups * seats), design.groups + design.group)
+    return Layout(topology, routes, range(groups * slots), design.groups + design.group)

@@ -128,8 +128,8 @@ class _Checker:
         if rx.is_directed_acyclic_graph(graph):
             return
 
-        knot = max(rx.strongly_connected_components(graph), key=len)
-        cycle = [channels[n] for n, _ in rx.digraph_find_cycle(graph, knot[0])]
+        component = max(rx.strongly_connected_components(graph), key=len)
+        cycle = [channels[n] for n, _ in rx.digraph_find_cycle(graph, component[0])]
         circling = self._reachable[cycle[0][0]]
         for node, port in cycle:
             circling &= carried[node][port]

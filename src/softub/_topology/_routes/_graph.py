@@ -1,4 +1,4 @@
-"""Wiring as routing sees it: who is next to whom, who relays, and which way is up."""
+"""Wiring as routing sees it: neighbours, relaying nodes, and the up/down order."""
 
 import rustworkx as rx
 

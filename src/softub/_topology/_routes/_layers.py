@@ -21,11 +21,11 @@ class Layers:
         self._phases = 2 * count
         # The shortest hops, less those that need too many layers.
         self.hops = [dict(hops) for hops in shortest]
-        self._can_finish = self._find_who_can_finish()
+        self._can_finish = self._find_can_finish()
         self._arrivals = self._prune()
-        self._may_run_out = self._find_who_may_run_out()
+        self._may_run_out = self._find_may_run_out()
         for node in graph.nodes:
-            self._climb(node, once_and_twice(shortest[node])[0] & ~self._can_finish[0][node])
+            self._route_upward(node, once_and_twice(shortest[node])[0] & ~self._can_finish[0][node])
 
     def affordable(self, node: int, neighbour: int) -> int:
         """The destinations for which any packet at `node` has the layers to go by `neighbour`."""
@@ -44,8 +44,8 @@ class Layers:
         for node in graph.top_down if downward != from_the_end else reversed(graph.top_down):
             yield node, onward[node]
 
-    def _find_who_can_finish(self) -> ByPhase:
-        """What some shortest way reaches from each node, for a packet in each phase."""
+    def _find_can_finish(self) -> ByPhase:
+        """The destinations that some shortest path reaches within the layers."""
         reach = [1 << number for number in self._graph.numbers]
         by_phase = [[0] * len(reach)]
         for phase in reversed(range(self._phases)):
@@ -73,8 +73,8 @@ class Layers:
             by_phase.append(arrived)
         return by_phase[:-1]
 
-    def _find_who_may_run_out(self) -> ByPhase:
-        """For what some remaining way from each node needs too many layers, from each phase."""
+    def _find_may_run_out(self) -> ByPhase:
+        """The destinations to which some remaining path needs too many layers."""
         by_phase = [[-1] * len(self.hops)]
         for phase in reversed(range(self._phases)):
             short, after_turning = [0] * len(self.hops), by_phase[-1]
@@ -85,7 +85,7 @@ class Layers:
             by_phase.append(short)
         return by_phase[::-1]
 
-    def _climb(self, node: int, stranded: int) -> None:
+    def _route_upward(self, node: int, stranded: int) -> None:
         """Send upward what no shortest way can carry. From the root, every way goes only down."""
         if not stranded:
             return

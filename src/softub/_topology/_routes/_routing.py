@@ -27,17 +27,17 @@ def _shortest(graph: Graph) -> Hops:
     """Breadth first from every destination at once."""
     hops = [dict.fromkeys(ports, 0) for ports in graph.ports]
     known = [1 << number for number in graph.numbers]
-    learnt = dict(enumerate(known))
-    while learnt:
-        heard: dict[int, int] = {}
-        for teller, destinations in learnt.items():
-            for node in graph.ports[teller]:
-                if news := destinations & ~known[node]:
-                    hops[node][teller] |= news
-                    heard[node] = heard.get(node, 0) | news
-        for node, news in heard.items():
-            known[node] |= news
-        learnt = {node: news for node, news in heard.items() if graph.relays[node]}
+    frontier = dict(enumerate(known))
+    while frontier:
+        reached: dict[int, int] = {}
+        for neighbour, destinations in frontier.items():
+            for node in graph.ports[neighbour]:
+                if new := destinations & ~known[node]:
+                    hops[node][neighbour] |= new
+                    reached[node] = reached.get(node, 0) | new
+        for node, new in reached.items():
+            known[node] |= new
+        frontier = {node: new for node, new in reached.items() if graph.relays[node]}
     return hops
 
 

@@ -93,7 +93,7 @@ def show(
     from softub.cli._fabric import _report
 
     part = fabrics.LiveBackend(fabric_name(name))
-    # Across hosts, another would lead.
+    # In a fabric across hosts, another part's UBFM would take over.
     if part.plan.part is None and _core.is_stopped(pid := part.inspect()["ubfm_pid"]):
         raise Failure(
             f"the UBFM of {name!r}, process {pid}, is stopped; resume it, or kill it to get a "

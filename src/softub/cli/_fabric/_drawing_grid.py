@@ -3,14 +3,14 @@
 import math
 
 from softub._topology import Grid, Mesh, Torus
-from softub.cli._fabric._sketch import DOWN, WIDTH, Bundle, Sketch, stem_and_number
+from softub.cli._fabric._cabling import DOWN, WIDTH, Bundle, Cabling, stem_and_number
 
 _GAP = "    "
 
 
-def draw_grid(sketch: Sketch) -> list[str] | None:
+def draw_grid(cabling: Cabling) -> list[str] | None:
     """None if the fabric is not of this kind, or would be too wide."""
-    if (shape := _recognise(sketch)) is None:
+    if (shape := _recognise(cabling)) is None:
         return None
     rows, columns = [1, *shape.size][-2:]
     wraps = isinstance(shape, Torus)
@@ -19,11 +19,11 @@ def draw_grid(sketch: Sketch) -> list[str] | None:
     if not wraps:
         title = f"mesh:{size}, where all the hosts in a line are cabled to one another"
 
-    stems, numbers = zip(*map(stem_and_number, sketch.hosts), strict=True)
-    choices = [sketch.hosts] + ([[str(n) for n in numbers]] if len(set(stems)) == 1 else [])
+    stems, numbers = zip(*map(stem_and_number, cabling.hosts), strict=True)
+    choices = [cabling.hosts] + ([[str(n) for n in numbers]] if len(set(stems)) == 1 else [])
     for labels in choices:
         planes = [
-            _plane(sketch, labels, first, rows, columns, wraps)
+            _plane(cabling, labels, first, rows, columns, wraps)
             for first in range(0, len(labels), rows * columns)
         ]
         if abreast := (WIDTH + len(_GAP)) // (len(planes[0][0]) + len(_GAP)):
@@ -40,9 +40,9 @@ def draw_grid(sketch: Sketch) -> list[str] | None:
     return lines
 
 
-def _recognise(sketch: Sketch) -> Grid | None:
-    hosts, near = sketch.hosts, sketch.near
-    if sketch.switches or len(hosts) < 2:
+def _recognise(cabling: Cabling) -> Grid | None:
+    hosts, near = cabling.hosts, cabling.near
+    if cabling.switches or len(hosts) < 2:
         return None
     # A line from the first host ends where the next in its stride is not a neighbour.
     size: list[int] = []
@@ -63,17 +63,17 @@ def _recognise(sketch: Sketch) -> Grid | None:
 
 
 def _plane(
-    sketch: Sketch, labels: list[str], first: int, rows: int, columns: int, wraps: bool
+    cabling: Cabling, labels: list[str], first: int, rows: int, columns: int, wraps: bool
 ) -> list[str]:
     """Lines of equal length. A cross on a cable that is drawn, and ! on a host, mark one down."""
-    hosts, width = sketch.hosts, max(map(len, labels)) + 1
+    hosts, width = cabling.hosts, max(map(len, labels)) + 1
 
     def stroke(a: int, b: int, healthy: str) -> str:
-        return DOWN if sketch.near[hosts[a]].get(hosts[b], Bundle()).down else healthy
+        return DOWN if cabling.near[hosts[a]].get(hosts[b], Bundle()).down else healthy
 
     def label(host: int) -> str:
-        hurt = any(bundle.down for bundle in sketch.near[hosts[host]].values())
-        return (labels[host] + "!" * hurt).ljust(
+        degraded = any(bundle.down for bundle in cabling.near[hosts[host]].values())
+        return (labels[host] + "!" * degraded).ljust(
             width, "─" if wraps or (host + 1) % columns else " "
         )
 

@@ -1,20 +1,20 @@
 """A two-tier fabric as a crossbar: a row for each leaf and its hosts, a column for each spine."""
 
-from softub.cli._fabric._sketch import DOWN, WIDTH, Bundle, Sketch, spans, stem_and_number
+from softub.cli._fabric._cabling import DOWN, WIDTH, Bundle, Cabling, spans, stem_and_number
 
 
-def draw_tiers(sketch: Sketch) -> list[str] | None:
+def draw_tiers(cabling: Cabling) -> list[str] | None:
     """None if the fabric is not of this kind, or would be too wide."""
-    hosts = set(sketch.hosts)
-    leaves = [switch for switch in sketch.switches if hosts & sketch.near[switch].keys()]
-    spines = [switch for switch in sketch.switches if not hosts & sketch.near[switch].keys()]
-    if not (leaves and spines and all(sketch.near[host] for host in hosts)):
+    hosts = set(cabling.hosts)
+    leaves = [switch for switch in cabling.switches if hosts & cabling.near[switch].keys()]
+    spines = [switch for switch in cabling.switches if not hosts & cabling.near[switch].keys()]
+    if not (leaves and spines and all(cabling.near[host] for host in hosts)):
         return None
     for tier in (hosts, set(leaves), set(spines)):
-        if any(tier & sketch.near[node].keys() for node in tier):
+        if any(tier & cabling.near[node].keys() for node in tier):
             return None
 
-    groups = [sketch.branches(leaf, hosts & sketch.near[leaf].keys()) for leaf in leaves]
+    groups = [cabling.branches(leaf, hosts & cabling.near[leaf].keys()) for leaf in leaves]
     names_width = max(len(names) for group in groups for _, names in group)
     leaf_width = max(map(len, leaves))
     margin = names_width + leaf_width + 6
@@ -38,7 +38,7 @@ def draw_tiers(sketch: Sketch) -> list[str] | None:
         for n, (mark, some) in enumerate(earlier):
             branch = f"{some:>{names_width}} {mark}{'┤' if n else '┐'}"
             lines.append(branch.ljust(margin) + across(["│"] * len(spines)))
-        joints = across([_joint(sketch.near[leaf].get(spine)) for spine in spines], "─")
+        joints = across([_joint(cabling.near[leaf].get(spine)) for spine in spines], "─")
         row = f"{names:>{names_width}} {stroke}{'┴' if earlier else '─'}─ {leaf} "
         lines.append(row.ljust(margin, "─") + joints.rstrip("─"))
     return lines

@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from softub.cli._fabric._cabling import WIDTH
 from softub.cli._fabric._drawing import draw
-from softub.cli._fabric._sketch import WIDTH
 from softub.cli._output import section
 
 # A full mesh has thousands.
-_MOST_ROUTES = 16
+_MAX_ROUTES = 16
 # For a terminal that cannot draw boxes.
 _PLAIN = dict.fromkeys(range(0x2500, 0x2580), "+") | {
     ord(stroke): plain for stroke, plain in zip("─│┄┆●", "-|.:o", strict=True)
@@ -77,14 +77,14 @@ def _routes(found: dict[str, Any]) -> Iterator[_Row]:
         beyond[link["a"], link["a_port"]] = link["b"]
         beyond[link["b"], link["b_port"]] = link["a"]
     for node, routes in found["routes"].items():
-        for number, route in enumerate(routes[:_MOST_ROUTES]):
+        for number, route in enumerate(routes[:_MAX_ROUTES]):
             ways = [
                 " ".join(dict.fromkeys(beyond[node, port] for port in route[kind])) or "-"
                 for kind in ("shortest", "other", "backup")
             ]
             yield "" if number else node, route["to"], *ways
-        if len(routes) > _MOST_ROUTES:
-            yield "", f"{len(routes) - _MOST_ROUTES} more", "(see --json)", "", ""
+        if len(routes) > _MAX_ROUTES:
+            yield "", f"{len(routes) - _MAX_ROUTES} more", "(see --json)", "", ""
 
 
 def _counters(found: dict[str, Any]) -> Iterator[_Row]:

@@ -39,14 +39,16 @@ class Channel:
         try:
             self._connection.send({"op": op, **fields})
         except ConnectionError:
-            self.check()  # it may have said why it left
+            self.check()  # raises the peer's own error, if it sent one
             raise
 
     def receive(self, *ops: str, timeout: float | None = None) -> Message:
         """The next message, which must be one of `ops`."""
         while self._next is None:
             # Only "finished" follows work of any length, so only before it are there heartbeats.
-            self._hear(self._connection.receive(timeout), expects_heartbeats="finished" in ops)
+            self._on_message(
+                self._connection.receive(timeout), expects_heartbeats="finished" in ops
+            )
         message, self._next = self._next, None
         if message.get("op") not in ops:
             raise Failure(f"{self.peer} sent a set-up message out of turn")
@@ -55,7 +57,7 @@ class Channel:
     def check(self) -> None:
         """Raise if the other end has failed, left or gone silent. It does not wait."""
         while self._next is None and (message := self._connection.poll(0)) is not None:
-            self._hear(message, expects_heartbeats=True)
+            self._on_message(message, expects_heartbeats=True)
         if time.monotonic() - self._last_heard > self._connection.timeout:
             raise self._connection.timeout_error(self._connection.timeout)
 
@@ -89,7 +91,7 @@ class Channel:
                 self._connection.send(failure(error))
             raise
 
-    def _hear(self, message: Message, *, expects_heartbeats: bool) -> None:
+    def _on_message(self, message: Message, *, expects_heartbeats: bool) -> None:
         self._last_heard = time.monotonic()
         checked(message, f"{self.peer} failed: ")
         if not (expects_heartbeats and message.get("op") == "heartbeat"):

@@ -64,7 +64,7 @@ class Client:
 
     def _workload(self, size: int) -> Workload:
         if isinstance(self.remote, softub.RemoteJetty):
-            # Longer than the timeout, so that the device's own account of a failure comes first.
+            # Longer than the timeout, so that the device's own error comes first.
             return Sends(self._jetty, self.remote, size, 2 * self._device.timeout)
         if self._plan.atomic is not None:
             atomics = CompareSwaps if self._plan.atomic is Atomic.cas else FetchAdds

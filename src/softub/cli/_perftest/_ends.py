@@ -42,15 +42,17 @@ def measure(
 
 
 def listen(test: Test | None, settings: Settings, port: int, as_json: bool) -> None:
-    with _open(settings) as (device, here), _accept(device, here, port) as (channel, order):
+    with _open(settings) as (device, here), _accept(device, here, port) as (channel, request):
         with channel.sharing_failures():
-            if test not in (None, order.test):
-                raise Failure(f"the server was started for {test}, and the client for {order.test}")
-            sizes = _server.serve(device, channel, order)
+            if test not in (None, request.test):
+                raise Failure(
+                    f"the server was started for {test}, and the client for {request.test}"
+                )
+            sizes = _server.serve(device, channel, request)
         if as_json:
-            print(json.dumps({"test": order.test, "sizes": sizes, "verified": True}))
+            print(json.dumps({"test": request.test, "sizes": sizes, "verified": True}))
         else:
-            print(f"Served {order.test} to {channel.peer}, which has the figures. Checks passed.")
+            print(f"Served {request.test} to {channel.peer}, which has the figures. Checks passed.")
 
 
 @contextmanager
@@ -128,7 +130,9 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
 
 
 @contextmanager
-def _accept(device: softub.Device, host: str, port: int) -> Iterator[tuple[Channel, _server.Order]]:
+def _accept(
+    device: softub.Device, host: str, port: int
+) -> Iterator[tuple[Channel, _server.TestRequest]]:
     try:
         listener = socket.create_server((host, port))
     except OSError as error:
@@ -147,11 +151,11 @@ def _accept(device: softub.Device, host: str, port: int) -> Iterator[tuple[Chann
                     connection.authenticate(device._key, device.timeout)
                     with channel.sharing_failures():
                         hello = channel.receive("hello", timeout=device.timeout)
-                        order = _server.Order.read(hello)
+                        request = _server.TestRequest.read(hello)
                 except softub.Error as error:
-                    # A port probe must not use up the one turn.
+                    # Only one client is served, and a port probe must not count as that one.
                     print(f"Still waiting: {error}", file=sys.stderr)
                     continue
                 listener.close()
-                yield channel, order
+                yield channel, request
                 return

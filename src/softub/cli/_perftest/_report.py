@@ -43,9 +43,9 @@ class Report:
         self._plan, self._path, self._reason, self._as_json = plan, path, reason, as_json
         self._rows: list[Figures] = []
         if not as_json:
-            _say("Test", _title(plan))
-            _say("Path", f"{path}: {reason}")
-            _say("Latency" if plan.test.is_latency else "Rates", _meaning(plan))
+            _print_field("Test", _title(plan))
+            _print_field("Path", f"{path}: {reason}")
+            _print_field("Latency" if plan.test.is_latency else "Rates", _meaning(plan))
             print(flush=True)
 
     def add(self, row: Figures) -> None:
@@ -80,10 +80,10 @@ class Report:
             print(json.dumps(result, indent=2))
             return
         print()
-        _say("Checked", _CHECKS[plan.test.operation])
+        _print_field("Checked", _CHECKS[plan.test.operation])
         faults = [f"{n:,} {name}" for name in _FAULTS if (n := counters[f"faults_{name}"])]
         if faults or counters["retransmits"]:
-            _say("Packets", ", ".join([*faults, f"{counters['retransmits']:,} sent again"]))
+            _print_field("Packets", ", ".join([*faults, f"{counters['retransmits']:,} sent again"]))
 
 
 def _title(plan: Plan) -> str:
@@ -104,6 +104,6 @@ def _meaning(plan: Plan) -> str:
     )
 
 
-def _say(label: str, text: str) -> None:
+def _print_field(label: str, text: str) -> None:
     lines = textwrap.wrap(text, 70, break_on_hyphens=False)
     print(label.ljust(9) + ("\n" + " " * 9).join(lines))

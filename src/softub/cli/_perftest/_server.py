@@ -13,13 +13,13 @@ from softub.cli._perftest._plan import Test
 # Over twice what --all asks for.
 _MAX_SIZES = 64
 _ECHO_BUFFERS = 8
-_LEAST_RECEIVES = 512
+_MIN_RECEIVES = 512
 # How soon a receiver notices that its client has gone.
-_GLANCE = 0.2
+_POLL_INTERVAL = 0.2
 
 
 @dataclass(frozen=True)
-class Order:
+class TestRequest:
     """What a client asks for, checked."""
 
     test: Test
@@ -29,7 +29,7 @@ class Order:
     ticket: str
 
     @classmethod
-    def read(cls, hello: Message) -> "Order":
+    def read(cls, hello: Message) -> "TestRequest":
         if (name := field(hello, "test", str)) not in Test.__members__:
             raise invalid("test")
         if (largest := field(hello, "largest", int)) not in Test(name).sizes:
@@ -41,22 +41,22 @@ class Order:
         )
 
 
-class _Lender:
+class _MemoryTarget:
     """The target of writes, reads and atomics. It makes no call while they run."""
 
-    def __init__(self, device: softub.Device, order: Order) -> None:
-        self._operation = order.test.operation
-        size = order.largest
-        self._segment = device.register(bytearray(size)) if order.heap else device.alloc(size)
+    def __init__(self, device: softub.Device, request: TestRequest) -> None:
+        self._operation = request.test.operation
+        size = request.largest
+        self._segment = device.register(bytearray(size)) if request.heap else device.alloc(size)
         self.ticket = self._segment.grant()
 
     def prepare(self, data: bytes) -> None:
         self._segment.buffer[: len(data)] = data if self._operation == "read" else bytes(len(data))
 
-    def attend(self, channel: Channel) -> None:
+    def receive(self, channel: Channel) -> None:
         pass
 
-    def mistake(self, data: bytes, requests: int) -> str | None:
+    def verify(self, data: bytes, requests: int) -> str | None:
         memory = self._segment.buffer[: len(data)]
         if self._operation == "atomic":
             word = int.from_bytes(memory, "little")
@@ -67,15 +67,15 @@ class _Lender:
 class _Receiver:
     """The target of sends. In a latency test it sends each message back."""
 
-    def __init__(self, device: softub.Device, order: Order) -> None:
-        if order.test.is_latency:
-            self._echo_to: softub.RemoteJetty | None = device.import_jetty(order.ticket)
-            buffers = [memoryview(bytearray(order.largest)) for _ in range(_ECHO_BUFFERS)]
+    def __init__(self, device: softub.Device, request: TestRequest) -> None:
+        if request.test.is_latency:
+            self._echo_to: softub.RemoteJetty | None = device.import_jetty(request.ticket)
+            buffers = [memoryview(bytearray(request.largest)) for _ in range(_ECHO_BUFFERS)]
         else:
             self._echo_to = None
             # One buffer, as for writes, so that both tests meet the same caches.
-            receives = min(max(4 * order.depth, _LEAST_RECEIVES), MAX_DEPTH)
-            buffers = [memoryview(bytearray(order.largest))] * receives
+            receives = min(max(4 * request.depth, _MIN_RECEIVES), MAX_DEPTH)
+            buffers = [memoryview(bytearray(request.largest))] * receives
         self._jetty = device.create_jetty(depth=len(buffers))
         for buffer in buffers:
             self._jetty.post_recv(buffer, wr_id=buffer)
@@ -86,12 +86,12 @@ class _Receiver:
         self._messages = self._bytes = 0
         self._last = memoryview(b"")
 
-    def attend(self, channel: Channel) -> None:
+    def receive(self, channel: Channel) -> None:
         """Receive until a message with an immediate marks the end."""
         jetty, echo_to, over = self._jetty, self._echo_to, False
         while not over:
             try:
-                completions = jetty.wait(1, _GLANCE)
+                completions = jetty.wait(1, _POLL_INTERVAL)
             except softub.Timeout:
                 channel.check()
                 continue
@@ -113,7 +113,7 @@ class _Receiver:
                         continue
                 jetty.post_recv(buffer, wr_id=buffer)
 
-    def mistake(self, data: bytes, requests: int) -> str | None:
+    def verify(self, data: bytes, requests: int) -> str | None:
         if (self._messages, self._bytes) != (requests, requests * len(data)):
             return (
                 f"{requests:,} messages of {len(data):,} bytes were sent, and {self._messages:,} "
@@ -122,23 +122,23 @@ class _Receiver:
         return None if holds(self._last[: len(data)], data) else "the last message is wrong"
 
 
-def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
+def serve(device: softub.Device, channel: Channel, request: TestRequest) -> list[int]:
     """Serve one client to its end. Returns the sizes that passed their check."""
-    target = (_Receiver if order.test.operation == "send" else _Lender)(device, order)
+    target = (_Receiver if request.test.operation == "send" else _MemoryTarget)(device, request)
     channel.send("welcome", ticket=str(target.ticket))
     checked: list[int] = []
     while (message := channel.receive("begin", "end"))["op"] == "begin":
         if len(checked) == _MAX_SIZES:
             raise Failure(f"{channel.peer} asked for more than {_MAX_SIZES} sizes")
-        if not 1 <= (size := field(message, "size", int)) <= order.largest:
+        if not 1 <= (size := field(message, "size", int)) <= request.largest:
             raise invalid("size")
         data = pattern(field(message, "seed", int), size)
         target.prepare(data)
         channel.send("ready")
-        target.attend(channel)
+        target.receive(channel)
         channel.receive("finished")
-        if mistake := target.mistake(data, field(channel.receive("check"), "requests", int)):
-            raise Failure(f"the check failed: {mistake}")
+        if problem := target.verify(data, field(channel.receive("check"), "requests", int)):
+            raise Failure(f"the check failed: {problem}")
         channel.send("checked")
         checked.append(size)
     channel.send("counters", counters=device.counters())
@@ -148,4 +148,4 @@ def serve(device: softub.Device, channel: Channel, order: Order) -> list[int]:
 if __name__ == "__main__":
     with parent() as connection, softub.open() as device:
         channel = Channel(connection)
-        serve(device, channel, Order.read(channel.receive("hello")))
+        serve(device, channel, TestRequest.read(channel.receive("hello")))

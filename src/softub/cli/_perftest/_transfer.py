@@ -152,19 +152,19 @@ def _own_target(end: End, size: int) -> Iterator[str]:
     environment = os.environ | end.settings.variables()
     with Child("the target process", __name__, env=environment, process_group=0) as child:
         name = f"{_host(end.name)}:{child.process.pid}"
-        order = {"end": [name, end.metadata_server, end.devices, end.managed], "size": size}
-        yield child.start(order)["name"]
+        config = {"end": [name, end.metadata_server, end.devices, end.managed], "size": size}
+        yield child.start(config)["name"]
         # It is about to be killed, which would leave its name at a metadata server.
         child.call({"op": "stop"})
 
 
 def _serve_parent() -> None:
     with parent() as connection:
-        order = connection.receive()
-        name, server, devices, managed = order["end"]
+        config = connection.receive()
+        name, server, devices, managed = config["end"]
         end = End(name, server, devices, managed, Settings())
         with ExitStack() as stack:
-            connection.send({"name": _Engine(end, order["size"], stack).known_as})
+            connection.send({"name": _Engine(end, config["size"], stack).known_as})
             connection.receive(math.inf)
         connection.send({})
 

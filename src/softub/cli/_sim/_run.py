@@ -26,7 +26,7 @@ def run_if_plain(args: Sequence[str]) -> None:
             and args[args.index("--out") + 1] == out
         ):
             no_report, trace, as_json = (flag in args for flag in _FLAGS)
-            # Held to the end: taking it apart would take as long as writing it did.
+            # Kept until the exit, since freeing the results takes as long as writing them.
             _results = run(case, out, {}, report=not no_report, trace=trace, as_json=as_json)
             sys.stdout.flush()
             sys.stderr.flush()

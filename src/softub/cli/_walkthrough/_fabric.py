@@ -11,7 +11,7 @@ TOPOLOGY = "clos:hosts=4,leaves=2,spines=2"
 
 
 @dataclass(frozen=True)
-class Findings:
+class FabricFigures:
     """All read from the running fabric."""
 
     topology: str
@@ -26,7 +26,7 @@ class Findings:
     spine_packets: int
 
 
-def walk_across() -> tuple[Walk, Findings]:
+def walk_across() -> tuple[Walk, FabricFigures]:
     with softub.fabric.start(TOPOLOGY, key="") as fabric:
         assert fabric.name is not None
         found = fabric.describe()
@@ -42,7 +42,7 @@ def walk_across() -> tuple[Walk, Findings]:
         spines = [fabric.counters(name) for name in ("spine0", "spine1")]
         carried = sum(spine["bytes_sent"] for spine in spines)
         _expect(carried > 2 * WRITTEN, "the spines did not carry what was written and read")
-    return done, Findings(
+    return done, FabricFigures(
         topology=TOPOLOGY,
         links=len(found["links"]),
         credits=min(granted),

@@ -25,8 +25,8 @@ def open_device(path: str, fabric: str, node: str) -> softub.Device:
 
 
 def _lend(users: Connection) -> None:
-    order = users.receive()
-    with open_device(order["path"], order["fabric"], order["node"]) as device:
+    config = users.receive()
+    with open_device(config["path"], config["fabric"], config["node"]) as device:
         start = time.perf_counter()
         segment = device.alloc(LENT)
         first = segment.grant()
@@ -34,7 +34,7 @@ def _lend(users: Connection) -> None:
         seconds = time.perf_counter() - start
         memory = segment.buffer
         users.send({"first": str(first), "second": str(second), "seconds": seconds})
-        data = pattern(order["seed"], WRITTEN)
+        data = pattern(config["seed"], WRITTEN)
 
         def handle(request: Message) -> Message:
             if request["op"] == "inspect":

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from softub.cli._walkthrough._fabric import TOPOLOGY, Findings, walk_across
+from softub.cli._walkthrough._fabric import TOPOLOGY, FabricFigures, walk_across
 from softub.cli._walkthrough._home import LENT, MAPPED, WRITTEN
 from softub.cli._walkthrough._walk import ADDS, ALICE, HOME, Walk, walk
 
@@ -64,13 +64,13 @@ def show(as_json: bool) -> None:
     console.print(_ENDING.format(user=os.getpid(), homes=homes, **places))
 
 
-def _walk_all() -> tuple[list[Walk], Findings]:
+def _walk_all() -> tuple[list[Walk], FabricFigures]:
     flat = [walk(path) for path in _PATHS]
     across, found = walk_across()
     return [*flat, across], found
 
 
-def _table(walks: list[Walk], found: Findings, unicode: bool) -> Table:
+def _table(walks: list[Walk], found: FabricFigures, unicode: bool) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD, show_edge=False, header_style="bold cyan", collapse_padding=True
     )
@@ -79,20 +79,20 @@ def _table(walks: list[Walk], found: Findings, unicode: bool) -> Table:
         table.add_column(done.path, justify="right", min_width=10, no_wrap=True)
     tick = "✓" if unicode else "ok:"
 
-    def told(action: str, check: str) -> Text:
+    def step_cell(action: str, check: str) -> Text:
         number = table.row_count + 1
         return Text.assemble((f"{number:2} {action}\n", "bold"), (f"   {tick} ", "green"), check)
 
-    links = told(
+    links = step_cell(
         "The links train and exchange credits", f"Link_Active, {found.credits:,} cells a lane"
     )
     table.add_row(links, "-", "-", f"{found.links} links")
-    survey = told(
+    survey = step_cell(
         "The UBFM walks the fabric", f"{found.cnas} CNAs, {found.routes} routes, {found.eids} EIDs"
     )
     table.add_row(survey, "-", "-", f"{found.requests} requests")
     for step, (action, check) in _STEPS.items():
-        cells = [told(action, check)]
+        cells = [step_cell(action, check)]
         for done in walks:
             seconds = done.seconds[step]
             cells.append(Text(_duration(seconds, unicode)))

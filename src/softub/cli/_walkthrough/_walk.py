@@ -27,8 +27,8 @@ class Walk:
     seconds: dict[str, float]
 
 
-def walk(path: str, fabric: str = "", look: Callable[[], object] = lambda: None) -> Walk:
-    """On the flat fabric, unless one is named. `look` is called while all the devices are open."""
+def walk(path: str, fabric: str = "", while_open: Callable[[], object] = lambda: None) -> Walk:
+    """On the flat fabric, unless one is named. `while_open` runs before the devices close."""
     with (
         # In a group of its own it never sees Ctrl-C, so only this process reports that.
         Child("the Home", _home.__name__, process_group=0) as home,
@@ -36,7 +36,7 @@ def walk(path: str, fabric: str = "", look: Callable[[], object] = lambda: None)
         open_device(path, fabric, BOB) as bob,
     ):
         seconds = dict(_steps(path, fabric, home, alice, bob))
-        look()
+        while_open()
         return Walk("fabric" if fabric else path, home.process.pid, seconds)
 
 

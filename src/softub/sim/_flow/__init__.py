@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from softub._base import SimulationStuck, listed
-from softub.sim._flow._arrays import Ints, Reals, most
+from softub.sim._flow._arrays import Ints, Reals, maxima
 from softub.sim._flow._network import Network
 from softub.sim._flow._phases import Phases
 from softub.sim._flow._tasks import Transfers
@@ -46,7 +46,7 @@ class _Simulation:
         self._transfers = Transfers(scenario, self._network.port_counts)
         self.in_flight = InFlight(scenario, self._network, self._transfers)
         network, transfers = self._network, self._transfers
-        fastest = most(network.node, network.rate, len(network.port_counts))[transfers.source]
+        fastest = maxima(network.node, network.rate, len(network.port_counts))[transfers.source]
         max_delay = self.in_flight.slack * transfers.body / np.where(fastest > 0, fastest, np.inf)
         self.phases = Phases(scenario.tasks, transfers.moves, max_delay)
         self._faults = deque(sorted(scenario.faults, key=lambda fault: fault.at))

@@ -18,14 +18,14 @@ def sums(keys: Ints, values: Reals, count: int) -> Reals:
     return np.bincount(keys, values, count).astype(np.float64, copy=False)
 
 
-def least(keys: Ints, values: Reals, count: int) -> Reals:
+def minima(keys: Ints, values: Reals, count: int) -> Reals:
     """The least value for each key, or infinity."""
     found = np.full(count, np.inf)
     np.minimum.at(found, keys, values)
     return found
 
 
-def most(keys: Ints, values: Reals, count: int) -> Reals:
+def maxima(keys: Ints, values: Reals, count: int) -> Reals:
     """The greatest value for each key, or 0."""
     found = np.zeros(count)
     np.maximum.at(found, keys, values)

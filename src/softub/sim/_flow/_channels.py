@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, least, most, sums
+from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, maxima, minima, sums
 from softub.sim._flow._network import Crossings, Network, Senders
 from softub.sim._flow._tasks import SEGMENT, Streams, Transfers
 
@@ -66,9 +66,9 @@ def open_channels(
     fixed = network.delay[wire] + network.allocation[network.node[wire]] + network.gap
     fixed = sums(channel, share * fixed, count)
     slowness = sums(channel, share / network.rate[wire], count)
-    slowest = most(channel, share / network.rate[wire], count)
+    slowest = maxima(channel, share / network.rate[wire], count)
     back = np.where(arrived > 0, fixed + transfers.answer[task] * slowness, np.inf)
-    back = np.where(arrived > 0, least(stream, back, len(width))[stream], 0)
+    back = np.where(arrived > 0, minima(stream, back, len(width))[stream], 0)
     latency = fixed + packet * (slowness - slowest) + back
 
     # What is lost on the way is sent again.

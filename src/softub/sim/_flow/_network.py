@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from softub._base import InvalidScenario
-from softub._topology import ENTITY_BITS, MOST_CREDIT
+from softub._topology import ENTITY_BITS, MAX_CREDIT
 from softub.sim._flow._arrays import Flags, Ints, Reals, fan_out, sums
 from softub.sim._flow._tables import Lookup
 from softub.sim._scenario import Fault, Scenario
@@ -17,7 +17,7 @@ from softub.sim._scenario import Fault, Scenario
 # Routing a few channels at a time keeps the arrays in the cache.
 _BATCH = 8192
 # Each costs about 100 bytes at the peak.
-_MOST_CROSSINGS = 40_000_000
+_MAX_CROSSINGS = 40_000_000
 
 
 class Senders(NamedTuple):
@@ -122,9 +122,9 @@ class Network:
             hops, share = self._follow(some)
             crossings += [hop._replace(channel=hop.channel + first) for hop in hops]
             arrived.append(share)
-            if (total := total + sum(len(hop.wire) for hop in hops)) > _MOST_CROSSINGS:
+            if (total := total + sum(len(hop.wire) for hop in hops)) > _MAX_CROSSINGS:
                 raise InvalidScenario(
-                    f"tasks that start together cross links more than {_MOST_CROSSINGS:,} times, "
+                    f"tasks that start together cross links more than {_MAX_CROSSINGS:,} times, "
                     "which is the most in flow mode; use fewer ranks or channels, or more phases"
                 )
         columns = map(np.concatenate, zip(*crossings, strict=True))
@@ -227,8 +227,8 @@ def _credit(scenario: Scenario) -> float:
         return np.inf
     if model.credits:
         return model.credits.initial * model.credits.cell_size
-    # Up to an eighth is owed and not yet returned.
-    return min(settings.buffer * settings.credit_share, MOST_CREDIT) * 7 / 8
+    # Up to an eighth is used and not yet returned.
+    return min(settings.buffer * settings.credit_share, MAX_CREDIT) * 7 / 8
 
 
 def _first_choice(hashed: Ints, lbf: Ints, shortest: Ints, choices: Ints) -> Ints:

@@ -19,7 +19,7 @@ from softub.sim._flow._tasks import SEGMENT
 _STEP = 1 / 4
 _FILLING_ROUNDS = 4
 # Fewer bytes than this are rounding.
-_TRACE = 1e-3
+_EPSILON = 1e-3
 
 
 class Backlog(NamedTuple):
@@ -64,7 +64,7 @@ class Queues:
 
         # Where each relayed row queues, and where the ack that retraces it would.
         places = np.append(np.where(hop > 0, wire << 32 | source, -1), (wire ^ 1) << 32 | target)
-        # A queue that stands still at the moment will not do so for ever.
+        # A lower bound on each rate, so that a stalled queue does not give an infinite wait.
         self._equal_rate = network.rate[wire] / np.bincount(wire)[wire] / self._cost
         self._place, self._ack_place = np.unique(places, return_inverse=True)[1].reshape(2, -1)
 
@@ -93,7 +93,7 @@ class Queues:
         of_row = np.repeat(stream, self._last - self._first + 1)
         # Time may have gone on since the last run, at the rates that it found.
         queued = sums(of_row, self._queued, streams)
-        self._queued *= np.minimum(left / np.maximum(queued, _TRACE), 1)[of_row]
+        self._queued *= np.minimum(left / np.maximum(queued, _EPSILON), 1)[of_row]
         unsent = np.maximum(left - queued, 0)
 
         arrived, busy = np.zeros(len(stream)), np.zeros(streams)
@@ -102,7 +102,7 @@ class Queues:
             delivered = self._step(room[self._wires] * step, step)
             arrived += delivered
             amount = sums(stream, delivered, streams)
-            ends = amount >= left - _TRACE
+            ends = amount >= left - _EPSILON
             busy += np.where(ends, amount / np.maximum(speed, amount / step + 1e-30), step)
             left, speed = left - amount, amount / step
         rates = arrived / np.maximum(busy, 1e-9)[stream]
@@ -136,7 +136,7 @@ class Queues:
         by_lane = np.minimum(sums(self._lane_of, by_turn, lanes), credit)
         by_lane = _take_turns(self._wire_of, by_lane, room)
         served = _take_turns(self._lane_of, by_turn, by_lane) / (by_turn + 1e-30)
-        # What nobody wanted is there for what comes sooner than it did before.
+        # Unused capacity goes to data that arrives faster than in the last step.
         spare = (room - sums(self._wire_of, by_lane, len(room)))[self._wire_of]
         spare = np.minimum(spare / np.bincount(self._wire_of)[self._wire_of], credit - by_lane)
         spare = (np.maximum(spare, 0) / np.bincount(self._lane))[self._lane] / self._cost
@@ -152,13 +152,13 @@ class Queues:
 
 
 def _take_turns(place: Ints, wanted: Reals, room: Reals) -> Reals:
-    """Equal parts of each place's room, and what one does not want goes to the others."""
+    """Share each place's room equally. What one does not use goes to the others."""
     given = np.zeros(len(place))
     for _ in range(_FILLING_ROUNDS):
-        hungry = np.bincount(place, given < wanted, len(room))
-        part = (room - sums(place, given, len(room))) / np.maximum(hungry, 1)
+        unsatisfied = np.bincount(place, given < wanted, len(room))
+        part = (room - sums(place, given, len(room))) / np.maximum(unsatisfied, 1)
         given = np.minimum(given + np.maximum(part, 0)[place], wanted)
-    # What is still over is small, and goes by need.
+    # The small remainder is shared in proportion to unmet demand.
     need = wanted - given
     over = np.maximum(room - sums(place, given, len(room)), 0)
     met = np.minimum(over / (sums(place, need, len(room)) + 1e-30), 1)

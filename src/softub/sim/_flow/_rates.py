@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from softub.sim._flow._arrays import Ints, Reals, least, most, sums
+from softub.sim._flow._arrays import Ints, Reals, maxima, minima, sums
 from softub.sim._flow._network import Crossings
 
 # Offers this close count as equal. The margin widens each round, which bounds the rounds at 13;
@@ -21,11 +21,11 @@ def fair_rates(crossings: Crossings, weight: Reals, limit: Reals, room: Reals) -
     ceiling = limit / weight
     level = np.zeros(len(weight))
     tie = _TIE
-    # A wire is full when none of its channels has a tighter place. Each round fills all such.
+    # A wire is full when none of its channels has a tighter limit. Each round fills all such.
     while len(channel):
         offer = np.maximum(room, 0) / (sums(wire, share, len(room)) + 1e-30)
-        tightest = np.minimum(least(channel, offer[wire], len(level)), ceiling)
-        full = least(wire, tightest[channel], len(room)) >= offer * (1 - tie)
+        tightest = np.minimum(minima(channel, offer[wire], len(level)), ceiling)
+        full = minima(wire, tightest[channel], len(room)) >= offer * (1 - tie)
         settled = tightest == ceiling
         settled[channel[full[wire]]] = True
 
@@ -86,7 +86,7 @@ def leave_room_for_acks(crossings: Crossings, rates: Reals, acks: Reals, room: R
     """Slow each channel by what acks take of its wires. They are taken to retrace its path."""
     returning = opposite(load(crossings, rates * acks, len(room)))
     excess = (load(crossings, rates, len(room)) + returning) / room
-    return rates / np.maximum(most(crossings.channel, excess[crossings.wire], len(rates)), 1)
+    return rates / np.maximum(maxima(crossings.channel, excess[crossings.wire], len(rates)), 1)
 
 
 def opposite(by_wire: Reals) -> Reals:

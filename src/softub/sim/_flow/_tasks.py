@@ -30,19 +30,22 @@ class Streams(NamedTuple):
 
 
 class Transfers:
-    """By task. Data goes from `source` to `destination`, whichever asked for it."""
+    """By task. Data goes from `source` to `destination`, whichever is the initiator."""
 
     def __init__(self, scenario: Scenario, port_counts: Ints) -> None:
         tasks, model, settings = scenario.tasks, scenario.model, scenario.topology.settings
         self._model = model
-        asker = np.array([task.source for task in tasks], np.int64)
-        asked = np.array([task.destination for task in tasks], np.int64)
+        initiator = np.array([task.source for task in tasks], np.int64)
+        target = np.array([task.destination for task in tasks], np.int64)
         ops = np.array([task.op for task in tasks], "U7")
         size = np.array([task.size for task in tasks], np.float64)
         pulls, memory = (ops == "read") | (ops == "load"), (ops == "store") | (ops == "load")
 
-        self.source, self.destination = np.where(pulls, asked, asker), np.where(pulls, asker, asked)
-        self.moves: Flags = (ops != "compute") & (asker != asked)
+        self.source, self.destination = (
+            np.where(pulls, target, initiator),
+            np.where(pulls, initiator, target),
+        )
+        self.moves: Flags = (ops != "compute") & (initiator != target)
         self.memory: Flags = memory
         lanes = np.array([settings.lane_of(level) for level in range(16)]) // settings.layers
         self.level: Ints = lanes[np.array([task.priority for task in tasks], np.int64)]
@@ -57,7 +60,7 @@ class Transfers:
         widths = np.array([len(group.ports) for group in groups], np.int64)
         self._first_end = np.cumsum(widths) - widths
         self.pinned: Flags = (self._group >= 0) & ~memory
-        self.width = np.where(memory, 1, np.clip(port_counts[asker], 1, settings.channels))
+        self.width = np.where(memory, 1, np.clip(port_counts[initiator], 1, settings.channels))
         self.width[self.pinned] = widths[self._group[self.pinned]]
 
         # An empty task still sends a packet.
@@ -66,7 +69,7 @@ class Transfers:
         # What is sent only once the rest has been acknowledged. It is cleared then.
         self.final: Reals = np.where(holds & (size > SEGMENT), (size - 1) % SEGMENT + 1, 0)
         self.body: Reals = size - self.final
-        self._weigh(size, pulls, settings.mtu)
+        self._size_frames(size, pulls, settings.mtu)
 
     def cut(self, task: Ints, size: Reals, begun: Reals) -> Streams:
         """Channels take their first segments at once, so only a long task goes where room is."""
@@ -89,7 +92,7 @@ class Transfers:
         ports[pinned] = self._ends[self._first_end[group] + lbf, side]
         return ports
 
-    def _weigh(self, size: Reals, pulls: Flags, mtu: int) -> None:
+    def _size_frames(self, size: Reals, pulls: Flags, mtu: int) -> None:
         model, memory = self._model, self.memory
         sizes = model.frame_sizes or _ENCODED
         request = np.where(pulls, model.load_size, model.store_size)

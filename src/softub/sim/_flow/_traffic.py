@@ -3,7 +3,7 @@
 import numpy as np
 
 from softub._topology import VIRTUAL_LANES
-from softub.sim._flow._arrays import Flags, Ints, Reals, least, most, sums
+from softub.sim._flow._arrays import Flags, Ints, Reals, maxima, minima, sums
 from softub.sim._flow._channels import Channels, append, open_channels, select
 from softub.sim._flow._network import Crossings, Network
 from softub.sim._flow._queues import Backlog, Queues
@@ -18,12 +18,12 @@ _BLOCKING_MARGIN = 1.05
 # Rates are kept for this part of a task's life. The part grows with the work of finding them:
 # among many streams, early and late ones cancel out.
 _SLACK = 0.03
-_MOST_SLACK = 0.2
+_MAX_SLACK = 0.2
 _SLACK_PER_CROSSING = 1e-6
 # Queues are followed for this many steps each time.
 _STEPS = 8
 _STEADY = 0.01
-_MOST_QUEUED_CROSSINGS = 1_000_000
+_MAX_QUEUED_CROSSINGS = 1_000_000
 
 
 class InFlight:
@@ -63,11 +63,11 @@ class InFlight:
 
     @property
     def slack(self) -> float:
-        return min(max(self.crossings * _SLACK_PER_CROSSING, _SLACK), _MOST_SLACK)
+        return min(max(self.crossings * _SLACK_PER_CROSSING, _SLACK), _MAX_SLACK)
 
     def add(self, streams: Streams, since: Reals) -> None:
         channels, crossings = open_channels(self._network, self._transfers, streams)
-        self._put_queues_away()
+        self._save_backlog()
         self._added = True
         if self._backlog:
             self._backlog = append(self._backlog, Backlog(*np.zeros((2, len(crossings.wire)))))
@@ -141,7 +141,7 @@ class InFlight:
             self._backlog = self._queues = None
         elif self._backlog or self._collide():
             mixed = sprays.any() or np.ptp(self._transfers.level[task]) > 0
-            if mixed or self.crossings > _MOST_QUEUED_CROSSINGS:
+            if mixed or self.crossings > _MAX_QUEUED_CROSSINGS:
                 self._backlog, self._queues, self.blocked = None, None, True
             else:
                 self._backlog = self._backlog or Backlog(*np.zeros((2, self.crossings)))
@@ -178,7 +178,7 @@ class InFlight:
             span = steps * step
         self.horizon = (now + steps * step, now + span)
 
-    def _put_queues_away(self) -> None:
+    def _save_backlog(self) -> None:
         if self._queues:
             self._backlog, self._queues = self._queues.backlog(), None
 
@@ -192,14 +192,14 @@ class InFlight:
         self._since = until
 
         if self._backlog:
-            # Rounding leaves crumbs that the queues no longer hold.
+            # Rounding leaves fractions of a byte that the queues no longer hold.
             self._ends = np.where(streams.left < 0.5, until, self._ends)
         ended = self._ends <= now
         if not ended.any():
             return streams.task[ended], self._ends[ended]
         used = np.flatnonzero(ended[channels.stream] & (channels.sent > 0))
-        latency = most(channels.stream[used], self._latency(used), count)
-        straggling = most(channels.stream, channels.straggle, count)[ended]
+        latency = maxima(channels.stream[used], self._latency(used), count)
+        straggling = maxima(channels.stream, channels.straggle, count)[ended]
         speed = self._speeds()[ended]
         acked = (self._ends + latency)[ended] + (0 if self._backlog else straggling / speed)
         self._remove(ended)
@@ -224,7 +224,7 @@ class InFlight:
         fills = (backlog > self._blocking) & (rates > 0) & (rates < channels.limit)
         lanes = np.unique(channels.egress * VIRTUAL_LANES + classes, return_inverse=True)[1]
         level, count = rates / channels.weight, len(lanes)
-        held: Reals = least(lanes[fills], level[fills], count)[lanes] * channels.weight
+        held: Reals = minima(lanes[fills], level[fills], count)[lanes] * channels.weight
         return held
 
     def _latency(self, rows: Ints) -> Reals:
@@ -240,7 +240,7 @@ class InFlight:
         # Where data comes the other way, an ack joins the back of the channels' turns.
         crossings, packet = self._crossings, self._transfers.packet[task]
         opposed = opposite(load(crossings, self._rates, len(self._room)) / self._room)
-        busy = most(crossings.channel, opposed[crossings.wire], len(self._rates))[rows]
+        busy = maxima(crossings.channel, opposed[crossings.wire], len(self._rates))[rows]
         latency: Reals = channels.latency + busy * packet * channels.weight / rates
         if self._queues:
             latency += self._queues.ack_waits()[rows]
@@ -257,7 +257,7 @@ class InFlight:
         cut = closed[crossings.channel]
         self._account(select(crossings, np.flatnonzero(cut)))
 
-        self._put_queues_away()
+        self._save_backlog()
         self._backlog = self._backlog and select(self._backlog, ~cut)
         self._rates = self._rates[~closed]
         self.streams, self._since = select(self.streams, ~gone), self._since[~gone]

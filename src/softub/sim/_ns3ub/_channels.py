@@ -5,10 +5,10 @@ from pathlib import Path
 
 from softub._topology import MAX_PORTS
 from softub.sim._limits import MAX_ID
+from softub.sim._ns3ub._csv_file import CsvFile
 from softub.sim._ns3ub._keys import Attributes
 from softub.sim._ns3ub._network import Network
 from softub.sim._ns3ub._routes import Hop, RoutingRows
-from softub.sim._ns3ub._sheet import Sheet
 from softub.sim._scenario import Channels
 
 _COLUMNS = "nodeId1,portId1,tpn1,nodeId2,portId2,tpn2,priority,metric"
@@ -21,15 +21,15 @@ def read_channels(path: Path, network: Network, warnings: list[str]) -> dict[_Ke
     """Each channel as the lower of its two nodes sees it."""
     listed: dict[_Key, list[Hop]] = {}
     taken: dict[tuple[int, int], int] = {}
-    with Sheet(path, _COLUMNS, 7, warnings) as sheet:
-        ids, ports = network.ids(sheet, "nodeId"), sheet.wholes("portId", 0, MAX_PORTS - 1)
-        numbers, priorities = sheet.wholes("tpn", 0, MAX_ID), sheet.wholes("priority", 0, 15)
-        metrics = sheet.wholes("metric", 0, MAX_ID)
-        for row in sheet:
+    with CsvFile(path, _COLUMNS, 7, warnings) as file:
+        ids, ports = network.ids(file, "nodeId"), file.wholes("portId", 0, MAX_PORTS - 1)
+        numbers, priorities = file.wholes("tpn", 0, MAX_ID), file.wholes("priority", 0, 15)
+        metrics = file.wholes("metric", 0, MAX_ID)
+        for row in file:
             ends = sorted((ids[row[at]], ports[row[at + 1]], numbers[row[at + 2]]) for at in (0, 3))
             for node, port, number in ends:
                 network.link_at(node, port)
-                if (first := taken.setdefault((node, number), sheet.line)) != sheet.line:
+                if (first := taken.setdefault((node, number), file.line)) != file.line:
                     raise ValueError(f"node {node} already has tpn {number}, on line {first}")
             (a, a_port, _), (b, b_port, _) = ends
             metric = metrics[row[7]] if row[7].strip() else MAX_ID + 1

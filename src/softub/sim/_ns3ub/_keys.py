@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from softub._base import RATE, TIME, InvalidScenario
-from softub.sim._ns3ub._sheet import amount, choice, whole
+from softub.sim._ns3ub._csv_file import amount, choice, whole
 from softub.sim._text import read_text
 
 _Reader = Callable[[str, str], Any]
-_MOST = (1 << 31) - 1
+_INT32_MAX = (1 << 31) - 1
 _LINE = re.compile(r'(default|global)\s+(\S+)\s+"([^"]*)"\s*(?:#.*)?')
 _FLAGS = {"TRUE": True, "FALSE": False, "1": True, "0": False, "T": True, "F": False}
 
 
 _flag = partial(choice, choices=_FLAGS)
-_time = partial(amount, quantity=TIME, least="0", most="10s")
-_short_time = partial(amount, quantity=TIME, least="0", most="1ms")
-_rate = partial(amount, quantity=RATE, least="0", most="100Tbps")
+_time = partial(amount, quantity=TIME, low="0", high="10s")
+_short_time = partial(amount, quantity=TIME, low="0", high="1ms")
+_rate = partial(amount, quantity=RATE, low="0", high="100Tbps")
 
 
 def _real(key: str, text: str) -> float:
@@ -29,8 +29,8 @@ def _real(key: str, text: str) -> float:
     raise ValueError(f"{key} must be a number such as 0.5, not {text!r:.60}")
 
 
-def _whole(least: int = 0, most: int = (1 << 64) - 1) -> _Reader:
-    return lambda key, text: whole(key, text, least, most)
+def _whole(low: int = 0, high: int = (1 << 64) - 1) -> _Reader:
+    return lambda key, text: whole(key, text, low, high)
 
 
 def _word(*words: str) -> _Reader:
@@ -40,12 +40,12 @@ def _word(*words: str) -> _Reader:
 def _quanta(key: str, text: str) -> dict[int, int]:
     pairs = [item.partition(":") for item in text.split(",") if item.strip()]
     return {
-        whole(f"a lane of {key}", lane, 0, 15): whole(f"a quantum of {key}", size, 1, _MOST)
+        whole(f"a lane of {key}", lane, 0, 15): whole(f"a quantum of {key}", size, 1, _INT32_MAX)
         for lane, _, size in pairs
     }
 
 
-_COUNT = _whole(1, _MOST)
+_COUNT = _whole(1, _INT32_MAX)
 _FLOW_CONTROLS = ("CBFC", "NONE", "CBFC_SHARED", "PFC_FIXED", "PFC_DYNAMIC", "PFC_DYNAMIC_PAPER")
 
 _KEYS: dict[str, tuple[_Reader, object]] = {
@@ -56,13 +56,13 @@ _KEYS: dict[str, tuple[_Reader, object]] = {
     "UbPort::UbInterframeGap": (_short_time, 0),
     "UbPort::CbfcFlitLenByte": (_whole(1, 255), 20),
     "UbPort::CbfcFlitsPerCell": (_whole(1, 255), 8),
-    "UbPort::CbfcInitCreditCell": (_whole(0, _MOST), 6553),
+    "UbPort::CbfcInitCreditCell": (_whole(0, _INT32_MAX), 6553),
     "UbPort::CbfcRetCellGrainDataPacket": (_whole(1, 255), 4),
     "UbPort::CbfcRetCellGrainControlPacket": (_whole(1, 255), 32),
-    "UbPort::CbfcCtrlCrdRtrThldCell": (_whole(0, _MOST), 1024),
-    "UbPort::CbfcSharedInitCreditCell": (_whole(0, _MOST), 4096),
-    "UbPort::PfcUpThld": (_whole(0, _MOST), 819200),
-    "UbPort::PfcLowThld": (_whole(0, _MOST), 655360),
+    "UbPort::CbfcCtrlCrdRtrThldCell": (_whole(0, _INT32_MAX), 1024),
+    "UbPort::CbfcSharedInitCreditCell": (_whole(0, _INT32_MAX), 4096),
+    "UbPort::PfcUpThld": (_whole(0, _INT32_MAX), 819200),
+    "UbPort::PfcLowThld": (_whole(0, _INT32_MAX), 655360),
     "UbEgressQueue::MaxEgressBytes": (_whole(), 524288),
     "UbSwitch::FlowControl": (_word(*_FLOW_CONTROLS), "CBFC"),
     "UbSwitch::VlScheduler": (_word("SP", "DWRR"), "SP"),

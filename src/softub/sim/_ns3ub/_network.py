@@ -6,7 +6,7 @@ from typing import Literal
 
 from softub._base import RATE, TIME, InvalidScenario
 from softub._topology import MAX_LINKS, MAX_NODES, MAX_PORTS, Link, Node
-from softub.sim._ns3ub._sheet import Memo, Sheet, amount, choice, whole
+from softub.sim._ns3ub._csv_file import CsvFile, Memo, amount, choice, whole
 from softub.sim._scenario import Fault
 
 _KINDS: dict[str, Literal["host", "switch"]] = {"DEVICE": "host", "SWITCH": "switch"}
@@ -32,8 +32,8 @@ class Network:
         self.cables: list[dict[int, int]] = [{} for _ in self.nodes]
         self._read_links(folder / "topology.csv", warnings)
 
-    def ids(self, sheet: Sheet, column: str) -> Memo[str, int]:
-        return sheet.wholes(f"{column} (a node of node.csv)", 0, len(self.nodes) - 1)
+    def ids(self, file: CsvFile, column: str) -> Memo[str, int]:
+        return file.wholes(f"{column} (a node of node.csv)", 0, len(self.nodes) - 1)
 
     def check_port(self, node: int, port: int) -> None:
         if port >= (count := self.nodes[node].ports):
@@ -49,13 +49,13 @@ class Network:
 
     def _read_nodes(self, path: Path, warnings: list[str]) -> None:
         found: dict[int, Node] = {}
-        with Sheet(path, _NODE_COLUMNS, 3, warnings) as sheet:
-            for ids, written_kind, count, delay, _ in sheet:
+        with CsvFile(path, _NODE_COLUMNS, 3, warnings) as file:
+            for ids, written_kind, count, delay, _ in file:
                 low, dots, high = ids.partition("..")
                 first = whole("nodeId", low, 0, MAX_NODES - 1)
                 last = whole("the end of nodeId", high, first, MAX_NODES - 1) if dots else first
                 kind = choice("nodeType", written_kind, _KINDS)
-                ports = sheet.whole("portNum", count, 0, MAX_PORTS)
+                ports = file.whole("portNum", count, 0, MAX_PORTS)
                 for node in range(first, last + 1):
                     if node in found:
                         raise ValueError(f"node {node} is listed twice")
@@ -71,9 +71,9 @@ class Network:
     def _read_links(self, path: Path, warnings: list[str]) -> None:
         rates = Memo[str, int](lambda text: amount("bandwidth", text, RATE, "1Mbps", "100Tbps"))
         delays = Memo[str, int](lambda text: amount("delay", text, TIME, "0", "1s"))
-        with Sheet(path, _LINK_COLUMNS, 6, warnings) as sheet:
-            ids, ports = self.ids(sheet, "nodeId"), sheet.wholes("portId", 0, MAX_PORTS - 1)
-            for a, a_port, b, b_port, rate, delay in sheet:
+        with CsvFile(path, _LINK_COLUMNS, 6, warnings) as file:
+            ids, ports = self.ids(file, "nodeId"), file.wholes("portId", 0, MAX_PORTS - 1)
+            for a, a_port, b, b_port, rate, delay in file:
                 link = Link(
                     ids[a], ports[a_port], ids[b], ports[b_port], float(rates[rate]), delays[delay]
                 )
@@ -93,21 +93,21 @@ class Network:
 
 
 def read_faults(path: Path, network: Network, warnings: list[str]) -> Iterator[Fault]:
-    with Sheet(path, _FAULT_COLUMNS, 2, warnings) as sheet:
-        for _, written_kind, _, _, lowered, _, _ in sheet:
-            if (kind := sheet.whole("the type", written_kind, 0, 5)) in _PACKET_FAULTS:
-                sheet.warn(f"type {kind} ({_PACKET_FAULTS[kind]}) is not modelled, and is left out")
+    with CsvFile(path, _FAULT_COLUMNS, 2, warnings) as file:
+        for _, written_kind, _, _, lowered, _, _ in file:
+            if (kind := file.whole("the type", written_kind, 0, 5)) in _PACKET_FAULTS:
+                file.warn(f"type {kind} ({_PACKET_FAULTS[kind]}) is not modelled, and is left out")
                 continue
             if len(parts := lowered.split()) != 3:
                 raise ValueError(f"type {kind} needs 'node port Mbps', not {lowered!r:.60}")
-            node = network.ids(sheet, "the node")[parts[0]]
-            link = network.link_at(node, sheet.whole("the port", parts[1], 0, MAX_PORTS - 1))
-            rate = 1e6 * sheet.whole("Mbps", parts[2], 1, 10**8)
+            node = network.ids(file, "the node")[parts[0]]
+            link = network.link_at(node, file.whole("the port", parts[1], 0, MAX_PORTS - 1))
+            rate = 1e6 * file.whole("Mbps", parts[2], 1, 10**8)
             yield Fault(0, link, "rate", rate, (int(node == network.links[link].b),))
 
 
 def warn_of_packet_rules(path: Path, warnings: list[str]) -> None:
-    with Sheet(path, _RULE_COLUMNS, 2, warnings) as sheet:
-        for _, enabled, *_ in sheet:
+    with CsvFile(path, _RULE_COLUMNS, 2, warnings) as file:
+        for _, enabled, *_ in file:
             if enabled.strip().lower() not in ("0", "false"):
-                sheet.warn("dropping or delaying chosen packets is not modelled, and is left out")
+                file.warn("dropping or delaying chosen packets is not modelled, and is left out")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from softub._topology import MAX_PORTS, Routes, Table, Ways, cna_of
 from softub.sim._limits import MAX_ID
+from softub.sim._ns3ub._csv_file import CsvFile, Memo
 from softub.sim._ns3ub._network import Network
-from softub.sim._ns3ub._sheet import Memo, Sheet
 
 _COLUMNS = "nodeId,dstNodeId,dstPortId,outPorts,metrics"
 # From a node's primary CNA to the address that stands for its port 0.
@@ -30,14 +30,14 @@ class RoutingRows:
         port_counts = [node.ports for node in network.nodes]
         unlinked = [~sum(1 << port for port in cables) for cables in network.cables]
 
-        with Sheet(path, _COLUMNS, 5, warnings) as sheet:
-            ids, far_ids = network.ids(sheet, "nodeId"), network.ids(sheet, "dstNodeId")
-            ports = sheet.wholes("a port", 0, MAX_PORTS - 1)
-            metrics = sheet.wholes("a metric", 0, MAX_ID)
+        with CsvFile(path, _COLUMNS, 5, warnings) as file:
+            ids, far_ids = network.ids(file, "nodeId"), network.ids(file, "dstNodeId")
+            ports = file.wholes("a port", 0, MAX_PORTS - 1)
+            metrics = file.wholes("a metric", 0, MAX_ID)
             rests = Memo[tuple[str, str, str], tuple[tuple[int], int, int]](
                 lambda fields: self._add(fields, ports, metrics)
             )
-            for node_id, far_id, far_port_id, out_ports, costs in sheet:
+            for node_id, far_id, far_port_id, out_ports, costs in file:
                 node, far = ids[node_id], far_ids[far_id]
                 index, far_port, mask = rests[far_port_id, out_ports, costs]
                 if mask & unlinked[node] or far_port >= port_counts[far]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from softub._base import TIME, InvalidScenario
 from softub.sim._limits import MAX_DELAY, MAX_ID, MAX_TASK_SIZE, MAX_TASKS
 from softub.sim._ns3ub._channels import ChannelChooser
+from softub.sim._ns3ub._csv_file import CsvFile, Memo, amount, choice
 from softub.sim._ns3ub._network import Network
 from softub.sim._ns3ub._routes import RoutingRows
-from softub.sim._ns3ub._sheet import Memo, Sheet, amount, choice
 from softub.sim._scenario import Operation, Task
 
 COLUMNS = "taskId,sourceNode,destNode,dataSize(Byte),opType,priority,delay,phaseId,dependOnPhases"
@@ -30,11 +30,11 @@ def read_traffic(
     warnings: list[str],
 ) -> list[Task]:
     """The tasks in the order of their ids, each with its channels."""
-    with Sheet(path, COLUMNS, 8, warnings) as sheet:
-        rows, lines = _read_rows(sheet, network, priorities)
+    with CsvFile(path, COLUMNS, 8, warnings) as file:
+        rows, lines = _read_rows(file, network, priorities)
     if not rows:
         raise InvalidScenario(f"{path}: there are no tasks below the header")
-    _warn_of_empty_phases(sheet, rows, lines)
+    _warn_of_empty_phases(file, rows, lines)
 
     # The first task between two nodes sets up the channels that the others reuse.
     rows.sort(key=lambda row: (bool(row[8]), row[6], row[0]))
@@ -44,7 +44,7 @@ def read_traffic(
         if op in MEMORY_OPERATIONS:
             channels = -1 if routing.between(source, destination) else None
             if max(source, destination) >= _MEMORY_NODES:
-                sheet.warn("ns-3-UB's loads and stores misread nodes above 4095", lines[task_id])
+                file.warn("ns-3-UB's loads and stores misread nodes above 4095", lines[task_id])
         else:
             channels = chooser.choose(source, destination, priority)
         if channels is None:
@@ -63,12 +63,12 @@ _Row = tuple[int, int, int, int, Operation, int, int, int, tuple[int, ...]]
 
 
 def _read_rows(
-    sheet: Sheet, network: Network, priority_count: int
+    file: CsvFile, network: Network, priority_count: int
 ) -> tuple[list[_Row], dict[int, int]]:
     """The rows, and the line of each task id."""
 
     def devices(column: str) -> Memo[str, int]:
-        ids = network.ids(sheet, column)
+        ids = network.ids(file, column)
 
         def read(text: str) -> int:
             if network.nodes[ids[text]].kind != "host":
@@ -78,8 +78,8 @@ def _read_rows(
         return Memo(read)
 
     sources, destinations = devices("sourceNode"), devices("destNode")
-    sizes, phases = sheet.wholes("dataSize", 0, MAX_TASK_SIZE), sheet.wholes("a phase", 0, MAX_ID)
-    priorities = sheet.wholes("priority", 1, priority_count - 1)
+    sizes, phases = file.wholes("dataSize", 0, MAX_TASK_SIZE), file.wholes("a phase", 0, MAX_ID)
+    priorities = file.wholes("priority", 1, priority_count - 1)
     ops = Memo[str, Operation](lambda text: choice("opType", text, OPERATIONS))
     delays = Memo[str, int](lambda text: amount("delay", text.strip() or "0", TIME, "0", MAX_DELAY))
     afters = Memo[str, tuple[int, ...]](
@@ -88,9 +88,9 @@ def _read_rows(
 
     rows: list[_Row] = []
     lines: dict[int, int] = {}
-    for written_id, source, destination, size, op, priority, delay, phase, after in sheet:
+    for written_id, source, destination, size, op, priority, delay, phase, after in file:
         row = (
-            task_id := sheet.whole("taskId", written_id, 0, MAX_ID),
+            task_id := file.whole("taskId", written_id, 0, MAX_ID),
             sources[source],
             destinations[destination],
             sizes[size],
@@ -106,18 +106,18 @@ def _read_rows(
             raise ValueError(f"task {task_id} goes from node {row[1]} to itself")
         if len(rows) == MAX_TASKS:
             raise ValueError(f"a case may have at most {MAX_TASKS:,} tasks")
-        lines[task_id] = sheet.line
+        lines[task_id] = file.line
         rows.append(row)
     return rows, lines
 
 
-def _warn_of_empty_phases(sheet: Sheet, rows: list[_Row], lines: dict[int, int]) -> None:
+def _warn_of_empty_phases(file: CsvFile, rows: list[_Row], lines: dict[int, int]) -> None:
     seen = {row[7] for row in rows}
     for row in rows:
         for phase in row[8]:
             if phase not in seen:
                 seen.add(phase)
-                sheet.warn(
+                file.warn(
                     f"task {row[0]} depends on phase {phase}, which has no tasks and is ignored",
                     lines[row[0]],
                 )

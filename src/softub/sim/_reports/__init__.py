@@ -70,7 +70,7 @@ def _contents(result: Result) -> dict[str, object]:
         charts = [distribution(durations), under_way(starts, completions, loads.end)]
 
     by_link = list(map(max, loads.load[::2], loads.load[1::2]))
-    stalled = [way for way, sent in loads.traffic.items() if sent.stalled]
+    stalled = [wire for wire, sent in loads.traffic.items() if sent.stalled]
     hosts = sum(node.kind == "host" for node in loads.nodes)
     return {
         "result": result,

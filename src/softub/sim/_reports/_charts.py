@@ -38,23 +38,23 @@ class Chart(NamedTuple):
     series: list[Series]
 
 
-def _linear(most: float, label: Callable[[float], str], *, binary: bool = False) -> Axis:
-    """From 0 to `most` or a little more, in at most 5 whole steps."""
-    least = max(1.0, most / 5)
+def _linear(largest: float, label: Callable[[float], str], *, binary: bool = False) -> Axis:
+    """From 0 to `largest` or a little more, in at most 5 whole steps."""
+    least = max(1.0, largest / 5)
     if binary:
         step = 1 << math.ceil(math.log2(least))
     else:
         decade = 10 ** math.floor(math.log10(least))
         step = next(n * decade for n in (1, 2, 5, 10) if n * decade >= least)
-    top = max(1.0, most * 1.04)
+    top = max(1.0, largest * 1.04)
     ticks = [
         (round(100 * n / top, 2), label(n) if n else "0") for n in range(0, int(top) + 1, step)
     ]
     return Axis(lambda values: 100 * values / top, ticks)
 
 
-def _logarithmic(least: float, most: float) -> Axis:
-    low, high = math.floor(math.log10(least)), math.ceil(math.log10(most))
+def _logarithmic(least: float, largest: float) -> Axis:
+    low, high = math.floor(math.log10(least)), math.ceil(math.log10(largest))
     powers = range(low, high + 1, math.ceil((high - low) / 4))
     return Axis(
         lambda values: 100 * (np.log10(np.maximum(values, least)) - low) / (high - low),
@@ -75,10 +75,10 @@ def _steps(name: str, x: Axis, edges: Floats, y: Axis, values: Floats) -> Series
 def distribution(durations: Floats) -> Chart:
     """`durations` is sorted, and not empty."""
     ranks = np.unique(np.linspace(0, len(durations) - 1, _POINTS).round().astype(int))
-    least, most = float(durations[durations > 0].min(initial=math.inf)), float(durations[-1])
-    wide = most > 50 * least
-    x = _logarithmic(least, most) if wide else _linear(most, duration)
-    edges = np.append(durations[ranks], most * (1 if wide else 1.04))
+    least, largest = float(durations[durations > 0].min(initial=math.inf)), float(durations[-1])
+    wide = largest > 50 * least
+    x = _logarithmic(least, largest) if wide else _linear(largest, duration)
+    edges = np.append(durations[ranks], largest * (1 if wide else 1.04))
     return Chart(
         "Completion times",
         "The share of transfers that took no longer than this, from start to completion."
@@ -115,7 +115,7 @@ def over_time(loads: Loads) -> list[Chart]:
     time, node, port, queue, sent, stalled = table.reshape(-1, width).T
 
     ports, row = np.unique(node << 32 | port, return_inverse=True)
-    ways = [loads.ways[key >> 32][key & 0xFFFF_FFFF] for key in ports.tolist()]
+    wires = [loads.wires[key >> 32][key & 0xFFFF_FFFF] for key in ports.tolist()]
     stops = np.unique(time).tolist()
     # With each interval's start among the edges, idle stretches become columns of their own.
     edges = np.unique([0, *stops, *map(loads.interval_before, stops)]).astype(float)
@@ -132,14 +132,14 @@ def over_time(loads: Loads) -> list[Chart]:
             if totals[leader] > totals.max() / 100:
                 own = row == leader
                 line = np.bincount(column[own], values[own], len(edges) - 1).astype(float)
-                series.append(_steps(loads.name(ways[leader]), x, edges, y, line))
+                series.append(_steps(loads.name(wires[leader]), x, edges, y, line))
         return Chart(title, caption, x, y, series)
 
-    rates = np.array([loads.links[way // 2].rate for way in ways])
+    rates = np.array([loads.links[wire // 2].rate for wire in wires])
     load = np.minimum(1, sent * BYTE_TIME / (rates[row] * (stop - start)))
-    changed = np.array([way in loads.rate_changes for way in ways])
+    changed = np.array([wire in loads.rate_changes for wire in wires])
     for n in np.flatnonzero(changed[row]):
-        load[n] = loads.share(ways[row[n]], int(sent[n]), int(start[n]), int(stop[n]))
+        load[n] = loads.share(wires[row[n]], int(sent[n]), int(start[n]), int(stop[n]))
     charts = [chart("Link load", "The share of each interval spent sending.", _SHARES, load)]
     if queue.any():
         depth = _linear(float(queue.max()), size, binary=True)

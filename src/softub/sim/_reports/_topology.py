@@ -104,9 +104,9 @@ def _fine(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _grouped(nodes: Sequence[Node], members: list[int], most: int) -> list[Mark]:
+def _grouped(nodes: Sequence[Node], members: list[int], max_marks: int) -> list[Mark]:
     # Racks and pods mostly hold a power of two, so such groups keep to their edges.
-    each = 1 << (math.ceil(len(members) / most) - 1).bit_length()
+    each = 1 << (math.ceil(len(members) / max_marks) - 1).bit_length()
     marks = []
     for start in range(0, len(members), each):
         group = members[start : start + each]

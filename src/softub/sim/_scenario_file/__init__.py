@@ -58,7 +58,7 @@ def reporting(what: str, text: str = "") -> Iterator[None]:
 
 
 def _with_line(mistake: str, text: str) -> str:
-    """Nobody should have to count [[tasks]] to find tasks[57]. tomllib keeps no positions."""
+    """Add the line number of a key such as tasks[57]. tomllib keeps no positions."""
     if not (found := re.match(r"(\w+)\[(\d+)\]\.?(\w*)", mistake)):
         return mistake
     name, index, key = found.groups()

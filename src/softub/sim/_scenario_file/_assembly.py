@@ -125,9 +125,9 @@ def _without_effect(file: ScenarioFile, topology: Topology, model: Model) -> Ite
         yield "weights and quanta have no effect unless settings.scheduler is dwrr"
     fastest = max((link.rate for link in topology.links), default=0)
     if settings.allocation_time * fastest > settings.mtu * BYTE_TIME:
-        most = phrases.rate(settings.mtu * BYTE_TIME / settings.allocation_time)
+        ceiling = phrases.rate(settings.mtu * BYTE_TIME / settings.allocation_time)
         yield (
-            f"links of {phrases.rate(fastest)} carry at most {most}, since a port sends one "
+            f"links of {phrases.rate(fastest)} carry at most {ceiling}, since a port sends one "
             "packet for each settings.allocation_time; shorten that, or raise settings.mtu"
         )
 

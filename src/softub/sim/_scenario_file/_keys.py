@@ -11,12 +11,12 @@ from softub.sim._scenario import Operation
 from softub.sim._workload._keys import Workload
 
 VERSION = 1
-_MOST_TEXT = 200
+_MAX_TEXT = 200
 
 
 def _check_text(text: str) -> str:
-    if len(text) > _MOST_TEXT or not text.isprintable():
-        raise ValueError(f"must be one line of at most {_MOST_TEXT} characters")
+    if len(text) > _MAX_TEXT or not text.isprintable():
+        raise ValueError(f"must be one line of at most {_MAX_TEXT} characters")
     return text
 
 

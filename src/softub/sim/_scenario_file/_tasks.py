@@ -8,7 +8,7 @@ from softub.sim._limits import MAX_TASKS
 from softub.sim._scenario import Task
 from softub.sim._scenario_file._keys import ScenarioFile, TaskSection, WorkloadSection
 from softub.sim._workload import expand
-from softub.sim._workload._plan import MOST_AWAITED, join
+from softub.sim._workload._plan import MAX_AWAITED, join
 
 
 def node_finder(topology: Topology, kind: str = "") -> Callable[[str, str], int]:
@@ -39,7 +39,7 @@ def all_tasks(file: ScenarioFile, layout: Layout) -> list[Task]:
     ends: dict[str, tuple[int, ...]] = {}
     next_phase = max((task.phase + 1 for task in tasks), default=0)
     for n, (key, workload) in enumerate(workloads.items()):
-        if len(after := _awaited(key, workload, ends)) > MOST_AWAITED:
+        if len(after := _awaited(key, workload, ends)) > MAX_AWAITED:
             tasks.append(join(len(tasks), ranks[0], next_phase, after))
             after, next_phase = (next_phase,), next_phase + 1
         try:

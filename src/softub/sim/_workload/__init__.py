@@ -37,7 +37,7 @@ def expand(
     plan = Plan(workload, topology, Group(ranks, shape), seed)
     after: After = ()
     for _ in range(workload.repeat):
-        after = _once(plan, workload, everyone, plan.narrowed(ranks[0], after))
+        after = _once(plan, workload, everyone, plan.barrier(ranks[0], after))
     if (largest := max((task.size for task in plan.tasks), default=0)) > MAX_TASK_SIZE:
         raise InvalidScenario(
             f"workload {workload.kind} would move {phrases.size(largest)} in one task, and the "
@@ -86,9 +86,9 @@ def _once(plan: Plan, workload: Workload, group: Group, after: After) -> After:
             return plan.collective(kind, group, size, after, kind)
 
 
-def _derangement(nodes: Sequence[int], chance: random.Random) -> list[int]:
+def _derangement(nodes: Sequence[int], rng: random.Random) -> list[int]:
     """A shuffle in which none keeps its place. About one in three is such."""
     partners = list(nodes)
     while any(a == b for a, b in zip(nodes, partners, strict=True)):
-        chance.shuffle(partners)
+        rng.shuffle(partners)
     return partners

@@ -118,7 +118,7 @@ class _Step:
                     busy[n] = plan.collective("all-reduce", shards, workload.size, done, "tp")
                 for first in range(0, len(replicas), workload.ep):
                     peers = slice(first, first + workload.ep)
-                    done = self._visit_experts(replicas[peers], shard, joined(busy[peers]))
+                    done = self._exchange_with_experts(replicas[peers], shard, joined(busy[peers]))
                     busy[peers] = [done] * workload.ep
             self._busy[stage] = busy
             if stage != stages[-1]:
@@ -133,15 +133,17 @@ class _Step:
         done, size = joined(self._busy[stage]), self._workload.gradients
         if not size:
             return done
-        done = self._plan.narrowed(self._nodes[stage][0][0], done)
+        done = self._plan.barrier(self._nodes[stage][0][0], done)
         return joined(
             self._plan.collective("all-reduce", Group(nodes, self._dp_shape), size, done, "dp")
             for nodes in zip(*self._nodes[stage], strict=True)
         )
 
-    def _visit_experts(self, replicas: Sequence[Sequence[int]], size: int, after: After) -> After:
+    def _exchange_with_experts(
+        self, replicas: Sequence[Sequence[int]], size: int, after: After
+    ) -> After:
         for label in ("ep dispatch", "ep combine"):
             lines = zip(*replicas, strict=True)
-            after = self._plan.narrowed(replicas[0][0], after)
+            after = self._plan.barrier(replicas[0][0], after)
             after = joined([self._plan.all_to_all(nodes, size, after, label) for nodes in lines])
         return after

@@ -11,7 +11,7 @@ from softub._schedules import (
     Collective,
     choose_algorithm,
     extent,
-    most_transfers,
+    max_transfers,
     schedule,
 )
 from softub._topology import Topology
@@ -21,7 +21,7 @@ from softub.sim._workload._shapes import is_torus, network_of
 
 MAX_TASKS = 1 << 21
 # The most phases that many tasks wait for directly. Each such wait costs time and memory.
-MOST_AWAITED = 64
+MAX_AWAITED = 64
 
 # The phases that something waits for.
 After = tuple[int, ...]
@@ -54,7 +54,7 @@ class Plan:
         if self._workload.algorithm != "auto":
             return self._workload.algorithm
         best = choose_algorithm(shape, size, self._network())
-        too_many = not self.fits(most_transfers(collective, best, shape))
+        too_many = not self.fits(max_transfers(collective, best, shape))
         return "halving-doubling" if too_many or (self.saves_tasks and len(shape) == 1) else best
 
     def fits(self, tasks: int) -> bool:
@@ -70,7 +70,7 @@ class Plan:
             )
 
     def cost(self, collective: Collective, shape: tuple[int, ...], size: int) -> int:
-        return most_transfers(collective, self.algorithm(collective, shape, size), shape)
+        return max_transfers(collective, self.algorithm(collective, shape, size), shape)
 
     def phase(self, moves: Iterable[Move], after: After, label: str) -> After:
         op, priority = self._workload.op, self._workload.priority
@@ -88,9 +88,9 @@ class Plan:
         task = Task(len(self.tasks), node, node, 0, "compute", 0, time, self._phases, after, label)
         return self._add([task] if time else [], after)
 
-    def narrowed(self, node: int, after: After) -> After:
-        """The same wait, for many tasks to share."""
-        if len(after) <= MOST_AWAITED:
+    def barrier(self, node: int, after: After) -> After:
+        """Replace a wait for many phases by a wait for one join task."""
+        if len(after) <= MAX_AWAITED:
             return after
         return self._add([join(len(self.tasks), node, self._phases, after)], after)
 

@@ -13,8 +13,8 @@ from softub.sim._text import read_text
 K = TypeVar("K")
 V = TypeVar("V")
 
-_MOST_WARNINGS = 10
-# In the first column these would pass for remarks.
+_MAX_WARNINGS = 10
+# In the first column these would be taken for comments.
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|SPILL|VALUE)!)")
 
 
@@ -29,25 +29,23 @@ class Memo(dict[K, V]):
         return value
 
 
-def whole(name: str, text: str, least: int, most: int) -> int:
+def whole(name: str, text: str, low: int, high: int) -> int:
     digits = text if text.isdecimal() else re.sub(r"^\+|\.0*$", "", text.strip())
-    if digits.isdecimal() and len(digits) <= 20 and least <= (number := int(digits)) <= most:
+    if digits.isdecimal() and len(digits) <= 20 and low <= (number := int(digits)) <= high:
         return number
     hint = ""
     if re.fullmatch(r"[\d.,]+[eE][-+]?\d+|\d+([-/.,' \xa0\u202f]\d+)+", text.strip()):
         hint = "; write plain digits, and keep a spreadsheet from reformatting them"
-    raise ValueError(
-        f"{name} must be a whole number from {least} to {most}, not {text!r:.60}{hint}"
-    )
+    raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r:.60}{hint}")
 
 
-def amount(name: str, text: str, quantity: Quantity, least: str, most: str) -> int:
+def amount(name: str, text: str, quantity: Quantity, low: str, high: str) -> int:
     try:
         found = quantity.read(text)
     except ValueError as error:
         raise ValueError(f"{name} {error}") from None
-    if not quantity.read(least) <= found <= quantity.read(most):
-        raise ValueError(f"{name} must be from {least} to {most}, not {text!r:.60}")
+    if not quantity.read(low) <= found <= quantity.read(high):
+        raise ValueError(f"{name} must be from {low} to {high}, not {text!r:.60}")
     return round(found)
 
 
@@ -57,7 +55,7 @@ def choice(name: str, text: str, choices: Mapping[str, V]) -> V:
     return choices[word]
 
 
-class Sheet:
+class CsvFile:
     """One file. Inside `with`, a ValueError becomes an InvalidScenario that names the line.
 
     Every row has one field for each of `columns`, of which a file must have the first `required`.
@@ -93,13 +91,13 @@ class Sheet:
 
     def warn(self, text: str, line: int | None = None) -> None:
         self._warned += 1
-        if self._warned <= _MOST_WARNINGS:
+        if self._warned <= _MAX_WARNINGS:
             self._warnings.append(f"{self._path.name}:{line or self.line}: {text}")
-        elif self._warned == _MOST_WARNINGS + 1:
+        elif self._warned == _MAX_WARNINGS + 1:
             self._warnings.append(f"{self._path.name}: further warnings are left out")
 
-    def whole(self, name: str, text: str, least: int, most: int) -> int:
-        if len(text) < 10 and text.isdecimal() and least <= (number := int(text)) <= most:
+    def whole(self, name: str, text: str, low: int, high: int) -> int:
+        if len(text) < 10 and text.isdecimal() and low <= (number := int(text)) <= high:
             return number
         first, dots, _ = text.partition("..")
         if dots:
@@ -107,10 +105,10 @@ class Sheet:
                 f"{name} {text!r:.60} is read as {first.strip():.20}, as ns-3-UB does; "
                 "a range works only in the first column of node.csv"
             )
-        return whole(name, first, least, most)
+        return whole(name, first, low, high)
 
-    def wholes(self, name: str, least: int, most: int) -> Memo[str, int]:
-        return Memo(lambda text: self.whole(name, text, least, most))
+    def wholes(self, name: str, low: int, high: int) -> Memo[str, int]:
+        return Memo(lambda text: self.whole(name, text, low, high))
 
     def _check_header(self, header: list[str]) -> None:
         if header and re.fullmatch(r"\d+(\.\.\d+)?", header[0].strip()):

@@ -16,7 +16,7 @@ class Bundle(NamedTuple):
     down: int = 0
 
 
-class Sketch:
+class Cabling:
     def __init__(
         self, nodes: Sequence[tuple[str, str]], links: Sequence[tuple[str, str, bool]]
     ) -> None:
