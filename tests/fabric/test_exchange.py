@@ -6,7 +6,7 @@ from softub.fabric._ubfm._exchange import TRIES, WINDOW, Exchange
 
 
 def begun(count):
-    exchange = Exchange(queue=7, patience=100)
+    exchange = Exchange(queue=7, timeout=100)
     exchange.begin([Config(*msg.read(address)) for address in range(count)])
     return exchange, [decode(packet) for packet in exchange.packets(0)]
 

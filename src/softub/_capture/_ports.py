@@ -1,8 +1,8 @@
 """The ports of a managed or simulated fabric, as a capture's interfaces."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -64,19 +64,12 @@ def record_ports(
         return _native.PortCapture(network, os.fsencode(path), limits, ports, conceal)
 
 
-@contextmanager
-def record_if_asked(network: _native.Network, topology: Topology) -> Iterator[None]:
+def record_if_asked(network: _native.Network, topology: Topology) -> AbstractContextManager[object]:
     """Capture a simulation, if SOFTUB_CAPTURE names a file."""
     file, limits, ports = (
         os.environ.get(f"SOFTUB_CAPTURE{name}", "").strip() for name in ("", "_LIMITS", "_PORTS")
     )
     if not file:
-        yield
-        return
-    capture = record_ports(
-        network, Path(file), limits, choose_ports(topology, ports.replace(",", " ").split())
-    )
-    try:
-        yield
-    finally:
-        capture.close()
+        return nullcontext()
+    chosen = choose_ports(topology, ports.replace(",", " ").split())
+    return closing(record_ports(network, Path(file), limits, chosen))

@@ -20,10 +20,11 @@ from softub._base import (
     eid_address,
     eid_host,
     eid_text,
+    headers,
     is_flat,
     public,
 )
-from softub._core import _events, _native, _opcodes, _services, _shortcuts, _waiting
+from softub._core import _events, _native, _opcodes, _services, _waiting
 from softub._core._buffers import Data
 from softub._core._clock import Clock
 from softub._core._completion_queue import CompletionQueue
@@ -245,7 +246,7 @@ class Device(Resource):
 
     def ping(self, eid: str) -> float:
         """Have the device `eid` echo a message, and return the seconds that it took."""
-        return _services.ping(self, eid)
+        return _services.ask(self, "ping of", eid, headers.PING_JETTY, b"")[1]
 
     def publish(self, label: str, ticket: Ticket | str | None) -> None:
         """Give `ticket` to any device that can reach this one and asks for `label`. None stops."""
@@ -304,10 +305,10 @@ class Device(Resource):
             )
         return ticket
 
-    def _private_jetty(self, injectable: bool = True) -> _native.Jetty:
+    def _private_jetty(self, transport: str = "rtp", injectable: bool = True) -> _native.Jetty:
         # ROL keeps to one channel. Where there are several, ROI spreads a long request over them.
-        mode = "rol" if self._native.channels == 1 else "roi"
-        modes = _opcodes.MODES[mode], _opcodes.TRANSPORTS["rtp"]
+        mode = "rol" if transport == "rtp" and self._native.channels == 1 else "roi"
+        modes = _opcodes.MODES[mode], _opcodes.TRANSPORTS[transport]
         return _native.Jetty(self._native, 1, *modes, injectable=injectable)
 
     def __repr__(self) -> str:
@@ -329,4 +330,4 @@ def _shut_down(native: _native.Device, lent: dict[object, _native.Buffer]) -> bo
     return released
 
 
-_shortcuts.install(RemoteSegment, Jetty)
+_native.install_shortcuts(RemoteSegment, Jetty)

@@ -1,9 +1,8 @@
 """Jetties: queues of requests and receives, and their completions."""
 
-import operator
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
-from softub._base import Opcode, headers, public
+from softub._base import MAX_DEPTH, Opcode, headers, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from softub._core._device import Device
 
 MAX_SEND: int = headers.MAX_SEND
+_MAX_HINT = 255
+_MAX_LEVEL = headers.VIRTUAL_LANES - 1
 _MASKED_SIZES = (64, 128, 256, 512, 1024)
 
 State: TypeAlias = Literal["reset", "ready", "suspended", "error"]
@@ -56,7 +57,7 @@ class Jetty(_native.Jetty):
         receives: ReceiveQueue | None = None,
         group: JettyGroup | None = None,
     ) -> None:
-        _opcodes.checked_depth(depth)
+        _opcodes.checked_range("depth", depth, 1, MAX_DEPTH)
         _check_part("completions", completions, CompletionQueue, device)
         _check_part("receives", receives, ReceiveQueue, device)
         _check_part("group", group, JettyGroup, device)
@@ -70,7 +71,7 @@ class Jetty(_native.Jetty):
             depth,
             choose("mode", _opcodes.MODES, mode),
             _opcodes.transport_for(mode, transport),
-            service_level=_opcodes.checked_service_level(service_level),
+            service_level=_opcodes.checked_range("service_level", service_level, 0, _MAX_LEVEL),
             suspend_on_error=bool(suspend_on_error),
             completions=self._completions,
             receives=self._receives,
@@ -180,7 +181,7 @@ class Jetty(_native.Jetty):
             other,
             other_offset,
             bool(solicited),
-            _checked_hint(hint),
+            _opcodes.checked_range("hint", hint, 0, _MAX_HINT),
         )
 
     def post_read(
@@ -258,7 +259,7 @@ class Jetty(_native.Jetty):
         opcode = Opcode.SEND if immediate is None else Opcode.SEND_IMMEDIATE
         extra = 0 if immediate is None else unsigned("the immediate", immediate, 8)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
-        hint = _checked_hint(hint)
+        hint = _opcodes.checked_range("hint", hint, 0, _MAX_HINT)
         self._post(
             remote, opcode, message, 0, wr_id, *marks, 0, extra, None, 0, bool(solicited), hint
         )
@@ -368,12 +369,6 @@ def _check_part(name: str, part: _Part | None, kind: type[_Part], device: "Devic
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(part).__name__}")
     if part._device is not device:
         raise ValueError(f"that {kind.__name__} belongs to another device")
-
-
-def _checked_hint(hint: int) -> int:
-    if not 0 <= operator.index(hint) <= 255:
-        raise ValueError(f"hint must be from 0 to 255, got {hint}")
-    return hint
 
 
 def _beside(remote: RemoteSegment, other: _Import) -> _Import:

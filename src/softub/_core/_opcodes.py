@@ -3,7 +3,7 @@
 import operator
 from typing import Final, Literal, TypeAlias, TypeVar
 
-from softub._base import MAX_DEPTH, Opcode, headers
+from softub._base import Opcode, headers
 
 # A module's attribute loads faster than a class's, and these two are on every hot path.
 WRITE: Final = Opcode.WRITE
@@ -46,10 +46,10 @@ def choose(name: str, choices: dict[str, _T], key: str) -> _T:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {key!r}") from None
 
 
-def checked_depth(depth: int) -> int:
-    if not 1 <= operator.index(depth) <= MAX_DEPTH:
-        raise ValueError(f"depth must be from 1 to {MAX_DEPTH:,}, got {depth}")
-    return depth
+def checked_range(name: str, value: int, low: int, high: int) -> int:
+    if not low <= (number := operator.index(value)) <= high:
+        raise ValueError(f"{name} must be from {low} to {high:,}, got {value}")
+    return number
 
 
 def transport_for(mode: str, transport: str | None) -> int:
@@ -57,14 +57,6 @@ def transport_for(mode: str, transport: str | None) -> int:
     allowed = {"uno": ("utp", "ctp"), "rot": ("rtp", "ctp")}.get(mode, ("rtp", "ctp", "bypass"))
     numbers = {name: TRANSPORTS[name] for name in allowed}
     return choose(f"the transport of mode {mode!r}", numbers, transport or allowed[0])
-
-
-def checked_service_level(level: int) -> int:
-    if not 0 <= operator.index(level) < headers.VIRTUAL_LANES:
-        raise ValueError(
-            f"service_level must be from 0 to {headers.VIRTUAL_LANES - 1}, got {level}"
-        )
-    return level
 
 
 def as_offset(offset: int) -> int:

@@ -5,10 +5,10 @@ import secrets
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from softub._base import close_all, public
+from softub._base import MAX_DEPTH, close_all, public
 from softub._core import _native
 from softub._core._buffers import Data
-from softub._core._opcodes import checked_depth
+from softub._core._opcodes import checked_range
 
 if TYPE_CHECKING:
     from softub._core._device import Device
@@ -26,7 +26,7 @@ class ReceiveQueue(_native.ReceiveQueue):
     __slots__ = ("_depth", "_device", "_jetties", "_token")
 
     def __init__(self, device: "Device", depth: int, shared: bool = True) -> None:
-        super().__init__(device._native, checked_depth(depth), shared)
+        super().__init__(device._native, checked_range("depth", depth, 1, MAX_DEPTH), shared)
         self._device = device
         self._depth = depth
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()

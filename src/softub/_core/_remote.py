@@ -69,18 +69,21 @@ class _Import(_native.Remote):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, opcode: int, data: Data, offset: int, function: int = 0) -> Completion:
+    def _call(
+        self, opcode: int, data: Data, offset: int, function: int = 0, bypass: bool = False
+    ) -> Completion:
         device = self._device
+        spares = device._spare_bypass_jetties if bypass else device._spare_jetties
         try:
-            jetty = device._spare_jetties.pop()
+            jetty = spares.pop()
         except IndexError:
-            jetty = device._private_jetty()
+            jetty = device._private_jetty("bypass" if bypass else "rtp")
         try:
             completion = jetty._call(self, opcode, data, offset, function)
         except BaseException:
             jetty._close()  # so that nothing touches `data` after an interrupt
             raise
-        device._spare_jetties.append(jetty)
+        spares.append(jetty)
         if completion.error is not None:
             raise take_error(completion)
         return completion

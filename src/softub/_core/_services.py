@@ -15,14 +15,10 @@ if TYPE_CHECKING:
 _MAX_LABEL = 256
 
 
-def ping(device: "Device", eid: str) -> float:
-    return _ask(device, "ping of", eid, headers.PING_JETTY, b"")[1]
-
-
 def fetch(device: "Device", eid: str, label: str) -> Ticket:
     try:
         question = checked_label(label).encode()
-        answer, _ = _ask(device, "fetch from", eid, headers.TICKETS_JETTY, question)
+        answer, _ = ask(device, "fetch from", eid, headers.TICKETS_JETTY, question)
     except AccessDenied:
         answer = b""  # a device has no Jetty 1 until it publishes something
     if not answer:
@@ -38,7 +34,7 @@ def checked_label(label: str) -> str:
     return label
 
 
-def _ask(
+def ask(
     device: "Device", action: str, eid: str, service: int, question: bytes
 ) -> tuple[bytes, float]:
     """Return the answer, and the seconds that it took."""

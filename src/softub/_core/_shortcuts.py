@@ -1,13 +1,7 @@
-"""Puts native shortcuts in front of the methods whose cost is mostly that of calling Python."""
+"""The docstrings of the native shortcuts, which native/bindings/shortcuts.cpp asks for."""
 
 import inspect
 from collections.abc import Callable
-
-from softub._core import _native
-
-
-def install(remote_segment: type[_native.Remote], jetty: type[_native.Jetty]) -> None:
-    _native.install_shortcuts(remote_segment, jetty)
 
 
 def builtin_doc(method: Callable[..., object]) -> str:

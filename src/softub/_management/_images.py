@@ -5,7 +5,7 @@ An image is a word that holds its length in bytes, then its content, padded to a
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice
 
@@ -18,6 +18,7 @@ _DIRECTORY_ENTRY = struct.Struct(">16sII")
 _LIST_HEADER = struct.Struct(">HH")
 # In place of a prefix length.
 _EXACT, _DEFAULT = 0xFE, 0xFF
+checksum = zlib.crc32
 
 
 class Block(IntEnum):
@@ -41,10 +42,6 @@ def image_of(content: bytes) -> bytes:
 
 def content_of(image: bytes) -> bytes:
     return image[4 : 4 + int.from_bytes(image[:4])]
-
-
-def checksum(content: bytes) -> int:
-    return zlib.crc32(content)
 
 
 def encode_routes(table: Table) -> bytes:
@@ -75,7 +72,7 @@ def decode_routes(content: bytes, port_count: int) -> Table:
         numbers = iter(struct.unpack(f">{len(content) // 2}H", content))
         lists = [tuple(islice(numbers, next(numbers))) for _ in range(next(numbers))]
         for _ in range(next(numbers)):
-            high, low, shortest, other, backup = _take(numbers, 5)
+            high, low, shortest, other, backup = islice(numbers, 5)
             length, cna = high >> 8, (high & 0xFF) << 16 | low
             ways = Ways(lists[shortest], lists[other], lists[backup])
             if length == _EXACT:
@@ -85,19 +82,15 @@ def decode_routes(content: bytes, port_count: int) -> Table:
             else:
                 prefixes[cna, length] = ways
         for _ in range(next(numbers)):
-            port, index = _take(numbers, 2)
+            port, index = islice(numbers, 2)
             steps[port] = lists[index]
-    except (StopIteration, IndexError, struct.error):
+    except (StopIteration, IndexError, ValueError, struct.error):
         raise Garbled("the route table is cut short, or names a list that it lacks") from None
     if any(port >= port_count for ports in (*lists, steps) for port in ports):
         raise Garbled("the route table names a port that the node lacks")
     if any(length > 24 for _, length in prefixes) or next(numbers, None) is not None:
         raise Garbled("the route table has too long a prefix, or goes on past its end")
     return Table(prefixes, exact, default, steps)
-
-
-def _take(numbers: Iterator[int], count: int) -> list[int]:
-    return [next(numbers) for _ in range(count)]
 
 
 def encode_access(lists: Mapping[int, Sequence[int]]) -> bytes:

@@ -80,7 +80,3 @@ def split(
     row = len(memory) // max(rows, 1)
     ends = itertools.accumulate(counts, initial=0)
     return [memory[start * row : end * row] for start, end in itertools.pairwise(ends)]
-
-
-def overlap(a: Bytes, b: Bytes) -> bool:
-    return bool(np.may_share_memory(a, b))

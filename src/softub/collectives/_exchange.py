@@ -11,7 +11,7 @@ import numpy as np
 
 from softub._core import Segment, reduce
 from softub.collectives._calls import Bytes, Combining, Mismatch
-from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, Mailbox
+from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, READ, Mailbox
 from softub.collectives._plan import Move
 from softub.collectives._staging import Stager
 
@@ -174,7 +174,7 @@ class Exchange:
 
     def _finish_reads(self, peers: list[int]) -> None:
         for peer in peers:
-            self._mailbox.finish_read(peer)
+            self._mailbox.take(peer, READ)
             self._mailbox.owe_done(peer)
         peers.clear()
 

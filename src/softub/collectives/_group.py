@@ -8,8 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal, Protocol, TypeAlias, get_args
 
+import numpy as np
+
 from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout, public
-from softub._core import Data, Device, VirtualClock, checked_timeout, divide, reductions
+from softub._core import (
+    Data,
+    Device,
+    VirtualClock,
+    checked_range,
+    checked_timeout,
+    divide,
+    reductions,
+)
 from softub._schedules import Algorithm, choose_algorithm
 from softub.collectives import _calls, _plan
 from softub.collectives._calls import (
@@ -62,10 +72,8 @@ class Group(Resource):
         shape: Sequence[int] | None = None,
         algorithm: Algorithm | None = None,
     ) -> None:
-        if not 1 <= operator.index(size) <= _MAX_RANKS:
-            raise ValueError(f"size must be from 1 to {_MAX_RANKS}, got {size}")
-        self._size = operator.index(size)
-        self._rank = self._checked_rank("rank", rank)
+        self._size = checked_range("size", size, 1, _MAX_RANKS)
+        self._rank = checked_range("rank", rank, 0, self._size - 1)
         checked_timeout(timeout)
         grid = None if shape is None else tuple(map(operator.index, shape))
         if grid is not None and (min(grid, default=0) < 1 or math.prod(grid) != size):
@@ -132,7 +140,7 @@ class Group(Resource):
 
     def reduce(self, data: Data, root: int, op: Op = "sum") -> None:
         """Replace the root's `data` with the reduction of all ranks'. The others keep theirs."""
-        at_root = self._checked_rank("root", root) == self._rank
+        at_root = checked_range("root", root, 0, self._size - 1) == self._rank
         memory, dtype = flatten(data, writable=at_root)
         how = _calls.reduction(op, dtype)
 
@@ -152,7 +160,7 @@ class Group(Resource):
         how = _calls.reduction(op, dtype)
         if mine.ctypes.data != parts[self._rank].ctypes.data:
             # Results would overwrite such a part before it has been used.
-            parts = [part.copy() if _calls.overlap(mine, part) else part for part in parts]
+            parts = [part.copy() if np.may_share_memory(mine, part) else part for part in parts]
 
         def work() -> None:
             moves = self._moves("reduce-scatter", len(mine) * self._size)
@@ -168,7 +176,8 @@ class Group(Resource):
 
     def broadcast(self, data: Data, root: int) -> None:
         """Replace every rank's `data` with the root's."""
-        memory, dtype = flatten(data, writable=self._checked_rank("root", root) != self._rank)
+        at_root = checked_range("root", root, 0, self._size - 1) == self._rank
+        memory, dtype = flatten(data, writable=not at_root)
 
         def work() -> None:
             moves = self._moves("broadcast", len(memory), root)
@@ -228,7 +237,7 @@ class Group(Resource):
         source, dtype = flatten(data, writable=False)
         if _calls.name_of(out_type) != _calls.name_of(dtype):
             raise ValueError(f"out has elements of {out_type} and data of {dtype}; use one type")
-        if _calls.overlap(target, source):
+        if np.may_share_memory(target, source):
             raise ValueError("all_to_all cannot work in place; give it an `out` of its own")
         outs = _calls.split("out_splits", out, target, out_splits, self._size)
         parts = _calls.split("data_splits", data, source, data_splits, self._size)
@@ -352,7 +361,8 @@ class Group(Resource):
 
     @contextmanager
     def _between(self, verb: str, rank: int | None, tag: int) -> Iterator[None]:
-        if self._size == 1 if rank is None else self._checked_rank("rank", rank) == self._rank:
+        last = self._size - 1
+        if last == 0 if rank is None else checked_range("rank", rank, 0, last) == self._rank:
             raise ValueError(f"rank {self._rank} cannot {verb} itself")
         if not -(1 << 63) <= operator.index(tag) < 1 << 63:
             raise ValueError(f"tag must fit in 64 bits, got {tag}")
@@ -366,15 +376,10 @@ class Group(Resource):
         assert cause is not None
         return type(cause)(f"{call} in group {self._name!r}: {cause}")
 
-    def _checked_rank(self, name: str, rank: int) -> int:
-        if not 0 <= operator.index(rank) < self._size:
-            raise ValueError(f"{name} must be from 0 to {self._size - 1}, got {rank}")
-        return operator.index(rank)
-
     def _parts_at_root(
         self, name: str, data: Data, mine: tuple[Bytes, str], root: int
     ) -> list[Bytes]:
-        if self._checked_rank("root", root) == self._rank:
+        if checked_range("root", root, 0, self._size - 1) == self._rank:
             return one_for_each(name, data, mine, self._size)
         return [mine[0] if rank == self._rank else NOTHING for rank in range(self._size)]
 

@@ -13,7 +13,7 @@ from softub.collectives._calls import Combining
 
 # The most data that travels in a message, which saves reading it and saying so.
 INLINE = 4096
-AGREE, OFFER, DONE, _EMPTY, _ABORT, _READ = range(6)
+AGREE, OFFER, DONE, _EMPTY, _ABORT, READ = range(6)
 
 _HEAD = struct.Struct("<HHHq")  # sender, kind, the DONEs that ride along, tag
 _MESSAGE = INLINE + 512
@@ -100,13 +100,10 @@ class Mailbox:
         return len(self._abandoned[peer])
 
     def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
-        """Start to read from the outbox of `peer`. `finish_read` waits for it."""
-        outbox, about = self._peers[peer][1], (peer, _READ)
+        """Start to read from the outbox of `peer`. `take(peer, READ)` waits for it."""
+        outbox, about = self._peers[peer][1], (peer, READ)
         op, dtype, _ = how or (None, None, None)
         self._reader.post_read(outbox, out, offset, wr_id=about, reduce=op, dtype=dtype, order="no")
-
-    def finish_read(self, peer: int) -> None:
-        self.take(peer, _READ)
 
     def drain(self, peer: int | None = None, timeout: float | None = None) -> None:
         """Wait until what was sent has arrived, so that this process may exit at once.
@@ -225,10 +222,10 @@ class Mailbox:
         peer, kind = about
         if kind is None:
             self._probed.discard(peer)
-        elif kind != _READ:
+        elif kind != READ:
             self._unacknowledged[peer] -= 1
         elif completion.ok:
-            self._file((peer, _READ, 0), b"")
+            self._file((peer, READ, 0), b"")
         if completion.error is not None:
             self._lost.setdefault(peer, loss(peer, completion.error))
 

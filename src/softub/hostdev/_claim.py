@@ -1,6 +1,5 @@
 """A host's hold on a model: registers, DMA mappings and interrupts."""
 
-import math
 import operator
 import secrets
 import threading
@@ -18,14 +17,7 @@ from softub._base import (
     Timeout,
     public,
 )
-from softub._core import (
-    DEFAULT_WAIT,
-    Data,
-    _native,
-    checked_timeout,
-    rights_of,
-    take_error,
-)
+from softub._core import DEFAULT_WAIT, Data, _native, deadline_after, rights_of, take_error
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind
@@ -171,8 +163,7 @@ class Claim(Resource):
         """
         self._bits(vectors)
         host = self._target.host
-        limit = checked_timeout(timeout)
-        deadline = host._clock.now() + (math.inf if limit is None else limit)
+        deadline = deadline_after(timeout, host._clock.now())
         what = f"wait for vector {' or '.join(map(str, vectors))}"
         what = what if vectors else "wait for an interrupt"
         present, quiet = True, False
@@ -192,7 +183,9 @@ class Claim(Resource):
             if left <= 0:
                 masked = self._masked & (self._bits(vectors) or -1)
                 advice = "unmask it" if masked else "wait longer, or check that it does not hang"
-                raise Timeout(f"{what} on {self._target.name}: none came in {limit:g} s; {advice}")
+                raise Timeout(
+                    f"{what} on {self._target.name}: none came in {timeout:g} s; {advice}"
+                )
             self._mailbox.wait(arrivals, max(min(left, host.timeout / 16), host._clock.grain))
             quiet = self._mailbox.arrivals == arrivals
 

@@ -9,7 +9,7 @@ from softub._base import Closed, Opcode, Resource, public
 from softub._core import Data, Device, _native
 from softub.hostdev._layout import MAX_VECTORS
 from softub.hostdev._register import Register, RegisterFile, check_plain
-from softub.hostdev._server import Identity, Server
+from softub.hostdev._server import Server
 from softub.hostdev._wire import check_managed
 
 _LONGEST_DELAY = 1e6
@@ -59,17 +59,17 @@ class Model(Resource):
         check_managed("serve", device)
         if self.__server is not None and not self.__server.closed:
             raise ValueError("serve: this model is already being served; make another")
-        values = {name: getattr(self, name) for name in _LARGEST}
-        for name, value in values.items():
-            if not isinstance(value, int) or not 0 <= value <= _LARGEST[name]:
+        for name, largest in _LARGEST.items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or not 0 <= value <= largest:
                 raise ValueError(
                     f"{type(self).__name__}.{name} must be an integer from 0 to "
-                    f"{_LARGEST[name]:#x}, got {value!r}"
+                    f"{largest:#x}, got {value!r}"
                 )
         if self.max_turn is not None:
             _checked_delay(self.max_turn)
         self.__registers = self.__registers or RegisterFile(self)
-        self.__server = Server(self, self.__registers, device, Identity(**values))
+        self.__server = Server(self, self.__registers, device)
         self.__server.start()
         return self
 

@@ -8,7 +8,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from softub._base import (
     AccessDenied,
@@ -41,38 +41,23 @@ _MAX_JOBS = 65_536
 _LONGEST_NAP = 3600.0
 
 
-class Identity(NamedTuple):
-    vendor_id: int
-    device_id: int
-    revision: int
-    serial: int
-    class_code: int
-    vectors: int
-
-    @property
-    def guid(self) -> int:
-        kind = self.revision << 4 | _STANDALONE_CONTROLLER
-        return self.vendor_id << 112 | self.device_id << 96 | kind << 88 | self.serial
-
-
 class Server(Resource):
     MAX_DMA = 256 << 20
 
-    def __init__(
-        self, model: "Model", registers: RegisterFile, device: Device, identity: Identity
-    ) -> None:
+    def __init__(self, model: "Model", registers: RegisterFile, device: Device) -> None:
         self._model = model
         self._name = type(model).__name__
         self._device = device
         self._registers = registers
         self._mailbox = _native.Mailbox(device._native, True, 0)
+        kind = model.revision << 4 | _STANDALONE_CONTROLLER
         self._config = ConfigSpace(
-            guid=identity.guid,
+            guid=model.vendor_id << 112 | model.device_id << 96 | kind << 88 | model.serial,
             eid=device._native.eid,
             cna=device._native.cna,
             upi=self._mailbox.upi,
-            class_code=identity.class_code,
-            vectors=identity.vectors,
+            class_code=model.class_code,
+            vectors=model.vectors,
         )
         # The host's, by its EID, TokenID and TokenValue. It has one for DMA and one for interrupts
         # at a time, but may rewrite them without end.

@@ -28,7 +28,7 @@ _REFUSALS: dict[int, tuple[type[Error], str]] = {
 
 def read_question(eid: int, address: int) -> Question:
     kind = Kind.READ_CFG0 if address < at.CFG1 else Kind.READ_CFG1
-    return Question(eid, kind, msg.ACCESS.pack(0, msg.ALL_BYTES, address, 0))
+    return Question(eid, kind, msg.read(address).body)
 
 
 class Target:
@@ -53,7 +53,7 @@ class Target:
         return int.from_bytes(answer[:4])
 
     def write(self, what: str, address: int, value: int) -> None:
-        self.ask(what, Kind.WRITE_CFG1, msg.ACCESS.pack(0, msg.ALL_BYTES, address, value))
+        self.ask(what, Kind.WRITE_CFG1, msg.write(address, value).body)
 
     def claim_pdu(self, enable: bool) -> bytes:
         return at.CLAIM.pack(enable, at.VERSION, self.host._native.eid.to_bytes(16))

@@ -1,6 +1,7 @@
 """Both ends' requests under CFG 6: reads and writes over CTP, and configuration messages."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from softub._base import PathUnavailable, eid_address, eid_text, is_flat
@@ -69,8 +70,7 @@ def ask(device: Device, questions: Sequence[Question], timeout: float) -> list[A
     answers: list[Answer | None] = [None] * len(questions)
     waiting = dict(enumerate(questions))
     # A queue of their own keeps other threads' answers, and late ones, apart from these.
-    mailbox = _native.Mailbox(device._native, False, 0)
-    try:
+    with closing(_native.Mailbox(device._native, False, 0)) as mailbox:
         for _ in range(_TRIES):
             addressed = {}
             for number, (eid, kind, pdu) in list(waiting.items()):
@@ -91,15 +91,10 @@ def ask(device: Device, questions: Sequence[Question], timeout: float) -> list[A
                     answers[mail.number] = Answer(_layout.status_of(mail.management), mail.payload)
             if not timeout:
                 break
-    finally:
-        mailbox.close()
     return answers
 
 
 def locate(device: Device, eid: int) -> int:
     """The CNA that the fabric's directory has for `eid`, or 0."""
-    mailbox = _native.Mailbox(device._native, False, 0)
-    try:
+    with closing(_native.Mailbox(device._native, False, 0)) as mailbox:
         return mailbox.locate(eid)
-    finally:
-        mailbox.close()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Self
 
 from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout, public
-from softub._core import DEFAULT_WAIT, HEADER, Memory, Table, checked_timeout
+from softub._core import DEFAULT_WAIT, HEADER, Memory, Table, checked_range, checked_timeout
 
 _MAX_PARTIES = 4096
 _JOINED, _DEAD, _LEFT = 1 << 12, 1 << 13, 1 << 14
@@ -57,9 +57,7 @@ class Barrier:
     @staticmethod
     def size_for(parties: int) -> int:
         """The bytes that a barrier for `parties` takes."""
-        if not 1 <= operator.index(parties) <= _MAX_PARTIES:
-            raise ValueError(f"parties must be from 1 to {_MAX_PARTIES:,}, got {parties}")
-        return _position(parties)
+        return _position(checked_range("parties", parties, 1, _MAX_PARTIES))
 
     @property
     def rank(self) -> int:

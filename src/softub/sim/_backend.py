@@ -42,7 +42,7 @@ class VirtualBackend:
         # For starting and opening, which take no timeout and many round trips.
         self.wait = max(int(DEFAULT_WAIT * SECOND), 100 * self._exchange_timeout)
         self.network = build(topology, seed=seed)
-        self.part = Part(self.network, topology, patience=self._exchange_timeout)
+        self.part = Part(self.network, topology, timeout=self._exchange_timeout)
         self._manager: Manager | None = None
         self._manager_node = 0
         self._alarm: int | None = None
@@ -77,7 +77,7 @@ class VirtualBackend:
         # Otherwise it would compute routes again for each link that comes up.
         self.await_links(self.wait)
         self._manager = Manager(
-            policy or Policy.of(self._topology), store, patience=self._exchange_timeout, sweep=sweep
+            policy or Policy.of(self._topology), store, timeout=self._exchange_timeout, sweep=sweep
         )
         self._manager_node = node
         self._pump()

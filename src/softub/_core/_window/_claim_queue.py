@@ -64,7 +64,7 @@ class Slot:
 
     position: int
     word: int
-    heartbeat: Heartbeat | None = None
+    heartbeat: "Heartbeat | None" = None
 
 
 class ClaimQueue:

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Final, Protocol
+from typing import Final, Protocol, TypeAlias
 
 from softub._base import Error, InvalidSetting
 from softub._core import _native
@@ -42,10 +42,8 @@ class Memory(Protocol):
     def compare_swap(self, offset: int, expected: int, desired: int) -> int: ...
 
 
-class Heartbeat(Protocol):
-    """It also stops when it is dropped."""
-
-    def stop(self) -> None: ...
+# Either kind also stops when it is garbage-collected.
+Heartbeat: TypeAlias = "_native.Heartbeat | _ThreadHeartbeat"
 
 
 class Place:

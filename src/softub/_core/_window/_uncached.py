@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, cast
 from softub._base import PathUnavailable, is_flat, public
 from softub._core import _native, _opcodes
 from softub._core._buffers import Data
-from softub._core._completion import Completion
-from softub._core._executor import take_error
 from softub._core._opcodes import Atomic, as_offset, encode_atomic
 from softub._core._remote import RemoteSegment
 
@@ -65,41 +63,23 @@ class UncachedSegment(Uncached):
         return self._remote.size
 
     def write(self, data: Data, offset: int = 0) -> None:
-        self._call(_opcodes.WRITE, data, offset)
+        self._remote._call(_opcodes.WRITE, data, as_offset(offset), bypass=self._bypass)
 
     def read_into(self, out: Data, offset: int = 0) -> None:
-        self._call(_opcodes.READ, out, offset)
+        self._remote._call(_opcodes.READ, out, as_offset(offset), bypass=self._bypass)
 
     def read(self, nbytes: int, offset: int = 0) -> bytes:
         result, out = self._remote._blank(nbytes, offset)
-        self._call(_opcodes.READ, out, offset)
+        self.read_into(out, offset)
         return result
 
     def atomic(
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
-        address = self._remote._ticket.address + as_offset(offset)
+        remote, offset = self._remote, as_offset(offset)
+        address = remote._ticket.address + offset
         opcode, function, operands = encode_atomic(op, address, value, expected, width)
-        return cast("int", self._call(opcode, operands, offset, function).value)
-
-    def _call(self, opcode: int, data: Data, offset: int, function: int = 0) -> Completion:
-        remote, device = self._remote, self._remote._device
-        if not self._bypass:
-            return remote._call(opcode, data, as_offset(offset), function)
-        try:
-            jetty = device._spare_bypass_jetties.pop()
-        except IndexError:
-            modes = _opcodes.MODES["roi"], _opcodes.TRANSPORTS["bypass"]
-            jetty = _native.Jetty(device._native, 1, *modes)
-        try:
-            completion = jetty._call(remote, opcode, data, as_offset(offset), function)
-        except BaseException:
-            jetty._close()  # so that nothing touches `data` after an interrupt
-            raise
-        device._spare_bypass_jetties.append(jetty)
-        if completion.error is not None:
-            raise take_error(completion)
-        return completion
+        return cast("int", remote._call(opcode, operands, offset, function, self._bypass).value)
 
     def __repr__(self) -> str:
         return f"<Uncached {self._remote!r}>"

@@ -23,10 +23,10 @@ def inspect(nodes: Nodes, node: int) -> dict[str, Any]:
             }
             for entity, registration in space.entities.registered.items()
         ],
-        "counters": part.node_counters(node),
+        "counters": nodes.network.node_counters(node),
         "ports": [
-            {"port": number, **part.port_state(node, number), **port}
+            {"port": number, "up": state["up"], "stalled_seconds": state["stalled_seconds"], **port}
             for number, port in enumerate(part.counters(node)["ports"])
-            if port["to"] is not None
+            if port["to"] is not None and (state := nodes.network.port(node, number))
         ],
     }

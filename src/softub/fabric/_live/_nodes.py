@@ -31,30 +31,28 @@ class Nodes:
         self._plan = plan
         self._to_ubfm = to_ubfm
         self._stop = stop
-        self._network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
+        self.network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
         self._key_id = str(key.native.id) if key.native else None
-        self.part = Part(
-            self._network, plan.topology, patience=plan.response_timeout, name=plan.part
-        )
-        self.captures = Captures(plan, self._network)
+        self.part = Part(self.network, plan.topology, timeout=plan.response_timeout, name=plan.part)
+        self.captures = Captures(plan, self.network)
         nodes = plan.topology.nodes
         self._ubfm_node = min(self.part.agents, key=lambda n: nodes[n].kind != "switch")
         # By node and Entity: the process that last had it.
         self.pids: dict[tuple[int, int], int] = {}
         self._loop = asyncio.get_running_loop()
         self._alarm = self._loop.call_soon(self.pump)
-        self._loop.add_reader(self._network.fileno(), self.pump)
+        self._loop.add_reader(self.network.fileno(), self.pump)
 
     def send(self, packet: bytes) -> None:
         """On the UBFM's behalf."""
-        self._network.send(self._ubfm_node, packet)
+        self.network.send(self._ubfm_node, packet)
 
     def pump(self) -> None:
         """Call it after changing `part`."""
-        if self._network.failed:
+        if self.network.failed:
             self._stop()
             return
-        arrived = self.part.handle(self._network.take_events(), now())
+        arrived = self.part.handle(self.network.take_events(), now())
         self._to_ubfm([packet for node, packet in arrived if node == self._ubfm_node])
         self._alarm.cancel()
         if (deadline := self.part.deadline) is not None:
@@ -82,14 +80,14 @@ class Nodes:
             if "ip" in given:
                 wanted |= {"ip": given["ip"].split(","), "npi": given.get("npi")}
             checked(await ask({"op": "attach", "entity": entity, **wanted}))
-            self._network.admit(os.dup(device.fileno()), node, entity)
+            self.network.admit(os.dup(device.fileno()), node, entity)
             self.pids[node, entity] = peer_of(device)[0]
             on_failure.pop_all()
 
     def close(self) -> None:
         self._alarm.cancel()
-        self._loop.remove_reader(self._network.fileno())
-        self._network.close()
+        self._loop.remove_reader(self.network.fileno())
+        self.network.close()
 
     def _host(self, name: str | None) -> int:
         nodes = self._plan.topology.nodes

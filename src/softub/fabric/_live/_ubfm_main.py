@@ -31,11 +31,6 @@ _CONFIRM_EVERY = 1.0
 _SWEEP = 10 * SECOND
 
 
-def main() -> None:
-    with parent() as part:
-        _run(part, Plan.read(part.receive()))
-
-
 def _run(part: Connection, plan: Plan) -> None:
     holder = f"{plan.part or plan.name} {os.getpid()}"
     try:
@@ -72,7 +67,7 @@ def _campaign(part: Connection, plan: Plan, store: Store, holder: str) -> None:
 
 def _manage(part: Connection, plan: Plan, store: Store, holder: str) -> None:
     sweep = None if plan.part is None else _SWEEP
-    manager = Manager(Policy.of(plan.topology), store, patience=plan.response_timeout, sweep=sweep)
+    manager = Manager(Policy.of(plan.topology), store, timeout=plan.response_timeout, sweep=sweep)
 
     def answer(number: int, reply: Reply) -> None:
         if "ubfm" in reply:
@@ -103,4 +98,5 @@ def _manage(part: Connection, plan: Plan, store: Store, holder: str) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with parent() as connection:
+        _run(connection, Plan.read(connection.receive()))

@@ -31,12 +31,12 @@ class _Report:
 
 
 class Agent:
-    """`patience` is the first wait for the answer to a report. It doubles with each try."""
+    """`timeout` is the first wait for the answer to a report. It doubles with each try."""
 
-    def __init__(self, space: ConfigSpace, *, is_switch: bool, patience: int) -> None:
+    def __init__(self, space: ConfigSpace, *, is_switch: bool, timeout: int) -> None:
         self.space = space
         self._class_code = tlvs.SWITCH_CLASS if is_switch else 0
-        self._patience = patience
+        self._timeout = timeout
         # Only the latest about each port, slot and Entity, which bounds the table.
         self._reports: dict[tuple[str, int], _Report] = {}
         self._msn = 0
@@ -69,7 +69,7 @@ class Agent:
         out = []
         for report in self._reports.values():
             if report.tries < REPORT_TRIES and report.due <= now:
-                report.due = now + (self._patience << report.tries)
+                report.due = now + (self._timeout << report.tries)
                 report.tries += 1
                 out.append(Config(*report.pdu, *addresses, *eids, msn=report.msn, management=False))
         return out

@@ -3,7 +3,7 @@
 from softub._core import _native
 from softub._management import UBFM_UPI, Block, Refusal, Status, images, tlvs, words
 from softub._management import registers as reg
-from softub._topology import ENTITY_BITS, Table, Ways
+from softub._topology import ENTITY_BITS, Table, Topology, Ways, guid_of
 from softub.fabric._node._blocks import Directory, Staged
 from softub.fabric._node._entities import MAX_ENTITIES, Entities
 
@@ -23,20 +23,13 @@ class ConfigSpace:
     """Undefined locations read as 0 and ignore writes."""
 
     def __init__(
-        self,
-        network: _native.Network,
-        node: int,
-        *,
-        guid: int,
-        port_count: int,
-        mtu: int,
-        directory: Directory,
+        self, network: _native.Network, topology: Topology, node: int, directory: Directory
     ) -> None:
         self._network = network
         self._node = node
-        self.guid = guid
-        self.port_count = port_count
-        self.mtu = mtu
+        self.guid = guid = guid_of(topology, node)
+        self.port_count = port_count = topology.nodes[node].ports
+        self.mtu = mtu = topology.settings.mtu
         self.entities = Entities(network, node)
         self._table = Table({}, {}, None, {})
         self._entry_words = max(1, -(-port_count // 32))

@@ -6,7 +6,7 @@ from typing import Any
 from softub._base import LimitReached
 from softub._core import _native
 from softub._management import is_report, packets
-from softub._topology import Link, Topology, guid_of
+from softub._topology import Link, Topology
 from softub.fabric._node._agent import Agent
 from softub.fabric._node._blocks import Directory
 from softub.fabric._node._config_space import ConfigSpace
@@ -24,7 +24,7 @@ class Part:
         network: _native.Network,
         topology: Topology,
         *,
-        patience: int,
+        timeout: int,
         name: str | None = None,
     ) -> None:
         self._network = network
@@ -33,16 +33,9 @@ class Part:
         directory = Directory(network, part=local[0])
         self.agents: dict[int, Agent] = {}
         for index in local:
-            node = topology.nodes[index]
-            space = ConfigSpace(
-                network,
-                index,
-                guid=guid_of(topology, index),
-                port_count=node.ports,
-                mtu=topology.settings.mtu,
-                directory=directory,
-            )
-            self.agents[index] = Agent(space, is_switch=node.kind == "switch", patience=patience)
+            space = ConfigSpace(network, topology, index, directory)
+            is_switch = topology.nodes[index].kind == "switch"
+            self.agents[index] = Agent(space, is_switch=is_switch, timeout=timeout)
         # The agents that may have a report to send.
         self._active: set[int] = set()
         self._cut: set[Link] = set()
@@ -131,13 +124,6 @@ class Part:
             for n, port in enumerate(ports)
         ]
         return totals | self._network.node_counters(node) | {"ports": each}
-
-    def node_counters(self, node: int) -> dict[str, int]:
-        return self._network.node_counters(node)
-
-    def port_state(self, node: int, port: int) -> dict[str, Any]:
-        state = self._network.port(node, port)
-        return {key: state[key] for key in ("up", "stalled_seconds")}
 
     def _deliver(self, node: int, packet: bytes) -> bool:
         """Give it to the node's agent, unless it is for a UBFM."""

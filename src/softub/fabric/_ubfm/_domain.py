@@ -92,12 +92,12 @@ class Domain:
             nearest.setdefault(node.part, guid)
         yield from self._install(Block.DIRECTORY, dict.fromkeys(nearest.values(), directory))
 
-    def checksums(self) -> dict[int, dict[str, int]]:
-        """Of the tables that each node in reach should hold."""
+    def checksums(self) -> dict[str, dict[str, int]]:
+        """The checksums of the tables that each reachable node should hold, by its name."""
         attached = self.state.attached()
         access, directory = self._access_lists(attached), self._directory(attached)
         return {
-            guid: {
+            self.policy.name(guid): {
                 "routes": images.checksum(self._routes.get(guid, b"")),
                 "access": images.checksum(access[guid]),
                 "directory": images.checksum(directory),

@@ -36,11 +36,11 @@ class _Flight:
 
 
 class Exchange:
-    """Runs one batch at a time, in order. `patience` is the first wait, which doubles."""
+    """Runs one batch at a time, in order. `timeout` is the first wait, which doubles."""
 
-    def __init__(self, *, queue: int, patience: int) -> None:
+    def __init__(self, *, queue: int, timeout: int) -> None:
         self._queue = queue
-        self._patience = patience
+        self._timeout = timeout
         self._msn = 0
         self._waiting: deque[tuple[int, Message]] = deque()
         self._flights: dict[int, _Flight] = {}
@@ -81,7 +81,7 @@ class Exchange:
                 self.counters["unanswered"] += 1
                 del self._flights[msn]
                 continue
-            flight.due = now + (self._patience << flight.tries)
+            flight.due = now + (self._timeout << flight.tries)
             flight.tries += 1
             self.counters["retries"] += 1
             out.append(flight.packet)
@@ -89,7 +89,7 @@ class Exchange:
             index, request = self._waiting.popleft()
             self._msn = (self._msn + 1) & 0xFFFF
             packet = packets.encode(request._replace(queue=self._queue, msn=self._msn))
-            self._flights[self._msn] = _Flight(index, request, packet, now + self._patience)
+            self._flights[self._msn] = _Flight(index, request, packet, now + self._timeout)
             self.counters["requests"] += 1
             out.append(packet)
         return out

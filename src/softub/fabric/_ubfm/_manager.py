@@ -22,7 +22,7 @@ from softub.fabric._ubfm._store import Store
 MAX_REQUESTS = 1024
 # How often a survey or a request is begun before a silent node is given up.
 ATTEMPTS = 3
-# After that, the next survey comes this many times `patience` later.
+# After that, the next survey comes this many times `timeout` later.
 _RESPITE = 256
 
 
@@ -36,20 +36,20 @@ class _Asked:
 class Manager:
     """Manages the fabric behind the node that its packets are sent from.
 
-    The caller has made `store` lead. `patience` is the first wait for a response. With `sweep`,
+    The caller has made `store` lead. `timeout` is the first wait for a response. With `sweep`,
     the fabric is also surveyed after that long without a survey. Call `advance` at the start, at
     `deadline`, and after `receive` or `submit`. If it raises, as when the store does, the manager
     is finished.
     """
 
     def __init__(
-        self, policy: Policy, store: Store, *, patience: int, sweep: int | None = None
+        self, policy: Policy, store: Store, *, timeout: int, sweep: int | None = None
     ) -> None:
         state = State(store, policy.eids)
         self._domain = Domain(policy, state)
         # A queue of its own keeps the answers to a predecessor from passing for its own.
-        self._exchange = Exchange(queue=state.term & 0xFF, patience=patience)
-        self._patience = patience
+        self._exchange = Exchange(queue=state.term & 0xFF, timeout=timeout)
+        self._timeout = timeout
         self._sweep = sweep
         self._now = 0
         self._job: Job[None] | None = None
@@ -84,7 +84,7 @@ class Manager:
     def submit(self, request: Request, answer: Callable[[Reply], None]) -> None:
         """`answer` is called once, now or from `advance`. See _requests.py."""
         if request.get("op") == "describe":
-            answer(self._describe() | (self._checksums() if request.get("checksums") else {}))
+            answer(self._describe(request))
         elif len(self._asked) == MAX_REQUESTS:
             full = f"the fabric's manager has {MAX_REQUESTS:,} requests waiting; try again later"
             answer(failure(LimitReached(full)))
@@ -158,7 +158,7 @@ class Manager:
         except _requests.REFUSALS as error:
             self._problem, again = error, False
         self._failures = 0
-        wait = self._patience * _RESPITE if again else self._sweep
+        wait = self._timeout * _RESPITE if again else self._sweep
         self._next_survey = None if wait is None else self._now + wait
 
     def _follow_entities(self) -> Job[None]:
@@ -192,11 +192,7 @@ class Manager:
         self._asked.popleft()
         asked.answer(reply)
 
-    def _checksums(self) -> Reply:
-        name = self._domain.policy.name
-        return {"checksums": {name(guid): own for guid, own in self._domain.checksums().items()}}
-
-    def _describe(self) -> Reply:
+    def _describe(self, request: Request) -> Reply:
         domain = self._domain
         ubfm = {
             "node": domain.policy.name(domain.root) if domain.nodes else None,
@@ -206,7 +202,10 @@ class Manager:
             "silent": sorted(map(domain.policy.name, self._silent)),
             "counters": dict(self._counters),
         }
-        return describe(domain) | {"ubfm": ubfm}
+        reply = describe(domain) | {"ubfm": ubfm}
+        if request.get("checksums"):
+            reply["checksums"] = domain.checksums()
+        return reply
 
 
 def _unreachable(cause: Unconfigured) -> PathUnavailable:
