@@ -182,7 +182,7 @@ def test_a_send_that_timed_out_can_be_made_again(ranks, path):
 def give_up_often(group, nbytes):
     data = np.zeros(nbytes, "u1")
     if group.rank == 0:
-        most, _pairs.MAX_GIVEN_UP = _pairs.MAX_GIVEN_UP, 3
+        most, _pairs.MAX_ABANDONED = _pairs.MAX_ABANDONED, 3
         usual, group.timeout = group.timeout, 0.001
         for kind in [softub.Timeout] * 3 + [softub.LimitReached]:
             with pytest.raises(kind, match="rank 1"):
@@ -199,7 +199,7 @@ def give_up_often(group, nbytes):
     group.barrier()
     if group.rank == 0:
         group.send(data, 1, tag=1)
-        _pairs.MAX_GIVEN_UP = most
+        _pairs.MAX_ABANDONED = most
     else:
         group.recv(data, 0, tag=1)
 

@@ -47,6 +47,6 @@ def test_the_wait_doubles_until_the_request_is_given_up():
 
 def test_after_a_link_failure_the_first_timeout_ends_the_batch():
     exchange, _ = begun(WINDOW + 5)
-    exchange.hurried = True
+    exchange.fail_fast = True
     assert exchange.packets(100) == []
     assert not exchange.busy

@@ -9,7 +9,7 @@ from softub._core import _testing
 from softub._management import _images, _tlvs
 from softub._management import _messages as msg
 from softub._management._messages import Command, Kind
-from softub._management._packets import Config, Garbled, Scan, decode, encode
+from softub._management._packets import Config, Malformed, Scan, decode, encode
 from softub._topology._tables import Table, Ways
 
 GUID = 0x00112233_44556677_8899AABB_CCDDEEFF
@@ -143,7 +143,7 @@ def test_tlvs_are_these_bytes():
     ids=["empty", "no slice TLV", "cut in a TLV", "a port short", "length 0"],
 )
 def test_senseless_tlvs_are_refused(body):
-    with pytest.raises(Garbled):
+    with pytest.raises(Malformed):
         _tlvs.decode(body)
 
 
@@ -159,9 +159,9 @@ def test_a_route_table_is_these_bytes():
     assert _images.encode_routes(TABLE) == content
     assert _images.decode_routes(content, port_count=3) == TABLE
     for wrong in (*(content[:size] for size in range(len(content))), content + bytes(2)):
-        with pytest.raises(Garbled):
+        with pytest.raises(Malformed):
             _images.decode_routes(wrong, port_count=3)
-    with pytest.raises(Garbled, match="port that the node lacks"):
+    with pytest.raises(Malformed, match="port that the node lacks"):
         _images.decode_routes(content, port_count=2)
 
 
@@ -172,7 +172,7 @@ def test_damaged_and_short_packets_are_garbled(message):
     damaged = [packet[:at] + bytes([packet[at] ^ 0x10]) + packet[at + 1 :] for at in covered]
     resealed = [sealed(packet[:size].hex()) for size in range(16, len(packet) - 4)]
     for wrong in (*damaged, *resealed, *(packet[:size] for size in range(len(packet)))):
-        with pytest.raises(Garbled):
+        with pytest.raises(Malformed):
             decode(wrong)
 
 
@@ -185,6 +185,6 @@ def test_any_bytes_with_a_good_icrc_are_read_or_garbled():
             packet[generator.randrange(len(packet))] = generator.randrange(256)
         try:
             outcomes.add(type(decode(sealed(packet.hex()))))
-        except Garbled:
-            outcomes.add(Garbled)
-    assert outcomes == {Scan, Config, Garbled}
+        except Malformed:
+            outcomes.add(Malformed)
+    assert outcomes == {Scan, Config, Malformed}

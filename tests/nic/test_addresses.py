@@ -144,6 +144,6 @@ def test_an_ip_command_that_hangs_is_given_up(lab, tmp_path, monkeypatch):
     (tmp_path / "ip").chmod(0o700)
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
-        patch.setattr("softub.nic._tun._IP_PATIENCE", 0.1)
+        patch.setattr("softub.nic._tun._IP_TIMEOUT", 0.1)
         with pytest.raises(softub.Timeout, match="`ip` did not finish"):
             lab.open(space, "host0", "10.0.0.1/24")

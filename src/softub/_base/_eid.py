@@ -18,5 +18,5 @@ def eid_host(eid: int) -> IPv4Address:
 
 
 def eid_address(eid: int) -> str:
-    """What messages call its device."""
+    """The device's name in error messages."""
     return f"{eid_host(eid)}:{eid & 0xFFFF}" if is_flat(eid) else IPv6Address(eid).compressed

@@ -96,7 +96,7 @@ class SimulationStuck(Error):
 
 @public("softub")
 class LockLost(Error):
-    """Others took this process for dead, so its lock, ranges or place in a barrier are gone."""
+    """This process's lease expired, so its lock, ranges or place in a barrier are gone."""
 
 
 @public("softub")

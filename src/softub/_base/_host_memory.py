@@ -1,6 +1,6 @@
 """How much memory this process can still take.
 
-Reserving shared memory does not fail when there is too little: it wakes the OOM killer.
+Reserving shared memory does not fail when there is too little: it triggers the OOM killer.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _CGROUPS = {
 
 
 def available_memory(root: Path = Path("/")) -> int | None:
-    """The least that the machine and this process's cgroups allow, if any of them says."""
+    """The free bytes under the tightest of the machine's and the cgroups' limits, if known."""
     return min(_allowances(root), default=None)
 
 

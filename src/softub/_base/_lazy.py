@@ -1,4 +1,4 @@
-"""A package's exports: where they say they are from, and their import on first use."""
+"""A package's exports: their public `__module__`, and their import on first use."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -14,7 +14,7 @@ _PATTERN = re.compile(r"[A-Za-z0-9._@*?-]{1,48}")
 
 
 def fabric_name(given: str | None) -> str:
-    """The fabric that is meant where only a managed one will do."""
+    """The name of a managed fabric: `given`, or else SOFTUB_FABRIC, or else the default."""
     if given is None:
         given = os.environ.get("SOFTUB_FABRIC", "").strip() or DEFAULT_FABRIC
     return checked_name("a fabric's name", given)
@@ -25,12 +25,12 @@ def matches(name: str | None, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name or "", pattern) for pattern in patterns)
 
 
-def listed(names: Iterable[object], most: int = 32) -> str:
-    """For a message. Of a long list it has the two ends."""
+def listed(names: Iterable[object], limit: int = 32) -> str:
+    """Join names for a message. A list longer than `limit` is cut to its two ends."""
     every = list(map(str, names))
-    if len(every) <= most:
+    if len(every) <= limit:
         return ", ".join(every) or "none"
-    first, last = every[: most // 2], every[-(most // 2) :]
+    first, last = every[: limit // 2], every[-(limit // 2) :]
     return f"{', '.join(first)}, ... {', '.join(last)} ({len(every):,} in all)"
 
 

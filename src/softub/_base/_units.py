@@ -73,12 +73,12 @@ TIME = Quantity(
 SIZE = _Size("256KiB", {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40})
 
 
-def checked_size(what: str, size: int | str, *, least: int = 1, most: int = 1 << 50) -> int:
+def checked_size(what: str, size: int | str, *, low: int = 1, high: int = 1 << 50) -> int:
     """`size` is a number of bytes, or text such as "4GiB"."""
     try:
         nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
     except ValueError as error:
         raise ValueError(f"{what} {error}") from None
-    if not least <= nbytes <= most:
-        raise ValueError(f"{what} must be from {least} to {SIZE.write(most)}, got {size!r}")
+    if not low <= nbytes <= high:
+        raise ValueError(f"{what} must be from {low} to {SIZE.write(high)}, got {size!r}")
     return nbytes

@@ -13,8 +13,8 @@ _SECTION = b"\n\r\r\n"
 
 
 @contextmanager
-def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Name the file in what goes wrong with it."""
+def file_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn an OSError or a ValueError into an InvalidSetting that names the file."""
     try:
         yield
     except InvalidSetting:
@@ -27,7 +27,7 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def limits_text(snaplen: int | None, count: int | None, size: int | str | None) -> str:
-    """As SOFTUB_CAPTURE_LIMITS has them, and checked."""
+    """Check the limits, and format them as in SOFTUB_CAPTURE_LIMITS."""
     given = {"snaplen": snaplen, "count": count, "size": size}
     text = ",".join(f"{name}={value}" for name, value in given.items() if value is not None)
     _native.check_capture_limits(text)
@@ -35,8 +35,8 @@ def limits_text(snaplen: int | None, count: int | None, size: int | str | None) 
 
 
 def create_capture(file: str | os.PathLike[str]) -> Path:
-    """Make it afresh, in the place of an earlier capture but of nothing else."""
-    with blaming(file):
+    """Create an empty capture file. It may replace an earlier capture, but no other file."""
+    with file_errors(file):
         path = Path(os.path.realpath(file))
         if path.exists():
             if not path.is_file():
@@ -44,7 +44,7 @@ def create_capture(file: str | os.PathLike[str]) -> Path:
             with path.open("rb") as old:
                 if old.read(len(_SECTION)) not in (b"", _SECTION):
                     raise ValueError("it holds something other than a capture")
-            # Whoever still has the old one open is left with that.
+            # A process that has the old file open keeps writing there, not to the new one.
             path.unlink()
         path.touch(0o600, exist_ok=False)
     capture_totals(path)
@@ -52,5 +52,5 @@ def create_capture(file: str | os.PathLike[str]) -> Path:
 
 
 def capture_totals(path: Path) -> dict[str, int]:
-    with blaming(path):
+    with file_errors(path):
         return _native.capture_totals(os.fsencode(path))

@@ -60,7 +60,7 @@ def record_ports(
     if conceal:
         note = "; payloads and TokenValues are withheld"
         ports = {place: (name, description + note) for place, (name, description) in ports.items()}
-    with _file.blaming(path):
+    with _file.file_errors(path):
         return _native.PortCapture(network, os.fsencode(path), limits, ports, conceal)
 
 

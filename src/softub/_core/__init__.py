@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of
     from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
-    from softub._core._window._claim import Claim, Latest
+    from softub._core._window._claim import Claim, ThreadClaim
     from softub._core._window._claim_queue import ClaimQueue, Range
     from softub._core._window._opening import Extent
     from softub._core._window._ownership import Ownership, SharedWindow

@@ -49,8 +49,8 @@ class Completion:
     """The sender's immediate, after a receive."""
     _opcode: int = Opcode.WRITE
     _sender: bytes | None = None
-    # Whether it failed only because the peer had given its channel up.
-    _forgotten: bool = False
+    # Whether it failed only because the peer had closed or forgotten the channel.
+    _channel_lost: bool = False
 
     @property
     def sender(self) -> tuple[str, int] | None:
@@ -141,7 +141,7 @@ _SILENT_ON_FABRIC = (
     "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
     "device's partition, and that its access list admits this device. `softub doctor` tells which"
 )
-_FORGOTTEN = "it no longer knows this channel, after a restart or a long silence; try again"
+_CHANNEL_LOST = "it no longer knows this channel, after a restart or a long silence; try again"
 
 
 def _cause(
@@ -159,9 +159,9 @@ def _cause(
         )
     if status == "ack_timeout":
         managed = not is_flat(remote._device._native.eid)
-        why = (
-            _SILENT_ON_FABRIC if managed and loss == Loss.SILENT else _LOSSES.get(loss, _FORGOTTEN)
-        )
+        why = _LOSSES.get(loss, _CHANNEL_LOST)
+        if managed and loss == Loss.SILENT:
+            why = _SILENT_ON_FABRIC
         why = why.format(timeout=remote._device.timeout)
         own = remote._device.address
         if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
@@ -210,7 +210,7 @@ def _explain(
 ) -> None:
     completion.ok = False
     completion.status = _STATUSES[status]
-    completion._forgotten = loss in (Loss.IDLE, Loss.UNKNOWN_CHANNEL)
+    completion._channel_lost = loss in (Loss.IDLE, Loss.UNKNOWN_CHANNEL)
     if remote is None:
         kind, cause = _MEANINGS[completion.status]
         if completion.status == "loc_len":

@@ -25,16 +25,16 @@ class CompletionQueue(_native.CompletionQueue):
     It holds whatever its Jetties complete, so it cannot overflow.
     """
 
-    __slots__ = ("_device", "_jetties", "_most", "_name", "_turn")
+    __slots__ = ("_async_lock", "_capacity", "_device", "_jetties", "_name")
 
-    def __init__(self, device: "Device", most: int | None = None) -> None:
-        """`most` makes it one Jetty's own, which never has more completions than that."""
-        super().__init__(device._native, most is None)
+    def __init__(self, device: "Device", capacity: int | None = None) -> None:
+        """With a `capacity`, it belongs to one Jetty, which never has more completions."""
+        super().__init__(device._native, capacity is None)
         self._device = device
-        self._most = most or _MAX_COUNT
+        self._capacity = capacity or _MAX_COUNT
         self._name = "a completion queue"
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
-        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        self._async_lock: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     def poll(self) -> list[Completion]:
         """Return the completions that are ready, without waiting."""
@@ -46,7 +46,7 @@ class CompletionQueue(_native.CompletionQueue):
         """Return the next `count` completions, or raise Timeout and leave them all in the queue."""
         done = self._wait(self._checked_count(count), _waiting.checked_timeout(timeout))
         if len(done) < count:
-            raise self._late(count, timeout)
+            raise self._timeout_error(count, timeout)
         return done
 
     async def wait_async(
@@ -58,13 +58,13 @@ class CompletionQueue(_native.CompletionQueue):
         count = self._checked_count(count)
         # A lock belongs to the first loop that waits for it.
         loop = asyncio.get_running_loop()
-        if self._turn is None or self._turn[0] is not loop:
-            self._turn = loop, asyncio.Lock()
+        if self._async_lock is None or self._async_lock[0] is not loop:
+            self._async_lock = loop, asyncio.Lock()
         try:
-            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._turn[1]:
+            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._async_lock[1]:
                 return await _waiting.completions(self._device._native, self, count)
         except TimeoutError:
-            raise self._late(count, timeout) from None
+            raise self._timeout_error(count, timeout) from None
 
     def fileno(self) -> int:
         """The descriptor that `arm` makes readable, for select, poll or epoll. Do not read it."""
@@ -81,9 +81,9 @@ class CompletionQueue(_native.CompletionQueue):
             raise ValueError(
                 f"within must be above 0 and at most {_MAX_WITHIN:,} seconds, got {within}"
             )
-        if self._turn is not None and self._turn[1].locked():
+        if self._async_lock is not None and self._async_lock[1].locked():
             raise RuntimeError("cannot arm a queue while a task is in its wait_async()")
-        self._arm(self._checked_count(count, least=1), bool(solicited), within)
+        self._arm(self._checked_count(count, low=1), bool(solicited), within)
 
     def close(self) -> None:
         """Close it and its Jetties."""
@@ -96,15 +96,15 @@ class CompletionQueue(_native.CompletionQueue):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _checked_count(self, count: int, least: int = 0) -> int:
-        if not least <= operator.index(count) <= self._most:
+    def _checked_count(self, count: int, low: int = 0) -> int:
+        if not low <= operator.index(count) <= self._capacity:
             raise ValueError(
-                f"count must be from {least} to {self._most:,}, the most completions that "
+                f"count must be from {low} to {self._capacity:,}, the most completions that "
                 f"{self._name} holds, got {count}"
             )
         return count
 
-    def _late(self, count: int, timeout: float | None) -> Timeout:
+    def _timeout_error(self, count: int, timeout: float | None) -> Timeout:
         return Timeout(
             f"wait on {self._name}: fewer than {count} completions came in {timeout:g} s; "
             "poll() returns those that did, or wait again"

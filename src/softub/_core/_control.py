@@ -20,7 +20,7 @@ _AT_ONCE = 256
 
 class Answer(NamedTuple):
     socket: str
-    # None if so many callers wait for it that no more can.
+    # None if the socket's backlog is full.
     pid: int | None
     # None if it did not answer in time.
     text: bytes | None
@@ -31,14 +31,14 @@ class Answer(NamedTuple):
 
 
 def listeners(prefix: str, folder: Path = Path("/proc/thread-self")) -> dict[str, int]:
-    """The inodes of the listening abstract sockets whose names begin so, by name."""
+    """The inodes of the listening abstract sockets whose names start with `prefix`."""
     row = rf"^\S+ \S+ \S+ 00010000 \S+ \S+ +(\d+) @({re.escape(prefix)}[!-~]+)$"
     table = (folder / "net/unix").read_text("latin-1")
     return {name: int(inode) for inode, name in re.findall(row, table, re.M)}
 
 
 def device_sockets(folder: Path = Path("/proc/thread-self")) -> dict[str, int]:
-    """Those of this user's devices, in the network namespace of the process at `folder`."""
+    """The control sockets of this user's devices, in the network namespace of `folder`."""
     found = listeners(f"softub-control-{os.geteuid()}/", folder)
     return {name: n for name, n in found.items() if re.fullmatch(r"[^/]+/[0-9a-f]{32}/\w+", name)}
 
@@ -64,7 +64,7 @@ def sockets_of(pid: int) -> list[str]:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal or a debugger."""
+    """Whether a signal or a debugger has stopped the process."""
     try:
         return bool(re.search(rb"\nState:\t[Tt]", Path(f"/proc/{pid}/status").read_bytes()))
     except OSError:
@@ -72,7 +72,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def ask(names: Sequence[str], request: bytes, seconds: float) -> list[Answer]:
-    """Ask them side by side. Devices that have closed, and other users' sockets, are left out."""
+    """Query the sockets concurrently. Closed devices and other users' sockets are left out."""
     batches = (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
     return [answer for batch in batches for answer in _ask(batch, request, seconds)]
 

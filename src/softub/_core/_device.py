@@ -93,7 +93,7 @@ def open(
 
 
 def as_text(settings: Mapping[str, object]) -> dict[str, str]:
-    """Those that are given, as their environment variables would have them."""
+    """The settings that are not None, formatted like their environment variables."""
     return {
         name: str(value).encode("utf-8", "backslashreplace").decode()
         for name, value in settings.items()
@@ -121,9 +121,9 @@ class Device(Resource):
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
-        # What has last words to send: windows, models and claims.
+        # Windows, models and claims, which still send packets as they close.
         self._close_first: weakref.WeakSet[Resource] = weakref.WeakSet()
-        # What blocking calls post to, one at a time.
+        # Idle Jetties for blocking calls. Each call takes one, and puts it back.
         self._spare_jetties: list[_native.Jetty] = []
         self._spare_bypass_jetties: list[_native.Jetty] = []
         self._finalizer = weakref.finalize(self, _shut_down, native, self._lent)
@@ -270,7 +270,7 @@ class Device(Resource):
 
     def close(self) -> None:
         """Close the device and everything made from it."""
-        # First, while they can still be flushed. Whoever wants to hear of a failure closes them.
+        # First, while they can still be flushed. To see their errors, close them directly.
         while self._close_first:
             with suppress(Error):
                 close_all(self._close_first)

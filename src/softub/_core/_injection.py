@@ -3,7 +3,7 @@
 from softub._base import LimitReached, Timeout
 from softub._core import _native
 
-_PATIENCE = 5
+_TIMEOUT = 5
 
 
 def checked_rules(rules: str) -> str:
@@ -19,10 +19,10 @@ def inject_into(pid: int, rules: str) -> list[int]:
     from softub._core import _control  # which a program that only opens devices need not load
 
     request = f"inject 1\n{checked_rules(rules)}".encode()
-    answers = _control.ask(_control.sockets_of(pid), request, _PATIENCE)
+    answers = _control.ask(_control.sockets_of(pid), request, _TIMEOUT)
     if any(answer.text is None for answer in answers):
         raise Timeout(
-            f"process {pid} is stopped, or did not answer within {_PATIENCE} s; check that it is "
+            f"process {pid} is stopped, or did not answer within {_TIMEOUT} s; check that it is "
             "running"
         )
     if any(answer.text == _control.REFUSED for answer in answers):

@@ -25,7 +25,7 @@ _MASKED_SIZES = (64, 128, 256, 512, 1024)
 State: TypeAlias = Literal["reset", "ready", "suspended", "error"]
 _STATE_NUMBERS = headers.jetty_states()
 _STATES: dict[int, State] = {_STATE_NUMBERS[state]: state for state in get_args(State)}
-_WAYS_OUT = {"reset": "resume()", "suspended": "resume() or fail()", "error": "reset()"}
+_NEXT_CALLS = {"reset": "resume()", "suspended": "resume() or fail()", "error": "reset()"}
 
 _R = TypeVar("_R", bound=_Import)
 _Part = TypeVar("_Part", CompletionQueue, ReceiveQueue, JettyGroup)
@@ -153,13 +153,13 @@ class Jetty(_native.Jetty):
             if not isinstance(immediate, tuple) or len(immediate) != 2:
                 raise TypeError("a write's immediate is (remote_jetty, value): some Jetty gets it")
             opcode = Opcode.WRITE_IMMEDIATE
-            other = _beside(remote, _expect(RemoteJetty, immediate[0], "the immediate's target"))
+            other = _on_peer(remote, _expect(RemoteJetty, immediate[0], "the immediate's target"))
             extra = unsigned("the immediate", immediate[1], 8)
         elif notify is not None:
             if not isinstance(notify, tuple) or len(notify) != 3:
                 raise TypeError("notify is (remote_segment, offset, value): where to store what")
             opcode = Opcode.WRITE_NOTIFY
-            other = _beside(remote, _expect(RemoteSegment, notify[0], "the notify word's target"))
+            other = _on_peer(remote, _expect(RemoteSegment, notify[0], "the notify word's target"))
             other_offset = as_offset(notify[1])
             extra = unsigned("the notify value", notify[2], 8)
         elif add is not None:
@@ -280,7 +280,7 @@ class Jetty(_native.Jetty):
         queue = self._completions
         done = queue._wait(queue._checked_count(count), _waiting.checked_timeout(timeout))
         if len(done) < count:
-            raise queue._late(count, timeout)
+            raise queue._timeout_error(count, timeout)
         return done
 
     async def wait_async(
@@ -346,7 +346,7 @@ class Jetty(_native.Jetty):
         if not self._set_state(_STATE_NUMBERS[state]):
             raise ValueError(
                 f"cannot {action} Jetty {self._id} in state {self.state!r}; "
-                f"{_WAYS_OUT[self.state]} it first"
+                f"{_NEXT_CALLS[self.state]} it first"
             )
 
     def __repr__(self) -> str:
@@ -371,7 +371,7 @@ def _check_part(name: str, part: _Part | None, kind: type[_Part], device: "Devic
         raise ValueError(f"that {kind.__name__} belongs to another device")
 
 
-def _beside(remote: RemoteSegment, other: _Import) -> _Import:
+def _on_peer(remote: RemoteSegment, other: _Import) -> _Import:
     if other._ticket.eid != remote._ticket.eid:
         raise ValueError("an immediate, notify or add must go to the device that the write goes to")
     return other
@@ -382,7 +382,7 @@ def _counter(
 ) -> tuple[_Import, int, int]:
     if not isinstance(add, tuple) or len(add) != 3:
         raise TypeError("add is (remote_segment, offset, value): where to add what")
-    segment = _beside(remote, _expect(RemoteSegment, add[0], "the counter's segment"))
+    segment = _on_peer(remote, _expect(RemoteSegment, add[0], "the counter's segment"))
     offset = as_offset(add[1])
     _, _, operands = encode_atomic("add", segment._ticket.address + offset, add[2], None, 8)
     return segment, offset, int.from_bytes(operands, "little")

@@ -39,7 +39,7 @@ class Key:
 
     @property
     def id(self) -> int:
-        """Tells keys apart on this host. It is 0 for none."""
+        """Identifies the key on this host. It is 0 if there is no key."""
         return self.native.id if self.native else 0
 
     @property

@@ -35,11 +35,11 @@ class _Import(_native.Remote):
         self._peer = eid_address(eid)
         self._connected = False
         # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
-        # It is not one of the program's requests, so injection rules neither count nor strike it.
+        # It is not one of the program's requests, so injection rules neither count nor fail it.
         probe = device._private_jetty(injectable=False)
         try:
             completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
-            if completion._forgotten:
+            if completion._channel_lost:
                 completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
         finally:
             probe._close()

@@ -134,7 +134,7 @@ class Segment(Resource):
     def _own(self, ticket: Ticket | str) -> Ticket:
         self._device._native.check_open()
         ticket = ticket if isinstance(ticket, Ticket) else Ticket.parse(ticket)
-        # To ignore a stranger's ticket would leave its caller believing it was revoked.
+        # Ignoring another segment's ticket would let the caller believe that it was revoked.
         if ticket.kind != "segment" or ticket.eid != self._device.eid:
             raise InvalidTicket("that ticket is not for a segment of this device")
         if self._device._granted_by.get(ticket.id, self._key) is not self._key:

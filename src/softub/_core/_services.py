@@ -43,7 +43,7 @@ def ask(
     except AddressValueError:
         raise ValueError("eid must be text such as device.eid or ticket.eid gives") from None
     receives = ReceiveQueue(device, 1, shared=False)
-    receives._token = 0  # which the service answers with, having no ticket
+    receives._token = 0  # the service has no ticket, so it answers with token 0
     answer = bytearray(headers.MAX_SERVICE_MESSAGE)
     with (
         device.import_jetty(ticket) as responder,

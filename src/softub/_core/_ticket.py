@@ -17,7 +17,7 @@ _ENCODED_LENGTH = 2 * (_BODY.size + 4)
 _KINDS: tuple[Literal["segment"], Literal["jetty"]] = ("segment", "jetty")
 # The MAPT's permission bits.
 _RIGHTS = headers.rights()
-_SENSELESS = "the ticket's fields make no sense; ask its Home for a new one"
+_INVALID_FIELDS = "the ticket's fields make no sense; ask its Home for a new one"
 
 
 def rights_of(access: str) -> int:
@@ -60,7 +60,7 @@ class Ticket:
                 self.size,
             )
         except (struct.error, ValueError):
-            raise InvalidTicket(_SENSELESS) from None
+            raise InvalidTicket(_INVALID_FIELDS) from None
         checked = body + binascii.crc32(body).to_bytes(4)
         return f"{_PREFIX}-{_VERSION}-{checked.hex()}"
 
@@ -80,7 +80,7 @@ class Ticket:
         kind, rights, eid, number, token_value, address, size = _BODY.unpack(body)
         is_segment = kind == 0 and size > 0 and address + size < 1 << 64
         if not (is_segment or (kind == 1 and size == 0)) or number >= 1 << 20:
-            raise InvalidTicket(_SENSELESS)
+            raise InvalidTicket(_INVALID_FIELDS)
         return Ticket(
             kind=_KINDS[kind],
             eid=eid_text(int.from_bytes(eid)),

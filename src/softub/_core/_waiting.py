@@ -23,20 +23,20 @@ def deadline_after(timeout: float | None, now: float) -> float:
     return math.inf if timeout is None else now + timeout
 
 
-class _Bell:
+class _Notifier:
     """Wakes the tasks of one loop that wait on one device, through a descriptor that they share."""
 
     def __init__(self, device: _native.Device) -> None:
         self.event = _native.Wakeup(device)
         self.waiters: dict[int, asyncio.Event] = {}
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for queue in self.event.take():
             if queue in self.waiters:
                 self.waiters[queue].set()
 
 
-_bells: dict[tuple["asyncio.AbstractEventLoop", _native.Device], _Bell] = {}
+_notifiers: dict[tuple["asyncio.AbstractEventLoop", _native.Device], _Notifier] = {}
 
 
 async def completions(
@@ -47,17 +47,17 @@ async def completions(
 
     loop = asyncio.get_running_loop()
     while len(done := queue._wait(count, 0)) < count:
-        bell = _bells.get((loop, device)) or _Bell(device)
-        number = queue._watch(count, bell.event)
-        if not bell.waiters:
-            loop.add_reader(bell.event.fileno(), bell.ring)
-            _bells[loop, device] = bell
-        fired = bell.waiters[number] = asyncio.Event()
+        notifier = _notifiers.get((loop, device)) or _Notifier(device)
+        number = queue._watch(count, notifier.event)
+        if not notifier.waiters:
+            loop.add_reader(notifier.event.fileno(), notifier.notify)
+            _notifiers[loop, device] = notifier
+        fired = notifier.waiters[number] = asyncio.Event()
         try:
             await fired.wait()
         finally:
-            del bell.waiters[number]
-            if not bell.waiters:
-                del _bells[loop, device]
-                loop.remove_reader(bell.event.fileno())
+            del notifier.waiters[number]
+            if not notifier.waiters:
+                del _notifiers[loop, device]
+                loop.remove_reader(notifier.event.fileno())
     return done

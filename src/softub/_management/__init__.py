@@ -1,4 +1,4 @@
-"""What the UBFM and the nodes say to each other, in bytes."""
+"""The formats of the messages between the fabric manager (UBFM) and the nodes."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         SHORT_EID,
         UBFM_UPI,
         Config,
-        Garbled,
+        Malformed,
         Refusal,
         Scan,
         Status,

@@ -10,7 +10,7 @@ from enum import IntEnum
 from itertools import islice
 
 from softub._management._ip import IpRoute
-from softub._management._packets import UBFM_UPI, Garbled
+from softub._management._packets import UBFM_UPI, Malformed
 from softub._topology import Table, Ways
 
 MAX_IMAGE = 4 << 20
@@ -85,11 +85,11 @@ def decode_routes(content: bytes, port_count: int) -> Table:
             port, index = islice(numbers, 2)
             steps[port] = lists[index]
     except (StopIteration, IndexError, ValueError, struct.error):
-        raise Garbled("the route table is cut short, or names a list that it lacks") from None
+        raise Malformed("the route table is cut short, or names a list that it lacks") from None
     if any(port >= port_count for ports in (*lists, steps) for port in ports):
-        raise Garbled("the route table names a port that the node lacks")
+        raise Malformed("the route table names a port that the node lacks")
     if any(length > 24 for _, length in prefixes) or next(numbers, None) is not None:
-        raise Garbled("the route table has too long a prefix, or goes on past its end")
+        raise Malformed("the route table has too long a prefix, or goes on past its end")
     return Table(prefixes, exact, default, steps)
 
 
@@ -110,7 +110,7 @@ def decode_access(content: bytes) -> dict[int, list[int]]:
         end = start + 16 * count
         lists[entity] = [int.from_bytes(content[at : at + 16]) for at in range(start, end, 16)]
     if end != len(content):
-        raise Garbled("an access list is cut short")
+        raise Malformed("an access list is cut short")
     return lists
 
 
@@ -122,7 +122,7 @@ def encode_directory(entries: Mapping[int, tuple[int, int]]) -> bytes:
 
 def decode_directory(content: bytes) -> dict[int, tuple[int, int]]:
     if len(content) % _DIRECTORY_ENTRY.size:
-        raise Garbled("a directory entry is cut short")
+        raise Malformed("a directory entry is cut short")
     entries = _DIRECTORY_ENTRY.iter_unpack(content)
     return {
         int.from_bytes(eid): (cna, upi & UBFM_UPI) for eid, cna, upi in entries if not cna >> 24
@@ -145,5 +145,5 @@ def decode_ip_routes(content: bytes) -> list[IpRoute]:
         if word >> 24
     ]
     if any(route.length > 128 for route in routes):
-        raise Garbled("an IP route has too long a prefix")
+        raise Malformed("an IP route has too long a prefix")
     return routes

@@ -30,8 +30,8 @@ _ORDINARY_ENVIRONMENT = 0x10
 MAX_CONFIG_BODY = 1024
 
 
-class Garbled(ValueError):
-    """Bytes that are not the packet or message that they claim to be."""
+class Malformed(ValueError):
+    """The bytes are not a valid packet or message."""
 
 
 class Status(IntEnum):
@@ -128,20 +128,20 @@ def encode(message: Scan | Config) -> bytes:
 
 
 def decode(packet: bytes) -> Scan | Config:
-    """Raises Garbled for what must be dropped unanswered."""
+    """Raises Malformed for what must be dropped unanswered."""
     covered = packet[:-4]
     try:
         source, destination, _, _, flags = _NTH.unpack_from(covered)
         if len(covered) <= _STEP_OFFSET or packet[-4:] != _icrc(covered):
-            raise Garbled("bad ICRC")
+            raise Malformed("bad ICRC")
         management = bool(flags & _MANAGEMENT_BIT)
         if flags & 7 == _SOURCE_ROUTED:
             return _scan_from(covered[_NTH.size :], management)
         if flags & 7 == _ROUTED:
             return _config_from(covered[_NTH.size :], source, destination, management)
     except struct.error:
-        raise Garbled("the packet ends inside a header") from None
-    raise Garbled("reserved NLP")
+        raise Malformed("the packet ends inside a header") from None
+    raise Malformed("reserved NLP")
 
 
 def _icrc(covered: bytes) -> bytes:
@@ -169,14 +169,14 @@ def _scan_bytes(scan: Scan) -> bytes:
 def _scan_from(data: bytes, management: bool) -> Scan:
     upi, flags, hops, _ = _SCAN_HEADER.unpack_from(data)
     if flags & 0xF > 2:
-        raise Garbled("reserved path type")
+        raise Malformed("reserved path type")
     digits = 1 << (flags & 0xF)
     size = -(-hops * digits // 8) * 4
     paths = 2 if flags & _HAS_RETURN_PATH else 1
     pdu = data[_SCAN_HEADER.size + paths * size :]
     version, command, opcode, x, queue, words, msn, guid = _SCAN_PDU.unpack_from(pdu)
     if version != _SCAN_VERSION or words * 4 != len(pdu):
-        raise Garbled("the Scan PDU has the wrong version or length")
+        raise Malformed("the Scan PDU has the wrong version or length")
 
     def path_at(offset: int) -> tuple[int, ...]:
         text = data[offset : offset + size].hex()
@@ -209,11 +209,11 @@ def _config_bytes(config: Config) -> bytes:
 def _config_from(data: bytes, source: int, destination: int, management: bool) -> Config:
     ctph, upi, eids, opcode, _, msn, queue, codes, status, size = _CONFIG_HEADERS.unpack_from(data)
     if ctph & 0xCF != _SHORT_HEADERS_FOLLOW or opcode != Opcode.MANAGEMENT:
-        raise Garbled("not a configuration message")
+        raise Malformed("not a configuration message")
     size &= 0xFFF
     rest = data[_CONFIG_HEADERS.size :]
     if size > MAX_CONFIG_BODY or size + (ctph >> 4) != len(rest):
-        raise Garbled("the PDU has the wrong length")
+        raise Malformed("the PDU has the wrong length")
     source_eid, destination_eid = divmod(int.from_bytes(eids), 1 << 20)
     return Config(
         kind=(codes >> 1 & 7) << 4 | codes >> 4,

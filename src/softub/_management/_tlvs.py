@@ -1,10 +1,10 @@
-"""What a node says of itself in answer to a topology query, as TLVs."""
+"""A node's response to a topology query, as type-length-value records (TLVs)."""
 
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from softub._management._packets import Garbled
+from softub._management._packets import Malformed
 
 PORTS_PER_SLICE = 28
 LMSM_STATES = (
@@ -99,7 +99,7 @@ def decode(body: bytes) -> Slice:
         while at < len(body):
             kind, size = body[at], body[at + 1]
             if size == 0 or size % 4 or at + size > len(body):
-                raise Garbled("a TLV has the wrong length")
+                raise Malformed("a TLV has the wrong length")
             if kind in _LAYOUTS:
                 fields = found[kind] = _LAYOUTS[kind].unpack(body[at + 2 : at + size])
             if kind == _PORT:
@@ -117,10 +117,10 @@ def decode(body: bytes) -> Slice:
         summary = Summary(part, ubfm, (routes, access, directory), entities)
         port_count, listed = found[_PORT_COUNT]
         if listed != len(ports):
-            raise Garbled("the port TLVs are not as many as announced")
+            raise Malformed("the port TLVs are not as many as announced")
         return Slice(total, number, port_count, class_code, MTUS[mtus & 7], summary, ports)
     except (LookupError, struct.error):
-        raise Garbled("a TLV is missing or makes no sense") from None
+        raise Malformed("a TLV is missing or makes no sense") from None
 
 
 def _tlv(kind: int, *fields: int | bytes) -> bytes:

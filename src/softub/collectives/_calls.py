@@ -17,7 +17,7 @@ NOTHING: Bytes = np.empty(0, np.uint8)
 _OPS: dict[str, Reduction] = {**{op: op for op in get_args(Reduction)}, "average": "sum"}
 
 
-class Combining(NamedTuple):
+class ReduceOp(NamedTuple):
     """A reduction as requests name it, and as the kernels number it."""
 
     op: Reduction
@@ -40,15 +40,15 @@ def describe(memory: Bytes, dtype: str) -> str:
 
 
 def name_of(dtype: str) -> str:
-    """What must be the same at both ends. It has to fit in a message."""
+    """The name of the type as ranks compare it, cut to fit in a message."""
     return "uint8" if dtype == reductions.UNTYPED else dtype[:100]
 
 
-def reduction(op: str, dtype: str) -> Combining:
+def reduction(op: str, dtype: str) -> ReduceOp:
     function = choose("op", _OPS, op)
     if op == "average" and dtype == "bool":
         raise TypeError("'average' is for numbers, and these elements are bool; convert them first")
-    return Combining(function, dtype, reductions.encode(function, dtype))
+    return ReduceOp(function, dtype, reductions.encode(function, dtype))
 
 
 def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> list[Bytes]:

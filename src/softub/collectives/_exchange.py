@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from softub._core import Segment, reduce
-from softub.collectives._calls import Bytes, Combining, Mismatch
+from softub.collectives._calls import Bytes, Mismatch, ReduceOp
 from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, READ, Mailbox
 from softub.collectives._plan import Move
 from softub.collectives._staging import Stager
@@ -20,7 +20,7 @@ _BANKS = 2
 
 
 def piece_size(ranks: int) -> int:
-    """The most of one rank's chunk that goes through a schedule at a time."""
+    """The most bytes of one rank's chunk that pass through a schedule at a time."""
     bank = min(max(ranks * (256 << 10), 4 << 20), 16 << 20)
     return bank // ranks // _LINE * _LINE
 
@@ -44,22 +44,23 @@ class Exchange:
 
     def extremes(self, text: str) -> tuple[tuple[str, int], tuple[str, int]]:
         """The least and the greatest of all ranks' texts, each with its rank. It is a barrier."""
-        least = most = text, self._rank
+        lowest = highest = text, self._rank
         distance = 1
         while distance < self._ranks:
-            body = f"{least[1]}\0{most[1]}\0{least[0]}\0{most[0]}".encode()
+            body = f"{lowest[1]}\0{highest[1]}\0{lowest[0]}\0{highest[0]}".encode()
             self._mailbox.send((self._rank + distance) % self._ranks, AGREE, 0, body)
             heard = self._mailbox.take((self._rank - distance) % self._ranks, AGREE)
             low_rank, high_rank, low, high = heard.decode().split("\0")
-            least, most = min(least, (low, int(low_rank))), max(most, (high, int(high_rank)))
+            lowest = min(lowest, (low, int(low_rank)))
+            highest = max(highest, (high, int(high_rank)))
             distance *= 2
-        return least, most
+        return lowest, highest
 
     def agree(self, call: str) -> None:
-        least, most = self.extremes(call)
-        if least[0] != most[0]:
+        lowest, highest = self.extremes(call)
+        if lowest[0] != highest[0]:
             raise Mismatch(
-                f"rank {least[1]} called {least[0]}, but rank {most[1]} called {most[0]}; "
+                f"rank {lowest[1]} called {lowest[0]}, but rank {highest[1]} called {highest[0]}; "
                 "all ranks must make the same calls in the same order"
             )
 
@@ -68,7 +69,7 @@ class Exchange:
         moves: Sequence[Move],
         sources: Sequence[Bytes],
         targets: Sequence[Bytes | None],
-        reduction: Combining | None = None,
+        reduction: ReduceOp | None = None,
     ) -> list[Bytes]:
         """Take up to a piece of each chunk through a schedule, and return where each now is.
 
@@ -101,13 +102,13 @@ class Exchange:
         for peer in ahead:
             self._mailbox.send(peer, OFFER, 0, b"%d" % len(parts[peer]))
         sizes = {peer: int(self._mailbox.take(peer, OFFER)) for peer in ahead}
-        complaints = [
+        mismatches = [
             f"rank {peer} sends {size:,} bytes to rank {rank}, which expects {len(outs[peer]):,}"
             for peer, size in {**sizes, rank: len(parts[rank])}.items()
             if size != len(outs[peer])
         ]
-        if complaint := self.extremes(max(complaints, default=""))[1][0]:
-            raise Mismatch(f"in all_to_all, {complaint}; make their splits match")
+        if mismatch := self.extremes(max(mismatches, default=""))[1][0]:
+            raise Mismatch(f"in all_to_all, {mismatch}; make their splits match")
 
         outs[rank][:] = parts[rank]
         longest = max((max(len(outs[peer]), len(parts[peer])) for peer in ahead), default=0)
@@ -155,7 +156,7 @@ class Exchange:
             self._mailbox.take(readers.pop(), DONE)
         return self._bank * self._ranks * self._piece
 
-    def _accept(self, offers: Iterable[tuple[int, list[Bytes], Combining | None]]) -> None:
+    def _accept(self, offers: Iterable[tuple[int, list[Bytes], ReduceOp | None]]) -> None:
         mailbox = self._mailbox
         reading: list[int] = []
         for peer, pieces, reduction in offers:
@@ -179,7 +180,7 @@ class Exchange:
         peers.clear()
 
 
-def _unpack(body: bytes, pieces: list[Bytes], reduction: Combining | None) -> None:
+def _unpack(body: bytes, pieces: list[Bytes], reduction: ReduceOp | None) -> None:
     rest = np.frombuffer(body, np.uint8)
     for piece in pieces:
         if reduction:

@@ -25,8 +25,8 @@ from softub.collectives import _calls, _plan
 from softub.collectives._calls import (
     NOTHING,
     Bytes,
-    Combining,
     Mismatch,
+    ReduceOp,
     describe,
     flatten,
     one_for_each,
@@ -89,7 +89,7 @@ class Group(Resource):
         self._name = name
         self._algorithm = algorithm
         self._piece = piece_size(self._size)
-        # Tells the device that this thread will do its work between copies.
+        # Tells the device that this thread will drive its progress between copies.
         self._attend = device._native.attend
         self._busy = threading.Lock()
         self._failure: Error | None = None
@@ -251,7 +251,7 @@ class Group(Resource):
     def send(self, data: Data, rank: int, *, tag: int = 0) -> None:
         """Return once `rank` has received `data`."""
         memory, dtype = flatten(data, writable=False)
-        with self._between("send to", operator.index(rank), tag):
+        with self._point_to_point("send to", operator.index(rank), tag):
             self._pairs.send(memory, dtype, operator.index(rank), operator.index(tag))
 
     def recv(self, out: Data, rank: int | None = None, *, tag: int = 0) -> int:
@@ -261,7 +261,7 @@ class Group(Resource):
         """
         memory, dtype = flatten(out, writable=True)
         peer = None if rank is None else operator.index(rank)
-        with self._between("recv from", peer, tag):
+        with self._point_to_point("recv from", peer, tag):
             return self._pairs.recv(memory, dtype, peer, operator.index(tag))
 
     def close(self) -> None:
@@ -336,7 +336,7 @@ class Group(Resource):
         except Mismatch:
             raise
         except BaseException as error:
-            self._give_up(error)
+            self._abort(error)
             if not isinstance(error, Error):
                 raise
         finally:
@@ -344,7 +344,7 @@ class Group(Resource):
             self._busy.release()
         raise self._explained(call, self._failure)
 
-    def _give_up(self, error: BaseException) -> None:
+    def _abort(self, error: BaseException) -> None:
         """The ranks are out of step for good, so let none of them wait for this one."""
         if self._failure is not None:
             return
@@ -360,7 +360,7 @@ class Group(Resource):
                 self.close()
 
     @contextmanager
-    def _between(self, verb: str, rank: int | None, tag: int) -> Iterator[None]:
+    def _point_to_point(self, verb: str, rank: int | None, tag: int) -> Iterator[None]:
         last = self._size - 1
         if last == 0 if rank is None else checked_range("rank", rank, 0, last) == self._rank:
             raise ValueError(f"rank {self._rank} cannot {verb} itself")
@@ -405,7 +405,7 @@ class Group(Resource):
             chunks = [part[piece] for part in parts]
             self._exchange.run(moves, chunks, chunks)
 
-    def _average(self, memory: Bytes, op: Op, how: Combining) -> None:
+    def _average(self, memory: Bytes, op: Op, how: ReduceOp) -> None:
         if op == "average":
             divide(memory, how.code, self._size)
 

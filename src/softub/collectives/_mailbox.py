@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from softub._base import AccessDenied, Error, PeerLost, Timeout
 from softub._core import Completion, Data, Device, RemoteJetty, RemoteSegment
-from softub.collectives._calls import Combining
+from softub.collectives._calls import ReduceOp
 
 # The most data that travels in a message, which saves reading it and saying so.
 INLINE = 4096
 AGREE, OFFER, DONE, _EMPTY, _ABORT, READ = range(6)
 
-_HEAD = struct.Struct("<HHHq")  # sender, kind, the DONEs that ride along, tag
+_HEAD = struct.Struct("<HHHq")  # sender, kind, piggybacked DONEs, tag
 _MESSAGE = INLINE + 512
 _RECEIVES = 256
 _PROBE_EVERY = 0.1
@@ -25,7 +25,7 @@ _Key: TypeAlias = tuple[int, int, int]
 
 
 class Mailbox:
-    """Any number of threads may wait. One collects completions, and sorts them for the others."""
+    """Any number of threads may wait. One collects completions, and dispatches them to all."""
 
     def __init__(self, device: Device, rank: int, size: int, timeout: float | None) -> None:
         self.rank = rank
@@ -39,7 +39,7 @@ class Mailbox:
         self._linger = device.timeout
         self._peers: dict[int, tuple[RemoteJetty, RemoteSegment]] = {}
         self._lock = threading.Lock()
-        self._sorted = threading.Condition(self._lock)
+        self._dispatched = threading.Condition(self._lock)
         self._collecting = False
         self._waiters = 0
         self._messages: dict[_Key, deque[bytes]] = {}
@@ -78,7 +78,7 @@ class Mailbox:
             return self._pop(key)
 
     def take_any(self, kind: int, tag: int) -> tuple[int, bytes]:
-        """The same from any rank, with that rank. Those with one waiting are served in turn."""
+        """The same from any rank, with that rank. Ranks are served round-robin."""
         with self._lock:
             peers = sorted(self._peers, key=lambda peer: (peer <= self._last_served, peer))
             key = self._await([(peer, kind, tag) for peer in peers])
@@ -99,7 +99,7 @@ class Mailbox:
                     pass
         return len(self._abandoned[peer])
 
-    def read(self, peer: int, out: Data, offset: int, how: Combining | None) -> None:
+    def read(self, peer: int, out: Data, offset: int, how: ReduceOp | None) -> None:
         """Start to read from the outbox of `peer`. `take(peer, READ)` waits for it."""
         outbox, about = self._peers[peer][1], (peer, READ)
         op, dtype, _ = how or (None, None, None)
@@ -113,7 +113,7 @@ class Mailbox:
         counts = self._unacknowledged
         deadline = time.monotonic() + (timeout or self._linger)
         with self._lock:
-            self._settle()
+            self._flush_dones()
             while any(counts) if peer is None else counts[peer]:
                 if (left := deadline - time.monotonic()) <= 0:
                     return
@@ -135,7 +135,7 @@ class Mailbox:
         self.jetty.post_send(self._peers[peer][0], message, wr_id=(peer, kind))
         self._unacknowledged[peer] += 1
 
-    def _settle(self) -> None:
+    def _flush_dones(self) -> None:
         while self._owed:
             self._send(next(iter(self._owed)), _EMPTY)
 
@@ -147,7 +147,7 @@ class Mailbox:
 
     def _await(self, keys: Sequence[_Key]) -> _Key:
         """The first of `keys` to have a message. It fails when none of their ranks is left."""
-        self._settle()
+        self._flush_dones()
         started = probed = time.monotonic()
         timeout = _PROBE_EVERY if self.timeout is None else min(self.timeout, _PROBE_EVERY)
         while True:
@@ -178,11 +178,11 @@ class Mailbox:
             self._reader.post_read(self._peers[peer][1], self._probe_byte, wr_id=(peer, None))
 
     def _collect(self, timeout: float) -> bool:
-        """With the lock, which it lets go of while it waits. True if it sorted a completion."""
+        """Call it with the lock, which it releases while it waits. True if a completion came."""
         if self._collecting:
             self._waiters += 1
             try:
-                self._sorted.wait(timeout)
+                self._dispatched.wait(timeout)
             finally:
                 self._waiters -= 1
             return False
@@ -196,12 +196,12 @@ class Mailbox:
             self._lock.acquire()
             self._collecting = False
             if self._waiters:
-                self._sorted.notify_all()
+                self._dispatched.notify_all()
         for completion in completions:
-            self._sort(completion)
+            self._dispatch(completion)
         return bool(completions)
 
-    def _sort(self, completion: Completion) -> None:
+    def _dispatch(self, completion: Completion) -> None:
         about = completion.wr_id
         if type(about) is memoryview:
             sender, kind, dones, tag = _HEAD.unpack_from(about)
@@ -210,11 +210,11 @@ class Mailbox:
             if not completion.ok:
                 return
             for _ in range(dones):
-                self._file((sender, DONE, 0), b"")
+                self._enqueue((sender, DONE, 0), b"")
             if kind == DONE and tag in self._abandoned[sender]:
                 self._abandoned[sender].remove(tag)
             elif kind <= DONE:
-                self._file((sender, kind, tag), body)
+                self._enqueue((sender, kind, tag), body)
             elif kind == _ABORT and self.abandoned is None:
                 self.abandoned = (Timeout if tag else PeerLost)(body.decode(errors="replace"))
             return
@@ -225,11 +225,11 @@ class Mailbox:
         elif kind != READ:
             self._unacknowledged[peer] -= 1
         elif completion.ok:
-            self._file((peer, READ, 0), b"")
+            self._enqueue((peer, READ, 0), b"")
         if completion.error is not None:
             self._lost.setdefault(peer, loss(peer, completion.error))
 
-    def _file(self, key: _Key, body: bytes) -> None:
+    def _enqueue(self, key: _Key, body: bytes) -> None:
         self._messages.setdefault(key, deque()).append(body)
 
 

@@ -10,8 +10,8 @@ from softub._core import Device
 from softub.collectives._calls import Bytes, Mismatch, describe
 from softub.collectives._mailbox import DONE, INLINE, OFFER, Mailbox, loss
 
-# Toward each rank, which keeps their offers until it receives with their tags.
-MAX_GIVEN_UP = 4096
+# Timed-out sends to one rank. It keeps their offers until it receives with their tags.
+MAX_ABANDONED = 4096
 
 
 class Pairs:
@@ -21,9 +21,9 @@ class Pairs:
         self._serials = itertools.count()
 
     def send(self, data: Bytes, dtype: str, peer: int, tag: int) -> None:
-        if self._mailbox.count_abandoned(peer) >= MAX_GIVEN_UP:
+        if self._mailbox.count_abandoned(peer) >= MAX_ABANDONED:
             raise LimitReached(
-                f"{MAX_GIVEN_UP:,} sends to it have timed out and are still unreceived; "
+                f"{MAX_ABANDONED:,} sends to it have timed out and are still unreceived; "
                 "have it receive with their tags"
             )
         serial = next(self._serials)
@@ -44,7 +44,7 @@ class Pairs:
 
     def recv(self, out: Bytes, dtype: str, peer: int | None, tag: int) -> int:
         while True:
-            # A send that was given up has taken its memory back, and its rank may send again.
+            # A send that timed out has revoked its memory, and its rank may send again.
             with suppress(AccessDenied):
                 return self._accept(out, dtype, peer, tag)
 

@@ -16,7 +16,7 @@ _ONE_HOST = _BETWEEN_HOSTS._replace(clique=8)
 
 
 class Move(NamedTuple):
-    """A rank's part in one step. It reduces in the order of `incoming`, on which bits depend."""
+    """A rank's part in one step. It reduces in the order of `incoming`, which fixes rounding."""
 
     outgoing: list[tuple[range, list[int]]]
     incoming: list[Transfer]

@@ -12,7 +12,7 @@ _LONG = 128 << 10
 _TRIALS = (False, True, True, False) * 2
 _PERIOD = 256
 # A reader pays for streamed data too, since it must fetch them from memory.
-_HANDICAP = 1.5
+_PENALTY = 1.5
 # A collective that stages more than this has outgrown the caches, and streaming always wins.
 _CACHED = 4 << 20
 
@@ -47,7 +47,7 @@ class Stager:
         if turn == 0:
             self._costs = [math.inf, math.inf]
         is_trial = turn < len(_TRIALS)
-        streams = _TRIALS[turn] if is_trial else self._costs[False] > _HANDICAP * self._costs[True]
+        streams = _TRIALS[turn] if is_trial else self._costs[False] > _PENALTY * self._costs[True]
         started = time.perf_counter()
         if streams:
             stream_copy(out, data)

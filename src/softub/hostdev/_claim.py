@@ -45,7 +45,7 @@ class Mapping(Resource):
         try:
             claim._mailbox.map(memory, rights_of(access))
         except BaseException:
-            self._let_go()
+            self._release()
             raise
         claim._mappings.add(self)
 
@@ -63,9 +63,9 @@ class Mapping(Resource):
         with suppress(KeyError):
             self._claim._mappings.remove(self)
             self._claim._mailbox.unmap(self._claim._target.host._lent[self._key])
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         host = self._claim._target.host
         with suppress(Closed):
             host._native.refund(self._size)
@@ -212,7 +212,7 @@ class Claim(Resource):
         self._closed = True
         try:
             # First, so that work which the model has begun can end without a fault.
-            release = _wire.Question(
+            release = _wire.Request(
                 self._target.eid, Kind.TOKEN_CHECK, self._target.claim_pdu(False)
             )
             with suppress(Error):

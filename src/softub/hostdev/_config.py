@@ -43,7 +43,7 @@ class ConfigSpace:
             at.INTERRUPTS: (at.PENDING - at.INTERRUPTS + 1) << 4 | 1,
             at.VECTORS: vectors,
         }
-        # The bits that each keeps.
+        # The writable bits of each register.
         self._writable = {
             at.DMA_TOKEN_ID: _TOKEN_ID,
             at.BUS_ACCESS: 1,

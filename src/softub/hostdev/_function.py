@@ -15,9 +15,9 @@ from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._claim import Claim
 from softub.hostdev._layout import Kind
-from softub.hostdev._target import Target, read_question
+from softub.hostdev._target import Target, read_request
 
-# Whose answers all fit in a mailbox.
+# Endpoints queried at a time, so that all their responses fit in a mailbox.
 _AT_ONCE = 512
 _IDENTITY = (*range(cfg0.GUID, cfg0.GUID + 4), at.CLASS_CODE, at.VECTORS)
 
@@ -116,11 +116,11 @@ def _neighbours(host: Device) -> list[dict[str, Any]]:
 
 def _identify(host: Device, endpoints: list[dict[str, Any]]) -> list[Function]:
     eids = [int(IPv6Address(each["eid"])) for each in endpoints]
-    questions = []
+    requests = []
     for eid in eids:
-        questions += [read_question(eid, address) for address in _IDENTITY]
-        questions.append(_wire.Question(eid, Kind.RESOURCE_SPACES, msg.WORD.pack(0)))
-    answers = iter(_wire.ask(host, questions, host.timeout))
+        requests += [read_request(eid, address) for address in _IDENTITY]
+        requests.append(_wire.Request(eid, Kind.RESOURCE_SPACES, msg.WORD.pack(0)))
+    answers = iter(_wire.ask(host, requests, host.timeout))
 
     found = []
     for eid, endpoint in zip(eids, endpoints, strict=True):

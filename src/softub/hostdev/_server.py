@@ -38,7 +38,7 @@ _log = logging.getLogger("softub.hostdev")
 
 _STANDALONE_CONTROLLER = 1
 _MAX_JOBS = 65_536
-_LONGEST_NAP = 3600.0
+_LONGEST_WAIT = 3600.0
 
 
 class Server(Resource):
@@ -146,7 +146,7 @@ class Server(Resource):
         try:
             with suppress(Closed):
                 while not self._stopping:
-                    self._take_a_turn()
+                    self._step()
         finally:
             if not self.closed:
                 self._cut_off()
@@ -156,7 +156,7 @@ class Server(Resource):
         self.closed = True
         self._mailbox.close()
 
-    def _take_a_turn(self) -> None:
+    def _step(self) -> None:
         """One packet and one piece of work, so that neither starves the other."""
         arrivals = self._mailbox.arrivals
         if mail := self._mailbox.take():
@@ -167,13 +167,13 @@ class Server(Resource):
 
         clock = self._device._clock
         with self._jobs_lock:
-            left = self._jobs[0][0] - clock.now() if self._jobs else _LONGEST_NAP
+            left = self._jobs[0][0] - clock.now() if self._jobs else _LONGEST_WAIT
             # Half a picosecond, which a float can lose and virtual time cannot wait for.
             work = heapq.heappop(self._jobs)[2] if left < 5e-13 else None
         if work is not None:
             self._in_background(work)
         elif mail is None and not self._stopping:
-            self._mailbox.wait(arrivals, min(left, _LONGEST_NAP))
+            self._mailbox.wait(arrivals, min(left, _LONGEST_WAIT))
 
     def _in_background(self, work: Callable[[], object]) -> None:
         try:
@@ -188,13 +188,13 @@ class Server(Resource):
             with suppress(Error):
                 self._signal(at.BACKGROUND)
 
-    def _fail(self, subject: int, culprit: str, error: Exception) -> None:
+    def _fail(self, subject: int, source: str, error: Exception) -> None:
         # Being stopped in mid-work, as at the interpreter's exit, is no failure.
         self._device._native.check_open()
         if self.closed:
             raise Closed("the model is closed") from error
-        _log.error("%s: %s failed", self._name, culprit, exc_info=error)
-        self._reasons[subject] = f"{culprit} raised {type(error).__name__}: {error}"
+        _log.error("%s: %s failed", self._name, source, exc_info=error)
+        self._reasons[subject] = f"{source} raised {type(error).__name__}: {error}"
 
     def _is_from_the_user(self, mail: _native.Mail) -> bool:
         user = self._config.user

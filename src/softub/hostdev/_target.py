@@ -7,7 +7,7 @@ from softub._management import messages as msg
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind
-from softub.hostdev._wire import Question
+from softub.hostdev._wire import Request
 
 
 @public("softub.hostdev")
@@ -26,9 +26,9 @@ _REFUSALS: dict[int, tuple[type[Error], str]] = {
 }
 
 
-def read_question(eid: int, address: int) -> Question:
+def read_request(eid: int, address: int) -> Request:
     kind = Kind.READ_CFG0 if address < at.CFG1 else Kind.READ_CFG1
-    return Question(eid, kind, msg.read(address).body)
+    return Request(eid, kind, msg.read(address).body)
 
 
 class Target:
@@ -38,7 +38,7 @@ class Target:
         self.name = name or eid_address(eid)
 
     def ask(self, what: str, kind: Kind, pdu: bytes) -> bytes:
-        (answer,) = _wire.ask(self.host, [Question(self.eid, kind, pdu)], self.host.timeout)
+        (answer,) = _wire.ask(self.host, [Request(self.eid, kind, pdu)], self.host.timeout)
         if answer is None:
             raise self.lost(what)
         if answer.status != Status.SUCCESS:
@@ -48,7 +48,7 @@ class Target:
         return answer.pdu
 
     def read(self, address: int) -> int:
-        _, kind, pdu = read_question(self.eid, address)
+        _, kind, pdu = read_request(self.eid, address)
         answer = self.ask(f"read of configuration word {address:#x}", kind, pdu)
         return int.from_bytes(answer[:4])
 

@@ -54,21 +54,21 @@ class Space(_native.Remote):
         return completion
 
 
-class Question(NamedTuple):
+class Request(NamedTuple):
     eid: int
     kind: Kind
     pdu: bytes
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     pdu: bytes
 
 
-def ask(device: Device, questions: Sequence[Question], timeout: float) -> list[Answer | None]:
+def ask(device: Device, requests: Sequence[Request], timeout: float) -> list[Response | None]:
     """Send them all, and again those that go unanswered. None is for silence, or nobody there."""
-    answers: list[Answer | None] = [None] * len(questions)
-    waiting = dict(enumerate(questions))
+    answers: list[Response | None] = [None] * len(requests)
+    waiting = dict(enumerate(requests))
     # A queue of their own keeps other threads' answers, and late ones, apart from these.
     with closing(_native.Mailbox(device._native, False, 0)) as mailbox:
         for _ in range(_TRIES):
@@ -88,7 +88,9 @@ def ask(device: Device, questions: Sequence[Question], timeout: float) -> list[A
                     mailbox.wait(arrivals, max(left, device._clock.grain))
                 elif mail.source == addressed.get(mail.number) and mail.number in waiting:
                     del waiting[mail.number]
-                    answers[mail.number] = Answer(_layout.status_of(mail.management), mail.payload)
+                    answers[mail.number] = Response(
+                        _layout.status_of(mail.management), mail.payload
+                    )
             if not timeout:
                 break
     return answers

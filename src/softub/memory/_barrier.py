@@ -94,7 +94,7 @@ class Barrier:
             late[:] = [n for n in absent if not words[n] & _GONE]
             dead[:] = [n for n in absent if words[n] & _DEAD and words[n] // _ARRIVAL == number]
             for n in late:
-                if words[n] and table.is_silent(_position(n), words[n]):
+                if words[n] and table.has_expired(_position(n), words[n]):
                     table.swap(_position(n), words[n], words[n] | _DEAD)
             return len(late)
 
@@ -114,7 +114,7 @@ class Barrier:
         return number
 
     def drop(self, rank: int) -> None:
-        """Take `rank` for dead now. One that has not joined has no heartbeat to miss."""
+        """Mark `rank` as dead now. A rank that has not joined is never evicted otherwise."""
         self._check_open()
         self._mark(self._checked(rank), _DEAD)
 

@@ -3,14 +3,22 @@
 from typing import ClassVar
 
 from softub._base import public
-from softub._core import DEFAULT_WAIT, Claim, ClaimQueue, Latest, Memory, Range, checked_timeout
+from softub._core import (
+    DEFAULT_WAIT,
+    Claim,
+    ClaimQueue,
+    Memory,
+    Range,
+    ThreadClaim,
+    checked_timeout,
+)
 
 
 @public("softub.memory")
 class Lock:
     """A fair lock in `SIZE` bytes at `offset`, which start as zeros. It is not reentrant.
 
-    A holder that is killed, stopped or cut off for `lease` seconds loses it to the next in line.
+    A holder that is killed, stopped or cut off for `lease` seconds loses it to the next waiter.
     The first user sets the lease, by default to its device's timeout. `timeout` is for `with`.
     """
 
@@ -26,7 +34,7 @@ class Lock:
     ) -> None:
         self._timeout = checked_timeout(timeout)
         self._queue = ClaimQueue("Lock", memory, offset, self.SIZE, lease, span=1)
-        self._latest = Latest()
+        self._thread_claim = ThreadClaim()
 
     @property
     def lease(self) -> float:
@@ -42,20 +50,20 @@ class Lock:
 
     def release(self) -> None:
         """Release this thread's claim."""
-        if not self._latest.claim or self._latest.claim._ended:
+        if not self._thread_claim.claim or self._thread_claim.claim._ended:
             raise ValueError(f"this thread has no claim on {self._queue.table.name} to release")
-        self._latest.claim.release()
+        self._thread_claim.claim.release()
 
     def __enter__(self) -> Claim:
         return self.acquire(self._timeout)
 
     def __exit__(self, *exception: object) -> None:
-        if self._latest.claim:
-            self._latest.claim.__exit__(*exception)
+        if self._thread_claim.claim:
+            self._thread_claim.claim.__exit__(*exception)
 
     def _request(self, timeout: float | None) -> Claim:
         claim = Claim(self._queue, [Range(0, 1, write=True)], timeout)
-        self._latest.begin(claim, "release that one first")
+        self._thread_claim.begin(claim, "release that one first")
         return claim
 
     def __repr__(self) -> str:

@@ -154,6 +154,6 @@ def _address(text: str) -> Address:
     return address
 
 
-def _check_range(what: str, value: object, least: int, most: int) -> None:
-    if not isinstance(value, int) or not least <= value <= most:
-        raise InvalidSetting(f"nic: {what} is from {least} to {most:,}, got {value!r:.40}")
+def _check_range(what: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, int) or not low <= value <= high:
+        raise InvalidSetting(f"nic: {what} is from {low} to {high:,}, got {value!r:.40}")

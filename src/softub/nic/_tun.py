@@ -26,7 +26,7 @@ _IFF_TUN, _IFF_NO_PI, _IFF_TUN_EXCL = 0x1, 0x1000, 0x8000
 _IFREQ = struct.Struct("16sH22x")
 _CLONE_NEWNET = 0x4000_0000
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,14}")
-_IP_PATIENCE = 30.0
+_IP_TIMEOUT = 30.0
 _AS_ROOT = "run it as root, and start the fabric as the same user"
 
 
@@ -126,11 +126,11 @@ def _wait_until_local(address: Address) -> None:
     """The kernel adds an IPv6 address's local route later, and drops its packets until then."""
     # The route of the whole address, whose flags start with RTF_LOCAL.
     route = re.compile(rf"^{address.packed.hex()} 80 .* 8\w{{7}} +\S+$", re.MULTILINE)
-    deadline = time.monotonic() + _IP_PATIENCE
+    deadline = time.monotonic() + _IP_TIMEOUT
     while not route.search(Path("/proc/thread-self/net/ipv6_route").read_text()):
         if time.monotonic() > deadline:
             raise Timeout(
-                f"nic: the kernel had no local route to {address.ip} after {_IP_PATIENCE:g} s; "
+                f"nic: the kernel had no local route to {address.ip} after {_IP_TIMEOUT:g} s; "
                 "check `ip -6 route show table local`"
             )
         time.sleep(0.001)
@@ -143,11 +143,11 @@ def _run_ip(commands: list[str]) -> None:
             input="\n".join(commands),
             capture_output=True,
             text=True,
-            timeout=_IP_PATIENCE,
+            timeout=_IP_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
         raise Timeout(
-            f"nic: `ip` did not finish in {_IP_PATIENCE:g} s; check whether `ip link` hangs too"
+            f"nic: `ip` did not finish in {_IP_TIMEOUT:g} s; check whether `ip link` hangs too"
         ) from None
     except FileNotFoundError:
         raise PathUnavailable(

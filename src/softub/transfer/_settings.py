@@ -37,7 +37,7 @@ class Settings:
 def _slice_size() -> int:
     text = os.environ.get("MC_SLICE_SIZE", "").strip() or "1MiB"
     try:
-        return checked_size("MC_SLICE_SIZE", text, most=1 << 40)
+        return checked_size("MC_SLICE_SIZE", text, high=1 << 40)
     except ValueError as error:
         raise InvalidSetting(str(error)) from None
 

@@ -26,7 +26,7 @@ def test_a_lost_hold_that_is_never_released_publishes_nothing(segment, user, end
     shared.own("write", 0, 8).wait().buffer[:] = b"too late"
     rob(remote, user(1))
     if end == "dropped":
-        shared._latest.claim = None  # as when its thread ends
+        shared._thread_claim.claim = None  # as when its thread ends
         gc.collect()
     (shared.window if end == "window" else remote._device).close()
     assert segment.buffer[:8] == b"next\0\0\0\0"

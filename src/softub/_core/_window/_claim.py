@@ -13,7 +13,7 @@ from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, 
 
 @public("softub.memory")
 class Claim:
-    """A place in a queue, and then the hold on what it asked for. `with` waits, and releases.
+    """A queued request for a lock or for ranges. `with` waits until it is held, and releases it.
 
     It counts as dead once nothing refers to it, as when its thread ends without releasing it.
     """
@@ -25,7 +25,7 @@ class Claim:
         self._pid = os.getpid()
         self._slots: list[Slot] = []
         self._ticket = 0
-        # The slots that it waits for, once it has looked.
+        # The slots that it waits for. None until its first scan.
         self._ahead: dict[int, Entry] | None = None
         self._dead: list[Entry] = []
         self._held = False
@@ -45,7 +45,7 @@ class Claim:
         return bool(self._dead)
 
     def ready(self) -> bool:
-        """Take it if its turn has come, and say whether it is held. It never waits for others."""
+        """Acquire it if no earlier claim conflicts, and return whether it is held, at once."""
         return self._advance() == 0
 
     def wait(self, timeout: float | None = DEFAULT_WAIT) -> Self:
@@ -73,7 +73,7 @@ class Claim:
             raise self._loss()
 
     def release(self) -> None:
-        """Give up the hold, or the place. It raises LockLost if that is news."""
+        """Release it, or leave the queue. It raises LockLost for a loss not yet reported."""
         self._end(finished=True)
 
     def close(self) -> None:
@@ -101,13 +101,13 @@ class Claim:
             entries = queue.scan()
             self._ahead = {each.position: each for each in entries if self._is_ahead(each)}
             for entry in self._ahead.values():
-                queue.evict_if_silent(entry)
+                queue.evict_if_expired(entry)
             if self._ahead:
                 return len(self._ahead)
             if self._is_obstructed():
                 return 1
             if not queue.hold(self._slots):
-                # It was taken for dead while it waited, and has only its place to lose.
+                # It was evicted while it waited. It held nothing, so it simply queues again.
                 queue.leave(self._slots, died=True)
                 return self._advance()
             self._dead = [e for e in entries if e.word & DEAD and e.conflicts(self._ranges)]
@@ -130,7 +130,7 @@ class Claim:
             return False
         if not entry.word & CHOOSING:
             return entry.ticket < self._ticket and entry.conflicts(self._ranges)
-        # One that began to choose after the first look will draw a later ticket.
+        # One that began to choose after the first scan will draw a later ticket.
         return self._ahead is None or any(e.word == entry.word for e in self._ahead.values())
 
     def _is_obstructed(self) -> bool:
@@ -144,7 +144,7 @@ class Claim:
         """Called before a hold ends. Nothing may be written unless `publish`."""
 
     def _abort(self) -> None:
-        """Its caller will never have it, though Ctrl-C may have come just after it was granted."""
+        """End a claim that its caller will not get. Ctrl-C may come just after it is granted."""
         with suppress(Error):
             self._end(finished=False)
 
@@ -168,7 +168,7 @@ class Claim:
             finally:
                 self._give_up(publish=kept)
             if kept and finished:
-                self._forget_the_dead()
+                self._clear_dead_writers()
         except BaseException:
             with suppress(Error):
                 queue.leave(self._slots, died=True)
@@ -176,8 +176,8 @@ class Claim:
         if not (queue.leave(self._slots, died=not kept) and kept) and not known:
             raise self._loss()
 
-    def _forget_the_dead(self) -> None:
-        """Those whose whole range this claim has had the chance to repair."""
+    def _clear_dead_writers(self) -> None:
+        """Free the slots of dead writers whose whole range this claim could have rewritten."""
         for dead in self._dead:
             if any(r.write and r.start <= dead.start and dead.end <= r.end for r in self._ranges):
                 self._queue.forget(dead)
@@ -204,7 +204,7 @@ class Claim:
         return f"<{type(self).__name__} on {self._queue.table.name}, {state}>"
 
 
-class Latest(threading.local):
+class ThreadClaim(threading.local):
     """Each thread's claim on one queue. It may have only one, so it never holds and waits."""
 
     claim: Claim | None = None

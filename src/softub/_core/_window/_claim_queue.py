@@ -17,19 +17,19 @@ from softub._core._window._table import BEATS, HEADER, Heartbeat, Memory, Table
 
 # A slot's word: its ticket above these flags and the heartbeat. It is 0 while the slot is free.
 HELD: Final = 1 << 12
-# Left by a writer that died, until a later one has had all of its range.
+# Left by a writer that died, until a later writer has held all of its range.
 DEAD: Final = 1 << 13
 WRITE: Final = 1 << 14
 # The range is everything, whatever the rest of the slot says.
 WHOLE: Final = 1 << 15
 _TICKET_SHIFT = 16
-# Then the rest of the ticket is random.
+# Set until the slot has a ticket. The ticket's other bits are random meanwhile.
 CHOOSING: Final = 1 << 63
 _OWNER = (1 << 64) - (1 << _TICKET_SHIFT) | DEAD
 
 # In the header: the last ticket drawn, and how many slots have ever been used.
 _TICKETS, _USED = 16, 24
-# The word, the range's start and end, and their seal.
+# The word, the range's start and end, and their checksum.
 _RANGED_SLOT = struct.Struct("<4Q")
 
 
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Slot:
-    """One that this process has taken."""
+    """A slot that this process has taken."""
 
     position: int
     word: int
@@ -93,8 +93,8 @@ class ClaimQueue:
             if (start, end) == (0, self.span):
                 word |= WHOLE
             else:
-                sealed = struct.pack("<3Q", start, end, _seal(ticket, start, end))
-                table.memory.write(sealed, table.offset + slot.position + 8)
+                fields = struct.pack("<3Q", start, end, _checksum(ticket, start, end))
+                table.memory.write(fields, table.offset + slot.position + 8)
             if table.swap(slot.position, choosing, word) != choosing:
                 return None
             slot.word = word
@@ -102,7 +102,7 @@ class ClaimQueue:
         return ticket
 
     def hold(self, slots: list[Slot]) -> bool:
-        """Mark them as held, which also renews them. False if one has been taken away."""
+        """Mark them as held, which also renews them. False if one has been evicted."""
         for slot in slots:
             if not self.table.change(slot.position, slot.word, slot.word | HELD):
                 return False
@@ -110,19 +110,19 @@ class ClaimQueue:
         return True
 
     def is_intact(self, slots: Sequence[Slot]) -> bool:
-        """Whether none has been taken away. It changes nothing, so any thread may ask."""
+        """Whether none has been evicted. It changes nothing, so any thread may ask."""
         found = (int.from_bytes(self.table.read(8, slot.position), "little") for slot in slots)
         return not any((word ^ s.word) & _OWNER for word, s in zip(found, slots, strict=True))
 
     def leave(self, slots: list[Slot], *, died: bool = False) -> bool:
-        """Give them up, and empty the list. False if one had been taken away."""
+        """Free the slots, and empty the list. False if one had been evicted."""
         leaving, slots[:] = slots[:], []
-        # First, so that they lapse if the Home cannot be told.
+        # First, so that their leases expire if the Home cannot be told.
         for slot in leaving:
             if slot.heartbeat:
                 slot.heartbeat.stop()
         kept = [
-            self.table.change(slot.position, slot.word, _remains(slot.word) if died else 0)
+            self.table.change(slot.position, slot.word, _after_death(slot.word) if died else 0)
             for slot in leaving
         ]
         return all(kept)
@@ -141,18 +141,18 @@ class ClaimQueue:
             return [Entry(position, word, 0, 1) for position, word in words if word]
         entries = []
         rows = zip(positions, _RANGED_SLOT.iter_unpack(data[8:]), strict=True)
-        for position, (word, start, end, seal) in rows:
+        for position, (word, start, end, checksum) in rows:
             if not word:
                 continue
             # A range may be read while it changes, or be overwritten late by a slot's last user.
             # Taking it for everything is always safe.
-            sound = not word & WHOLE and seal == _seal(word >> _TICKET_SHIFT, start, end)
-            entries.append(Entry(position, word, *((start, end) if sound else (0, self.span))))
+            valid = not word & WHOLE and checksum == _checksum(word >> _TICKET_SHIFT, start, end)
+            entries.append(Entry(position, word, *((start, end) if valid else (0, self.span))))
         return entries
 
-    def evict_if_silent(self, entry: Entry) -> None:
-        if self.table.is_silent(entry.position, entry.word):
-            self.table.swap(entry.position, entry.word, _remains(entry.word))
+    def evict_if_expired(self, entry: Entry) -> None:
+        if self.table.has_expired(entry.position, entry.word):
+            self.table.swap(entry.position, entry.word, _after_death(entry.word))
 
     def forget(self, dead: Entry) -> None:
         self.table.swap(dead.position, dead.word, 0)
@@ -179,22 +179,22 @@ class ClaimQueue:
     def _make_room(self, entries: list[Entry]) -> None:
         for entry in entries:
             if not entry.word & DEAD:
-                self.evict_if_silent(entry)
+                self.evict_if_expired(entry)
         dead = sorted((each for each in entries if each.word & DEAD), key=lambda each: each.ticket)
         if len(dead) < 2:
             return
-        # The newest then stands for them all, so that the news of a death is never lost.
+        # Widen the newest to the whole span before freeing the rest, so no death goes unreported.
         newest = dead.pop()
         if self.table.swap(newest.position, newest.word, newest.word | WHOLE) == newest.word:
             for entry in dead:
                 self.forget(entry)
 
 
-def _remains(word: int) -> int:
-    """What a death leaves of a slot. Only a writer that held it can have left work half done."""
+def _after_death(word: int) -> int:
+    """A slot's word after its owner dies. Only a writer that held it can leave partial work."""
     return word & ~BEATS | DEAD if word & HELD and word & WRITE else 0
 
 
-def _seal(ticket: int, start: int, end: int) -> int:
+def _checksum(ticket: int, start: int, end: int) -> int:
     digest = hashlib.blake2b(struct.pack("<3Q", ticket, start, end), digest_size=8).digest()
     return int.from_bytes(digest, "little")

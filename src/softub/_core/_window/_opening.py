@@ -34,7 +34,7 @@ class Extent:
     nbytes: int
 
     def checked(self, device: "Device") -> tuple[Sequence[RemoteSegment], int, int]:
-        """As the native core takes it."""
+        """Check it, and return it in the form that the native core takes."""
         offset, nbytes = operator.index(self.offset), operator.index(self.nbytes)
         for copy in self.copies:
             what = f"map of {nbytes:,} bytes at offset {offset:,} on {copy._peer}"

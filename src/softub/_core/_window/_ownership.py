@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, Protocol
 from softub._base import Closed, Resource, public
 from softub._core._waiting import DEFAULT_WAIT
 from softub._core._window import _rights
-from softub._core._window._claim import Claim, Latest
+from softub._core._window._claim import Claim, ThreadClaim
 from softub._core._window._claim_queue import ClaimQueue, Range
 from softub._core._window._opening import Kind
 from softub._core._window._table import Memory
@@ -37,7 +37,7 @@ class Ownership(Claim):
         self._window = window
         # Where ranges overlap, the later right counts.
         self._rights = [
-            _rights.Claim(start, end, "write" if write else "read")
+            _rights.OwnedRange(start, end, "write" if write else "read")
             for start, end, write in sorted(ranges, key=lambda each: each.write)
         ]
 
@@ -67,7 +67,7 @@ class Ownership(Claim):
         window._provisional |= {c: weakref.ref(self) for c in self._rights if c.right == "write"}
         try:
             for each in self._rights:
-                # Even if another thread here has a right to it, which a stop may have outdated.
+                # Even if another thread here owns it, since that thread's lease may have expired.
                 window.invalidate(each.start, each.end - each.start)
                 window._take(each)
         except BaseException:
@@ -88,7 +88,7 @@ class Ownership(Claim):
             self._forfeit()
 
     def _is_intact(self) -> bool:
-        """If not, a flush of its stores would overwrite its successor's."""
+        """Whether it still holds its slots. If not, a flush would overwrite the next holder's."""
         return self._queue.is_intact(self._slots[:])
 
     def _is_obstructed(self) -> bool:
@@ -97,7 +97,7 @@ class Ownership(Claim):
             if not any(lost.start < each.end and each.start < lost.end for each in self._rights):
                 continue
             if (holder := reference()) is None or holder._ended:
-                window._forfeit([lost])  # Ctrl-C cut its end short
+                window._forfeit([lost])  # Ctrl-C interrupted its release
             elif window._cache:
                 # The two have one cache, in which their stores could not be told apart.
                 return True
@@ -135,7 +135,7 @@ class SharedWindow(Resource):
             )
         self._queue = ClaimQueue("SharedWindow", memory, size, self.RESERVED, lease, span=size)
         self._window = memory.map(0, size, max_resident=max_resident, kind=kind, strict=strict)
-        self._latest = Latest()
+        self._thread_claim = ThreadClaim()
         self._claims: weakref.WeakSet[Ownership] = weakref.WeakSet()
         self._closed = False
 
@@ -181,7 +181,7 @@ class SharedWindow(Resource):
             raise ValueError(f"a claim has from 1 to {_MAX_RANGES} ranges, got {got}")
         claim = Ownership(self._window, self._queue, wanted, timeout)
         self._claims.add(claim)
-        self._latest.begin(claim, "ask for all the ranges together with own_all()")
+        self._thread_claim.begin(claim, "ask for all the ranges together with own_all()")
         return claim
 
     def close(self) -> None:

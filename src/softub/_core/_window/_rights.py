@@ -8,7 +8,7 @@ Right = Literal["none", "read", "write"]
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
+class OwnedRange:
     """One `own` block."""
 
     start: int
@@ -32,14 +32,14 @@ class Rights:
 
     def __init__(self) -> None:
         # Changed in place and read through copies, since the collector may end a claim at any time.
-        self._claims: list[Claim] = []
+        self._claims: list[OwnedRange] = []
 
-    def begin(self, claim: Claim) -> list[Change]:
+    def begin(self, claim: OwnedRange) -> list[Change]:
         before = self._claims.copy()
         self._claims.append(claim)
         return _changes(before, [*before, claim], claim)
 
-    def end(self, claim: Claim) -> list[Change]:
+    def end(self, claim: OwnedRange) -> list[Change]:
         """Nothing, if it has ended or never began."""
         before = self._claims.copy()
         try:
@@ -55,17 +55,17 @@ class Rights:
         return [(a, size, right == "write") for a, size, right in parts if right != "none"]
 
 
-def _changes(before: list[Claim], after: list[Claim], about: Claim) -> list[Change]:
+def _changes(before: list[OwnedRange], after: list[OwnedRange], about: OwnedRange) -> list[Change]:
     return [
         Change(a, b - a, _right_at(before, a), _right_at(after, a))
         for a, b in _cut(after, about.start, about.end)
     ]
 
 
-def _cut(claims: list[Claim], start: int, end: int) -> list[tuple[int, int]]:
+def _cut(claims: list[OwnedRange], start: int, end: int) -> list[tuple[int, int]]:
     edges = {edge for claim in claims for edge in (claim.start, claim.end) if start < edge < end}
     return list(pairwise(sorted({start, end, *edges})))
 
 
-def _right_at(claims: list[Claim], at: int) -> Right:
+def _right_at(claims: list[OwnedRange], at: int) -> Right:
     return next((c.right for c in reversed(claims) if c.start <= at < c.end), "none")

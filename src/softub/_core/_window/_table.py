@@ -1,8 +1,8 @@
 """What locks, counters and barriers share: words of remote memory, heartbeats and waiting.
 
-Whoever holds a word counts up in its low bits. Others take it for dead once they have seen it stand
-still for a lease by their own clock, so no two clocks are ever compared. Every change to such a
-word is a compare-and-swap, so that one who was stopped and comes back can do no harm.
+The holder of a word increments a heartbeat in its low bits. Waiters evict it if that stays
+unchanged for one lease by their own clock, so no two clocks are ever compared. Every change to such
+a word is a compare-and-swap, so an evicted process that resumes cannot overwrite it.
 """
 
 import operator
@@ -107,7 +107,7 @@ class Table(Place):
                 "give the same one everywhere"
             )
         self.longest_sleep = min(_LONGEST_SLEEP, self.lease / _BEATS_IN_A_LEASE)
-        # For each position: the word last seen there, when, and for how long it had stood still.
+        # For each position: the word last seen there, when, and for how long it was unchanged.
         self._seen: dict[int, tuple[int, float, float]] = {}
         self._seen_lock = threading.Lock()
 
@@ -118,10 +118,10 @@ class Table(Place):
         return self.memory.compare_swap(self.offset + position, expected, desired)
 
     def change(self, position: int, word: int, desired: int) -> bool:
-        """Replace `word`, whatever its heartbeat has come to. False if it is there no longer."""
+        """Replace `word`, ignoring its heartbeat bits. False if its other bits have changed."""
         seen = word
         while seen & ~BEATS == word & ~BEATS:
-            # It is a beat too, unless it frees the word.
+            # The change also increments the heartbeat, unless it frees the word.
             after = desired and desired & ~BEATS | (seen + 1) & BEATS
             expected, seen = seen, self.swap(position, seen, after)
             if seen == expected:
@@ -129,14 +129,14 @@ class Table(Place):
         return False
 
     def heartbeat(self, position: int, word: int, owner: int) -> Heartbeat:
-        """Beat in a word for as long as its `owner` bits stay as they are."""
+        """Increment a word's heartbeat for as long as its `owner` bits stay unchanged."""
         offset, interval = self.offset + position, self.lease / _BEATS_IN_A_LEASE
         if self.remote:
             return _native.Heartbeat(self.remote, offset, word, BEATS, owner, interval)
         return _ThreadHeartbeat(self.memory, offset, word, owner, interval)
 
-    def is_silent(self, position: int, word: int) -> bool:
-        """Note that `word` has just been read there, and say if it has stood still for a lease."""
+    def has_expired(self, position: int, word: int) -> bool:
+        """Record that `word` was just read there. True if it has been unchanged for a lease."""
         with self._seen_lock:
             now = self.clock.now()
             before, then, silence = self._seen.get(position, (None, now, 0.0))

@@ -138,7 +138,7 @@ class UncachedWindow(Uncached):
         window.flush(offset, nbytes)
         # While this is held, no extent starts to move.
         with window._moved:
-            window._moved.wait_for(lambda: window._is_still(offset, nbytes))
+            window._moved.wait_for(lambda: window._is_not_moving(offset, nbytes))
             pieces = []
             for extent, base in zip(window._extents, window._starts, strict=False):
                 start, end = max(offset, base), min(offset + nbytes, base + extent.nbytes)

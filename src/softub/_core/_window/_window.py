@@ -16,7 +16,7 @@ from softub._core._completion import Completion, _explain
 from softub._core._executor import take_error
 from softub._core._remote import RemoteSegment
 from softub._core._window._opening import Extent, Kind, open_native, userfaultfd_allowed
-from softub._core._window._rights import Change, Claim, Right, Rights
+from softub._core._window._rights import Change, OwnedRange, Right, Rights
 from softub._core._window._uncached import Uncached, UncachedWindow
 
 if TYPE_CHECKING:
@@ -73,10 +73,10 @@ class Window(Resource):
         self._starts = [0, *accumulate(operator.index(each.nbytes) for each in self._extents)]
         self._rights = Rights()
         self._rights_lock = threading.RLock()
-        # What an explicit window keeps for each claim.
-        self._pins: dict[Claim, _native.HeldPages] = {}
+        # The pages that an explicit window pins for each claim.
+        self._pins: dict[OwnedRange, _native.HeldPages] = {}
         # Claims to write whose stores count only if `_give_up` ends them, and who made each.
-        self._provisional: dict[Claim, weakref.ref[Ownership]] = {}
+        self._provisional: dict[OwnedRange, weakref.ref[Ownership]] = {}
         # The thread that is moving each extent.
         self._movers: dict[int, int] = {}
         self._moved = threading.Condition()
@@ -163,7 +163,7 @@ class Window(Resource):
         offset, nbytes = self._range("own", offset, nbytes)
         if right == "write":
             self._check_writable("own for writing")
-        claim = Claim(offset, offset + nbytes, right)
+        claim = OwnedRange(offset, offset + nbytes, right)
         with ExitStack() as stack:
             stack.push(lambda kind, error, traceback: self._give_up(claim, error))
             self._take(claim)
@@ -214,7 +214,7 @@ class Window(Resource):
         if not (self._cache or quiet or not self._writable or userfaultfd_allowed()):
             raise CannotHoldStores("SOFTUB_USERFAULTFD is 0")
         with self._moved:
-            self._moved.wait_for(lambda: self._is_still(offset, nbytes))
+            self._moved.wait_for(lambda: self._is_not_moving(offset, nbytes))
             self._movers[index] = threading.get_ident()
         try:
             try:
@@ -238,7 +238,7 @@ class Window(Resource):
         return self._native.take_touches()
 
     def _lost(self) -> list[RemoteSegment]:
-        """The copies that it has given up on, and that may have missed stores."""
+        """The replicas that have failed, and may have missed stores."""
         places = self._cache.lost() if self._cache else []
         return [self._extents[place // 2].copies[place % 2] for place in places]
 
@@ -247,7 +247,7 @@ class Window(Resource):
         self._imposed = self._imposed or error
         self._native.close()
 
-    def _take(self, claim: Claim) -> None:
+    def _take(self, claim: OwnedRange) -> None:
         """Even if it raises, `_give_up` or `_forfeit` must follow."""
         offset, nbytes = claim.start, claim.end - claim.start
         with self._rights_lock, self._synchronising(offset, nbytes):
@@ -255,23 +255,23 @@ class Window(Resource):
             if self._cache and self._kind == "explicit" and claim.right != "none":
                 self._pins[claim] = self._cache.pin(offset, nbytes)
 
-    def _give_up(self, claim: Claim, error: BaseException | None = None) -> None:
+    def _give_up(self, claim: OwnedRange, error: BaseException | None = None) -> None:
         if self._device._native.inherited:
             return
         offset, nbytes = claim.start, claim.end - claim.start
         self._unpin(claim)
         with self._rights_lock:
             changes = self._rights.end(claim)
-            # A failure that is already on its way out of the block is not raised twice.
+            # A failure that is already propagating from the block is not raised twice.
             if changes and self._finalizer.alive and not (error is not None and self._reported):
                 with self._synchronising(offset, nbytes):
-                    # Whatever right the blocks of other threads leave the window with.
+                    # Flush even if other threads' blocks keep a right to the range.
                     if claim.right == "write" and any(each.new != "none" for each in changes):
                         self._write_back(offset, nbytes)
                     self._apply(changes)
         self._provisional.pop(claim, None)
 
-    def _forfeit(self, claims: Iterable[Claim]) -> None:
+    def _forfeit(self, claims: Iterable[OwnedRange]) -> None:
         """End claims, and undo the unflushed stores of those that are provisional.
 
         The collector may call it on any thread, so it sends nothing and takes no Python lock.
@@ -285,7 +285,7 @@ class Window(Resource):
             self._rights.end(claim)
             self._provisional.pop(claim, None)
 
-    def _unpin(self, claim: Claim) -> None:
+    def _unpin(self, claim: OwnedRange) -> None:
         if pin := self._pins.pop(claim, None):
             pin.release()
 
@@ -316,9 +316,9 @@ class Window(Resource):
 
     def _await_moves(self, offset: int, nbytes: int) -> None:
         with self._moved:
-            self._moved.wait_for(lambda: self._is_still(offset, nbytes))
+            self._moved.wait_for(lambda: self._is_not_moving(offset, nbytes))
 
-    def _is_still(self, offset: int, nbytes: int) -> bool:
+    def _is_not_moving(self, offset: int, nbytes: int) -> bool:
         first = bisect.bisect_right(self._starts, offset) - 1
         return not any(
             mover != threading.get_ident()
@@ -342,9 +342,9 @@ class Window(Resource):
 
     def _raise_if_wrong(self) -> None:
         self._raise_if_failed()
-        if not (trespass := self._cache and self._cache.take_trespass()):
+        if not (violation := self._cache and self._cache.take_trespass()):
             return
-        offset, writing = trespass
+        offset, writing = violation
         what = f"a {'store to' if writing else 'load from'} the window"
         if self._kind == "explicit":
             raise AccessDenied(

@@ -1,4 +1,4 @@
-"""A Fabric's way to a part on this host. Each order has a connection of its own."""
+"""A Fabric's client for the part on this host. Each command has a connection of its own."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ _GRACE = 5.0
 
 
 class LiveBackend:
-    """`on_close` ends a fabric that is this handle's own. `timeout` is for each order."""
+    """`on_close` ends a fabric that is this handle's own. `timeout` is for each command."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class LiveBackend:
         self._on_close = on_close
         self._run: dict[str, str] = {}
         try:
-            hello = self._order({"op": "hello"})
+            hello = self._command({"op": "hello"})
         except PeerLost:
             raise InvalidSetting(
                 f"no fabric named {name!r} is running for this user in this network namespace; "
@@ -53,15 +53,15 @@ class LiveBackend:
 
     def ask(self, request: Request, timeout: int) -> Reply | None:
         seconds = timeout / SECOND
-        order = {"op": "ask", "request": request, "seconds": seconds}
-        reply: Reply | None = self._order(order, seconds + _GRACE)["reply"]
+        command = {"op": "ask", "request": request, "seconds": seconds}
+        reply: Reply | None = self._command(command, seconds + _GRACE)["reply"]
         return reply
 
     def open(
         self, node: int, name: str | None, partition: str | None, settings: Mapping[str, Any]
     ) -> Device:
         # Another fabric may have taken the name.
-        self._order({"op": "hello"})
+        self._command({"op": "hello"})
         # Empty text keeps a variable that was meant for other devices from applying.
         try:
             return open_device(
@@ -82,23 +82,23 @@ class LiveBackend:
             raise
 
     def set_link(self, a: int, b: int, up: bool) -> None:
-        self._order({"op": "link", "a": a, "b": b, "up": up})
+        self._command({"op": "link", "a": a, "b": b, "up": up})
 
     def set_present(self, node: int, present: bool) -> None:
-        self._order({"op": "presence", "node": node, "present": present})
+        self._command({"op": "presence", "node": node, "present": present})
 
     def await_links(self, timeout: int) -> list[tuple[int, int]]:
         deadline = now() + timeout
-        while (ports := self._order({"op": "unsettled"})["ports"]) and now() < deadline:
+        while (ports := self._command({"op": "unsettled"})["ports"]) and now() < deadline:
             time.sleep(0.01)
         return [(node, port) for node, port in ports]
 
     def counters(self, node: int) -> dict[str, Any]:
-        return dict(self._order({"op": "counters", "node": node})["counters"])
+        return dict(self._command({"op": "counters", "node": node})["counters"])
 
     def inspect(self, node: int | None = None) -> Message:
         """One node of any part, or else all of the part on this host. It needs no UBFM."""
-        return self._order({"op": "inspect"} | ({} if node is None else {"node": node}))
+        return self._command({"op": "inspect"} | ({} if node is None else {"node": node}))
 
     def trace(self) -> None:
         return None
@@ -107,11 +107,11 @@ class LiveBackend:
         self, create: Callable[[], Path], limits: str, ports: list[str]
     ) -> tuple[Path, LiveRecording]:
         choose_ports(self.plan.topology, ports, self.plan.part)
-        self._order({"op": "hello"})
+        self._command({"op": "hello"})
         path = create()
         with ExitStack() as on_failure:
-            order = {"op": "capture", "file": str(path), "limits": limits, "ports": ports}
-            _, connection = self._exchange(order, None, on_failure)
+            command = {"op": "capture", "file": str(path), "limits": limits, "ports": ports}
+            _, connection = self._exchange(command, None, on_failure)
             on_failure.pop_all()
         return path, LiveRecording(connection.socket)
 
@@ -120,11 +120,11 @@ class LiveBackend:
 
     def detach(self) -> None:
         """Let the fabric outlive the process that started it."""
-        self._order({"op": "detach"})
+        self._command({"op": "detach"})
 
     def bring_down(self) -> None:
         """Stop every part, and wait until the one on this host has gone."""
-        self._order({"op": "down"})
+        self._command({"op": "down"})
         deadline = time.monotonic() + self._timeout
         while (part := self._connect()) is not None:
             part.close()
@@ -132,20 +132,20 @@ class LiveBackend:
                 raise part.timeout_error(self._timeout)
             time.sleep(0.02)
 
-    def _order(self, order: Message, timeout: float | None = None) -> Message:
+    def _command(self, command: Message, timeout: float | None = None) -> Message:
         with ExitStack() as stack:
-            return self._exchange(order, timeout, stack)[0]
+            return self._exchange(command, timeout, stack)[0]
 
     def _exchange(
-        self, order: Message, timeout: float | None, stack: ExitStack
+        self, command: Message, timeout: float | None, stack: ExitStack
     ) -> tuple[Message, Connection]:
         """The reply, and its connection, which `stack` closes."""
         if (part := self._connect()) is not None:
             with suppress(Disconnected):
-                return stack.enter_context(part).call(order | self._run, timeout), part
+                return stack.enter_context(part).call(command | self._run, timeout), part
         raise PeerLost(
-            f"{order.get('request', order)['op']}: the fabric {self._name!r} has stopped on this "
-            "host; start it again"
+            f"{command.get('request', command)['op']}: the fabric {self._name!r} has stopped on "
+            "this host; start it again"
         )
 
     def _connect(self) -> Connection | None:

@@ -48,24 +48,24 @@ class Candidate:
     async def keep(self) -> None:
         """Keep one running, until cancelled."""
         while True:
-            has_led = await self._attend()
-            self._hear({"error": "Error", "message": self.problem or "the UBFM's process died"})
+            has_led = await self._serve_child()
+            self._handle({"error": "Error", "message": self.problem or "the UBFM's process died"})
             self._child.kill()
             _log.warning("the UBFM, process %d, has ended: %s", self.pid, self.problem)
             if not has_led:
                 await asyncio.sleep(_RESTART_DELAY)
-            # If no process can be had now, the closed socket brings this round again.
+            # If no process can be started, the next iteration finds a closed socket and retries.
             with suppress(OSError):
                 self._child = start_ubfm()
 
     def deliver(self, packets: Sequence[bytes]) -> None:
         if packets:
-            self._tell({"packets": [packet.hex() for packet in packets]})
+            self._write({"packets": [packet.hex() for packet in packets]})
 
     async def ask(self, request: Request) -> Reply | None:
         """None if it does not lead, or ends before it answers."""
         number = next(self._numbers)
-        if not (self._leads and self._tell({"id": number, "request": request})):
+        if not (self._leads and self._write({"id": number, "request": request})):
             return None
         self._waiting[number] = asyncio.Future()
         try:
@@ -80,7 +80,7 @@ class Candidate:
             self._child.process.wait(_RESIGN_TIMEOUT)
         self._child.kill()
 
-    async def _attend(self) -> bool:
+    async def _serve_child(self) -> bool:
         """Serve the process until it ends, and return whether it came to lead."""
         if self._child.socket.fileno() < 0:
             return False
@@ -88,28 +88,28 @@ class Candidate:
             sock=self._child.socket, limit=CHILD.max_answer
         )
         try:
-            self._tell(self._plan.write())
+            self._write(self._plan.write())
             while True:
-                self._hear(CHILD.decode(await reader.readuntil(), self._child.peer))
+                self._handle(CHILD.decode(await reader.readuntil(), self._child.peer))
         except (OSError, EOFError, asyncio.LimitOverrunError):
             return self._leads
         except Error as error:
-            self._hear(failure(error))
+            self._handle(failure(error))
             return False
         finally:
             self._writer.transport.abort()
             self._writer, self._leads = None, False
             for number in self._waiting:
-                self._settle(number, None)
+                self._resolve(number, None)
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         match message:
             case {"packets": packets}:
                 for packet in packets:
                     self._send(bytes.fromhex(packet))
                 return
             case {"id": number, "reply": reply}:
-                self._settle(number, reply)
+                self._resolve(number, reply)
             case {"leads": leads}:
                 self._leads, self.problem = leads, message.get("problem")
                 if leads:
@@ -119,11 +119,11 @@ class Candidate:
         if not self._first_message.done():
             self._first_message.set_result(message)
 
-    def _settle(self, number: int, reply: Reply | None) -> None:
+    def _resolve(self, number: int, reply: Reply | None) -> None:
         if (future := self._waiting.get(number)) and not future.done():
             future.set_result(reply)
 
-    def _tell(self, message: Message) -> bool:
+    def _write(self, message: Message) -> bool:
         writer = self._writer
         if not writer or writer.is_closing():
             return False

@@ -26,8 +26,8 @@ class Captures:
         self._network = network
         self._running = 0
 
-    async def serve(self, client: socket.socket, order: Message) -> None:
-        match order:
+    async def serve(self, client: socket.socket, command: Message) -> None:
+        match command:
             case {"file": str(file), "limits": str(limits), "ports": list(patterns)}:
                 ports = choose_ports(self._plan.topology, [*map(str, patterns)], self._plan.part)
             case _:

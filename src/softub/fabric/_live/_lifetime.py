@@ -13,8 +13,8 @@ from softub.fabric._live._plan import Plan
 from softub.fabric._live._server import accept_clients, claim_name
 from softub.fabric._live._service import Service
 
-# Seconds. A pipe would not do to tell of the starter's end, since its forked children hold it.
-_LOOK_EVERY = 0.25
+# Seconds. A pipe cannot signal the starter's exit, since its forked children hold it open.
+_POLL_EVERY = 0.25
 
 _log = logging.getLogger("softub.fabric")
 
@@ -59,7 +59,7 @@ async def _live(plan: Plan, starter: Connection, ubfm: Child) -> None:
 async def _await_end(plan: Plan, service: Service) -> None:
     while not service.stopping.is_set() and (service.detached or os.getppid() == plan.starter):
         with suppress(TimeoutError):
-            await asyncio.wait_for(service.stopping.wait(), _LOOK_EVERY)
+            await asyncio.wait_for(service.stopping.wait(), _POLL_EVERY)
 
 
 async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:

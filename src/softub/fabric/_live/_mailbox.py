@@ -76,7 +76,7 @@ class Mailbox:
             self._register()
 
     def leave(self) -> None:
-        # If the store does not hear this, the lease runs out by itself.
+        # If the store is unreachable, the lease expires by itself.
         if self.address:
             with suppress(StoreError):
                 self._metadata.revoke(self.address)

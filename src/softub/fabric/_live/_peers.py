@@ -12,11 +12,11 @@ from softub._core import Key
 from softub.fabric._live._plan import Plan
 from softub.fabric._requests import Reply, Request
 
-# Tasks in hand for other parts. More go unanswered.
+# Tasks in progress for other parts. More go unanswered.
 MAX_TASKS = 1024
 # Seconds.
 _RENEW_EVERY = 1.0
-_LOOK_EVERY = 0.5
+_POLL_EVERY = 0.5
 _TASK_WAIT = 60.0
 
 
@@ -58,8 +58,8 @@ class Peers:
 
     async def leave(self) -> None:
         if self._tasks:
-            # One of them may be answering the order to stop.
-            await asyncio.wait(self._tasks, timeout=_LOOK_EVERY)
+            # One of them may be answering the command to stop.
+            await asyncio.wait(self._tasks, timeout=_POLL_EVERY)
         if self._mailbox is not None:
             await asyncio.to_thread(self._mailbox.leave)
 
@@ -78,7 +78,7 @@ class Peers:
             message = {"id": number, "task": task, "from": [self._part, ours]}
             await asyncio.to_thread(self._mailbox.send, part, address, message)
             while True:
-                await asyncio.wait([answer], timeout=_LOOK_EVERY)
+                await asyncio.wait([answer], timeout=_POLL_EVERY)
                 gone = not answer.done() and (await self.running()).get(part) != address
                 if answer.done():
                     return checked(answer.result())
@@ -100,7 +100,7 @@ class Peers:
         )
         try:
             # A UBFM that hangs loses its lease, while its part goes on waiting for it.
-            while not (await asyncio.wait([call], timeout=_LOOK_EVERY))[0]:
+            while not (await asyncio.wait([call], timeout=_POLL_EVERY))[0]:
                 if await asyncio.to_thread(self._mailbox.leader) != holder:
                     return None
             return (call.result() or {}).get("reply")

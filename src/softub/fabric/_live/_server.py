@@ -9,10 +9,10 @@ from softub._base import InvalidSetting
 from softub._coord import Message, is_same_user, listen
 from softub.fabric._live._protocol import FABRIC, address_of
 
-# Clients that have yet to speak. One more turns the oldest away, so they cannot crowd others out.
+# Clients that have sent nothing yet. One more evicts the oldest, so they cannot crowd others out.
 MAX_SILENT = 128
 MAX_CLIENTS = 512
-# The seconds that a client has to speak, and again to take its answer.
+# The seconds that a client has to send its request, and again to read the answer.
 _CLIENT_TIMEOUT = 10.0
 _PIECE = 32 << 10
 
@@ -79,5 +79,5 @@ async def accept_clients(
         task = asyncio.create_task(serve_one(client))
         tasks.add(task)
         task.add_done_callback(leave)
-        # Accepting does not yield while clients queue, and this one may have spoken.
+        # Accepting does not yield while clients queue, and this one's request may have arrived.
         await asyncio.sleep(0)

@@ -1,20 +1,20 @@
 """What a part does for devices, for Fabric handles and for other parts.
 
-A handle sends an order, and the part sends a task to each part that the order concerns.
+A handle sends a command, and the part sends a task to each part that the command concerns.
 
-| "op"      | Other keys       | Reply                        | Is       |
-| hello     |                  | plan, run, started           | an order |
-| ask       | request, seconds | reply, if one came in time   | both     |
-| link      | a, b, up         |                              | both     |
-| presence  | node, present    |                              | both     |
-| unsettled |                  | ports                        | both     |
-| counters  | node             | counters                     | both     |
-| inspect   | node             | nodes                        | both     |
-| inspect   |                  | nodes, pid, ubfm_pid         | an order |
-| down      |                  |                              | both     |
-| capture   | see _captures.py |                              | an order |
-| detach    |                  |                              | an order |
-| cabling   |                  | tasks, to pull the same ones | a task   |
+| "op"      | Other keys       | Reply                        | Is        |
+| hello     |                  | plan, run, started           | a command |
+| ask       | request, seconds | reply, if one came in time   | both      |
+| link      | a, b, up         |                              | both      |
+| presence  | node, present    |                              | both      |
+| unsettled |                  | ports                        | both      |
+| counters  | node             | counters                     | both      |
+| inspect   | node             | nodes                        | both      |
+| inspect   |                  | nodes, pid, ubfm_pid         | a command |
+| down      |                  |                              | both      |
+| capture   | see _captures.py |                              | a command |
+| detach    |                  |                              | a command |
+| cabling   |                  | tasks, to pull the same ones | a task    |
 """
 
 import asyncio
@@ -38,9 +38,9 @@ from softub.fabric._live._protocol import FABRIC
 from softub.fabric._live._server import answer
 from softub.fabric._requests import Reply, Request
 
-# Seconds. A device itself waits 30, and a handle waits longer than its order may take.
+# Seconds. A device itself waits 30, and a handle waits longer than its command may take.
 _ATTACH_WAIT = 24.0
-_ORDER_WAIT = 20.0
+_COMMAND_TIMEOUT = 20.0
 _LONGEST_WAIT = 1e6
 
 _log = logging.getLogger("softub.fabric")
@@ -75,15 +75,15 @@ class Service:
             await self._attach(client, message)
             return
         try:
-            order = FABRIC.decode(message, "the client")
-            if order.pop("run", self._run) != self._run:
+            command = FABRIC.decode(message, "the client")
+            if command.pop("run", self._run) != self._run:
                 raise PathUnavailable(
                     f"the fabric {self._plan.name!r} has been started anew; connect to it again"
                 )
-            if order.get("op") == "capture":
-                await self.nodes.captures.serve(client, order)
+            if command.get("op") == "capture":
+                await self.nodes.captures.serve(client, command)
             else:
-                await answer(client, await self._obey(order))
+                await answer(client, await self._run_command(command))
         except Error as error:
             await answer(client, failure(error))
 
@@ -101,11 +101,11 @@ class Service:
         except Error as error:
             device.send(f"refused {error!s:.3000}\nkind={type(error).__name__}".encode())
 
-    async def _obey(self, order: Message) -> Message:
-        match order:
+    async def _run_command(self, command: Message) -> Message:
+        match command:
             case {"op": "hello"}:
                 return {"plan": self._plan.write(), "run": self._run, "started": self._started}
-            case {"op": "inspect"} if "node" not in order:
+            case {"op": "inspect"} if "node" not in command:
                 nodes = self._inspect(self.nodes.part.agents)
                 return {"nodes": nodes, "pid": os.getpid(), "ubfm_pid": self.candidate.pid}
             case {"op": "detach"}:
@@ -119,30 +119,30 @@ class Service:
                     self._add_processes(reply)
                 return {"reply": reply}
         try:
-            async with asyncio.timeout(_ORDER_WAIT):
-                return await self._share(order)
+            async with asyncio.timeout(_COMMAND_TIMEOUT):
+                return await self._share(command)
         except TimeoutError:
             raise PathUnavailable(
-                f"{order.get('op')}: another part of the fabric did not answer in {_ORDER_WAIT:g} "
-                "s; check that it and etcd are running"
+                f"{command.get('op')}: another part of the fabric did not answer in "
+                f"{_COMMAND_TIMEOUT:g} s; check that it and etcd are running"
             ) from None
 
-    async def _share(self, order: Message) -> Message:
+    async def _share(self, command: Message) -> Message:
         nodes = self._plan.topology.nodes
-        match order:
+        match command:
             case {"op": "link" | "presence"}:
                 # Asked first, so that nothing changes here while the others cannot be told.
                 await self.peers.running()
-                await self._do(order)
-                await self.peers.call_all(order)
+                await self._do(command)
+                await self.peers.call_all(command)
                 return {}
             case {"op": "unsettled"}:
-                replies = [await self._do(order), *await self.peers.call_all(order)]
+                replies = [await self._do(command), *await self.peers.call_all(command)]
                 return {"ports": [port for reply in replies for port in reply["ports"]]}
             case {"op": "counters" | "inspect", "node": int(node)} if self._has(node):
                 if self._plan.runs(node):
-                    return await self._do(order)
-                if (reply := await self.peers.call(nodes[node].part, order)) is None:
+                    return await self._do(command)
+                if (reply := await self.peers.call(nodes[node].part, command)) is None:
                     raise PathUnavailable(
                         f"counters of {nodes[node].name}: its part, {nodes[node].part!r}, is not "
                         "running; start it with `softub fabric up`"
@@ -150,7 +150,7 @@ class Service:
                 return reply
             case {"op": "down"}:
                 try:
-                    await self.peers.call_all(order)
+                    await self.peers.call_all(command)
                 except StoreError as error:
                     raise StoreError(f"only the part on this host has stopped: {error}") from None
                 finally:

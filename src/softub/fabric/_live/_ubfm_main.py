@@ -5,7 +5,7 @@
 |                         | with false, any "problem" with the store          |
 | "packets", in hex       | "packets"                                         |
 | "request", with an "id" | "reply", with that "id"                           |
-|                         | an "error", as its last word                      |
+|                         | an "error", just before it exits                  |
 """
 
 import os

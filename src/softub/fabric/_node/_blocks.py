@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from softub._core import _native
-from softub._management import Garbled, Refusal, Status, images
+from softub._management import Malformed, Refusal, Status, images
 
 
 class Staged:
-    """The registers of one table. `apply` raises Garbled, having changed nothing, or succeeds."""
+    """The registers of one table. `apply` raises Malformed, having changed nothing, or succeeds."""
 
     def __init__(self, apply: Callable[[bytes], None]) -> None:
         self._apply = apply
@@ -34,7 +34,7 @@ class Staged:
     def install(self, content: bytes) -> None:
         try:
             self._apply(content)
-        except Garbled:
+        except Malformed:
             raise Refusal(Status.BAD_PARAMETER) from None
         self.checksum = images.checksum(content)
 

@@ -42,7 +42,7 @@ class Entities:
         return sum(1 << entity for entity in self.registered)
 
     def reserve(self) -> int | None:
-        """Take Entities in turn, so that a late packet for one seldom finds it in new hands."""
+        """Allocate round-robin, so that a late packet seldom reaches an Entity's next owner."""
         for _ in range(MAX_ENTITIES):
             self._last = self._last % MAX_ENTITIES + 1
             if self._last not in self._reserved:
@@ -80,7 +80,7 @@ class Entities:
                 self._network.set_access(self._node, entity, self._access.get(entity))
 
     def hold_ticket(self, entity: int, slot: int, ticket: bytes) -> None:
-        """No bytes empty the slot. Spare slots, past the last, are the part's to make."""
+        """An empty `ticket` clears the slot. Only the part creates slots beyond MAX_TICKETS."""
         if entity not in self.registered:
             raise Refusal(Status.NO_SUCH_OBJECT)
         if slot >= MAX_TICKETS and slot not in self.registered[entity].tickets:

@@ -58,7 +58,7 @@ class Part:
                     if not self._deliver(node, packet):
                         for_the_ubfm.append((node, packet))
                 case ("link", node, port, up) if node in self.agents:
-                    self._woken(node).link_changed(port, up)
+                    self._activate(node).link_changed(port, up)
                 case ("detached", node, entity):
                     self.release(node, entity)
         for node in sorted(self._active):
@@ -79,7 +79,7 @@ class Part:
         return entity
 
     def release(self, node: int, entity: int) -> None:
-        self._woken(node).release(entity)
+        self._activate(node).release(entity)
 
     def set_link(self, a: int, b: int, up: bool) -> None:
         """Pull or restore every cable between two nodes."""
@@ -97,7 +97,7 @@ class Part:
         for link, was_plugged in zip(links, before, strict=True):
             for end, port in self._replug(link, was_plugged):
                 if end != node:
-                    self._woken(end).presence_changed(port)
+                    self._activate(end).presence_changed(port)
 
     def unsettled_ports(self) -> list[tuple[int, int]]:
         """The nodes and ports whose links have not yet followed their cables."""
@@ -129,16 +129,16 @@ class Part:
         """Give it to the node's agent, unless it is for a UBFM."""
         try:
             message = packets.decode(packet)
-        except packets.Garbled:
+        except packets.Malformed:
             self.garbled += 1
             return True
         if message.is_response != is_report(message):
             return False
-        if response := self._woken(node).receive(message):
+        if response := self._activate(node).receive(message):
             self._network.send(node, packets.encode(response))
         return True
 
-    def _woken(self, node: int) -> Agent:
+    def _activate(self, node: int) -> Agent:
         self._active.add(node)
         return self.agents[node]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from softub._base import LimitReached
-from softub._management import QUERY, Command, Garbled, Scan, Status, tlvs
+from softub._management import QUERY, Command, Malformed, Scan, Status, tlvs
 from softub.fabric._ubfm._exchange import Job, Message
 
 MAX_NODES = 256
@@ -18,7 +18,7 @@ def too_many_nodes(count: str) -> LimitReached:
     )
 
 
-class Way(NamedTuple):
+class SourceRoute(NamedTuple):
     """How to reach a node with no help from route tables."""
 
     guid: int
@@ -30,10 +30,10 @@ class Way(NamedTuple):
 
 
 @dataclass
-class Found:
+class NodeInfo:
     """A node as it described itself. The UBFM keeps this in step with what it writes there."""
 
-    way: Way
+    route: SourceRoute
     is_switch: bool
     ports: dict[int, tlvs.Port]
     part: int
@@ -49,7 +49,7 @@ Cable = tuple[int, int, int, int]
 @dataclass
 class Survey:
     # By GUID, nearest first.
-    nodes: dict[int, Found] = field(default_factory=dict)
+    nodes: dict[int, NodeInfo] = field(default_factory=dict)
     # The working links.
     cables: list[Cable] = field(default_factory=list)
     # The nodes that a working link leads to, but that gave no usable answer.
@@ -58,31 +58,33 @@ class Survey:
 
 def discover() -> Job[Survey]:
     survey = Survey()
-    level = [Way(guid=0)]
+    level = [SourceRoute(guid=0)]
     while level:
         if len(survey.nodes) + len(level) > MAX_NODES:
             raise too_many_nodes(f"more than {MAX_NODES}")
         found = yield from _query(level)
-        survey.nodes |= {node.way.guid: node for node in found}
-        survey.silent |= {way.guid for way in level}
+        survey.nodes |= {node.route.guid: node for node in found}
+        survey.silent |= {route.guid for route in level}
         level = _beyond(found, survey.nodes)
     survey.silent -= {0, *survey.nodes}
     survey.cables = _cables(survey.nodes)
     return survey
 
 
-def _query(ways: Sequence[Way]) -> Job[list[Found]]:
-    responses = yield [way.scan(Command.TOPOLOGY, QUERY) for way in ways]
+def _query(routes: Sequence[SourceRoute]) -> Job[list[NodeInfo]]:
+    responses = yield [route.scan(Command.TOPOLOGY, QUERY) for route in routes]
     found = {}
     more = []
-    for way, response in zip(ways, responses, strict=True):
+    for route, response in zip(routes, responses, strict=True):
         if isinstance(response, Scan) and (first := _slice_in(response)):
-            way = way._replace(guid=response.guid)
+            route = route._replace(guid=response.guid)
             part, ubfm, checksums, entities = first.summary
             ports = {port.number: port for port in first.ports}
             is_switch = first.class_code & 0xFF == tlvs.SWITCH_CLASS
-            found[way.guid] = Found(way, is_switch, ports, part, ubfm, list(checksums), entities)
-            more += [way.scan(Command.TOPOLOGY, QUERY, n) for n in range(1, first.total)]
+            found[route.guid] = NodeInfo(
+                route, is_switch, ports, part, ubfm, list(checksums), entities
+            )
+            more += [route.scan(Command.TOPOLOGY, QUERY, n) for n in range(1, first.total)]
     responses = yield more
     for request, response in zip(more, responses, strict=True):
         if not (piece := _slice_in(response)):
@@ -97,22 +99,22 @@ def _slice_in(response: Message | None) -> tlvs.Slice | None:
         return None
     try:
         return tlvs.decode(response.body)
-    except Garbled:
+    except Malformed:
         return None
 
 
-def _beyond(level: Iterable[Found], known: dict[int, Found]) -> list[Way]:
-    ways: dict[int, Way] = {}
+def _beyond(level: Iterable[NodeInfo], known: dict[int, NodeInfo]) -> list[SourceRoute]:
+    routes: dict[int, SourceRoute] = {}
     for node in level:
         for port in node.ports.values():
             guid = port.neighbour
-            if port.up and not port.boundary and guid not in known and guid not in ways:
-                back = port.neighbour_port, *node.way.back
-                ways[guid] = Way(guid, (*node.way.path, port.number), back)
-    return list(ways.values())
+            if port.up and not port.boundary and guid not in known and guid not in routes:
+                back = port.neighbour_port, *node.route.back
+                routes[guid] = SourceRoute(guid, (*node.route.path, port.number), back)
+    return list(routes.values())
 
 
-def _cables(nodes: dict[int, Found]) -> list[Cable]:
+def _cables(nodes: dict[int, NodeInfo]) -> list[Cable]:
     """A link counts when both ends say that it is up. If one is late, it will report."""
     ends = {
         (guid, port.number, port.neighbour, port.neighbour_port)

@@ -7,7 +7,7 @@ from softub._management import SHORT_EID, UBFM_UPI, Block, Command, Config, Pdu,
 from softub._management import messages as msg
 from softub._management import registers as reg
 from softub._topology import Table, Wiring, compute_routes
-from softub.fabric._ubfm._discovery import Cable, Found, Survey
+from softub.fabric._ubfm._discovery import Cable, NodeInfo, Survey
 from softub.fabric._ubfm._exchange import Job, Message
 from softub.fabric._ubfm._policy import Policy
 from softub.fabric._ubfm._state import Endpoint, State
@@ -22,7 +22,7 @@ class Domain:
         self.policy = policy
         self.state = state
         # The nodes in reach, nearest first, and the links that work.
-        self.nodes: dict[int, Found] = {}
+        self.nodes: dict[int, NodeInfo] = {}
         self.cables: list[Cable] = []
         self.tables: dict[int, Table] = {}
         # All that have been seen, in reach or not: whether each node is a switch, and the links.
@@ -129,7 +129,7 @@ class Domain:
     def _carry(self, requests: Iterable[tuple[int, Pdu]]) -> Job[list[Message]]:
         """Send configuration messages by source route."""
         return self._send(
-            [(g, self.nodes[g].way.scan(Command.CARRY, msg.QUERY, *pdu)) for g, pdu in requests]
+            [(g, self.nodes[g].route.scan(Command.CARRY, msg.QUERY, *pdu)) for g, pdu in requests]
         )
 
     def _send(
@@ -152,17 +152,17 @@ class Domain:
         return [int.from_bytes(answer.body[:4]) for answer in answers]
 
     def _set_cnas(self, guids: Iterable[int]) -> Job[None]:
-        ways = [self.nodes[guid].way for guid in guids]
+        routes = [self.nodes[guid].route for guid in guids]
         ask = msg.GET_CNA.pack(0)
         answers = yield from self._send(
-            [(way.guid, way.scan(Command.GET_CNA, msg.PRIMARY, body=ask)) for way in ways]
+            [(route.guid, route.scan(Command.GET_CNA, msg.PRIMARY, body=ask)) for route in routes]
         )
         batch = []
-        for way, answer in zip(ways, answers, strict=True):
-            cna = self.state.cna(way.guid)
+        for route, answer in zip(routes, answers, strict=True):
+            cna = self.state.cna(route.guid)
             if int.from_bytes(answer.body) & 0xFF_FFFF != cna:
                 body = msg.SET_CNA.pack(0, cna)
-                batch.append((way.guid, way.scan(Command.SET_CNA, msg.PRIMARY, body=body)))
+                batch.append((route.guid, route.scan(Command.SET_CNA, msg.PRIMARY, body=body)))
         yield from self._send(batch)
 
     def _compute_routes(self) -> None:

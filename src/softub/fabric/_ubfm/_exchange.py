@@ -27,7 +27,7 @@ def round_trip_bound(topology: Topology) -> int:
 
 
 @dataclass
-class _Flight:
+class _Outstanding:
     index: int
     request: Message
     packet: bytes
@@ -43,53 +43,53 @@ class Exchange:
         self._timeout = timeout
         self._msn = 0
         self._waiting: deque[tuple[int, Message]] = deque()
-        self._flights: dict[int, _Flight] = {}
+        self._outstanding: dict[int, _Outstanding] = {}
         # Set when a link has failed: a batch is then given up as soon as any answer is overdue.
-        self.hurried = False
+        self.fail_fast = False
         self.responses: list[Message | None] = []
         self.counters = Counter(requests=0, retries=0, unanswered=0)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._flights)
+        return bool(self._waiting or self._outstanding)
 
     @property
     def deadline(self) -> int | None:
-        return min((flight.due for flight in self._flights.values()), default=None)
+        return min((entry.due for entry in self._outstanding.values()), default=None)
 
     def begin(self, requests: Sequence[Message]) -> None:
         self._waiting.extend(enumerate(requests))
         self.responses = [None] * len(requests)
 
     def receive(self, response: Message) -> None:
-        flight = self._flights.get(response.msn)
-        if flight and response.queue == self._queue and type(response) is type(flight.request):
-            del self._flights[response.msn]
-            self.responses[flight.index] = response
+        entry = self._outstanding.get(response.msn)
+        if entry and response.queue == self._queue and type(response) is type(entry.request):
+            del self._outstanding[response.msn]
+            self.responses[entry.index] = response
 
     def packets(self, now: int) -> list[bytes]:
         out = []
-        for msn, flight in list(self._flights.items()):
-            if flight.due > now:
+        for msn, entry in list(self._outstanding.items()):
+            if entry.due > now:
                 continue
-            if self.hurried:
-                self.counters["unanswered"] += len(self._flights)
-                self._flights.clear()
+            if self.fail_fast:
+                self.counters["unanswered"] += len(self._outstanding)
+                self._outstanding.clear()
                 self._waiting.clear()
                 return []
-            if flight.tries == TRIES:
+            if entry.tries == TRIES:
                 self.counters["unanswered"] += 1
-                del self._flights[msn]
+                del self._outstanding[msn]
                 continue
-            flight.due = now + (self._timeout << flight.tries)
-            flight.tries += 1
+            entry.due = now + (self._timeout << entry.tries)
+            entry.tries += 1
             self.counters["retries"] += 1
-            out.append(flight.packet)
-        while self._waiting and len(self._flights) < WINDOW:
+            out.append(entry.packet)
+        while self._waiting and len(self._outstanding) < WINDOW:
             index, request = self._waiting.popleft()
             self._msn = (self._msn + 1) & 0xFFFF
             packet = packets.encode(request._replace(queue=self._queue, msn=self._msn))
-            self._flights[self._msn] = _Flight(index, request, packet, now + self._timeout)
+            self._outstanding[self._msn] = _Outstanding(index, request, packet, now + self._timeout)
             self.counters["requests"] += 1
             out.append(packet)
         return out

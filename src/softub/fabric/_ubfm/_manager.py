@@ -23,11 +23,11 @@ MAX_REQUESTS = 1024
 # How often a survey or a request is begun before a silent node is given up.
 ATTEMPTS = 3
 # After that, the next survey comes this many times `timeout` later.
-_RESPITE = 256
+_BACKOFF = 256
 
 
 @dataclass
-class _Asked:
+class _Pending:
     request: Request
     answer: Callable[[Reply], None]
     attempts: int = 0
@@ -47,14 +47,14 @@ class Manager:
     ) -> None:
         state = State(store, policy.eids)
         self._domain = Domain(policy, state)
-        # A queue of its own keeps the answers to a predecessor from passing for its own.
+        # Each term has its own queue, so responses to an earlier UBFM are ignored.
         self._exchange = Exchange(queue=state.term & 0xFF, timeout=timeout)
         self._timeout = timeout
         self._sweep = sweep
         self._now = 0
         self._job: Job[None] | None = None
         self._outbox: list[bytes] = []
-        self._asked: deque[_Asked] = deque()
+        self._pending: deque[_Pending] = deque()
         # What is to be done: a survey now or later, and the CNAs of nodes that lost an Entity.
         self._wants_survey = True
         self._next_survey: int | None = None
@@ -73,7 +73,7 @@ class Manager:
     def receive(self, packet: bytes) -> None:
         try:
             message = packets.decode(packet)
-        except packets.Garbled:
+        except packets.Malformed:
             self._counters["garbled"] += 1
             return
         if message.is_response:
@@ -85,11 +85,11 @@ class Manager:
         """`answer` is called once, now or from `advance`. See _requests.py."""
         if request.get("op") == "describe":
             answer(self._describe(request))
-        elif len(self._asked) == MAX_REQUESTS:
+        elif len(self._pending) == MAX_REQUESTS:
             full = f"the fabric's manager has {MAX_REQUESTS:,} requests waiting; try again later"
             answer(failure(LimitReached(full)))
         else:
-            self._asked.append(_Asked(request, answer))
+            self._pending.append(_Pending(request, answer))
             self._wants_survey |= request.get("op") == "settle" or self._problem is not None
 
     def advance(self, now: int) -> list[bytes]:
@@ -112,7 +112,7 @@ class Manager:
                 self._job = None
 
     def _on_report(self, report: Config) -> None:
-        """A report says only that something is worth a look, so its order does not matter."""
+        """A report only triggers a survey or a read, so the order of reports does not matter."""
         if report.upi != packets.UBFM_UPI:
             return
         self._counters["reports"] += 1
@@ -122,17 +122,17 @@ class Manager:
         else:
             self._wants_survey = True
         if report.kind == Kind.LINK_DOWN:
-            self._exchange.hurried = True
+            self._exchange.fail_fast = True
 
     def _next_job(self) -> Job[None] | None:
         if self._wants_survey or (self._next_survey is not None and self._next_survey <= self._now):
             return self._survey()
         if self._changed and not self._problem:
             return self._follow_entities()
-        return self._serve(self._asked[0]) if self._asked else None
+        return self._serve(self._pending[0]) if self._pending else None
 
     def _survey(self) -> Job[None]:
-        self._wants_survey = self._exchange.hurried = False
+        self._wants_survey = self._exchange.fail_fast = False
         self._changed.clear()
         self._counters["surveys"] += 1
         last_attempt = self._failures + 1 >= ATTEMPTS
@@ -158,7 +158,7 @@ class Manager:
         except _requests.REFUSALS as error:
             self._problem, again = error, False
         self._failures = 0
-        wait = self._timeout * _RESPITE if again else self._sweep
+        wait = self._timeout * _BACKOFF if again else self._sweep
         self._next_survey = None if wait is None else self._now + wait
 
     def _follow_entities(self) -> Job[None]:
@@ -172,25 +172,25 @@ class Manager:
         except Unconfigured:
             self._wants_survey = True
 
-    def _serve(self, asked: _Asked) -> Job[None]:
-        asked.attempts += 1
+    def _serve(self, pending: _Pending) -> Job[None]:
+        pending.attempts += 1
         if self._problem:
             reply = failure(self._problem)
         else:
             try:
-                reply = yield from _operations.serve(self._domain, asked.request)
+                reply = yield from _operations.serve(self._domain, pending.request)
             except Unconfigured as cause:
                 self._wants_survey = True
-                if asked.attempts < ATTEMPTS:
+                if pending.attempts < ATTEMPTS:
                     return
                 reply = failure(_unreachable(cause))
             except _requests.REFUSALS as error:
-                if isinstance(error, _operations.OutOfReach) and asked.attempts == 1:
+                if isinstance(error, _operations.OutOfReach) and pending.attempts == 1:
                     self._wants_survey = True
                     return
                 reply = failure(error)
-        self._asked.popleft()
-        asked.answer(reply)
+        self._pending.popleft()
+        pending.answer(reply)
 
     def _describe(self, request: Request) -> Reply:
         domain = self._domain

@@ -55,7 +55,7 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
             state.detach(former)
     rivals = yield from _lost_holders(domain, prefixes)
     if name and (holder := state.named(name)) and holder.node:
-        # Word that it has closed may still be on its way.
+        # It may have closed, with its report still in flight.
         yield from domain.read_entities([holder.node])
         if holder.node in domain.nodes:
             raise InvalidSetting(
@@ -75,7 +75,7 @@ def _attach(domain: Domain, request: Request) -> Job[Reply]:
 
 
 def _lost_holders(domain: Domain, prefixes: list[str]) -> Job[list[Endpoint]]:
-    """The NICs out of reach that have any of these. One that is in reach keeps what it has."""
+    """The unreachable NICs that hold any of `prefixes`. It raises if a reachable one does."""
     holders = [e for e in domain.state.attached() if not set(e.ip).isdisjoint(prefixes)]
     if holders:
         yield from domain.read_entities(sorted({holder.node for holder in holders}))

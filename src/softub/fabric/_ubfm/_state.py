@@ -76,13 +76,13 @@ class State:
         return next((e for e in self.endpoints.values() if e.name == name), None)
 
     def number_nodes(self, guids: Iterable[int]) -> None:
-        """A new node gets its GUID's serial if it can, so that timing has no say in addresses."""
+        """A new node gets its GUID's serial if it can, so addresses do not depend on timing."""
         new = [guid for guid in guids if guid not in self.addresses]
-        most = min(_MAX_NUMBER, (1 << self._plan.node_bits) - 1)
-        free = set(range(1, most + 1)) - {address.number for address in self.addresses.values()}
+        limit = min(_MAX_NUMBER, (1 << self._plan.node_bits) - 1)
+        free = set(range(1, limit + 1)) - {address.number for address in self.addresses.values()}
         if len(new) > len(free):
             raise LimitReached(
-                f"the fabric has had more than {most} nodes, which is all that its addresses can "
+                f"the fabric has had more than {limit} nodes, which is all that its addresses can "
                 "number; raise node_bits in the EID plan, or start with an empty store"
             )
         for guid in sorted(new, key=lambda guid: (guid & _GUID_SERIAL not in free, guid)):
@@ -137,7 +137,7 @@ class State:
         self._put({f"allow/{name}": asdict(access)})
 
     def _new_eid(self, node: int, changes: dict[str, Any]) -> int:
-        """Serials go in turn, so that peers seldom take a new endpoint for one that has left."""
+        """Serials rotate, so that peers seldom mistake a new endpoint for one that has left."""
         address = self.addresses[node]
         count = (1 << self._plan.entity_bits) - 1
         serials = ((address.serial + n) % count + 1 for n in range(count))

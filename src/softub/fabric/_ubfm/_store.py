@@ -113,6 +113,6 @@ class Store:
     def _resign(self) -> None:
         term, self._term = self._term, None
         if term is not None:
-            # If the store does not hear this, the lease runs out by itself.
+            # If the store is unreachable, the lease expires by itself.
             with suppress(StoreError):
                 self.metadata.revoke(term.lease)

@@ -113,7 +113,7 @@ class Pool(Resource):
         name again changes the size, and stops a drain. The default name is the node's or host's.
         """
         self._state()
-        if (length := checked_size("size", size, least=0) // PAGE) < 1:
+        if (length := checked_size("size", size, low=0) // PAGE) < 1:
             raise ValueError(f"a lender needs at least 1MiB, got {size!r}")
         if name is None:
             name = self._me.node or self._me.hostname.partition(".")[0][:48]
@@ -193,7 +193,7 @@ class Pool(Resource):
         """Limit what a tenant may hold, second copies included. None lifts the limit."""
         self._state()
         checked_name("a tenant", tenant)
-        nbytes = None if size is None else checked_size("size", size, least=0)
+        nbytes = None if size is None else checked_size("size", size, low=0)
 
         def edit(state: State) -> None:
             state.quotas.pop(tenant, None)
