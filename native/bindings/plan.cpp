@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <set>
 
+#include "protocol/packet/crc.hpp"
 #include "protocol/transaction/atomics.hpp"
 
 namespace softub::python {
@@ -57,6 +58,38 @@ std::int64_t clamped_offset(nb::handle number) {
   const std::int64_t value = PyLong_AsLongLongAndOverflow(as_int(number).ptr(), &overflow);
   return overflow == 0 ? value : overflow > 0 ? INT64_MAX : INT64_MIN;
 }
+
+// Notices a generator that refills one buffer, whose earlier pieces would get its last bytes.
+class RefillCheck {
+ public:
+  void add(const Plan::Piece& piece) {
+    const ByteView bytes(piece.local, piece.length);
+    seen_.push_back({bytes, crc32(0, bytes), piece.index});
+  }
+
+  void finish() {
+    std::ranges::sort(seen_, {}, [](const Seen& each) { return each.bytes.data(); });
+    const auto overlap = [](const Seen& first, const Seen& second) {
+      return first.bytes.data() + first.bytes.size() > second.bytes.data();
+    };
+    if (std::ranges::adjacent_find(seen_, overlap) == seen_.end()) return;
+    for (const Seen& each : seen_) {
+      if (crc32(0, each.bytes) == each.crc) continue;
+      throw nb::value_error(("the iterator changed the buffer of piece " +
+                             std::to_string(each.index) +
+                             " after giving it; give each piece a buffer of its own")
+                                .c_str());
+    }
+  }
+
+ private:
+  struct Seen {
+    ByteView bytes;
+    std::uint32_t crc;
+    std::uint32_t index;
+  };
+  std::vector<Seen> seen_;
+};
 
 Plan plan_of_addresses(Opcode opcode, const nb::tuple& local, const nb::tuple& remote,
                        const nb::tuple& lengths) {
@@ -204,6 +237,9 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
     plan.pieces.reserve(std::min(nb::len(pairs), limit));
     plan.pins->reserve(plan.pieces.capacity());
   }
+  const bool may_refill = opcode == Opcode::write && !PyList_CheckExact(pairs.ptr()) &&
+                          !PyTuple_CheckExact(pairs.ptr());
+  RefillCheck refills;
   const nb::object iterator = apply_api(PyObject_GetIter, pairs);
   for (std::uint32_t index = 0; nb::object pair = apply_api(PyIter_Next, iterator); ++index) {
     if (index == limit) {
@@ -219,6 +255,7 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
     const auto add = [&](nb::handle buffer) {
       const Pin& pin = plan.pins->emplace_back(Pin::view(buffer, opcode == Opcode::read));
       plan.pieces.push_back({pin.data(), offset, pin.size(), 0, index});
+      if (may_refill && !PyBytes_CheckExact(buffer.ptr())) refills.add(plan.pieces.back());
       offset += pin.size();
     };
     const nb::handle data = PyTuple_GET_ITEM(pair.ptr(), 1);
@@ -232,6 +269,7 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
       for (const nb::handle buffer : buffers) add(buffer);
     }
   }
+  refills.finish();
   return plan;
 }
 

@@ -25,7 +25,7 @@ from softub._base import (
 )
 from softub._base import lazy_exports as _lazy_exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "AccessDenied",

@@ -160,6 +160,23 @@ def test_one_bad_piece_lets_no_byte_move(path, bad, kind, message):
         good.clear()  # which a buffer that was still held would refuse
 
 
+def test_an_iterator_may_repeat_a_buffer_but_not_refill_it(remote, home):
+    def refilled(stride):
+        buffer = memoryview(bytearray(8))
+        for n in range(4):
+            buffer[n * stride :][:2] = bytes([n + 1] * 2)
+            yield 2 * n, buffer[n * stride :][:2]
+
+    for stride in (0, 1):
+        with pytest.raises(ValueError, match="changed the buffer of piece"):
+            remote.write_many(refilled(stride))
+    assert home.peek(8) == bytes(8)
+    remote.write_many(refilled(2))
+    assert home.peek(8) == bytes([1, 1, 2, 2, 3, 3, 4, 4])
+    remote.write_many(zip(range(0, 8, 2), itertools.repeat(bytearray(b"ab"))))
+    assert home.peek(8) == b"abababab"
+
+
 def test_rights_types_and_limits(device, monkeypatch):
     segment = device.alloc(64)
     reader, remote = (device.import_segment(segment.grant(access)) for access in ("r", "rwa"))

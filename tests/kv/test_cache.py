@@ -184,6 +184,7 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
         (ValueError, "C order", lambda: cache.put(["c"], [transposed])),
         (ValueError, "C order", lambda: cache.get(["a"], [transposed])),
         (ValueError, "overlap", lambda: cache.get(["a", "b"], [bytearray(BLOCK)] * 2)),
+        (ValueError, "overlap", lambda: cache.put(["c", "d"], iter([bytearray(BLOCK)] * 2))),
         (ValueError, "no room for a block", lambda: KVCache(pool, "x", size=1, block_bytes=2)),
         (ValueError, "at most", lambda: KVCache(pool, "x", size="1GiB", block_bytes=8)),
         (ValueError, "size", lambda: KVCache(pool, "x", size="lots", block_bytes=8)),

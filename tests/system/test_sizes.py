@@ -182,3 +182,11 @@ def test_the_arithmetic_is_exact():
         unit = rng.choice(list(units))
         assert SIZE.read(number + unit) == min(int(Fraction(number) * units[unit]), 2**64 - 1)
     assert SIZE.read("0" * 100 + "1" + "0" * 100 + "e-100T") == 1 << 40
+
+
+def test_a_float_and_an_mtu_are_sizes_too(cli, pool_apart):  # noqa: F811
+    with softub.memory.Pool() as pool:
+        pool.set_quota("tenant", 1e9)
+        assert pool.describe()["tenants"][0]["quota"] == 10**9
+    link = "plan", "link", "--rate=1Gbps", "--rtt=1us", "--mtu"
+    assert cli.output(*link, "1K") == cli.output(*link, "1024") != cli.output(*link, "4096")

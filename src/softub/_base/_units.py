@@ -76,7 +76,7 @@ SIZE = _Size("256KiB", {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, 
 def checked_size(what: str, size: int | str, *, low: int = 1, high: int = 1 << 50) -> int:
     """`size` is a number of bytes, or text such as "4GiB"."""
     try:
-        nbytes = int(SIZE.read(size)) if isinstance(size, str) else operator.index(size)
+        nbytes = int(SIZE.read(size)) if isinstance(size, str | float) else operator.index(size)
     except ValueError as error:
         raise ValueError(f"{what} {error}") from None
     if not low <= nbytes <= high:

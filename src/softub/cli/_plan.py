@@ -28,7 +28,7 @@ def link(
     hops: Annotated[
         int, Option(metavar="N", min=1, max=64, help="The links that a transfer crosses.")
     ] = 1,
-    mtu: Annotated[int, Option(metavar="BYTES", help="The most payload in a packet.")] = 4096,
+    mtu: Annotated[str, Option(metavar="SIZE", help="The most payload in a packet.")] = "4096",
     size: Annotated[
         list[str] | None,
         Option("--size", metavar="SIZE", help="A transfer to time.  [default: 4KiB, 1MiB, 1GiB]"),
@@ -42,7 +42,7 @@ def link(
     """Give the credit that a link needs, and the times of transfers over it."""
     if (rtt is None) == (delay is None):
         raise BadUsage("give one link's --rtt or its --delay, which is half of that")
-    if mtu not in (1024, 4096, 8192):
+    if (payload := round(_amount("--mtu", mtu, SIZE, "0", "1024TiB"))) not in (1024, 4096, 8192):
         raise BadUsage(f"--mtu must be 1024, 4096 or 8192, not {mtu}")
     if rtt is not None:
         round_trip = _amount("--rtt", rtt, TIME, "0", "2s")
@@ -50,7 +50,7 @@ def link(
         round_trip = 2 * _amount("--delay", delay, TIME, "0", "1s")
     bits_per_second = _amount("--rate", rate, RATE, "1Mbps", "100Tbps")
     lengths = [round(_amount("--size", text, SIZE, "0", "1024TiB")) for text in size or _SIZES]
-    budget = _topology.LinkBudget(bits_per_second, round_trip, hops, mtu)
+    budget = _topology.LinkBudget(bits_per_second, round_trip, hops, payload)
     plan = _topology.plan_link(budget, lengths, ranks)
     show(json.dumps(plan) if as_json else _link_text(plan))
 

@@ -1,6 +1,6 @@
 """The caller's buffers, and moving them to and from a shard."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -34,10 +34,11 @@ def blocks_of(
         raise ValueError(
             f"there are {len(digests):,} keys and {len(borrowed):,} blocks; give one for each"
         )
-    if writable:
+    # An iterator may have refilled one buffer, which would give every key its last block.
+    if writable or not isinstance(data, Sized):
         spans = sorted((part.address, part.size) for part in chain(*borrowed) if part.size)
         if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
-            raise ValueError("the buffers in `out` overlap; give each key its own")
+            raise ValueError("the blocks' buffers overlap; give each key its own")
     return [
         Block(digest, [part.view() for part in parts])
         for digest, parts in zip(digests, borrowed, strict=True)

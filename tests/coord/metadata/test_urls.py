@@ -13,6 +13,7 @@ A, B = ("a", 2379, False), ("b", 2, False)
         ("a", [A]),
         ("a:2379", [A]),
         ("HTTP://a/", [A]),
+        (" http://a:2379\r\n", [A]),
         ("https://a", [("a", 2379, True)]),
         ("http://[::1]:2", [("::1", 2, False)]),
         ("a;b:2", [A, B]),
@@ -38,7 +39,8 @@ def test_text_with_no_scheme_is_a_file_or_a_server(tmp_path, monkeypatch):
     for text in ("a", "sub/a:1", "old:1", "./a:1"):
         assert Url.parse(text, "file").text == str(tmp_path / text)
     assert Url.parse("./a").text == str(tmp_path / "a")
-    assert Url.parse("a,b:2", "file").members == (A, B)
+    for text in ("a,b:2", "a:2379,b:2/", "a:2379/,b:2 "):
+        assert Url.parse(text, "file").members == (A, B)
     assert Url.parse("a:1", "redis").kind == "Redis"
 
 
@@ -48,6 +50,7 @@ def test_text_with_no_scheme_is_a_file_or_a_server(tmp_path, monkeypatch):
         ("http://me:sesame%40%25@a", "sesame@%", "http://a"),
         ("etcd://me:sesame@/?,;#@a,b:2", "sesame@/?,;#", "etcd://a,b:2"),
         ("http://me:sesame@a,http://me:sesame@b", "sesame", "http://a,http://b"),
+        (" etcd://me:sesame@a", "sesame", "etcd://a"),
         ("me:sesame/@a", "sesame/", "http://a"),
         ("rediss://me:sesame@a/1?cacert=x", "sesame", "rediss://a/1"),
     ],
@@ -92,6 +95,22 @@ def test_a_bad_url_is_refused(text):
         Url.parse(text)
     assert "sesame" not in str(caught.value)
     assert caught.value.__suppress_context__
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("etcd//me:sesame@a:2379", "before its @"),
+        ("redis://a?password=open@sesame", "before its @"),
+        ("a:6379,password=sesame", "malformed host"),
+        ("a:2379/sesame", "a path"),
+        ("etdc://me:sesame@a", "unknown scheme"),
+    ],
+)
+def test_a_mistyped_url_is_not_taken_for_a_file(text, cause):
+    with pytest.raises(softub.InvalidSetting, match=cause) as caught:
+        Url.parse(text, "file")
+    assert "sesame" not in str(caught.value)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from softub._coord._metadata._interface import Metadata, StoreError
 _ETCD, _REDIS = ("etcd", 2379, "SOFTUB_ETCD"), ("Redis", 6379, "MC_REDIS")
 _KINDS = {"etcd": _ETCD, "http": _ETCD, "https": _ETCD, "redis": _REDIS, "rediss": _REDIS}
 _TLS_FILES = {"cacert", "cert", "key"}
-_HAS_PORT_OR_LOGIN = re.compile(r"[^/]+:(\d+(\?.*)?|.*@.*)")
+_HAS_PORT_OR_LOGIN = re.compile(r"[^/]+:\d+([/,;?].*)?|.*:.*@.*")
 # The last @ ends the password, which can therefore hold any character.
 _SERVERS = re.compile(r"((?:\w+://){0,2})(?:(.*)@)?([^?]*)\??(.*)", re.DOTALL)
 
@@ -40,28 +40,36 @@ class Url:
     @classmethod
     def parse(cls, text: str, default: str = "etcd") -> Self:
         """`default` is "file", or the scheme of text that has none and is not plainly a path."""
+        text = text.strip()
         if "://" not in text:
             is_server = _HAS_PORT_OR_LOGIN.fullmatch(text) and not os.path.exists(text)
             if text.startswith(("/", "./", "../")) or (default == "file" and not is_server):
                 return cls("SQLite", os.path.abspath(text), os.path.abspath(text))
         try:
             return cls._parse_servers(text, "etcd" if default == "file" else default)
-        except (KeyError, ValueError):
-            # No part of the text is repeated, since any might be a password.
-            raise InvalidSetting(
-                "a store is a file's path, http://HOST:PORT, etcd://HOST:PORT or "
-                "redis://HOST:PORT. etcd's members have commas between, USER:PASSWORD@ may come "
-                "first, and ?cacert=FILE&cert=FILE&key=FILE last. MC_REDIS_DB_INDEX is a number"
-            ) from None
+        except InvalidSetting as error:
+            problem = str(error)
+        except ValueError:
+            problem = "a malformed address, option or database number"
+        # No part of the text is repeated, since any might be a password.
+        raise InvalidSetting(
+            f"the store's URL has {problem}; give ./FILE, http://HOST:PORT, etcd://HOST:PORT or "
+            "redis://HOST:PORT. etcd's members have commas between, USER:PASSWORD@ may come "
+            "first, and ?cacert=FILE&cert=FILE&key=FILE last. MC_REDIS_DB_INDEX is a number"
+        ) from None
 
     @classmethod
     def _parse_servers(cls, text: str, default: str) -> Self:
         # A list may repeat the scheme and the login for each member.
         groups = [_SERVERS.findall(each)[0] for each in re.split(r"[,;]\s*(?=\w+://)", text)]
         schemes, logins, lists, queries = zip(*groups, strict=True)
-        kinds = {_KINDS[scheme.partition(":")[0].lower() or default] for scheme in schemes}
-        ((kind, port, variables),) = kinds
-        (login,) = set(logins) - {""} or {""}
+        found, *others = {_KINDS.get(each.partition(":")[0].lower() or default) for each in schemes}
+        if found is None or others:
+            raise InvalidSetting("an unknown scheme, or several")
+        kind, port, variables = found
+        login, *other_logins = set(logins) - {""} or {""}
+        if other_logins or re.match("[^:]*[/?=]", login):
+            raise InvalidSetting("several logins, or something else before its @")
         options = parse_qsl("&".join(filter(None, queries)), strict_parsing=True)
         files = {name: os.path.abspath(path) for name, path in options}
         members, path = [], ""
@@ -69,11 +77,13 @@ class Url:
             has_tls = bool(files) or scheme.lower().endswith(("https://", "rediss://"))
             for server in re.split("[,;]", servers):
                 at = urlsplit(f"//{server.strip()}")
-                if ((path := at.path.strip("/")) and kind != "Redis") or not at.hostname:
-                    raise ValueError
+                if (path := at.path.strip("/")) and kind != "Redis":
+                    raise InvalidSetting("a path after its address")
+                if not at.hostname or not re.fullmatch(r"[\w.:%-]+", at.hostname):
+                    raise InvalidSetting("a missing or malformed host")
                 members.append(Member(at.hostname, at.port or port, has_tls))
         if files.keys() - _TLS_FILES or (kind == "Redis" and len(members) > 1):
-            raise ValueError
+            raise InvalidSetting("an unknown option, or several Redis servers")
         user, _, password = map(unquote, login.partition(":"))
         head = schemes[0] or ("http://" if default == "etcd" else f"{default}://")
         rest = ",".join(map(str.__add__, ("", *schemes[1:]), lists))
