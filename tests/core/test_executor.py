@@ -20,7 +20,7 @@ import softub
 from softub._core import AddressRanges, Plan, _executor, execute, opcodes, plan_of
 
 MIB = 1 << 20
-FETCH_ADD, _, _ = opcodes.encode_atomic("add", 0, 0, None, 8)
+FETCH_ADD, *_ = opcodes.encode_atomic("add", 0, 0, 0, None, 8)
 LOSSY = "loss=0.05,reorder=0.1,duplicate=0.05,seed=1"
 # More than a peer has in flight, and than a system call takes.
 MANY = 10_000

@@ -11,9 +11,9 @@ from support.etcd import Etcd, call, encoded, stored_in
 from support.processes import wait_until
 from support.stores import redis_server
 
-from softub._base import NotLeader
 from softub._coord import StoreError, Url
 from softub.fabric import Store
+from softub.fabric._ubfm._store import NotLeader
 
 SERVERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("etcd", "redis")]
 names = (f"fabric{n}" for n in itertools.count())

@@ -6,7 +6,7 @@ import pytest
 
 import softub.sim
 from softub import InvalidScenario
-from softub.sim import _text
+from softub.sim import _limits
 from softub.sim._run import find
 
 HOURS = {"kind": "kv-transfer", "size": 10, "compute": "3600s"}
@@ -58,6 +58,6 @@ def test_many_tasks_wait_for_many_phases_through_one(file, second, mode):
 
 
 def test_a_file_with_no_size_is_read_only_as_far_as_the_limit(monkeypatch):
-    monkeypatch.setattr(_text, "MAX_FILE_SIZE", 100)
-    with pytest.raises(InvalidScenario, match="larger than 1 GiB"):
-        _text.read_text(Path("/proc/self/status"))
+    monkeypatch.setattr(_limits, "MAX_FILE_SIZE", 100)
+    with pytest.raises(InvalidScenario, match="larger than 100 B"):
+        _limits.read_within_limit(Path("/proc/self/status"))

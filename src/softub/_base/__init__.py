@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from softub._base._errors import *  # noqa: F403
 from softub._base._lazy import lazy_exports, public
 
 if TYPE_CHECKING:
@@ -9,28 +10,6 @@ if TYPE_CHECKING:
     from softub._base import _phrases as phrases
     from softub._base._credentials import peer_of
     from softub._base._eid import eid_address, eid_host, eid_text, is_flat
-    from softub._base._errors import (
-        AccessDenied,
-        Closed,
-        Error,
-        Flushed,
-        InvalidScenario,
-        InvalidSetting,
-        InvalidTicket,
-        InvalidTopology,
-        KeyMismatch,
-        LimitReached,
-        LockLost,
-        MemberLost,
-        NotLeader,
-        OutOfMemory,
-        PathUnavailable,
-        PeerLost,
-        ReceiverNotReady,
-        RequestFailed,
-        SimulationStuck,
-        Timeout,
-    )
     from softub._base._headers import MAX_DEPTH, Loss, Opcode
     from softub._base._host_memory import available_memory
     from softub._base._names import (
@@ -44,6 +23,7 @@ if TYPE_CHECKING:
     )
     from softub._base._phrases import count, duration, percent, rate, size
     from softub._base._resource import Resource, close_all
+    from softub._base._text import read_text
     from softub._base._units import RATE, SECOND, SIZE, TIME, Quantity, checked_size
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -5,67 +5,54 @@ import errno
 from softub._base._lazy import public
 
 
-@public("softub")
 class Error(Exception):
     """The base of everything that softub raises about itself."""
 
 
-@public("softub")
 class AccessDenied(Error):
     """The ticket does not allow the request: its token, range or rights are wrong."""
 
 
-@public("softub")
 class PeerLost(Error):
     """The peer exited, closed its device or stopped answering. The request may have partly run."""
 
 
-@public("softub")
 class KeyMismatch(Error):
     """A peer or a store has another fabric key, or only one of the two ends has a key."""
 
 
-@public("softub")
 class PathUnavailable(Error):
     """The device cannot reach this peer by its path, or that kind of access cannot be had."""
 
 
-@public("softub")
 class ReceiverNotReady(Error):
     """The peer posted no receive for a message within the timeout."""
 
 
-@public("softub")
 class RequestFailed(Error):
     """A request could not be carried out, as when a message is longer than its receive."""
 
 
-@public("softub")
 class Flushed(Error):
     """The Jetty was suspended, failed or reset, so the request was cut short or never started."""
 
 
-@public("softub")
 class Timeout(Error, TimeoutError):
     """A wait reached its deadline."""
 
 
-@public("softub")
 class Closed(Error):
     """The handle is closed, or was inherited through fork()."""
 
 
-@public("softub")
 class LimitReached(Error):
     """A queue or table is full, or the process is out of descriptors."""
 
 
-@public("softub")
 class OutOfMemory(Error, MemoryError):
     """There is not enough memory for a segment."""
 
 
-@public("softub")
 class InvalidSetting(Error, ValueError):
     """A setting, a name or an injection rule is not valid, or disagrees with what exists."""
 
@@ -74,41 +61,34 @@ class InvalidSetting(Error, ValueError):
     _cause = ""
 
 
-@public("softub")
 class InvalidTicket(Error, ValueError):
     """A ticket is damaged, of another kind, or from a later version of softub."""
 
 
-@public("softub")
 class InvalidTopology(Error, ValueError):
     """A short form or a topology file has a mistake, or is from a later version of softub."""
 
 
-@public("softub")
 class InvalidScenario(Error, ValueError):
     """A scenario file, a case folder or a workload has a mistake."""
 
 
-@public("softub")
 class SimulationStuck(Error):
     """Some tasks of a simulation can never complete."""
 
 
-@public("softub")
 class LockLost(Error):
     """This process's lease expired, so its lock, ranges or place in a barrier are gone."""
 
 
-@public("softub")
 class MemberLost(Error):
     """A round of a barrier ended without the members in `ranks`, which died."""
 
     ranks: tuple[int, ...] = ()
 
 
-class NotLeader(Error):
-    """This fabric manager does not lead its fabric, so it may not change the stored state."""
-
+for _kind in (Error, *Error.__subclasses__()):
+    public("softub")(_kind)
 
 _REFUSALS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (Closed, InvalidSetting, LimitReached, ValueError)

@@ -220,11 +220,9 @@ class Jetty(_native.Jetty):
     ) -> None:
         """As `RemoteSegment.atomic`. The Completion's `value` is the old value, if `fetch`."""
         self._check_answerable(remote, "an atomic")
-        offset = as_offset(offset)
-        address = remote._ticket.address + offset
-        opcode, function, operands = encode_atomic(op, address, value, expected, width, fetch)
+        request = encode_atomic(op, remote._ticket.address, offset, value, expected, width, fetch)
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
-        self._post(remote, opcode, operands, offset, wr_id, *marks, function)
+        self._post(remote, *request[:3], wr_id, *marks, request[3])
 
     def post_send(
         self,
@@ -383,8 +381,7 @@ def _counter(
     if not isinstance(add, tuple) or len(add) != 3:
         raise TypeError("add is (remote_segment, offset, value): where to add what")
     segment = _on_peer(remote, _expect(RemoteSegment, add[0], "the counter's segment"))
-    offset = as_offset(add[1])
-    _, _, operands = encode_atomic("add", segment._ticket.address + offset, add[2], None, 8)
+    _, operands, offset, _ = encode_atomic("add", segment._ticket.address, *add[1:], None, 8)
     return segment, offset, int.from_bytes(operands, "little")
 
 

@@ -74,9 +74,10 @@ def unsigned(name: str, value: int, width: int) -> int:
 
 
 def encode_atomic(
-    op: str, address: int, value: int, expected: int | None, width: int, fetch: bool = True
-) -> tuple[int, int, bytes]:
-    """Return the opcode, the function and the two operands."""
+    op: str, base: int, at: int, value: int, expected: int | None, width: int, fetch: bool = True
+) -> tuple[int, bytes, int, int]:
+    """The opcode, operands, offset and function. `base` is the segment's address at its Home."""
+    address = base + (offset := as_offset(at))
     opcode, function = choose("op", _ATOMICS, op)
     if width not in _WIDTHS:
         raise ValueError(f"width must be one of {', '.join(map(str, _WIDTHS))}, got {width!r}")
@@ -92,4 +93,4 @@ def encode_atomic(
         operands |= unsigned("the expected value", expected, width) << 8 * width
     if not fetch and function is not None:
         opcode = Opcode.ATOMIC_STORE
-    return opcode, function or 0, operands.to_bytes(2 * width, "little")
+    return opcode, operands.to_bytes(2 * width, "little"), offset, function or 0

@@ -184,10 +184,8 @@ class RemoteSegment(_Import):
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
         """Apply any atomic to `width` bytes, low byte first; return their old value, unsigned."""
-        offset = as_offset(offset)
-        address = self._ticket.address + offset
-        opcode, function, operands = encode_atomic(op, address, value, expected, width)
-        return cast("int", self._call(opcode, operands, offset, function).value)
+        request = encode_atomic(op, self._ticket.address, offset, value, expected, width)
+        return cast("int", self._call(*request).value)
 
     def map(
         self,
@@ -248,10 +246,8 @@ class RemoteSegment(_Import):
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
         """As `atomic`, for asyncio."""
-        offset = as_offset(offset)
-        address = self._ticket.address + offset
-        opcode, function, operands = encode_atomic(op, address, value, expected, width)
-        return cast("int", (await self._call_async(opcode, operands, offset, function)).value)
+        request = encode_atomic(op, self._ticket.address, offset, value, expected, width)
+        return cast("int", (await self._call_async(*request)).value)
 
     def _blank(self, nbytes: int, offset: int) -> tuple[bytes, _native.Buffer]:
         if operator.index(nbytes) < 0:

@@ -9,16 +9,13 @@ import softub
 class Failure(softub.Error):
     """A command cannot go on. `status` is what it exits with."""
 
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
+    status = 1
 
 
 class BadUsage(Failure):
     """The options make no sense, alone or together."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, status=2)
+    status = 2
 
 
 @contextmanager

@@ -3,8 +3,7 @@
 import json
 import os
 import shlex
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -12,15 +11,12 @@ from softub._core import create_key
 from softub.cli._failure import usage_errors
 from softub.cli._options import JsonOption
 
-
-class Cipher(StrEnum):
-    aes = "aes-256-gcm"
-    sm4 = "sm4-gcm"
+Cipher = Literal["aes-256-gcm", "sm4-gcm"]
 
 
 def keygen(
     file: Annotated[str, Argument(metavar="FILE", help="A new file, which only you can read.")],
-    cipher: Annotated[Cipher, Option(help="The cipher of every packet.")] = Cipher.aes,
+    cipher: Annotated[Cipher, Option(help="The cipher of every packet.")] = "aes-256-gcm",
     rekey: Annotated[
         str, Option(metavar="SIZE", help="A sender changes its keys after this much.")
     ] = "4GiB",

@@ -4,8 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option, Typer
 
@@ -14,11 +13,7 @@ from softub.cli._failure import BadUsage
 
 _Command = Callable[..., None]
 
-
-class Path(StrEnum):
-    auto = "auto"
-    direct = "direct"
-    wire = "wire"
+Path = Literal["auto", "direct", "wire"]
 
 
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object instead.")]

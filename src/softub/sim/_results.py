@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from softub._base import Error, public
 from softub.sim import _csv
 from softub.sim._bottleneck import bottleneck
+from softub.sim._limits import read_within_limit
 from softub.sim._result import Result
-from softub.sim._text import read_text
 
 # The command needs neither, and making them would add to its start-up.
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     path = folder / "summary.json"
     if not path.is_file():
         raise Error(f"{folder} has no summary.json; give a folder that `softub sim run` wrote")
-    text = read_text(path)
+    text = read_within_limit(path)
     try:
         summary: dict[str, Any] = json.loads(text)
         if (version := summary["version"]) > SUMMARY_VERSION:

@@ -76,10 +76,8 @@ class UncachedSegment(Uncached):
     def atomic(
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
-        remote, offset = self._remote, as_offset(offset)
-        address = remote._ticket.address + offset
-        opcode, function, operands = encode_atomic(op, address, value, expected, width)
-        return cast("int", remote._call(opcode, operands, offset, function, self._bypass).value)
+        request = encode_atomic(op, self._remote._ticket.address, offset, value, expected, width)
+        return cast("int", self._remote._call(*request, self._bypass).value)
 
     def __repr__(self) -> str:
         return f"<Uncached {self._remote!r}>"

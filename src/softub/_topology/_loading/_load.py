@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from softub._base import InvalidTopology
+from softub._base import InvalidTopology, read_text
 from softub._topology._loading._assembly import assemble_topology
 from softub._topology._loading._mistakes import Mistake, validated
 from softub._topology._loading._schema import VERSION, File
@@ -29,25 +29,9 @@ def load_topology(spec: str | os.PathLike[str] | Topology) -> Topology:
 
     path = Path(spec)
     with _reporting(str(path)):
-        return assemble_topology(validated(File, read_toml(_text_of(path), VERSION)), path.stem)
-
-
-def _text_of(path: Path) -> str:
-    content = bytearray()
-    try:
-        # In pieces, since a pipe or a device does not say how much it holds.
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                content += piece
-                if len(content) > MAX_FILE_SIZE:
-                    raise Mistake(f"the file is larger than {MAX_FILE_SIZE >> 20} MiB, the limit")
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise Mistake(
-            f"{error.strerror}; give a TOML file or a short form such as star:hosts=4"
-        ) from None
-    except UnicodeDecodeError:
-        raise Mistake("the file is not UTF-8 text; save it as UTF-8") from None
+        advice = "; give a TOML file or a short form such as star:hosts=4"
+        text = read_text(path, MAX_FILE_SIZE, Mistake, advice)
+        return assemble_topology(validated(File, read_toml(text, VERSION)), path.stem)
 
 
 def _is_short_form(spec: str) -> bool:

@@ -1,9 +1,8 @@
 """`softub fabric`."""
 
 from contextlib import nullcontext, suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -16,11 +15,6 @@ from softub.cli._options import JsonOption, KeyOption, TrustedOption, command_gr
 from softub.cli._output import tell
 
 app = command_group("Start, show, change or stop a managed fabric.")
-
-
-class LinkState(StrEnum):
-    up = "up"
-    down = "down"
 
 
 NameOption = Annotated[
@@ -122,12 +116,12 @@ def show(
 def link(
     a: Annotated[str, Argument(metavar="A", help="A node.")],
     b: Annotated[str, Argument(metavar="B", help="One of its neighbours.")],
-    state: Annotated[LinkState, Argument(metavar="up|down")],
+    state: Annotated[Literal["up", "down"], Argument(metavar="up|down")],
     name: NameOption = DEFAULT_FABRIC,
     as_json: JsonOption = False,
 ) -> None:
     """Pull or restore every cable between two nodes, and wait for the new routes."""
-    up = state is LinkState.up
+    up = state == "up"
     with fabrics.connect(name) as fabric:
         (fabric.link_up if up else fabric.link_down)(a, b)
         fabric.settle()

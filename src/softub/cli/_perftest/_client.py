@@ -8,7 +8,7 @@ from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 from softub.cli._perftest import _timing
 from softub.cli._perftest._channel import Channel, field
-from softub.cli._perftest._plan import Atomic, Plan, Test
+from softub.cli._perftest._plan import Plan, Test
 from softub.cli._perftest._timing import Figures
 from softub.cli._perftest._workloads import CompareSwaps, Copies, FetchAdds, Sends, Workload
 
@@ -67,7 +67,7 @@ class Client:
             # Longer than the timeout, so that the device's own error comes first.
             return Sends(self._jetty, self.remote, size, 2 * self._device.timeout)
         if self._plan.atomic is not None:
-            atomics = CompareSwaps if self._plan.atomic is Atomic.cas else FetchAdds
+            atomics = CompareSwaps if self._plan.atomic == "cas" else FetchAdds
             return atomics(self._jetty, self.remote)
         return Copies(self._jetty, self.remote, size, reads=self._plan.test.operation == "read")
 

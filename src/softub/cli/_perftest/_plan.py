@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 from softub._base import MAX_DEPTH, checked_size, headers
 from softub.cli._failure import BadUsage
@@ -38,9 +39,7 @@ class Test(StrEnum):
         return limits.get(self.operation, range(1, (256 << 20) + 1))
 
 
-class Atomic(StrEnum):
-    faa = "faa"
-    cas = "cas"
+Atomic = Literal["faa", "cas"]
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def plan(
         iterations=iterations,
         duration=duration,
         depth=depth or (1 if test.is_latency else 128),
-        atomic=(atomic or Atomic.faa) if test.operation == "atomic" else None,
+        atomic=(atomic or "faa") if test.operation == "atomic" else None,
         # Messages land in plain buffers, whatever was asked for.
         heap=heap or test.operation == "send",
     )

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from softub.cli._perftest._plan import Atomic, Plan
+from softub.cli._perftest._plan import Plan
 from softub.cli._perftest._timing import PERCENTILES, Figures
 
 # By key in the JSON: the heading, and the digits after the point.
@@ -89,7 +89,7 @@ class Report:
 def _title(plan: Plan) -> str:
     parts = [str(plan.test)]
     if plan.atomic is not None:
-        parts.append("compare-and-swap" if plan.atomic is Atomic.cas else "fetch-add")
+        parts.append("compare-and-swap" if plan.atomic == "cas" else "fetch-add")
     if plan.test.operation != "send":
         parts.append("on registered heap memory" if plan.heap else "on shared memory")
     return ", ".join([*parts, f"depth {plan.depth}"])

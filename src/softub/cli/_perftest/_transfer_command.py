@@ -3,8 +3,7 @@
 import json
 import math
 from dataclasses import asdict
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -21,15 +20,8 @@ _UNITS = {
     for unit, base, divisor in (("B", 1000, 1), ("iB", 1024, 1), ("b", 1000, 8))
 }
 
-
-class Mode(StrEnum):
-    initiator = "initiator"
-    target = "target"
-
-
-class Operation(StrEnum):
-    read = "read"
-    write = "write"
+Mode = Literal["initiator", "target"]
+Operation = Literal["read", "write"]
 
 
 def _flag(name: str, metavar: str, text: str, **limits: Any) -> Any:
@@ -40,7 +32,7 @@ def _flag(name: str, metavar: str, text: str, **limits: Any) -> Any:
 @app.command()
 @device_options("path", "key", "trusted", "faults")
 def transfer(
-    mode: Annotated[Mode, Option(help="A target serves until it is interrupted.")] = Mode.initiator,
+    mode: Annotated[Mode, Option(help="A target serves until it is interrupted.")] = "initiator",
     segment_id: Annotated[
         str | None, _flag("segment_id", "NAME", "The target.  [default: one that it starts]")
     ] = None,
@@ -52,7 +44,7 @@ def transfer(
     ] = LOOPBACK,
     device_name: Annotated[str, _flag("device_name", "NAMES", "With commas between.")] = "",
     protocol: Annotated[str, _flag("protocol", "NAME", "Accepted, and changes nothing.")] = "ub",
-    operation: Annotated[Operation, Option(help="What the initiator does.")] = Operation.read,
+    operation: Annotated[Operation, Option(help="What the initiator does.")] = "read",
     buffer_size: Annotated[
         str | None,
         _flag("buffer_size", "BYTES", "A target's memory.  [default: 1GiB, or what the run uses]"),
@@ -85,10 +77,10 @@ def transfer(
     size = None if buffer_size is None else size_option(buffer_size, "--buffer_size")
 
     end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
-    if mode is Mode.target:
+    if mode == "target":
         _transfer.serve(end, size or 1 << 30, as_json)
         return
-    load = _transfer.Load(operation.value, block, batch_size, threads, duration)
+    load = _transfer.Load(operation, block, batch_size, threads, duration)
     if size is not None and size < load.nbytes:
         raise BadUsage(
             f"--buffer_size must hold --block_size x --batch_size x --threads, which is "

@@ -3,9 +3,8 @@
 import gc
 import json
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -34,10 +33,7 @@ _COMPARED = {
     "packet_hops": ("packet-hops", ",d"),
 }
 
-
-class Mode(StrEnum):
-    packet = "packet"
-    flow = "flow"
+Mode = Literal["packet", "flow"]
 
 
 CaseArgument = Annotated[
@@ -69,7 +65,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a scenario, and write its tables, summary and report."""
-    given = _values.single(changes or [], seed=seed, mode=mode and mode.value)
+    given = _values.single(changes or [], seed=seed, mode=mode)
     _run.run(case, out, given, report=not no_report, trace=trace, as_json=as_json)
 
 
@@ -111,7 +107,7 @@ def collective(
         workload={key: value for key, value in workload.items() if value is not None},
         failed=failed or None,
         seed=seed,
-        mode=mode and mode.value,
+        mode=mode,
     )
     gc.disable()
     with usage_errors():

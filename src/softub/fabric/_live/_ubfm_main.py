@@ -13,14 +13,14 @@ import time
 from contextlib import closing
 from functools import partial
 
-from softub._base import SECOND, InvalidSetting, NotLeader
+from softub._base import SECOND, InvalidSetting
 from softub._coord import Connection, Disconnected, StoreError, Url, parent
 from softub._core import Key
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._requests import Reply
 from softub.fabric._ubfm._manager import Manager
 from softub.fabric._ubfm._policy import Policy
-from softub.fabric._ubfm._store import Store
+from softub.fabric._ubfm._store import NotLeader, Store
 
 # Seconds. A predecessor's lock goes with its process, so only another fabric holds one this long.
 _LOCK_WAIT = 2.0

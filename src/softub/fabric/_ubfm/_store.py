@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from softub._base import NotLeader
+from softub._base import Error
 from softub._coord import IN_MEMORY, LOCAL_FABRIC, StoreError, Url, keep_trying, wrong_format
 from softub._core import Key
 
@@ -18,6 +18,10 @@ _FORMAT = 1
 # Seconds. It is the shortest lease that etcd grants with its default election timeout.
 _TTL = 2
 _RENEW_INTERVAL = 0.4
+
+
+class NotLeader(Error):
+    """This fabric manager does not lead its fabric, so it may not change the stored state."""
 
 
 class _Term(NamedTuple):

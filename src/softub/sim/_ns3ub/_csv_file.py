@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from softub._base import InvalidScenario, Quantity
-from softub.sim._text import read_text
+from softub.sim._limits import read_within_limit
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -67,7 +67,9 @@ class CsvFile:
         self._required = required
         self._warnings = warnings
         self._warned = 0
-        self._reader = csv.reader(io.StringIO(read_text(path)), skipinitialspace=True, strict=True)
+        self._reader = csv.reader(
+            io.StringIO(read_within_limit(path)), skipinitialspace=True, strict=True
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from softub._base import RATE, TIME, InvalidScenario
+from softub.sim._limits import read_within_limit
 from softub.sim._ns3ub._csv_file import amount, choice, whole
-from softub.sim._text import read_text
 
 _Reader = Callable[[str, str], Any]
 _INT32_MAX = (1 << 31) - 1
@@ -147,7 +147,7 @@ class Attributes(dict[str, Any]):
     def __init__(self, path: Path, changes: Mapping[str, object], warnings: list[str]) -> None:
         super().__init__({key: default for key, (_, default) in _KEYS.items()})
         places: dict[str, str] = {}
-        for number, line in enumerate(read_text(path).split("\n"), 1):
+        for number, line in enumerate(read_within_limit(path).split("\n"), 1):
             if not (line := line.strip()) or line.startswith("#"):
                 continue
             try:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from softub._base import InvalidScenario, InvalidTopology
 from softub._topology import Mistake, load_topology, read_toml, validated
+from softub.sim._limits import read_within_limit
 from softub.sim._scenario import Scenario
 from softub.sim._scenario_file._assembly import assemble
 from softub.sim._scenario_file._keys import VERSION, ScenarioFile
-from softub.sim._text import read_text
 
 _LISTS = ("workloads", "tasks", "faults")
 
@@ -31,7 +31,7 @@ class Document(NamedTuple):
 
 
 def read_document(path: Path, changes: Mapping[str, object]) -> Document:
-    text = read_text(path)
+    text = read_within_limit(path)
     with reporting(f"cannot load scenario {path}"):
         keys = changed(read_toml(text, VERSION), changes)
         if isinstance(spec := keys.get("topology"), str) and spec.lower().endswith(".toml"):
