@@ -9,13 +9,16 @@ import softub
 class Failure(softub.Error):
     """A command cannot go on. `status` is what it exits with."""
 
-    status = 1
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class BadUsage(Failure):
     """The options make no sense, alone or together."""
 
-    status = 2
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=2)
 
 
 @contextmanager
