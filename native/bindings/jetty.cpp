@@ -52,7 +52,7 @@ JettyHandle::JettyHandle(const DeviceHandle& device, Jetty::Options options,
   const Guard guard = completions_->lock();
   JettyGroup* group = reception.group ? &group_with_room(*device_, *reception.group) : nullptr;
   options.id = device_->fresh_id();
-  options.rnr_patience = device_->endpoint().profile.timeout;
+  options.rnr_timeout = device_->endpoint().profile.timeout;
   options.user = this;
   options.events = device.events;
   options.unreported = unreported_.get();

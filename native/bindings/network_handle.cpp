@@ -24,7 +24,7 @@ FabricTerms NetworkHandle::terms_for(Node& node, std::uint8_t entity) const {
   own.cna = node.cna + entity;
   own.upi = slot.upi;
   own.line_rate = network().line_rate(node);
-  own.patience = network().patience();
+  own.min_rto = network().min_rto();
   own.channels = std::clamp<std::uint16_t>(node.inner_port(), 1, terms.channels);
   return own;
 }

@@ -80,9 +80,9 @@ StationModel read_model(const FabricTerms& terms, nb::handle model, bool lossy) 
     result.window = 1U << 31;
   }
   if (!lossy || retransmission == "none") {
-    result.patience = profile.timeout = never;
+    result.min_rto = profile.timeout = never;
   } else if (const auto wait = attribute<std::optional<std::int64_t>>(model, "retransmit_after")) {
-    result.patience = Duration(*wait);
+    result.min_rto = Duration(*wait);
   }
   return result;
 }

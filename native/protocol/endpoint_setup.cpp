@@ -95,8 +95,7 @@ void Endpoint::send_hellos(Peer& peer, Instant now) {
     if (peer.hellos != 0) fail_over(*path);
     notify(path->route, peer.eid, path->offer);
   }
-  const Duration wait =
-      host.limits(peer.routes.front()).patience * (1 << std::min(peer.hellos, 8U));
+  const Duration wait = host.limits(peer.routes.front()).min_rto * (1 << std::min(peer.hellos, 8U));
   peer.next_probe = now + std::min(wait, profile.timeout / 16);
   ++peer.hellos;
 }

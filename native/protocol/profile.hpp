@@ -86,8 +86,8 @@ struct RouteLimits {
   std::uint32_t mtu = 4096;
   // The bytes that this end can buffer on their way in.
   std::uint32_t window = 1U << 20;
-  // The least time by which an ack may be late before it counts as lost.
-  Duration patience = 10ms;
+  // The least retransmission timeout: how late an ack may be before it counts as lost.
+  Duration min_rto = 10ms;
   // In bits per second, for congestion control.
   double line_rate = 100e9;
 };

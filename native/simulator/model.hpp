@@ -29,8 +29,8 @@ struct StationModel {
   }
 
   Profile profile;
-  // Without `patience`, it follows from the network's links.
-  std::optional<Duration> patience;
+  // Without `min_rto`, it follows from the network's links.
+  std::optional<Duration> min_rto;
   std::uint32_t mtu = 0;
   std::uint32_t window = RouteLimits().window;
   std::uint8_t channels = 1;

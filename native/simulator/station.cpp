@@ -34,7 +34,7 @@ Station::Station(Network& network, Node& node, Role role, std::uint32_t mtu,
       owner_(owner),
       cna_(node.cna + static_cast<Address>(role)),
       endpoint_({0, cna_}, model.profile, *this, Random(network.options.seed).next() + cna_),
-      limits_{mtu, model.window, model.patience.value_or(network.patience()),
+      limits_{mtu, model.window, model.min_rto.value_or(network.min_rto()),
               network.line_rate(node)},
       timer_(network.add_timer([this] {
         endpoint_.tick(network_.now());

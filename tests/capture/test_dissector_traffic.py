@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.captures import RAW_IP, Pcapng, decode, needs_tshark, tshark, write_pcap
 from support.keys import Sealed, kind_of
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 import softub.fabric
@@ -65,7 +65,7 @@ def exercise(user, home):
     expect(0x19, 500, ntfetah__address=ticket.address + 24, ntfetah__data=99)
     jetty.post_write(remote, bytes(range(64)), 1024, mask=0x105)
     expect(0x14, 1024, beetah=(0x105).to_bytes(8), payload=bytes(range(64)))
-    assert [done.ok for done in jetty.wait(6, PATIENCE)] == [True] * 6
+    assert [done.ok for done in jetty.wait(6, MAX_WAIT)] == [True] * 6
     remote.uncached.write(b"a store", 2050)
     assert remote.uncached.read(7, 2050) == b"a store"
     return wanted
@@ -199,7 +199,7 @@ def test_a_capture_of_loopback_by_dumpcap(file, hosts, spawn, key, keyed):
     command = [*host.prefix, "dumpcap", "-q", "-i", "lo", "-f", "udp", "-w", "-"]
     with file.open("wb") as out, subprocess.Popen(command, stdout=out) as dumpcap:
         try:
-            process, deadline = host.adopt(spawn()), time.monotonic() + PATIENCE
+            process, deadline = host.adopt(spawn()), time.monotonic() + MAX_WAIT
             # It is listening once it has written a packet, and has all that precede a later one.
             while file.stat().st_size < 2 * len(data):
                 assert time.monotonic() < deadline

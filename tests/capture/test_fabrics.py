@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from softub._core._testing import decode_packet
 from support.captures import INBOUND, OUTBOUND, Pcapng
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 import softub.fabric
@@ -140,7 +140,7 @@ def test_a_keyed_fabric_shows_headers_and_no_secret(file, key, keyed):
         assert remote.read(len(PAYLOAD)) == PAYLOAD
         jetty.post_write(remote, b"x", 99, notify=(user.import_segment(flag), 0, 0x1122334455))
         jetty.post_write(remote, b"x", 99, immediate=(user.import_jetty(address), 0x66778899AA))
-        assert all(done.ok for done in jetty.wait(2, PATIENCE))
+        assert all(done.ok for done in jetty.wait(2, MAX_WAIT))
         remote.uncached.write(b"bypassed", 64)
         fabric.publish(home, "weights", ticket)
         fabric.fetch(user, "weights")

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support.keys import KeyFile
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 from softub._coord import (
@@ -51,7 +51,7 @@ def over_unix(stack, kind, connection, handle):
 
 
 def over_tcp(stack, key, handle):
-    server = TcpServer("127.0.0.1", TOY, key, max_clients=4, timeout=PATIENCE)
+    server = TcpServer("127.0.0.1", TOY, key, max_clients=4, timeout=MAX_WAIT)
     stack.enter_context(closing(server)).start(lambda request: handle(**request["fields"]))
     return lambda envelope, request, timeout: call_over_tcp(
         server.location, envelope, key, request, time.monotonic() + timeout
@@ -59,7 +59,7 @@ def over_tcp(stack, key, handle):
 
 
 def over_jetties(stack, handle):
-    ours, theirs = (stack.enter_context(softub.open(timeout=PATIENCE)) for _ in range(2))
+    ours, theirs = (stack.enter_context(softub.open(timeout=MAX_WAIT)) for _ in range(2))
     server = stack.enter_context(closing(JettyServer(theirs, TOY, {"do": handle})))
     return lambda envelope, request, timeout: call_over_jetty(
         ours, lambda: server.ticket, envelope, "the callee", request, timeout
@@ -90,7 +90,7 @@ def call(request):
             case "jetties":
                 send = over_jetties(stack, handle)
         stack.callback(over.set)
-        yield lambda envelope=TOY, timeout=PATIENCE, **fields: send(
+        yield lambda envelope=TOY, timeout=MAX_WAIT, **fields: send(
             envelope, {"op": "do", "fields": fields}, timeout
         )
 
@@ -144,7 +144,7 @@ def test_a_closed_port_means_that_the_peer_has_gone():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(Gone, match="nothing listens"):
-            call_over_tcp(closed.getsockname(), TOY, Key(), {}, time.monotonic() + PATIENCE)
+            call_over_tcp(closed.getsockname(), TOY, Key(), {}, time.monotonic() + MAX_WAIT)
 
 
 @pytest.fixture
@@ -162,13 +162,13 @@ def test_a_greeting_is_good_only_in_its_direction(ends, key):
     caller, mirror = ends
     in_background(lambda: mirror.socket.sendall(mirror.socket.recv(999)))
     with pytest.raises(softub.KeyMismatch):
-        caller.authenticate(key, PATIENCE)
+        caller.authenticate(key, MAX_WAIT)
 
 
 def test_a_sealed_line_is_good_only_in_its_turn_and_direction(ends, key):
     caller, callee = ends
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda end: end.authenticate(key, PATIENCE), ends))
+        list(threads.map(lambda end: end.authenticate(key, MAX_WAIT), ends))
     caller.send({"op": "secret"})
     line = callee.socket.recv(999, socket.MSG_PEEK)
     assert b"secret" not in line

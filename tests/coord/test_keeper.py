@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import keepers
-from support.processes import PATIENCE, run_script, wait_until
+from support.processes import MAX_WAIT, run_script, wait_until
 
 import softub
 from softub._coord import Child, _keeper, _log
@@ -203,7 +203,7 @@ def test_a_forked_child_cannot_use_its_parents_connection():
 
 def test_bad_requests_are_refused_and_the_keeper_goes_on():
     with connect() as keeper, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
-        raw.settimeout(PATIENCE)
+        raw.settimeout(MAX_WAIT)
         raw.connect(_keeper.address_of("shelf"))
         assert raw.recv(999) == b'{"softub":1,"pid":%d}' % keeper.pid
         for request, complaint in [

@@ -1,6 +1,6 @@
 import pytest
 from support.homes import Home
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
@@ -18,7 +18,7 @@ def memory(request):
 @pytest.fixture
 def device(path):
     """The user's device. A busy machine must not make its peers look lost."""
-    with softub.open(path=path, timeout=PATIENCE / 2) as device:
+    with softub.open(path=path, timeout=MAX_WAIT / 2) as device:
         yield device
 
 

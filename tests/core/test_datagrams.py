@@ -5,7 +5,7 @@ import socket
 from dataclasses import replace
 
 import pytest
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 
@@ -16,7 +16,7 @@ DROPS = ("icrc_errors", "malformed", "unexpected")
 def stranger():
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as stranger:
         stranger.bind(("127.0.0.1", 0))
-        stranger.settimeout(PATIENCE)
+        stranger.settimeout(MAX_WAIT)
         yield stranger
 
 

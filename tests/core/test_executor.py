@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from support import managed
 from support.homes import Home, pattern
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.users import User
 
 import softub
@@ -92,7 +92,7 @@ def test_random_batches_do_what_their_pieces_would_in_turn(remote, home):
 
 def test_on_a_lossy_wire(spawn):
     home = spawn().make(Home, faults=LOSSY)
-    with softub.open(faults=LOSSY, timeout=PATIENCE / 2) as device:
+    with softub.open(faults=LOSSY, timeout=MAX_WAIT / 2) as device:
         remote = device.import_segment(home.grant())
         check_against_a_model(remote, home.peek, seed=2, rounds=5)
         remote.write(bytes(8))
@@ -150,7 +150,7 @@ def test_the_later_of_overlapping_writes_wins(remote, home):
     ],
 )
 def test_one_bad_piece_lets_no_byte_move(path, bad, kind, message):
-    with softub.open(path=path, timeout=PATIENCE / 2) as device:
+    with softub.open(path=path, timeout=MAX_WAIT / 2) as device:
         segment, good = device.alloc(MIB), bytearray(b"ours")
         remote = device.import_segment(segment.grant())
         for call in (remote.write_many, remote.read_many):
@@ -212,7 +212,7 @@ def test_rights_types_and_limits(device, monkeypatch):
 def test_a_cached_window_as_the_local_buffer(spawn):
     home = spawn().make(Home, size=8 * MIB)
     home.poke(bytes(pattern(4 * MIB)))
-    with softub.open(path="wire", timeout=PATIENCE / 2) as device:
+    with softub.open(path="wire", timeout=MAX_WAIT / 2) as device:
         remote = device.import_segment(home.grant())
         with remote.map(0, 4 * MIB, max_resident=MIB) as window:
             if window.kind != "paged":
@@ -278,7 +278,7 @@ def test_a_dead_peer_fails_only_its_own_pieces(device, spawn, memory):
 def test_a_silent_peer_holds_up_no_other(spawn):
     homes, pieces = [spawn().make(Home) for _ in range(2)], spread(MANY)
     model = applied(pieces, bytearray(MIB))
-    with softub.open(path="wire", timeout=2 * PATIENCE) as device, ThreadPoolExecutor(1) as thread:
+    with softub.open(path="wire", timeout=2 * MAX_WAIT) as device, ThreadPoolExecutor(1) as thread:
         step = across(device, homes, pieces)
         homes[0].process.stop()
         try:
@@ -293,7 +293,7 @@ def test_a_silent_peer_holds_up_no_other(spawn):
 def test_a_deadline_ends_the_call_and_its_reads_never_land(spawn):
     home = spawn().make(Home)
     home.poke(b"x" * MIB)
-    with softub.open(path="wire", timeout=2 * PATIENCE) as device:
+    with softub.open(path="wire", timeout=2 * MAX_WAIT) as device:
         remote, out = device.import_segment(home.grant()), bytearray(MIB)
         home.process.stop()
         with pytest.raises(softub.Timeout):
@@ -361,24 +361,24 @@ def test_closing_the_device_ends_it(device, remote, home):
         wait_until(lambda: home.peek(1) == b"x")
         device.close()
         with pytest.raises(softub.Closed):
-            running.result(PATIENCE)
+            running.result(MAX_WAIT)
 
 
 def test_closing_the_import_lets_it_finish(spawn):
     home, pieces = spawn().make(Home), spread(MANY)
-    with softub.open(path="wire", timeout=2 * PATIENCE) as device, ThreadPoolExecutor(1) as thread:
+    with softub.open(path="wire", timeout=2 * MAX_WAIT) as device, ThreadPoolExecutor(1) as thread:
         remote = device.import_segment(home.grant())
         home.process.stop()
         running = thread.submit(remote.write_many, pieces)
         wait_until(lambda: device.counters()["requests"] > 1)
         remote.close()
         home.process.resume()
-        running.result(PATIENCE)
+        running.result(MAX_WAIT)
     assert home.peek() == applied(pieces, bytearray(MIB))
 
 
 def fork_during_a_batch(ticket, path):
-    remote = softub.open(path=path, timeout=PATIENCE / 2).import_segment(ticket)
+    remote = softub.open(path=path, timeout=MAX_WAIT / 2).import_segment(ticket)
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(remote.write_many, [(8, pattern(MIB - 8))] * 300)
         if (pid := os.fork()) == 0:
@@ -398,11 +398,11 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(spawn, path, home):
 
 def keep_the_gil_during_a_batch(path):
     """Returns only if the batch, which outlasts several looks for signals, never needs the GIL."""
-    device = softub.open(path=path, timeout=PATIENCE / 2)
+    device = softub.open(path=path, timeout=MAX_WAIT / 2)
     segment = device.alloc(MIB)
     remote, memory = device.import_segment(segment.grant()), segment.buffer
     pieces = [(0, b"x" * MIB)] * (10_000 if path == "direct" else 500) + [(0, b"y")]
-    sys.setswitchinterval(10 * PATIENCE)
+    sys.setswitchinterval(10 * MAX_WAIT)
     thread = threading.Thread(target=remote.write_many, args=[pieces])
     thread.start()
     while memory[0] != ord("y"):

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 from support.homes import Home, pattern
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.users import User
 
 import softub
@@ -59,11 +59,11 @@ def test_messages_arrive_once_and_in_order_on_a_bad_wire(spawn):
     home = spawn().make(Home, faults=f"{FAULTS},seed=1")
     messages = [bytes(pattern(97 * n, n)) for n in range(200)]
     home.post_recvs(*map(len, messages))
-    with softub.open(faults=f"{FAULTS},delay=100us,jitter=1ms", timeout=PATIENCE) as device:
+    with softub.open(faults=f"{FAULTS},delay=100us,jitter=1ms", timeout=MAX_WAIT) as device:
         inbox, jetty = device.import_jetty(home.jetty_ticket()), device.create_jetty()
         for n, message in enumerate(messages):
             jetty.post_send(inbox, message, immediate=n)
-        assert all(done.ok for done in jetty.wait(200, PATIENCE))
+        assert all(done.ok for done in jetty.wait(200, MAX_WAIT))
         assert all(device.counters()[name] > 0 for name in (*INJECTED, "faults_delayed"))
     assert home.received(200) == [(message, n) for n, message in enumerate(messages)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.confinement import forbid
 from support.homes import Home, pattern
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.users import User
 
 import softub
@@ -46,18 +46,18 @@ def test_the_bytes_arrive_and_an_idle_channel_gives_its_ring_back(spawn, faults)
 
 def test_more_peers_than_rings(spawn):
     homes = [spawn().make(Home, size=SIZE) for _ in range(6)]
-    with softub.open(path="wire", timeout=PATIENCE / 2) as device:
+    with softub.open(path="wire", timeout=MAX_WAIT / 2) as device:
         jetty = device.create_jetty()
         for seed, home in enumerate(homes):
             jetty.post_write(device.import_segment(home.grant()), pattern(SIZE, seed))
-        assert all(done.ok for done in jetty.wait(len(homes), PATIENCE))
+        assert all(done.ok for done in jetty.wait(len(homes), MAX_WAIT))
     for seed, home in enumerate(homes):
         assert_undamaged(home, seed)
 
 
 def test_what_waits_for_a_stopped_peer_is_not_overwritten(spawn):
     stopped, busy = (spawn().make(Home, size=SIZE) for _ in range(2))
-    with softub.open(path="wire", timeout=PATIENCE / 2) as device:
+    with softub.open(path="wire", timeout=MAX_WAIT / 2) as device:
         first, second = (device.import_segment(home.grant()) for home in (stopped, busy))
         first.write(pattern(SIZE, 1))
         stopped.process.stop()
@@ -66,7 +66,7 @@ def test_what_waits_for_a_stopped_peer_is_not_overwritten(spawn):
         second.write(pattern(SIZE, 3))
         wait_until(lambda: device.counters()["timeouts"] > 1)
         stopped.process.resume()
-        assert jetty.wait(1, PATIENCE)[0].ok
+        assert jetty.wait(1, MAX_WAIT)[0].ok
     assert_undamaged(stopped, 2)
     assert_undamaged(busy, 3)
 

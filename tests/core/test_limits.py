@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from ipaddress import IPv6Address
 
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
@@ -18,7 +18,7 @@ def reach_and_leave_a_crowded_device():
     resource.setrlimit(resource.RLIMIT_NOFILE, (3 * LINKS, 3 * LINKS))
     with ExitStack() as stack:
         crowded, other, strict = (
-            stack.enter_context(softub.open(path=path, timeout=PATIENCE / 2))
+            stack.enter_context(softub.open(path=path, timeout=MAX_WAIT / 2))
             for path in ("auto", "auto", "direct")
         )
         ticket = crowded.alloc(8).grant()

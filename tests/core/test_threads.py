@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.homes import Home, pattern
-from support.processes import PATIENCE, run_script, wait_until
+from support.processes import MAX_WAIT, run_script, wait_until
 
 import softub
 
@@ -86,7 +86,7 @@ def test_closing_wakes_a_waiter(pool, device, jetty, closed):
     waiter = pool.submit(jetty.wait, 1, None)
     time.sleep(0.02)
     (device if closed == "device" else jetty).close()
-    assert isinstance(waiter.exception(PATIENCE), softub.Closed)
+    assert isinstance(waiter.exception(MAX_WAIT), softub.Closed)
 
 
 def test_closing_a_device_under_busy_threads(pool, home, path):
@@ -99,7 +99,7 @@ def test_closing_a_device_under_busy_threads(pool, home, path):
             action()
 
     def race():
-        device = softub.open(path=path, timeout=PATIENCE)
+        device = softub.open(path=path, timeout=MAX_WAIT)
         remote, jetty, kept = device.import_segment(ticket), device.create_jetty(), []
         actions = [
             lambda: remote.write(data),
@@ -109,11 +109,11 @@ def test_closing_a_device_under_busy_threads(pool, home, path):
             lambda: kept.append(device.create_jetty(depth=1)),
             lambda: (segment := device.alloc(8), segment.grant(), segment.close()),
         ]
-        started = threading.Barrier(len(actions) + 1, timeout=PATIENCE)
+        started = threading.Barrier(len(actions) + 1, timeout=MAX_WAIT)
         calls = [pool.submit(repeat, action, started) for action in actions]
         started.wait()
         device.close()
-        assert [type(call.exception(PATIENCE)) for call in calls] == [softub.Closed] * len(calls)
+        assert [type(call.exception(MAX_WAIT)) for call in calls] == [softub.Closed] * len(calls)
 
     for _ in range(10):
         race()
@@ -128,7 +128,7 @@ def test_threads_close_one_device_together(pool):
     for _ in range(50):
         device, data = softub.open(), bytearray(8)
         device.register(data).grant()
-        together = threading.Barrier(4, timeout=PATIENCE)
+        together = threading.Barrier(4, timeout=MAX_WAIT)
         for call in [pool.submit(close, device, data, together) for _ in range(4)]:
             call.result()
 

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 from support.homes import Home, pattern
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 
@@ -71,7 +71,7 @@ class Spinner(Home):
     def count_torn(self, size, rounds):
         """Spin on the last byte, check the rest at once, and show the round in the byte after."""
         torn = 0
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT
         for value in range(1, rounds + 1):
             while self.buffer[size - 1] != value:
                 assert time.monotonic() < deadline
@@ -94,7 +94,7 @@ class Spinner(Home):
 def test_the_last_byte_lands_last(spawn, memory, path, size, faults):
     home = spawn().make(Spinner, memory, size + 1)
     rounds = 20 if size < MIB else 3
-    with softub.open(path=path, faults=faults, timeout=PATIENCE) as device:
+    with softub.open(path=path, faults=faults, timeout=MAX_WAIT) as device:
         remote = device.import_segment(home.grant())
         home.start("count_torn", size, rounds)
         for value in range(1, rounds + 1):

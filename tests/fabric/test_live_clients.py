@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.managed import CLOS, assert_bytes_move, endpoints
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.topologies import parse
 
 import softub
@@ -29,7 +29,7 @@ def fabric():
 def connected(address):
     client = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     client.connect(address)
-    client.settimeout(PATIENCE)
+    client.settimeout(MAX_WAIT)
     return client
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support.live import has_ended, pids_of
 from support.managed import CLOS, assert_bytes_move
-from support.processes import PATIENCE, run_script, wait_until
+from support.processes import MAX_WAIT, run_script, wait_until
 from support.topologies import parse
 
 import softub
@@ -88,8 +88,8 @@ def test_it_ends_with_its_starter_and_says_nothing(scratch, end):
         pids = list(map(int, starter.stdout.readline().split()))
         if end != "exit":
             os.killpg(starter.pid, signal.SIGKILL if end == "kill" else signal.SIGINT)
-            starter.wait(PATIENCE)
-        said = starter.communicate(timeout=PATIENCE)
+            starter.wait(MAX_WAIT)
+        said = starter.communicate(timeout=MAX_WAIT)
     assert said == ("still up\n" if end == "ctrl-c" else "", "")
     assert len(pids) == 2
     wait_until(lambda: all(map(has_ended, pids)))
@@ -123,7 +123,7 @@ def test_close_ends_processes_that_are_stopped(scratch):
 def test_devices_hear_that_the_part_was_killed_and_its_ubfm_clears_up(scratch):
     with softub.fabric.start(STAR) as fabric:
         segment = fabric.open("host1").alloc(8)
-        user = fabric.open("host0", timeout=PATIENCE * 2)
+        user = fabric.open("host0", timeout=MAX_WAIT * 2)
         remote = user.import_segment(segment.grant())
         remote.write(b"before")
         part, ubfm = pids_of(fabric)
@@ -213,7 +213,7 @@ def test_a_switch_out_of_memory_stops_the_fabric_in_good_order(
     monkeypatch.setenv("LD_PRELOAD", str(library))
     monkeypatch.setenv("STARVE_SWITCH", str(famine))
     with softub.fabric.start(STAR) as fabric:
-        user = fabric.open("host0", timeout=PATIENCE * 2)
+        user = fabric.open("host0", timeout=MAX_WAIT * 2)
         segment = fabric.open("host1").alloc(1 << 20)
         remote = user.import_segment(segment.grant())
         pids = pids_of(fabric)

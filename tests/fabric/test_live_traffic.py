@@ -8,7 +8,7 @@ import pytest
 from support.homes import Home, pattern
 from support.live import addresses, has_ended, load_between
 from support.managed import CLOS, assert_bytes_move, endpoints, total
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 import softub.fabric
@@ -48,7 +48,7 @@ def test_a_long_write_survives_the_loss_of_its_spine():
         before = carried()
         assert sum(before.values()) < size // 2
 
-        assert jetty.wait(1, PATIENCE)[0].ok
+        assert jetty.wait(1, MAX_WAIT)[0].ok
         assert zlib.crc32(segment.buffer) == zlib.crc32(data)
         after = carried()
         assert after[spare] - before[spare] > size // 2
@@ -97,7 +97,7 @@ def test_sixteen_to_one_drops_and_resends_nothing():
         senders = [(user.create_jetty(), user.import_segment(segment.grant())) for user in users]
         for n, (jetty, remote) in enumerate(senders):
             jetty.post_write(remote, data[n * each :][:each], offset=n * each)
-        assert all(jetty.wait(1, PATIENCE)[0].ok for jetty, _ in senders)
+        assert all(jetty.wait(1, MAX_WAIT)[0].ok for jetty, _ in senders)
         assert segment.buffer == data
         assert total(fabric, "credit_stalls") > 0
         assert total(fabric, "dropped") == total(fabric, "entity_stalled") == 0
@@ -159,7 +159,7 @@ def test_an_endpoint_that_is_killed_keeps_its_eid_on_another_node(fabric, spawn)
 def test_a_stopped_device_does_not_hold_others_up_for_good(fabric, spawn):
     size = 32 << 20
     stopped = spawn().make(Home, size=size, fabric=fabric.name, node="host3")
-    remotes = [fabric.open("host0", timeout=PATIENCE) for _ in range(4)]
+    remotes = [fabric.open("host0", timeout=MAX_WAIT) for _ in range(4)]
     remotes = [(user.create_jetty(), user.import_segment(stopped.grant())) for user in remotes]
     # This opens their windows, so that together they overfill its ring.
     for _, remote in remotes:
@@ -174,7 +174,7 @@ def test_a_stopped_device_does_not_hold_others_up_for_good(fabric, spawn):
     wait_until(lambda: fabric.counters("host3")["entity_stalled"])
     assert_bytes_move(fabric.open("host0"), fabric.open("host3"), 8 << 20)
     stopped.process.resume()
-    assert all(jetty.wait(1, PATIENCE)[0].ok for jetty, _ in remotes)
+    assert all(jetty.wait(1, MAX_WAIT)[0].ok for jetty, _ in remotes)
     assert stopped.checksum() == zlib.crc32(data)
 
 

@@ -9,7 +9,7 @@ import socket
 import time
 
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 from softub._core import _native
 from softub._topology._model import Link
@@ -53,7 +53,7 @@ def test_each_packet_arrives_once_and_in_order(fate):
     with contextlib.ExitStack() as stack:
         relays = [bound(stack), bound(stack)]
         (near, far), ports = zip(*(end_of_trunk(stack, relay) for relay in relays), strict=True)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT
         while len(arrived) < count and (now := time.monotonic()) < deadline:
             for relay in select.select(relays, [], [], 0.0005)[0]:
                 datagram, side = relay.recv(65536), 1 - relays.index(relay)

@@ -8,7 +8,7 @@ from ipaddress import IPv6Address
 import pytest
 from support.homes import pattern
 from support.models import Probe
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 import softub.sim
@@ -237,7 +237,7 @@ def test_a_handler_that_blocks_cannot_stop_virtual_time_for_good(virtual):
     # Its thread wakes, and ends, while the device has a successor.
     Probe().serve(device)
     model.release()
-    model._Model__server._thread.join(PATIENCE)
+    model._Model__server._thread.join(MAX_WAIT)
     card = card.function.claim()
     card.write(Probe.stall, 1)
     assert card.read(Probe.counter) == 1

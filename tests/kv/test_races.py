@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.caches import BLOCK, User, get, keys, put
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 from softub.memory import Region
 
@@ -17,7 +17,7 @@ from softub.memory import Region
 class Racer(User):
     def race(self, seed, writes):
         """Put or get until the readers have had enough hits, and lost enough races."""
-        dice, deadline = random.Random(seed), time.monotonic() + PATIENCE / 2
+        dice, deadline = random.Random(seed), time.monotonic() + MAX_WAIT / 2
         with self.pool.alloc(16, "seen", exist_ok=True) as seen:
             while time.monotonic() < deadline:
                 before = self.counters()

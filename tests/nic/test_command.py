@@ -10,7 +10,7 @@ from threading import Event
 
 import pytest
 from support.manual import examples
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def test_it_serves_until_a_signal_and_leaves_nothing(lab):
         assert json.loads(process.stdout.readline()) == about
         assert " 0% packet loss" in space.run(f"ping -c 1 -W 30 {peer.v6}")
         process.send_signal(ending)
-        assert process.wait(PATIENCE) == -ending
+        assert process.wait(MAX_WAIT) == -ending
         assert "ub0" not in space.links()
     assert json.loads(process.stdout.read())["counters"]["packets_received"] == 1
 
@@ -49,7 +49,7 @@ def test_it_fails_when_its_fabric_stops(own_lab):
     process = start(lab, "10.0.0.1/24", "--node=host0", f"--netns={lab.space().path}")
     assert process.stdout.readline().endswith(": 10.0.0.1/24, MTU 4096, NPI 1\n")
     lab.fabric.close()
-    assert process.wait(PATIENCE) == 1
+    assert process.wait(MAX_WAIT) == 1
     assert "the fabric has stopped" in process.stderr.read()
 
 
@@ -58,7 +58,7 @@ def test_without_privilege_it_says_what_is_needed(lab, capability):
     space = lab.space()
     without = ["setpriv", f"--bounding-set=-{capability}", f"--inh-caps=-{capability}"]
     process = start(lab, "10.0.0.1/24", "--node=host0", f"--netns={space.path}", under=without)
-    out, errors = process.communicate(timeout=PATIENCE)
+    out, errors = process.communicate(timeout=MAX_WAIT)
     assert (process.returncode, out, errors.count("\n")) == (1, "", 1)
     assert f"needs CAP_{capability.upper()}" in errors
     assert "as root" in errors
@@ -76,7 +76,7 @@ def test_the_doctor_names_an_npi_mismatch(lab):
     with ThreadPoolExecutor(1) as thread:
         thread.submit(keep_sending)
         try:
-            said = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout
+            said = subprocess.run(command, capture_output=True, timeout=MAX_WAIT).stdout
         finally:
             done.set()
     (fault,) = (each for each in json.loads(said)["findings"] if each["level"] == "fault")
@@ -94,7 +94,7 @@ def test_the_manuals_example():
         env=os.environ | {"PYTHON": sys.executable},
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=MAX_WAIT,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     for words in ("ub0 is up in left", "3 received, 0% packet loss", "iperf Done"):

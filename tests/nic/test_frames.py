@@ -14,7 +14,7 @@ from support.etcd import Etcd
 from support.homes import pattern
 from support.keys import TRUNK_HEADER, KeyFile
 from support.nics import Frame, Space, assert_reaches, stream
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.topologies import TWO_PARTS, parse
 
 import softub
@@ -31,7 +31,7 @@ class BareNic:
 
     def __init__(self, lab, node, ip, npi):
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        lab.stack.enter_context(self._socket).settimeout(PATIENCE)
+        lab.stack.enter_context(self._socket).settimeout(MAX_WAIT)
         self._socket.connect(address_of(lab.fabric.name))
         self._socket.send(f"attach 1\nnode={node}\nip={ip}\nnpi={npi}".encode())
         self.answer, files, _, _ = socket.recv_fds(self._socket, 4096, 1)

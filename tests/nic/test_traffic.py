@@ -11,7 +11,7 @@ from socket import SOCK_STREAM
 import pytest
 from support.homes import pattern
 from support.nics import assert_reaches, stream
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 
@@ -56,7 +56,7 @@ def test_stock_iperf3(lab, stack, version, options):
     stack.callback(server.kill)
     assert any("listening" in line for line in server.stdout)
     end = json.loads(a.run(f"iperf3 -J -w 2M {options} -c {getattr(b, version)}"))["end"]
-    assert server.wait(PATIENCE) == 0
+    assert server.wait(MAX_WAIT) == 0
     assert end["sum_received"]["bytes"] > 0
     if "-u" in options:
         assert end["sum"]["packets"] > 200

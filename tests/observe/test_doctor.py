@@ -13,7 +13,7 @@ import pytest
 from support.etcd import Etcd
 from support.keys import KeyFile
 from support.managed import CLOS
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.watched import only
 
 import softub
@@ -37,7 +37,7 @@ links = [
 def examine(cli, *options, machine=False, interval=0.1, **how):
     words = ["--machine" if machine else "--no-machine", "--interval", interval, *options]
     doctor = cli.start("doctor", "--json", *words, **how)
-    out, errors = doctor.communicate(timeout=PATIENCE)
+    out, errors = doctor.communicate(timeout=MAX_WAIT)
     assert out, errors
     findings = json.loads(out)["findings"]
     faults = [each for each in findings if each["level"] == "fault"]
@@ -134,7 +134,7 @@ def test_a_dead_peer(cli, program, fabric, managed):
 @pytest.mark.slow
 def test_a_stopped_peer_while_it_is_awaited_and_once_it_is_back(cli, program, fabric):
     home = program(fabric=fabric.name, node="host2")
-    user = program(fabric=fabric.name, node="host0", timeout=PATIENCE)
+    user = program(fabric=fabric.name, node="host0", timeout=MAX_WAIT)
     ticket = home.grant()
     home.process.stop()
     user.start("write", ticket)
@@ -277,7 +277,7 @@ def test_backpressure_and_the_port_where_it_starts(cli, program, tmp_path):
     (tmp_path / "slow.toml").write_text(SLOW_LINK)
     with softub.fabric.start(tmp_path / "slow.toml") as fabric:
         sink, *senders = (
-            program(fabric=fabric.name, node=node, timeout=PATIENCE) for node in ("sink", "a", "b")
+            program(fabric=fabric.name, node=node, timeout=MAX_WAIT) for node in ("sink", "a", "b")
         )
         for sender in senders:
             sender.stream(sink.grant())
@@ -294,7 +294,7 @@ def test_a_pulled_cable_in_words(cli, program, fabric):
     try:
         fabric.settle()
         doctor = cli.start("doctor", "--no-machine", "--interval", 0.1, *only(device))
-        out, errors = doctor.communicate(timeout=PATIENCE)
+        out, errors = doctor.communicate(timeout=MAX_WAIT)
     finally:
         fabric.link_up("leaf0", "spine1")
         fabric.settle()

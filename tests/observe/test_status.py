@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import namespaces, urma_programs
 from support.keys import KeyFile
 from support.observing import is_readable
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.watched import only
 
 import softub.fabric
@@ -132,7 +132,7 @@ def test_a_stopped_process_holds_nothing_up_and_takes_no_rules_later(cli, progra
     assert "is stopped" in cli.failure("inject", stopped.process.pid, "status=loc_len")
     # Far more calls than its socket can queue.
     for _ in range(200):
-        (answer,) = _control.ask(_control.sockets_of(stopped.process.pid), b"status 1", PATIENCE)
+        (answer,) = _control.ask(_control.sockets_of(stopped.process.pid), b"status 1", MAX_WAIT)
         assert answer.text is None
     assert [d["state"] for d in top(cli, *only(stopped))["devices"]] == ["stopped"]
     stopped.process.resume()
@@ -149,8 +149,8 @@ def test_callers_that_say_nothing_or_nonsense_do_no_harm(program):
             caller = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             stack.enter_context(caller).connect(f"\0{names[0]}")
         for request in (b"status 2", b"inject 1\nstatus=bad", b"\xff" * 9000):
-            assert _control.ask(names, request, PATIENCE)[0].text == b"refused"
-        status = json.loads(_control.ask(names, b"status 1", PATIENCE)[0].text)
+            assert _control.ask(names, request, MAX_WAIT)[0].text == b"refused"
+        status = json.loads(_control.ask(names, b"status 1", MAX_WAIT)[0].text)
     assert (status["jetty_count"], len(status["jetties"])) == (300, 128)
 
 
@@ -167,7 +167,7 @@ def test_an_idle_device_is_never_woken(program):
         time.sleep(0.2)
         return switches() == before
 
-    assert _control.ask(_control.sockets_of(pid), b"status 1", PATIENCE)[0].text
+    assert _control.ask(_control.sockets_of(pid), b"status 1", MAX_WAIT)[0].text
     wait_until(sleeps_on, 5)
 
 
@@ -181,11 +181,11 @@ def test_a_programs_name_stays_text_on_a_live_screen(cli, program):
     os.close(theirs)
     screen = b""
     while screen.count(b"PROGRAM") < 3:
-        assert is_readable(ours, PATIENCE)
+        assert is_readable(ours, MAX_WAIT)
         screen += os.read(ours, 4096)
     watching.terminate()
     while not screen.count(b"\x1b[?1049l"):  # which gives the user's screen back
-        assert is_readable(ours, PATIENCE)
+        assert is_readable(ours, MAX_WAIT)
         screen += os.read(ours, 4096)
     os.close(ours)
     assert rb"\x1b[31m[b]\n" in screen
@@ -241,7 +241,7 @@ def test_prometheus_can_scrape_the_same_counters(cli, program):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def scrape(name, /, **labels):
-            with direct.open(url, timeout=PATIENCE) as page:
+            with direct.open(url, timeout=MAX_WAIT) as page:
                 families = list(text_string_to_metric_families(page.read().decode()))
             return [
                 (family.type, sample.value)
@@ -274,5 +274,5 @@ def test_idle_connections_cannot_keep_the_metrics_from_a_scrape(cli):
         idle = [stack.enter_context(socket.create_connection(address, 5)) for _ in range(65)]
         assert idle[0].recv(1) == b""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(url, timeout=PATIENCE) as page:
+        with direct.open(url, timeout=MAX_WAIT) as page:
             assert page.status == 200

@@ -42,7 +42,7 @@ class Profile:
     idle_timeout: int = 1000 * MS
     mtu: int = 4096
     window: int = 1 << 20
-    patience: int = 64 * US
+    min_rto: int = 64 * US
 
 
 class Network:

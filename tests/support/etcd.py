@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 _PROBE = """
 import http.client, sys
@@ -38,7 +38,7 @@ def encoded(text):
 def call(url, path, **request):
     """A request to etcd that owes nothing to softub's client."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"{url}/v3/{path}", json.dumps(request).encode(), PATIENCE) as reply:
+    with opener.open(f"{url}/v3/{path}", json.dumps(request).encode(), MAX_WAIT) as reply:
         return json.load(reply)
 
 
@@ -106,7 +106,7 @@ class Etcd:
     def serves(self):
         assert self._process.poll() is None, self._log.read_text()
         probe = [*self._prefix, sys.executable, "-S", "-c", _PROBE, self._where]
-        return subprocess.run(probe, capture_output=True, timeout=PATIENCE).returncode == 0
+        return subprocess.run(probe, capture_output=True, timeout=MAX_WAIT).returncode == 0
 
     def leads(self):
         status = call(self.url, "maintenance/status")

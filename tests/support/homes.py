@@ -4,7 +4,7 @@ import time
 import zlib
 
 import numpy as np
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
@@ -70,5 +70,5 @@ class Home:
 
     def received(self, count=1):
         """The bytes, or the error, and the immediate of each of the next receives."""
-        done = self.jetty.wait(count, PATIENCE)
+        done = self.jetty.wait(count, MAX_WAIT)
         return [(bytes(c.wr_id[: c.nbytes]) if c.ok else c.error, c.immediate) for c in done]

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 from softub._coord import _keeper
 from softub._core import _native
@@ -27,7 +27,7 @@ def end(pid, number=signal.SIGTERM):
     with suppress(ProcessLookupError), open(_native.pidfd_open(pid)) as process:
         os.kill(pid, number)
         os.kill(pid, signal.SIGCONT)
-        assert select.select([process], [], [], PATIENCE)[0], f"keeper {pid} does not exit"
+        assert select.select([process], [], [], MAX_WAIT)[0], f"keeper {pid} does not exit"
 
 
 def end_all():

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from support import namespaces
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.spec_packets import plength
 
 
@@ -42,7 +42,7 @@ class Space:
 
     def run(self, command, check=True):
         words = [*self.prefix, *command.split()]
-        done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(words, capture_output=True, text=True, timeout=MAX_WAIT)
         assert done.returncode == 0 or not check, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
 
@@ -51,7 +51,7 @@ class Space:
 
     def socket(self, address, kind=socket.SOCK_DGRAM, port=0):
         made = self.call(socket.socket, socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
-        self._stack.enter_context(made).settimeout(PATIENCE)
+        self._stack.enter_context(made).settimeout(MAX_WAIT)
         made.bind((address, port))
         return made
 
@@ -70,7 +70,7 @@ def connected(client, server):
     server.listen()
     client.connect(server.getsockname())
     accepted = server.accept()[0]
-    accepted.settimeout(PATIENCE)
+    accepted.settimeout(MAX_WAIT)
     return client, accepted
 
 

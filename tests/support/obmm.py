@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.urma_programs import LIB, PREFIX
 
 from softub._core import Settings, program_environment
@@ -40,7 +40,7 @@ def environment(**settings):
 
 def run(*command, env=None, **options):
     return subprocess.run(
-        command, env=env, capture_output=True, text=True, timeout=PATIENCE, check=False, **options
+        command, env=env, capture_output=True, text=True, timeout=MAX_WAIT, check=False, **options
     )
 
 

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 # Only a test that is failing waits this long.
-PATIENCE = 60
+MAX_WAIT = 60
 
 # Forking from a server that has never opened a device is as clean as a new interpreter, and saves
 # each process its imports.
@@ -36,13 +36,13 @@ class Process:
         """Begin a call, whose outcome `result` collects."""
         self._pipe.send((function, args, kwargs))
 
-    def result(self, timeout=PATIENCE):
+    def result(self, timeout=MAX_WAIT):
         if not self._pipe.poll(timeout):
             raise AssertionError(f"process {self.pid} gave no result in {timeout} s")
         try:
             value, trace = self._pipe.recv()
         except (EOFError, ConnectionResetError):
-            self._process.join(PATIENCE)
+            self._process.join(MAX_WAIT)
             raise AssertionError(f"process {self.pid} died: {self._process.exitcode}") from None
         if trace is not None:
             raise value from RuntimeError(f"in process {self.pid}:\n{trace}")
@@ -103,11 +103,11 @@ def run_script(source, *arguments, env=None):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=MAX_WAIT,
     )
 
 
-def wait_until(condition, timeout=PATIENCE):
+def wait_until(condition, timeout=MAX_WAIT):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, f"still not true after {timeout} s"

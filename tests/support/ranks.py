@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 from softub.collectives import Group
@@ -34,7 +34,7 @@ class Ranks:
     def join(self, device=None, **options):
         """`device` is the arguments of softub.open, or a list with those of each rank."""
         size = len(self.processes)
-        options = {"name": str(time.monotonic_ns()), "timeout": PATIENCE / 2, **options}
+        options = {"name": str(time.monotonic_ns()), "timeout": MAX_WAIT / 2, **options}
         for rank, process in enumerate(self.processes):
             settings = device[rank] if isinstance(device, list) else device or {}
             process.start(_join, settings, rank, size, self._store, options)
@@ -62,7 +62,7 @@ def device():
 def _join(settings, rank, size, store, options):
     if _joined:
         _joined.pop("device").close()
-    _joined["device"] = softub.open(**{"timeout": PATIENCE / 2, **settings})
+    _joined["device"] = softub.open(**{"timeout": MAX_WAIT / 2, **settings})
     _joined["group"] = Group(_joined["device"], rank, size, store, **options)
 
 

@@ -4,13 +4,13 @@ import itertools
 import zlib
 
 from support.homes import pattern
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
 
 class User:
-    def __init__(self, ticket, timeout=PATIENCE / 2, **settings):
+    def __init__(self, ticket, timeout=MAX_WAIT / 2, **settings):
         self.device = softub.open(timeout=timeout, **settings)
         self.remote = self.device.import_segment(ticket)
 

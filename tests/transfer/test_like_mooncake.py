@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.namespaces import Host
-from support.processes import PATIENCE, Process
+from support.processes import MAX_WAIT, Process
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("SOFTUB_TEST_MOONCAKE"), reason="`make test-mooncake` runs it"
@@ -28,7 +28,7 @@ def run_alone(*launcher):
         host = Host(holder, "127.0.0.1")
         host.run("ip link set lo up")
         command = [*host.prefix, *launcher, sys.executable, PROGRAM]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -31,7 +31,7 @@ void apply_profile(nb::handle profile, VirtualDevice& device) {
   own.ack_delay = time_attribute(profile, "ack_delay");
   own.timeout = time_attribute(profile, "timeout");
   own.idle_timeout = time_attribute(profile, "idle_timeout");
-  device.limits.patience = time_attribute(profile, "patience");
+  device.limits.min_rto = time_attribute(profile, "min_rto");
   device.lookup_time = {};
   device.terms.channels = 1;
   for (const auto& text : attribute<std::vector<std::string>>(profile, "faults")) {

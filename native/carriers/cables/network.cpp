@@ -118,7 +118,7 @@ double Network::line_rate(const Node& node) const {
 
 // Credits hold packets up instead of dropping them, so an ack can be late by several windows, and
 // on a long link each buffer's worth takes a round trip.
-Duration Network::patience() const {
+Duration Network::min_rto() const {
   constexpr std::uint32_t backlog = 16 << 20;
   constexpr std::uint32_t most_hops = 16;
   const std::uint32_t refills = (2 << 20) / options.link.buffer;

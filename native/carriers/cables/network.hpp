@@ -96,7 +96,7 @@ class Network final : NodeHost {
   // Of its slowest cable.
   double line_rate(const Node& node) const;
   // By how much an ack may be late on these cables, with nothing lost.
-  Duration patience() const;
+  Duration min_rto() const;
 
   // `packet` runs from the network header on. False if it is too short or too long.
   bool send_management(Node& node, ByteView packet);

@@ -19,7 +19,7 @@ constexpr std::size_t virtual_batch = 1 << 20;
 // Between two writes, so that they are few. It is about what a killed process loses.
 constexpr auto rest = 2ms;
 // For another writer, which may have been stopped while it held the lock.
-constexpr Duration patience = 5s;
+constexpr Duration max_wait = 5s;
 
 enum BlockType : std::uint32_t { interface = 1, statistics = 5, packet = 6, section = 0x0A0D0D0A };
 enum Option : std::uint16_t {
@@ -113,7 +113,7 @@ Fd open_private(const std::string& path, int flags) {
 class Turn {
  public:
   explicit Turn(const Fd& file) : lock_(&file) {
-    const Instant deadline = monotonic_now() + patience;
+    const Instant deadline = monotonic_now() + max_wait;
     while (flock(fd(), LOCK_EX | LOCK_NB) != 0) {
       if (errno != EWOULDBLOCK) fail(errno);
       if (deadline < monotonic_now()) throw std::invalid_argument("another process has it locked");

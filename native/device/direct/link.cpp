@@ -34,7 +34,7 @@ LinkSet::LinkSet(Endpoint& endpoint)
 
 // The window leaves room for acks, so a ring drops nothing while its reader keeps up at all.
 RouteLimits LinkSet::limits() {
-  return {.mtu = max_mtu, .window = LinkMemory::Ring::capacity / 2, .patience = 100ms};
+  return {.mtu = max_mtu, .window = LinkMemory::Ring::capacity / 2, .min_rto = 100ms};
 }
 
 void LinkSet::add(std::shared_ptr<DirectLink> link) {

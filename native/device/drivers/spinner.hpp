@@ -12,14 +12,14 @@ class Spinner {
   // Whether to go on polling after `idle` without work. Waking costs up to about the longer time.
   // Ranks in lockstep wait for each other's copies, which take longer, and each sleep holds up all.
   bool may_spin(Duration idle, bool in_lockstep = false) const {
-    return idle < (crowded_until_ ? 1 : in_lockstep ? 20 : 4) * patience;
+    return idle < (crowded_until_ ? 1 : in_lockstep ? 20 : 4) * spin_time;
   }
 
   // Lets go of the lock for a moment.
   void relax(Guard& guard, Instant now, Duration idle) {
     if (is_due(crowded_until_, now)) crowded_until_.reset();
     const bool yield =
-        !crowded_until_ && idle > Duration::zero() && (shares_core_ || idle >= patience);
+        !crowded_until_ && idle > Duration::zero() && (shares_core_ || idle >= spin_time);
     guard.unlock();
     guard.mutex()->let_others_in();
     const Duration away = yield ? timed_yield() : Duration::zero();
@@ -31,7 +31,7 @@ class Spinner {
 
  private:
   // Longer than a round trip between two cores.
-  static constexpr Duration patience = 50us;
+  static constexpr Duration spin_time = 50us;
   static constexpr Duration slice = 500us;
 
   static Duration timed_yield() {

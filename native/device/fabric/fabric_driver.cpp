@@ -91,7 +91,7 @@ class FabricDriver final : public LiveDriver {
   // Nothing is lost on working links, and an ack may wait for three processes to get a core.
   RouteLimits limits(const Route& /*route*/) override {
     const FabricTerms& terms = attachment_.terms;
-    return {terms.mtu, 2 << 20, terms.patience + 100ms, terms.line_rate};
+    return {terms.mtu, 2 << 20, terms.min_rto + 100ms, terms.line_rate};
   }
   bool is_lossless() const override { return true; }
   std::size_t channels() const override { return attachment_.terms.channels; }

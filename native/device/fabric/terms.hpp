@@ -19,7 +19,7 @@ struct FabricTerms {
   Eid eid;
   Address cna = 0;
   double line_rate = 0;
-  Duration patience{};
+  Duration min_rto{};
   Duration timeout{};
   Tunables tunables;
   std::uint32_t upi = 0;

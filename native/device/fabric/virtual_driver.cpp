@@ -263,7 +263,7 @@ class VirtualDriver final : public Driver, Entity {
 VirtualDevice::VirtualDevice(const FabricTerms& fabric)
     : terms(fabric),
       profile(fabric.profile()),
-      limits{.mtu = fabric.mtu, .patience = fabric.patience, .line_rate = fabric.line_rate} {
+      limits{.mtu = fabric.mtu, .min_rto = fabric.min_rto, .line_rate = fabric.line_rate} {
   profile.ack_every = 16;
   profile.ack_delay = 2us;
 }

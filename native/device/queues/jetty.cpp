@@ -35,7 +35,7 @@ Jetty::Jetty(Device& device, const Options& options, std::shared_ptr<CompletionQ
     throw Error(Error::invalid,
                 "CTP and TP bypass need lossless links, which only a managed fabric has");
   }
-  queue_.rnr_patience = options.rnr_patience;
+  queue_.rnr_timeout = options.rnr_timeout;
   device.add_jetty(options.id, *this);
 }
 

@@ -40,7 +40,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
     // See Route::compact.
     bool compact = false;
     std::uint8_t rnr_retries = SendQueue::retry_for_ever;
-    std::optional<Duration> rnr_patience;
+    std::optional<Duration> rnr_timeout;
     // Completions keep posting order for each peer, and with this across peers too.
     bool one_order = false;
     bool suspend_on_error = false;

@@ -263,9 +263,9 @@ bool Lane::refuse(Segment& segment, Response response, Instant now) {
   if (response.status == Response::not_ready) {
     ++segment.not_ready;
     const Instant since = unready_since_.emplace(unready_since_.value_or(now));
-    const bool exhausted = queue->rnr_patience ? now - since >= *queue->rnr_patience
-                                               : queue->rnr_retries != SendQueue::retry_for_ever &&
-                                                     segment.not_ready > queue->rnr_retries;
+    const bool exhausted = queue->rnr_timeout ? now - since >= *queue->rnr_timeout
+                                              : queue->rnr_retries != SendQueue::retry_for_ever &&
+                                                    segment.not_ready > queue->rnr_retries;
     if (exhausted) {
       if (queue->mode != Mode::rol && !context_) return false;
       fail(*segment.request, Status::receiver_not_ready);

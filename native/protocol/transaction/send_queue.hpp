@@ -29,7 +29,7 @@ class SendQueue {
   // How often a request that finds no receive is sent again.
   const std::uint8_t rnr_retries;
   // If set, such a request is given up after this long instead.
-  std::optional<Duration> rnr_patience;
+  std::optional<Duration> rnr_timeout;
   // The peers that have a lane for this queue.
   std::vector<Peer*> peers;
 

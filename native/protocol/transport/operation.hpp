@@ -26,7 +26,7 @@ struct Terms {
   std::uint32_t remote_tpn = 0;
   std::uint32_t send_psn = 0;
   std::uint32_t receive_psn = 0;
-  Duration patience{};
+  Duration min_rto{};
   Congestion congestion = Congestion::none;
   double line_rate = 0;
 

@@ -276,7 +276,7 @@ Duration Sender::overdue(Duration slack, std::uint32_t doublings) const {
 // therefore resent as soon as the ack is overdue, well before the timeout proper.
 void Sender::restart_timer(Instant now) {
   tail_probe_next_ = lossy() && terms_.fast_retransmit && timeouts_ == 0;
-  const Duration slack = tail_probe_next_ ? terms_.patience / 128 : terms_.patience;
+  const Duration slack = tail_probe_next_ ? terms_.min_rto / 128 : terms_.min_rto;
   // A resent packet measures nothing, so a timer that is too short would stay too short (Karn).
   timer_ = now + overdue(slack, spoiled_samples_ / spoiled_per_doubling);
 }
@@ -292,7 +292,7 @@ void Sender::tick(Instant now) {
     while (probe > 0 && sent_[probe].state == State::received) --probe;
     mark_lost(probe);
     probed_at_ = serial_ + 1;
-    timer_ = now + overdue(terms_.patience / 8);
+    timer_ = now + overdue(terms_.min_rto / 8);
     return;
   }
 
@@ -306,7 +306,7 @@ void Sender::tick(Instant now) {
   mark_all_lost();
   ++timeouts_;
   timer_ =
-      earliest(now + overdue(terms_.patience / 2, timeouts_), last_progress_ + profile_.timeout);
+      earliest(now + overdue(terms_.min_rto / 2, timeouts_), last_progress_ + profile_.timeout);
 }
 
 bool Sender::has_given_up(Instant now) const {

@@ -67,7 +67,7 @@ Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLim
       .remote_tpn = theirs.sender_tpn,
       .send_psn = mine.psn,
       .receive_psn = theirs.psn,
-      .patience = limits.patience,
+      .min_rto = limits.min_rto,
       .congestion = mine.congestion == theirs.congestion ? mine.congestion : Congestion::none,
       .line_rate = limits.line_rate,
   };

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 _TCP_LISTEN = "0A"
 
@@ -52,7 +52,7 @@ class Program:
     def finish(self):
         """Close its input, require that it exits with 0, and return its output."""
         self._process.stdin.close()
-        status = self._process.wait(PATIENCE)
+        status = self._process.wait(MAX_WAIT)
         assert status == 0, f"{self._command}: ended with status {status}"
         return self.output
 
@@ -64,7 +64,7 @@ class Program:
         print(f"$ {self._command}\n{self.output[-8000:]}")
 
     def _await(self, condition, what):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT
         while True:
             running = self._process.poll() is None
             if result := condition():

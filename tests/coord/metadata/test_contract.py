@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.stores import started
 
 from softub._coord import IN_MEMORY, Url
@@ -130,8 +130,8 @@ def test_a_watch_tells_of_each_put(keys):
 
     assert keys.transact({}, {"in/0": "before"})
     threading.Thread(target=take, daemon=True).start()
-    assert taken.get(timeout=PATIENCE) == "before"
+    assert taken.get(timeout=MAX_WAIT) == "before"
     # Were it told only when a quiet watch is made again, these would outlast the test's timeout.
     for text in [*["same"] * 70, "last"]:
         assert keys.transact({}, {"in/0": text})
-        assert taken.get(timeout=PATIENCE) == text
+        assert taken.get(timeout=MAX_WAIT) == text

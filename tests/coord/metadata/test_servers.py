@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from support.etcd import Etcd, call, free_ports, three_members
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.stores import PASSWORD, Certificates, redis_server, started
 
 from softub._coord import StoreError, Url
@@ -36,7 +36,7 @@ def proxy(url, intercept):
     armed = [True]
 
     def relay(client):
-        server = socket.create_connection(("127.0.0.1", urlsplit(url).port), PATIENCE)
+        server = socket.create_connection(("127.0.0.1", urlsplit(url).port), MAX_WAIT)
         stack.callback(server.close)
         with client, suppress(OSError, ValueError):
             while True:

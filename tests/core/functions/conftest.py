@@ -1,12 +1,12 @@
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
 
 @pytest.fixture
 def home(path):
-    with softub.open(path=path, timeout=PATIENCE / 2) as device:
+    with softub.open(path=path, timeout=MAX_WAIT / 2) as device:
         yield device
 
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.observing import is_readable
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
@@ -30,7 +30,7 @@ def test_a_sleeping_sender_is_woken(jetty, remote):
     for number in range(50):
         jetty.post_write(remote, b"x", wr_id=number)
         jetty.arm()
-        assert is_readable(jetty, PATIENCE)
+        assert is_readable(jetty, MAX_WAIT)
         assert [done.wr_id for done in jetty.poll()] == [number]
 
 
@@ -45,7 +45,7 @@ def test_fewer_will_do_after_the_period(receiver, send):
     assert not is_readable(receiver, 0.06)
     start = time.monotonic()
     assert send(receiver).ok
-    assert is_readable(receiver, PATIENCE)
+    assert is_readable(receiver, MAX_WAIT)
     assert time.monotonic() - start >= 0.05
 
 
@@ -58,7 +58,7 @@ def test_only_solicited_messages_wake_a_receiver_that_says_so(jetty, remote, inb
     assert len(receiver.poll()) == 2
     receiver.arm(solicited=True)
     jetty.post_write(remote, b"x", immediate=(inbox, 1), solicited=True)
-    assert is_readable(receiver, PATIENCE)
+    assert is_readable(receiver, MAX_WAIT)
 
 
 def test_the_devices_descriptor_is_readable_while_there_are_events(device):
@@ -71,9 +71,9 @@ def test_the_devices_descriptor_is_readable_while_there_are_events(device):
 
 def test_waiting_for_events_ends_with_one_or_with_the_device(device):
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(device.events, PATIENCE)
+        waiting = pool.submit(device.events, MAX_WAIT)
         device.inject("event=dev_fatal")
         assert waiting.result() == [softub.Event("dev_fatal")]
-        waiting = pool.submit(device.events, PATIENCE)
+        waiting = pool.submit(device.events, MAX_WAIT)
         device.close()
         assert isinstance(waiting.exception(), softub.Closed)

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 
@@ -52,7 +52,7 @@ def test_every_status_strikes_a_receive(home, receiver, send):
 
 
 def test_rules_given_to_open_count_blocking_calls_but_not_imports(path, segment):
-    with softub.open(path=path, timeout=PATIENCE, inject="status=ack_timeout,after=2") as device:
+    with softub.open(path=path, timeout=MAX_WAIT, inject="status=ack_timeout,after=2") as device:
         remote = device.import_segment(segment.grant())
         assert [remote.fetch_add(0, 1) for _ in range(2)] == [0, 1]
         with pytest.raises(softub.PeerLost):

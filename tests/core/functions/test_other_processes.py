@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.processes import PATIENCE, run_script
+from support.processes import MAX_WAIT, run_script
 
 import softub
 
@@ -17,7 +17,7 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 def python(*args, **options):
     command = [sys.executable, "-m", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT, **options)
 
 
 @pytest.fixture(scope="module")

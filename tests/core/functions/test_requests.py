@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.observing import is_held, is_readable
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 
 import softub
 import softub.sim
@@ -60,7 +60,7 @@ def test_a_queue_full_of_unsignalled_requests_says_so_and_suspend_frees_it(devic
     jetty.post_write(remote, data, signalled=False)
     jetty.suspend()
     jetty.arm()
-    assert is_readable(jetty, PATIENCE)
+    assert is_readable(jetty, MAX_WAIT)
     with pytest.raises(softub.LimitReached, match="Unsignalled"):
         jetty.post_write(remote, data)
     assert jetty.wait()[0].operation == "marker"

@@ -2,7 +2,7 @@ import mmap
 from contextlib import ExitStack
 
 import pytest
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.windows import MIB, PAGE, filled_home
 
 import softub
@@ -54,7 +54,7 @@ def connect(stack):
     def connect(ticket, kind="paged", **settings):
         settings = {
             "path": "direct" if kind == "shared" else "wire",
-            "timeout": PATIENCE / 2,
+            "timeout": MAX_WAIT / 2,
         } | settings
         return stack.enter_context(softub.open(**settings)).import_segment(ticket)
 

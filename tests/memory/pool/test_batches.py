@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.homes import pattern
 from support.pools import MIB, kill, lenders, listing, stop
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 from softub.memory import LeaseExpired
@@ -75,7 +75,7 @@ def test_a_batch_strikes_a_silent_copy_and_raises_when_none_is_left(make_pool):
 
 
 def test_the_pieces_of_a_batch_are_all_posted_before_any_is_answered(make_pool):
-    pool = make_pool(path="wire", timeout=2 * PATIENCE)
+    pool = make_pool(path="wire", timeout=2 * MAX_WAIT)
     pool.lend("1MiB", "a")
     region, lender = pool.alloc("1MiB"), lenders(pool)["a"]["pid"]
     pieces = [(offset, os.urandom(8)) for offset in range(0, MIB, 1024)]

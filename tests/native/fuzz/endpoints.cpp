@@ -122,7 +122,7 @@ class Side final : public Host {
   }
   void on_receive(Receive& /*receive*/, const Arrival& /*arrival*/) override { --receives_taken_; }
   void return_receive(Receive& /*receive*/) override { --receives_taken_; }
-  RouteLimits limits(const Route& /*route*/) override { return {.mtu = 1024, .patience = 50us}; }
+  RouteLimits limits(const Route& /*route*/) override { return {.mtu = 1024, .min_rto = 50us}; }
 
   Buffer inbox_ = Buffer(3000);
   int receives_taken_ = 0;

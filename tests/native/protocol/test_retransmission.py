@@ -91,7 +91,7 @@ def test_after_one_loss_a_lost_tail_needs_no_timeout(long_pair, name):
     pair.drop_nth("request", *range(2, 12))
     write(pair)
     assert pair.total("timeouts") == 0
-    assert pair.network.now - start < pair.profile.patience / 2
+    assert pair.network.now - start < pair.profile.min_rto / 2
 
 
 def test_a_lost_resend_is_resent(long_pair, scheme):

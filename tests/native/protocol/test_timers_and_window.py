@@ -49,7 +49,7 @@ def test_the_back_off_ends_with_the_outage(pair):
     start = pair.network.now
     pair.drop(lambda frame: frame.time < start + 10 * MS)
     pair.remote.write(b"x")
-    assert first_timeout(pair) < 2 * pair.profile.patience
+    assert first_timeout(pair) < 2 * pair.profile.min_rto
 
 
 def flight(pair):
@@ -91,4 +91,4 @@ def test_heavy_loss_does_not_make_the_timeout_run_away(make_pair, scheme, seed):
     pair = make_pair(delays=[3 * US], mtu=1024, faults=faults, tapped=False, **scheme)
     for _ in range(3):
         pair.remote.write(bytes(1 << 20))
-    assert pair.network.now < 2 * pair.profile.patience * pair.total("faults_lost")
+    assert pair.network.now < 2 * pair.profile.min_rto * pair.total("faults_lost")

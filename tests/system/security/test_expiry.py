@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from support.keys import CHALLENGE, GRANT, PROOF, REFUSAL, REQUEST, kind_of
-from support.processes import PATIENCE, run_script, wait_until
+from support.processes import MAX_WAIT, run_script, wait_until
 
 import softub
 
@@ -34,7 +34,7 @@ class Peer(socket.socket):
         host, port = device.address.split(":")
         self.bind(("127.0.0.1", 0))
         self.connect((host, int(port)))
-        self.settimeout(PATIENCE)
+        self.settimeout(MAX_WAIT)
         self._key = key
 
     def tell(self, kind, nonce, answer=bytes(16)):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.homes import Home, pattern
 from support.keys import CHALLENGE, GRANT, PROOF, REFUSAL, REQUEST, kind_of, with_crc
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.users import User
 
 import softub
@@ -25,7 +25,7 @@ class Stranger:
         host, port = home.address().split(":")
         self._socket.bind(("127.0.0.1", 0))
         self._socket.connect((host, int(port)))
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(MAX_WAIT)
 
     def message(self, kind, nonce, answer=bytes(16), key=None):
         ends = self._socket.getsockname(), self._socket.getpeername()
@@ -63,7 +63,7 @@ def state_of(home):
 def test_a_ticket_is_nothing_without_the_key(mismatch, path):
     theirs, ours, cause = mismatch
     home = Home(key=theirs)
-    with home.device, softub.open(key=ours, path=path, timeout=PATIENCE) as user:
+    with home.device, softub.open(key=ours, path=path, timeout=MAX_WAIT) as user:
         with pytest.raises(softub.KeyMismatch, match=f"import of a segment on 127.*{cause}"):
             user.import_segment(home.grant())
         with pytest.raises(softub.KeyMismatch, match=cause):
@@ -125,7 +125,7 @@ def test_another_version_gets_a_refusal_that_it_can_read(stranger):
 @pytest.mark.parametrize("seed", range(4))
 def test_faults_are_not_taken_for_a_wrong_key(key, seed):
     faults = f"loss=0.1,reorder=0.1,duplicate=0.1,corrupt=0.1,seed={seed}"
-    home = Home(key=key, faults=faults, timeout=PATIENCE)
+    home = Home(key=key, faults=faults, timeout=MAX_WAIT)
     user = User(home.grant(), key=key, faults=faults)
     with home.device, user.device:
         assert user.write_and_read_back(SIZE // 2, 8) == zlib.crc32(pattern(SIZE // 2))
@@ -136,7 +136,7 @@ def test_faults_are_not_taken_for_a_wrong_key(key, seed):
 
 
 def test_both_ends_may_begin_at_once(key):
-    homes = [Home(key=key, faults="delay=5ms", timeout=PATIENCE) for _ in range(2)]
+    homes = [Home(key=key, faults="delay=5ms", timeout=MAX_WAIT) for _ in range(2)]
 
     def write(n):
         homes[n].device.import_segment(homes[1 - n].grant()).write(bytes([n + 1]))
@@ -147,7 +147,7 @@ def test_both_ends_may_begin_at_once(key):
 
 
 def test_a_device_reaches_itself(key):
-    with softub.open(key=key, path="wire", timeout=PATIENCE) as device:
+    with softub.open(key=key, path="wire", timeout=MAX_WAIT) as device:
         segment = device.alloc(8)
         device.import_segment(segment.grant()).write(b"own")
         assert segment.buffer[:3] == b"own"
@@ -155,7 +155,7 @@ def test_a_device_reaches_itself(key):
 
 @pytest.mark.parametrize("then", ["key", "other_key", None])
 def test_a_home_that_restarts_at_its_address_is_met_anew(request, home, key, then):
-    with softub.open(key=key, path="wire", timeout=PATIENCE) as user:
+    with softub.open(key=key, path="wire", timeout=MAX_WAIT) as user:
         user.import_segment(home.grant()).write(b"one")
         address = home.address()
         home.close()

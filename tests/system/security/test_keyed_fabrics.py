@@ -13,7 +13,7 @@ from support import namespaces
 from support.etcd import Etcd, call, encoded, free_ports, stored_in
 from support.homes import pattern
 from support.keys import GRANT, REQUEST, TRUNK_HEADER, Sealed, kind_of
-from support.processes import PATIENCE, Process, wait_until
+from support.processes import MAX_WAIT, Process, wait_until
 from support.relay import ADDRESSES
 from support.topologies import TWO_PARTS, parse
 
@@ -164,7 +164,7 @@ class Site:
         for number, transport in enumerate(("rtp", "ctp", "bypass")):
             jetty = device.create_jetty(mode="roi", transport=transport)
             jetty.post_write(remote, transport.encode().ljust(64, b"~"), 64 * number)
-            assert jetty.wait(timeout=PATIENCE)[0].ok
+            assert jetty.wait(timeout=MAX_WAIT)[0].ok
         return self.fabric.counters("leaf1")["ports"]
 
     def held(self):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 import pytest
 from support import keepers, urma_programs
-from support.processes import PATIENCE
+from support.processes import MAX_WAIT
 from support.ranks import FolderStore
 
 import softub
@@ -93,7 +93,7 @@ def test_an_engines_handshake_shows_tickets_and_replays_only_without_a_key(engin
     assert any(TICKET in line for lines in connections for line in lines) == (not keyed)
     assert len(home.get_notifies()) == 1
 
-    with socket.create_connection(("127.0.0.1", home.get_rpc_port()), PATIENCE) as again:
+    with socket.create_connection(("127.0.0.1", home.get_rpc_port()), MAX_WAIT) as again:
         for line in connections[-1][::2]:
             again.sendall(line)
             assert again.recv(1 << 16).endswith(b"\n")
@@ -186,7 +186,7 @@ def test_perf_waits_for_a_client_that_has_its_key(key, other_key):
                 assert cause in command(*test, "--key", given).communicate()[1]
                 assert server.stderr.readline().startswith("Still waiting")
             assert command(*test, "--key", key).communicate()[1] == ""
-            assert "Checks passed" in server.communicate(timeout=PATIENCE)[0]
+            assert "Checks passed" in server.communicate(timeout=MAX_WAIT)[0]
         finally:
             server.kill()
 
@@ -204,7 +204,7 @@ def test_a_c_program_takes_its_key_from_the_variable(tmp_path, key, other_key, s
             | {"SOFTUB_KEY": os.fspath(key if same else other_key)},
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=MAX_WAIT,
         )
         assert (done.returncode, bytes(segment.buffer)) == (
             (0, b"from C.\0") if same else (9, bytes(8))

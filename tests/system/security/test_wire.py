@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from support.homes import Home, pattern
 from support.keys import GRANT, PROOF, REFUSAL, REQUEST, KeyFile, Sealed, kind_of, with_crc
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 
 import softub
 
@@ -25,14 +25,14 @@ def open_home(relay, key, size=1 << 20):
         address=relay.address(HOME),
         path="wire",
         key=key,
-        timeout=PATIENCE,
+        timeout=MAX_WAIT,
     )
     relay.callback(home.close)
     return home
 
 
 def open_user(relay, key):
-    settings = {"address": relay.address(USER), "path": "wire", "timeout": PATIENCE / 2}
+    settings = {"address": relay.address(USER), "path": "wire", "timeout": MAX_WAIT / 2}
     return relay.enter_context(relay.on(USER, softub.open, key=key, **settings))
 
 
@@ -164,7 +164,7 @@ def test_a_late_packet_passes_unless_the_window_has_left_it_behind(relay, key):
         for _ in range(count):
             for _ in range(1000):
                 reliable.post_write(remote, b"x", 64)
-            assert all(done.ok for done in reliable.wait(1000, PATIENCE))
+            assert all(done.ok for done in reliable.wait(1000, MAX_WAIT))
 
     write_a_few_thousand(1)
     relay.send_from(USER, kept[0])

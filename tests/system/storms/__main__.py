@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from .storm import Storm
 
 BATCH = 200
-PATIENCE = 60
+MAX_WAIT = 60
 
 
 def run_batch(seeds):
@@ -21,7 +21,7 @@ def run_batch(seeds):
     happened, failures = Counter(), {}
     for seed in seeds:
         under_way[os.getpid() % len(under_way)] = seed
-        signal.alarm(PATIENCE)
+        signal.alarm(MAX_WAIT)
         try:
             happened += Storm(seed).run()
         except Exception as failure:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.live import has_ended, pids_of
 from support.managed import CLOS
-from support.processes import PATIENCE, wait_until
+from support.processes import MAX_WAIT, wait_until
 from support.release import PYTHON, current_command, release_command
 
 import softub.fabric
@@ -79,7 +79,7 @@ def test_perf_of_two_versions_says_so(key, release_listens):
         try:
             port = server.stderr.readline().split(":")[-1].strip()
             calling += ["write_lat", "-S", "127.0.0.1", "-P", port]
-            done = subprocess.run(calling, capture_output=True, text=True, timeout=PATIENCE)
+            done = subprocess.run(calling, capture_output=True, text=True, timeout=MAX_WAIT)
             assert "run the same softub at both ends" in done.stderr
         finally:
             server.kill()

@@ -224,14 +224,14 @@ static bool poll_for(urma_jfc_t* jfc, urma_cr_t* record, int timeout_ms) {
 
 urma_cr_t next_record(urma_jfc_t* jfc) {
   urma_cr_t record;
-  CHECK(poll_for(jfc, &record, PATIENCE_MS));
+  CHECK(poll_for(jfc, &record, MAX_WAIT_MS));
   return record;
 }
 
 urma_cr_t expect_record(urma_jfc_t* jfc, uint64_t tag, urma_cr_status_t status, const char* file,
                         int line) {
   urma_cr_t record;
-  check(poll_for(jfc, &record, PATIENCE_MS), 1, "the number of records", file, line);
+  check(poll_for(jfc, &record, MAX_WAIT_MS), 1, "the number of records", file, line);
   check(record.status, status, "the record's status", file, line);
   check(record.user_ctx, tag, "the record's user_ctx", file, line);
   return record;

@@ -19,7 +19,7 @@ enum {
   TOKEN = 0xACFE,
   ALL_ACCESS = URMA_ACCESS_READ | URMA_ACCESS_WRITE | URMA_ACCESS_ATOMIC,
   // For what must happen. Only a failing test waits this long.
-  PATIENCE_MS = 30000,
+  MAX_WAIT_MS = 30000,
   // For what must not happen.
   QUIET_MS = 20,
 };

@@ -17,8 +17,8 @@ static urma_cr_t sleep_for_record(const Side* side, urma_jfc_t* jfc, bool on_des
   urma_jfc_t* fired;
   urma_cr_t record;
   OK(urma_rearm_jfc(jfc, false));
-  if (on_descriptor) CHECK(readable(side->jfce->fd, PATIENCE_MS));
-  EQUAL(urma_wait_jfc(side->jfce, 1, on_descriptor ? 0 : PATIENCE_MS, &fired), 1);
+  if (on_descriptor) CHECK(readable(side->jfce->fd, MAX_WAIT_MS));
+  EQUAL(urma_wait_jfc(side->jfce, 1, on_descriptor ? 0 : MAX_WAIT_MS, &fired), 1);
   CHECK(fired == jfc);
   urma_ack_jfc(&fired, &(uint32_t){1}, 1);
   EQUAL(urma_poll_jfc(jfc, 1, &record), 1);
@@ -59,7 +59,7 @@ static void wake_ups(void) {
   const pthread_t poster = start(post_races, 0);
   for (uint64_t race = 0; race < RACES; ++race) {
     // Busy cores make each race cost time slices, so a race has a time limit and the run has none.
-    alarm(2 * PATIENCE_MS / 1000);
+    alarm(2 * MAX_WAIT_MS / 1000);
     OK(sem_post(&next_race));
     dawdle(&seed);
     const urma_cr_t record =
@@ -90,7 +90,7 @@ static void many_senders(void) {
     senders[i].jetty = new_jetty(&a, jetty_config(&a));
     send_number(&senders[i], i, sent[i]++);
   }
-  const int64_t deadline = now_ms() + 2 * PATIENCE_MS;
+  const int64_t deadline = now_ms() + 2 * MAX_WAIT_MS;
   for (int satisfied = 0; satisfied < SENDERS;) {
     CHECK(now_ms() < deadline);
     urma_cr_t record;

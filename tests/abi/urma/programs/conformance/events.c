@@ -6,7 +6,7 @@
 // Sleeps on the descriptor, so the device must get there with no help from this thread.
 static void expect_wake_up(const Side* side, urma_jfc_t* wanted) {
   urma_jfc_t* fired[2];
-  CHECK(readable(side->jfce->fd, PATIENCE_MS));
+  CHECK(readable(side->jfce->fd, MAX_WAIT_MS));
   EQUAL(urma_wait_jfc(side->jfce, 2, 0, fired), 1);
   CHECK(fired[0] == wanted);
   CHECK(!readable(side->jfce->fd, 0));

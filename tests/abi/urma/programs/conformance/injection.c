@@ -123,7 +123,7 @@ CASE(a_late_completion_holds_back_those_after_it) {
   OK(urma_rearm_jfc(a.sent, false));
   const int64_t start = now_ms();
   for (int tag = 1; tag <= 2; ++tag) post(&a, request(&a, URMA_OPC_WRITE, 0, 0, 8, tag));
-  CHECK(readable(a.jfce->fd, PATIENCE_MS));
+  CHECK(readable(a.jfce->fd, MAX_WAIT_MS));
   CHECK(now_ms() - start >= 79);
   for (int tag = 1; tag <= 2; ++tag) RECORD(a.sent, tag, URMA_CR_SUCCESS);
   CHECK(memcmp(a.memory, b.memory, 8) == 0);

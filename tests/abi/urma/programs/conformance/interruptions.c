@@ -35,7 +35,7 @@ CASE(a_half_received_message_stops_when_its_memory_is_unregistered) {
     urma_target_seg_t* seg = new_seg(&b, seg_config((void*)memory, SIZE, ALL_ACCESS));
     OK(urma_recv(b.jfr, seg, (uintptr_t)memory, SIZE, round));
     post(&a, request(&a, URMA_OPC_SEND, 0, 0, SIZE, round));
-    for (const int64_t end = now_ms() + PATIENCE_MS; memory[0] == 0; usleep(50))
+    for (const int64_t end = now_ms() + MAX_WAIT_MS; memory[0] == 0; usleep(50))
       CHECK(now_ms() < end);
 
     OK(urma_unregister_seg(seg));

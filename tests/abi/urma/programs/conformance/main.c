@@ -50,7 +50,7 @@ void check_write_works(void) {
 
 urma_async_event_t expect_event(const Side* side, urma_async_event_type_t type) {
   urma_async_event_t event;
-  CHECK(readable(side->ctx->async_fd, PATIENCE_MS));
+  CHECK(readable(side->ctx->async_fd, MAX_WAIT_MS));
   OK(urma_get_async_event(side->ctx, &event));
   EQUAL(event.event_type, type);
   CHECK(event.urma_ctx == side->ctx);
