@@ -51,7 +51,7 @@ void Injector::for_each_due(bool on_receive, std::uint32_t id, Effect effect) {
   note_activity();
 }
 
-void Injector::strike(Jetty& jetty, Work& work) {
+void Injector::apply_rules(Jetty& jetty, Work& work) {
   for_each_due(false, jetty.id(), [&](const InjectionRule& rule) {
     work.status = rule.status.value_or(work.status);
     // No more than one rule may ask for, since the sum of many would overflow.

@@ -46,7 +46,7 @@ struct InjectionRule {
   // To what: receives instead of requests, and one Jetty instead of all.
   bool on_receive = false;
   std::optional<std::uint32_t> jetty;
-  // How many pass first, and how many it then strikes.
+  // How many pass first, and how many it then affects.
   std::optional<std::uint64_t> after;
   std::uint64_t count = 1;
 };
@@ -64,7 +64,7 @@ class Injector {
   // Carries out the rules that wait for no request, if what they are about exists by now.
   void run_immediate();
   void on_post(Jetty& jetty, Work& work) {
-    if (!rules_.empty()) strike(jetty, work);
+    if (!rules_.empty()) apply_rules(jetty, work);
   }
   // The status that the receive just taken for `inbox` is to fail with.
   std::optional<Status> on_receive(std::uint32_t inbox);
@@ -73,7 +73,7 @@ class Injector {
 
  private:
   void note_activity();
-  void strike(Jetty& jetty, Work& work);
+  void apply_rules(Jetty& jetty, Work& work);
   template <typename Effect>
   void for_each_due(bool on_receive, std::uint32_t id, Effect effect);
   bool raise(EventType type, std::uint32_t id);

@@ -57,7 +57,7 @@ def test_a_batch_does_what_its_pieces_would_in_turn_on_every_copy(pool, make_poo
 
 
 @pytest.mark.slow
-def test_a_batch_strikes_a_silent_copy_and_raises_when_none_is_left(make_pool):
+def test_a_batch_drops_a_silent_copy_and_raises_when_none_is_left(make_pool):
     pool = make_pool(path="wire", timeout=0.5)
     for name in "ab":
         pool.lend("2MiB", name)
