@@ -34,7 +34,7 @@ test-slow: setup
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
-	$(BIN)/pytest -q tests/core/test_buffers.py
+	$(BIN)/pytest -q tests/core/test_buffers.py tests/system/test_documented_names.py
 	$(BIN)/pytest -q tests/core/window -k torch
 	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch
 
