@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class TcpConnection(Connection):
-    """After `authenticate`, a line is valid only in this session, direction and position."""
+    """After `authenticate`, a line is valid only on this connection, in its direction and turn."""
 
     _key = Key()
     # The context that each line is sealed with.

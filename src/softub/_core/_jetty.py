@@ -220,9 +220,11 @@ class Jetty(_native.Jetty):
     ) -> None:
         """As `RemoteSegment.atomic`. The Completion's `value` is the old value, if `fetch`."""
         self._check_answerable(remote, "an atomic")
-        request = encode_atomic(op, remote._ticket.address, offset, value, expected, width, fetch)
+        opcode, operands, offset, function = encode_atomic(
+            op, remote._ticket.address, offset, value, expected, width, fetch
+        )
         marks = choose("order", ORDERS, order), bool(fence), bool(signalled)
-        self._post(remote, *request[:3], wr_id, *marks, request[3])
+        self._post(remote, opcode, operands, offset, wr_id, *marks, function)
 
     def post_send(
         self,

@@ -2,12 +2,11 @@
 
 import asyncio
 import itertools
-import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from softub._base import LimitReached
-from softub._coord import Message, StoreError, checked, failure
+from softub._coord import Message, StoreError, checked, failure, in_background
 from softub._core import Key
 from softub.fabric._live._plan import Plan
 from softub.fabric._requests import Reply, Request
@@ -46,7 +45,7 @@ class Peers:
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(self._receive, message)
 
-        threading.Thread(target=self._mailbox.listen, args=(deliver,), daemon=True).start()
+        in_background(self._mailbox.listen, deliver)
 
     async def stay(self) -> None:
         """Keep this part on the list of those that run, until cancelled."""
