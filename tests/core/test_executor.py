@@ -391,6 +391,7 @@ def fork_during_a_batch(ticket, path):
     return os.waitpid(pid, 0)[1]
 
 
+@pytest.mark.unsanitized
 def test_a_forked_child_is_refused_and_the_parent_goes_on(spawn, path, home):
     assert spawn().call(fork_during_a_batch, home.grant(), path) == 0
     assert home.peek() == bytes(8) + pattern(MIB - 8)

@@ -12,6 +12,8 @@ from support.users import User
 
 import softub
 
+pytestmark = pytest.mark.unsanitized
+
 
 def in_a_child(function):
     if (pid := os.fork()) == 0:

@@ -13,8 +13,8 @@ CASES = [
         name,
         mode,
         id=f"{source.stem}-{name}" + (f"-{mode}" if each_mode else ""),
-        # ASan leaves the stack poisoned when a thread is cancelled.
-        marks=[pytest.mark.unsanitized] if "cancelled" in name else [],
+        # ASan leaves a cancelled thread's stack poisoned, and its allocator locked across fork.
+        marks=[pytest.mark.unsanitized] if re.search("cancelled|forked", name) else [],
     )
     for source in SOURCES
     for each_mode, name in re.findall(r"^CASE(_IN_EACH_MODE)?\((\w+)\)", source.read_text(), re.M)
