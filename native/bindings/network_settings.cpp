@@ -65,7 +65,7 @@ FabricTerms read_terms(SettingsObject settings, bool live) {
   const auto cap = attribute<std::optional<std::uint64_t>>(settings, "max_registered");
   return {
       .timeout = timeout ? Duration(*timeout)
-                 : live  ? Duration(5s)
+                 : live  ? default_grace
                          : Duration(50ms),
       .tunables = {.max_registered = cap.value_or(UINT64_MAX),
                    .moderation = time_attribute(settings, "moderation"),
@@ -87,7 +87,7 @@ Network::Options read_options(SettingsObject settings, ModelObject model, const 
                               choice<bool>(settings, "scheduler", {"priority", "dwrr"})},
                .adaptive = attribute<std::string>(settings, "balancing") == "adaptive",
                .congestion = terms.congestion,
-               .queue_timeout = std::max<Duration>(terms.timeout / 4, live ? 1s : 10ms)},
+               .queue_timeout = live ? 1s : std::max<Duration>(terms.timeout / 4, 10ms)},
       .link = {.flow_control =
                    choice<FlowControl>(settings, "flow_control", {"none", "credits", "shared"}),
                .buffer = attribute<std::uint32_t>(settings, "buffer"),

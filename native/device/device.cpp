@@ -3,6 +3,7 @@
 #include "device/queues/service_jetty.hpp"
 
 namespace softub {
+
 Device::Device(Eid eid, const Profile& profile, const Tunables& own_tunables, std::uint64_t seed,
                const DriverFactory& make_driver)
     : tunables(own_tunables),
@@ -49,7 +50,7 @@ bool Device::close() {
 
   // A peer whose request has executed should hear so, even if the first answer was lost.
   const auto answered = [&] { return !endpoint_.owes_replies(); };
-  const Duration timeout = endpoint_.profile.timeout;
+  const Duration timeout = std::min(endpoint_.profile.timeout, longest_close);
   driver_->wait(guard, answered, driver_->now() + std::min<Duration>(timeout, 200ms));
   segments_.clear();
   memory_released_ = segments_.wait_until_unused(guard, {}, driver_->now() + timeout);

@@ -18,6 +18,8 @@ inline constexpr std::uint32_t max_queue_depth = 32768;
 // Lower ids are well known, or for programs to choose.
 inline constexpr std::uint32_t first_assigned_id = 1024;
 inline constexpr std::uint32_t id_limit = 1U << 20;
+// How long closing waits for a user that is stopped in mid-copy. It cannot be interrupted.
+inline constexpr Duration longest_close = 5s;
 
 class ServiceJetty;
 

@@ -210,10 +210,10 @@ void Endpoint::tick(Peer& peer, Instant now) {
     if (is_due(peer.next_probe, now)) send_hellos(peer, now);
   } else if (needed && is_due(peer.next_probe, now)) {
     // An answer may rightly take long, but a live peer acks a fake packet at once.
-    if (peer.transport == Transport::rtp && quiet >= profile.timeout / 8) {
+    if (peer.transport == Transport::rtp && quiet >= profile.retry_interval() / 2) {
       peer.paths.front()->channel->sender.probe();
     }
-    peer.next_probe = now + profile.timeout / 8;
+    peer.next_probe = now + profile.retry_interval() / 2;
   }
   for (const auto& path : peer.paths) {
     const std::uint64_t timeouts = counters.timeouts;

@@ -23,7 +23,7 @@ void Endpoint::activate(Peer& peer, Instant now) {
     close(peer, Loss::idle, now);
   }
   if (peer.state == Peer::State::closed) open(peer, now);
-  if (peer.state == Peer::State::open) peer.next_probe = now + profile.timeout / 8;
+  if (peer.state == Peer::State::open) peer.next_probe = now + profile.retry_interval() / 2;
   peer.quiet_since = now;
 }
 
@@ -96,7 +96,7 @@ void Endpoint::send_hellos(Peer& peer, Instant now) {
     notify(path->route, peer.eid, path->offer);
   }
   const Duration wait = host.limits(peer.routes.front()).min_rto * (1 << std::min(peer.hellos, 8U));
-  peer.next_probe = now + std::min(wait, profile.timeout / 16);
+  peer.next_probe = now + std::min(wait, profile.retry_interval() / 2);
   ++peer.hellos;
 }
 
@@ -170,7 +170,7 @@ void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) 
   if (std::ssize(peer.routes) != std::count_if(peer.paths.begin(), peer.paths.end(), is_open))
     return;
   peer.state = Peer::State::open;
-  peer.next_probe = now + profile.timeout / 8;
+  peer.next_probe = now + profile.retry_interval() / 2;
   peer.wake_paths();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -12,8 +13,16 @@ namespace softub {
 
 enum class Recovery : std::uint8_t { go_back_n, selective };
 
+// How long a peer may be silent by default. Debuggers, swapping and migration all take less.
+inline constexpr Duration default_grace = 5min;
+// What URMA programs get instead, since they expect hardware's quick failures.
+inline constexpr Duration hardware_timeout = 5s;
+
 // What the specification leaves to the implementation. The defaults are a live device's.
 struct Profile {
+  // The longest wait before a silent peer is asked again. Its host then tells if it has died.
+  Duration retry_interval() const { return std::min<Duration>(timeout / 8, 500ms); }
+
   // Set-up offers these; a channel gets the lesser of its two ends' offers.
   Recovery recovery = Recovery::selective;
   bool fast_retransmit = true;
@@ -30,8 +39,8 @@ struct Profile {
   // Random when empty.
   std::optional<std::uint32_t> first_psn;
 
-  // Work toward a peer that stays silent this long fails.
-  Duration timeout = 5s;
+  // A peer that stays silent this long is given up, and work toward it fails.
+  Duration timeout = default_grace;
   // Channels that carry nothing this long are closed, and set up again on next use.
   Duration idle_timeout = 60s;
 

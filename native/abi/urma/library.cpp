@@ -87,6 +87,7 @@ void open_entities(const Library& state, DeviceEntry& device) {
   while (device.entities.size() < device.eid_count) {
     loudly([&] {
       Settings settings = Settings::read({});
+      settings.like_hardware = true;
       const std::size_t place = number + device.entities.size();
       if (place != 0 && settings.placement.contains("name")) {
         settings.placement["name"].append(".").append(std::to_string(place));

@@ -130,6 +130,7 @@ CaptureLimits parse_capture_limits(const std::string& text) {
 }
 
 void Settings::override(Duration& own_timeout, Tunables& tunables) const {
+  if (like_hardware && own_timeout == default_grace) own_timeout = hardware_timeout;
   own_timeout = timeout.value_or(own_timeout);
   tunables = {max_registered.value_or(tunables.max_registered),
               moderation.value_or(tunables.moderation), queue_depth.value_or(tunables.queue_depth),

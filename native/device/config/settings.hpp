@@ -50,6 +50,8 @@ struct Settings {
   // Called at intervals while the fabric is waited for. It may throw, to give up.
   std::function<void()> while_waiting = [] {};
 
+  // For a URMA program, whose default timeout is hardware's.
+  bool like_hardware = false;
   std::optional<Duration> timeout;
   std::optional<std::uint64_t> max_registered;
   std::optional<Duration> moderation;

@@ -266,7 +266,7 @@ void Sender::reduce_window(const Sent& lost) {
 }
 
 Duration Sender::overdue(Duration slack, std::uint32_t doublings) const {
-  const Duration ceiling = profile_.timeout / 8;
+  const Duration ceiling = profile_.retry_interval();
   Duration wait = round_trip_.overdue(slack);
   for (std::uint32_t i = 0; i < doublings && wait < ceiling; ++i) wait *= 2;
   return std::min(wait, ceiling);

@@ -74,7 +74,7 @@ def open(
         every packet on the wire is encrypted and authenticated.
     trusted: lets it listen beyond loopback with no key, where anyone can read and forge packets.
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
-    timeout: the seconds of silence after which a peer is lost. The default is 5.
+    timeout: the seconds of silence after which a peer is given up. The default is 300.
     inject: failures on demand, as for `Device.inject`.
     capture: a pcapng file, to which it adds all that it sends and receives. It takes the wire.
     capture_limits: that file's, as in "snaplen=128,count=1000,size=64MiB".
@@ -282,8 +282,8 @@ class Device(Resource):
         self._spare_bypass_jetties.clear()
         if first and not released:
             raise Timeout(
-                f"close: a process on this host has been stopped in mid-copy for {self.timeout:g} "
-                "s. The device is closed, but its memory stays alive and that copy may yet finish"
+                "close: a process on this host is stopped in mid-copy. The device is closed, but "
+                "its memory stays alive until this process ends, for that copy to finish in"
             )
 
     def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:
