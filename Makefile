@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 JOBS ?= 3
 PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 SEEDS ?= 100000
+RUNS ?= 100
+PAUSE ?= 8
 FUZZ_SECONDS ?= 60
 WAYS ?= wheel,sdist,git
 NATIVE := $(shell find native -type f)
@@ -20,7 +22,7 @@ RELEASE_VENV := build/softub-$(RELEASE)
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-upgrade upgrade-setup test-install test-aarch64 storms soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -82,6 +84,16 @@ $(RELEASE_VENV)/ready: scripts/build-release | $(VENV)/ready
 # Random fabrics, programs and faults in virtual time. SEED=N replays one, and tells its story.
 storms: setup
 	PYTHONPATH=tests $(BIN)/python -m system.storms $(if $(SEED),--replay $(SEED),--count $(SEEDS))
+
+# Seeded pauses, kills, partitions and delays on real processes. SEED=N repeats one, and keeps its
+# history. Both need root.
+CHAOS = PYTHONPATH=tests $(BIN)/python -m system.chaos $(if $(WORKLOAD),--workload $(WORKLOAD)) $(ARGS)
+
+chaos: setup
+	$(CHAOS) $(if $(SEED),--seed $(SEED),--runs $(RUNS))
+
+pause-matrix: setup
+	$(CHAOS) --matrix $(PAUSE)
 
 soak: setup
 	SOFTUB_TEST_SOAK=600 $(BIN)/pytest -q -s tests/system/soak

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from support.processes import Process
 
-MOUNT, NETWORK = 0x0002_0000, 0x4000_0000
+MOUNT, PIDS, NETWORK = 0x0002_0000, 0x2000_0000, 0x4000_0000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,6 +22,13 @@ def checked(result):
 def unshare(kinds):
     """Move the calling thread, and those it starts later, to new namespaces."""
     checked(_libc.unshare(kinds))
+
+
+def mount_proc():
+    """In a new mount namespace, make /proc show the caller's own PID namespace."""
+    recursively_private = 0x4000 | 0x4_0000
+    checked(_libc.mount(None, b"/", None, recursively_private, None))
+    checked(_libc.mount(b"proc", b"/proc", b"proc", 0, None))
 
 
 @functools.cache

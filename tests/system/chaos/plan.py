@@ -1,0 +1,121 @@
+"""What a run does: its processes, their hosts and settings, and its faults."""
+
+import random
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import product
+from typing import NamedTuple
+
+from .network import address
+
+# Seeds take these in turn.
+ROTATION = ("devices", "engine", "locks", "collectives", "kv") * 3 + ("counters", "barriers")
+NETWORK_FAULTS = ("delay", "partition")
+
+
+def workload(name):
+    """A module of `workloads`, which has:
+
+    ROLES: a function of a `Worker` for each process. The first is the one that others need most.
+    CASES: for the pause matrix, what to call each process that it stops, and its `Target`.
+    VARIANTS: choices for a run to draw from. The first of each is the default.
+    DEADLINES: the `Deadline`s that a run may shorten. With none, nothing is killed either.
+    check(ops): yields violations.
+    """
+    return import_module(f"{__package__}.workloads.{name}")
+
+
+class Target(NamedTuple):
+    """A role, and the kind of call in the midst of which a fault is to find it."""
+
+    role: str
+    during: str | None = None
+
+
+class Deadline(NamedTuple):
+    """An environment variable, or a name that the workload looks for."""
+
+    name: str
+    seconds: float
+
+
+TIMEOUTS = (Deadline("SOFTUB_TIMEOUT", 0.4), Deadline("SOFTUB_TIMEOUT", 0.8))
+
+
+class Fault(NamedTuple):
+    """A killed process restarts after `seconds`. Held packets arrive `linger` after that."""
+
+    kind: str
+    at: float
+    seconds: float
+    target: Target | None = None
+    routes: tuple = ()
+    linger: float = 0
+
+
+@dataclass
+class Plan:
+    workload: str
+    seed: int
+    hosts: dict
+    keyed: bool
+    variant: dict
+    deadline: Deadline | None = None
+    faults: list = field(default_factory=list)
+
+    @property
+    def gentle(self):
+        """Whether its faults may cost nothing but time."""
+        return not self.deadline and all(fault.kind != "kill" for fault in self.faults)
+
+    def seconds(self, name):
+        """That deadline, if this run shortens it."""
+        return self.deadline.seconds if self.deadline and self.deadline.name == name else None
+
+
+def placed(roles, layout):
+    """Each role's host. Those that share one take the direct path."""
+    hosts = {role: 0 if layout == "direct" else host for host, role in enumerate(roles)}
+    if layout == "mixed":
+        hosts[list(roles)[-1]] = 0
+    return hosts
+
+
+def draw(seed, name=None):
+    name = name or ROTATION[seed % len(ROTATION)]
+    rng, module = random.Random(f"{name} {seed}"), workload(name)
+    (layout,) = rng.choices(["direct", "wire", "mixed"], [1, 4, 5])
+    variant = {key: rng.choice(choices) for key, choices in module.VARIANTS.items()}
+    plan = Plan(name, seed, placed(module.ROLES, layout), rng.random() < 0.5, variant)
+
+    weights = {"pause": 3, "delay": 5, "partition": 2} if layout != "direct" else {"pause": 3}
+    if module.DEADLINES and rng.random() < 0.7:
+        weights["kill"] = 2
+        if rng.random() < 0.8:
+            plan.deadline = rng.choice(module.DEADLINES)
+
+    untouched = rng.sample(list(module.ROLES), len(module.ROLES))
+    for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 6)):
+        at, seconds = rng.uniform(0.1, 2.5), rng.uniform(0.2, 2.5)
+        if plan.deadline and kind != "kill":
+            limit = plan.deadline.seconds
+            seconds = min(limit * rng.uniform(0.5, 4), limit + 2.5)
+        if kind in NETWORK_FAULTS:
+            linger = rng.choice([0, rng.uniform(0, 1.5)]) if kind == "delay" else 0
+            plan.faults.append(Fault(kind, at, seconds, None, _routes(rng, plan), linger))
+        elif untouched:
+            role = untouched.pop()
+            aimed = [target for target in module.CASES.values() if target.role == role]
+            plan.faults.append(Fault(kind, at, seconds, rng.choice([*aimed, Target(role)])))
+    return plan
+
+
+def _routes(rng, plan):
+    """Between one host and the first or all of the others: one way or both, one rail or all."""
+    hosts, rails = sorted(set(plan.hosts.values())), range(plan.variant.get("rails", 1))
+    host = rng.choice(hosts)
+    others = [other for other in hosts if other != host]
+    near = [address(host, rail) for rail in rng.choice([rails, [rng.choice(rails)]])]
+    far = [address(other, rail) for other in rng.choice([others, others[:1]]) for rail in rails]
+    out, back = tuple(product(near, far)), tuple(product(far, near))
+    return rng.choice([out, out, back, out + back])
