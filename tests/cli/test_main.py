@@ -79,3 +79,28 @@ def test_values_that_nest_too_deeply_get_one_line(cli, tmp_path) -> None:
     assert "damaged" in cli.failure("sim", "compare", tmp_path, tmp_path)
     run = "sim", "run", "case.toml", "--out", tmp_path, "--set", "seed=" + "[" * 5000
     assert "not a TOML value" in cli.failure(*run, status=2)
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://me:s3cr\\et@word@127.0.0.1/1", "me:s3cr\\et@word@127.0.0.1:1"]
+)
+@pytest.mark.parametrize(
+    "words",
+    [
+        "{}",
+        "pool list {}",
+        "pool list --pool {}",
+        "pool list --pool --store {}",
+        "pool lend {}",
+        "fabric up {}",
+        "perf read_lat --size={}",
+    ],
+)
+def test_a_password_in_the_wrong_place_is_not_repeated(cli, pool_apart, words, url) -> None:
+    cli.env["SOFTUB_POOL_STORE"] = os.environ["SOFTUB_POOL_STORE"]
+    process = cli.start(*(word.format(url) for word in words.split()))
+    said = "".join(process.communicate())
+    assert process.returncode != 0
+    assert "***" in said
+    assert "s3cr" not in said
+    assert "word@" not in said

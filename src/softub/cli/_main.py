@@ -5,6 +5,7 @@ import sys
 from types import FrameType
 
 from softub.cli._failure import EXPECTED, Failure, describe
+from softub.cli._passwords import hide_password
 
 
 class _Stopped(BaseException):
@@ -22,6 +23,8 @@ def main() -> None:
             # A signal that the caller ignores stays ignored, also in what `run` starts.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _stop)
+        if sys.argv[1:2] not in (["run"], ["capture"]):  # whose arguments are another program's
+            sys.argv[1:] = map(hide_password, sys.argv[1:])
         if sys.argv[1:3] == ["sim", "run"]:
             from softub._core import dedicate_process
             from softub.cli._sim._run import run_if_plain

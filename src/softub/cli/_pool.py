@@ -13,6 +13,7 @@ from softub._core import Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import DEVICE_OPTIONS, JsonOption, command_group, grouped
 from softub.cli._output import section, tell
+from softub.cli._passwords import restore_password
 
 app = command_group("Lend memory to a pool, and look after it.")
 
@@ -23,6 +24,7 @@ StoreOption = Annotated[
     str | None,
     Option(
         metavar="URL|FILE",
+        callback=restore_password,
         help="Its directory's etcd, Redis or SQLite file.  [default: the fabric's, or this host's]",
     ),
 ]

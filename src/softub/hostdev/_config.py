@@ -1,7 +1,7 @@
 """A model's configuration space."""
 
 import threading
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from softub._base import headers
 from softub._management import registers as cfg0
@@ -13,14 +13,15 @@ _FEATURES = 1 | 1 << 5
 _TOKEN_ID = headers.TOKEN_ID_LIMIT - 1
 
 
-class User(NamedTuple):
+@dataclass(frozen=True)
+class User:
     """The host that has claimed the model."""
 
     eid: int
     cna: int
     # The message queue that the claim came from, by which a repeat of it is known.
     queue: int
-    token_value: int
+    token_value: int = field(repr=False)
 
 
 class ConfigSpace:

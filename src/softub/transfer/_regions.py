@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from softub._base import LimitReached
@@ -31,7 +31,7 @@ class _Region:
     writable: bool
     managed: bool
     segments: list[Segment]
-    tickets: list[str]
+    tickets: list[str] = field(repr=False)
 
 
 class Regions:

@@ -13,6 +13,7 @@ from softub._base import DEFAULT_FABRIC, fabric_name
 from softub.cli._failure import Failure
 from softub.cli._options import JsonOption, KeyOption, TrustedOption, command_group
 from softub.cli._output import tell
+from softub.cli._passwords import restore_password
 
 app = command_group("Start, show, change or stop a managed fabric.")
 
@@ -38,7 +39,10 @@ def up(
         str | None, Option(metavar="NAME", help="The part of the topology that this host runs.")
     ] = None,
     etcd: Annotated[
-        str | None, Option(metavar="URL", help="The etcd or Redis that the parts share.")
+        str | None,
+        Option(
+            metavar="URL", callback=restore_password, help="The etcd or Redis that the parts share."
+        ),
     ] = None,
     key: KeyOption = None,
     trusted: TrustedOption = None,

@@ -1,6 +1,6 @@
 """The end of `softub perf` that lends memory or receives messages, and checks what arrived."""
 
-from dataclasses import dataclass
+import dataclasses
 
 import softub
 from softub._base import MAX_DEPTH
@@ -18,7 +18,7 @@ _MIN_RECEIVES = 512
 _POLL_INTERVAL = 0.2
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TestRequest:
     """What a client asks for, checked."""
 
@@ -26,7 +26,7 @@ class TestRequest:
     largest: int
     depth: int
     heap: bool
-    ticket: str
+    ticket: str = dataclasses.field(repr=False)
 
     @classmethod
     def read(cls, hello: Message) -> "TestRequest":

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from softub._base import available_memory
 from softub._coord import Child, parent
@@ -27,7 +27,7 @@ _STRIDE = 16 << 20
 @dataclass(frozen=True)
 class End:
     name: str
-    metadata_server: str
+    metadata_server: str = field(repr=False)
     devices: str
     managed: bool
     settings: Settings

@@ -10,6 +10,7 @@ from typer import Option
 from softub._core import LOOPBACK, Settings
 from softub.cli._failure import BadUsage
 from softub.cli._options import JsonOption, command_group, device_options
+from softub.cli._passwords import restore_password
 from softub.cli._perftest._plan import size_option
 
 app = command_group(add_completion=False)
@@ -24,9 +25,9 @@ Mode = Literal["initiator", "target"]
 Operation = Literal["read", "write"]
 
 
-def _flag(name: str, metavar: str, text: str, **limits: Any) -> Any:
+def _flag(name: str, metavar: str, text: str, **options: Any) -> Any:
     spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-    return Option(*spellings, metavar=metavar, help=text, **limits)
+    return Option(*spellings, metavar=metavar, help=text, **options)
 
 
 @app.command()
@@ -37,7 +38,13 @@ def transfer(
         str | None, _flag("segment_id", "NAME", "The target.  [default: one that it starts]")
     ] = None,
     metadata_server: Annotated[
-        str, _flag("metadata_server", "URL", "Or etcd://HOST:PORT, or redis://HOST:PORT.")
+        str,
+        _flag(
+            "metadata_server",
+            "URL",
+            "Or etcd://HOST:PORT, or redis://HOST:PORT.",
+            callback=restore_password,
+        ),
     ] = "P2PHANDSHAKE",
     local_server_name: Annotated[
         str, _flag("local_server_name", "HOST", "This engine's address and name.")
