@@ -72,6 +72,7 @@ double timeout(DeviceHandle& self) {
 
 void bind_device(nb::module_& m) {
   m.def("is_on_this_host", [](WideInt eid) { return is_own_host(flat_address(to_eid(eid))); });
+  m.def("default_timeout", [] { return std::chrono::duration<double>(default_timeout()).count(); });
   m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
   nb::class_<DeviceHandle> device(m, "Device");
   bind_control(m, device);
@@ -99,6 +100,11 @@ void bind_device(nb::module_& m) {
            [](DeviceHandle& self, const std::string& label, const std::string& text) {
              const Guard guard = self.device->lock();
              self.device->publish(label, text);
+           })
+      .def("owner_of",
+           [](DeviceHandle& self, WideInt eid) {
+             const Guard guard = self.device->lock();
+             return self.device->driver().owner_of(to_eid(eid));
            })
       .def("grant", grant)
       .def("set_token_values", set_token_values)

@@ -72,6 +72,7 @@ NB_MODULE(_native, m) {
   nb::register_exception_translator(translate_error);
   m.attr("CRC_LIBRARY") = softub::crc_library();
   bind_buffers(m);
+  bind_system(m);
   bind_device(m);
   bind_remote(m);
   bind_completion(m);
@@ -87,6 +88,5 @@ NB_MODULE(_native, m) {
   bind_capture(m);
   bind_reductions(m);
   bind_runner(m);
-  bind_system(m);
   bind_window(m);
 }

@@ -73,11 +73,11 @@ void bind_network(nb::module_& m) {
       .def(
           "open_trunks",
           [](NetworkHandle& self, Address address, std::uint32_t count,
-             const std::optional<KeyHandle>& key) {
+             const std::optional<KeyHandle>& key, bool trusted) {
             const Guard guard = self.lock();
-            running(self).open_trunks(address, count, key ? key->key : nullptr);
+            running(self).open_trunks(address, count, key ? key->key : nullptr, trusted);
           },
-          "address"_a, "count"_a, "key"_a.none() = nb::none())
+          "address"_a, "count"_a, "key"_a.none(), "trusted"_a)
       .def("add_trunk", add_trunk)
       .def("plug",
            [](NetworkHandle& self, std::uint32_t node, std::uint16_t port, bool plugged) {

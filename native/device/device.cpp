@@ -151,10 +151,15 @@ void Device::publish(const std::string& label, const std::string& text) {
   if (published_.size() >= max_published && !published_.contains(label)) {
     throw Error(Error::limit, "the device already publishes 65,536 tickets; take some back");
   }
-  const auto answer = [this](ByteSpan buffer, std::size_t length) -> std::size_t {
+  const auto answer = [this](Eid asker, ByteSpan buffer, std::size_t length) -> std::size_t {
     char* chars = reinterpret_cast<char*>(buffer.data());
     const auto found = published_.find(std::string_view(chars, length));
-    return found != published_.end() ? found->second.copy(chars, buffer.size()) : 0;
+    if (found == published_.end()) return 0;
+    // The answer goes to the EID that the question claims, which need not be its sender's. Where
+    // owners are unknown, the question has come on the direct path.
+    const Owner owner = driver_->owner_of(asker);
+    const bool may_have = owner == Owner::this_user || owner == Owner::unknown;
+    return may_have ? found->second.copy(chars, buffer.size()) : 0;
   };
   if (!ticket_desk_)
     ticket_desk_ = std::make_unique<ServiceJetty>(*this, ServiceJetty::tickets, answer);
@@ -179,8 +184,8 @@ Response Device::take_receive(const TransactionHeader& header, std::optional<std
                               Receive& receive) {
   if (header.target_id == ServiceJetty::ping && !ping_ && !closed_ &&
       jetties_.size() < max_queues) {
-    ping_ = std::make_unique<ServiceJetty>(*this, ServiceJetty::ping,
-                                           [](ByteSpan, std::size_t length) { return length; });
+    ping_ = std::make_unique<ServiceJetty>(
+        *this, ServiceJetty::ping, [](Eid, ByteSpan, std::size_t length) { return length; });
   }
   return inboxes_.take_receive(header, token, receive);
 }

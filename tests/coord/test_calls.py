@@ -24,10 +24,11 @@ from softub._coord import (
     in_background,
 )
 from softub._coord._unix import PacketConnection
-from softub._core import Key
+from softub._core import Key, Trust
 from softub.memory import LeaseExpired, PoolExhausted
 
 TOY = Envelope("toy", version=1, max_request=2000, max_answer=4000)
+NO_KEY = Trust(Key(), trusted=False)
 ERRORS = [LeaseExpired, PoolExhausted, softub.Timeout, softub.InvalidTicket, ValueError]
 
 
@@ -51,10 +52,11 @@ def over_unix(stack, kind, connection, handle):
 
 
 def over_tcp(stack, key, handle):
-    server = TcpServer("127.0.0.1", TOY, key, max_clients=4, timeout=MAX_WAIT)
+    trust = Trust(key, trusted=False)
+    server = TcpServer("127.0.0.1", TOY, trust, max_clients=4)
     stack.enter_context(closing(server)).start(lambda request: handle(**request["fields"]))
     return lambda envelope, request, timeout: call_over_tcp(
-        server.location, envelope, key, request, time.monotonic() + timeout
+        server.location, envelope, trust, request, time.monotonic() + timeout
     )
 
 
@@ -144,7 +146,7 @@ def test_a_closed_port_means_that_the_peer_has_gone():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(Gone, match="nothing listens"):
-            call_over_tcp(closed.getsockname(), TOY, Key(), {}, time.monotonic() + MAX_WAIT)
+            call_over_tcp(closed.getsockname(), TOY, NO_KEY, {}, time.monotonic() + MAX_WAIT)
 
 
 @pytest.fixture
@@ -162,13 +164,13 @@ def test_a_greeting_is_good_only_in_its_direction(ends, key):
     caller, mirror = ends
     in_background(lambda: mirror.socket.sendall(mirror.socket.recv(999)))
     with pytest.raises(softub.KeyMismatch):
-        caller.authenticate(key, MAX_WAIT)
+        caller.authenticate(Trust(key, trusted=False), MAX_WAIT)
 
 
 def test_a_sealed_line_is_good_only_in_its_turn_and_direction(ends, key):
     caller, callee = ends
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda end: end.authenticate(key, MAX_WAIT), ends))
+        list(threads.map(lambda end: end.authenticate(Trust(key, trusted=False), MAX_WAIT), ends))
     caller.send({"op": "secret"})
     line = callee.socket.recv(999, socket.MSG_PEEK)
     assert b"secret" not in line

@@ -40,7 +40,7 @@ def end_of_trunk(stack, relay):
     network = _native.Network(Settings(), live=True)
     stack.callback(network.close)
     network.add_node(1, 1)
-    network.open_trunks(0x7F000001 << 16 | port, 1)
+    network.open_trunks(0x7F000001 << 16 | port, 1, None, False)
     network.add_trunk(0, 0, 0, Link(0, 0, 0, 0), 0x7F000001 << 16 | relay.getsockname()[1])
     return network, port
 

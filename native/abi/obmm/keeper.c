@@ -151,7 +151,7 @@ static int greet(int fd, const char* space, const char* host, struct obmm_answer
   const int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1,
                               "softub-keeper-%u-%s/obmm-%s", geteuid(), space, host);
   const socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-  set_deadline(fd, kKeeperTimeout);
+  set_deadline(fd, obmm_keeper_timeout());
   while (connect(fd, (const struct sockaddr*)&address, size) != 0) {
     if (errno != EINTR) return errno == ECONNREFUSED ? ECONNRESET : ETIMEDOUT;
   }
@@ -160,7 +160,7 @@ static int greet(int fd, const char* space, const char* host, struct obmm_answer
   if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) != 0 || peer.uid != geteuid()) {
     return EACCES;
   }
-  return receive(fd, kKeeperTimeout, greeting);
+  return receive(fd, obmm_keeper_timeout(), greeting);
 }
 
 static void keep_connection(int fd) {
@@ -225,10 +225,11 @@ static bool send_request(const char* fields) {
   return true;
 }
 
-// Rounded up. It reads the units that the core does, without strtod, which follows the locale.
+// SOFTUB_TIMEOUT, or the default of a keeper's device, rounded up. It reads the units that the
+// core does, without strtod, which follows the locale.
 static time_t timeout_seconds(void) {
   char* rest = NULL;
-  long count = strtol(variable("SOFTUB_TIMEOUT", "5"), &rest, 10);
+  long count = strtol(variable("SOFTUB_TIMEOUT", "300"), &rest, 10);
   if (count < 0 || count == LONG_MAX) return 0;
   if (*rest == '.') ++count;
   rest += strspn(rest, ".0123456789 \t");
@@ -240,9 +241,11 @@ static time_t timeout_seconds(void) {
   return seconds <= 86400 ? seconds : 0;
 }
 
+time_t obmm_keeper_timeout(void) { return 30 + timeout_seconds(); }
+
 // Long enough for the keeper to give up on a lost peer, or to move the bytes at 1 MiB/s.
 static time_t seconds_for(const struct obmm_request* request) {
-  return kKeeperTimeout + 6 * timeout_seconds() + (time_t)(request->bytes >> 20 & 0xffffff);
+  return obmm_keeper_timeout() + 5 * timeout_seconds() + (time_t)(request->bytes >> 20 & 0xffffff);
 }
 
 static int ask(const struct obmm_request* request, struct obmm_answer* answer) {

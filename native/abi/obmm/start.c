@@ -30,7 +30,7 @@ static int spawn(pid_t* pid, char* python, const char* host, int connection) {
 
 // Reads until the keeper closes its end, which it does once it has answered.
 static bool read_output(int connection, struct obmm_answer* output) {
-  const struct timeval timeout = {.tv_sec = kKeeperTimeout};
+  const struct timeval timeout = {.tv_sec = obmm_keeper_timeout()};
   setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   for (size_t length = 0;;) {
     if (length == sizeof output->text - 1) {

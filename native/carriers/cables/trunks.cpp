@@ -49,13 +49,14 @@ bool parse(Frame& frame) {
 
 }  // namespace
 
-Trunks::Trunks(Network& network, Address address, std::uint32_t count, SharedKey key)
+Trunks::Trunks(Network& network, Address address, std::uint32_t count, SharedKey key, bool trusted)
     : network_(network), socket_(address), key_(std::move(key)), link_(network.options.link) {
   // What is unacknowledged should fit in the far socket, or bursts would be lost there.
   link_.retry_depth =
       std::clamp(socket_.buffer_size() / flit_size / std::max(count, 1U), 2048U, 32768U);
   link_.retry_timeout = 50ms;
   link_.max_silence = 2s;
+  if (!key_ && !trusted) users_.emplace(socket_);
 }
 
 void Trunks::add(std::uint32_t number, Node& node, std::uint16_t port, const Cable& cable,
@@ -78,15 +79,20 @@ void Trunks::send_exchange(Address to, ByteView datagram, Instant /*now*/) {
   std::ranges::copy(datagram, runs_.add(to, datagram.size()).begin());
 }
 
+bool Trunks::admits(Address part, Instant now) {
+  return !users_ || users_->admits(part, now, "the trunks to");
+}
+
 void Trunks::send(Trunk& trunk, Frame& frame) {
   const std::size_t overhead = Header::size + (key_ ? cip_overhead : 0);
   // Asked again with each training signal, since the route may have changed or only just come.
   if (frame.kind == Frame::Kind::training) {
     trunk.piece = std::max(path_mtu(trunk.peer), least_path_mtu) - ip_udp_size - overhead;
   }
-  Association* keys = key_ ? trunk.far->cip.toward(trunk.peer, monotonic_now()) : nullptr;
+  const Instant now = key_ || users_ ? monotonic_now() : Instant{};
+  Association* keys = key_ ? trunk.far->cip.toward(trunk.peer, now) : nullptr;
   // Until there are keys, a frame is as good as lost.
-  if (frame.damaged || (key_ && keys == nullptr)) {
+  if (frame.damaged || (key_ && keys == nullptr) || !admits(trunk.peer, now)) {
     ++trunk.sent;
     return;
   }
@@ -135,7 +141,7 @@ bool Trunks::receive() {
 
 void Trunks::on_datagram(Address from, ByteSpan datagram, Instant now) {
   const auto part = parts_.find(from);
-  if (part == parts_.end()) return;
+  if (part == parts_.end() || !admits(from, now)) return;
   auto& [counters, cip] = part->second;
   if (cip.exchange(from, datagram, now)) return;
   Header header;

@@ -2,19 +2,21 @@
 
 #include "carriers/cables/network.hpp"
 #include "carriers/udp/runs.hpp"
+#include "carriers/udp/user_filter.hpp"
 #include "protocol/cip/cip.hpp"
 
 namespace softub {
 
 // The cables from one host's part of a fabric to the others, over UDP. A datagram that goes missing
 // counts as a damaged block, so link retry keeps a trunk lossless and its credits true. With a
-// key every datagram is sealed, whatever kind of packet or block it has a piece of.
+// key every datagram is sealed, whatever kind of packet or block it has a piece of. With none,
+// and unless `trusted`, the far parts must be this user's.
 class Trunks final : Cip::Carrier {
  public:
   static constexpr std::uint8_t version = 1;
 
   // `count` cables will share the socket's buffer.
-  Trunks(Network& network, Address address, std::uint32_t count, SharedKey key);
+  Trunks(Network& network, Address address, std::uint32_t count, SharedKey key, bool trusted);
 
   // Both ends must give the cable the same number.
   void add(std::uint32_t number, Node& node, std::uint16_t port, const Cable& cable, Address peer);
@@ -48,6 +50,7 @@ class Trunks final : Cip::Carrier {
     FramePtr arriving;
   };
 
+  bool admits(Address part, Instant now);
   void send(Trunk& trunk, Frame& frame);
   void on_datagram(Address from, ByteSpan datagram, Instant now);
   void send_exchange(Address to, ByteView datagram, Instant now) override;
@@ -55,6 +58,7 @@ class Trunks final : Cip::Carrier {
   Network& network_;
   UdpSocket socket_;
   SharedKey key_;
+  std::optional<UserFilter> users_;
   std::unordered_map<Address, FarPart> parts_;
   RunWriter runs_{socket_, [this](Address to) { ++parts_.at(to).counters.send_errors; }};
   // Tells this process's sequence numbers from those of the one before it.

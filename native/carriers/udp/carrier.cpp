@@ -19,16 +19,27 @@ std::optional<std::uint32_t> bulk_channel(const Packet& packet) {
   return packet.transport.source_tpn;
 }
 
+// Whether a new process on a known port could begin with this packet, and get an answer.
+bool may_be_first(const Packet& packet) {
+  const Transport mode = packet.transport.mode;
+  return mode != Transport::rtp && (mode != Transport::utp || is_setup(packet));
+}
+
 }  // namespace
 
 UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
-                       std::unique_ptr<UdpCapture> capture)
+                       bool trusted, std::unique_ptr<UdpCapture> capture)
     : socket_(std::move(socket)),
       endpoint_(endpoint),
       port_(endpoint.add_port(socket_.address(), burst)),
       cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random),
       capture_(std::move(capture)) {
   if (faults.any()) faults_.emplace(faults, 200us);
+  if (cip_.keyed() || trusted) return;
+  users_.emplace(socket_);
+  endpoint_.ummu.admits_tokenless = [this] {
+    return sender_ == 0 || users_->admits(sender_, arrival_, "a request with no token from");
+  };
 }
 
 RouteLimits UdpCarrier::limits(Address peer) const {
@@ -75,7 +86,12 @@ DecodeResult UdpCarrier::deliver(Address from, ByteView frame, Framing framing, 
   packet.network.source = from;
   packet.network.destination = socket_.address();
   const DecodeResult result = decode(frame, framing, packet);
-  if (result == DecodeResult::ok) endpoint_.receive(port_, packet, now);
+  if (result != DecodeResult::ok) return result;
+  if (users_ && may_be_first(packet)) users_->forget(from);
+  sender_ = from;
+  arrival_ = now;
+  endpoint_.receive(port_, packet, now);
+  sender_ = 0;
   return result;
 }
 

@@ -5,6 +5,7 @@
 
 #include "carriers/faults.hpp"
 #include "carriers/udp/runs.hpp"
+#include "carriers/udp/user_filter.hpp"
 #include "protocol/cip/cip.hpp"
 #include "protocol/endpoint.hpp"
 #include "protocol/packet/codec.hpp"
@@ -12,11 +13,15 @@
 namespace softub {
 
 // One port of an endpoint, as UB over Ethernet on a UDP socket. With a key, every packet is
-// sealed. Faults act on what it sends.
+// sealed. With none, and unless `trusted`, only this user's peers reach what has no token. Faults
+// act on what it sends.
 class UdpCarrier final : Cip::Carrier {
  public:
   UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
-             std::unique_ptr<UdpCapture> capture);
+             bool trusted, std::unique_ptr<UdpCapture> capture);
+  ~UdpCarrier() override { endpoint_.ummu.admits_tokenless = nullptr; }
+  UdpCarrier(const UdpCarrier&) = delete;
+  UdpCarrier& operator=(const UdpCarrier&) = delete;
 
   // Each returns whether it moved a packet.
   bool receive(Instant now);
@@ -26,6 +31,8 @@ class UdpCarrier final : Cip::Carrier {
   RouteLimits limits(Address peer) const;
   UdpSocket& socket() { return socket_; }
   std::uint16_t port() const { return port_; }
+  // With a key, or if trusted, every peer counts as this user's.
+  Owner owner_at(Address peer) const { return users_ ? users_->owner_at(peer) : Owner::this_user; }
 
  private:
   struct Held {
@@ -55,6 +62,10 @@ class UdpCarrier final : Cip::Carrier {
   Endpoint& endpoint_;
   std::uint16_t port_;
   Cip cip_;
+  std::optional<UserFilter> users_;
+  // The sender of the packet that the endpoint is taking from here, or 0, and when it came.
+  Address sender_ = 0;
+  Instant arrival_;
   std::optional<FaultInjector> faults_;
   std::multimap<Instant, Held> held_;
   std::size_t held_bytes_ = 0;

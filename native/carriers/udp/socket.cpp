@@ -16,10 +16,6 @@ namespace {
 
 constexpr int wanted_buffer = 4 << 20;
 
-sockaddr_in to_sockaddr(Address address) {
-  return {AF_INET, htons(port_of(address)), {htonl(host_of(address))}, {}};
-}
-
 Address from_sockaddr(const sockaddr_in& address) {
   return ip_address(ntohl(address.sin_addr.s_addr), ntohs(address.sin_port));
 }
@@ -88,6 +84,10 @@ struct Message {
 };
 
 }  // namespace
+
+sockaddr_in to_sockaddr(Address address) {
+  return {AF_INET, htons(port_of(address)), {htonl(host_of(address))}, {}};
+}
 
 UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
   checked(bind_to(fd_, address), "binding the address");

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <netinet/in.h>
+
 #include <optional>
 
 #include "os/system.hpp"
@@ -49,6 +51,8 @@ class UdpSocket {
   bool segments_ = true;
   bool has_errors_ = false;
 };
+
+sockaddr_in to_sockaddr(Address address);
 
 // The largest IP packet that can go to `address`, or 0 if there is no route.
 std::uint32_t path_mtu(Address address);

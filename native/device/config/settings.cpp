@@ -82,6 +82,12 @@ Duration parse_timeout(const std::string& text) {
 
 }  // namespace
 
+Duration default_timeout() {
+  Duration timeout = default_grace;
+  read_variable("timeout", [&](const std::string& text) { timeout = parse_timeout(text); });
+  return timeout;
+}
+
 Faults parse_faults(const std::string& text) {
   Faults faults;
   for (const auto& [key, value] : parse_pairs(text, "loss=0.01,seed=1")) {

@@ -59,6 +59,9 @@ struct Settings {
   std::optional<std::uint32_t> eid_cache;
 };
 
+// SOFTUB_TIMEOUT or the default grace, for waits that belong to no device.
+Duration default_timeout();
+
 Faults parse_faults(const std::string& text);
 CaptureLimits parse_capture_limits(const std::string& text);
 

@@ -5,6 +5,7 @@
 
 #include "device/memory/target.hpp"
 #include "device/mutex.hpp"
+#include "os/socket_table.hpp"
 
 namespace softub {
 
@@ -33,6 +34,9 @@ class Driver {
 
   // Works toward the target's routes, or its `loss`. False while that waits for the peer.
   virtual bool resolve(Target& target) = 0;
+
+  // Who has the peer's address. Every peer that the device trusts counts as this user's.
+  virtual Owner owner_of(Eid /*peer*/) { return Owner::this_user; }
 
   // There are packets to send. Unless `urgent`, they may wait a moment for others to join them.
   virtual void doorbell(bool urgent) = 0;

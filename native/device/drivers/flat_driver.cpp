@@ -1,5 +1,7 @@
 #include "device/drivers/flat_driver.hpp"
 
+#include <unistd.h>
+
 #include "device/config/text.hpp"
 
 namespace softub {
@@ -18,13 +20,20 @@ std::unique_ptr<UdpCapture> open_capture(const Settings& settings, const UdpSock
   }
 }
 
+// After the prefix come 32 random bits, so that a restarted process is not taken for the one before
+// it, and then the same bits XORed with the uid.
+Eid flat_eid(std::uint32_t random, Address address) {
+  const std::uint64_t mark = random ^ geteuid();
+  return {flat_prefix << 48 | std::uint64_t{random} << 16 | mark >> 16, mark << 48 | address};
+}
+
+bool was_made_by_this_user(Eid eid) { return eid == flat_eid(eid.high >> 16, flat_address(eid)); }
+
 }  // namespace
 
 std::shared_ptr<Device> open_flat(const Settings& settings) {
   UdpSocket socket(settings.address);
-  // The random bits keep a restarted process from being taken for the one before it.
-  const Eid eid{flat_prefix << 48 | secure_random() >> 16,
-                secure_random() << 48 | socket.address()};
+  const Eid eid = flat_eid(secure_random(), socket.address());
   Profile profile;
   Tunables tunables;
   settings.override(profile.timeout, tunables);
@@ -35,7 +44,8 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
 
 FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
                    UdpSocket&& socket)
-    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key, std::move(capture)),
+    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key, settings.trusted,
+          std::move(capture)),
       links(device.endpoint()),
       home(device, links,
            settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
@@ -67,7 +77,7 @@ bool FlatDriver::resolve(Target& target) {
   if (reach == Reach::pending) return false;
   if (reach == Reach::direct) {
     target.path = PathKind::direct;
-  } else if (reach == Reach::gone) {
+  } else if (reach == Reach::gone || has_lost_its_port(target.eid)) {
     target.loss = Loss::exited;
   } else if (path_ == PathKind::direct) {
     target.loss = Loss::no_direct_path;
@@ -79,6 +89,22 @@ bool FlatDriver::resolve(Target& target) {
   }
   if (!target.routes.empty()) target.mtu = limits(target.routes.front()).mtu;
   return true;
+}
+
+// Once a device of this user's has ended, another user can take its port and its link's name.
+bool FlatDriver::has_lost_its_port(Eid peer) const {
+  const Address address = flat_address(peer);
+  if (!was_made_by_this_user(peer)) return false;
+  const Owner owner = io_->udp.owner_at(address);
+  // If the direct path was tried, something has the link's name, and the port could be taken next.
+  return owner == Owner::other_user ||
+         (owner == Owner::nobody && wire_reason_ == nullptr && is_own_host(address));
+}
+
+Owner FlatDriver::owner_of(Eid peer) {
+  const auto link = io_->user.homes.find(peer);
+  const bool linked = link != io_->user.homes.end() && link->second->state == UserLink::State::open;
+  return linked ? Owner::this_user : io_->udp.owner_at(flat_address(peer));
 }
 
 bool FlatDriver::receive(Instant now) {

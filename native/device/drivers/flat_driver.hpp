@@ -17,6 +17,7 @@ class FlatDriver final : public LiveDriver {
   RouteLimits limits(const Route& route) override;
   bool is_lossless() const override { return false; }
   bool resolve(Target& target) override;
+  Owner owner_of(Eid peer) override;
   void doorbell(bool urgent) override;
   void recheck_leases(std::uint32_t token_id) override;
   bool leases_busy(std::optional<std::uint32_t> token_id) override;
@@ -34,6 +35,7 @@ class FlatDriver final : public LiveDriver {
     DirectUser user;
   };
 
+  bool has_lost_its_port(Eid peer) const;
   bool receive(Instant now) override;
   bool transmit(Instant now) override;
   void serve_sockets(Instant now) override;

@@ -43,8 +43,8 @@ std::vector<Report> LiveNetwork::take_reports() {
   return network_.take_reports();
 }
 
-void LiveNetwork::open_trunks(Address address, std::uint32_t count, SharedKey key) {
-  trunks_.emplace(network_, address, count, std::move(key));
+void LiveNetwork::open_trunks(Address address, std::uint32_t count, SharedKey key, bool trusted) {
+  trunks_.emplace(network_, address, count, std::move(key), trusted);
 }
 
 void LiveNetwork::admit(Node& node, Fd socket, const FabricTerms& terms) {

@@ -25,7 +25,7 @@ class LiveNetwork {
   // Its thread has met an error and ended, so it moves nothing more. fd() is then readable.
   bool failed() const { return failed_; }
 
-  void open_trunks(Address address, std::uint32_t count, SharedKey key);
+  void open_trunks(Address address, std::uint32_t count, SharedKey key, bool trusted);
   bool has_trunks() const { return trunks_.has_value(); }
   Trunks& trunks() { return trunks_.value(); }
   void admit(Node& node, Fd socket, const FabricTerms& terms);

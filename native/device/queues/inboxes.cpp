@@ -102,6 +102,10 @@ Response Inboxes::take_receive(const TransactionHeader& header, std::optional<st
   }
   const Inbox* inbox = find(id);
   if (inbox == nullptr || !inbox->open) return aborted;
+  const ReceiveQueue::Options& options = inbox->receives->options;
+  if (!options.token && !options.is_public && device_.endpoint().ummu.refuses_tokenless()) {
+    return aborted;
+  }
   const Response response = inbox->receives->take(token, receive);
   if (!response.succeeded()) return response;
 

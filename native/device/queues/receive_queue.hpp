@@ -9,10 +9,12 @@ class ReceiveQueue {
  public:
   struct Options {
     std::uint32_t depth = 0;
-    // What a sender must present. Empty lets anyone send.
+    // What a sender must present. Empty lets any peer send that the device trusts.
     std::optional<std::uint32_t> token;
     // A sender that finds no receive waits 2 us << this.
     std::uint8_t rnr_timer = 4;
+    // It takes other users' messages even with no token.
+    bool is_public = false;
   };
   // Numbered as URMA numbers them.
   enum class State : std::uint8_t { reset, ready, error };

@@ -6,7 +6,8 @@ ServiceJetty::ServiceJetty(Device& device, std::uint32_t id, Answer answer)
     : device_(device),
       answer_(std::move(answer)),
       completions_(std::make_shared<CompletionQueue>(device, depth)),
-      receives_(std::make_shared<ReceiveQueue>(ReceiveQueue::Options{.depth = depth})),
+      receives_(std::make_shared<ReceiveQueue>(
+          ReceiveQueue::Options{.depth = depth, .is_public = id == ping})),
       jetty_(device, {.id = id, .depth = depth, .rnr_retries = 3, .injectable = false},
              completions_) {
   completions_->listener = this;
@@ -33,7 +34,7 @@ void ServiceJetty::advance(Guard& guard) {
     echo.target = std::make_shared<Target>(done.source);
     echo.header = {.opcode = done.opcode, .has_token = true, .target_id = done.source_id};
     echo.header.extra = done.immediate;
-    echo.length = answer_({buffer(done.tag), max_size}, done.length);
+    echo.length = answer_(done.source, {buffer(done.tag), max_size}, done.length);
     echo.local = Buffers(buffer(done.tag), echo.length);
     echo.tag = done.tag;
     jetty_.post(echo);

@@ -13,7 +13,7 @@ class ServiceJetty final : Task {
   static constexpr std::uint32_t ping = 5;
   static constexpr std::uint32_t max_size = 4096;
   // Replaces the first `length` bytes of `buffer` with the answer, and returns its length.
-  using Answer = std::function<std::size_t(ByteSpan buffer, std::size_t length)>;
+  using Answer = std::function<std::size_t(Eid asker, ByteSpan buffer, std::size_t length)>;
 
   ServiceJetty(Device& device, std::uint32_t id, Answer answer);
   ~ServiceJetty() override { device_.tasks().cancel(*this); }

@@ -21,7 +21,7 @@ bool step(Matt* matt, Rights right, Stretch& stretch) {
 }
 
 // An access must lie within one MAPT range: two neighbours may have different owners.
-Refusal check(Mapt& mapt, const Access& access) {
+Refusal check(const Ummu& ummu, Mapt& mapt, const Access& access) {
   const Mapt::Range* range = mapt.find(access.address);
   if (range == nullptr || access.length > range->size - (access.address - range->base)) {
     return Refusal::range;
@@ -29,6 +29,7 @@ Refusal check(Mapt& mapt, const Access& access) {
   const Permission& permission = range->value;
   if (permission.exclusive && !access.exclusive) return Refusal::exclusive;
   if (!permission.accepts(access.token_value)) return Refusal::token_value;
+  if (!permission.checks_token && ummu.refuses_tokenless()) return Refusal::token_value;
   return (permission.rights & access.right) != 0 ? Refusal::none : Refusal::right;
 }
 
@@ -49,7 +50,7 @@ Ummu::Result Ummu::translate(const Access& access) {
     TctEntry& context = token->second;
     if (context.exclusive && !access.exclusive) return {Refusal::exclusive, {}};
     if (entity.checks_mapt && context.checks_mapt) {
-      const Refusal refusal = check(context.mapt, access);
+      const Refusal refusal = check(*this, context.mapt, access);
       if (refusal != Refusal::none) return {refusal, {}};
     }
     first = &context.matt;

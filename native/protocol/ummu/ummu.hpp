@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -139,7 +140,12 @@ class Ummu {
     return Refusal::none;
   }
 
+  // Whether the sender of the request at hand is kept from memory and queues that check no token.
+  bool refuses_tokenless() const { return admits_tokenless && !admits_tokenless(); }
+
   std::map<Eid, TectEntry> tect;
+  // Set by a carrier that does not trust all its peers.
+  std::function<bool()> admits_tokenless;
 };
 
 }  // namespace softub

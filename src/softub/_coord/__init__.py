@@ -7,7 +7,13 @@ from softub._base import lazy_exports
 if TYPE_CHECKING:
     from softub._coord import _keeper as keepers
     from softub._coord._child import Child
-    from softub._coord._connection import TIMEOUT, Connection, Disconnected, Gone, in_background
+    from softub._coord._connection import (
+        Connection,
+        Disconnected,
+        Gone,
+        answer_timeout,
+        in_background,
+    )
     from softub._coord._envelope import Envelope, Message, checked, error_in, failure
     from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
     from softub._coord._keeper_service import Service

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from softub._base import Error
-from softub._coord._connection import TIMEOUT, Connection, Disconnected
+from softub._coord._connection import Connection, Disconnected
 from softub._coord._envelope import Message, checked
 from softub._coord._parent import CHILD
 
@@ -37,24 +37,26 @@ class Child(Connection):
                 raise
         super().__init__(ours, CHILD, name)
 
-    def start(self, arguments: Mapping[str, Any], timeout: float = TIMEOUT) -> Message:
+    def start(self, arguments: Mapping[str, Any], timeout: float | None = None) -> Message:
         """Return the child's answer once it is ready, or raise what stopped it.
 
         A child whose stderr is a pipe must be one that becomes a daemon, and lets go of that.
         """
         with suppress(Disconnected):  # it may have said why
             self.send(arguments)
-        stderr = b""
+        stderr = self._wait(self._read_stderr, timeout) if self.process.stderr else b""
         try:
-            if self.process.stderr:
-                stderr = self.process.communicate(timeout=timeout)[1]
             answer = self.receive(timeout)
-        except subprocess.TimeoutExpired:
-            raise self.timeout_error(timeout) from None
         except Disconnected:
             trace = stderr.decode(errors="replace")[-2000:] or "see its stderr or its log"
             raise Error(f"{self.peer} died at its start: {trace}") from None
         return checked(answer)
+
+    def _read_stderr(self, timeout: float) -> bytes | None:
+        try:
+            return self.process.communicate(timeout=timeout)[1]
+        except subprocess.TimeoutExpired:
+            return None
 
     def __exit__(self, *exception: object) -> None:
         self.kill()

@@ -7,13 +7,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout
 from softub._coord._envelope import Envelope, Message, checked, failure
 
-# The default seconds that a peer has to start, or to answer.
-TIMEOUT = 30.0
+# Seconds: for a peer's own work, and the most that one turn of a wait counts for.
+_WORK = 30.0
+_TURN = 1.0
+
+_T = TypeVar("_T")
 
 
 class Disconnected(PeerLost, ConnectionError):
@@ -22,6 +25,13 @@ class Disconnected(PeerLost, ConnectionError):
 
 class Gone(PeerLost):
     """The peer has certainly ended: it is not merely silent."""
+
+
+def answer_timeout() -> float:
+    """The default seconds that a peer has to start, or to answer. They outlast the grace."""
+    from softub._core import default_timeout  # which a child that only answers need not load
+
+    return default_timeout() + _WORK
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -40,8 +50,9 @@ class Connection(Resource):
         peer: str,
         *,
         calling: bool = True,
-        timeout: float = TIMEOUT,
+        timeout: float | None = None,
     ) -> None:
+        timeout = answer_timeout() if timeout is None else timeout
         connected.settimeout(timeout if timeout < math.inf else None)
         self.socket = connected
         self.peer = peer
@@ -83,10 +94,7 @@ class Connection(Resource):
         self._write(self._envelope.encode(message))
 
     def receive(self, timeout: float | None = None) -> Message:
-        timeout = self.timeout if timeout is None else timeout
-        if (message := self.poll(timeout)) is None:
-            raise self.timeout_error(timeout)
-        return message
+        return self._wait(self.poll, timeout)
 
     def poll(self, timeout: float) -> Message | None:
         """The next message, if it comes in time."""
@@ -105,6 +113,14 @@ class Connection(Resource):
 
     def close(self) -> None:
         self.socket.close()
+
+    def _wait(self, poll: Callable[[float], _T | None], timeout: float | None) -> _T:
+        """It counts turns, not the clock, so that this process's own pause costs the peer one."""
+        left = timeout = self.timeout if timeout is None else timeout
+        while (found := poll(min(left, _TURN) if left < math.inf else left)) is None:
+            if (left := left - _TURN) <= 0:
+                raise self.timeout_error(timeout)
+        return found
 
     def _write(self, line: str) -> None:
         try:

@@ -108,18 +108,20 @@ class JettyServer:
         # The caller may have gone, and what cannot be read cannot be answered.
         try:
             with suppress(Error, ValueError, KeyError, TypeError, RecursionError):
-                caller, answer = json.loads(data)["to"], self._handle(data)
+                caller = Ticket.parse(json.loads(data)["to"])
                 with (
                     self._device.import_jetty(caller) as remote,
                     self._device.create_jetty(depth=1) as jetty,
                 ):
-                    jetty.post_send(remote, answer.encode())
+                    jetty.post_send(remote, self._handle(data, caller).encode())
                     jetty.wait()
         finally:
             self._slots.release()
 
-    def _handle(self, data: bytes) -> str:
+    def _handle(self, data: bytes, caller: Ticket) -> str:
         try:
+            # A token has only 32 bits, and a server may run for long enough to have it guessed.
+            self._device._check_trusts(caller.eid)
             request = self._envelope.decode(data, "the caller")
             if (handler := self._handlers.get(request["op"])) is None:
                 raise InvalidSetting(

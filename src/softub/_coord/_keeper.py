@@ -14,7 +14,7 @@ from typing import Any
 
 from softub._base import InvalidSetting, Timeout
 from softub._coord._child import Child
-from softub._coord._connection import TIMEOUT, Disconnected
+from softub._coord._connection import Disconnected, answer_timeout
 from softub._coord._envelope import Envelope, checked
 from softub._coord._unix import PacketConnection, find_daemon
 
@@ -46,9 +46,9 @@ def address_of(name: str) -> str:
     return f"\0{address}"
 
 
-def find(name: str, timeout: float = TIMEOUT) -> PacketConnection | None:
+def find(name: str, timeout: float | None = None) -> PacketConnection | None:
     """Connect to a keeper, if it runs."""
-    peer = f"the keeper {name!r}"
+    peer, timeout = f"the keeper {name!r}", answer_timeout() if timeout is None else timeout
     if (found := find_daemon(address_of(name), peer, _RENAME, timeout)) is None:
         return None
     with suppress(Disconnected), ExitStack() as on_failure:
@@ -60,12 +60,13 @@ def find(name: str, timeout: float = TIMEOUT) -> PacketConnection | None:
 
 
 def connect(
-    name: str, service: str, /, timeout: float = TIMEOUT, **arguments: Any
+    name: str, service: str, /, timeout: float | None = None, **arguments: Any
 ) -> PacketConnection:
     """Connect to a keeper, starting it if need be. Several processes may do so at once.
 
     service: "module:Class". A new keeper calls it with `arguments`, in this process's environment.
     """
+    timeout = answer_timeout() if timeout is None else timeout
     deadline, peer = time.monotonic() + timeout, f"the keeper {name!r}"
     # The one that was started may lose the name to another, which may then exit.
     while (keeper := find(name, timeout)) is None:

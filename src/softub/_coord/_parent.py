@@ -1,5 +1,6 @@
 """A child's connection to the process that started it with `Child`."""
 
+import math
 import os
 import socket
 import sys
@@ -16,7 +17,9 @@ CHILD = Envelope("parent-child", version=1, max_request=64 << 20, max_answer=64 
 @contextmanager
 def parent() -> Iterator[Connection]:
     """If the block fails, this tells the parent or else the log why, and exits."""
-    connection = Connection(socket.socket(fileno=os.dup(0)), CHILD, "the parent", calling=False)
+    # No timeout: the parent's end closes when it dies, and until then it decides when to give up.
+    given = socket.socket(fileno=os.dup(0))
+    connection = Connection(given, CHILD, "the parent", calling=False, timeout=math.inf)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     with connection:

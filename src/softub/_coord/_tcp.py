@@ -1,4 +1,4 @@
-"""Messages over TCP, sealed with the fabric key if there is one."""
+"""Messages over TCP, sealed with the fabric key. With none, each end checks the other's user."""
 
 import itertools
 import os
@@ -8,14 +8,17 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from softub._base import Error, PeerLost
-from softub._coord._connection import Connection, Gone, in_background
-from softub._coord._envelope import Envelope, Message, checked
-from softub._core import Key
+from softub._coord._connection import Connection, Gone, answer_timeout, in_background
+from softub._coord._envelope import Envelope, Message, checked, failure
+from softub._core import Key, OtherUser, Trust
 
 Location = tuple[str, int]
+
+# The seconds after which a client may lose its place to one that is waiting for it.
+_CROWDED_TIMEOUT = 5.0
 
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -37,17 +40,23 @@ class TcpConnection(Connection):
     _outgoing: Iterator[str] = itertools.repeat("")
     _incoming: Iterator[str] = itertools.repeat("")
 
-    def authenticate(self, key: Key, timeout: float) -> None:
+    def authenticate(self, trust: Trust, timeout: float | None = None) -> None:
         """Both ends call this first. With a key, they exchange sealed nonces."""
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if not key:
+        try:
+            trust.check_peer(self.socket, self.peer, accepted=not self._calling)
+        except OtherUser as refusal:
+            if not self._calling:
+                with suppress(Error):
+                    self.send(failure(refusal))
+            raise
+        if not (key := trust.key):
             return
         protocol = self._envelope.name
         ours, theirs = ("caller", "callee") if self._calling else ("callee", "caller")
         nonces = {ours: secrets.token_hex(16)}
         super()._write(key.seal(f"{protocol}/{ours}", nonces[ours]))
-        if (greeting := super()._read(timeout)) is None:
-            raise self.timeout_error(timeout)
+        greeting = self._wait(super()._read, timeout)
         nonces[theirs] = key.unseal(f"{protocol}/{theirs}", greeting, self.peer)
         session = f"{protocol}/{nonces['caller']}/{nonces['callee']}"
         self._outgoing = (f"{session}/{ours}/{n}" for n in itertools.count(1))
@@ -65,14 +74,14 @@ class TcpConnection(Connection):
 
 
 def call_over_tcp(
-    location: Location, envelope: Envelope, key: Key, request: Message, deadline: float
+    location: Location, envelope: Envelope, trust: Trust, request: Message, deadline: float
 ) -> Message:
     """Raises Gone if nothing listens there, and PeerLost if there is no telling."""
     where = "{}:{}".format(*location)
     try:
         with TcpConnection(socket.socket(), envelope, where, timeout=_left(deadline)) as connection:
             connection.socket.connect(location)
-            connection.authenticate(key, _left(deadline))
+            connection.authenticate(trust, _left(deadline))
             connection.send(request)
             answer = connection.receive(_left(deadline))
     except ConnectionRefusedError:
@@ -87,17 +96,19 @@ def call_over_tcp(
 class TcpServer:
     """Answers one request on each connection, on a thread of its own.
 
-    A client has `timeout` seconds to send it. Past `max_clients`, further ones wait.
+    A client may pause for the grace. Past `max_clients`, further ones wait, and take the places
+    of those that have had `_CROWDED_TIMEOUT`.
     """
 
-    def __init__(
-        self, address: str, envelope: Envelope, key: Key, *, max_clients: int, timeout: float
-    ) -> None:
-        self._envelope, self._key, self._timeout = envelope, key, timeout
+    def __init__(self, address: str, envelope: Envelope, trust: Trust, *, max_clients: int) -> None:
+        self._envelope, self._trust, self._timeout = envelope, trust, answer_timeout()
         self._listener = socket.create_server((address, 0), backlog=1024)
         _listeners.add(self._listener)
         self.location: Location = self._listener.getsockname()
-        self._slots = threading.Semaphore(max_clients)
+        self._max_clients = max_clients
+        # When each client was accepted.
+        self._clients: dict[socket.socket, float] = {}
+        self._changed = threading.Condition()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -106,7 +117,8 @@ class TcpServer:
 
     def close(self) -> None:
         self._closed.set()
-        self._slots.release()
+        with self._changed:
+            self._changed.notify()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which wakes accept()
         if self._thread is not None and self._thread is not threading.current_thread():
@@ -114,24 +126,45 @@ class TcpServer:
         self._listener.close()
 
     def _accept(self, handler: Callable[[Message], Message]) -> None:
-        while self._slots.acquire() and not self._closed.is_set():
+        while not self._closed.is_set():
             try:
-                in_background(self._serve, self._listener.accept()[0], handler)
+                with ExitStack() as on_failure:
+                    client = self._listener.accept()[0]
+                    on_failure.callback(self._leave, client)
+                    self._admit(client)
+                    in_background(self._serve, client, handler)
+                    on_failure.pop_all()
             except (OSError, RuntimeError):  # closed, or out of descriptors or threads for now
-                self._slots.release()
                 self._closed.wait(0.05)
 
+    def _admit(self, client: socket.socket) -> None:
+        with self._changed:
+            while len(self._clients) >= self._max_clients:
+                if self._closed.is_set():
+                    raise ConnectionAbortedError
+                oldest, since = next(iter(self._clients.items()))
+                if (left := since + _CROWDED_TIMEOUT - time.monotonic()) <= 0:
+                    with suppress(OSError):
+                        oldest.shutdown(socket.SHUT_RDWR)
+                self._changed.wait(left if left > 0 else None)
+            self._clients[client] = time.monotonic()
+
+    def _leave(self, client: socket.socket) -> None:
+        with self._changed:
+            self._clients.pop(client, None)
+            client.close()
+            self._changed.notify()
+
     def _serve(self, client: socket.socket, handler: Callable[[Message], Message]) -> None:
-        deadline = time.monotonic() + self._timeout
         try:
-            with client, suppress(OSError, Error):
+            with suppress(OSError, Error):
                 connection = TcpConnection(
                     client, self._envelope, "the caller", calling=False, timeout=self._timeout
                 )
-                connection.authenticate(self._key, self._timeout)
-                connection.answer(handler, _left(deadline))
+                connection.authenticate(self._trust)
+                connection.answer(handler)
         finally:
-            self._slots.release()
+            self._leave(client)
 
 
 def _left(deadline: float) -> float:

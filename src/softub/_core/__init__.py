@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         Buffer,
         Plan,
         dedicate_process,
+        default_timeout,
         divide,
         is_on_this_host,
         memfd_create,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from softub._core._segment import Segment
     from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of
+    from softub._core._trust import OtherUser, Trust
     from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
     from softub._core._window._claim import Claim, ThreadClaim
     from softub._core._window._claim_queue import ClaimQueue, Range

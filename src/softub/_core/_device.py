@@ -32,12 +32,13 @@ from softub._core._events import Event
 from softub._core._group import JettyGroup
 from softub._core._injection import checked_rules
 from softub._core._jetty import Jetty
-from softub._core._key import Key, KeyFile, path_text
+from softub._core._key import Key, KeyFile, is_trusted, path_text
 from softub._core._opcodes import Mode
 from softub._core._receive_queue import ReceiveQueue
 from softub._core._remote import RemoteJetty, RemoteSegment
 from softub._core._segment import Segment
 from softub._core._ticket import Ticket, rights_of
+from softub._core._trust import Trust, check_owner
 
 _MAX_SEGMENT = 1 << 46
 
@@ -72,7 +73,8 @@ def open(
     address: the IPv4 address to listen on, as HOST or HOST:PORT. The default is loopback.
     key: a file from `softub keygen`. It then talks only to devices that have the same one, and
         every packet on the wire is encrypted and authenticated.
-    trusted: lets it listen beyond loopback with no key, where anyone can read and forge packets.
+    trusted: with no key, lets it listen beyond loopback, where anyone can read and forge packets,
+        and lets other users reach what needs no ticket, such as what it publishes.
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is given up. The default is 300.
     inject: failures on demand, as for `Device.inject`.
@@ -89,6 +91,7 @@ def open(
     capture = None if capture is None else os.fspath(capture)
     device = Device(_native.Device.open(as_text(locals())))
     device._fabric = (os.environ.get("SOFTUB_FABRIC", "") if fabric is None else fabric).strip()
+    device._trust = Trust(device._key, is_trusted(trusted))
     return device
 
 
@@ -110,6 +113,7 @@ class Device(Resource):
         self._clock = clock or Clock()
         self._eid = eid_text(native.eid)
         self._key = Key(native.key)
+        self._trust = Trust(self._key, trusted=False)
         # The name of its live managed fabric, if any.
         self._fabric = ""
         # The Fabric that opened it in virtual time, where a fabric has no name.
@@ -249,7 +253,7 @@ class Device(Resource):
         return _services.ask(self, "ping of", eid, headers.PING_JETTY, b"")[1]
 
     def publish(self, label: str, ticket: Ticket | str | None) -> None:
-        """Give `ticket` to any device that can reach this one and asks for `label`. None stops."""
+        """Give `ticket` to any trusted device that asks for `label`. None stops."""
         text = "" if ticket is None else str(parse_ticket(ticket))
         self._native.publish(_services.checked_label(label), text)
 
@@ -304,6 +308,11 @@ class Device(Resource):
                 "reach other hosts; open it with address=<this host's address>, key=FILE"
             )
         return ticket
+
+    def _check_trusts(self, eid: str) -> None:
+        """Raise unless the device `eid` is this user's, or this one has a key or is trusted."""
+        number = int(IPv6Address(str(eid)))
+        check_owner(self._native.owner_of(number), f"the device at {eid_address(number)}")
 
     def _private_jetty(self, transport: str = "rtp", injectable: bool = True) -> _native.Jetty:
         # ROL keeps to one channel. Where there are several, ROI spreads a long request over them.

@@ -1,9 +1,10 @@
 """Asking the well-known Jetties that a device serves by itself."""
 
+import secrets
 from ipaddress import AddressValueError, IPv6Address
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, Timeout, headers
+from softub._base import AccessDenied, RequestFailed, Timeout, headers
 from softub._core._executor import take_error
 from softub._core._jetty import Jetty
 from softub._core._receive_queue import ReceiveQueue
@@ -21,6 +22,7 @@ def fetch(device: "Device", eid: str, label: str) -> Ticket:
         answer, _ = ask(device, "fetch from", eid, headers.TICKETS_JETTY, question)
     except AccessDenied:
         answer = b""  # a device has no Jetty 1 until it publishes something
+    device._check_trusts(eid)
     if not answer:
         raise AccessDenied(f"fetch from {eid}: it has published no ticket as {label!r}")
     return Ticket.parse(answer)
@@ -44,6 +46,8 @@ def ask(
         raise ValueError("eid must be text such as device.eid or ticket.eid gives") from None
     receives = ReceiveQueue(device, 1, shared=False)
     receives._token = 0  # the service has no ticket, so it answers with token 0
+    # Anyone can send to token 0, but only the service has seen this, and it echoes it.
+    nonce = secrets.randbits(64) if service == headers.TICKETS_JETTY else None
     answer = bytearray(headers.MAX_SERVICE_MESSAGE)
     with (
         device.import_jetty(ticket) as responder,
@@ -52,7 +56,7 @@ def ask(
         jetty.post_recv(answer)
         start = device._clock.now()
         # Unsignalled, so that the first completion is the answer or the reason why there is none.
-        jetty.post_send(responder, question, signalled=False)
+        jetty.post_send(responder, question, immediate=nonce, signalled=False)
         try:
             (done,) = jetty.wait(timeout=2 * device.timeout)
         except Timeout:
@@ -62,4 +66,6 @@ def ask(
             ) from None
         if done.error is not None:
             raise take_error(done)
+        if done.immediate != nonce:
+            raise RequestFailed(f"{action} {responder._peer}: another device answered; try again")
         return bytes(answer[: done.nbytes]), device._clock.now() - start

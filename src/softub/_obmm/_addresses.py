@@ -13,7 +13,7 @@ from pathlib import Path
 
 from softub._base import AccessDenied
 from softub._coord import keepers
-from softub._core import Device, Ticket
+from softub._core import Device, OtherUser, Ticket
 from softub._obmm._types import UNIT, Refusal
 
 _SPAN_BITS = 44
@@ -74,6 +74,8 @@ def find_export(device: Device, eid: str, address: int) -> tuple[int, Ticket] | 
     for start in sorted(starts, reverse=True):
         try:
             ticket = device.fetch(eid, memory_label(start))
+        except OtherUser:
+            raise
         except AccessDenied:
             continue
         return (start, ticket) if address < start + ticket.size else None

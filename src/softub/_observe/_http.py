@@ -8,15 +8,30 @@ from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
 
+from softub._base import Error
+from softub._core import Key, OtherUser, Trust
+
 MAX_CONNECTIONS = 64
+_REFUSAL = (
+    b"HTTP/1.0 403 Forbidden\r\nContent-Type: text/plain\r\n\r\n"
+    b"These metrics are only for the user who serves them; to share, add --trusted\n"
+)
 
 
 class _Handler(WSGIRequestHandler):
+    server: "Server"
     timeout = 10
 
     def handle(self) -> None:
-        with suppress(OSError):
-            super().handle()
+        with suppress(OSError, Error):
+            try:
+                self.server.trust.check_peer(self.connection, "the scraper", accepted=True)
+            except OtherUser:
+                self.wfile.write(_REFUSAL)
+                # Closing with the request unread would reset the connection.
+                self.connection.recv(1 << 16)
+            else:
+                super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -28,7 +43,8 @@ class Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
     request_queue_size = 2 * MAX_CONNECTIONS
 
-    def __init__(self, address: str, port: int, app: WSGIApplication) -> None:
+    def __init__(self, address: str, port: int, app: WSGIApplication, trusted: bool) -> None:
+        self.trust = Trust(Key(), trusted)
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._open: list[socket.socket] = []
         self._changed = threading.Condition()

@@ -43,7 +43,7 @@ def metrics_server(watcher: Watcher, host: str, port: int, *, trusted: bool) -> 
                 "metrics, and a fabric key does not protect them. If you trust them all, add "
                 "--trusted; otherwise put a proxy that authenticates in front of 127.0.0.1"
             )
-        return Server(address, port, make_wsgi_app(_registry(watcher)))
+        return Server(address, port, make_wsgi_app(_registry(watcher)), trusted)
     except (OSError, UnicodeError) as error:
         raise Error(
             f"cannot listen on {host!r:.60}, port {port}: {error}; give another --host or --port"

@@ -17,13 +17,13 @@ def metrics(
     fabric: WatchedFabricOption = None,
     host: Annotated[
         str,
-        Option("--host", metavar="HOST", help="Where to listen. Whoever reaches it can read them."),
+        Option("--host", metavar="HOST", help="Where to listen."),
     ] = "127.0.0.1",
     port: Annotated[
         int, Option("--port", metavar="PORT", min=0, max=65535, help="0 picks a free one.")
     ] = 9542,
     trusted: Annotated[
-        bool | None, Option("--trusted", help="Allow a --host beyond loopback.")
+        bool | None, Option("--trusted", help="Allow other users, and a --host beyond loopback.")
     ] = None,
     once: Annotated[bool, Option("--once", help="Print them, and exit.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print its URL as JSON.")] = False,

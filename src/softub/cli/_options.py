@@ -22,7 +22,7 @@ KeyOption = Annotated[
 ]
 TrustedOption = Annotated[
     bool | None,
-    Option("--trusted", help="Go beyond loopback with no key: others can read and forge packets."),
+    Option("--trusted", help="With no key, let in other users and hosts, who can forge packets."),
 ]
 DevicesOption = Annotated[
     str | None,

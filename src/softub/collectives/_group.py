@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,10 +11,20 @@ from typing import Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
 
-from softub._base import Closed, Error, LimitReached, PeerLost, Resource, Timeout, public
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    LimitReached,
+    PeerLost,
+    Resource,
+    Timeout,
+    public,
+)
 from softub._core import (
     Data,
     Device,
+    OtherUser,
     VirtualClock,
     checked_range,
     checked_timeout,
@@ -37,7 +48,7 @@ from softub.collectives._pairs import Pairs
 
 Op: TypeAlias = reductions.Reduction | Literal["average"]
 
-_VERSION = 1
+_VERSION = 2
 _MAX_RANKS = 256
 
 
@@ -281,17 +292,23 @@ class Group(Resource):
             held.callback(mailbox.close)
         self._exchange = Exchange(self._mailboxes[0], outbox, size)
         self._pairs = Pairs(device, self._mailboxes[1])
+        # Whoever can read the store may be another user, so it gets no ticket.
+        label = f"softub-collectives/{secrets.token_hex(8)}"
+        tickets = [outbox.grant(), *(mailbox.jetty.grant() for mailbox in self._mailboxes)]
+        for number, ticket in enumerate(tickets):
+            device.publish(f"{label}/{number}", ticket)
+            held.callback(_withdraw, device, f"{label}/{number}")
         mine = {
             "version": _VERSION,
             "size": size,
             "host": device.address.partition(":")[0],
-            "outbox": str(outbox.grant()),
-            "jetties": [str(mailbox.jetty.grant()) for mailbox in self._mailboxes],
+            "eid": device.eid,
+            "label": label,
         }
         key = f"softub/collectives/{self._name}/"
         store.set(f"{key}{rank}", device._key.seal(f"{key}{rank}", json.dumps(mine)).encode())
 
-        hosts = []
+        entries = []
         for peer in range(size):
             entry = mine
             if peer != rank:
@@ -303,17 +320,24 @@ class Group(Resource):
                         f"joining group {self._name!r}: its {field} is {entry[field]} at rank "
                         f"{peer} and {mine[field]} at rank {rank}; make them the same"
                     )
-            hosts.append(str(entry["host"]))
-            if peer != rank:
-                self._connect(device, peer, entry, held)
-        return hosts
+            entries.append(entry)
+        # Each begins with its successor, so that they do not all ask the same rank at once.
+        for peer in (*range(rank + 1, size), *range(rank)):
+            self._connect(device, peer, entries[peer], held)
+        return [str(entry["host"]) for entry in entries]
 
     def _connect(self, device: Device, peer: int, entry: Data, held: ExitStack) -> None:
         try:
-            outbox = held.enter_context(device.import_segment(entry["outbox"]))
-            for mailbox, ticket in zip(self._mailboxes, entry["jetties"], strict=True):
+            segment, *jetties = (
+                device.fetch(entry["eid"], f"{entry['label']}/{number}")
+                for number in range(1 + len(self._mailboxes))
+            )
+            outbox = held.enter_context(device.import_segment(segment))
+            for mailbox, ticket in zip(self._mailboxes, jetties, strict=True):
                 mailbox.connect(peer, device.import_jetty(ticket), outbox)
-        except PeerLost as error:
+        except OtherUser:
+            raise
+        except (PeerLost, AccessDenied) as error:
             raise PeerLost(
                 f"joining group {self._name!r}: rank {peer} is lost ({error}). If the store has "
                 "held a group of this name before, choose another name"
@@ -411,3 +435,8 @@ class Group(Resource):
 
     def __repr__(self) -> str:
         return f"<Group {self._name!r}, rank {self._rank} of {self._size}>"
+
+
+def _withdraw(device: Device, label: str) -> None:
+    with suppress(Closed):
+        device.publish(label, None)

@@ -214,7 +214,7 @@ class Endpoints:
     def _ask_at(
         self, location: Location, name: str, request: Message, deadline: float
     ) -> tuple[Location, Message]:
-        answer = _handshake.ask(location, request, deadline, self._devices[0]._key)
+        answer = _handshake.ask(location, request, deadline, self._devices[0]._trust)
         if self._named and answer.get("name") != name:
             raise Gone("it has ended, and another engine has its port; start it again")
         return location, answer

@@ -1,7 +1,7 @@
 """What engines say to each other over TCP: one request and its answer, on a new connection."""
 
 from softub._coord import Envelope, Location, Message, TcpServer, call_over_tcp
-from softub._core import Key
+from softub._core import Trust
 
 TRANSFER = Envelope(
     "transfer",
@@ -13,9 +13,9 @@ TRANSFER = Envelope(
 )
 
 
-def ask(location: Location, request: Message, deadline: float, key: Key) -> Message:
-    return call_over_tcp(location, TRANSFER, key, request, deadline)
+def ask(location: Location, request: Message, deadline: float, trust: Trust) -> Message:
+    return call_over_tcp(location, TRANSFER, trust, request, deadline)
 
 
-def listen(address: str, key: Key) -> TcpServer:
-    return TcpServer(address, TRANSFER, key, max_clients=64, timeout=5.0)
+def listen(address: str, trust: Trust) -> TcpServer:
+    return TcpServer(address, TRANSFER, trust, max_clients=64)

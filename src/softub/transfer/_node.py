@@ -46,12 +46,12 @@ class Node:
                 stack.enter_context(self._open(each, address, options))
                 for each in self.device_names
             ]
-            self._key = self.devices[0]._key
+            self._trust = self.devices[0]._trust
             self.regions = Regions(self.devices)
             self.managed = ManagedBuffers(self.regions)
             self.batches = Batches()
 
-            listener = _handshake.listen(address, self._key)
+            listener = _handshake.listen(address, self._trust)
             stack.callback(listener.close)
             self.port = listener.location[1]
             self.name = name if named else f"{address}:{self.port}"
@@ -80,7 +80,7 @@ class Node:
         endpoint = self._mover.move(transfer)
         if notify is not None:
             request = {"op": "notify", "instance": endpoint.instance, "notify": notify}
-            _handshake.ask(endpoint.location, request, transfer.deadline, self._key)
+            _handshake.ask(endpoint.location, request, transfer.deadline, self._trust)
 
     def submit(self, transfer: Transfer) -> int:
         self._endpoints.get(transfer.peer, transfer.deadline)
@@ -116,7 +116,7 @@ class Node:
     def _has_my_name(self, location: Location) -> bool:
         deadline = time.monotonic() + _PROBE_TIMEOUT
         try:
-            answer = _handshake.ask(location, {"op": "probe"}, deadline, self._key)
+            answer = _handshake.ask(location, {"op": "probe"}, deadline, self._trust)
         except Error:
             return False
         return answer.get("name") == self.name and answer.get("instance") != self._instance

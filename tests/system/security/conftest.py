@@ -1,5 +1,6 @@
 import pytest
 from support import namespaces
+from support.cli import cli  # noqa: F401
 from support.keys import KeyFile
 from support.relay import Relay
 

@@ -38,7 +38,7 @@ class TrunkEnd:
         self.network = _native.Network(Settings(), live=True)
         relay.callback(self.network.close)
         self.network.add_node(1, 1)
-        relay.on(side, self.network.open_trunks, own, 1, Key.read(key).native)
+        relay.on(side, self.network.open_trunks, own, 1, Key.read(key).native, True)
         self.network.add_trunk(CABLE, 0, 0, Link(0, 0, 0, 0), far)
         self._arrived = []
 

@@ -19,6 +19,9 @@ from softub.cli._perftest._channel import PERF, Channel
 from softub.cli._perftest._client import Client
 from softub.cli._perftest._plan import Plan, Test
 
+# Seconds: for the server to start listening, and for a connection to show that it is a client.
+_SETUP_TIMEOUT = 5.0
+
 
 def measure(
     plan: Plan,
@@ -111,7 +114,7 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
             f"this end is on loopback, so it cannot reach {server}; "
             "add --address with this host's address, and --key or --trusted"
         )
-    deadline = time.monotonic() + device.timeout
+    deadline = time.monotonic() + min(device.timeout, _SETUP_TIMEOUT)
     while True:
         try:
             connected = socket.create_connection((host, port), device.timeout, (here, 0))
@@ -125,7 +128,7 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
                 ) from None
             time.sleep(0.05)
     with TcpConnection(connected, PERF, f"the server at {host}:{port}") as connection:
-        connection.authenticate(device._key, device.timeout)
+        connection.authenticate(device._trust)
         yield Channel(connection)
 
 
@@ -140,6 +143,7 @@ def _accept(
             f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; "
             "choose another port with -P"
         ) from None
+    setup_timeout = min(device.timeout, _SETUP_TIMEOUT)
     with listener:
         print(f"Waiting for a client on {host}:{listener.getsockname()[1]}", file=sys.stderr)
         while True:
@@ -148,9 +152,9 @@ def _accept(
             with TcpConnection(accepted, PERF, peer, calling=False) as connection:
                 channel = Channel(connection)
                 try:
-                    connection.authenticate(device._key, device.timeout)
+                    connection.authenticate(device._trust, setup_timeout)
                     with channel.sharing_failures():
-                        hello = channel.receive("hello", timeout=device.timeout)
+                        hello = channel.receive("hello", timeout=setup_timeout)
                         request = _server.TestRequest.read(hello)
                 except softub.Error as error:
                     # Only one client is served, and a port probe must not count as that one.

@@ -8,7 +8,7 @@ from typing import Any
 
 from softub._base import SECOND, InvalidSetting, PeerLost
 from softub._capture import choose_ports
-from softub._coord import TIMEOUT, Connection, Disconnected, Message, error_in, find_daemon
+from softub._coord import Connection, Disconnected, Message, answer_timeout, error_in, find_daemon
 from softub._core import Device
 from softub._core import open as open_device
 from softub.fabric._live._captures import LiveRecording
@@ -27,9 +27,9 @@ class LiveBackend:
         self,
         name: str,
         on_close: Callable[[], None] = lambda: None,
-        timeout: float = TIMEOUT,
+        timeout: float | None = None,
     ) -> None:
-        self._timeout = timeout
+        self._timeout = answer_timeout() if timeout is None else timeout
         self._name = name
         self._on_close = on_close
         self._run: dict[str, str] = {}

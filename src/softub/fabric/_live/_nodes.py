@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from softub._base import SECOND, InvalidSetting, KeyMismatch, headers, listed, peer_of
 from softub._coord import checked
-from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key
+from softub._core import ANOTHER_KEY, NEEDS_KEY, NO_KEY, Key, is_trusted
 from softub.fabric._live._captures import Captures
 from softub.fabric._live._plan import Plan, now
 from softub.fabric._node import _hardware
@@ -31,7 +31,9 @@ class Nodes:
         self._plan = plan
         self._to_ubfm = to_ubfm
         self._stop = stop
-        self.network = _hardware.build(plan.topology, live=True, part=plan.part, key=key.native)
+        self.network = _hardware.build(
+            plan.topology, live=True, part=plan.part, key=key.native, trusted=is_trusted(None)
+        )
         self._key_id = str(key.native.id) if key.native else None
         self.part = Part(self.network, plan.topology, timeout=plan.response_timeout, name=plan.part)
         self.captures = Captures(plan, self.network)

@@ -6,14 +6,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from softub._base import InvalidSetting
-from softub._coord import Message, is_same_user, listen
+from softub._coord import Message, answer_timeout, is_same_user, listen
 from softub.fabric._live._protocol import FABRIC, address_of
 
 # Clients that have sent nothing yet. One more evicts the oldest, so they cannot crowd others out.
 MAX_SILENT = 128
 MAX_CLIENTS = 512
-# The seconds that a client has to send its request, and again to read the answer.
-_CLIENT_TIMEOUT = 10.0
 _PIECE = 32 << 10
 
 
@@ -30,7 +28,7 @@ def claim_name(name: str) -> socket.socket:
 async def answer(client: socket.socket, message: Message) -> None:
     """As one line, which may take several packets."""
     line = f"{FABRIC.encode(message)}\n".encode()
-    async with asyncio.timeout(_CLIENT_TIMEOUT):
+    async with asyncio.timeout(answer_timeout()):
         for start in range(0, len(line), _PIECE):
             await asyncio.get_running_loop().sock_sendall(client, line[start : start + _PIECE])
 
@@ -46,7 +44,7 @@ async def accept_clients(
     async def serve_one(client: socket.socket) -> None:
         with client, suppress(OSError):
             try:
-                async with asyncio.timeout(_CLIENT_TIMEOUT):
+                async with asyncio.timeout(answer_timeout()):
                     message = await loop.sock_recv(client, FABRIC.max_request + 1)
             finally:
                 silent.pop(client, None)

@@ -45,7 +45,7 @@ def start(
     key: a file from `softub keygen`, which every part and device must then have. It protects all
         that passes between parts, and what they keep in etcd. The default is SOFTUB_KEY.
     trusted: lets a part be beyond loopback with no key, where anyone on the network can read and
-        forge packets. The default is SOFTUB_TRUSTED.
+        forge packets, or be another user's. The default is SOFTUB_TRUSTED.
     """
     return launch(topology, name, state, part, etcd, key, trusted, background=False)
 
@@ -97,7 +97,7 @@ def launch(
         if background and log is None:
             log = stack.enter_context(log_file(f"fabric-{name}"))
         # It starts up while this process loads the topology.
-        process = _PartProcess(name, log)
+        process = _PartProcess(name, log, is_trusted(trusted))
         on_failure.callback(process.end)
         topology = _loaded(spec)
         if part is not None:
@@ -129,10 +129,13 @@ def launch(
 
 
 class _PartProcess:
-    def __init__(self, name: str, log: IO[bytes] | None) -> None:
+    def __init__(self, name: str, log: IO[bytes] | None, trusted: bool) -> None:
         # In a session of its own, neither it nor its UBFM sees Ctrl-C.
         main = f"{__package__}._part_main"
-        self._child = Child(f"the fabric {name!r}", main, start_new_session=True, stderr=log)
+        variables = os.environ | {"SOFTUB_TRUSTED": str(trusted)}
+        self._child = Child(
+            f"the fabric {name!r}", main, env=variables, start_new_session=True, stderr=log
+        )
         self._starter = os.getpid()
         self._plan: Plan | None = None
         atexit.register(self.end)

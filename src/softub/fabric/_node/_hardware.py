@@ -13,6 +13,7 @@ def build(
     live: bool = False,
     part: str | None = None,
     key: _native.Key | None = None,
+    trusted: bool = False,
 ) -> _native.Network:
     """Every node, untrained and unconfigured. With `part`, the other parts' nodes stay dead."""
     network = _native.Network(topology.settings, seed % 2**64, live)
@@ -22,7 +23,7 @@ def build(
     here = [part is None or node.part == part for node in topology.nodes]
     trunks = [(n, link) for n, link in enumerate(topology.links) if here[link.a] != here[link.b]]
     if part is not None and trunks:
-        network.open_trunks(_address(topology.parts[part]), len(trunks), key)
+        network.open_trunks(_address(topology.parts[part]), len(trunks), key, trusted)
     for number, link in trunks:
         ends = [(link.a, link.a_port), (link.b, link.b_port)]
         (near, port), (far, _) = ends if here[link.a] else reversed(ends)

@@ -13,7 +13,7 @@ from typing import Any
 
 from softub._base import AccessDenied, Closed, PathUnavailable, PeerLost, ReceiverNotReady, Timeout
 from softub._coord import Envelope, Gone, JettyServer, Message, Undelivered, call_over_jetty
-from softub._core import MAX_SEND, Device, Ticket, pidfd_open
+from softub._core import MAX_SEND, Device, OtherUser, Ticket, pidfd_open
 from softub.memory._pool._errors import Later
 from softub.memory._pool._state import Peer
 
@@ -38,6 +38,8 @@ class RpcEndpoint:
         try:
             if not self.has_exited(peer):
                 return self.device.fetch(peer.eid, _label(peer))
+        except OtherUser:
+            raise
         except AccessDenied:
             pass
         except (PeerLost, Timeout, PathUnavailable, ReceiverNotReady) as error:

@@ -119,8 +119,11 @@ class Pool(Resource):
             name = self._me.node or self._me.hostname.partition(".")[0][:48]
         checked_name("a lender's name", name)
         service = "softub.memory._pool._service:Lending"
+        site = asdict(self._site)
+        # Beside the site, in which a lender of softub 0.1 takes no further field.
+        request = {"op": "lend", "trusted": site.pop("trusted"), "name": name, "pages": length}
         with keepers.connect(self._site.keeper_of(name, self._running(name)), service) as keeper:
-            keeper.call({"op": "lend", "site": asdict(self._site), "name": name, "pages": length})
+            keeper.call(request | {"site": site})
         return name
 
     def alloc(

@@ -14,7 +14,7 @@ class Lending(Service):
         self._lender: Lender | None = None
 
     def handle(self, client: Client, request: Message) -> Message:
-        site = Site(**request["site"])
+        site = Site(**request["site"], trusted=request.get("trusted", False))
         with self._lock:
             if (lender := self._lender) and not lender.ended.is_set():
                 if (site.node, site.address) != (lender.site.node, lender.site.address):

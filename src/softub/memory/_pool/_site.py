@@ -40,6 +40,7 @@ class Site:
     fabric: str = ""
     node: str = ""
     partition: str = ""
+    trusted: bool = False
 
     @classmethod
     def of(cls, device: Device, pool: str, store: str) -> Self:
@@ -47,7 +48,9 @@ class Site:
         store = store and Url.parse(store, "file").text
         if is_flat(device._native.eid):
             address = str(eid_host(device._native.eid))
-            return cls(pool, store or _own_store(), device.timeout, device._key.path, address)
+            key, trusted = device._trust
+            store = store or _own_store()
+            return cls(pool, store, device.timeout, key.path, address, trusted=trusted)
         if not device._fabric:
             raise InvalidSetting("a pool's lenders are processes, so it cannot run in virtual time")
 
@@ -102,7 +105,7 @@ class Site:
             path="auto",
             address=self.address,
             key=self.key,
-            trusted=not self.key,  # as the device that has this address must have been
+            trusted=self.trusted,
             faults="",
             timeout=self.timeout,
             inject="",
