@@ -18,7 +18,7 @@ def parse():
     add("--seed", type=int, help="run this one, and keep its history")
     add("--matrix", type=float, metavar="SECONDS", help="pause each role this long, then kill it")
     add("--workload", help="only this module of workloads/")
-    add("--jobs", type=int, help="runs side by side (5 for each core; every pause of the matrix)")
+    add("--jobs", type=int, help="runs side by side (7 for each core; every pause of the matrix)")
     add("--python", help="an interpreter that has the softub to test (this one)")
     add("--folder", type=Path, default=TESTS.parent / "build/chaos", help="for the histories")
     return parser.parse_args()
@@ -85,7 +85,7 @@ if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     from . import conductor, matrix, plan, run
 
-    JOBS = 5 * len(os.sched_getaffinity(0))
+    JOBS = 7 * len(os.sched_getaffinity(0))
     if reason := conductor.unavailable():
         sys.exit(f"The chaos suite {reason}")
     sys.stdout.reconfigure(line_buffering=True)

@@ -96,7 +96,7 @@ def draw(seed, name=None):
 
     untouched = rng.sample(list(module.ROLES), len(module.ROLES))
     for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 6)):
-        at, seconds = rng.uniform(0.1, 2.5), rng.uniform(0.2, 2.5)
+        at, seconds = rng.uniform(0.1, 2.5), rng.uniform(0.2, 1 if kind == "kill" else 4)
         if plan.deadline and kind != "kill":
             limit = plan.deadline.seconds
             seconds = min(limit * rng.uniform(0.5, 4), limit + 2.5)

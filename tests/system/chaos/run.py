@@ -63,7 +63,9 @@ def judge(plan, whole, faults, ops):
     if plan.gentle:
         report.violations += checks.no_errors(ops)
     if whole.outcome == FAILED:
-        report.violations.append(checks.violation("a process crashed or hung", whole.error))
+        report.violations.append(
+            checks.violation("a process crashed or did not recover", whole.error)
+        )
     elif not _exercised(faults, ops):
         report.violations.append(checks.violation("the run exercised nothing"))
 

@@ -176,7 +176,7 @@ def test_an_error_needs_a_kill_or_a_short_deadline():
 
 def test_a_run_that_is_idle_or_hangs_fails():
     assert judged("pause", []) == judged("pause", [write(0, 1, A)]) == ["the run exercised nothing"]
-    assert judged("pause", [], outcome=FAILED) == ["a process crashed or hung"]
+    assert judged("pause", [], outcome=FAILED) == ["a process crashed or did not recover"]
 
 
 def test_a_block_tells_its_writes_apart_and_shows_a_misplaced_word():

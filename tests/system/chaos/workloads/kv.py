@@ -43,20 +43,20 @@ def put(worker, cache, keys):
 
 
 def get(worker, cache, keys):
-    """Returns whether all were hits."""
+    """Returns the keys that were hits."""
     out = np.zeros((len(keys), BLOCK // 8), np.uint64)
     with worker.call("get", keys=keys) as results:
         found = zip(keys, out, cache.get(keys, out), strict=True)
         results["hits"] = [(key, blocks.runs(block)) for key, block, hit in found if hit]
         results["noticed"] = cache.counters()["failures"] > 0
-    return len(results["hits"]) == len(keys)
+    return {key for key, _ in results["hits"]}
 
 
 def lender(worker):
-    """Starts a lender, which takes this role's faults."""
+    """Starts a lender, which takes this role's faults, and puts blocks that nobody puts again."""
     first = worker.role == "index"
     if not first:
-        worker.lookup("filled")
+        worker.lookup("index")
 
     @contextmanager
     def lend():
@@ -65,31 +65,29 @@ def lender(worker):
                 pool.lend("5MiB" if first else "32MiB", worker.name)
                 lenders = pool.describe()["lenders"]
                 (worker.status.pid,) = (it["pid"] for it in lenders if it["name"] == worker.name)
-            if first and not worker.life:
+            if worker.life == 0:
+                keys = [f"{worker.role}-{number}" for number in range(SHARD if first else 8)]
                 with open_cache(worker, pool) as cache:
-                    stored = put(worker, cache, [f"key-{number}" for number in range(SHARD)])
-                worker.publish("filled", stored)
-        worker.publish(worker.role, None)
+                    worker.publish(worker.role, put(worker, cache, keys))
         yield
 
     worker.repeat(lambda _: None, lend)
 
 
 def user(worker):
-    stored = set(worker.lookup("filled"))
-    worker.lookup("blocks")
+    old, stored = worker.lookup("index") + worker.lookup("blocks"), set()
     # One handle for all its life, since a new one would hide an old one that never recovers.
     handle = functools.cache(lambda: open_cache(worker, Pool()))
 
     def turn(_):
         cache = handle()
-        keys = [f"key-{number}" for number in worker.rng.sample(range(2 * SHARD), 2)]
+        keys = [f"key-{number}" for number in worker.rng.sample(range(SHARD), 2)]
         stored.update(put(worker, cache, keys))
         # A cache may miss during a fault. Afterwards it has all that it had, unless a process died.
         if worker.plan.gentle and worker.status.healed:
             time.sleep(0.3)
-            keys = sorted(stored)
-        return get(worker, cache, keys)
+            return get(worker, cache, [*old, *stored]) == {*old, *stored}
+        return get(worker, cache, keys + worker.rng.sample(old, min(len(old), 1))) >= set(keys)
 
     worker.repeat(turn)
 
