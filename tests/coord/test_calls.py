@@ -19,6 +19,8 @@ from softub._coord import (
     JettyServer,
     TcpConnection,
     TcpServer,
+    _tcp,
+    answer_timeout,
     call_over_jetty,
     call_over_tcp,
     in_background,
@@ -179,3 +181,48 @@ def test_a_sealed_line_is_good_only_in_its_turn_and_direction(ends, key):
         sender.socket.sendall(line)
         with pytest.raises(softub.KeyMismatch):
             receiver.receive()
+
+
+def test_a_connection_waits_for_longer_than_the_grace(ends, monkeypatch):
+    with softub.open() as device:
+        assert all(end.timeout > device.timeout for end in ends)
+    monkeypatch.setenv("SOFTUB_TIMEOUT", "4000s")
+    assert answer_timeout() > 4000
+
+
+def test_a_silent_client_keeps_its_place_until_another_needs_it(monkeypatch):
+    monkeypatch.setattr(_tcp, "_CROWDED_TIMEOUT", 0.05)
+    with closing(TcpServer("127.0.0.1", TOY, NO_KEY, max_clients=2)) as server:
+        server.start(lambda request: {"done": request["op"]})
+        first, second = (
+            TcpConnection(socket.create_connection(server.location), TOY, "it") for _ in range(2)
+        )
+        with first, second:
+            assert first.poll(0.2) is None
+            deadline = time.monotonic() + MAX_WAIT
+            answer = call_over_tcp(server.location, TOY, NO_KEY, {"op": "third"}, deadline)
+            assert answer == {"done": "third"}
+            assert second.call({"op": "second"}) == {"done": "second"}
+            with pytest.raises(softub.PeerLost):
+                first.call({"op": "first"})
+
+
+def call_at(location, timeout):
+    with TcpConnection(socket.create_connection(location), TOY, "the callee") as caller:
+        return caller.call({"op": "do"}, timeout)
+
+
+@pytest.mark.slow
+def test_a_callers_own_pause_is_not_held_against_the_callee(spawn):
+    caller = spawn()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        caller.start(call_at, listener.getsockname(), 3)
+        with TcpConnection(listener.accept()[0], TOY, "the caller", calling=False) as callee:
+            callee.receive()
+            time.sleep(0.1)
+            caller.stop()
+            time.sleep(3.1)
+            caller.resume()
+            time.sleep(0.2)
+            callee.send({"late": True})
+            assert caller.result() == {"late": True}

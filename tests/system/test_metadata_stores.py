@@ -100,7 +100,7 @@ def test_all_three_share_one_url_and_show_no_password(stack, tmp_path, kind):
     shown += [repr(pool._site), repr(part._backend.plan), json.dumps(part.describe())]
     if kind.startswith("secure"):
         place = {"SOFTUB_FABRIC": f"{deployment.name}@a", "SOFTUB_NODE": "host0"}
-        for words in (["pool", "list"], ["fabric", "show"]):
+        for words in (["pool", "list"], ["pool", "list", f"--store={url}"], ["fabric", "show"]):
             done = run_script(COMMAND, *words, env=place)
             assert "host1" in done.stdout, done.stderr
             shown += [done.stdout, done.stderr]

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from dataclasses import replace
 from ipaddress import IPv6Address
 
@@ -16,12 +17,12 @@ from support import keepers, namespaces, obmm, pools, urma_programs
 from support.confinement import ANOTHER_UID, become_another_user, forbid_sock_diag
 from support.engines import Peer, cause
 from support.homes import Home
-from support.processes import MAX_WAIT, wait_until
+from support.processes import MAX_WAIT, Process, wait_until
 from support.ranks import Ranks
 from support.users import User
 
 import softub
-from softub._coord import Envelope, JettyServer, call_over_jetty
+from softub._coord import Envelope, JettyServer, _keeper, call_over_jetty, make_private_folder
 from softub._core import Key, Trust, _native, _services, control
 from softub._topology import Link, Settings
 from softub.memory import Pool
@@ -479,3 +480,42 @@ def test_a_trunk_comes_up_to_another_users_part_only_if_trusted(stranger, capfd)
     assert not ours.is_up()
     ours.close()
     assert f"refused the trunks to port {far}, since another user" in capfd.readouterr().err
+
+
+# Unix sockets and folders, whose names anyone can reach or take first.
+
+
+def ask_unix(address, request):
+    """The first packet that comes back, or nothing if the other end hangs up."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.connect(address)
+        with suppress(ConnectionError):
+            connection.send(request)
+            return connection.recv(1 << 17)
+    return b""
+
+
+def test_a_keeper_and_a_control_socket_answer_their_own_user_only(pool_apart, stranger):
+    with softub.open(trusted=True) as device, Pool(device) as pool:
+        pool.lend("1MiB")
+        (keeper,) = map(_keeper.address_of, keepers.names())
+        (device_socket,) = control.sockets_of(pools.lenders(pool).popitem()[1]["pid"])
+        for address, request in ((keeper, b"{}"), (f"\0{device_socket}", b"status 1")):
+            assert stranger.call(ask_unix, address, request) == b""
+            assert ask_unix(address, request).startswith(b"{")
+
+
+def test_a_keeper_of_another_users_under_this_ones_name_is_not_used():
+    with keepers.private_keepers(), Process() as stranger:
+        stranger.call(become_another_user)
+        stranger.make(Successor, 0, _keeper.address_of("shelf")[1:])
+        with pytest.raises(softub.InvalidSetting, match=r"another user's.*SOFTUB_KEEPER"):
+            _keeper.find("shelf")
+
+
+def test_a_folder_that_another_user_made_first_is_not_private(stranger, tmp_path):
+    stranger.call(os.mkdir, tmp_path / "theirs", 0o700)
+    assert make_private_folder(tmp_path / "ours")
+    stranger.call(os.symlink, tmp_path / "ours", tmp_path / "link")
+    assert not make_private_folder(tmp_path / "theirs")
+    assert not make_private_folder(tmp_path / "link")
