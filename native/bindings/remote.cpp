@@ -73,6 +73,45 @@ class HeartbeatHandle {
   std::shared_ptr<Heartbeat> heartbeat_;
 };
 
+// The device has the hold until this is ended or dropped.
+class HoldHandle {
+ public:
+  HoldHandle(const DeviceHandle& device, std::uint64_t number)
+      : device_(device.device), number_(number) {
+    const Guard guard = device_->lock();
+    device_->holds().own.insert(number_);
+  }
+  HoldHandle(const HoldHandle&) = delete;
+  HoldHandle& operator=(const HoldHandle&) = delete;
+  ~HoldHandle() { end(); }
+
+  std::uint64_t number() const { return number_; }
+  void end() {
+    const Guard guard = device_->lock_anyway();
+    if (guard && !std::exchange(ended_, true)) device_->holds().own.extract(number_);
+  }
+
+ private:
+  std::shared_ptr<Device> device_;
+  std::uint64_t number_;
+  bool ended_ = false;
+};
+
+int judge_hold(const DeviceHandle& handle, WideInt holder, std::uint64_t hold) {
+  Device& device = *handle.device;
+  const Guard guard = device.lock();
+  const Holds::Answer answer = device.holds().judge(to_eid(holder), hold);
+  device.driver().doorbell(true);
+  return static_cast<int>(answer);
+}
+
+void drain_writes(const Remote& self) {
+  const Eid home = self.open_target()->eid;
+  const ReleaseGil unlocked;
+  Guard guard = self.device->lock();
+  self.device->holds().drain(guard, home, {self.address, self.size});
+}
+
 }  // namespace
 
 const std::shared_ptr<Target>& Remote::open_target() const {
@@ -87,7 +126,13 @@ void bind_remote(nb::module_& m) {
            "size"_a, "rights"_a = 0)
       .def("_settle", settle)
       .def("_has_lapsed", [](const Remote& self) { return self.lease && !self.lease->stands(); })
+      .def("_drain_writes", drain_writes)
       .def("_release", release);
+  nb::class_<HoldHandle>(m, "Hold")
+      .def(nb::init<const DeviceHandle&, std::uint64_t>())
+      .def_prop_ro("number", &HoldHandle::number)
+      .def("end", &HoldHandle::end);
+  m.def("judge_hold", judge_hold, "device"_a, "holder"_a, "hold"_a);
   nb::class_<HeartbeatHandle>(m, "Heartbeat")
       .def(nb::init<const Remote&, std::uint64_t, std::uint64_t, std::uint64_t, std::uint64_t,
                     double>())

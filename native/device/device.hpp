@@ -6,6 +6,7 @@
 
 #include "device/drivers/driver.hpp"
 #include "device/error.hpp"
+#include "device/memory/holds.hpp"
 #include "device/memory/segments.hpp"
 #include "device/observers/injector.hpp"
 #include "device/queues/inboxes.hpp"
@@ -67,6 +68,7 @@ class Device final : Host {
   Endpoint& endpoint() { return endpoint_; }
   Driver& driver() { return *driver_; }
   Segments& segments() { return segments_; }
+  Holds& holds() { return holds_; }
   Inboxes& inboxes() { return inboxes_; }
   Scheduler& tasks() { return tasks_; }
   Injector& injector() { return injector_; }
@@ -107,6 +109,13 @@ class Device final : Host {
     inboxes_.on_receive(receive, arrival);
   }
   void return_receive(Receive& receive) override { inboxes_.return_receive(receive); }
+  Response answer(Eid source, const TransactionHeader& header, ByteView operands,
+                  Bytes& result) override {
+    return holds_.answer(source, header, operands, result);
+  }
+  void on_new_channel(Eid source, Address address) override {
+    holds_.on_new_channel(source, address);
+  }
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
   std::uint16_t egress(const Route& route) override { return driver_->egress(route); }
 
@@ -121,6 +130,7 @@ class Device final : Host {
   Inboxes inboxes_{*this};
   Scheduler tasks_;
   Injector injector_{*this};
+  Holds holds_{*this};
 
   std::map<std::uint32_t, Jetty*> jetties_;
   std::vector<std::shared_ptr<Jetty>> spare_jetties_;

@@ -148,6 +148,7 @@ SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entit
     peer->accepted_silence = 1ms * std::min<std::int64_t>(hello.silence_ms, max_silence / 1ms);
     enrol(*peer, Peer::State::open, now);
     accepted_.emplace(std::pair(peer->eid, peer->group), peer);
+    host.on_new_channel(peer->eid, from.address);
   }
 
   Path& path = add_path(*peer, from);

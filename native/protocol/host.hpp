@@ -2,6 +2,7 @@
 
 #include "protocol/base/counters.hpp"
 #include "protocol/transaction/request.hpp"
+#include "protocol/ummu/bars.hpp"
 #include "protocol/ummu/ummu.hpp"
 
 namespace softub {
@@ -23,6 +24,13 @@ class Host {
   virtual void on_receive(Receive& receive, const Arrival& arrival) = 0;
   // The sender gave up in mid-message.
   virtual void return_receive(Receive& receive) = 0;
+
+  // See is_question. The answer has `question_width` bytes.
+  virtual Response answer(Eid /*source*/, const TransactionHeader& /*header*/,
+                          ByteView /*operands*/, Bytes& /*result*/) {
+    return {Response::error, Response::unsupported};
+  }
+  virtual void on_new_channel(Eid /*source*/, Address /*address*/) {}
 
   virtual RouteLimits limits(const Route& route) = 0;
   // The port for a route that names none.
@@ -51,6 +59,7 @@ class Context {
   Host& host;
   Counters counters;
   Ummu ummu;
+  Bars bars;
   // Holds the payload of the packet last pulled, when that is not contiguous in memory.
   std::vector<std::byte> scratch;
 };

@@ -181,7 +181,9 @@ void Path::on_response(const Packet& packet, bool placed, Instant now) {
 }
 
 bool Path::place_early(const Packet& packet) {
-  if (!is_response(packet.transaction.opcode)) return peer.responder.place_early(packet);
+  if (!is_response(packet.transaction.opcode)) {
+    return !is_barred(peer.context, peer.eid, packet) && peer.responder.place_early(packet);
+  }
   Lane* lane = peer.find_lane(packet.transaction.requester_id);
   return lane != nullptr && lane->place_early(packet);
 }

@@ -4,6 +4,7 @@ import ctypes
 import random
 import threading
 import time
+from functools import cached_property
 
 import numpy as np
 
@@ -17,11 +18,15 @@ LOCK, BARRIER, TOTAL, MARKS = 1 << 19, (1 << 19) + 4096, 0, 1024
 class Contender:
     """To be kept in another process with `Process.make`."""
 
-    def __init__(self, ticket, path, lease=None, **options):
-        self.device = softub.open(path=path, timeout=30)
+    def __init__(self, ticket, path, lease=None, key=None, **options):
+        self.device = softub.open(path=path, key=key)
         self.remote = self.device.import_segment(ticket)
         self.lock = Lock(self.remote, LOCK, lease=lease)
-        self.shared = self.remote.share(lease=lease, **options)
+        self._options = {"lease": lease, **options}
+
+    @cached_property
+    def shared(self):
+        return self.remote.share(**self._options)
 
     def count(self, rounds):
         fences = []
@@ -36,6 +41,18 @@ class Contender:
     def acquire(self):
         self.claim = self.lock.acquire()
         return self.claim.fence
+
+    def request(self):
+        self.claim = self.lock.request()
+
+    def wait_for_claim(self):
+        return self.claim.wait().fence
+
+    def write(self, data, offset=0):
+        self.remote.write(data, offset)
+
+    def close(self):
+        self.device.close()
 
     def keep_the_gil(self, seconds):
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))

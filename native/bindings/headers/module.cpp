@@ -103,6 +103,23 @@ void bind_requests(nb::module_& m) {
                        {"float64", Element::f64}});
 }
 
+void bind_holds(nb::module_& m) {
+  using Request = Holds::Request;
+  using Answer = Holds::Answer;
+  bind_class<Request>(m, "HoldRequest",
+                      {{"JUDGE", Request::judge},
+                       {"BAR", Request::bar},
+                       {"RELEASE", Request::release},
+                       {"EXEMPT", Request::exempt},
+                       {"ENROL", Request::enrol}});
+  bind_class<Answer>(m, "HoldAnswer",
+                     {{"NO_NEWS", Answer::no_news},
+                      {"EXITED", Answer::exited},
+                      {"RELEASED", Answer::released},
+                      {"BARRED", Answer::barred}});
+  m.attr("ASK_FUNCTION") = ask_function;
+}
+
 void bind_outcomes(nb::module_& m) {
   bind_class<Loss>(m, "Loss",
                    {{"NONE", Loss::none},
@@ -121,7 +138,8 @@ void bind_outcomes(nb::module_& m) {
                     {"FABRIC_GONE", Loss::fabric_gone},
                     {"WRONG_KEY", Loss::wrong_key},
                     {"KEY_REQUIRED", Loss::key_required},
-                    {"KEYLESS", Loss::keyless}});
+                    {"KEYLESS", Loss::keyless},
+                    {"BARRED", Loss::barred}});
   bind_class<Response::Error>(
       m, "CompleterError",
       {{"UNSUPPORTED", Response::unsupported}, {"ABORTED", Response::aborted}});
@@ -162,6 +180,7 @@ NB_MODULE(_headers, m) {
   using namespace softub::python;
   nb::set_leak_warnings(false);
   bind_requests(m);
+  bind_holds(m);
   bind_outcomes(m);
   bind_constants(m);
   m.def("read_size", softub::SizeReader::read);

@@ -16,10 +16,12 @@ struct DirectHome::HomeLink final : DirectLink {
   // A user closes its socket only when it has stopped copying, or by dying.
   void on_close() override {
     while (!leases.empty()) home.forget(*this, leases.begin()->first);
+    home.users_.erase({user, this});
   }
 
   DirectHome& home;
-  // The request behind each slot's lease.
+  Eid user;
+  // The request behind each slot's lease, with the range that was granted.
   std::unordered_map<std::uint32_t, LinkMessage> leases;
 };
 
@@ -79,6 +81,8 @@ bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memor
       hello.nonce == key_id_) {
     try {
       link.map(Mapping(memory, sizeof(LinkMemory), true), true);
+      link.user = {hello.address, hello.size};
+      users_.emplace(link.user, &link);
       const auto address = reinterpret_cast<std::uintptr_t>(&nonce_);
       return link.send({.kind = LinkMessage::welcome, .address = address, .nonce = nonce_},
                        beacon_.file.get());
@@ -99,9 +103,14 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
       device_.segments().find(request.token_id, request.token_value, request.address);
   if (!grant) return link.send(reply);
 
-  link.leases[request.slot] = request;
+  LinkMessage& lease = link.leases[request.slot] = request;
+  lease.address = grant->base;
+  lease.size = grant->size;
   granted_.emplace(request.token_id, &link, request.slot);
-  link.memory().leases[request.slot].store(0);
+  const std::map<Eid, Bar>& bars = device_.endpoint().bars.by_eid;
+  const auto bar = bars.find(link.user);
+  const bool barred = bar != bars.end() && bar->second.covers({grant->base, grant->size});
+  link.memory().leases[request.slot].store(barred ? LinkMemory::barred : 0);
   reply.rights = grant->rights;
   reply.address = grant->base;
   reply.size = grant->size;
@@ -132,16 +141,34 @@ void DirectHome::recheck(std::uint32_t token_id) {
     if (device_.segments().find(id, request.token_value, request.address)) continue;
     granted_.erase(key);
     const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
-    if ((copies & ~LinkMemory::ended) == 0) continue;
+    if ((copies & ~LinkMemory::refused) == 0) continue;
     ending_.insert(key);
     // If the socket is full, one that is waiting in it does as well.
     link->send({.kind = LinkMessage::recall});
   }
 }
 
+bool DirectHome::apply(Eid user, const Bar& bar) {
+  bool is_idle = true;
+  for (auto next = users_.lower_bound({user, nullptr}); next != users_.end() && next->first == user;
+       ++next) {
+    HomeLink& link = *next->second;
+    for (const auto& [slot, lease] : link.leases) {
+      std::atomic<std::uint32_t>& word = link.memory().leases[slot];
+      if (!bar.covers({lease.address, lease.size})) {
+        word.fetch_and(~LinkMemory::barred);
+      } else if ((word.fetch_or(LinkMemory::barred) & ~LinkMemory::refused) != 0) {
+        is_idle = false;
+      }
+    }
+  }
+  return is_idle;
+}
+
 bool DirectHome::busy(std::optional<std::uint32_t> token_id) {
   std::erase_if(ending_, [](const Key& key) {
-    return std::get<1>(key)->memory().leases[std::get<2>(key)].load() == LinkMemory::ended;
+    const std::uint32_t word = std::get<1>(key)->memory().leases[std::get<2>(key)].load();
+    return (word & ~LinkMemory::refused) == 0;
   });
   if (!token_id) return !ending_.empty();
   const auto first = ending_.lower_bound({*token_id, nullptr, 0});

@@ -25,6 +25,8 @@ class DirectHome {
 
   void recheck(std::uint32_t token_id);
   bool busy(std::optional<std::uint32_t> token_id);
+  // See Driver::bar_leases.
+  bool apply(Eid user, const Bar& bar);
 
  private:
   struct HomeLink;
@@ -45,6 +47,7 @@ class DirectHome {
   SharedMemory beacon_;
   // Users read and write this to learn that they can reach this process, and no other.
   std::uint64_t nonce_;
+  std::set<std::pair<Eid, HomeLink*>> users_;
   std::set<Key> granted_;
   // Ended, but perhaps with a copy still in progress.
   std::set<Key> ending_;

@@ -73,8 +73,8 @@ bool Lease::covers_pages(std::uint64_t address, std::uint64_t size, std::uint64_
 }
 
 bool Lease::enter() {
-  word_.fetch_add(1, std::memory_order_acquire);
-  if (stands()) return true;
+  const std::uint32_t before = word_.fetch_add(1, std::memory_order_acquire);
+  if ((before & LinkMemory::refused) == 0 && home_is_alive()) return true;
   leave();
   return false;
 }
@@ -82,8 +82,9 @@ bool Lease::enter() {
 // The Home ends a lease and then waits for its count to fall, so nothing is touched after that.
 template <typename Action>
 Lease::Outcome Lease::while_granted(Action action) {
-  if ((word_.load(std::memory_order_relaxed) & LinkMemory::ended) != 0) return Outcome::use_packets;
-  const bool granted = (word_.fetch_add(1, std::memory_order_acquire) & LinkMemory::ended) == 0;
+  if ((word_.load(std::memory_order_relaxed) & LinkMemory::refused) != 0)
+    return Outcome::use_packets;
+  const bool granted = (word_.fetch_add(1, std::memory_order_acquire) & LinkMemory::refused) == 0;
   const Outcome outcome = granted && beacon_.lit() ? action() : Outcome::use_packets;
   word_.fetch_sub(1, std::memory_order_release);
   return outcome;
@@ -239,7 +240,7 @@ Lease::Outcome Lease::cross(bool writing, std::uint64_t address, std::byte* data
 bool Lease::serves(const Request& request) const {
   const TransactionHeader& header = request.header;
   const Opcode op = header.opcode;
-  if ((word_.load(std::memory_order_relaxed) & LinkMemory::ended) != 0) return false;
+  if ((word_.load(std::memory_order_relaxed) & LinkMemory::refused) != 0) return false;
   if (is_atomic(op)) return mapped() && request.length <= 8;
   if (!mapped() && !link_->crosses.load(std::memory_order_relaxed)) return false;
   // Writes with reduce are left to the Home, whose lock makes them atomic among themselves.

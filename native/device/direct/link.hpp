@@ -24,7 +24,8 @@ struct LinkMessage {
   Kind kind = doorbell;
   // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
-  // hello has the id of the user's fabric key in `nonce`.
+  // hello has the id of the user's fabric key in `nonce`, and its EID in `address` and `size`. A
+  // user that leaves those 0 knows nothing of `barred`.
   // welcome gives the address and value of a word in the Home's private memory.
   // recall says that some lease has ended while it was in use, as it is by a window.
   std::uint32_t slot = 0;
@@ -44,6 +45,9 @@ struct LinkMemory {
   // ended. Both sides change it by read-modify-write, so either the copier sees the bit or whoever
   // set the bit sees the copier.
   static constexpr std::uint32_t ended = 1U << 31;
+  // The same for as long as the user is barred, except that its windows stay.
+  static constexpr std::uint32_t barred = 1U << 30;
+  static constexpr std::uint32_t refused = ended | barred;
 
   Ring to_home;
   Ring to_user;

@@ -59,7 +59,7 @@ void UserLink::on_close() {
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     std::atomic<std::uint32_t>& word = memory().leases[slot];
     // Each time, since the Home clears the bit if it answers an attach just now.
-    while ((word.fetch_or(LinkMemory::ended) & ~LinkMemory::ended) != 0) sched_yield();
+    while ((word.fetch_or(LinkMemory::ended) & ~LinkMemory::refused) != 0) sched_yield();
   }
   if (state != State::refused) state = State::closed;
   attaching.clear();
@@ -140,7 +140,10 @@ DirectUser::Reach DirectUser::connect(Target& target) {
     link->map(std::move(memory.mapping), false);
     // The controller may already be asleep, having asked only the older links to wake it.
     link->reader->fall_asleep();
-    const bool sent = link->send({.kind = LinkMessage::hello, .nonce = key_id_}, memory.file.get());
+    const Eid own = device.endpoint().eid;
+    const bool sent = link->send(
+        {.kind = LinkMessage::hello, .address = own.high, .size = own.low, .nonce = key_id_},
+        memory.file.get());
     // A Home with no room hangs up without reading, and its refusal is still to be read here.
     checked(sent || errno == EPIPE || errno == ECONNRESET ? 0 : -1, "greeting a peer");
     links_.add(link);

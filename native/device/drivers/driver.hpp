@@ -57,6 +57,9 @@ class Driver {
   virtual void recheck_leases(std::uint32_t /*token_id*/) {}
   // Whether someone whose access has ended may still be copying. An empty id asks about all.
   virtual bool leases_busy(std::optional<std::uint32_t> /*token_id*/) { return false; }
+  // Suspends that user's leases on what `bar` covers, and resumes the rest. False while it may
+  // still be using a suspended one.
+  virtual bool bar_leases(Eid /*user*/, const Bar& /*bar*/) { return true; }
 
   // The Homes to which it has a direct link, and so perhaps no channel.
   virtual std::vector<Eid> linked() const { return {}; }

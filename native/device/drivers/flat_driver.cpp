@@ -164,6 +164,8 @@ bool FlatDriver::leases_busy(std::optional<std::uint32_t> token_id) {
   return io_ ? io_->home.busy(token_id) : left_busy_;
 }
 
+bool FlatDriver::bar_leases(Eid user, const Bar& bar) { return io_ && io_->home.apply(user, bar); }
+
 std::vector<Eid> FlatDriver::linked() const {
   std::vector<Eid> eids;
   if (!io_) return eids;

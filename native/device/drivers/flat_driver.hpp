@@ -21,6 +21,7 @@ class FlatDriver final : public LiveDriver {
   void doorbell(bool urgent) override;
   void recheck_leases(std::uint32_t token_id) override;
   bool leases_busy(std::optional<std::uint32_t> token_id) override;
+  bool bar_leases(Eid user, const Bar& bar) override;
   std::vector<Eid> linked() const override;
 
  private:

@@ -86,6 +86,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   std::uint32_t outstanding() const { return slots_used_; }
 
   // For the device and the completion queue.
+  std::vector<Work*> unfinished() const;
   void advance(Guard& guard) override;
   void finish(Work& work);
   void free_slots(std::uint32_t count) { slots_used_ -= count; }

@@ -46,7 +46,7 @@ void Jetty::release(Work& work) {
     Work& done = *std::exchange(next, next->successor);
     const bool failed = done.status != Status::success;
     if (failed) ++device_.endpoint().counters.requests_failed;
-    if (failed && done.loss != Loss::none && done.target)
+    if (done.status == Status::peer_lost && done.loss != Loss::none && done.target)
       device_.note_loss(done.target->eid, done.loss);
     Completion completion = retire(done);
     if (done.signalled || failed) {

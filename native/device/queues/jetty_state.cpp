@@ -67,6 +67,14 @@ void Jetty::withdraw(Guard& guard, ByteSpan memory) {
   }
 }
 
+std::vector<Work*> Jetty::unfinished() const {
+  std::vector<Work*> found;
+  for (const auto& work : works_) {
+    if (work->jetty != nullptr && !work->finished) found.push_back(work.get());
+  }
+  return found;
+}
+
 // One chunk of a copy, so a millisecond at most.
 void Jetty::wait_for_copy(Guard& guard) {
   if (!copying_) return;

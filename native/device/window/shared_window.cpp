@@ -83,9 +83,9 @@ void SharedWindow::recall() {
 
 void SharedWindow::fail(std::size_t index, const Lease& lease) {
   const bool alive = lease.home_is_alive();
-  failure_ = WindowFailure(alive ? Status::access_denied : Status::peer_lost,
-                           alive ? Loss::none : Loss::exited, false, index * Layout::max_copies,
-                           layout_.range_of(index));
+  const Loss loss = !alive ? Loss::exited : lease.stands() ? Loss::barred : Loss::none;
+  failure_ = WindowFailure(alive ? Status::access_denied : Status::peer_lost, loss, false,
+                           index * Layout::max_copies, layout_.range_of(index));
   let_go();
 }
 

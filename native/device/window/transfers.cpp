@@ -46,7 +46,11 @@ bool Transfers::settle(const Completion& completion, const Pending& request) {
     answered_[request.tpg / Layout::max_copies] = ++answers_;
     return true;
   }
-  if (layout_.lose(request.tpg, completion.status == Status::peer_lost)) return false;
+  // A bar is no fault of that copy's.
+  if (completion.loss != Loss::barred &&
+      layout_.lose(request.tpg, completion.status == Status::peer_lost)) {
+    return false;
+  }
   throw WindowFailure(completion.status, completion.loss, completion.opcode != Opcode::read,
                       request.tpg, request.range & layout_.bytes());
 }

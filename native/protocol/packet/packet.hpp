@@ -68,7 +68,8 @@ enum class TpOpcode : std::uint8_t {
 // RSPST and RSPINFO together, as transport and transaction responses carry them.
 struct Response {
   enum Status : std::uint8_t { ok = 0, not_ready = 1, page_fault = 2, error = 3, accepted = 5 };
-  enum Error : std::uint8_t { sequence = 0, unsupported = 1, aborted = 2 };
+  // `barred` is softub's own: see Bars.
+  enum Error : std::uint8_t { sequence = 0, unsupported = 1, aborted = 2, barred = 31 };
 
   std::uint8_t status = ok;
   std::uint8_t info = 0;
@@ -211,6 +212,14 @@ struct TransactionHeader {
                                         : is_response(opcode);
   }
 };
+
+// An Atomic_load with this function, which the specification does not use, touches no memory. Its
+// operands are a question for the device itself, and its old value is the answer.
+inline constexpr std::uint8_t ask_function = 15;
+inline constexpr std::uint32_t question_width = 32;
+inline bool is_question(const TransactionHeader& header) {
+  return header.opcode == Opcode::atomic_load && header.function == ask_function;
+}
 
 struct Packet {
   LinkHeader link;

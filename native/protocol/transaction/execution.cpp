@@ -40,6 +40,17 @@ bool store(Context& context, const Access& access, const std::byte* data, bool l
 
 }  // namespace
 
+bool is_barred(const Context& context, Eid source, const Packet& packet) {
+  if (context.bars.by_eid.empty()) return false;
+  const TransactionHeader& header = packet.transaction;
+  const Opcode op = header.opcode;
+  if (!(is_write(op) || is_atomic(op)) || is_question(header)) return false;
+  const std::uint32_t size = is_atomic(op) || is_masked(op) ? header.length : packet.payload.size;
+  return context.bars.refuse(source, packet, {header.address, size}) ||
+         (has_notify(op) &&
+          context.bars.refuse(source, packet, {header.notify_address, sizeof header.extra}));
+}
+
 bool write_payload(Context& context, const Packet& packet, bool last) {
   const Access access = access_of(context, packet.transaction, packet.payload.size, may_write);
   return !packet.transaction.poison && store(context, access, packet.payload.data, last);
@@ -71,6 +82,9 @@ void Execution::run(Context& context, const Packet& packet, bool placed, bool la
   if (!response.succeeded()) return;
   if (packet.transaction.poison) {
     response = aborted;
+  } else if (is_barred(context, arrival_.source, packet)) {
+    response = {Response::error, Response::barred};
+    ++context.counters.access_denied;
   } else if (is_send(op)) {
     send(context, packet, last);
   } else if (is_write(op) && !is_masked(op)) {
@@ -81,6 +95,9 @@ void Execution::run(Context& context, const Packet& packet, bool placed, bool la
     write_masked(context, packet);
   } else if (op == Opcode::read) {
     read(context, packet);
+  } else if (is_question(packet.transaction) && packet.transaction.length == question_width) {
+    response =
+        context.host.answer(arrival_.source, packet.transaction, packet.payload.view(), result);
   } else if (is_atomic(op)) {
     atomic(context, packet);
   }

@@ -46,6 +46,9 @@ class Execution {
   bool first_ = true;
 };
 
+// Whether the packet would change memory that its sender is barred from.
+bool is_barred(const Context& context, Eid source, const Packet& packet);
+
 // Stores a Write packet's payload, if the UMMU allows it.
 bool write_payload(Context& context, const Packet& packet, bool last);
 

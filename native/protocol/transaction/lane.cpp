@@ -18,10 +18,14 @@ bool is_long_read(const Request& request) {
          request.length > snapshot_size;
 }
 
+bool is_bar(Response response) { return response == Response{Response::error, Response::barred}; }
+
 Status status_of(Response response) {
   if (response.succeeded()) return Status::success;
   if (response.asks_for_resend()) return Status::receiver_not_ready;
-  if (response == Response{Response::error, Response::aborted}) return Status::access_denied;
+  if (response == Response{Response::error, Response::aborted} || is_bar(response)) {
+    return Status::access_denied;
+  }
   if (response == Response{Response::error, Response::unsupported}) {
     return Status::remote_unsupported;
   }
@@ -254,6 +258,7 @@ void Lane::answer(std::uint16_t tassn, Response response, Instant now) {
   if (segment == &segments_.front()) watched_since_.reset();
   if (response.asks_for_resend() && refuse(*segment, response, now)) return;
   context_denied_ = queue->mode == Mode::rot && !context_;
+  if (is_bar(response)) segment->request->loss = Loss::barred;
   fail(*segment->request, status_of(response));
   finish(*segment, now);
 }

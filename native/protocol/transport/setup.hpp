@@ -38,6 +38,8 @@ enum class Loss : std::uint8_t {
   wrong_key = 14,
   key_required = 15,
   keyless = 16,
+  // With Status::access_denied: this device has lost a lock, and the Home has fenced it.
+  barred = 32,
 };
 
 constexpr bool is_about_keys(Loss loss) { return loss >= Loss::wrong_key && loss <= Loss::keyless; }

@@ -9,6 +9,7 @@ from softub._base import (
     Error,
     Flushed,
     KeyMismatch,
+    LockLost,
     Loss,
     Opcode,
     PathUnavailable,
@@ -167,6 +168,11 @@ def _cause(
         if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
             why += ". If it is on another host, it listens on loopback there: give it address="
         return PeerLost, f"the peer is lost: {why}"
+    if status == "rem_access_abort" and loss == Loss.BARRED:
+        return LockLost, (
+            "this device has lost a lock or claim on that memory, after being stopped or cut off "
+            "for its lease; release it, take it again, and redo the work"
+        )
     if status == "rem_access_abort":
         return AccessDenied, _denial(completion, remote, offset, length)
     if status == "rnr_retry_cnt_exc":

@@ -6,25 +6,28 @@ agree on the first round that the member missed.
 
 import operator
 import os
+import secrets
 import struct
 from contextlib import suppress
 from typing import Self
 
-from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout, public
-from softub._core import DEFAULT_WAIT, HEADER, Memory, Table, checked_range, checked_timeout
+from softub._base import Closed, Error, LimitReached, LockLost, MemberLost, Timeout, headers, public
+from softub._core import HEADER, Hold, Holder, Memory, Table, Wait, checked_range
 
 _MAX_PARTIES = 4096
 _JOINED, _DEAD, _LEFT = 1 << 12, 1 << 13, 1 << 14
 _GONE = _DEAD | _LEFT
 _ARRIVAL = 1 << 16
+# In the header: a random number, which with a rank added is that member's hold.
+_FIRST_HOLD = 16
 
 
 @public("softub.memory")
 class Barrier:
     """One member's handle on a reusable barrier, in `size_for(parties)` zeroed bytes.
 
-    Making it joins, as `rank` or as the lowest that is free. A member that is killed, stopped or
-    cut off for `lease` seconds is out for good, and the others go on without it.
+    Making it joins, as `rank` or as the lowest that is free. A member that dies, or is stopped or
+    cut off for `lease` seconds, is out for good, and the others go on without it.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class Barrier:
         self._parties = operator.index(parties)
         ranks = range(parties) if rank is None else [self._checked(rank)]
         self._table = table = Table("Barrier", memory, offset, size, lease, parties)
+        drawn = secrets.randbits(63) + 1
+        self._first_hold = table.swap(_FIRST_HOLD, 0, drawn) or drawn
         words = self._words()
         free = (n for n in ranks if not words[n] and not table.swap(_position(n), 0, _JOINED))
         if (taken := next(free, None)) is None:
@@ -53,6 +58,8 @@ class Barrier:
         self._round = 0
         self._pid: int | None = os.getpid()
         self._heartbeat = table.heartbeat(_position(taken), _JOINED, _GONE)
+        self._hold = Hold(table.device._native, self._first_hold + taken)
+        table.homes.enrol(self._hold)
 
     @staticmethod
     def size_for(parties: int) -> int:
@@ -68,21 +75,21 @@ class Barrier:
         self._check_open()
         if self._word // _ARRIVAL > self._round:
             return
+        self._table.homes.enrol(self._hold)  # its memory may have moved
         position, arrived = _position(self._rank), self._word + _ARRIVAL
         # The second finds an arrival that took effect in a call that then failed.
         if not any(self._table.change(position, word, arrived) for word in (self._word, arrived)):
             raise self._loss()
         self._word = arrived
 
-    def wait(self, timeout: float | None = DEFAULT_WAIT) -> int:
+    def wait(self, timeout: Wait = ...) -> int:
         """Arrive, wait for the rest, and return the round's number, from 0.
 
         In the first round that a dead member misses, the others all get MemberLost in place of
         its number; that round is over all the same. After Timeout, it is not.
         """
-        checked_timeout(timeout)
-        self.arrive()
         table, number = self._table, self._round
+        seconds = table.seconds(timeout)
         late: list[int] = []
         dead: list[int] = []
 
@@ -94,13 +101,16 @@ class Barrier:
             late[:] = [n for n in absent if not words[n] & _GONE]
             dead[:] = [n for n in absent if words[n] & _DEAD and words[n] // _ARRIVAL == number]
             for n in late:
-                if words[n] and table.has_expired(_position(n), words[n]):
+                if words[n] and self._is_dead(n, words[n], len(late)):
                     table.swap(_position(n), words[n], words[n] | _DEAD)
             return len(late)
 
-        if not table.poll(look, timeout):
+        with table.limited(timeout):
+            self.arrive()
+            has_ended = table.poll(look, seconds)
+        if not has_ended:
             raise Timeout(
-                f"waited {timeout:g} s in round {number} of {table.name}: {_named(late)} did not "
+                f"waited {seconds:g} s in round {number} of {table.name}: {_named(late)} did not "
                 "come; wait again, or drop() a rank that will never join"
             )
         self._round += 1
@@ -137,6 +147,16 @@ class Barrier:
         # A Home that is itself a member may have left first.
         with suppress(Error):
             self._mark(self._rank, how)
+        self._hold.end()
+
+    def _is_dead(self, rank: int, word: int, crowd: int) -> bool:
+        table, position = self._table, _position(rank)
+        if table.silence(position, word, table.lease) >= table.lease:
+            return True
+        return (
+            table.is_time_to_ask(position, crowd)
+            and table.homes.judge(Holder(0, self._first_hold + rank)) != headers.HoldAnswer.NO_NEWS
+        )
 
     def _mark(self, rank: int, how: int) -> None:
         seen = 0

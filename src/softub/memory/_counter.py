@@ -4,7 +4,7 @@ import operator
 from typing import ClassVar
 
 from softub._base import Timeout, public
-from softub._core import DEFAULT_WAIT, Memory, Place
+from softub._core import Memory, Place, Wait
 
 
 @public("softub.memory")
@@ -18,15 +18,14 @@ class Counter:
 
     @property
     def value(self) -> int:
-        data = self._place.memory.read(self.SIZE, self._place.offset)
-        return int.from_bytes(data, "little", signed=True)
+        return int.from_bytes(self._place.read(self.SIZE), "little", signed=True)
 
     def add(self, amount: int = 1) -> int:
         """Add atomically, and return the value before."""
         old = self._place.memory.fetch_add(self._place.offset, amount)
         return old - (old >> 63 << 64)
 
-    def wait_for(self, at_least: int, timeout: float | None = DEFAULT_WAIT) -> int:
+    def wait_for(self, at_least: int, timeout: Wait = ...) -> int:
         """Return the value, once it is seen to be `at_least` that."""
         at_least, seen = operator.index(at_least), 0
 
@@ -35,12 +34,14 @@ class Counter:
             seen = self.value
             return seen < at_least
 
-        if not self._place.poll(short_of_it, timeout):
-            raise Timeout(
-                f"waited {timeout:g} s for {self._place.name} to reach {at_least:,}, and it is at "
-                f"{seen:,}; check that those who add to it are running"
-            )
-        return seen
+        place = self._place
+        with place.limited(timeout):
+            if place.poll(short_of_it, seconds := place.seconds(timeout)):
+                return seen
+        raise Timeout(
+            f"waited {seconds:g} s for {place.name} to reach {at_least:,}, and it is at "
+            f"{seen:,}; check that those who add to it are running"
+        )
 
     def __repr__(self) -> str:
         return f"<{self._place.name.removeprefix('the ')}>"

@@ -3,22 +3,15 @@
 from typing import ClassVar
 
 from softub._base import public
-from softub._core import (
-    DEFAULT_WAIT,
-    Claim,
-    ClaimQueue,
-    Memory,
-    Range,
-    ThreadClaim,
-    checked_timeout,
-)
+from softub._core import Claim, ClaimQueue, Memory, Range, ThreadClaim, Wait
 
 
 @public("softub.memory")
 class Lock:
     """A fair lock in `SIZE` bytes at `offset`, which start as zeros. It is not reentrant.
 
-    A holder that is killed, stopped or cut off for `lease` seconds loses it to the next waiter.
+    A holder that dies loses it at once. One that is stopped or cut off loses it after `lease`
+    seconds, and the Home refuses its writes until it has released it.
     The first user sets the lease, by default to its device's timeout. `timeout` is for `with`.
     """
 
@@ -30,10 +23,11 @@ class Lock:
         offset: int = 0,
         *,
         lease: float | None = None,
-        timeout: float | None = DEFAULT_WAIT,
+        timeout: Wait = ...,
     ) -> None:
-        self._timeout = checked_timeout(timeout)
         self._queue = ClaimQueue("Lock", memory, offset, self.SIZE, lease, span=1)
+        self._queue.table.seconds(timeout)
+        self._timeout = timeout
         self._thread_claim = ThreadClaim()
 
     @property
@@ -44,9 +38,10 @@ class Lock:
         """Join the queue, and return without waiting."""
         return self._request(self._timeout)
 
-    def acquire(self, timeout: float | None = DEFAULT_WAIT) -> Claim:
+    def acquire(self, timeout: Wait = ...) -> Claim:
         """Return a Claim that is held, or leave the queue and raise Timeout."""
-        return self._request(timeout).__enter__()
+        with self._queue.table.limited(timeout):
+            return self._request(timeout).__enter__()
 
     def release(self) -> None:
         """Release this thread's claim."""
@@ -61,7 +56,7 @@ class Lock:
         if self._thread_claim.claim:
             self._thread_claim.claim.__exit__(*exception)
 
-    def _request(self, timeout: float | None) -> Claim:
+    def _request(self, timeout: Wait) -> Claim:
         claim = Claim(self._queue, [Range(0, 1, write=True)], timeout)
         self._thread_claim.begin(claim, "release that one first")
         return claim

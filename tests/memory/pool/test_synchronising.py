@@ -37,6 +37,10 @@ class Party(Borrower):
         self.lock = Lock(self.region, LOCK, lease=0.5)
         self.lock.acquire()
 
+    def acquire(self, lease=None):
+        self.lock = Lock(self.region, LOCK, lease=lease)
+        self.held = self.lock.acquire()
+
     def release(self):
         self.held.release()
 
@@ -103,3 +107,68 @@ def test_a_move_does_not_publish_the_stores_of_a_hold_that_was_lost(pool, spawn)
         late.release()
     wait_until(lambda: "a" not in lenders(pool))
     assert region.read(5) == b"fresh"
+
+
+def test_a_living_holder_keeps_its_lock_for_many_leases(pool):
+    def has_beaten_for_two_leases():
+        seen.add(region.read(Lock.SIZE))
+        return len(seen) > 16
+
+    pool.lend("1MiB", "a")
+    region, seen = pool.alloc("1MiB"), set()
+    with Lock(region, lease=0.4):
+        wait_until(has_beaten_for_two_leases)
+        with pytest.raises(softub.Timeout):
+            Lock(region).acquire(0)
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_a_killed_holder_and_member_are_passed_over_long_before_their_lease(pool, spawn, path):
+    for name in "ab":
+        pool.lend("1MiB", name)
+    region = pool.alloc("2MiB", "words")
+    party = spawn().make(Party, {"path": path})
+    party.open("words")
+    party.meet(2)
+    party.acquire()
+    lock, barrier = Lock(region, LOCK), Barrier(region, BARRIER, parties=2)
+    assert lock.lease == 300
+    party.process.kill()
+    assert lock.acquire(30).previous_died
+    with pytest.raises(softub.MemberLost):
+        barrier.wait(30)
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_every_lender_refuses_a_holder_that_has_lost_its_lock(pool, spawn, path, copies):
+    for name in "ab":
+        pool.lend(copies * MIB, name)
+    region = pool.alloc("2MiB", "words", copies=copies)
+    late = spawn().make(Party, {"path": path})
+    late.open("words")
+    late.acquire(lease=0.3)
+    late.process.stop()
+    with Lock(region, LOCK) as held:
+        assert held.previous_died
+    late.process.resume()
+    for offset in (0, 2 * MIB - 8):
+        with pytest.raises(softub.LockLost):
+            late.write(b"too late", offset)
+        with pytest.raises(softub.LockLost):
+            late.fetch_add(offset, 1)
+        assert region.read(8, offset) == bytes(8)
+
+    # A new lender would not know that it is barred.
+    pool.lend("2MiB", "c")
+    with pytest.raises(softub.Timeout):
+        pool.drain("a", timeout=0)
+    wait_until(lambda: "has been lost" in (lenders(pool)["a"]["problem"] or ""))
+    with pytest.raises(softub.LockLost):
+        late.release()
+    late.acquire()
+    late.write(b"in time", 2 * MIB - 8)
+    late.release()
+    wait_until(lambda: "a" not in lenders(pool))
+    assert region.read(7, 2 * MIB - 8) == b"in time"
+    assert sum(listing(pool, "words")["lenders"].values()) == copies * 2 * MIB

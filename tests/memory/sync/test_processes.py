@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.contenders import BARRIER, LOCK, TOTAL, Contender
-from support.processes import wait_until
 from support.work import at_most_calls
 
 import softub
@@ -26,18 +25,6 @@ def test_a_lock_guards_an_increment_that_is_not_atomic(spawn, home, path):
     assert home.word(TOTAL) == 150
     assert [total for total, _ in seen] == list(range(150))
     assert [fence for _, fence in seen] == sorted({fence for _, fence in seen})
-
-
-def test_the_next_holder_is_told_of_a_killed_one(spawn, home, path, remote):
-    holder = spawn().make(Contender, home.grant(), path, LEASE)
-    fence = holder.acquire()
-    holder.process.kill()
-    lock = Lock(remote, LOCK)
-    with lock as held:
-        assert held.previous_died
-        assert held.fence > fence
-    with lock as held:
-        assert not held.previous_died
 
 
 @pytest.mark.slow
@@ -162,23 +149,6 @@ def test_threads_may_share_the_objects(remote, kind):
     with remote.share(kind=kind) as shared, ThreadPoolExecutor(3) as threads:
         list(threads.map(work, [shared] * 3))
     assert tally[0] == counter.value == remote.read(1)[0] == 75
-
-
-@pytest.mark.slow
-def test_other_memory_has_a_heartbeat_too(remote):
-    class Region:
-        def __getattr__(self, name):
-            return getattr(remote, name)
-
-    def has_beaten_for_two_leases():
-        seen.add(remote.read(Lock.SIZE))
-        return len(seen) > 16
-
-    seen = set()
-    with Lock(Region(), lease=0.4):
-        wait_until(has_beaten_for_two_leases)
-        with pytest.raises(softub.Timeout):
-            Lock(remote).acquire(0)
 
 
 def test_a_lost_home_ends_a_wait(home, remote):

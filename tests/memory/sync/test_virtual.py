@@ -9,6 +9,7 @@ import pytest
 from support.contenders import interleave
 
 import softub
+from softub._core._window._holds import Homes
 from softub.memory import Barrier, Counter, Lock, SharedWindow
 
 
@@ -100,15 +101,18 @@ def test_waiters_are_served_in_order_and_the_living_are_not_robbed(fabric, user)
         claim.release()
 
 
-def test_dead_holders_and_waiters_cost_one_lease_together(fabric, user):
+@pytest.mark.parametrize(
+    ("end", "leases"), [("event=port_down", (1, 1.5)), ("close", (0, 0.03))], ids=["silent", "dead"]
+)
+def test_the_silent_cost_one_lease_together_and_the_dead_next_to_nothing(fabric, user, end, leases):
     remotes = [user(n) for n in range(3)]
-    claims = [Lock(remote).request() for remote in remotes]
+    claims = [Lock(remote, lease=1).request() for remote in remotes]
     lock = Lock(user())
     for remote in remotes:
-        remote._device.close()
+        remote._device.close() if end == "close" else remote._device.inject(end)
     start = fabric.now
     with lock as held:
-        assert lock.lease <= fabric.now - start < 1.5 * lock.lease
+        assert leases[0] <= (fabric.now - start) / lock.lease < leases[1]
         assert held.previous_died
         assert held.fence > claims[0].fence
 
@@ -183,7 +187,7 @@ def test_a_claim_has_from_1_to_32_ranges(user):
 
 
 def test_a_queue_that_the_dead_have_filled_makes_room(user, monkeypatch):
-    monkeypatch.setattr(SharedWindow, "RESERVED", 32 + 4 * 32)
+    monkeypatch.setattr(SharedWindow, "RESERVED", 32 + 4 * 56)
     remote, shared = user(), user(1).share()
     claim = remote.share().own_all([("write", n, 1) for n in range(4)])
     assert claim.ready()
@@ -262,3 +266,124 @@ def test_a_range_that_a_slots_last_user_overwrites_late_still_excludes(segment, 
         assert segment.buffer[first_range] != stale
         segment.buffer[first_range] = stale
         assert not other.own("read", 0, 8).ready()
+
+
+def cut_off_and_robbed(remote, thief):
+    remote._device.inject("event=port_down")
+    with Lock(thief) as held:
+        assert held.previous_died
+    remote._device.inject("event=port_active")
+
+
+@pytest.mark.parametrize("transport", ["rtp", "ctp", "bypass"])
+def test_a_lost_holder_is_refused_on_every_transport(segment, user, transport):
+    remote = user()
+    jetty = remote._device.create_jetty(transport=transport)
+    held = Lock(remote).acquire()
+    cut_off_and_robbed(remote, user(1))
+    jetty.post_write(remote, b"too late", 8192)
+    assert not jetty.wait(1)[0].ok
+    assert segment.buffer[8192:8200] == bytes(8)
+    with pytest.raises(softub.LockLost):
+        held.release()
+    jetty.post_write(remote, b"in time!", 8192)
+    assert jetty.wait(1)[0].ok
+    assert segment.buffer[8192:8200] == b"in time!"
+
+
+def test_a_bar_spares_other_memory_and_the_holder_s_other_locks(segment, user):
+    remote, thief = user(), user(1)
+    elsewhere = remote._device.import_segment(segment._device.alloc(8).grant())
+    lost, kept = Lock(remote).acquire(), Lock(remote, 4096, lease=10).acquire()
+    member = Barrier(remote, 8192, parties=1, lease=10)
+    cut_off_and_robbed(remote, thief)
+    elsewhere.write(b"no bar")
+    kept.release()
+    assert member.wait() == 0
+    assert not Lock(thief, 4096).acquire(0).previous_died
+    with pytest.raises(softub.LockLost):
+        Counter(remote, 16384).add()
+    with pytest.raises(softub.LockLost, match="has lost a lock"), lost:
+        remote.write(b"too late", 16384)
+    assert Counter(remote, 16384).add() == 0
+
+
+def test_a_bar_ends_when_a_lost_claim_is_dropped(fabric, user):
+    remote = user()
+    held = Lock(remote).acquire()
+    cut_off_and_robbed(remote, user(1))
+    fabric.sleep(10)
+    with pytest.raises(softub.LockLost):
+        remote.write(b"too late", 8192)
+    del held
+    fabric.sleep(remote._device.timeout)
+    remote.write(b"in time", 8192)
+
+
+def test_a_bar_that_comes_after_the_release_does_nothing(user):
+    remote, slow = user(), Lock(user(1))
+    held = Lock(remote).acquire()
+    holder = slow._queue._holder_of(*slow._queue.scan())
+    cut_off_and_robbed(remote, user(2))
+    with pytest.raises(softub.LockLost):
+        held.release()
+    assert slow._queue.table.homes.bar(holder)
+    assert not remote.compare_swap(8192, 0, 1)
+
+
+@pytest.mark.parametrize("restart", ["before", "after"])
+def test_a_successor_with_the_same_eid_neither_holds_the_lock_nor_is_barred(
+    fabric, segment, user, restart
+):
+    def start():
+        return fabric.open("host0", name="worker").import_segment(segment.grant())
+
+    remote = start()
+    held = Lock(remote, lease=100).acquire()
+    remote._device.close()
+    successor = start() if restart == "before" else None
+    assert Lock(user(1)).acquire(1).fence > held.fence
+    (successor or start()).write(b"successor", 8192)
+
+
+def test_one_that_dies_as_it_joins_the_queue_costs_no_lease(user, monkeypatch):
+    def die(*_):
+        remote._device.close()
+        raise softub.Closed
+
+    remote = user()
+    lock = Lock(remote, lease=100)
+    with monkeypatch.context() as patch, pytest.raises(softub.Closed):
+        patch.setattr(softub.RemoteSegment, "fetch_add", die)
+        lock.acquire()
+    waiting = Lock(user(1)).request()
+    assert not waiting.ready()
+    assert not waiting.wait(1).previous_died
+
+
+def test_default_waits_outlast_the_lease(user):
+    remote, other = user(), user(1)
+    held = Lock(remote, lease=40).acquire()
+    member = Barrier(remote, 4096, parties=2, lease=40)
+    remote._device.inject("event=port_down")
+    assert Lock(other).acquire().fence > held.fence
+    with pytest.raises(softub.MemberLost) as lost:
+        Barrier(other, 4096, parties=2).wait()
+    assert lost.value.ranks == (member.rank,)
+
+
+def test_a_queue_that_softub_0_1_has_grown_to_its_end_still_excludes(segment, user):
+    segment.buffer[24:32] = (508).to_bytes(8, "little")
+    first, second = (Lock(user(n)).request() for n in range(2))
+    assert (first.ready(), second.ready()) == (True, False)
+    first.release()
+    assert not second.wait().previous_died
+
+
+def test_a_ticket_without_the_right_to_atomics_cannot_bar(segment, user):
+    remote = user()
+    lock = Lock(remote)
+    with lock:
+        reader = user(1)._device.import_segment(segment.grant("rw"))
+        assert not Homes(reader, 0, 8).bar(lock._queue._holder_of(*lock._queue.scan()))
+        remote.write(b"not barred", 8192)

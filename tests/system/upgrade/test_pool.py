@@ -10,6 +10,7 @@ from support.live import has_ended
 from support.processes import wait_until
 from support.release import current_command
 
+import softub
 from softub.kv import KVCache, block_keys
 from softub.memory import Counter, Lock, Pool, QuotaExceeded, RegionExists
 
@@ -287,3 +288,26 @@ def test_neither_side_loses_a_change_when_both_race(release, pool):
     release("racer.join()")
     assert len(pool.describe()["tenants"]) == len(release("pool.describe()")["tenants"]) == 202
     assert_whole(pool)
+
+
+def test_a_lender_that_cannot_fence_lets_only_the_dead_be_passed_over(pool, options, spawn):
+    with pool.alloc("1MiB", "sync") as region:
+        holder = spawn().make(Holder, options)
+        holder.process.stop()
+        lock = Lock(region)
+        with pytest.raises(softub.Timeout, match="cannot be fenced"):
+            lock.acquire(5 * lock.lease)
+        holder.process.kill()
+        assert lock.acquire(30).previous_died
+
+
+def test_a_lock_that_a_dead_program_of_the_release_held_is_passed_over(release, before, options):
+    release('held = softub.memory.Lock(pool.alloc("1MiB", "sync"), lease=0.2).acquire()')
+    release.__exit__()
+    with softub.open(timeout=2) as device, Pool(device, **options) as pool:
+        assert Lock(pool.open("sync")).acquire().previous_died
+
+
+class Holder:
+    def __init__(self, options):
+        self.held = Lock(Pool(**options).open("sync"), lease=0.2).acquire()

@@ -3,12 +3,12 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Self
 
 from softub._base import Closed, Error, LockLost, Timeout, public
-from softub._core._waiting import DEFAULT_WAIT, checked_timeout
 from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, Entry, Range, Slot
+from softub._core._window._table import Silent, Wait
 
 
 @public("softub.memory")
@@ -18,10 +18,11 @@ class Claim:
     It counts as dead once nothing refers to it, as when its thread ends without releasing it.
     """
 
-    def __init__(self, queue: ClaimQueue, ranges: Sequence[Range], timeout: float | None) -> None:
+    def __init__(self, queue: ClaimQueue, ranges: Sequence[Range], timeout: Wait) -> None:
         self._queue = queue
         self._ranges = ranges
-        self._timeout = checked_timeout(timeout)
+        queue.table.seconds(timeout)
+        self._timeout = timeout
         self._pid = os.getpid()
         self._slots: list[Slot] = []
         self._ticket = 0
@@ -48,21 +49,31 @@ class Claim:
         """Acquire it if no earlier claim conflicts, and return whether it is held, at once."""
         return self._advance() == 0
 
-    def wait(self, timeout: float | None = DEFAULT_WAIT) -> Self:
-        """Return once it is held. After Timeout it keeps its place."""
-        if self._queue.table.poll(self._advance, timeout):
-            return self
-        if self._ahead:
+    def wait(self, timeout: Wait = ...) -> Self:
+        """Return once it is held. After Timeout it keeps its place.
+
+        By default it waits 30 s longer than the lease or the device's timeout, whichever is more.
+        """
+        table = self._queue.table
+        with table.limited(timeout):
+            if table.poll(self._advance, seconds := table.seconds(timeout)):
+                return self
+        if self._ahead and any(entry.word & DEAD for entry in self._ahead.values()):
+            why = (
+                "its holder has lost it but cannot be fenced yet, being stopped in mid-copy or "
+                "with a shared window, or on a Home that runs softub 0.1; resume or kill the holder"
+            )
+        elif self._ahead:
             holders = sum(bool(entry.word & HELD) for entry in self._ahead.values())
-            why = f"{holders} holding and {len(self._ahead) - holders} waiting are ahead"
+            why = (
+                f"{holders} holding and {len(self._ahead) - holders} waiting are ahead. The dead "
+                f"are passed over at once, and the silent after {table.lease:g} s; wait longer"
+            )
         elif self._slots:
             why = "another thread has lost its hold on that range, and has yet to release it"
         else:
-            why = f"all {self._queue.capacity} places in its queue are taken"
-        raise Timeout(
-            f"waited {timeout:g} s for {self._queue.table.name}: {why}. The dead are passed over "
-            f"after {self._queue.table.lease:g} s, and the living never; wait longer"
-        )
+            why = f"all {self._queue.capacity} places in its queue are taken; wait longer"
+        raise Timeout(f"waited {seconds:g} s for {table.name}: {why}")
 
     def check(self) -> None:
         """Raise LockLost if it was taken away. If not, it is safe for a lease from this call."""
@@ -80,14 +91,17 @@ class Claim:
         self.release()
 
     def __enter__(self) -> Self:
-        try:
-            return self.wait(self._timeout)
-        except BaseException:
-            self._abort()
-            raise
+        with self._queue.table.limited(self._timeout):
+            try:
+                return self.wait(self._timeout)
+            except BaseException as error:
+                self._abort(error)
+                raise
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        self._end(finished=kind is None)
+        # A write that the Home refused has reported the loss already.
+        with suppress(LockLost) if kind is LockLost else nullcontext():
+            self._end(finished=kind is None)
 
     def _advance(self) -> int:
         """Return how many claims are still in the way."""
@@ -100,8 +114,7 @@ class Claim:
                 return 1
             entries = queue.scan()
             self._ahead = {each.position: each for each in entries if self._is_ahead(each)}
-            for entry in self._ahead.values():
-                queue.evict_if_expired(entry)
+            queue.evict_the_dead(self._ahead.values())
             if self._ahead:
                 return len(self._ahead)
             if self._is_obstructed():
@@ -110,28 +123,38 @@ class Claim:
                 # It was evicted while it waited. It held nothing, so it simply queues again.
                 queue.leave(self._slots, died=True)
                 return self._advance()
-            self._dead = [e for e in entries if e.word & DEAD and e.conflicts(self._ranges)]
+            self._dead = [e for e in entries if e.is_dead and e.conflicts(self._ranges)]
             self._gain()
+        except Silent:
+            if not self._ticket:
+                queue.abandon(self._slots)
+            raise
         except BaseException:
             self._withdraw()
             raise
         self._held = True
+        if any(each.write for each in self._ranges):
+            queue.table.homes.note_writer(self)
         return 0
 
     def _join(self) -> bool:
-        self._ahead = None
+        self._ahead, self._ticket = None, 0
         self._ticket = self._queue.join(self._ranges, self._slots) or 0
         if not self._ticket:
             self._queue.leave(self._slots)
         return bool(self._ticket)
 
     def _is_ahead(self, entry: Entry) -> bool:
-        if entry.word & DEAD:
+        if entry.is_dead:
             return False
         if not entry.word & CHOOSING:
             return entry.ticket < self._ticket and entry.conflicts(self._ranges)
         # One that began to choose after the first scan will draw a later ticket.
         return self._ahead is None or any(e.word == entry.word for e in self._ahead.values())
+
+    def _is_intact(self) -> bool:
+        """Whether it still has its slots. Any thread may ask."""
+        return self._queue.is_intact(self._slots[:])
 
     def _is_obstructed(self) -> bool:
         """Whether a lost claim of this process is in the way, which the queue does not show."""
@@ -143,8 +166,10 @@ class Claim:
     def _give_up(self, *, publish: bool) -> None:
         """Called before a hold ends. Nothing may be written unless `publish`."""
 
-    def _abort(self) -> None:
+    def _abort(self, error: BaseException) -> None:
         """End a claim that its caller will not get. Ctrl-C may come just after it is granted."""
+        if isinstance(error, Silent):
+            self._queue.abandon(self._slots)
         with suppress(Error):
             self._end(finished=False)
 
@@ -187,8 +212,8 @@ class Claim:
         table = self._queue.table
         return LockLost(
             f"the hold with fence {self._ticket} on {table.name} is lost: this process was stopped "
-            f"or cut off for {table.lease:g} s, and another took it for dead. What it did since "
-            "was not protected; take it again, and redo that"
+            f"or cut off for {table.lease:g} s, and another took it for dead. None of its "
+            "writes has landed on the next holder's; release it, take it again, and redo the work"
         )
 
     def _check_open(self) -> None:
@@ -217,7 +242,8 @@ class ThreadClaim(threading.local):
             )
         try:
             self.claim = claim
-            claim.ready()
-        except BaseException:
-            claim._abort()
+            with claim._queue.table.limited(claim._timeout):
+                claim.ready()
+        except BaseException as error:
+            claim._abort(error)
             raise

@@ -1,19 +1,20 @@
 """A window whose ranges have one writer or many readers, across all nodes."""
 
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from typing import ClassVar, Literal, Protocol
 
-from softub._base import Closed, Resource, public
-from softub._core._waiting import DEFAULT_WAIT
+from softub._base import Closed, LockLost, Resource, public
 from softub._core._window import _rights
 from softub._core._window._claim import Claim, ThreadClaim
 from softub._core._window._claim_queue import ClaimQueue, Range
 from softub._core._window._opening import Kind
-from softub._core._window._table import Memory
+from softub._core._window._table import Memory, Wait
 from softub._core._window._window import Window
 
 Right = Literal["read", "write"]
@@ -31,7 +32,7 @@ class Ownership(Claim):
     """A Claim to ranges of a SharedWindow. Get one from its `own` or `own_all`."""
 
     def __init__(
-        self, window: Window, queue: ClaimQueue, ranges: Sequence[Range], timeout: float | None
+        self, window: Window, queue: ClaimQueue, ranges: Sequence[Range], timeout: Wait
     ) -> None:
         super().__init__(queue, ranges, timeout)
         self._window = window
@@ -87,10 +88,6 @@ class Ownership(Claim):
         finally:
             self._forfeit()
 
-    def _is_intact(self) -> bool:
-        """Whether it still holds its slots. If not, a flush would overwrite the next holder's."""
-        return self._queue.is_intact(self._slots[:])
-
     def _is_obstructed(self) -> bool:
         window = self._window
         for lost, reference in window._provisional.copy().items():
@@ -134,7 +131,11 @@ class SharedWindow(Resource):
                 "queue of claims; allocate SharedWindow.RESERVED more than the data needs"
             )
         self._queue = ClaimQueue("SharedWindow", memory, size, self.RESERVED, lease, span=size)
-        self._window = memory.map(0, size, max_resident=max_resident, kind=kind, strict=strict)
+        self._map = partial(
+            memory.map, 0, size, max_resident=max_resident, kind=kind, strict=strict
+        )
+        self._window = self._map()
+        self._mapping = threading.Lock()
         self._thread_claim = ThreadClaim()
         self._claims: weakref.WeakSet[Ownership] = weakref.WeakSet()
         self._closed = False
@@ -158,7 +159,7 @@ class SharedWindow(Resource):
         offset: int = 0,
         nbytes: int | None = None,
         *,
-        timeout: float | None = DEFAULT_WAIT,
+        timeout: Wait = ...,
     ) -> Ownership:
         """Queue for a range. `with` waits until no other claim conflicts, and shows its bytes.
 
@@ -170,7 +171,7 @@ class SharedWindow(Resource):
         self,
         ranges: Iterable[tuple[Right, int, int | None]],
         *,
-        timeout: float | None = DEFAULT_WAIT,
+        timeout: Wait = ...,
     ) -> Ownership:
         """As `own`, for several `(right, offset, nbytes)` at once and in any order."""
         if self._closed:
@@ -179,6 +180,11 @@ class SharedWindow(Resource):
         if not 1 <= len(wanted) <= _MAX_RANGES:
             got = "more" if wanted else "none"
             raise ValueError(f"a claim has from 1 to {_MAX_RANGES} ranges, got {got}")
+        with self._mapping:
+            if self._window._was_barred():
+                with suppress(LockLost):
+                    self._window.close()
+                self._window = self._map()
         claim = Ownership(self._window, self._queue, wanted, timeout)
         self._claims.add(claim)
         self._thread_claim.begin(claim, "ask for all the ranges together with own_all()")

@@ -1,23 +1,30 @@
 """What locks, counters and barriers share: words of remote memory, heartbeats and waiting.
 
-The holder of a word increments a heartbeat in its low bits. Waiters evict it if that stays
-unchanged for one lease by their own clock, so no two clocks are ever compared. Every change to such
-a word is a compare-and-swap, so an evicted process that resumes cannot overwrite it.
+The holder of a word increments a heartbeat in its low bits. Waiters evict it once the Home says it
+is dead, or once the word has been unchanged for one lease by their own clock, so no two clocks are
+ever compared. Every change to such a word is a compare-and-swap, so an evicted process that resumes
+cannot overwrite it.
 """
 
+import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Final, Protocol, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import EllipsisType
+from typing import Final, Protocol, TypeAlias, TypeVar, cast
 
-from softub._base import Error, InvalidSetting
-from softub._core import _native
+from softub._base import Error, InvalidSetting, LockLost, Timeout
+from softub._core import _native, _opcodes
 from softub._core._buffers import Data
-from softub._core._clock import Clock
+from softub._core._clock import VirtualClock
+from softub._core._executor import take_error
 from softub._core._remote import RemoteSegment
-from softub._core._waiting import deadline_after
+from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
+from softub._core._window._holds import ANSWER_TIME, Homes, Striped
 from softub._core._window._uncached import UncachedSegment, UncachedWindow
 
 BEATS: Final = 0xFFF
@@ -26,13 +33,18 @@ HEADER: Final = 32
 
 _MAGIC, _VERSION = 0x5B5C_4C4B, 1
 _KINDS = ("Lock", "SharedWindow", "Barrier")
-_DEFAULT_LEASE = 5.0
 _BEATS_IN_A_LEASE = 8
 _LONGEST_SLEEP = 0.01
+# How often a waiter asks the Home about each of up to `_CROWD` words. With more, it asks less.
+_ASK_INTERVAL, _CROWD = 0.05, 16
+
+# Seconds; None for no limit; or `...` for a default that outlasts the grace.
+Wait: TypeAlias = float | EllipsisType | None
+_T = TypeVar("_T")
 
 
 class Memory(Protocol):
-    """A RemoteSegment, or anything else with these methods of one."""
+    """A RemoteSegment, or a Striped with these methods of one."""
 
     @property
     def size(self) -> int: ...
@@ -44,6 +56,14 @@ class Memory(Protocol):
 
 # Either kind also stops when it is garbage-collected.
 Heartbeat: TypeAlias = "_native.Heartbeat | _ThreadHeartbeat"
+
+
+class Silent(Timeout):
+    """The caller's timeout ended while the Home owed an answer."""
+
+
+class _Deadline(threading.local):
+    at = math.inf
 
 
 class Place:
@@ -61,13 +81,53 @@ class Place:
                 f"a {kind} needs {size:,} bytes at a multiple of 8, which offset {offset:,} of "
                 f"{memory.size:,} bytes does not give"
             )
-        self.memory = memory
         self.offset = offset
         self.name = f"the {kind} at offset {offset:,} of {memory!r}"
-        remote = memory._remote if isinstance(memory, UncachedSegment) else memory
-        self.remote = remote if isinstance(remote, RemoteSegment) else None
-        self.clock = self.remote._device._clock if self.remote else Clock()
+        # TP bypass resends nothing, which would leave an atomic in doubt.
+        self.memory = memory._remote if isinstance(memory, UncachedSegment) else memory
+        self.device = cast("Striped", self.memory)._device
+        self.clock = self.device._clock
+        self.grace = self.device.timeout
         self.longest_sleep = _LONGEST_SLEEP
+        self._deadline = _Deadline()
+
+    def seconds(self, timeout: Wait) -> float | None:
+        return self.grace + DEFAULT_WAIT if timeout is ... else checked_timeout(timeout)
+
+    @contextmanager
+    def limited(self, timeout: Wait) -> Iterator[None]:
+        """Have this thread's accesses raise Silent, if a timeout that the caller chose ends."""
+        before = self._deadline.at
+        is_live = isinstance(self.memory, RemoteSegment) and not isinstance(
+            self.clock, VirtualClock
+        )
+        if is_live and timeout is not ...:
+            self._deadline.at = min(before, deadline_after(timeout, self.clock.now()))
+        try:
+            yield
+        finally:
+            self._deadline.at = before
+
+    def read(self, nbytes: int, position: int = 0) -> bytes:
+        if self._deadline.at == math.inf:
+            return self.memory.read(nbytes, self.offset + position)
+        out = bytearray(nbytes)
+        self._in_time(_opcodes.READ, out, self.offset + position)
+        return bytes(out)
+
+    def _in_time(self, opcode: int, data: Data, offset: int, function: int = 0) -> int:
+        seconds = max(self._deadline.at - self.clock.now(), ANSWER_TIME)
+        jetty, remote = self.device._private_jetty(), cast("RemoteSegment", self.memory)
+        try:
+            jetty._post(remote, opcode, data, offset, None, 0, False, True, function)
+            done = jetty._collector._wait(1, seconds)
+        finally:
+            jetty._close()
+        if not done:
+            raise Silent(f"the Home of {self.name} is silent, and the timeout has passed")
+        if done[0].error is not None:
+            raise take_error(done[0])
+        return done[0].value or 0
 
     def poll(self, remaining: Callable[[], int], timeout: float | None) -> bool:
         """Call `remaining` until it returns 0. False if the time is up first."""
@@ -87,6 +147,17 @@ class Place:
         return True
 
 
+@dataclass
+class _Watch:
+    """What a waiter knows of one word."""
+
+    word: int
+    seen_at: float
+    asked_at: float
+    # For how long it has been unchanged.
+    silence: float = 0.0
+
+
 class Table(Place):
     """A header, and after it words with heartbeats. Positions count from its start."""
 
@@ -96,9 +167,9 @@ class Table(Place):
         super().__init__(kind, memory, offset, size)
         if lease is not None and not 1e-6 <= lease <= 86_400:
             raise ValueError(f"lease must be from a microsecond to a day, in seconds, got {lease}")
+        self.homes = Homes(cast("Striped", self.memory), self.offset, size)
         self._sign(kind, shape)
-        default = self.remote._device.timeout if self.remote else _DEFAULT_LEASE
-        wanted = round((lease or default) * 1e9)
+        wanted = round((lease or self.grace) * 1e9)
         agreed = self.swap(8, 0, wanted) or wanted
         self.lease = agreed / 1e9
         if lease is not None and agreed != wanted:
@@ -107,15 +178,25 @@ class Table(Place):
                 "give the same one everywhere"
             )
         self.longest_sleep = min(_LONGEST_SLEEP, self.lease / _BEATS_IN_A_LEASE)
-        # For each position: the word last seen there, when, and for how long it was unchanged.
-        self._seen: dict[int, tuple[int, float, float]] = {}
-        self._seen_lock = threading.Lock()
+        self._ask_interval = min(_ASK_INTERVAL, min(self.lease, self.grace) / _BEATS_IN_A_LEASE)
+        self.grace = max(self.grace, self.lease)
+        self._watches: dict[int, _Watch] = {}
+        self._watches_lock = threading.Lock()
 
-    def read(self, nbytes: int, position: int = 0) -> bytes:
-        return self.memory.read(nbytes, self.offset + position)
+    def write(self, data: bytes, position: int) -> None:
+        is_limited = self._deadline.at != math.inf
+        write = partial(self._in_time, _opcodes.WRITE) if is_limited else self.memory.write
+        self._unbarred(write, data, self.offset + position)
+
+    def add(self, position: int, amount: int) -> int:
+        if self._deadline.at != math.inf:
+            return self._atomic_in_time("add", position, amount)
+        return self._unbarred(self.memory.fetch_add, self.offset + position, amount)
 
     def swap(self, position: int, expected: int, desired: int) -> int:
-        return self.memory.compare_swap(self.offset + position, expected, desired)
+        if self._deadline.at != math.inf:
+            return self._atomic_in_time("compare_swap", position, desired, expected)
+        return self._unbarred(self.memory.compare_swap, self.offset + position, expected, desired)
 
     def change(self, position: int, word: int, desired: int) -> bool:
         """Replace `word`, ignoring its heartbeat bits. False if its other bits have changed."""
@@ -131,19 +212,51 @@ class Table(Place):
     def heartbeat(self, position: int, word: int, owner: int) -> Heartbeat:
         """Increment a word's heartbeat for as long as its `owner` bits stay unchanged."""
         offset, interval = self.offset + position, self.lease / _BEATS_IN_A_LEASE
-        if self.remote:
-            return _native.Heartbeat(self.remote, offset, word, BEATS, owner, interval)
+        if isinstance(self.memory, RemoteSegment):
+            return _native.Heartbeat(self.memory, offset, word, BEATS, owner, interval)
         return _ThreadHeartbeat(self.memory, offset, word, owner, interval)
 
-    def has_expired(self, position: int, word: int) -> bool:
-        """Record that `word` was just read there. True if it has been unchanged for a lease."""
-        with self._seen_lock:
+    def silence(self, position: int, word: int, limit: float) -> float:
+        """Record that `word` was just read there, and return for how long it has been unchanged.
+
+        It takes several calls to reach `limit`, since a long gap may be this process's own stop.
+        """
+        # No beat that goes as a packet can land while the Home is stopped.
+        longest_step = 0.0 if self.homes.is_silent() else limit / 4
+        with self._watches_lock:
             now = self.clock.now()
-            before, then, silence = self._seen.get(position, (None, now, 0.0))
-            # A long gap may be this process's own stop, or the Home's, when no beat could land.
-            silence = silence + min(now - then, self.lease / 4) if word == before else 0.0
-            self._seen[position] = word, now, silence
-        return silence >= self.lease
+            watch = self._watches.get(position)
+            if watch is None or watch.word & ~BEATS != word & ~BEATS:
+                watch = self._watches[position] = _Watch(word, now, now)
+            step = min(now - watch.seen_at, longest_step)
+            watch.silence = watch.silence + step if word == watch.word else 0.0
+            watch.word, watch.seen_at = word, now
+            return watch.silence
+
+    def is_time_to_ask(self, position: int, crowd: int) -> bool:
+        """Of a word that `silence` has seen, as one of `crowd` that the caller waits for."""
+        watch, now = self._watches[position], self.clock.now()
+        if now - watch.asked_at < self._ask_interval * max(1, crowd / _CROWD):
+            return False
+        watch.asked_at = now
+        return True
+
+    def _atomic_in_time(
+        self, op: str, position: int, value: int, expected: int | None = None
+    ) -> int:
+        base = cast("RemoteSegment", self.memory)._ticket.address
+        request = _opcodes.encode_atomic(op, base, self.offset + position, value, expected, 8)
+        return self._unbarred(self._in_time, *request)
+
+    def _unbarred(self, change: Callable[..., _T], *arguments: object) -> _T:
+        """A device that has lost one claim must still be able to end it, and to use its others."""
+        # Each time, the bar may be a new one.
+        for _ in range(3):
+            try:
+                return change(*arguments)
+            except LockLost:
+                self.homes.exempt()
+        return change(*arguments)
 
     def _sign(self, kind: str, shape: int) -> None:
         wanted = _MAGIC << 32 | _VERSION << 24 | _KINDS.index(kind) << 16 | shape

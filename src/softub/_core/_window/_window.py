@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, Closed, Error, RequestFailed, Resource, public
+from softub._base import AccessDenied, Closed, Error, Loss, RequestFailed, Resource, public
 from softub._core import _native, _opcodes
 from softub._core._completion import Completion, _explain
 from softub._core._executor import take_error
@@ -241,6 +241,11 @@ class Window(Resource):
         """The replicas that have failed, and may have missed stores."""
         places = self._cache.lost() if self._cache else []
         return [self._extents[place // 2].copies[place % 2] for place in places]
+
+    def _was_barred(self) -> bool:
+        """Whether it has failed because the Home refused its stores, after a lock was lost."""
+        failure = self._native.failure()
+        return isinstance(failure, tuple) and failure[1] == Loss.BARRED
 
     def _fail(self, error: BaseException) -> None:
         """Put zeros in place of the memory, and have synchronising calls raise `error`."""

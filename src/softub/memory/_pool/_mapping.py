@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost
-from softub._core import CannotHoldStores, Extent, RemoteSegment, Window
+from softub._core import CannotHoldStores, Claim, Extent, RemoteSegment, Window
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
 from softub.memory._pool._state import PAGE, Replica
@@ -20,6 +21,7 @@ class Mappings:
         self.client = client
         self.count = count
         self.windows: set[RegionWindow] = set()
+        self.writers: WeakValueDictionary[int, Claim] = WeakValueDictionary()
         self.safepoint = _Safepoint()
         client.on_failure = self._fail
 
@@ -49,10 +51,9 @@ class Mappings:
 
     def check_flushable(self) -> None:
         """It uses the region, so it must come before a stripe is paused."""
-        for window in self.windows.copy():
-            writers = {reference() for reference in window._provisional.copy().values()}
-            if window._cache and any(each and not each._is_intact() for each in writers):
-                raise Later("a hold on a shared window has been lost, and not yet released")
+        claims = (reference() for reference in self.writers.valuerefs())
+        if any(claim and not claim._is_intact() for claim in claims):
+            raise Later("a lock or a hold on a shared window has been lost, and not yet released")
 
     @contextmanager
     def moving(self, index: int, direct: bool) -> Iterator[Callable[[], None]]:

@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Literal
 
 from softub._base import AccessDenied, Error, Opcode, Resource, public
@@ -52,6 +52,7 @@ class Region(Resource):
         self._closed = False
         self._pauses: dict[int, Pause] = {}
         self._mappings = Mappings(client, self._count)
+        self._writers = self._mappings.writers
 
     @property
     def id(self) -> str:
@@ -186,6 +187,15 @@ class Region(Resource):
             length = min(nbytes, self._client.stripes[index].nbytes - start)
             yield index, start, length
             index, offset, nbytes = index + 1, offset + length, nbytes - length
+
+    @contextmanager
+    def _copies(self, offset: int, nbytes: int | None) -> Iterator[list[tuple[int, RemoteSegment]]]:
+        """Every import that has some of a range, and where it starts. None moves meanwhile."""
+        indexes = [index for index, _, _ in self._parts(offset, nbytes or self._size - offset)]
+        with self._client.using(indexes):
+            self._client.check()
+            stripes = [self._client.stripes[index] for index in indexes]
+            yield [(stripe.offset, copy) for stripe in stripes for copy in stripe.copies.values()]
 
     def _run(self, plan: Plan, *, by_stripe: bool = False) -> None:
         """Check every piece, and only then count and run them.
