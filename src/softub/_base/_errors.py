@@ -78,7 +78,10 @@ class SimulationStuck(Error):
 
 
 class LockLost(Error):
-    """This process's lease expired, so its lock, ranges or place in a barrier are gone."""
+    """This process's lease expired, so its lock, ranges or place in a barrier are gone.
+
+    Its writes to that memory raise it too, until it has released the claim.
+    """
 
 
 class MemberLost(Error):

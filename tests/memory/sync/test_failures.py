@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 from support import namespaces
@@ -97,6 +98,12 @@ class StaleWriter(Contender):
         self.jetty.resume()
         assert isinstance(self.jetty.wait(1)[0].error, softub.LockLost)
         self.window.close()
+
+    def write_until_refused(self, nbytes):
+        data = b"s" * nbytes
+        with suppress(softub.LockLost), self.lock:
+            while True:
+                self.remote.write(data, 1 << 20)
 
     def flush_claim(self):
         self.shared.window.flush()
@@ -285,6 +292,32 @@ def test_nobody_takes_over_from_a_holder_that_has_the_memory_mapped(contender, h
     assert home.peek(8) == b"repaired"
     if end == "release":
         assert writer.own("read", 0, 8) == b"repaired"
+
+
+@pytest.mark.slow
+def test_nobody_takes_over_from_a_holder_that_is_stopped_in_mid_copy(spawn):
+    def is_stopped_in_mid_copy():
+        holder.start("write_until_refused", size)
+        wait_until(lambda: data[-1] == ord("s"))
+        holder.process.stop()
+        with closing(Lock(remote, LOCK).request()) as waiting:
+            with suppress(softub.Timeout):
+                waiting.wait(4 * LEASE)
+            if had_to_wait := not waiting.ready():
+                holder.process.resume()
+            waiting.wait(SOON)
+            data[:] = bytes(size)
+            holder.process.resume()
+            holder.process.result()
+        assert data == bytes(size)
+        return had_to_wait
+
+    size = 16 << 20
+    with softub.open() as device:
+        segment = device.alloc(size + (1 << 20))
+        data, remote = segment.buffer[1 << 20 :], device.import_segment(segment.grant())
+        holder = spawn().make(StaleWriter, segment.grant(), "direct", LEASE)
+        wait_until(is_stopped_in_mid_copy)
 
 
 @pytest.mark.slow

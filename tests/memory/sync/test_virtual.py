@@ -353,9 +353,10 @@ def test_one_that_dies_as_it_joins_the_queue_costs_no_lease(user, monkeypatch):
 
     remote = user()
     lock = Lock(remote, lease=100)
-    with monkeypatch.context() as patch, pytest.raises(softub.Closed):
+    with monkeypatch.context() as patch:
         patch.setattr(softub.RemoteSegment, "fetch_add", die)
-        lock.acquire()
+        with pytest.raises(softub.Closed):
+            lock.acquire()
     waiting = Lock(user(1)).request()
     assert not waiting.ready()
     assert not waiting.wait(1).previous_died

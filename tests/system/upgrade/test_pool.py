@@ -303,7 +303,7 @@ def test_a_lender_that_cannot_fence_lets_only_the_dead_be_passed_over(pool, opti
 
 def test_a_lock_that_a_dead_program_of_the_release_held_is_passed_over(release, before, options):
     release('held = softub.memory.Lock(pool.alloc("1MiB", "sync"), lease=0.2).acquire()')
-    release.__exit__()
+    os.kill(release("import os; os.getpid()"), signal.SIGKILL)
     with softub.open(timeout=2) as device, Pool(device, **options) as pool:
         assert Lock(pool.open("sync")).acquire().previous_died
 

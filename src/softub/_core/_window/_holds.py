@@ -8,6 +8,7 @@ import struct
 import threading
 import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
+from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeAlias
 
 from softub._base import AccessDenied, Error, Opcode, PeerLost, RequestFailed, headers
@@ -106,7 +107,9 @@ class Homes:
                 except AccessDenied:
                     fenced = False
                 except PeerLost:
-                    pass  # what is written to that copy is lost with it
+                    # A lender that has exited takes no more writes. One that is silent may.
+                    home = int(IPv6Address(remote._ticket.eid))
+                    fenced &= _native.judge_hold(self._device._native, home, 0) == Answer.EXITED
         return fenced
 
     def acknowledge(self, hold: _native.Hold) -> None:
