@@ -19,7 +19,7 @@ void ServiceJetty::offer(std::uint64_t slot) {
   receives_->post({Buffers(buffer(slot), max_size), slot});
 }
 
-// Each buffer is either posted, or being sent back, so neither queue can fill up.
+// Each buffer is posted, waiting or being sent back, so neither queue can fill up.
 void ServiceJetty::advance(Guard& guard) {
   Completion done;
   while (!jetty_.closed() && completions_->take({&done, 1}) != 0) {
@@ -30,16 +30,34 @@ void ServiceJetty::advance(Guard& guard) {
       offer(done.tag);
       continue;
     }
-    Work& echo = *jetty_.prepare();
-    echo.target = std::make_shared<Target>(done.source);
-    echo.header = {.opcode = done.opcode, .has_token = true, .target_id = done.source_id};
-    echo.header.extra = done.immediate;
-    echo.length = answer_(done.source, {buffer(done.tag), max_size}, done.length);
-    echo.local = Buffers(buffer(done.tag), echo.length);
-    echo.tag = done.tag;
-    jetty_.post(echo);
+    waiting_.push_back({done, std::make_shared<Target>(done.source),
+                        device_.driver().now() + device_.endpoint().profile.timeout});
+  }
+  if (jetty_.closed()) return;
+  // The Jetty starts requests in order, so a stopped asker would hold up all those behind it.
+  for (Question& question : std::exchange(waiting_, {})) {
+    if (device_.driver().resolve(*question.asker)) {
+      reply(question);
+    } else if (question.due <= device_.driver().now()) {
+      offer(question.arrival.tag);
+    } else {
+      device_.tasks().park(*this, question.due);
+      waiting_.push_back(std::move(question));
+    }
   }
   jetty_.advance(guard);
+}
+
+void ServiceJetty::reply(const Question& question) {
+  const Completion& arrival = question.arrival;
+  Work& echo = *jetty_.prepare();
+  echo.target = question.asker;
+  echo.header = {.opcode = arrival.opcode, .has_token = true, .target_id = arrival.source_id};
+  echo.header.extra = arrival.immediate;
+  echo.length = answer_(arrival.source, {buffer(arrival.tag), max_size}, arrival.length);
+  echo.local = Buffers(buffer(arrival.tag), echo.length);
+  echo.tag = arrival.tag;
+  jetty_.post(echo);
 }
 
 }  // namespace softub

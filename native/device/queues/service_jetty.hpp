@@ -23,7 +23,14 @@ class ServiceJetty final : Task {
  private:
   static constexpr std::uint32_t depth = 64;
 
+  struct Question {
+    Completion arrival;
+    std::shared_ptr<Target> asker;
+    Instant due;
+  };
+
   void advance(Guard& guard) override;
+  void reply(const Question& question);
   void offer(std::uint64_t slot);
   std::byte* buffer(std::uint64_t slot) { return buffers_.data() + slot * max_size; }
 
@@ -33,6 +40,8 @@ class ServiceJetty final : Task {
   std::shared_ptr<CompletionQueue> completions_;
   std::shared_ptr<ReceiveQueue> receives_;
   Jetty jetty_;
+  // Those whose askers the driver has yet to find a way to.
+  std::vector<Question> waiting_;
 };
 
 }  // namespace softub

@@ -1,6 +1,9 @@
 """Tickets handed out on Jetty 1."""
 
+from ipaddress import IPv6Address
+
 import pytest
+from support.homes import Home
 
 import softub
 import softub.sim
@@ -40,3 +43,25 @@ def test_labels_and_tickets_are_checked(devices):
             home.publish(label, ticket)
     with pytest.raises(softub.InvalidTicket):
         home.publish("a", "not a ticket")
+
+
+class Asker:
+    def __init__(self, eid):
+        device = softub.open()
+        ping = softub.Ticket(kind="jetty", eid=IPv6Address(eid).exploded, id=5, token_value=0)
+        self.remote, self.jetty = device.import_jetty(ping), device.create_jetty()
+
+    def ask(self):
+        self.jetty.post_send(self.remote, b"")
+
+
+def test_an_asker_that_is_stopped_delays_no_other_answer(spawn):
+    home = spawn().make(Home)
+    eid = home.grant().eid
+    asker = spawn().make(Asker, eid)
+    home.process.stop()
+    asker.ask()
+    asker.process.stop()
+    home.process.resume()
+    with softub.open(timeout=2) as device:
+        assert device.ping(eid) > 0

@@ -16,6 +16,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Final, NamedTuple
 
 from softub._core import _native
@@ -103,8 +104,9 @@ class ClaimQueue:
     def join(self, ranges: Sequence[Range], slots: list[Slot]) -> int | None:
         """Fill `slots` and return their ticket. After None or an error, `leave` with them."""
         table, device = self.table, self.table.device._native
-        choosing = CHOOSING | secrets.randbits(47) << _TICKET_SHIFT | self._doublings
-        hold = _native.Hold(device, secrets.randbits(32))
+        drawn = secrets.randbits(47)
+        choosing = CHOOSING | drawn << _TICKET_SHIFT | self._doublings
+        hold = _native.Hold(device, drawn % 2**32)
         for _ in ranges:
             if (position := self._take(choosing)) is None:
                 return None
@@ -237,8 +239,8 @@ class ClaimQueue:
 
     def _change(self, slot: Slot, desired: int) -> bool:
         # The second finds a `hold` that took effect in a call that then timed out.
-        words = dict.fromkeys((slot.word, slot.word | HELD))
-        return any(self.table.change(slot.position, word, desired) for word in words)
+        change = partial(self.table.change, slot.position, desired=desired)
+        return change(slot.word) or (not slot.word & HELD and change(slot.word | HELD))
 
     def _take(self, word: int) -> int | None:
         position = self._likely_free

@@ -11,7 +11,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import EllipsisType
@@ -65,6 +65,14 @@ class Silent(Timeout):
 class _Deadline(threading.local):
     at = math.inf
 
+    @contextmanager
+    def lowered_to(self, deadline: float) -> Iterator[None]:
+        before, self.at = self.at, min(self.at, deadline)
+        try:
+            yield
+        finally:
+            self.at = before
+
 
 class Place:
     """Some bytes of a Memory, and the clock by which its user waits."""
@@ -90,23 +98,17 @@ class Place:
         self.grace = self.device.timeout
         self.longest_sleep = _LONGEST_SLEEP
         self._deadline = _Deadline()
+        is_virtual = isinstance(self.clock, VirtualClock)
+        self._can_be_limited = isinstance(self.memory, RemoteSegment) and not is_virtual
 
     def seconds(self, timeout: Wait) -> float | None:
         return self.grace + DEFAULT_WAIT if timeout is ... else checked_timeout(timeout)
 
-    @contextmanager
-    def limited(self, timeout: Wait) -> Iterator[None]:
+    def limited(self, timeout: Wait) -> AbstractContextManager[None]:
         """Have this thread's accesses raise Silent, if a timeout that the caller chose ends."""
-        before = self._deadline.at
-        is_live = isinstance(self.memory, RemoteSegment) and not isinstance(
-            self.clock, VirtualClock
-        )
-        if is_live and timeout is not ...:
-            self._deadline.at = min(before, deadline_after(timeout, self.clock.now()))
-        try:
-            yield
-        finally:
-            self._deadline.at = before
+        if timeout is ... or timeout is None or not self._can_be_limited:
+            return nullcontext()
+        return self._deadline.lowered_to(deadline_after(timeout, self.clock.now()))
 
     def read(self, nbytes: int, position: int = 0) -> bytes:
         if self._deadline.at == math.inf:
