@@ -25,11 +25,14 @@ using PlanStep = std::pair<const Plan*, PlanImports>;
 // A step, a target, the Completion of its first failure, and its pieces that did not succeed.
 using PlanFailure = std::tuple<std::size_t, std::uint32_t, CompletionObject, Plan>;
 
-// One call. It is made and destroyed with the GIL, and touches no buffer once it is destroyed.
+// One call. It is made and destroyed with the GIL, and once it is destroyed no buffer is
+// touched and no request takes effect.
 class Executor {
  public:
   // With `ordered`, the requests to each peer take effect in turn.
-  explicit Executor(bool ordered) : ordered_(ordered) {}
+  // The pieces for a peer that makes no progress for `max_silence` seconds fail.
+  explicit Executor(bool ordered, double max_silence = INFINITY)
+      : ordered_(ordered), max_silence_(max_silence) {}
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
@@ -53,7 +56,9 @@ class Executor {
   static constexpr std::uint64_t syscall_overhead = 2048;
   // Less work than this keeps the GIL, which a busy thread would take 5 ms to give back.
   static constexpr std::uint64_t brief = 2 << 20;
+  static constexpr Duration between_signals = 50ms;
 
+  using Seconds = std::chrono::duration<double>;
   struct PeerQueue;
   struct Fault {
     Completion completion;
@@ -76,6 +81,7 @@ class Executor {
     Binding* binding;
     std::span<const Plan::Piece> pieces;
     std::uint64_t length;
+    bool in_flight = false;
   };
   // The work for one peer. It has a Jetty to itself, so a silent peer holds up no other.
   struct PeerQueue {
@@ -100,6 +106,7 @@ class Executor {
     std::shared_ptr<Jetty> jetty;
     std::uint32_t in_flight = 0;
     std::uint64_t bytes_in_flight = 0;
+    Duration silent_for{};
     std::optional<Fault> lost;
     // What went around the Jetty, which counts the rest.
     std::uint64_t direct_requests = 0;
@@ -116,11 +123,13 @@ class Executor {
   void post_some(PeerQueue& queue) const;
   static std::shared_ptr<Jetty> take_jetty(Device& device, Mode mode);
   static void collect(PeerQueue& queue);
+  void watch(PeerQueue& queue, Duration passed) const;
   static bool skip_if_doomed(PeerQueue& queue);
   static void fail(const Job& job, const Fault& fault);
   void wait(Duration longest);
 
   const bool ordered_;
+  const Seconds max_silence_;
   std::size_t steps_ = 0;
   std::uint64_t bytes_ = 0;
   std::uint64_t work_ = 0;
@@ -131,17 +140,24 @@ class Executor {
 };
 
 Executor::~Executor() {
+  std::vector<const PeerQueue*> unfenced;
   for (PeerQueue& queue : queues_) {
     queue.device.count_direct(queue.direct_requests, queue.direct_bytes);
     if (!queue.jetty) continue;
     Guard guard = queue.device.lock_anyway();
     if (!guard) continue;
     auto& spare = queue.device.spare_jetties();
-    if (queue.in_flight == 0 && !queue.device.closed() && spare.size() < max_spare_jetties) {
+    if (queue.in_flight == 0 && !queue.jetty->closed() && spare.size() < max_spare_jetties) {
       spare.push_back(std::move(queue.jetty));
     } else {
       queue.jetty->close(guard);
+      if (queue.jetty->needs_fence()) unfenced.push_back(&queue);
     }
+  }
+  const ReleaseGil unlocked(!unfenced.empty());
+  for (const PeerQueue* queue : unfenced) {
+    Guard guard = queue->device.lock_anyway();
+    queue->jetty->fence(guard);
   }
 }
 
@@ -231,8 +247,6 @@ bool Executor::run(double seconds) {
     if (finished()) return true;
   }
 
-  using Seconds = std::chrono::duration<double>;
-  constexpr Seconds between_signals = 50ms;
   const ReleaseGil unlocked;
   const auto now = [&device = queues_.front().device] {
     const Guard guard = device.lock();
@@ -253,10 +267,13 @@ bool Executor::run(double seconds) {
     }
     if (finished()) return true;
     if (left <= Duration::zero()) return false;
-    if (!copying) wait(std::chrono::ceil<Duration>(std::min(left, until_signals)));
+    if (!copying)
+      wait(std::chrono::ceil<Duration>(std::min({left, until_signals, max_silence_ / 4})));
 
     const Instant after = now();
-    const Duration passed = after - std::exchange(before, after);
+    // Much more than it meant to wait means that this process was stopped, which no peer caused.
+    const Duration passed = std::min(after - std::exchange(before, after), 20 * between_signals);
+    for (PeerQueue& queue : queues_) watch(queue, passed);
     left -= passed;
     until_signals -= passed;
     if (until_signals > Duration::zero()) continue;
@@ -343,7 +360,8 @@ void Executor::post_some(PeerQueue& queue) const {
   if (!queue.jetty) queue.jetty = take_jetty(device, mode);
   while (queue.has_unstarted() && queue.has_room()) {
     if (skip_if_doomed(queue)) continue;
-    const Job& job = queue.jobs[queue.next];
+    Job& job = queue.jobs[queue.next];
+    job.in_flight = true;
     const Remote& remote = job.binding->remote;
     const Plan& plan = job.binding->plan;
     const Plan::Piece& first = job.pieces.front();
@@ -388,12 +406,33 @@ std::shared_ptr<Jetty> Executor::take_jetty(Device& device, Mode mode) {
 void Executor::collect(PeerQueue& queue) {
   const Guard guard = queue.device.lock();
   for (Completion done; queue.jetty->completions().take({&done, 1}) != 0; --queue.in_flight) {
-    const Job& job = queue.jobs[done.tag - 1];
+    Job& job = queue.jobs[done.tag - 1];
+    job.in_flight = false;
+    queue.silent_for = {};
     queue.bytes_in_flight -= job.length;
     if (done.status == Status::success) continue;
     const Fault fault{done, job.pieces.front().offset, job.length};
     if (done.status == Status::peer_lost && !queue.lost) queue.lost = fault;
     fail(job, fault);
+  }
+}
+
+// Cancels the requests to a peer that has been silent for too long.
+void Executor::watch(PeerQueue& queue, Duration passed) const {
+  queue.silent_for += std::min(passed, 2 * between_signals);
+  if (queue.in_flight == 0 || queue.silent_for < max_silence_) return;
+  collect(queue);
+  Guard guard = queue.device.lock();
+  // A long request makes progress that no completion shows.
+  const Instant now = queue.device.driver().now();
+  queue.silent_for = std::min(queue.silent_for, queue.jetty->silence(now).value_or(never));
+  if (queue.silent_for < max_silence_) return;
+
+  queue.jetty->close(guard);
+  queue.in_flight = 0;
+  queue.lost = {{.tag = 1, .status = Status::peer_lost, .loss = Loss::overdue}};
+  for (const Job& job : queue.jobs) {
+    if (job.in_flight) fail(job, {queue.lost->completion, job.pieces.front().offset, job.length});
   }
 }
 
@@ -450,8 +489,8 @@ std::vector<PlanFailure> Executor::failures() {
 }
 
 std::optional<std::vector<PlanFailure>> execute(const std::vector<PlanStep>& steps, bool ordered,
-                                                double seconds) {
-  Executor executor(ordered);
+                                                double seconds, double max_silence) {
+  Executor executor(ordered, max_silence);
   for (const auto& [plan, imports] : steps) executor.add(*plan, imports);
   return executor.run(seconds) ? std::optional(executor.failures()) : std::nullopt;
 }
@@ -472,7 +511,7 @@ std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_p
 }  // namespace
 
 void bind_executor(nb::module_& m) {
-  m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a);
+  m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a, "max_silence"_a);
   m.def("execute_pairs", execute_pairs, "remote"_a, "opcode"_a, "pairs"_a.none(), "limit"_a);
 }
 

@@ -188,13 +188,15 @@ std::uint32_t JettyHandle::markers_waiting() const {
 
 bool JettyHandle::set_state(Jetty::State state) {
   PostedPool forgotten;
+  // Cutting requests short waits for their fence.
+  const ReleaseGil unlocked(state == Jetty::State::error || state == Jetty::State::reset);
   Guard guard = lock();
   if (state == Jetty::State::ready && markers_waiting() >= max_markers) {
     throw Error(Error::limit, "the Jetty has 1,024 markers uncollected; poll() or wait() first");
   }
   const bool forgets = state == Jetty::State::reset && jetty_->state() != state;
   if (!jetty_->set_state(guard, state)) return false;
-  if (forgets) {
+  if (forgets && !jetty_->closed()) {
     std::swap(forgotten, posted_);
     *unreported_ = {};
   }
@@ -231,6 +233,13 @@ void JettyHandle::close() {
   if (!completions_->shared()) completions_->close();
   if (const auto receives = std::exchange(receives_, {})) receives->detach();
   std::exchange(posted_, {});
+}
+
+void JettyHandle::fence() {
+  if (const Guard guard = device_->lock_anyway(); !guard || !jetty_->needs_fence()) return;
+  const ReleaseGil unlocked;
+  Guard guard = device_->lock_anyway();
+  jetty_->fence(guard);
 }
 
 void bind_jetty(nb::module_& m) {
@@ -294,7 +303,11 @@ void bind_jetty(nb::module_& m) {
       .def("_set_state", [](JettyHandle& self,
                             int state) { return self.set_state(static_cast<Jetty::State>(state)); })
       .def("_flush", &JettyHandle::flush)
-      .def("_close", &JettyHandle::close)
+      .def("_close",
+           [](JettyHandle& self) {
+             self.close();
+             self.fence();
+           })
       .def_prop_ro("_collector", &JettyHandle::completions)
       .def_prop_ro("_state", [](JettyHandle& self) { return static_cast<int>(self.state()); })
       .def_prop_ro("_id", &JettyHandle::id);

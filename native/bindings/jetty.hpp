@@ -54,6 +54,8 @@ class JettyHandle {
   bool set_state(Jetty::State state);
   CompletionList flush();
   void close();
+  // Waits until nothing that was cancelled can take effect.
+  void fence();
 
   // With the device's lock: gives up what a completion that was just taken stands for.
   Claimed claim(const Completion& completion, std::vector<Claimed>& unsignalled);

@@ -1,5 +1,8 @@
 #include "device/device.hpp"
 
+#include <cstdio>
+
+#include "device/config/text.hpp"
 #include "device/queues/service_jetty.hpp"
 
 namespace softub {
@@ -45,6 +48,9 @@ bool Device::close() {
     const auto kept = jetty.weak_from_this().lock();
     jetty.close(guard);
   }
+  Fence fence;
+  for (const auto& [serial, peer] : endpoint_.peers()) fence.add(*peer);
+  wait(guard, fence);
   spare_jetties_.clear();
   inboxes_.clear();
 
@@ -70,6 +76,14 @@ bool Device::wait(Guard& guard, const std::function<bool()>& done, Instant deadl
   const bool finished = driver_->wait(guard, [&] { return closed_ || done(); }, deadline);
   check_open();
   return finished;
+}
+
+void Device::wait(Guard& guard, const Fence& fence) {
+  const Deadline deadline = fence.deadline();
+  if (!deadline) return;
+  ++fencing_;
+  driver_->wait(guard, [&] { return fence.is_acknowledged(); }, *deadline);
+  --fencing_;
 }
 
 // Some programs index tables by id, so ids stay below 65,536 for as long as one there is free.
@@ -173,6 +187,20 @@ void Device::note_loss(Eid peer, Loss loss) {
   if (before != 0) lost_peers_.erase(known);
   if (lost_peers_.size() == max_lost_peers) lost_peers_.erase(lost_peers_.begin());
   lost_peers_.push_back({peer, loss, driver_->now(), before + 1});
+}
+
+// With minutes of grace, a wrong address or a firewall would otherwise look like a hang.
+void Device::on_silence(Eid peer, Duration length) {
+  if (length < silence_notice_after) return;
+  const Instant now = driver_->now();
+  if (next_notice_ && now < *next_notice_) return;
+  next_notice_ = now + 1min;
+  const std::string name = is_flat(peer) ? address_text(flat_address(peer)) : hex_of(peer);
+  std::fprintf(stderr,
+               "softub: %s has not answered for %.0f s; it is given up after %g s "
+               "(SOFTUB_TIMEOUT). Check that it is running and that packets reach it\n",
+               name.c_str(), std::chrono::duration<double>(length).count(),
+               std::chrono::duration<double>(endpoint_.profile.timeout).count());
 }
 
 void Device::on_complete(Request& request) {

@@ -11,6 +11,7 @@
 #include "device/observers/injector.hpp"
 #include "device/queues/inboxes.hpp"
 #include "protocol/endpoint.hpp"
+#include "protocol/transaction/fence.hpp"
 
 namespace softub {
 
@@ -21,6 +22,7 @@ inline constexpr std::uint32_t first_assigned_id = 1024;
 inline constexpr std::uint32_t id_limit = 1U << 20;
 // How long closing waits for a user that is stopped in mid-copy. It cannot be interrupted.
 inline constexpr Duration longest_close = 5s;
+inline constexpr Duration silence_notice_after = 5s;
 
 class ServiceJetty;
 
@@ -75,6 +77,10 @@ class Device final : Host {
   // Like Driver::wait, but throws if the device is closed meanwhile.
   bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline);
 
+  // Waits until the fence holds.
+  void wait(Guard& guard, const Fence& fence);
+  bool is_fencing() const { return fencing_ != 0; }
+
   // An id that no Jetty, receive queue or group has, and has not had lately.
   std::uint32_t fresh_id();
   void note_free_id(std::uint32_t id) { low_ids_taken_ = low_ids_taken_ && id >= max_queues; }
@@ -98,6 +104,8 @@ class Device final : Host {
   // The last peers toward which a request failed, for `softub doctor`.
   void note_loss(Eid peer, Loss loss);
   const std::vector<LostPeer>& lost_peers() const { return lost_peers_; }
+  // Says so on stderr, once a minute at most.
+  void on_silence(Eid peer, Duration length) override;
 
   const Tunables tunables;
 
@@ -125,6 +133,7 @@ class Device final : Host {
   std::mutex close_mutex_;
   bool closed_ = false;
   bool memory_released_ = false;
+  std::uint32_t fencing_ = 0;
   Endpoint endpoint_;
   Segments segments_;
   Inboxes inboxes_{*this};
@@ -143,6 +152,7 @@ class Device final : Host {
   std::map<std::string, std::string, std::less<>> published_;
   std::unique_ptr<ServiceJetty> ticket_desk_;
   std::vector<LostPeer> lost_peers_;
+  Deadline next_notice_;
 
   // On a cache line of their own, which the controller thread seldom reads.
   struct alignas(64) {

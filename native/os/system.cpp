@@ -128,8 +128,9 @@ std::uint64_t secure_random() {
 }
 
 Instant monotonic_now() {
-  const auto nanoseconds = std::chrono::steady_clock::now().time_since_epoch() / 1ns;
-  return {static_cast<std::uint64_t>(nanoseconds) * 1000};
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return {(static_cast<std::uint64_t>(now.tv_sec) * 1'000'000'000 + now.tv_nsec) * 1000};
 }
 
 void poll_until(std::span<pollfd> fds, Deadline until) {

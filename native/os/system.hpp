@@ -111,6 +111,7 @@ int checked(int result, const char* what);
 // From the system's random source.
 std::uint64_t secure_random();
 
+// It runs while the host is suspended, so that stamps expire then too.
 Instant monotonic_now();
 
 // Sleeps until a descriptor is ready, or the deadline.

@@ -19,6 +19,14 @@ bool may_rest(const Peer& peer) {
          });
 }
 
+// This end did not run for that long, and so may not have asked or heard.
+void excuse(Peer& peer, Duration absence, Instant now) {
+  if (peer.busy_lanes != 0) peer.quiet_since = std::min(now, peer.quiet_since + absence);
+  for (const auto& path : peer.paths) {
+    if (path->channel) path->channel->sender.excuse(absence, now);
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
@@ -68,6 +76,7 @@ void Endpoint::receive_reliable(const Route& from, const Packet& packet, Instant
             .receiver_tpn = header.source_tpn});
     return;
   }
+  if (path->peer.given_up) return;
   path->peer.quiet_since = now;
   if (std::exchange(path->peer.resting, false)) {
     for (const auto& each : path->peer.paths) each->channel->sender.resume(now);
@@ -131,6 +140,7 @@ void Endpoint::deliver(Peer& source, std::uint16_t port, const Packet& packet, I
 }
 
 Deadline Endpoint::deadline_of(Peer& peer) const {
+  if (peer.given_up) return peer.given_up->until;
   if (peer.resting) return peer.quiet_since + *peer.accepted_silence;
   Deadline deadline = peer.lane_deadline();
   for (const auto& path : peer.paths) {
@@ -168,6 +178,8 @@ void Endpoint::set_timer(Peer& peer) {
 void Endpoint::tick(Instant now) {
   while (is_due(deadline(), now)) {
     Peer& peer = *timers_.begin()->second;
+    const Duration late = now - timers_.begin()->first.first;
+    if (late > profile.retry_interval()) excuse(peer, late, now);
     timers_.erase(timers_.begin());
     peer.scheduled.reset();
     tick(peer, now);
@@ -175,6 +187,10 @@ void Endpoint::tick(Instant now) {
 }
 
 void Endpoint::tick(Peer& peer, Instant now) {
+  if (peer.given_up) {
+    give_up(peer, peer.given_up->loss, now);
+    return;
+  }
   // See open().
   if (peer.state == Peer::State::connecting && peer.hellos == 0) {
     close(peer, Loss::full, now);
@@ -183,16 +199,17 @@ void Endpoint::tick(Peer& peer, Instant now) {
   const Duration quiet = now - peer.quiet_since;
   const bool needed = peer.busy_lanes != 0 || peer.state == Peer::State::connecting;
   // Without resends, a lost request stays lost however much else the peer answers.
-  const bool stuck = is_permanent(peer)
-                         ? is_due(peer.next_probe, now) && peer.has_stuck_lane(profile.timeout, now)
-                         : std::ranges::any_of(peer.paths, [&](const auto& path) {
-                             return path->channel && path->channel->sender.has_given_up(now);
-                           });
+  const bool stuck =
+      is_permanent(peer)
+          ? is_due(peer.next_probe, now) && peer.has_stuck_lane(profile.timeout, now)
+          : std::ranges::any_of(peer.paths, [&](const auto& path) {
+              return path->channel && path->channel->sender.waited(now) >= profile.timeout;
+            });
   if (stuck && quiet >= profile.timeout / 2 && may_rest(peer)) {
     peer.resting = true;
   } else if (stuck || (needed && quiet >= profile.timeout)) {
     say_goodbye(peer, Loss::silent);
-    close(peer, Loss::silent, now);
+    give_up(peer, Loss::silent, now);
     return;
   }
   if (!needed && !is_permanent(peer) &&
@@ -206,6 +223,7 @@ void Endpoint::tick(Peer& peer, Instant now) {
     return;
   }
 
+  if (needed) host.on_silence(peer.eid, quiet);
   if (peer.state == Peer::State::connecting) {
     if (is_due(peer.next_probe, now)) send_hellos(peer, now);
   } else if (needed && is_due(peer.next_probe, now)) {

@@ -64,7 +64,9 @@ class Endpoint final : public Context {
   // The same, for only the work that is still waiting for its channels to open.
   void refuse_route(const Route& route, Loss loss, Instant now);
   // Closes every channel and tells the other ends.
-  void close_all(Instant now, Loss loss = Loss::closed);
+  void close_all(Instant now);
+  // Fails all work, as soon as none of it can take effect any more.
+  void give_up_all(Loss loss, Instant now);
   // Fails the messages that are half-way into an unwanted receive, and gives those back.
   void drop_receives(const std::function<bool(Receive&)>& unwanted);
 
@@ -153,6 +155,7 @@ class Endpoint final : public Context {
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
   std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
   void say_goodbye(Peer& peer, Loss reason);
+  void give_up(Peer& peer, Loss loss, Instant now);
   void close(Peer& peer, Loss loss, Instant now);
 
   NumberMap<Path*> paths_;

@@ -145,7 +145,7 @@ bool Endpoint::pull(std::uint16_t number, Instant now, Packet& packet, std::uint
 bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packet) {
   while (!queue.paths.empty()) {
     Path& path = *queue.paths.front();
-    const bool pulled = path.channel->pull(now, packet);
+    const bool pulled = !path.peer.given_up && path.channel->pull(now, packet);
     if (!pulled || ++queue.sent_in_burst >= port.burst) {
       queue.sent_in_burst = 0;
       queue.paths.pop_front();

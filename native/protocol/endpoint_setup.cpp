@@ -16,7 +16,7 @@ SetupMessage refusal(const SetupMessage& hello, Loss reason) {
 }  // namespace
 
 void Endpoint::activate(Peer& peer, Instant now) {
-  if (peer.state == Peer::State::closing) return;
+  if (peer.state == Peer::State::closing || peer.given_up) return;
   // After a long stop, the other end may have forgotten channels that look fine from here.
   if (peer.state == Peer::State::open && peer.transport == Transport::rtp &&
       now - peer.quiet_since >= profile.idle_timeout) {
@@ -25,6 +25,9 @@ void Endpoint::activate(Peer& peer, Instant now) {
   if (peer.state == Peer::State::closed) open(peer, now);
   if (peer.state == Peer::State::open) peer.next_probe = now + profile.retry_interval() / 2;
   peer.quiet_since = now;
+  for (const auto& path : peer.paths) {
+    if (path->channel) path->channel->sender.renew_stamp(now);
+  }
 }
 
 void Endpoint::enrol(Peer& peer, Peer::State state, Instant now) {
@@ -44,7 +47,7 @@ void Endpoint::open(Peer& peer, Instant now) {
     Path& path = add_path(peer, route);
     Route back;
     if (!reliable) {
-      Terms terms = agree(path.offer, path.offer, host.limits(route));
+      Terms terms = agree(path.offer, path.offer, host.limits(route), now);
       terms.mode = peer.transport;
       path.channel.emplace(terms, profile, counters, path);
     } else if (Endpoint* far = host.instant_setup(route, back)) {
@@ -74,6 +77,8 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
 
   const RouteLimits limits = host.limits(route);
   const Duration silence = profile.idle_timeout + 2 * profile.timeout;
+  const Duration lifetime =
+      peer.transport == Transport::rtp ? profile.stamp_lifetime() : Duration{};
   path.offer = {
       .sender_tpn = tpn,
       .psn = static_cast<std::uint32_t>(profile.first_psn.value_or(random_.next()) & psn_mask),
@@ -85,6 +90,7 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
       .window = limits.window,
       .silence_ms = static_cast<std::uint32_t>(silence / 1ms),
       .group = peer.group,
+      .stamp_lifetime_us = static_cast<std::uint32_t>(lifetime / 1us),
   };
   return path;
 }
@@ -154,14 +160,15 @@ SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entit
   Path& path = add_path(*peer, from);
   path.offer.kind = SetupMessage::welcome;
   path.offer.receiver_tpn = hello.sender_tpn;
-  path.channel.emplace(agree(path.offer, hello, host.limits(from)), profile, counters, path);
+  path.offer.stamp_lifetime_us = hello.stamp_lifetime_us;
+  path.channel.emplace(agree(path.offer, hello, host.limits(from), now), profile, counters, path);
   ++counters.channels_opened;
   schedule(*peer);
   return path.offer;
 }
 
 void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) {
-  const Terms terms = agree(path.offer, welcome, host.limits(path.route));
+  const Terms terms = agree(path.offer, welcome, host.limits(path.route), now);
   path.channel.emplace(terms, profile, counters, path);
   ++counters.channels_opened;
 
@@ -191,9 +198,21 @@ void Endpoint::say_goodbye(Peer& peer, Loss reason) {
   }
 }
 
+// Unlike a peer that has closed, this one may yet execute what is on its way.
+void Endpoint::give_up(Peer& peer, Loss loss, Instant now) {
+  Deadline until;
+  for (const auto& path : peer.paths) {
+    if (path->channel) until = latest(until, path->channel->sender.in_doubt_until());
+  }
+  if (!until || *until <= now) return close(peer, loss, now);
+  peer.given_up = {loss, *until};
+  schedule(peer);
+}
+
 void Endpoint::close(Peer& peer, Loss loss, Instant now) {
   const std::shared_ptr<Peer> keep = peer.shared_from_this();
   peer.state = Peer::State::closing;
+  peer.given_up.reset();
   if (peer.busy_lanes != 0) ++counters.peers_lost;
   // Each failure can release requests that its queue was holding back for this same peer.
   for (auto requests = peer.drain_lanes(); !requests.empty(); requests = peer.drain_lanes()) {
@@ -242,11 +261,15 @@ void Endpoint::refuse_route(const Route& route, Loss loss, Instant now) {
   }
 }
 
-void Endpoint::close_all(Instant now, Loss loss) {
+void Endpoint::give_up_all(Loss loss, Instant now) {
+  for (const auto& [serial, peer] : std::map(active_)) give_up(*peer, loss, now);
+}
+
+void Endpoint::close_all(Instant now) {
   while (!active_.empty()) {
     Peer& peer = *active_.begin()->second;
     say_goodbye(peer, Loss::closed);
-    close(peer, loss, now);
+    close(peer, Loss::closed, now);
   }
 }
 

@@ -31,6 +31,8 @@ class Host {
     return {Response::error, Response::unsupported};
   }
   virtual void on_new_channel(Eid /*source*/, Address /*address*/) {}
+  // Requests are waiting for a peer that has been silent for that long.
+  virtual void on_silence(Eid /*peer*/, Duration /*length*/) {}
 
   virtual RouteLimits limits(const Route& route) = 0;
   // The port for a route that names none.

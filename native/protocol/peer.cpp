@@ -68,12 +68,13 @@ void Peer::remove(Lane& lane) {
   spare_lane_ = lanes.extract(lane.queue->id);
 }
 
-void Peer::abandon_lane(std::uint32_t rcid) {
+bool Peer::abandon_lane(std::uint32_t rcid) {
   Lane& lane = lanes.at(rcid);
   if (const auto scid = lane.context()) release_context(*scid);
-  lane.drain();
+  const bool has_effect = std::ranges::any_of(lane.drain(), &Request::has_effect);
   remove(lane);
   spare_lane_ = {};
+  return has_effect;
 }
 
 void Peer::release_context(std::uint16_t scid) {
@@ -124,6 +125,14 @@ void Peer::tick_lanes(Instant now) {
 bool Peer::has_stuck_lane(Duration timeout, Instant now) {
   return std::ranges::any_of(lanes,
                              [&](auto& entry) { return entry.second.waited(now) >= timeout; });
+}
+
+Duration Peer::silence(Instant now) const {
+  Duration longest = now - quiet_since;
+  for (const auto& path : paths) {
+    if (path->channel) longest = std::max(longest, path->channel->sender.waited(now));
+  }
+  return longest;
 }
 
 Deadline Peer::lane_deadline() {

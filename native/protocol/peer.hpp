@@ -74,7 +74,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   Lane* find_lane(std::uint32_t rcid);
   // Call after anything that may have given the lane work or emptied it.
   void update(Lane& lane);
-  void abandon_lane(std::uint32_t rcid);
+  // Returns whether some request of the lane has an effect.
+  bool abandon_lane(std::uint32_t rcid);
   void release_context(std::uint16_t scid);
   // Removes every lane, and returns their requests.
   std::vector<Request*> drain_lanes();
@@ -86,6 +87,8 @@ struct Peer : std::enable_shared_from_this<Peer> {
   Deadline lane_deadline();
   // Whether some lane has waited that long for one answer. Call it at intervals.
   bool has_stuck_lane(Duration timeout, Instant now);
+  // For how long work toward it has made no progress.
+  Duration silence(Instant now) const;
 
   Context& context;
   const Eid eid;
@@ -100,6 +103,12 @@ struct Peer : std::enable_shared_from_this<Peer> {
   std::optional<Duration> accepted_silence;
   // Its answers went unacknowledged for the timeout, and are not sent again until it is heard from.
   bool resting = false;
+  // It has been given up, and its work fails once no packet of that can take effect any more.
+  struct GivenUp {
+    Loss loss;
+    Instant until;
+  };
+  std::optional<GivenUp> given_up;
   // When the peer was last heard from, or became needed, whichever is later.
   Instant quiet_since;
   Deadline next_probe;

@@ -17,11 +17,17 @@ enum class Recovery : std::uint8_t { go_back_n, selective };
 inline constexpr Duration default_grace = 5min;
 // What URMA programs get instead, since they expect hardware's quick failures.
 inline constexpr Duration hardware_timeout = 5s;
+// A live device that takes longer than this over the packets that it has read counts as stalled.
+inline constexpr Duration stall_allowance = 50ms;
 
 // What the specification leaves to the implementation. The defaults are a live device's.
 struct Profile {
   // The longest wait before a silent peer is asked again. Its host then tells if it has died.
   Duration retry_interval() const { return std::min<Duration>(timeout / 8, 500ms); }
+  // Short, since a cancelled request may have to wait it out. With no memory, nothing can land.
+  Duration stamp_lifetime() const {
+    return hollow ? Duration{} : std::min<Duration>(timeout / 2, 1s);
+  }
 
   // Set-up offers these; a channel gets the lesser of its two ends' offers.
   Recovery recovery = Recovery::selective;
@@ -43,6 +49,8 @@ struct Profile {
   Duration timeout = default_grace;
   // Channels that carry nothing this long are closed, and set up again on next use.
   Duration idle_timeout = 60s;
+  // How long after checking a packet's stamp a peer may still be executing it.
+  Duration execution_allowance = stall_allowance;
 
   std::uint32_t segment_size = 64 * 1024;
   bool aggregate_taacks = true;

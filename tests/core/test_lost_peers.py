@@ -121,6 +121,6 @@ def test_a_stopped_peer_is_lost_after_the_timeout_until_it_resumes(spawn, path):
         assert device.import_segment(ticket).fetch_add(8, 1) == 1
 
 
-def test_the_default_timeout_is_five_seconds():
+def test_the_default_timeout_is_five_minutes():
     with softub.open() as device:
-        assert device.timeout == 5
+        assert device.timeout == 300

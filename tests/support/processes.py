@@ -1,5 +1,6 @@
 """Running functions, objects and scripts in other processes."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -64,6 +65,14 @@ class Process:
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.resume()
 
     def kill(self):
         """SIGKILL it, and wait until it has gone."""

@@ -57,6 +57,7 @@ std::shared_ptr<Jetty> make_sender(const Context& context, const urma_jfs_cfg_t&
 void close_sender(Guard& guard, std::shared_ptr<Jetty>& sender, const urma_jfs_cfg_t& cfg) {
   const Context& context = context_of(*cfg.jfc);
   sender->close(guard);
+  sender->fence(guard);
   drop_events_about(context, untagged(sender->identity().user));
   sender.reset();
   --static_cast<Jfc*>(cfg.jfc)->users;

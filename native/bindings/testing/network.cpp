@@ -18,7 +18,7 @@ void apply_profile(nb::handle profile, VirtualDevice& device) {
   const auto get = [&]<typename T>(const char* name, T& field) {
     field = attribute<T>(profile, name);
   };
-  Profile& own = device.profile = {};
+  Profile& own = device.profile = {.execution_allowance = {}};
   own.recovery = attribute<bool>(profile, "selective") ? Recovery::selective : Recovery::go_back_n;
   get("fast_retransmit", own.fast_retransmit);
   get("reorder_window", own.reorder_window);

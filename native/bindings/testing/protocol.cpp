@@ -22,6 +22,7 @@ void for_each_field(Packet& packet, Visitor visit) {
   F(transport.mode); F(transport.opcode); F(transport.last); F(transport.wants_ack);
   F(transport.fake); F(transport.response.status); F(transport.response.info);
   F(transport.source_tpn); F(transport.destination_tpn); F(transport.psn); F(transport.msn);
+  F(transport.stamp_scale); F(transport.stamp_high);
   F(transport.congestion); F(transport.max_received_psn);
   F(entity.present); F(entity.upi); F(entity.source.high); F(entity.source.low);
   F(entity.destination.high); F(entity.destination.low);

@@ -27,10 +27,12 @@ bool may_be_first(const Packet& packet) {
 
 }  // namespace
 
-UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
-                       bool trusted, std::unique_ptr<UdpCapture> capture)
+UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, StallGuard& stall_guard,
+                       const Faults& faults, SharedKey key, bool trusted,
+                       std::unique_ptr<UdpCapture> capture)
     : socket_(std::move(socket)),
       endpoint_(endpoint),
+      stall_guard_(stall_guard),
       port_(endpoint.add_port(socket_.address(), burst)),
       cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random),
       capture_(std::move(capture)) {
@@ -66,6 +68,8 @@ bool UdpCarrier::receive(Instant now) {
     ++runs;
     ByteSpan rest = std::span(incoming_).first(run->bytes.size());
     if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
+    const StallGuard::Scope scope(stall_guard_, now);
+    now = scope.now;
     do {
       const std::size_t size = std::min(run->segment, rest.size());
       if (cip_.keyed()) {

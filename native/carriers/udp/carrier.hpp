@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "carriers/faults.hpp"
+#include "carriers/stall_guard.hpp"
 #include "carriers/udp/runs.hpp"
 #include "carriers/udp/user_filter.hpp"
 #include "protocol/cip/cip.hpp"
@@ -17,8 +18,8 @@ namespace softub {
 // act on what it sends.
 class UdpCarrier final : Cip::Carrier {
  public:
-  UdpCarrier(UdpSocket socket, Endpoint& endpoint, const Faults& faults, SharedKey key,
-             bool trusted, std::unique_ptr<UdpCapture> capture);
+  UdpCarrier(UdpSocket socket, Endpoint& endpoint, StallGuard& stall_guard, const Faults& faults,
+             SharedKey key, bool trusted, std::unique_ptr<UdpCapture> capture);
   ~UdpCarrier() override { endpoint_.ummu.admits_tokenless = nullptr; }
   UdpCarrier(const UdpCarrier&) = delete;
   UdpCarrier& operator=(const UdpCarrier&) = delete;
@@ -60,6 +61,7 @@ class UdpCarrier final : Cip::Carrier {
 
   UdpSocket socket_;
   Endpoint& endpoint_;
+  StallGuard& stall_guard_;
   std::uint16_t port_;
   Cip cip_;
   std::optional<UserFilter> users_;

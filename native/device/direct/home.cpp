@@ -83,6 +83,8 @@ bool DirectHome::greet(HomeLink& link, const LinkMessage& hello, const Fd& memor
       link.map(Mapping(memory, sizeof(LinkMemory), true), true);
       link.user = {hello.address, hello.size};
       users_.emplace(link.user, &link);
+      const int guard = links_.stall_guard().file().get();
+      if (hello.slot == 1 && !link.send({.kind = LinkMessage::stall_guard}, guard)) return false;
       const auto address = reinterpret_cast<std::uintptr_t>(&nonce_);
       return link.send({.kind = LinkMessage::welcome, .address = address, .nonce = nonce_},
                        beacon_.file.get());

@@ -30,11 +30,18 @@ std::uint64_t direct_length(const Request& request) {
   return request.length < split_extra_from ? 0 : request.length - 1;
 }
 
+const StallGuard::Word& stall_word_of(const UserLink& link) {
+  static const StallGuard::Word none{};
+  const std::byte* word = link.stall_guard.data();
+  return word != nullptr ? *reinterpret_cast<const StallGuard::Word*>(word) : none;
+}
+
 }  // namespace
 
 Lease::Lease(std::shared_ptr<UserLink> link, std::uint32_t slot)
     : word_(link->memory().leases[slot]),
       beacon_(*reinterpret_cast<const Beacon*>(link->beacon.data())),
+      home_stall_(stall_word_of(*link)),
       link_(std::move(link)),
       slot_(slot) {}
 

@@ -72,6 +72,7 @@ class Lease {
 
   std::atomic<std::uint32_t>& word_;
   const Beacon& beacon_;
+  const StallGuard::Word& home_stall_;
   std::uint64_t base_ = 0;
   std::uint64_t size_ = 0;
   std::uint8_t rights_ = 0;

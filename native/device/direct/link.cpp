@@ -27,8 +27,9 @@ void DirectLink::map(Mapping shared, bool at_home) {
 
 AbstractName link_name(Eid eid) { return AbstractName("softub/" + hex_of(eid)); }
 
-LinkSet::LinkSet(Endpoint& endpoint)
+LinkSet::LinkSet(Endpoint& endpoint, StallGuard& stall_guard)
     : endpoint_(endpoint),
+      stall_guard_(stall_guard),
       port_(endpoint.add_port(0, 4)),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "creating an epoll descriptor")) {}
 
@@ -95,11 +96,13 @@ bool LinkSet::receive(Instant now) {
 }
 
 bool LinkSet::receive(DirectLink& link, Instant now) {
+  std::optional<StallGuard::Scope> scope;
   return link.reader && link.reader->drain([&](ByteView frame) {
+    if (!scope) scope.emplace(stall_guard_, now);
     Packet packet;
     packet.network.source = link.id;
     if (decode(frame, Framing::bare, packet) == DecodeResult::ok) {
-      endpoint_.receive(port_, packet, now);
+      endpoint_.receive(port_, packet, scope->now);
     } else {
       ++endpoint_.counters.malformed;
     }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "carriers/ring/ring.hpp"
+#include "carriers/stall_guard.hpp"
 #include "os/unix_socket.hpp"
 #include "protocol/endpoint.hpp"
 
@@ -18,7 +19,16 @@ namespace softub {
 inline constexpr std::uint32_t link_version = 2;
 
 struct LinkMessage {
-  enum Kind : std::uint32_t { hello, welcome, refusal, attach, attached, doorbell, recall = 7 };
+  enum Kind : std::uint32_t {
+    hello,
+    welcome,
+    refusal,
+    attach,
+    attached,
+    doorbell,
+    recall = 7,
+    stall_guard
+  };
 
   std::uint32_t version = link_version;
   Kind kind = doorbell;
@@ -96,8 +106,9 @@ class LinkSet {
   // Each takes shared memory and a descriptor, and is looked at in every round of work.
   static constexpr std::size_t max_links = 4096;
 
-  explicit LinkSet(Endpoint& endpoint);
+  LinkSet(Endpoint& endpoint, StallGuard& stall_guard);
 
+  const StallGuard& stall_guard() const { return stall_guard_; }
   bool full() const { return links_.size() >= max_links; }
   Address next_id() { return ++last_id_; }
   void add(std::shared_ptr<DirectLink> link);
@@ -125,6 +136,7 @@ class LinkSet {
   void close(Address id, Instant now);
 
   Endpoint& endpoint_;
+  StallGuard& stall_guard_;
   std::uint16_t port_;
   Fd poller_;
   std::map<Address, std::shared_ptr<DirectLink>> links_;

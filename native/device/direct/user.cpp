@@ -26,7 +26,7 @@ bool can_cross(pid_t pid, const LinkMessage& welcome) {
 
 bool UserLink::on_message(const LinkMessage& message, Fd fd) {
   user.device.tasks().wake_parked();
-  if (state == State::greeting) return on_welcome(message, fd);
+  if (state == State::greeting) return on_greeting(message, fd);
   if (message.kind == LinkMessage::recall) {
     for (Recallable* mapper : mappers) mapper->recall();
     return true;
@@ -37,15 +37,21 @@ bool UserLink::on_message(const LinkMessage& message, Fd fd) {
   return true;
 }
 
-bool UserLink::on_welcome(const LinkMessage& welcome, const Fd& beacon_file) {
+bool UserLink::on_greeting(const LinkMessage& message, const Fd& file) {
   state = State::refused;
-  if (welcome.version != link_version || welcome.kind != LinkMessage::welcome) return false;
+  if (message.version != link_version) return false;
   try {
-    beacon = Mapping(beacon_file, sizeof(Beacon), false);
+    if (message.kind == LinkMessage::stall_guard) {
+      stall_guard = Mapping(file, sizeof(StallGuard::Word), false);
+      state = State::greeting;
+      return true;
+    }
+    if (message.kind != LinkMessage::welcome) return false;
+    beacon = Mapping(file, sizeof(Beacon), false);
   } catch (const std::system_error&) {
     return false;
   }
-  crosses = can_cross(pid, welcome);
+  crosses = can_cross(pid, message);
   state = State::open;
   return true;
 }

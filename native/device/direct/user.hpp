@@ -37,6 +37,8 @@ struct UserLink final : DirectLink {
   const pid_t pid;
   State state = State::greeting;
   Mapping beacon;
+  // Empty if the Home has none.
+  Mapping stall_guard;
   // Whether process_vm_readv and process_vm_writev reach the Home.
   std::atomic<bool> crosses{false};
   // Leases that the Home has not yet answered, by slot.
@@ -44,7 +46,7 @@ struct UserLink final : DirectLink {
   std::set<Recallable*> mappers;
 
  private:
-  bool on_welcome(const LinkMessage& welcome, const Fd& beacon_file);
+  bool on_greeting(const LinkMessage& message, const Fd& file);
 
   std::mutex slots_mutex_;
   std::vector<std::uint32_t> free_slots_;

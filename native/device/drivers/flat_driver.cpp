@@ -43,10 +43,10 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
 }
 
 FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
-                   UdpSocket&& socket)
-    : udp(std::move(socket), device.endpoint(), settings.faults, settings.key, settings.trusted,
-          std::move(capture)),
-      links(device.endpoint()),
+                   UdpSocket&& socket, StallGuard& stall_guard)
+    : udp(std::move(socket), device.endpoint(), stall_guard, settings.faults, settings.key,
+          settings.trusted, std::move(capture)),
+      links(device.endpoint(), stall_guard),
       home(device, links,
            settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
            id_of(settings.key)),
@@ -55,8 +55,8 @@ FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<Udp
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
     : LiveDriver(device, settings),
       path_(settings.path),
-      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket),
-                               std::move(socket))) {
+      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket), std::move(socket),
+                               stall_guard())) {
   if (!settings.capture.empty()) wire_reason_ = "this device was opened with a capture";
   if (settings.faults.any()) wire_reason_ = "this device was opened with faults";
   if (path_ == PathKind::wire) wire_reason_ = "this device was opened with path='wire'";

@@ -28,7 +28,7 @@ class FlatDriver final : public LiveDriver {
   // Everything that holds a descriptor.
   struct Io {
     Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
-       UdpSocket&& socket);
+       UdpSocket&& socket, StallGuard& stall_guard);
 
     UdpCarrier udp;
     LinkSet links;

@@ -152,8 +152,8 @@ void LiveDriver::control() {
     const Instant now = monotonic_now();
     control_->serve_if_due(now);
     if (worked) idle_since = now;
-    // A closing device waits for its last acks.
-    if (worked && device_.closed()) notify();
+    // Acks complete nothing for a closing device or a fence, which wait for them.
+    if (worked && (device_.closed() || device_.is_fencing())) notify();
 
     if (spinning_callers_ != 0 || last_caller_ || (attendants_ != 0 && sleeping_callers_ == 0)) {
       rest(guard, Controller::napping, now + nap);
@@ -201,6 +201,7 @@ void LiveDriver::stop(Guard& guard) {
   guard.lock();
   device_.endpoint().close_all(now);
   release(now);
+  stall_guard_.reset();
   control_.reset();
   wake_.reset();
   notify();

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "carriers/stall_guard.hpp"
 #include "device/drivers/spinner.hpp"
 #include "device/observers/control_socket.hpp"
 
@@ -50,6 +51,7 @@ class LiveDriver : public Driver {
   bool stopped() const { return !wake_; }
   bool controller_sleeps() const { return controller_ == Controller::asleep; }
   bool is_controller() const { return std::this_thread::get_id() == thread_.get_id(); }
+  StallGuard& stall_guard() const { return *stall_guard_; }
   void wake_controller();
   // A caller has just done some of the device's work, and is about to return.
   void leave(Instant now, bool worked);
@@ -70,6 +72,7 @@ class LiveDriver : public Driver {
 
   std::optional<Signal> wake_{std::in_place};
   std::optional<ControlSocket> control_;
+  std::shared_ptr<StallGuard> stall_guard_ = StallGuard::get();
   bool stopping_ = false;
   Controller controller_ = Controller::awake;
   Deadline controller_wakes_at_;

@@ -114,11 +114,13 @@ class FabricDriver final : public LiveDriver {
   }
 
   bool receive(Instant now) override {
+    std::optional<StallGuard::Scope> scope;
     return reader_.drain([&](ByteView frame) {
+      if (!scope) scope.emplace(stall_guard(), now);
       Packet packet;
       const DecodeResult result = decode(frame, Framing::native, packet);
       if (result == DecodeResult::ok) {
-        endpoint_.receive(Route::any_port, packet, now);
+        endpoint_.receive(Route::any_port, packet, scope->now);
       } else {
         Counters& counters = endpoint_.counters;
         ++(result == DecodeResult::bad_icrc ? counters.icrc_errors : counters.malformed);
@@ -167,7 +169,7 @@ class FabricDriver final : public LiveDriver {
         continue;
       }
       attachment_.socket = {};
-      endpoint_.close_all(now, Loss::fabric_gone);
+      endpoint_.give_up_all(Loss::fabric_gone, now);
       device_.tasks().wake_parked();
       device_.raise(EventType::port_down);
       endpoint_.plugged = true;  // so that requests name the real cause

@@ -266,6 +266,7 @@ VirtualDevice::VirtualDevice(const FabricTerms& fabric)
       limits{.mtu = fabric.mtu, .min_rto = fabric.min_rto, .line_rate = fabric.line_rate} {
   profile.ack_every = 16;
   profile.ack_delay = 2us;
+  profile.execution_allowance = {};
 }
 
 std::shared_ptr<Device> open_virtual(const std::shared_ptr<Simulation>& simulation, Node& node,

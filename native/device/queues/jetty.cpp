@@ -76,6 +76,11 @@ void Jetty::ring(Guard& guard) {
     device_.driver().doorbell(urgent);
 }
 
+std::optional<Duration> Jetty::silence(Instant now) const {
+  if (queue_.peers.empty()) return {};
+  return queue_.peers.front()->silence(now);
+}
+
 void Jetty::advance(Guard& guard) {
   if (!late_.empty()) release_late(false);
   for (std::uint64_t copied = 0;
@@ -122,7 +127,8 @@ Jetty::Step Jetty::start(Guard& guard, Work& work) {
       waiting.due = due;
     }
     if (is_due(work.due, now)) return lose(Loss::silent);
-    device_.tasks().park(*this, work.due.value_or(now));
+    device_.on_silence(target.eid, device_.endpoint().profile.timeout - (due - now));
+    device_.tasks().park(*this, std::min(due, now + silence_notice_after));
     return Step::later;
   }
   if (target.loss != Loss::none) return lose(target.loss);

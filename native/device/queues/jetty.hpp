@@ -65,7 +65,8 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   void ring(Guard& guard);
 
   // False if there is no such move. Suspending lets started requests finish and going to error
-  // cuts them short; either then completes one marker. Going to reset forgets everything.
+  // cuts them short; either then completes one marker. Going to reset forgets everything. The last
+  // two wait as fence() does.
   bool set_state(Guard& guard, State state);
   // After the marker: takes out the requests that never started.
   std::size_t flush(std::span<Completion> out);
@@ -74,6 +75,11 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   // Cancels everything and removes its completions. Its buffers are never touched again. Must be
   // called before it is destroyed.
   void close(Guard& guard);
+  // Waits until no request that was cancelled can take effect any more: for a round trip, or if the
+  // peer has just fallen silent, until its stamp expires. Whoever reports the end of one calls
+  // this.
+  void fence(Guard& guard);
+  bool needs_fence() const { return fence_.deadline().has_value(); }
 
   std::uint32_t id() const { return options_.id; }
   const Options& options() const { return options_; }
@@ -81,6 +87,8 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   CompletionQueue& completions() const { return *completions_; }
   State state() const { return state_; }
   bool closed() const { return closed_; }
+  // For how long work toward its oldest peer has made no progress. Empty if it has no packets out.
+  std::optional<Duration> silence(Instant now) const;
   std::uint64_t posted() const { return posted_; }
   // Posted, and not yet polled.
   std::uint32_t outstanding() const { return slots_used_; }
@@ -112,7 +120,9 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   // Stopping them: jetty_state.cpp.
   void enter(State state);
   void wait_for_copy(Guard& guard);
-  void abort_packets();
+  void cancel_packets();
+  void flush_packets();
+  void abort_packets(Guard& guard);
   void forget_everything();
 
   Device& device_;
@@ -121,6 +131,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   std::shared_ptr<CompletionQueue> completions_;
   SendQueue queue_;
   SendQueue datagrams_;
+  Fence fence_;
 
   std::vector<std::unique_ptr<Work>> works_;
   std::vector<Work*> spare_;
@@ -138,7 +149,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
   bool owes_marker_ = false;
   // Some thread is copying for the first of the backlog, without the lock.
   bool copying_ = false;
-  // Threads that wait for that copy, and need no other to start.
+  // Threads that wait for that copy or for the fence, and need no other request to start.
   std::uint32_t interrupters_ = 0;
   bool closed_ = false;
 };

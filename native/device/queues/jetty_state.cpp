@@ -27,10 +27,11 @@ bool Jetty::set_state(Guard& guard, State state) {
   if (state == state_) return true;
   if (closed_ || !may_move(state_, state)) return false;
   enter(state);
+  if (state == State::reset || state == State::error) abort_packets(guard);
+  if (closed_) return true;
   if (state == State::reset) {
     forget_everything();
   } else if (state == State::error) {
-    abort_packets();
     if (!backlog_.empty() && backlog_.front()->issued != 0) {
       backlog_.front()->status = Status::flushed;
       finish(*backlog_.pop_front());
@@ -61,10 +62,11 @@ void Jetty::withdraw(Guard& guard, ByteSpan memory) {
     in_flight = in_flight || work->queue != nullptr;
   }
   // Packets cannot be taken back one request at a time.
-  if (in_flight) {
-    abort_packets();
-    device_.driver().doorbell(true);
-  }
+  if (!in_flight) return;
+  abort_packets(guard);
+  if (closed_) return;
+  device_.tasks().schedule(*this);
+  device_.driver().doorbell(true);
 }
 
 std::vector<Work*> Jetty::unfinished() const {
@@ -90,14 +92,35 @@ void Jetty::wait_for_copy(Guard& guard) {
   device_.driver().hand_over();
 }
 
-void Jetty::abort_packets() {
-  queue_.abort();
-  datagrams_.abort();
+void Jetty::cancel_packets() {
+  queue_.cancel(fence_);
+  datagrams_.cancel(fence_);
+}
+
+void Jetty::flush_packets() {
+  queue_.flush();
+  datagrams_.flush();
+}
+
+void Jetty::abort_packets(Guard& guard) {
+  cancel_packets();
+  ++interrupters_;
+  fence(guard);
+  --interrupters_;
+  flush_packets();
+}
+
+void Jetty::fence(Guard& guard) {
+  // A copy, since another thread may wait for the same, or cancel more.
+  const Fence awaited = fence_;
+  device_.wait(guard, awaited);
+  if (fence_.deadline() == awaited.deadline()) fence_ = {};
 }
 
 void Jetty::forget_everything() {
   backlog_.clear();
-  abort_packets();
+  cancel_packets();
+  flush_packets();
   completions_->purge(options_.id, false);
   late_.clear();
   newest_.clear();

@@ -17,6 +17,7 @@ void Transfers::close() {
   if (!jetty_) return;
   if (Guard guard = device_.lock_anyway()) {
     jetty_->close(guard);
+    jetty_->fence(guard);
     completions_->close();
     jetty_.reset();
   }

@@ -19,6 +19,7 @@
   X(window_reductions)            \
   X(congestion_signals)           \
   X(duplicates)                   \
+  X(expired)                      \
   X(out_of_order)                 \
   X(placed_early)                 \
   X(icrc_errors)                  \

@@ -35,6 +35,12 @@ constexpr Deadline earliest(Deadline a, Deadline b) {
   return b && *b < *a ? b : a;
 }
 
+// The later of two times, either of which may be absent.
+constexpr Deadline latest(Deadline a, Deadline b) {
+  if (!a) return b;
+  return b && *a < *b ? b : a;
+}
+
 constexpr bool is_due(Deadline deadline, Instant now) { return deadline && *deadline <= now; }
 
 }  // namespace softub

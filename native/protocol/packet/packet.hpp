@@ -85,6 +85,9 @@ struct TransportHeader {
   bool last = false;
   bool wants_ack = false;
   bool fake = false;
+  // Reserved bits, which transport/stamp.hpp uses where both ends have agreed to.
+  std::uint8_t stamp_scale = 0;
+  std::uint8_t stamp_high = 0;
   Response response;
   std::uint32_t source_tpn = 0;
   std::uint32_t destination_tpn = 0;

@@ -87,6 +87,8 @@ Next rtph_or_utph(Cursor& c, P& packet, Lengths& lengths) {
   c.template word<8>([&](auto& f) {
     f(0, 1, h.wants_ack);
     f(1, 1, h.fake);
+    f(2, 2, h.stamp_scale);
+    f(4, 4, h.stamp_high);
     f(8, 24, h.psn);
     f(32, 3, h.response.status);
     f(35, 5, h.response.info);

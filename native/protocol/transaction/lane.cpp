@@ -173,6 +173,7 @@ void Lane::describe(std::uint32_t index, const Path& path, Operation& operation)
   operation.request = &request;
   operation.offset = segment.offset;
   operation.urgent = segment.final && path.ack_answers(header);
+  operation.fenced = request.has_effect();
   if (is_atomic(op) || is_masked(op)) {
     operation.size = request.own.size();
   } else if (is_write(op) || is_send(op)) {

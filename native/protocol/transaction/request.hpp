@@ -37,8 +37,13 @@ struct Peer;
 class SendQueue;
 
 // One transaction. Its poster keeps it, its peer and its buffers alive until it completes or its
-// queue is aborted.
+// queue is cancelled.
 struct Request {
+  // Whether it changes something at its target.
+  bool has_effect() const {
+    return header.opcode != Opcode::read && (header.opcode != Opcode::write || length != 0);
+  }
+
   Peer* peer = nullptr;
   // The opcode, order, target and tokens. The rest is filled in per segment.
   TransactionHeader header;

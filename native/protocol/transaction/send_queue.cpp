@@ -1,6 +1,6 @@
 #include "protocol/transaction/send_queue.hpp"
 
-#include "protocol/peer.hpp"
+#include "protocol/transaction/fence.hpp"
 
 namespace softub {
 
@@ -20,11 +20,17 @@ void SendQueue::complete(Request& request, Instant now) {
   admit(now);
 }
 
-void SendQueue::abort() {
-  while (!peers.empty()) peers.back()->abandon_lane(id);
+void SendQueue::cancel(Fence& fence) {
+  while (!peers.empty()) {
+    Peer& peer = *peers.back();
+    if (peer.abandon_lane(id)) fence.add(peer);
+  }
   held_.clear();
   unadmitted_ = nullptr;
   admitted_fetches_ = 0;
+}
+
+void SendQueue::flush() {
   while (oldest_ != nullptr) {
     Request& request = *oldest_;
     if (request.status == Status::success) request.status = Status::flushed;

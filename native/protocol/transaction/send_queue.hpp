@@ -5,6 +5,8 @@
 
 namespace softub {
 
+class Fence;
+
 // The transaction state of one Jetty. It holds requests back for fences, and for SO in ROI mode,
 // and passes the rest to its lane toward each peer.
 class SendQueue {
@@ -18,9 +20,11 @@ class SendQueue {
 
   void post(Request& request, Instant now);
   void complete(Request& request, Instant now);
-  // Completes every request as flushed, at once. Their buffers are not touched again, but the
-  // peer may yet execute what was already sent.
-  void abort();
+  // Stops every request at once. Their buffers are not touched again, and `fence` tells when what
+  // was already sent can no longer be executed.
+  void cancel(Fence& fence);
+  // Completes the cancelled requests as flushed. Nothing may be posted in between.
+  void flush();
 
   bool idle() const { return oldest_ == nullptr; }
 

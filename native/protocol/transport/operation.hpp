@@ -29,6 +29,10 @@ struct Terms {
   Duration min_rto{};
   Congestion congestion = Congestion::none;
   double line_rate = 0;
+  // Of the stamps that this end echoes, if it opened the channel, or else issues. 0 means none.
+  Duration echoed_lifetime{};
+  Duration issued_lifetime{};
+  Instant opened;
 
   // Only go-back-N with fast retransmission throws early packets away.
   bool keeps_early() const { return recovery == Recovery::selective || !fast_retransmit; }
@@ -43,6 +47,8 @@ struct Operation {
   std::uint32_t packets = 1;
   // Someone is waiting for the ack itself, so the peer should not delay it.
   bool urgent = false;
+  // It changes something at the target, so it must not arrive late.
+  bool fenced = false;
   // A request's payload is found at `offset` in its buffers. A response has no request.
   const Request* request = nullptr;
   std::uint64_t offset = 0;

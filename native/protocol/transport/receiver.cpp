@@ -6,16 +6,20 @@
 namespace softub {
 
 bool Receiver::on_data(const Packet& packet, Instant now) {
+  stamps_.advance(now);
   const std::uint32_t distance = ahead(packet.transport.psn, expected_);
-  const bool held = distance < early_.size() && early_[distance] != nullptr;
   const bool refused = distance == 0 && !refusal_.succeeded() && !packet.transport.fake;
-  if (is_behind(distance) || held || refused) {
+  if (is_behind(distance) || holds(distance) || refused) {
     ++counters_.duplicates;
     ack_due_ = true;
     return false;
   }
   if (distance >= terms_.reorder_window) {
     ++counters_.unexpected;
+    return false;
+  }
+  if (stamps_.has_expired(packet.transport)) {
+    drop_expired(distance);
     return false;
   }
   if (distance != 0) {
@@ -29,12 +33,30 @@ bool Receiver::on_data(const Packet& packet, Instant now) {
   take(packet, false, now);
   while (!early_.empty() && early_.front() != nullptr) {
     const std::unique_ptr<Early> next = std::move(early_.front());
-    take(next->packet.get(), next->placed, now);
+    const Packet kept = next->packet.get();
+    if (stamps_.has_expired(kept.transport)) {
+      drop_expired(0);
+    } else {
+      take(kept, next->placed, now);
+    }
   }
   return true;
 }
 
+// An early packet whose stamp has expired while it waited is as good as lost.
+bool Receiver::holds(std::uint32_t distance) const {
+  return distance < early_.size() && early_[distance] != nullptr &&
+         !stamps_.has_expired(early_[distance]->packet.get().transport);
+}
+
+void Receiver::drop_expired(std::uint32_t distance) {
+  ++counters_.expired;
+  expired_ = expired_ || distance == 0;
+  ack_due_ = true;
+}
+
 void Receiver::take(const Packet& packet, bool placed, Instant now) {
+  expired_ = false;
   refusal_ = user_.accept(packet, placed, now);
   if (!refusal_.succeeded()) {
     ack_due_ = true;
@@ -82,8 +104,11 @@ bool Receiver::pull(Packet& packet) {
   TransportHeader& header = packet.transport;
   header.opcode = TpOpcode::ack;
   header.psn = expected_;
+  set_stamp(header, stamps_.stamp());
   if (!refusal_.succeeded()) {
     header.response = refusal_;
+  } else if (std::exchange(expired_, false)) {
+    header.response = {Response::error, Response::expired};
   } else if (gap_ == Gap::seen) {
     gap_ = Gap::reported;
     header.response = {Response::error, Response::sequence};
@@ -92,7 +117,7 @@ bool Receiver::pull(Packet& packet) {
     if (!early_.empty() && terms_.recovery == Recovery::selective) {
       describe_early(packet);
     } else if (ack_completes_) {
-      header.response = {Response::accepted, 2};
+      header.response = {Response::accepted, Response::executed};
     }
   }
   return true;
@@ -104,7 +129,7 @@ void Receiver::describe_early(Packet& packet) {
   const std::uint32_t bits = std::clamp(std::bit_ceil(early_.size() + 1), 64U, 1024U);
   bitmap = {std::byte{1}};
   for (std::uint32_t bit = 1; bit < bits && bit <= early_.size(); ++bit) {
-    if (early_[bit - 1] != nullptr) bitmap[bit / 8] |= std::byte{1} << (bit % 8);
+    if (holds(bit - 1)) bitmap[bit / 8] |= std::byte{1} << (bit % 8);
   }
   packet.transport.opcode = TpOpcode::sack;
   packet.transport.max_received_psn = (expected_ + early_.size() - 1) & psn_mask;

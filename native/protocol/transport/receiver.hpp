@@ -6,6 +6,7 @@
 #include "protocol/base/counters.hpp"
 #include "protocol/base/fifo.hpp"
 #include "protocol/transport/operation.hpp"
+#include "protocol/transport/stamp.hpp"
 
 namespace softub {
 
@@ -17,7 +18,8 @@ class Receiver {
         profile_(profile),
         counters_(counters),
         user_(user),
-        expected_(terms.receive_psn) {}
+        expected_(terms.receive_psn),
+        stamps_(terms.issued_lifetime, terms.opened) {}
 
   // False if it has been seen before, or makes no sense.
   bool on_data(const Packet& packet, Instant now);
@@ -35,6 +37,8 @@ class Receiver {
     bool placed = false;
   };
 
+  bool holds(std::uint32_t distance) const;
+  void drop_expired(std::uint32_t distance);
   void take(const Packet& packet, bool placed, Instant now);
   void keep(const Packet& packet, std::uint32_t distance);
   void describe_early(Packet& packet);
@@ -45,6 +49,7 @@ class Receiver {
   ChannelUser& user_;
 
   std::uint32_t expected_;
+  StampIssuer stamps_;
   // early_[i] holds PSN expected_ + i. The last slot is never empty.
   Fifo<std::unique_ptr<Early>> early_;
   // Why the packet at expected_ was refused. It stands until a fake packet replaces that one.
@@ -54,6 +59,8 @@ class Receiver {
   Deadline ack_timer_;
   bool ack_due_ = false;
   bool ack_completes_ = false;
+  // The packet at expected_ was dropped for its stamp, and the sender has not been told.
+  bool expired_ = false;
   enum class Gap : std::uint8_t { none, seen, reported } gap_ = Gap::none;
   std::unique_ptr<std::array<std::byte, 128>> bitmap_;
 };

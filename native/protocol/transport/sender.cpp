@@ -14,6 +14,12 @@ constexpr std::uint32_t spoiled_per_doubling = 4;
 // Quick recovery costs extra acks, so it ends after this many packets without a loss.
 constexpr std::uint64_t lossy_span = 2048;
 
+// What a TPACK that stands for a TAACK says of the operation that it ends with.
+Response outcome_of(Response ack) {
+  if (ack.status != Response::accepted || ack.info == Response::executed) return {};
+  return {ack.info == Response::recoverable ? Response::page_fault : Response::error, 0};
+}
+
 }  // namespace
 
 Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user,
@@ -24,9 +30,12 @@ Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, C
       user_(user),
       congestion_(congestion),
       oldest_psn_(terms.send_psn),
-      window_(terms.mtu, terms.window) {}
+      window_(terms.mtu, terms.window),
+      stamps_(terms.echoed_lifetime, profile.execution_allowance, terms.opened) {}
 
-bool Sender::has_room() const {
+bool Sender::has_room(Instant now) const {
+  // One packet is enough to fetch a new stamp, and any more would be dropped.
+  if (bytes_in_flight_ != 0 && stamps_.is_old(now)) return false;
   if (congestion_ != nullptr && bytes_in_flight_ >= congestion_->window()) return false;
   return bytes_in_flight_ < (profile_.congestion_window ? window_.size() : terms_.window);
 }
@@ -37,7 +46,7 @@ bool Sender::pull(Instant now, Packet& packet) {
   if (paused_until_ && now < *paused_until_) return false;
 
   if (lost_packets_ != 0) {
-    if (!has_room() && !may_exceed_window_) return false;
+    if (!has_room(now) && !may_exceed_window_) return false;
     may_exceed_window_ = false;
     while (sent_[first_lost_].state != State::lost) ++first_lost_;
     --lost_packets_;
@@ -50,8 +59,8 @@ bool Sender::pull(Instant now, Packet& packet) {
   const std::uint32_t limit = terms_.recovery == Recovery::selective
                                   ? std::min(terms_.reorder_window, max_unacknowledged)
                                   : terms_.reorder_window;
-  if (!has_room() || sent_.size() >= limit) return false;
-  if (unsent_packets_ == 0 && !start_operation()) return false;
+  if (!has_room(now) || sent_.size() >= limit) return false;
+  if (unsent_packets_ == 0 && !start_operation(now)) return false;
   if (sent_.empty()) {
     last_progress_ = now;
     restart_timer(now);
@@ -62,10 +71,11 @@ bool Sender::pull(Instant now, Packet& packet) {
   return true;
 }
 
-bool Sender::start_operation() {
+bool Sender::start_operation(Instant now) {
   Pending& next = operations_.blank_next();
-  if (!user_.next_operation(next_msn(), next.operation)) {
-    if (!wants_probe_ || !idle()) return false;
+  const bool may_probe = wants_probe_ && idle();
+  if ((may_probe && stamps_.is_old(now)) || !user_.next_operation(next_msn(), next.operation)) {
+    if (!may_probe) return false;
     next.fake = true;
   }
   wants_probe_ = false;
@@ -90,6 +100,7 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   header.fake = pending.fake;
   const std::uint32_t position = ahead(header.psn, pending.first_psn);
   if (!pending.fake) user_.fill(pending.operation, position, packet);
+  if (!pending.fake && pending.operation.fenced) stamps_.echo(header);
 
   sent.at = now;
   sent.serial = ++serial_;
@@ -103,7 +114,8 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   header.last = position + 1 == pending.operation.packets;
   bytes_since_ack_request_ += sent.cost;
   header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy())) ||
-                     sent.resent || !has_room() || bytes_since_ack_request_ >= window_.size() / 4;
+                     sent.resent || !has_room(now) ||
+                     bytes_since_ack_request_ >= window_.size() / 4;
   if (header.wants_ack) bytes_since_ack_request_ = 0;
 }
 
@@ -119,10 +131,13 @@ void Sender::on_response(const Packet& packet, Instant now) {
   const std::uint32_t next = (header.psn + (positive ? 1 : 0)) & psn_mask;
   if (ahead(next, oldest_psn_) > sent_.size()) return;  // overtaken by a later response
 
-  acknowledge(next, now);
+  stamps_.hear(stamp_of(header), now);
+  acknowledge(next, now, outcome_of(header.response));
   if (sent_.empty()) return;
   if (header.has_bitmap()) {
     on_bitmap(packet, now);
+  } else if (header.response == Response{Response::error, Response::expired}) {
+    on_expiry(stamp_of(header), now);
   } else if (header.response == Response{Response::error, Response::sequence}) {
     reduce_window(sent_.front());
     mark_all_lost();
@@ -133,9 +148,12 @@ void Sender::on_response(const Packet& packet, Instant now) {
   }
 }
 
-void Sender::acknowledge(std::uint32_t next, Instant now) {
+void Sender::acknowledge(std::uint32_t next, Instant now, Response outcome) {
   const std::uint32_t count = ahead(next, oldest_psn_);
   if (count == 0 || count > sent_.size()) return;
+  cancelled_packets_ -= std::min(cancelled_packets_, count);
+  if (cancelled_packets_ == 0) cancelled_until_.reset();
+  stamps_.on_progress();
   for (std::uint32_t i = 0; i < count; ++i) {
     note_arrival(sent_.front(), now);
     sent_.pop_front();
@@ -145,7 +163,7 @@ void Sender::acknowledge(std::uint32_t next, Instant now) {
 
     const Pending done = operations_.pop_front();
     oldest_msn_ = (oldest_msn_ + 1) & psn_mask;
-    if (!done.fake) user_.delivered(done.operation, {}, now);
+    if (!done.fake) user_.delivered(done.operation, i + 1 == count ? outcome : Response{}, now);
   }
   first_lost_ -= std::min(first_lost_, count);
   finish_arrivals(now);
@@ -160,7 +178,11 @@ bool Sender::settle(std::uint32_t msn, Instant now) {
 }
 
 void Sender::cancel(std::uint32_t msn) {
-  if (Pending* pending = find(msn)) pending->fake = true;
+  Pending* pending = find(msn);
+  if (pending == nullptr || std::exchange(pending->fake, true) || !pending->operation.fenced)
+    return;
+  cancelled_packets_ = sent_.size();
+  cancelled_until_ = in_doubt_until();
 }
 
 void Sender::note_arrival(Sent& sent, Instant now) {
@@ -188,6 +210,7 @@ void Sender::finish_arrivals(Instant now) {
   window_.on_delivered(std::exchange(arrived_bytes_, 0));
   if (newest_arrival_sent_at_) {
     round_trip_.sample(now - *newest_arrival_sent_at_);
+    stamps_.on_round_trip(now - *newest_arrival_sent_at_);
     spoiled_samples_ = 0;
   }
   newest_arrival_sent_at_.reset();
@@ -238,6 +261,15 @@ void Sender::on_refusal(Response response, Instant now) {
   may_exceed_window_ = true;
   last_progress_ = now;
   if (!cancelled) user_.delivered(refused.operation, response, now);
+}
+
+// Even packets that a bitmap has shown go again, since they expire while they wait. The reports for
+// one window come together, and so bring the same stamp.
+void Sender::on_expiry(std::uint16_t stamp, Instant now) {
+  if (std::exchange(resent_for_, stamp) == stamp) return;
+  if (stamps_.on_refusal(now)) last_progress_ = now;
+  if (sent_.size() > 1) reduce_window(sent_.front());
+  for (std::uint32_t i = 0; i < sent_.size(); ++i) mark_lost(i);
 }
 
 void Sender::mark_lost(std::uint32_t index) {
@@ -307,10 +339,6 @@ void Sender::tick(Instant now) {
   ++timeouts_;
   timer_ =
       earliest(now + overdue(terms_.min_rto / 2, timeouts_), last_progress_ + profile_.timeout);
-}
-
-bool Sender::has_given_up(Instant now) const {
-  return resend_at() && now - last_progress_ >= profile_.timeout;
 }
 
 void Sender::resume(Instant now) {

@@ -6,6 +6,7 @@
 #include "protocol/transport/congestion/control.hpp"
 #include "protocol/transport/operation.hpp"
 #include "protocol/transport/round_trip.hpp"
+#include "protocol/transport/stamp.hpp"
 #include "protocol/transport/window.hpp"
 
 namespace softub {
@@ -22,8 +23,8 @@ class Sender {
 
   bool pull(Instant now, Packet& packet);
   void on_response(const Packet& packet, Instant now);
-  // Everything before `next` has arrived.
-  void acknowledge(std::uint32_t next, Instant now);
+  // Everything before `next` has arrived. An operation that ends just there had this `outcome`.
+  void acknowledge(std::uint32_t next, Instant now, Response outcome = {});
   // An answer to operation `msn` proves that it arrived, so its buffer is never read again. False
   // if it has not even been sent.
   bool settle(std::uint32_t msn, Instant now);
@@ -31,6 +32,11 @@ class Sender {
   void cancel(std::uint32_t msn);
   // Makes the peer show that it is alive, with a fake packet.
   void probe() { wants_probe_ = true; }
+  // There is new work. If the stamp is old by now, a fake packet goes first to fetch another.
+  void renew_stamp(Instant now) { wants_probe_ = wants_probe_ || (idle() && stamps_.is_old(now)); }
+  // Until when packets that are unacknowledged may take effect; and those that were cancelled.
+  Deadline in_doubt_until() const { return sent_.empty() ? Deadline{} : stamps_.expiry(); }
+  Deadline cancelled_until() const { return cancelled_until_; }
 
   void tick(Instant now);
   Deadline deadline() const { return earliest(resend_at(), paused_until_); }
@@ -45,7 +51,12 @@ class Sender {
     }
   }
   bool idle() const { return operations_.empty(); }
-  bool has_given_up(Instant now) const;
+  // For how long packets have been out with none acknowledged.
+  Duration waited(Instant now) const { return resend_at() ? now - last_progress_ : Duration{}; }
+  // This end did not run for that long, which is not the peer's fault.
+  void excuse(Duration absence, Instant now) {
+    last_progress_ = std::min(now, last_progress_ + absence);
+  }
   // Sends what is unacknowledged again, and gives it a whole timeout more.
   void resume(Instant now);
   bool was_resumed_in_vain() const { return resend_at() && resumed_at_ == last_progress_; }
@@ -72,9 +83,9 @@ class Sender {
   std::uint32_t next_psn() const { return (oldest_psn_ + sent_.size()) & psn_mask; }
   bool lossy() const { return serial_ < lossy_until_; }
   Deadline resend_at() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }
-  bool has_room() const;
+  bool has_room(Instant now) const;
   void pace(Duration gap, Instant now);
-  bool start_operation();
+  bool start_operation(Instant now);
   Pending* find(std::uint32_t msn);
   void transmit(std::uint32_t index, Instant now, Packet& packet);
 
@@ -82,6 +93,7 @@ class Sender {
   void finish_arrivals(Instant now);
   void on_bitmap(const Packet& packet, Instant now);
   void on_refusal(Response response, Instant now);
+  void on_expiry(std::uint16_t stamp, Instant now);
   void mark_lost(std::uint32_t index);
   void mark_all_lost();
   void detect_losses();
@@ -116,6 +128,12 @@ class Sender {
 
   CongestionWindow window_;
   RoundTrip round_trip_;
+  StampHolder stamps_;
+  // The stamp that came with the last report of an expired one.
+  std::optional<std::uint16_t> resent_for_;
+  // The packets up to the last that was sent and then cancelled, and when their stamps expire.
+  std::uint32_t cancelled_packets_ = 0;
+  Deadline cancelled_until_;
   Deadline timer_;
   // When the congestion algorithm lets the next packet go, and that again while it is to come.
   Deadline next_send_;

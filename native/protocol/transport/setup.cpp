@@ -28,7 +28,7 @@ void lay_out_setup(Cursor& c, Message& m) {
   whole<4>(c, m.window);
   whole<4>(c, m.silence_ms);
   whole<8>(c, m.group);
-  reserved<4>(c);
+  whole<4>(c, m.stamp_lifetime_us);
 }
 
 bool makes_a_usable_offer(const SetupMessage& m) {
@@ -55,7 +55,10 @@ std::optional<SetupMessage> SetupMessage::decode(ByteView bytes) {
   return m;
 }
 
-Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits) {
+Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits,
+            Instant now) {
+  const Duration lifetime = 1us * std::min(mine.stamp_lifetime_us, theirs.stamp_lifetime_us);
+  const bool opens = mine.kind == SetupMessage::hello;
   return {
       .mode = Transport::rtp,
       .recovery = std::min(mine.recovery, theirs.recovery),
@@ -70,6 +73,9 @@ Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLim
       .min_rto = limits.min_rto,
       .congestion = mine.congestion == theirs.congestion ? mine.congestion : Congestion::none,
       .line_rate = limits.line_rate,
+      .echoed_lifetime = opens ? lifetime : Duration{},
+      .issued_lifetime = opens ? Duration{} : lifetime,
+      .opened = now,
   };
 }
 

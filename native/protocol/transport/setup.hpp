@@ -38,6 +38,8 @@ enum class Loss : std::uint8_t {
   wrong_key = 14,
   key_required = 15,
   keyless = 16,
+  // The caller would wait no longer for a peer that has not been given up.
+  overdue = 17,
   // With Status::access_denied: this device has lost a lock, and the Home has fenced it.
   barred = 32,
 };
@@ -69,6 +71,8 @@ struct SetupMessage {
   std::uint32_t silence_ms = 0;
   // Channels that one device opens under one group number form a TPG.
   std::uint64_t group = 0;
+  // That of the stamps which a hello asks for, and a welcome agrees to issue. 0 means none.
+  std::uint32_t stamp_lifetime_us = 0;
 
   std::array<std::byte, size> encode() const;
   // Empty if garbled. Of another version's message only the first fields are read.
@@ -76,6 +80,7 @@ struct SetupMessage {
 };
 
 // The terms of a channel between the sender of `mine` and the sender of `theirs`.
-Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits);
+Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLimits& limits,
+            Instant now);
 
 }  // namespace softub

@@ -59,7 +59,7 @@ local TP_OPCODES = {
   [SACK] = "TPSACK", [SACK_CC] = "TPSACK-CC", [CNP] = "CNP",
 }
 local STATUSES = { [0] = "done", "receiver not ready", "page fault", "error", [5] = "accepted" }
-local ERRORS = from(0, { "sequence error", "unsupported request", "remote abort" })
+local ERRORS = from(0, { "sequence error", "unsupported request", "remote abort", "expired stamp" })
 local ORDERS = from(0, { "NO", "RO", "SO" })
 local REQUESTERS = from(0, { "send queue", "send queue in ROL", "sequence context" })
 local REDUCTIONS = from(0, { "sum", "product", "min", "max", "and", "or", "xor" })
@@ -139,6 +139,12 @@ layout("rtph", "Transport header (RTPH)", "tp", RTPH_SIZE, {
   { "wants_ack", 64, 1, "Asks for a response" }, { "fake", 65, 1, "Fake" },
   { "psn", 72, 24, "PSN" }, { "status", 96, 3, "RSPST", STATUSES }, { "info", 99, 5, "RSPINFO" },
   { "msn", 104, 24, "TPMSN" },
+})
+layout("stamped_rtph", "Transport header (RTPH)", "tp", RTPH_SIZE, {
+  { "last", 0, 1 }, { "opcode", 1, 7 }, { "version", 8, 2 }, { "padding", 10, 2 }, { "nlp", 12, 4 },
+  { "src", 16, 24 }, { "dst", 40, 24 }, { "wants_ack", 64, 1 }, { "fake", 65, 1 },
+  { "stamp_scale", 66, 2, "Stamp's scale" }, { "stamp_high", 68, 4, "Stamp's high bits" },
+  { "psn", 72, 24 }, { "stamp_low", 96, 8, "Stamp's low bits" }, { "msn", 104, 24 },
 })
 layout("utph", "Transport header (UTPH)", "tp", RTPH_SIZE, {
   { "opcode", 1, 7 }, { "version", 8, 2 }, { "padding", 10, 2 }, { "nlp", 12, 4 },
@@ -244,7 +250,7 @@ layout("setup", "Channel set-up", "setup", 40, {
   { "congestion", 99, 2, "Congestion control", from(0, { "none", "DCQCN", "CAQM", "LDCP" }) },
   { "psn", 104, 24, "PSN" }, { "mtu", 128, 16, "MTU" }, { "reorder", 144, 16, "Reorder window" },
   { "window", 160, 32, "Buffer" }, { "silence", 192, 32, "Longest silence in ms" },
-  { "group", 224, 64, "Group", HEX },
+  { "group", 224, 64, "Group", HEX }, { "lifetime", 288, 32, "Stamps' lifetime in microseconds" },
 })
 local EXCHANGE = {
   { "version", 8, 8, "Version" }, { "kind", 16, 8, "Kind", EXCHANGE_KINDS },
@@ -539,7 +545,8 @@ local function read_rtp_or_utp(r)
   if not TP_OPCODES[opcode] then r:stop("malformed", "its transport opcode is undefined") end
   local sealed = r.at + 2 <= #r.bytes and r.bytes:byte(r.at + 2) % 16 == NLP_CIPH
   if sealed then r.trailer = 0 end
-  local tp = r:header(opcode == UTP_DATA and "utph" or "rtph")
+  local stamped = opcode == DATA and (r.bytes:byte(r.at + 9) or 0) % 64 >= 16
+  local tp = r:header(opcode == UTP_DATA and "utph" or stamped and "stamped_rtph" or "rtph")
   if tp.version ~= 0 then r:stop("malformed", "its transport version is unknown") end
 
   if opcode > DATA or sealed then

@@ -16,6 +16,7 @@ from softub._base import (
     PeerLost,
     ReceiverNotReady,
     RequestFailed,
+    Timeout,
     eid_text,
     headers,
     is_flat,
@@ -151,6 +152,8 @@ def _cause(
     status = completion.status
     if status == "ack_timeout" and loss in _key.KEY_MISMATCHES:
         return KeyMismatch, f"the peer {_key.KEY_MISMATCHES[loss]}"
+    if status == "ack_timeout" and loss == Loss.OVERDUE:
+        return Timeout, "the peer is not answering, and this call waits no longer"
     if status == "ack_timeout" and loss == Loss.PORT_DOWN:
         return PeerLost, ("this device's port is down; try again after its 'port_active' event")
     if status == "ack_timeout" and loss == Loss.NO_DIRECT_PATH:

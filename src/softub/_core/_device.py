@@ -174,15 +174,17 @@ class Device(Resource):
             )
         return Segment(self, memory, access)
 
-    def import_segment(self, ticket: Ticket | str) -> RemoteSegment:
+    def import_segment(
+        self, ticket: Ticket | str, *, timeout: float | None = None
+    ) -> RemoteSegment:
         """Connect to a segment's Home. The Home checks the ticket at each use, not here."""
-        remote = RemoteSegment(self, self._usable(ticket, "segment"))
+        remote = RemoteSegment(self, self._usable(ticket, "segment"), timeout)
         self._imports.add(remote)
         return remote
 
-    def import_jetty(self, ticket: Ticket | str) -> RemoteJetty:
+    def import_jetty(self, ticket: Ticket | str, *, timeout: float | None = None) -> RemoteJetty:
         """Connect to the device of a Jetty, from the ticket that `Jetty.grant` gave."""
-        remote = RemoteJetty(self, self._usable(ticket, "jetty"))
+        remote = RemoteJetty(self, self._usable(ticket, "jetty"), timeout)
         self._imports.add(remote)
         return remote
 
@@ -248,18 +250,18 @@ class Device(Resource):
         """A descriptor that is readable while `events` has something. Do not read it."""
         return self._native.events_fileno()
 
-    def ping(self, eid: str) -> float:
+    def ping(self, eid: str, *, timeout: float | None = None) -> float:
         """Have the device `eid` echo a message, and return the seconds that it took."""
-        return _services.ask(self, "ping of", eid, headers.PING_JETTY, b"")[1]
+        return _services.ask(self, "ping of", eid, headers.PING_JETTY, b"", timeout)[1]
 
     def publish(self, label: str, ticket: Ticket | str | None) -> None:
         """Give `ticket` to any trusted device that asks for `label`. None stops."""
         text = "" if ticket is None else str(parse_ticket(ticket))
         self._native.publish(_services.checked_label(label), text)
 
-    def fetch(self, eid: str, label: str) -> Ticket:
+    def fetch(self, eid: str, label: str, *, timeout: float | None = None) -> Ticket:
         """Ask the device `eid` for the ticket that it has published as `label`."""
-        return _services.fetch(self, eid, label)
+        return _services.fetch(self, eid, label, timeout)
 
     def inject(self, rules: str) -> None:
         """Add failures on demand, as in "status=ack_timeout,after=100;event=port_down".

@@ -42,17 +42,23 @@ def plan_of(opcode: int, pieces: Pieces) -> Plan:
 
 
 def execute(
-    steps: Sequence[Step], *, ordered: bool = True, deadline: float = math.inf
+    steps: Sequence[Step],
+    *,
+    ordered: bool = True,
+    deadline: float = math.inf,
+    max_silence: float = math.inf,
 ) -> list[Failure]:
-    """Run the steps together. However this ends, no local buffer is touched afterwards.
+    """Run the steps together. However this ends, no piece has any effect afterwards.
 
     A piece that its ticket does not allow raises AccessDenied before any starts.
 
     ordered: the pieces for each peer take effect in turn, which keeps them to one channel.
     deadline: the `time.monotonic()` at which to raise Timeout. In virtual time, what is left until
-        then counts as virtual seconds.
+        then counts as virtual seconds. It moves back if this process is stopped.
+    max_silence: the pieces for a peer that makes no progress for this many seconds fail with
+        Timeout. The peer is not given up, and the others' pieces go on.
     """
-    failures = _native.execute(steps, ordered, deadline - time.monotonic())
+    failures = _native.execute(steps, ordered, deadline - time.monotonic(), max_silence)
     if failures is None:
         raise Timeout("the requests did not finish in time, and may have partly run")
     return [Failure(step, target, take_error(c), pieces) for step, target, c, pieces in failures]

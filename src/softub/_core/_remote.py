@@ -5,7 +5,7 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Literal, Self, cast
 
-from softub._base import AccessDenied, Closed, eid_address, public
+from softub._base import AccessDenied, Closed, Timeout, eid_address, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class _Import(_native.Remote):
     __slots__ = ("_connected", "_device", "_path", "_peer", "_reason", "_ticket")
 
-    def __init__(self, device: "Device", ticket: Ticket) -> None:
+    def __init__(self, device: "Device", ticket: Ticket, timeout: float | None) -> None:
         eid = int(IPv6Address(ticket.eid))
         rights = rights_of(ticket.access) if ticket.access else 0
         super().__init__(
@@ -34,15 +34,9 @@ class _Import(_native.Remote):
         self._ticket = ticket
         self._peer = eid_address(eid)
         self._connected = False
-        # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
-        # It is not one of the program's requests, so injection rules neither count nor fail it.
-        probe = device._private_jetty(injectable=False)
-        try:
-            completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
-            if completion._channel_lost:
-                completion = probe._call(self, _opcodes.WRITE, b"", 0, 0)
-        finally:
-            probe._close()
+        completion = self._probe(timeout)
+        if completion._channel_lost:
+            completion = self._probe(timeout)
         if completion.error is not None:
             raise take_error(completion)
         self._connected = True
@@ -68,6 +62,22 @@ class _Import(_native.Remote):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _probe(self, timeout: float | None) -> Completion:
+        # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
+        # It is not one of the program's requests, so injection rules neither count nor fail it.
+        jetty = self._device._private_jetty(injectable=False)
+        try:
+            jetty._post(self, _opcodes.WRITE, b"", 0, None, 0, False, True)
+            done = jetty._collector._wait(1, _waiting.checked_timeout(timeout))
+        finally:
+            jetty._close()
+        if not done:
+            raise Timeout(
+                f"import of a {self._ticket.kind} on {self._peer}: no answer came in {timeout:g} "
+                "s; check that it is running and that packets reach it, or wait longer"
+            )
+        return done[0]
 
     def _call(
         self, opcode: int, data: Data, offset: int, function: int = 0, bypass: bool = False
@@ -117,8 +127,8 @@ class RemoteSegment(_Import):
     """Another device's memory. Get one from `Device.import_segment`.
 
     Each call returns when it has taken effect at the Home, and raises PeerLost if the Home is
-    silent for the device's timeout. One that is interrupted or cancelled may have partly run, but
-    never touches its local buffer again.
+    silent for the device's timeout. One that fails or is interrupted may have partly run, but
+    does nothing more once it has raised, here or at the Home.
     """
 
     __slots__ = ()

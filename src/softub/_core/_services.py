@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 _MAX_LABEL = 256
 
 
-def fetch(device: "Device", eid: str, label: str) -> Ticket:
+def fetch(device: "Device", eid: str, label: str, timeout: float | None) -> Ticket:
     try:
         question = checked_label(label).encode()
-        answer, _ = ask(device, "fetch from", eid, headers.TICKETS_JETTY, question)
+        answer, _ = ask(device, "fetch from", eid, headers.TICKETS_JETTY, question, timeout)
     except AccessDenied:
         answer = b""  # a device has no Jetty 1 until it publishes something
     device._check_trusts(eid)
@@ -37,7 +37,7 @@ def checked_label(label: str) -> str:
 
 
 def ask(
-    device: "Device", action: str, eid: str, service: int, question: bytes
+    device: "Device", action: str, eid: str, service: int, question: bytes, timeout: float | None
 ) -> tuple[bytes, float]:
     """Return the answer, and the seconds that it took."""
     try:
@@ -49,19 +49,21 @@ def ask(
     # Anyone can send to token 0, but only the service has seen this, and it echoes it.
     nonce = secrets.randbits(64) if service == headers.TICKETS_JETTY else None
     answer = bytearray(headers.MAX_SERVICE_MESSAGE)
+    began = device._clock.now()
     with (
-        device.import_jetty(ticket) as responder,
+        device.import_jetty(ticket, timeout=timeout) as responder,
         Jetty(device, 1, "rol", receives=receives) as jetty,
     ):
         jetty.post_recv(answer)
         start = device._clock.now()
         # Unsignalled, so that the first completion is the answer or the reason why there is none.
         jetty.post_send(responder, question, immediate=nonce, signalled=False)
+        longest = 2 * device.timeout if timeout is None else timeout
         try:
-            (done,) = jetty.wait(timeout=2 * device.timeout)
+            (done,) = jetty.wait(timeout=max(0, began + longest - device._clock.now()))
         except Timeout:
             raise Timeout(
-                f"{action} {responder._peer}: no answer came in {2 * device.timeout:g} s; check "
+                f"{action} {responder._peer}: no answer came in {longest:g} s; check "
                 "that its path setting, and this device's access list, let it reach this device"
             ) from None
         if done.error is not None:

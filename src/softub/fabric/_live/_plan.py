@@ -13,7 +13,7 @@ from softub.fabric._ubfm._exchange import round_trip_bound
 
 def now() -> int:
     """Picoseconds. Unlike the native clock's, they do not wrap."""
-    return time.monotonic_ns() * 1000
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * 1000
 
 
 @dataclass(frozen=True, kw_only=True)
