@@ -139,6 +139,7 @@ void bind_outcomes(nb::module_& m) {
                     {"WRONG_KEY", Loss::wrong_key},
                     {"KEY_REQUIRED", Loss::key_required},
                     {"KEYLESS", Loss::keyless},
+                    {"OVERDUE", Loss::overdue},
                     {"BARRED", Loss::barred}});
   bind_class<Response::Error>(
       m, "CompleterError",

@@ -92,7 +92,8 @@ Lease::Outcome Lease::while_granted(Action action) {
   if ((word_.load(std::memory_order_relaxed) & LinkMemory::refused) != 0)
     return Outcome::use_packets;
   const bool granted = (word_.fetch_add(1, std::memory_order_acquire) & LinkMemory::refused) == 0;
-  const Outcome outcome = granted && beacon_.lit() ? action() : Outcome::use_packets;
+  const Outcome outcome =
+      granted && beacon_.lit() && !home_stall_.is_stalled() ? action() : Outcome::use_packets;
   word_.fetch_sub(1, std::memory_order_release);
   return outcome;
 }

@@ -35,7 +35,8 @@ struct LinkMessage {
   // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
   // hello has the id of the user's fabric key in `nonce`, and its EID in `address` and `size`. A
-  // user that leaves those 0 knows nothing of `barred`.
+  // user that leaves those 0 knows nothing of `barred`. With a `slot` of 1 it asks for the Home's
+  // stall_guard, whose descriptor then comes before the welcome.
   // welcome gives the address and value of a word in the Home's private memory.
   // recall says that some lease has ended while it was in use, as it is by a window.
   std::uint32_t slot = 0;

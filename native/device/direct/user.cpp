@@ -147,9 +147,12 @@ DirectUser::Reach DirectUser::connect(Target& target) {
     // The controller may already be asleep, having asked only the older links to wake it.
     link->reader->fall_asleep();
     const Eid own = device.endpoint().eid;
-    const bool sent = link->send(
-        {.kind = LinkMessage::hello, .address = own.high, .size = own.low, .nonce = key_id_},
-        memory.file.get());
+    const bool sent = link->send({.kind = LinkMessage::hello,
+                                  .slot = 1,
+                                  .address = own.high,
+                                  .size = own.low,
+                                  .nonce = key_id_},
+                                 memory.file.get());
     // A Home with no room hangs up without reading, and its refusal is still to be read here.
     checked(sent || errno == EPIPE || errno == ECONNRESET ? 0 : -1, "greeting a peer");
     links_.add(link);

@@ -68,8 +68,16 @@ enum class TpOpcode : std::uint8_t {
 // RSPST and RSPINFO together, as transport and transaction responses carry them.
 struct Response {
   enum Status : std::uint8_t { ok = 0, not_ready = 1, page_fault = 2, error = 3, accepted = 5 };
-  // `barred` is softub's own: see Bars.
-  enum Error : std::uint8_t { sequence = 0, unsupported = 1, aborted = 2, barred = 31 };
+  // The last two are softub's own: see transport/stamp.hpp and Bars.
+  enum Error : std::uint8_t {
+    sequence = 0,
+    unsupported = 1,
+    aborted = 2,
+    expired = 3,
+    barred = 31
+  };
+  // The RSPINFO of a TPACK that stands for a TAACK.
+  enum Outcome : std::uint8_t { recoverable = 0, unrecoverable = 1, executed = 2 };
 
   std::uint8_t status = ok;
   std::uint8_t info = 0;

@@ -11,7 +11,7 @@ void skip_seconds(int seconds) { skipped += seconds; }
 
 int clock_gettime(clockid_t clock, struct timespec* now) {
   const int result = (int)syscall(SYS_clock_gettime, clock, now);
-  if (result == 0 && clock == CLOCK_MONOTONIC) now->tv_sec += skipped;
+  if (result == 0 && (clock == CLOCK_MONOTONIC || clock == CLOCK_BOOTTIME)) now->tv_sec += skipped;
   return result;
 }
 
