@@ -8,6 +8,7 @@
 
 #include "bindings/typed.hpp"
 #include "device/device.hpp"
+#include "device/memory/overlap.hpp"
 #include "device/window/directory.hpp"
 
 namespace softub::python {
@@ -176,6 +177,12 @@ struct Remote {
   bool covers(std::int64_t offset, std::uint64_t length) const {
     return offset >= 0 && std::cmp_less_equal(offset, size) && length <= size - offset;
   }
+  // False if `local` is certainly no part of the segment. See OverlapCheck.
+  bool may_hold(ByteView local) const {
+    const auto start = reinterpret_cast<std::uintptr_t>(local.data());
+    return (home_is_here && start < address + size && address < start + local.size()) ||
+           may_be_alias(local);
+  }
 
   std::shared_ptr<Device> device;
   std::shared_ptr<Target> target;
@@ -186,6 +193,8 @@ struct Remote {
   std::uint64_t size = 0;
   // As its ticket states them.
   std::uint8_t rights = 0;
+  // Whether its Home is a device of this process.
+  bool home_is_here = false;
   // Set once the import is connected, if it is direct.
   std::shared_ptr<Lease> lease;
 };

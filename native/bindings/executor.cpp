@@ -25,6 +25,18 @@ using PlanStep = std::pair<const Plan*, PlanImports>;
 // A step, a target, the Completion of its first failure, and its pieces that did not succeed.
 using PlanFailure = std::tuple<std::size_t, std::uint32_t, CompletionObject, Plan>;
 
+void refuse_overlap(const Plan& plan, const PlanImports& imports) {
+  OverlapCheck check;
+  for (const Plan::Piece& piece : plan.pieces) {
+    const auto found = imports.find(piece.target);
+    if (found == imports.end()) continue;
+    const Remote& remote = *found->second.p;
+    check.add({piece.local, piece.length}, remote.open_target()->eid,
+              remote.address + piece.offset);
+  }
+  check.finish();
+}
+
 // One call. It is made and destroyed with the GIL, and once it is destroyed no buffer is
 // touched and no request takes effect.
 class Executor {
@@ -175,6 +187,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
   Binding* binding = nullptr;
   // The job that ends with the piece before, if there is one.
   Job* job = nullptr;
+  bool may_overlap = false;
   for (const Plan::Piece& piece : plan.pieces) {
     if (binding == nullptr || binding->target != piece.target) {
       const auto found = bound.find(piece.target);
@@ -186,6 +199,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
     // Nothing may fault while it holds a device's lock.
     const ByteView local(piece.local, piece.length * (is_atomic(plan.opcode) ? 3 : 1));
     if (is_cached(local)) cached_pages_.push_back(pin_cached(local, plan.opcode != Opcode::write));
+    may_overlap = may_overlap || binding->remote.may_hold(local);
 
     const Lease* lease = binding->remote.lease.get();
     bytes_ += piece.length;
@@ -201,6 +215,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
       job = &binding->queue.jobs.emplace_back(Job{binding, {&piece, 1}, piece.length});
     }
   }
+  if (may_overlap && !is_atomic(plan.opcode)) refuse_overlap(plan, imports);
 }
 
 Executor::PeerQueue& Executor::queue_for(const Remote& remote) {

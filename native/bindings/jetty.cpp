@@ -31,6 +31,19 @@ TransactionHeader header_for(const Remote& remote, std::int64_t offset, const De
   return header;
 }
 
+void refuse_overlap(const Remote& remote, std::uint64_t address, const Buffers& local) {
+  bool suspect = false;
+  local.for_each(0, local.size(), [&](const std::byte* data, std::uint64_t size, std::uint64_t) {
+    suspect = suspect || remote.may_hold({data, size});
+  });
+  if (!suspect) return;
+  OverlapCheck check;
+  local.for_each(0, local.size(), [&](const std::byte* data, std::uint64_t size, std::uint64_t at) {
+    check.add({data, size}, remote.target->eid, address + at);
+  });
+  check.finish();
+}
+
 JettyGroup& group_with_room(Device& device, std::uint32_t id) {
   JettyGroup* group = device.inboxes().find_group(id);
   if (group == nullptr) throw Error(Error::closed, "the Jetty group is closed");
@@ -81,12 +94,15 @@ void JettyHandle::refuse_full() const {
 }
 
 void JettyHandle::bind(const Remote* peer) {
-  lock();
+  const Guard guard = lock();
   if (peer == nullptr) {
     peer_.reset();
   } else {
     peer_ = {peer->open_target()->eid, peer->id};
   }
+  Inbox* inbox = device_->inboxes().find(id());
+  if (inbox == nullptr) return;
+  inbox->partner = peer_ ? std::optional(Partner{peer_->first, peer_->second}) : std::nullopt;
 }
 
 void JettyHandle::check_peer(const Remote& remote, const Description& description) const {
@@ -125,6 +141,9 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
       is_send(op) ||
       (remote.covers(offset, length) &&
        (!has_notify(op) || description.extra_target->covers(description.extra_offset, 8)));
+  if (in_range && !is_send(op) && !is_atomic(op) && !is_masked(op)) {
+    refuse_overlap(remote, header.address, local);
+  }
 
   Claimed posted(
       new Posted{nb::borrow(wr_id), nb::borrow(remote_object), offset, length, std::move(data)});

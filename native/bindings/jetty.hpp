@@ -46,7 +46,7 @@ class JettyHandle {
   // For an atomic or a masked write, `data` holds the operands or the mask and bytes.
   void post(nb::handle remote, Pins&& data, std::int64_t offset, nb::handle wr_id,
             const Description& description, bool will_wait = false);
-  // Confines it to one Jetty and that Jetty's device, or with null sets it free.
+  // Confines it to one Jetty, both ways, and to that Jetty's device. Null sets it free.
   void bind(const Remote* peer);
 
   Jetty::State state() const;

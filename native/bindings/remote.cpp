@@ -14,8 +14,15 @@ void init_remote(Remote* self, DeviceHandle& device, WideInt eid, std::uint32_t 
   std::optional<Target::Segment> segment;
   if (size != 0) segment = {id, token_value, address};
   auto target = std::make_shared<Target>(to_eid(eid), segment);
-  new (self)
-      Remote{device.device, std::move(target), id, token_value, address, size, rights, nullptr};
+  new (self) Remote{device.device,
+                    std::move(target),
+                    id,
+                    token_value,
+                    address,
+                    size,
+                    rights,
+                    is_in_this_process(to_eid(eid)),
+                    nullptr};
 }
 
 // Call after the first request. Returns the path, if there is one, and the reason.

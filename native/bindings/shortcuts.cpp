@@ -116,6 +116,12 @@ nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* o
       [&] { return PyObject_VectorcallMethod(name, args.data(), args.size(), nullptr); }));
 }
 
+// As Pin::try_take, for a buffer that is no part of the segment.
+bool take_apart(PyObject* self, PyObject* object, bool writable, Pin& pin) {
+  return pin.try_take(object, writable) &&
+         !nb::inst_ptr<Remote>(self)->may_hold({pin.data(), pin.size()});
+}
+
 PyObject* write(PyObject* self, const Arguments& a) {
   if (!nb::inst_ptr<Remote>(self)->lease) {
     return as_request(self, Opcode::write, a[0], a[1]) ? Py_NewRef(Py_None) : nullptr;
@@ -128,12 +134,12 @@ PyObject* write(PyObject* self, const Arguments& a) {
   };
   if (PyBytes_CheckExact(a[0])) return write_bytes(PyBytes_AS_STRING(a[0]), PyBytes_GET_SIZE(a[0]));
   Pin data;
-  return data.try_take(a[0], false) ? write_bytes(data.data(), data.size()) : nullptr;
+  return take_apart(self, a[0], false, data) ? write_bytes(data.data(), data.size()) : nullptr;
 }
 
 PyObject* read_into(PyObject* self, const Arguments& a) {
   Pin out;
-  const bool done = out.try_take(a[0], true) &&
+  const bool done = take_apart(self, a[0], true, out) &&
                     directly(self, a[1], out.size(), [&](Lease& lease, std::uint64_t address) {
                       return lease.read(address, out.data(), out.size());
                     });

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "device/config/text.hpp"
+#include "device/memory/overlap.hpp"
 #include "device/queues/service_jetty.hpp"
 
 namespace softub {
@@ -14,6 +15,7 @@ Device::Device(Eid eid, const Profile& profile, const Tunables& own_tunables, st
       segments_(*this, Random(~seed).next()) {
   const Guard guard(mutex_);
   driver_ = make_driver(*this);
+  list_device(eid);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a Peer is always shared, so shared_from_this() holds.
@@ -40,6 +42,7 @@ bool Device::close() {
   Guard guard = lock_anyway();
   if (closed_) return memory_released_;
   closed_ = true;
+  unlist_device(endpoint_.eid);
   driver_->notify();
   for (const auto& [id, jetty] : jetties_) jetty->completions().fire();
   while (!jetties_.empty()) {
@@ -209,13 +212,13 @@ void Device::on_complete(Request& request) {
 }
 
 Response Device::take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
-                              Receive& receive) {
+                              const Arrival& arrival, Receive& receive) {
   if (header.target_id == ServiceJetty::ping && !ping_ && !closed_ &&
       jetties_.size() < max_queues) {
     ping_ = std::make_unique<ServiceJetty>(
         *this, ServiceJetty::ping, [](Eid, ByteSpan, std::size_t length) { return length; });
   }
-  return inboxes_.take_receive(header, token, receive);
+  return inboxes_.take_receive(header, token, arrival, receive);
 }
 
 }  // namespace softub

@@ -6,6 +6,7 @@
 
 #include "device/drivers/driver.hpp"
 #include "device/error.hpp"
+#include "device/memory/atomic_gate.hpp"
 #include "device/memory/holds.hpp"
 #include "device/memory/segments.hpp"
 #include "device/observers/injector.hpp"
@@ -112,7 +113,7 @@ class Device final : Host {
  private:
   void on_complete(Request& request) override;
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
-                        Receive& receive) override;
+                        const Arrival& arrival, Receive& receive) override;
   void on_receive(Receive& receive, const Arrival& arrival) override {
     inboxes_.on_receive(receive, arrival);
   }
@@ -123,6 +124,13 @@ class Device final : Host {
   }
   void on_new_channel(Eid source, Address address) override {
     holds_.on_new_channel(source, address);
+  }
+  bool run_atomic(Opcode opcode, AtomicFunction function, ByteSpan memory,
+                  const std::byte* operands, std::byte* old) override {
+    return atomic_gate::run_atomic(opcode, function, memory, operands, old);
+  }
+  void run_reduction(Reduction reduction, const Buffers& memory, Payload from) override {
+    atomic_gate::run_reduction(reduction, memory, from);
   }
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
   std::uint16_t egress(const Route& route) override { return driver_->egress(route); }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "protocol/base/counters.hpp"
+#include "protocol/transaction/atomics.hpp"
+#include "protocol/transaction/reductions.hpp"
 #include "protocol/transaction/request.hpp"
 #include "protocol/ummu/bars.hpp"
 #include "protocol/ummu/ummu.hpp"
@@ -18,9 +20,10 @@ class Host {
 
   virtual void on_complete(Request& request) = 0;
 
-  // Finds a receive for a Send or a Write_with_immediate, after checking the queue's token.
+  // Finds a receive for a Send or a Write_with_immediate, after checking the queue's token and
+  // the source that `arrival` names.
   virtual Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
-                                Receive& receive) = 0;
+                                const Arrival& arrival, Receive& receive) = 0;
   virtual void on_receive(Receive& receive, const Arrival& arrival) = 0;
   // The sender gave up in mid-message.
   virtual void return_receive(Receive& receive) = 0;
@@ -33,6 +36,17 @@ class Host {
   virtual void on_new_channel(Eid /*source*/, Address /*address*/) {}
   // Requests are waiting for a peer that has been silent for that long.
   virtual void on_silence(Eid /*peer*/, Duration /*length*/) {}
+
+  // A device keeps these two atomic with what others do to the same memory. An atomic that returns
+  // false has done nothing, and must be sent again.
+  virtual bool run_atomic(Opcode opcode, AtomicFunction function, ByteSpan memory,
+                          const std::byte* operands, std::byte* old) {
+    execute_atomic(opcode, function, memory, operands, old);
+    return true;
+  }
+  virtual void run_reduction(Reduction reduction, const Buffers& memory, Payload from) {
+    reduction.apply(memory, 0, from);
+  }
 
   virtual RouteLimits limits(const Route& route) = 0;
   // The port for a route that names none.

@@ -52,7 +52,8 @@ Station::~Station() {
 }
 
 Response Station::take_receive(const TransactionHeader& /*header*/,
-                               std::optional<std::uint32_t> /*token*/, Receive& receive) {
+                               std::optional<std::uint32_t> /*token*/, const Arrival& /*arrival*/,
+                               Receive& receive) {
   receive.local = Buffers(nullptr, max_send_size);
   return {};
 }

@@ -152,12 +152,49 @@ def test_no_call_takes_a_transposed_array(calls, device, home):
     assert (matrix == before).all()
 
 
-def test_only_a_blocking_call_leaves_a_tensor_resizable(calls):
+def test_a_finished_call_leaves_a_tensor_resizable(calls, jetty):
     torch = pytest.importorskip("torch")
-    posted = {"write_async", "post_write", "post_read", "post_recv", "post_send"}
+    tensors = {name: torch.ones(16) for name in calls}
     for name, call in calls.items():
-        call(tensor := torch.ones(16))
-        assert tensor.untyped_storage().resizable() == (name not in posted), name
+        call(tensors[name])
+    jetty.close()
+    for name, tensor in tensors.items():
+        assert tensor.untyped_storage().resizable(), name
+        tensor.untyped_storage().resize_(0)
+
+
+def test_a_tensor_is_resizable_once_its_last_use_ends(device):
+    torch = pytest.importorskip("torch")
+    jetty, tensor = device.create_jetty(), torch.zeros(8, dtype=torch.uint8)
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    segment = device.register(tensor[4:])
+    jetty.post_recv(tensor[:4])
+    device.import_segment(segment.grant()).write(b"tail")
+    segment.close()
+    assert not storage.resizable()
+    jetty.post_send(device.import_jetty(jetty.grant()), b"head")
+    jetty.wait(2)
+    assert tensor.data_ptr() == address
+    storage.resize_(1 << 20)
+    assert bytes(tensor.tolist()) == b"headtail"
+
+
+def test_a_tensor_that_moves_while_it_is_posted_stays_where_it_went(device):
+    torch = pytest.importorskip("torch")
+    with device.create_jetty() as jetty:
+        jetty.post_recv(tensor := torch.ones(4))
+        tensor.share_memory_().add_(1)
+    assert tensor.is_shared()
+    assert tensor.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_reduction_refuses_the_other_byte_order(home, remote, dtype):
+    swapped = np.ones(4, np.dtype(np.float32).newbyteorder())
+    for call in (remote.write_reduce, remote.read_reduce):
+        with pytest.raises(TypeError, match="byte order"):
+            call(swapped, dtype=dtype)
+    assert not any(home.peek(16))
 
 
 def test_a_posted_tensor_cannot_be_freed_under_its_sender(device):

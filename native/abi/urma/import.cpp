@@ -55,6 +55,11 @@ const urma_jfs_cfg_t* config_of(const urma_jetty_t* jetty) {
   return jetty != nullptr ? &jetty->jetty_cfg.jfs_cfg : nullptr;
 }
 
+void set_partner(const JettyHandle& jetty, std::optional<Partner> partner) {
+  if (Inbox* inbox = context_of(jetty).device().inboxes().find(jetty.jetty_id.id))
+    inbox->partner = partner;
+}
+
 bool has_tp_config(const char* function, const urma_active_tp_cfg_t* cfg) {
   return value_call(function, false, [&] { return given(cfg, "cfg"), true; });
 }
@@ -117,6 +122,9 @@ SOFTUB_EXPORT urma_status_t urma_bind_jetty(urma_jetty_t* pointer, urma_target_j
     if (jetty.remote_jetty == tjetty) return;
     require(jetty.remote_jetty == nullptr, "jetty is bound to another target", URMA_EEXIST);
     const Guard guard = context_of(jetty).device().lock();
+    set_partner(jetty,
+                Partner{target.target->eid,
+                        target.type == URMA_JETTY ? std::optional(target.id.id) : std::nullopt});
     jetty.remote_jetty = tjetty;
     ++target.binders;
   });
@@ -133,6 +141,7 @@ SOFTUB_EXPORT urma_status_t urma_unbind_jetty(urma_jetty_t* pointer) {
     auto& jetty = control.live<JettyHandle>(pointer, "jetty");
     require(jetty.remote_jetty != nullptr, "jetty is not bound");
     const Guard guard = context_of(jetty).device().lock();
+    set_partner(jetty, {});
     --static_cast<RemoteQueue*>(std::exchange(jetty.remote_jetty, nullptr))->binders;
   });
 }

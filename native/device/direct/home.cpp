@@ -119,6 +119,10 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
   if (grant->shared) {
     reply.file_offset =
         grant->base - reinterpret_cast<std::uintptr_t>(grant->shared->mapping.data());
+    if ((grant->rights & may_atomic) != 0 && link.user != Eid{}) {
+      const Mapping& all = grant->shared->mapping;
+      atomic_gate::add_lease({all.data(), all.size()}, link.memory().leases[request.slot]);
+    }
     const bool writes = (grant->rights & (may_write | may_atomic)) != 0;
     const Fd read_only = writes ? Fd() : grant->shared->read_only();
     if (link.send(reply, writes ? grant->shared->file.get() : read_only.get())) return true;
@@ -129,6 +133,7 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
 void DirectHome::forget(HomeLink& link, std::uint32_t slot) {
   const auto lease = link.leases.extract(slot);
   if (!lease) return;
+  atomic_gate::remove_lease(link.memory().leases[slot]);
   link.memory().leases[slot].fetch_or(LinkMemory::ended);
   granted_.erase({lease.mapped().token_id, &link, slot});
   ending_.erase({lease.mapped().token_id, &link, slot});
@@ -143,7 +148,7 @@ void DirectHome::recheck(std::uint32_t token_id) {
     if (device_.segments().find(id, request.token_value, request.address)) continue;
     granted_.erase(key);
     const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
-    if ((copies & ~LinkMemory::refused) == 0) continue;
+    if ((copies & LinkMemory::in_use) == 0) continue;
     ending_.insert(key);
     // If the socket is full, one that is waiting in it does as well.
     link->send({.kind = LinkMessage::recall});
@@ -159,7 +164,7 @@ bool DirectHome::apply(Eid user, const Bar& bar) {
       std::atomic<std::uint32_t>& word = link.memory().leases[slot];
       if (!bar.covers({lease.address, lease.size})) {
         word.fetch_and(~LinkMemory::barred);
-      } else if ((word.fetch_or(LinkMemory::barred) & ~LinkMemory::refused) != 0) {
+      } else if ((word.fetch_or(LinkMemory::barred) & LinkMemory::in_use) != 0) {
         is_idle = false;
       }
     }
@@ -169,8 +174,7 @@ bool DirectHome::apply(Eid user, const Bar& bar) {
 
 bool DirectHome::busy(std::optional<std::uint32_t> token_id) {
   std::erase_if(ending_, [](const Key& key) {
-    const std::uint32_t word = std::get<1>(key)->memory().leases[std::get<2>(key)].load();
-    return (word & ~LinkMemory::refused) == 0;
+    return (std::get<1>(key)->memory().leases[std::get<2>(key)].load() & LinkMemory::in_use) == 0;
   });
   if (!token_id) return !ending_.empty();
   const auto first = ending_.lower_bound({*token_id, nullptr, 0});

@@ -87,14 +87,15 @@ bool Lease::enter() {
 }
 
 // The Home ends a lease and then waits for its count to fall, so nothing is touched after that.
-template <typename Action>
+template <bool is_atomic, typename Action>
 Lease::Outcome Lease::while_granted(Action action) {
-  if ((word_.load(std::memory_order_relaxed) & LinkMemory::refused) != 0)
-    return Outcome::use_packets;
-  const bool granted = (word_.fetch_add(1, std::memory_order_acquire) & LinkMemory::refused) == 0;
+  constexpr std::uint32_t stops = LinkMemory::refused | (is_atomic ? LinkMemory::gate_closed : 0);
+  constexpr std::uint32_t count = is_atomic ? LinkMemory::one_atomic : 1;
+  if ((word_.load(std::memory_order_relaxed) & stops) != 0) return Outcome::use_packets;
+  const bool granted = (word_.fetch_add(count, std::memory_order_acquire) & stops) == 0;
   const Outcome outcome =
       granted && beacon_.lit() && !home_stall_.is_stalled() ? action() : Outcome::use_packets;
-  word_.fetch_sub(1, std::memory_order_release);
+  word_.fetch_sub(count, std::memory_order_release);
   return outcome;
 }
 
@@ -198,7 +199,7 @@ Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64
       !covers(address, width, may_atomic)) {
     return Outcome::use_packets;
   }
-  return while_granted([&] {
+  return while_granted<true>([&] {
     execute_atomic(opcode, function, {memory_ + (address - base_), width}, operands, old);
     return Outcome::done;
   });

@@ -61,7 +61,7 @@ class Lease {
     const std::uint64_t offset = address - base_;
     return (rights_ & right) != 0 && offset <= size_ && size <= size_ - offset;
   }
-  template <typename Action>
+  template <bool is_atomic = false, typename Action>
   Outcome while_granted(Action action);
   void store(std::uint64_t address, const std::byte* data, std::uint64_t size, bool stream);
   void load(std::uint64_t address, std::byte* data, std::uint64_t size, bool stream);

@@ -35,10 +35,10 @@ struct LinkMessage {
   // attach asks for a lease in `slot` on the segment at `address`. attached gives its whole range
   // and its rights, which are none if it was refused, and a descriptor if it can be mapped.
   // hello has the id of the user's fabric key in `nonce`, and its EID in `address` and `size`. A
-  // user that leaves those 0 knows nothing of `barred`. With a `slot` of 1 it asks for the Home's
-  // stall_guard, whose descriptor then comes before the welcome.
-  // welcome gives the address and value of a word in the Home's private memory.
-  // recall says that some lease has ended while it was in use, as it is by a window.
+  // user that leaves those 0 knows nothing of `barred` or `gate_closed`. With a `slot` of 1 it asks
+  // for the Home's stall_guard, whose descriptor then comes before the welcome. welcome gives the
+  // address and value of a word in the Home's private memory. recall says that some lease has ended
+  // while it was in use, as it is by a window.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;
@@ -59,6 +59,11 @@ struct LinkMemory {
   // The same for as long as the user is barred, except that its windows stay.
   static constexpr std::uint32_t barred = 1U << 30;
   static constexpr std::uint32_t refused = ended | barred;
+  // While the Home has this bit set, atomics must go to it as packets. One that does not counts
+  // `one_atomic`, so that the Home can tell it from a copy. See atomic_gate.hpp.
+  static constexpr std::uint32_t gate_closed = 1U << 29;
+  static constexpr std::uint32_t one_atomic = 1U << 18;
+  static constexpr std::uint32_t in_use = gate_closed - 1;
 
   Ring to_home;
   Ring to_user;

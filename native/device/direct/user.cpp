@@ -65,7 +65,7 @@ void UserLink::on_close() {
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     std::atomic<std::uint32_t>& word = memory().leases[slot];
     // Each time, since the Home clears the bit if it answers an attach just now.
-    while ((word.fetch_or(LinkMemory::ended) & ~LinkMemory::refused) != 0) sched_yield();
+    while ((word.fetch_or(LinkMemory::ended) & LinkMemory::in_use) != 0) sched_yield();
   }
   if (state != State::refused) state = State::closed;
   attaching.clear();

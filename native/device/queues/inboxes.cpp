@@ -94,7 +94,7 @@ void Inboxes::withdraw(ByteSpan memory) {
 }
 
 Response Inboxes::take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
-                               Receive& receive) {
+                               const Arrival& arrival, Receive& receive) {
   std::uint32_t id = header.target_id;
   if (JettyGroup* group = groups_.empty() ? nullptr : find_group(id)) {
     if (group->members.empty()) return aborted;
@@ -106,6 +106,7 @@ Response Inboxes::take_receive(const TransactionHeader& header, std::optional<st
   if (!options.token && !options.is_public && device_.endpoint().ummu.refuses_tokenless()) {
     return aborted;
   }
+  if (inbox->partner && !inbox->partner->sent(arrival)) return aborted;
   const Response response = inbox->receives->take(token, receive);
   if (!response.succeeded()) return response;
 

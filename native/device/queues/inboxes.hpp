@@ -8,6 +8,17 @@ namespace softub {
 
 inline constexpr std::uint32_t max_group_members = 32;
 
+// The Jetty that another is bound to, one to one.
+struct Partner {
+  bool sent(const Arrival& arrival) const {
+    return arrival.source == eid && arrival.source_id == id.value_or(arrival.source_id);
+  }
+
+  Eid eid;
+  // A group or a receive queue sends nothing itself, so any Jetty of its device stands for it.
+  std::optional<std::uint32_t> id;
+};
+
 // Where messages for one Jetty or receive queue go.
 struct Inbox {
   std::shared_ptr<ReceiveQueue> receives;
@@ -15,6 +26,8 @@ struct Inbox {
   void* user = nullptr;
   // A Jetty in the reset or error state takes nothing.
   bool open = true;
+  // If it has one, it takes nothing from anyone else.
+  std::optional<Partner> partner;
 };
 
 // Several Jetties under one id. Each message goes to one of them.
@@ -50,7 +63,7 @@ class Inboxes {
 
   // See Host.
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
-                        Receive& receive);
+                        const Arrival& arrival, Receive& receive);
   void on_receive(Receive& receive, const Arrival& arrival);
   void return_receive(Receive& receive);
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "device/memory/overlap.hpp"
 #include "device/window/changes.hpp"
 
 namespace softub {
@@ -69,6 +70,8 @@ void SharedWindow::show(std::size_t index, const std::shared_ptr<Lease>& lease) 
     lease->leave();
     return;
   }
+  const Extent::Copy& copy = layout_.extent(index).copies[0];
+  list_alias(area()[range], copy.target->eid, copy.address);
   stripe.twin.reset();
   if (const auto before = std::exchange(stripe.lease, lease)) before->leave();
 }
@@ -93,6 +96,7 @@ void SharedWindow::fail(std::size_t index, const Lease& lease) {
 void SharedWindow::let_go() {
   // A whole mapping takes the place of whole mappings, so this needs nothing that could run out.
   area().blank(area().all());
+  unlist_aliases(area()[area().all()]);
   for (Stripe& stripe : stripes_) {
     if (stripe.lease) stripe.lease->leave();
     stripe = {};

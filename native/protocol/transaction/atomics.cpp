@@ -77,25 +77,65 @@ T next_value(Opcode opcode, AtomicFunction function, const T& old, const std::ar
   }
 }
 
+// Like compare_exchange_strong, which for 16 bytes would need libatomic.
+#if defined(__x86_64__)
+[[gnu::target("cx16")]]
+#endif
+bool swap_if_equal(std::byte* memory, Number<std::uint64_t, 2>& expected,
+                   Number<std::uint64_t, 2> desired) {
+  __extension__ using Pair = unsigned __int128;
+  const auto before = std::bit_cast<Pair>(expected);
+  const Pair found = __sync_val_compare_and_swap(reinterpret_cast<Pair*>(memory), before,
+                                                 std::bit_cast<Pair>(desired));
+  expected = std::bit_cast<Number<std::uint64_t, 2>>(found);
+  return found == before;
+}
+
+// Swaps in the limbs that change, lowest first. If another atomic gets to a limb first, that one
+// counts as the earlier, and the value is worked out again. Limbs that are then wrong are put back.
+template <std::size_t N, typename Next>
+void update_limbs(std::uint64_t* limbs, Number<std::uint64_t, N>& old, Next next) {
+  Number<std::uint64_t, N> stored = old;
+  Number<std::uint64_t, N> value = next(old);
+  while (stored != value) {
+    const std::size_t i = std::ranges::mismatch(stored, value).in1 - stored.begin();
+    std::uint64_t found = stored[i];
+    if (std::atomic_ref(limbs[i]).compare_exchange_strong(found, value[i]) || stored[i] != old[i]) {
+      stored[i] = value[i];
+    } else {
+      stored[i] = old[i] = found;
+      value = next(old);
+    }
+  }
+}
+
 template <typename Limb, std::size_t N = 1>
 void execute(Opcode opcode, AtomicFunction function, std::byte* memory, const std::byte* operands,
              std::byte* result) {
   std::array<Number<Limb, N>, 2> in;
   std::memcpy(&in, operands, sizeof in);
+  const auto next = [&](const Number<Limb, N>& from) {
+    return next_value(opcode, function, from, in);
+  };
+  auto* limbs = reinterpret_cast<Limb*>(memory);
   Number<Limb, N> old;
   if constexpr (N == 1) {
-    const std::atomic_ref<Limb> cell(*reinterpret_cast<Limb*>(memory));
+    const std::atomic_ref<Limb> cell(*limbs);
     if (opcode == Opcode::fetch_add) {
       old[0] = cell.fetch_add(in[0][0]);
     } else {
       old[0] = cell.load();
-      while (!cell.compare_exchange_weak(old[0], next_value(opcode, function, old, in)[0])) {
+      while (!cell.compare_exchange_weak(old[0], next(old)[0])) {
       }
     }
   } else {
-    std::memcpy(&old, memory, sizeof old);
-    const Number<Limb, N> value = next_value(opcode, function, old, in);
-    if (value != old) std::memcpy(memory, &value, sizeof value);
+    for (std::size_t i = 0; i < N; ++i) old[i] = std::atomic_ref(limbs[i]).load();
+    if constexpr (sizeof old == max_cpu_atomic) {
+      while (!swap_if_equal(memory, old, next(old))) {
+      }
+    } else {
+      update_limbs(limbs, old, next);
+    }
   }
   std::memcpy(result, &old, sizeof old);
 }

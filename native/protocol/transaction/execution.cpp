@@ -7,8 +7,6 @@
 #include "protocol/packet/bits.hpp"
 #include "protocol/packet/codec.hpp"
 #include "protocol/packet/lines.hpp"
-#include "protocol/transaction/atomics.hpp"
-#include "protocol/transaction/reductions.hpp"
 
 namespace softub {
 namespace {
@@ -164,8 +162,8 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
   if (header.opcode == Opcode::write_add && !context.profile.hollow) {
     const std::array<std::uint64_t, 2> operands{header.extra};
     std::array<std::byte, sizeof header.extra> old;
-    execute_atomic(Opcode::fetch_add, {}, counter,
-                   reinterpret_cast<const std::byte*>(operands.data()), old.data());
+    context.host.run_atomic(Opcode::fetch_add, {}, counter,
+                            reinterpret_cast<const std::byte*>(operands.data()), old.data());
   } else if (header.opcode == Opcode::write_notify) {
     store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
   } else if (header.opcode == Opcode::write_immediate) {
@@ -186,7 +184,7 @@ void Execution::reduce(Context& context, const Packet& packet) {
   } else if (context.ummu.for_each_piece(access, collect) != Refusal::none) {
     response = aborted;
   } else {
-    reduction.apply(memory, 0, packet.payload);
+    context.host.run_reduction(reduction, memory, packet.payload);
   }
 }
 
@@ -263,9 +261,12 @@ void Execution::atomic(Context& context, const Packet& packet) {
   const ByteSpan memory = atomic_cell(context, access_of(context, header, width, may_atomic));
   if (!memory.empty() && packet.payload.data != nullptr) {
     Bytes old(width);
-    execute_atomic(header.opcode, AtomicFunction{header.function}, memory, packet.payload.data,
-                   old.data());
-    if (header.opcode != Opcode::atomic_store) result = std::move(old);
+    if (!context.host.run_atomic(header.opcode, AtomicFunction{header.function}, memory,
+                                 packet.payload.data, old.data())) {
+      response = {Response::not_ready};
+    } else if (header.opcode != Opcode::atomic_store) {
+      result = std::move(old);
+    }
   }
 }
 
@@ -297,7 +298,7 @@ bool Execution::take_receive(Context& context, const TransactionHeader& header,
                              std::uint32_t token) {
   abandon(context);
   Receive receive;
-  response = context.host.take_receive(header, token_of(header, token), receive);
+  response = context.host.take_receive(header, token_of(header, token), arrival_, receive);
   if (response.succeeded()) receive_ = std::move(receive);
   return response.succeeded();
 }

@@ -5,6 +5,7 @@
 """
 
 import sys
+import weakref
 from bisect import bisect_right
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -93,12 +94,42 @@ def _locate_tensor(tensor: Any, lasting: bool) -> Location:
     start, offset = storage.data_ptr(), tensor.storage_offset() * tensor.itemsize
     if size and (not start or offset + size > storage.nbytes()):
         raise ValueError("the tensor's storage has been freed or shrunk; allocate it again")
-    if lasting:
-        # torch refuses for good to resize a storage that numpy has seen, so it cannot be freed
-        # under a peer. A blocking call leaves it resizable, since FSDP frees storage that way.
-        torch = sys.modules["torch"]
+    owner = _freeze(storage) if lasting and size else storage
+    return Location(start + offset, size, tensor.device.type, owner)
+
+
+class _Frozen:
+    """Shared by all who use one storage. Its finalizer keeps the memory, and gives it back."""
+
+
+_frozen: weakref.WeakValueDictionary[int, _Frozen] = weakref.WeakValueDictionary()
+
+
+def _freeze(storage: Any) -> object:
+    """Have torch refuse to resize `storage`, and so to free it, for as long as the result lives."""
+    torch = sys.modules["torch"]
+    if not storage.resizable():
+        return _frozen.get(id(storage), storage)
+    if not hasattr(storage, "_swap_data_ptr_"):
+        # An older torch can only refuse for good, which it does once numpy has seen the storage.
         torch.empty(0, dtype=torch.uint8, device=HOST).set_(storage).numpy()
-    return Location(start + offset, size, tensor.device.type, storage)
+        return storage
+    # The storage trades its allocation for a fixed view of the same bytes, and later trades back.
+    view = Buffer.at(storage.data_ptr(), storage.nbytes())
+    allocation = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+    frozen = _Frozen()
+    storage._swap_data_ptr_(allocation)
+    if not allocation.resizable():  # another thread was first
+        return _frozen.get(id(storage), storage)
+    weakref.finalize(frozen, _thaw, storage, allocation)
+    _frozen[id(storage)] = frozen
+    return frozen
+
+
+def _thaw(storage: Any, allocation: Any) -> None:
+    # Unless it has moved meanwhile, as by share_memory_().
+    if storage.data_ptr() == allocation.data_ptr():
+        storage._swap_data_ptr_(allocation)
 
 
 def _is_instance(data: Data, library: str, name: str) -> bool:

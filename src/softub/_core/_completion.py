@@ -178,6 +178,11 @@ def _cause(
         )
     if status == "rem_access_abort":
         return AccessDenied, _denial(completion, remote, offset, length)
+    if status == "rnr_retry_cnt_exc" and completion.operation == "atomic":
+        return ReceiverNotReady, (
+            "processes on the Home's host are stopped in the middle of atomics on that segment; "
+            "resume or end them"
+        )
     if status == "rnr_retry_cnt_exc":
         return ReceiverNotReady, (
             f"the peer posted no receive for {remote._device.timeout:g} s; it must call post_recv()"
@@ -191,15 +196,15 @@ def _denial(completion: Completion, remote: "_Import", offset: int, length: int)
     ticket = remote._ticket
     if ticket.kind == "jetty":
         return (
-            "the Jetty is closed or the ticket's token is wrong, or the Jetty has failed; "
-            "get a new ticket"
+            "the Jetty is closed or the ticket's token is wrong, or the Jetty has failed or is "
+            "bound to another; get a new ticket"
         )
     if offset < 0 or offset + length > ticket.size:
         return f"that is outside the {ticket.size:,} bytes that the ticket covers"
     if (right := completion.operation[0]) not in ticket.access:
         return f"the ticket allows only {ticket.access!r}; ask the Home for one with {right!r}"
     other = {
-        Opcode.WRITE_IMMEDIATE: ", or the Jetty that gets the immediate refused it",
+        Opcode.WRITE_IMMEDIATE: ", or the Jetty for the immediate is closed or bound to another",
         Opcode.WRITE_NOTIFY: ", or the notify word's ticket does not allow writing there",
         Opcode.WRITE_ADD: ", or the counter's ticket does not allow atomics there",
     }.get(completion._opcode, "")

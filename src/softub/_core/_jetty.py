@@ -104,7 +104,10 @@ class Jetty(_native.Jetty):
         return self._ticket
 
     def bind(self, peer: RemoteJetty | None) -> None:
-        """Refuse requests to anything but `peer` and its device's segments (RC). None unbinds."""
+        """Pair it with `peer` (RC), or with None unbind it.
+
+        It then reaches only `peer` and that device's segments, and only `peer` can send to it.
+        """
         if peer is not None and _expect(RemoteJetty, peer, "peer")._device is not self._device:
             raise ValueError("that ticket was imported on another device than this Jetty's")
         self._bind(peer)

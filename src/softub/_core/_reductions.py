@@ -57,8 +57,13 @@ def encode(op: str, dtype: str) -> int:
 
 def for_request(op: str, data: Data, dtype: str | None) -> int:
     """As `encode`, for data that may be a list. Without a `dtype`, they must tell their own."""
+    pieces = data if isinstance(data, list) else [data]
+    if not all(getattr(getattr(piece, "dtype", None), "isnative", True) for piece in pieces):
+        raise TypeError(
+            "cannot reduce an array whose byte order is not this machine's; convert it with "
+            "a.astype(a.dtype.newbyteorder('='))"
+        )
     if dtype is None:
-        pieces = data if isinstance(data, list) else [data]
         types = {type_of(piece) for piece in pieces}
         if len(types) != 1:
             raise TypeError("the pieces of a reduction must have one type; or pass dtype=")

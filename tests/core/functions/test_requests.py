@@ -103,6 +103,33 @@ def test_a_bad_list_posts_nothing_and_holds_nothing(jetty, remote, inbox):
     assert jetty.poll() == []
 
 
+@pytest.mark.parametrize("mode", ["rol", "rot", "roi"])
+def test_a_bound_jetty_hears_only_its_peer(path, device, home, segment, receiver, inbox, mode):
+    partner, sibling = device.create_jetty(mode=mode), device.create_jetty(mode=mode)
+    receiver.bind(home.import_jetty(partner.grant()))
+    receiver.post_recv(landed := bytearray(4))
+    with softub.open(path=path) as other:
+        namesake = other.create_jetty()
+        while namesake.id < partner.id:
+            namesake = other.create_jetty()
+        assert namesake.id == partner.id
+        for owner, stray in ((device, sibling), (other, namesake)):
+            target = owner.import_jetty(receiver.grant())
+            stray.post_send(target, b"oops")
+            stray.post_write(owner.import_segment(segment.grant()), b"x", immediate=(target, 1))
+            for done in stray.wait(2):
+                assert isinstance(done.error, softub.AccessDenied)
+                assert "bound" in str(done.error)
+    assert (receiver.poll(), segment.buffer[0]) == ([], 0)
+
+    partner.post_send(inbox, b"mine")  # which need not have bound itself
+    assert (receiver.wait()[0].sender, landed) == ((device.eid, partner.id), b"mine")
+    receiver.bind(None)
+    receiver.post_recv(landed)
+    sibling.post_send(inbox, b"free")
+    assert (receiver.wait()[0].ok, landed) == (True, b"free")
+
+
 def test_a_bound_jetty_reaches_only_its_peer(device, home, jetty, remote, inbox, receiver):
     sibling = home.create_jetty()
     other_jetty = device.import_jetty(sibling.grant())

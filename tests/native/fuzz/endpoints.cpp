@@ -114,7 +114,7 @@ class Side final : public Host {
 
   void on_complete(Request& request) override { ++static_cast<Posted&>(request).completions; }
   Response take_receive(const TransactionHeader& /*header*/, std::optional<std::uint32_t> /*token*/,
-                        Receive& receive) override {
+                        const Arrival& /*arrival*/, Receive& receive) override {
     if (!ready) return {Response::not_ready};
     receive.local = Buffers(inbox_.data(), inbox_.size());
     ++receives_taken_;

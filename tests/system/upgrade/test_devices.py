@@ -38,6 +38,32 @@ def test_a_device_of_the_release_and_a_current_one_use_each_others_memory(releas
             assert device.counters()["rekeys"] > 0
 
 
+def test_wide_atomics_lose_no_add_of_a_direct_user_of_the_release(release):
+    with softub.open() as device:
+        segment = device.alloc(128)
+        release(
+            """
+            import concurrent.futures
+            device = softub.open()
+            remote = device.import_segment(ticket)
+            def add():
+                count = 0
+                while not any(remote.read(1, 64)):
+                    remote.fetch_add(0, 1)
+                    count += 1
+                return count
+            added = concurrent.futures.ThreadPoolExecutor().submit(add)
+            """,
+            ticket=str(segment.grant()),
+        )
+        remote = device.import_segment(segment.grant())
+        for width in (16, 32, 64) * 3000:
+            remote.atomic("add", 0, 1, width=width)
+        segment.buffer[64] = 1
+        assert release("added.result()") + 9000 == segment.buffer.cast("Q")[0]
+        release("device.close()")
+
+
 def test_a_capture_is_added_to(release, tmp_path):
     file = str(tmp_path / "job.pcapng")
     old_data, new_data = bytes(pattern(512, 1)), bytes(pattern(512, 2))

@@ -167,6 +167,14 @@ CASE(binding) {
   OK(run(&a, wr));
   RECORD(b.received, 1, URMA_CR_SUCCESS);
 
+  Side third = side_on(a.ctx, URMA_TM_RC);
+  meet(&third, card_of(&b));
+  receive(&b, 0, 8, 2);
+  EQUAL(run(&third, request(&third, URMA_OPC_SEND, 0, 0, 8, 1)), URMA_CR_REM_ACCESS_ABORT_ERR);
+  OK(urma_unbind_jetty(b.jetty));
+  OK(run(&third, request(&third, URMA_OPC_SEND, 0, 0, 8, 1)));
+  RECORD(b.received, 2, URMA_CR_SUCCESS);
+
   OK(urma_unbind_jetty(a.jetty));
   EQUAL(urma_unbind_jetty(a.jetty), URMA_EINVAL);
   REFUSED(urma_post_jetty_send_wr(a.jetty, wr, &bad), URMA_EINVAL, "not bound");
