@@ -79,7 +79,8 @@ def scattered(seed, size, count):
 
 def cause(caplog):
     """The one line that the last failure logged."""
-    (record,) = [each for each in caplog.records if each.name == "softub.transfer"]
+    ours = [each for each in caplog.records if each.name == "softub.transfer"]
+    (record,) = [each for each in ours if "still waiting" not in each.getMessage()]
     assert record.levelno == logging.ERROR
     caplog.clear()
     return record.getMessage()

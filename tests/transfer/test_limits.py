@@ -4,7 +4,14 @@ import socket
 
 from support.engines import SIZE, cause
 
-from softub.transfer import TransferNotify, TransferOpcode, _batches, _endpoints, _node, _regions
+from softub.transfer import (
+    TransferNotify,
+    TransferOpcode,
+    _batches,
+    _endpoints,
+    _notifications,
+    _regions,
+)
 
 
 def test_registrations(peer, monkeypatch, caplog):
@@ -35,7 +42,7 @@ def test_remembered_peers(peer, monkeypatch):
 
 
 def test_unread_notifications(peer, monkeypatch, caplog):
-    monkeypatch.setattr(_node, "_MAX_UNREAD", 1)
+    monkeypatch.setattr(_notifications, "_MAX_UNREAD", 1)
     ours, theirs, note = peer(), peer(), TransferNotify("a", "b")
     write = theirs.name, ours.base, theirs.base, 8, TransferOpcode.Write, note
     assert [ours.engine.transfer_sync(*write) for _ in range(2)] == [0, -1]

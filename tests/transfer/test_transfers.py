@@ -9,8 +9,9 @@ from support.engines import SIZE, Peer, cause, scattered
 from support.processes import wait_until
 
 import softub
+from softub._coord import Disconnected
 from softub._core import Buffer
-from softub.transfer import TransferNotify, TransferOpcode
+from softub.transfer import TransferNotify, TransferOpcode, _handshake, _notifications
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -187,6 +188,27 @@ def test_a_notification_follows_its_bytes_and_never_a_failure(peer, path, caplog
     assert [write(theirs.base, note) for note in notes] == [0, 0]
     assert theirs.engine.get_notifies() == [TransferNotify(*note) for note in notes]
     assert theirs.bytes() == ours.bytes()
+
+
+@pytest.mark.parametrize(("ids", "result"), [(1, 0), (0, -1)])
+def test_a_notification_whose_answer_is_lost_arrives_once(peer, monkeypatch, ids, result):
+    def ask(location, request, *others):
+        answer = really_ask(location, request, *others)
+        if request["op"] == "notify" and not lost:
+            lost.append(answer)
+            raise Disconnected("reset")
+        return answer
+
+    ours, theirs, note = peer(), peer(), TransferNotify("a", "b")
+    really_ask, lost = _handshake.ask, []
+    monkeypatch.setattr(_handshake, "ask", ask)
+    monkeypatch.setattr(_notifications, "_MAX_IDS", ids)
+
+    write = theirs.name, ours.base, theirs.base, 8, TransferOpcode.Write, note
+    assert ours.engine.transfer_sync(*write) == result
+
+    assert lost
+    assert theirs.engine.get_notifies() == [note]
 
 
 @pytest.mark.slow

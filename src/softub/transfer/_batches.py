@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from softub._base import LimitReached
 from softub._coord import in_background
-from softub.transfer._errors import BadArgument
+from softub.transfer._errors import BadArgument, GivenUp
 
 MAX_BATCHES = 65_536
 # For each peer, so that a silent one holds up no transfer to another.
@@ -63,6 +63,12 @@ class Batches:
                 work, outcome = self._waiting[peer].popleft()
             try:
                 work()
+            except GivenUp as error:
+                # Each of those that wait their turn would otherwise take a grace of its own.
+                with self._lock:
+                    while self._waiting[peer]:
+                        self._waiting[peer].popleft()[1].set_exception(GivenUp(*error.args))
+                outcome.set_exception(error)
             except Exception as error:
                 outcome.set_exception(error)
             else:

@@ -3,24 +3,26 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from typing import TypeAlias
 
 from softub._base import Error, PeerLost, Timeout
-from softub._coord import Gone, Location, Message, in_background
+from softub._coord import Gone, Location, Message, StoreError, in_background
 from softub._core import AddressRanges, Device, Plan, RemoteSegment
-from softub.transfer import _handshake
+from softub.transfer._calls import Answer, try_asking
+from softub.transfer._deadlines import FIRST_TRY, Deadline
 from softub.transfer._errors import HandshakeFailed
 from softub.transfer._settings import MAX_DEVICES
 
 MAX_ENDPOINTS = 4096
-# How long a rail that failed is left alone before it is pinged.
+# How long a rail that failed is left alone before it is pinged, and how long it has to answer.
 _PING_DELAY = 1.0
 _SWEEP_INTERVAL = 1.0
+# An answer that takes longer than this says too little about when it was written.
+_PROMPT = 0.05
 
 # One of our devices and one of the peer's, by their numbers.
 Rail: TypeAlias = tuple[int, int]
@@ -31,6 +33,8 @@ class RemoteRegion:
     start: int
     length: int
     tickets: tuple[str, ...] = field(repr=False)
+    # The earliest that it can have been registered, by our `time.monotonic()`.
+    since: float = field(compare=False)
     # Never closed, since another thread may be using one. They end with their last reference.
     imports: dict[Rail, RemoteSegment] = field(default_factory=dict, compare=False)
 
@@ -42,30 +46,19 @@ class Layout:
         self._devices = devices
         self.regions = sorted(regions, key=lambda region: region.start)
         self.ranges = AddressRanges([(region.start, region.length) for region in self.regions])
+        self.newest = max((region.since for region in self.regions), default=-math.inf)
 
-    def imports(self, placed: Plan, rail: Rail, deadline: float) -> dict[int, RemoteSegment]:
+    def imports(self, placed: Plan, rail: Rail, timeout: float) -> dict[int, RemoteSegment]:
         """Those that the plan needs on that rail, by their regions' numbers."""
         found = {}
         for number in placed.targets():
             region = self.regions[number]
-            found[number] = region.imports.get(rail) or self._connect(region, rail, deadline)
+            found[number] = region.imports.get(rail) or self._connect(region, rail, timeout)
         return found
 
-    def _connect(self, region: RemoteRegion, rail: Rail, deadline: float) -> RemoteSegment:
-        device, ticket = self._devices[rail[0]], region.tickets[rail[1]]
-        outcome: Future[RemoteSegment] = Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(device.import_segment(ticket))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        # An import waits for as long as its device's timeout, which may pass our deadline.
-        in_background(attempt).join(deadline - time.monotonic())
-        if not outcome.done():
-            raise Timeout("the peer's device does not answer")
-        return region.imports.setdefault(rail, outcome.result())
+    def _connect(self, region: RemoteRegion, rail: Rail, timeout: float) -> RemoteSegment:
+        remote = self._devices[rail[0]].import_segment(region.tickets[rail[1]], timeout=timeout)
+        return region.imports.setdefault(rail, remote)
 
 
 class Endpoint:
@@ -88,12 +81,32 @@ class Endpoint:
         self._down: dict[Rail, float] = {}
         self._lock = threading.Lock()
         self.layout = Layout(devices, [])
-        self.update(answer)
+        # The latest reading of its clock, and our `time.monotonic()` when that came.
+        self.stamp = -math.inf, -math.inf
 
-    def update(self, answer: Message) -> None:
+    @property
+    def has_one_rail(self) -> bool:
+        return len(self._all) == 1
+
+    def try_asking(self, request: Message, timeout: float, deadline: Deadline) -> Answer | None:
+        """None if it is silent. Raises Gone if it has ended."""
+        answer = try_asking(self.location, request, self._devices[0]._trust, timeout, deadline)
+        if answer is not None:
+            if answer.message.get("instance") != self.instance:
+                raise Gone("it has ended, and another engine has its port")
+            self.note_stamp(answer)
+        return answer
+
+    def note_stamp(self, answer: Answer) -> None:
+        if not isinstance(stamp := answer.message.get("now"), float):
+            raise HandshakeFailed("the peer's answer makes no sense")
+        self.stamp = stamp, answer.heard
+
+    def update(self, answer: Message, origin: float) -> None:
+        """`origin` is the earliest that its clock can have read 0, by ours."""
         listed = [
-            RemoteRegion(int(start), int(length), tuple(map(str, tickets)))
-            for start, length, tickets in answer["regions"]
+            RemoteRegion(int(start), int(length), tuple(map(str, tickets)), origin + registered)
+            for start, length, tickets, registered in answer["regions"]
         ]
         if any(len(region.tickets) != len(self._eids) for region in listed):
             raise ValueError
@@ -117,17 +130,18 @@ class Endpoint:
             for rails in (self._preferred, self._all):
                 if working := [rail for rail in rails if rail not in self._down]:
                     return working
-            # All have failed, so the peer itself may have been stopped. Start afresh.
+            # All have failed, so the peer itself may be paused. Start afresh.
             self._down.clear()
             return self._preferred
 
-    def note_failures(self, rails: Iterable[Rail]) -> bool:
+    def note_failures(self, errors: Mapping[Rail, Error]) -> bool:
         """Returns whether some rail has yet to fail."""
         with self._lock:
-            for rail in rails:
+            for rail, error in errors.items():
                 self._down[rail] = time.monotonic() + _PING_DELAY
-                for region in self.layout.regions:
-                    region.imports.pop(rail, None)
+                if not isinstance(error, Timeout):
+                    for region in self.layout.regions:
+                        region.imports.pop(rail, None)
             return len(self._down) < len(self._all)
 
     def drop_lapsed(self) -> None:
@@ -138,7 +152,7 @@ class Endpoint:
 
     def _ping(self, rail: Rail) -> None:
         try:
-            self._devices[rail[0]].ping(self._eids[rail[1]])
+            self._devices[rail[0]].ping(self._eids[rail[1]], timeout=_PING_DELAY)
         except (Error, ValueError):
             with self._lock:
                 if rail in self._down:
@@ -157,7 +171,7 @@ class Endpoints:
         """With `named`, a location may outlive its engine, so whoever answers must be checked."""
         self._devices = devices
         self._locate = locate
-        self._named = named
+        self.named = named
         self._lock = threading.Lock()
         self._cache: dict[str, Endpoint] = {}
         self._closed = threading.Event()
@@ -166,18 +180,23 @@ class Endpoints:
     def close(self) -> None:
         self._closed.set()
 
-    def get(self, name: str, deadline: float) -> Endpoint:
+    def get(self, name: str, deadline: Deadline) -> Endpoint:
         return self._cache.get(name) or self.refresh(name, deadline)
 
-    def refresh(self, name: str, deadline: float) -> Endpoint:
-        location, answer = self.ask(name, {"op": "describe"}, deadline)
+    def refresh(self, name: str, deadline: Deadline) -> Endpoint:
+        answer = timely = self.ask(name, {"op": "describe"}, deadline)
+        deadline.renew()
+        described = answer.message
+        if answer.heard - answer.asked > _PROMPT:
+            again = self.ask(name, {"op": "probe"}, deadline)
+            timely = again if again.message.get("instance") == described.get("instance") else answer
         try:
             with self._lock:
                 endpoint = self._cache.pop(name, None)
-                if endpoint is not None and endpoint.instance == answer["instance"]:
-                    endpoint.update(answer)
-                else:
-                    endpoint = Endpoint(self._devices, location, answer)
+                if endpoint is None or endpoint.instance != described["instance"]:
+                    endpoint = Endpoint(self._devices, answer.location, described)
+                endpoint.note_stamp(timely)
+                endpoint.update(described, timely.asked - timely.message["now"])
                 if len(self._cache) == MAX_ENDPOINTS:
                     del self._cache[next(iter(self._cache))]
                 self._cache[name] = endpoint
@@ -185,15 +204,23 @@ class Endpoints:
             raise HandshakeFailed("the peer's description of itself makes no sense") from None
         return endpoint
 
-    def ask(self, name: str, request: Message, deadline: float) -> tuple[Location, Message]:
+    def follow(self, name: str, endpoint: Endpoint, deadline: Deadline) -> Endpoint:
+        """For a peer whose rails have failed: the same, or its successor. Raises if it is dead."""
+        with suppress(PeerLost):
+            if endpoint.try_asking({"op": "probe"}, min(FIRST_TRY, deadline.left()), deadline):
+                return endpoint
+            if self._find_again(name, endpoint.location, deadline) == endpoint.location:
+                return endpoint
+        return self.refresh(name, deadline)
+
+    def ask(self, name: str, request: Message, deadline: Deadline) -> Answer:
+        """Wait for whichever engine has that name."""
         try:
-            # The old location first, so that known peers need no metadata server. It gets only
-            # half of the time, since the peer may have moved away from a host that is down.
-            if self._named and (known := self._cache.get(name)) is not None:
+            # The old location first, so that known peers need no metadata server.
+            if self.named and (known := self._cache.get(name)) is not None:
                 with suppress(PeerLost):
-                    half = (time.monotonic() + deadline) / 2
-                    return self._ask_at(known.location, name, request, half)
-            return self._ask_at(self._locate(name), name, request, deadline)
+                    return self._ask_at(known.location, name, request, deadline)
+            return self._ask_at(self._find(name, deadline), name, request, deadline)
         except Gone:
             with self._lock:
                 self._cache.pop(name, None)
@@ -212,9 +239,32 @@ class Endpoints:
             endpoint.drop_lapsed()
 
     def _ask_at(
-        self, location: Location, name: str, request: Message, deadline: float
-    ) -> tuple[Location, Message]:
-        answer = _handshake.ask(location, request, deadline, self._devices[0]._trust)
-        if self._named and answer.get("name") != name:
+        self, location: Location, name: str, request: Message, deadline: Deadline
+    ) -> Answer:
+        trust, tries = self._devices[0]._trust, deadline.tries()
+        while not (answer := try_asking(location, request, trust, next(tries), deadline)):
+            location = self._find_again(name, location, deadline)
+        if self.named and answer.message.get("name") != name:
             raise Gone("it has ended, and another engine has its port; start it again")
-        return location, answer
+        return answer
+
+    def _find(self, name: str, deadline: Deadline) -> Location:
+        if not self.named:
+            return self._locate(name)
+        while True:
+            asked = time.monotonic()
+            try:
+                return deadline.wait_for(self._locate, name)
+            except StoreError:
+                # A server that is down or refuses us says so at once. Any other is only silent.
+                if time.monotonic() - asked < FIRST_TRY:
+                    raise
+            except Timeout:
+                raise StoreError("the metadata server does not answer; check it") from None
+
+    def _find_again(self, name: str, old: Location, deadline: Deadline) -> Location:
+        """A silent peer may have a successor. A store that is empty or down says nothing."""
+        if self.named:
+            with suppress(Gone, StoreError):
+                return deadline.wait_for(self._locate, name)
+        return old

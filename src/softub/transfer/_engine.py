@@ -90,11 +90,18 @@ class TransferEngine(Resource):
         return 0
 
     def close(self) -> None:
-        """Fail its transfers, give up its name and memory, and close its devices."""
+        """Fail its transfers, give up its name and memory, and close its devices.
+
+        Raises Timeout, once all that is done, if a peer was stopped in mid-copy for the grace.
+        """
         with self._lock:
-            self._running = None
-            if self._finalizer is not None:
-                self._finalizer()
+            node, self._running = self._running, None
+            try:
+                if node is not None and node.pid == os.getpid():
+                    node.regions.close()
+            finally:
+                if self._finalizer is not None:
+                    self._finalizer()
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -329,7 +336,7 @@ class TransferEngine(Resource):
     def get_notifies(self) -> list[TransferNotify]:
         """Take the notifications that have come."""
         node = self._running
-        return [TransferNotify(*each) for each in node.take_notifies()] if node else []
+        return [TransferNotify(*each) for each in node.inbox.take()] if node else []
 
     def send_probe(self, peer_server_name: str) -> int:
         """Return 0 if that engine answers now."""
@@ -380,7 +387,10 @@ class TransferEngine(Resource):
 
     def _collect(self, batch_id: int) -> int:
         try:
-            self._node().batches.collect(batch_id)
+            # Another thread may be closing the engine, and its batches run until that is done.
+            with self._lock:
+                node = self._node()
+            node.batches.collect(batch_id)
         except _FAILURES as error:
             code = _TIMED_OUT if isinstance(error, Timeout) else _FAILED
             return _report(f"finish batch {batch_id}", error, code)

@@ -1,6 +1,6 @@
 """Why a call fails. The engine logs these, and returns Mooncake's code in their place."""
 
-from softub._base import AccessDenied, Error
+from softub._base import AccessDenied, Error, Timeout
 
 
 class BadArgument(Error):
@@ -17,3 +17,7 @@ class NotRegistered(AccessDenied):
 
 class HandshakeFailed(Error):
     """The peer refused the request, or its answer is malformed."""
+
+
+class GivenUp(Timeout):
+    """The peer has been silent for the grace."""

@@ -35,10 +35,14 @@ class ManagedBuffers:
 
     def free(self, address: int) -> None:
         with self._lock:
-            if (size := self._sizes.get(address)) is None:
+            if (size := self._sizes.pop(address, None)) is None:
                 raise BadArgument(f"{address:#x} is not a managed buffer, or is free already")
-            if size > _MAX_SLAB_BUFFER:
-                self._regions.unregister([address], managed=True)
-            else:
+            if size <= _MAX_SLAB_BUFFER:
                 self._free[size].append(address)
-            del self._sizes[address]
+                return
+        try:
+            # Without the lock, since it may wait for a peer that is paused in mid-copy.
+            self._regions.unregister([address], managed=True)
+        except BaseException:
+            self._sizes[address] = size
+            raise

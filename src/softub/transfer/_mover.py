@@ -1,27 +1,29 @@
 """Carrying a transfer out: slicing it, spreading it over the rails, and retrying what fails."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
-from softub._coord import Gone, StoreError
 from softub._core import Plan, Step, describe_range, execute
+from softub.transfer._deadlines import Deadline
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
 from softub.transfer._errors import NotRegistered
 from softub.transfer._settings import Settings
 
 # The most slices that a rail is given in one round.
 _MAX_SLICES = 65_536
-# The seconds that a peer has to show that it is alive. Its handshake may cross the failed link.
-_LIVENESS_TIMEOUT = 1.0
+# The seconds without progress after which a rail's slices are sent another way.
+_MAX_SILENCE = 1.5
+_RAIL_FAILURES = PeerLost, PathUnavailable, Timeout
 
 
 @dataclass(slots=True)
 class Transfer:
     peer: str
     requests: Plan
-    deadline: float
+    deadline: Deadline
 
 
 @dataclass(slots=True)
@@ -32,34 +34,44 @@ class _Attempt:
     endpoint: Endpoint
     layout: Layout
     pending: Plan
+    # The rails that have failed since it last made progress.
+    failed: frozenset[Rail] = frozenset()
 
 
 class Mover:
-    def __init__(self, endpoints: Endpoints, settings: Settings) -> None:
+    def __init__(self, endpoints: Endpoints, settings: Settings, grace: float) -> None:
         self._endpoints = endpoints
         self._settings = settings
+        self._grace = grace
         self._round_robin = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
-        """However this ends, the local buffers are not touched afterwards."""
-        attempt = self._begin(transfer, self._endpoints.get(transfer.peer, transfer.deadline))
+        """However this ends, neither the local buffers nor the peer's are touched afterwards."""
+        peer, deadline = transfer.peer, transfer.deadline
+        attempt = self._begin(transfer, self._endpoints.get(peer, deadline))
         retries = self._settings.retries
         while errors := self._send(attempt):
-            failure = next(iter(errors.values()))
             if denied := [e for e in errors.values() if isinstance(e, AccessDenied)]:
                 # The memory may have been registered anew, which makes new tickets.
-                endpoint = self._endpoints.refresh(transfer.peer, transfer.deadline)
+                endpoint = self._endpoints.refresh(peer, deadline)
                 if endpoint.layout is attempt.layout:
                     raise denied[0]
                 attempt = self._begin(transfer, endpoint)
                 continue
             untried = attempt.endpoint.note_failures(errors)
-            if (endpoint := self._check_peer(transfer, attempt.endpoint)) is not attempt.endpoint:
-                attempt = self._begin(transfer, endpoint)  # it has restarted, so start again
-            elif retries == 0 or (isinstance(failure, PathUnavailable) and not untried):
-                raise failure
-            else:
+            # Silence costs only time.
+            failure = next((e for e in errors.values() if not isinstance(e, Timeout)), None)
+            if failure is not None or not untried:
+                endpoint = self._endpoints.follow(peer, attempt.endpoint, deadline)
+                if endpoint is not attempt.endpoint:
+                    attempt = self._begin(transfer, endpoint)
+                    continue
+            if failure is not None:
+                if retries == 0 or (isinstance(failure, PathUnavailable) and not untried):
+                    raise failure
                 retries -= 1
+            if attempt.failed.issuperset(attempt.endpoint.rails()):
+                deadline.check()
         return attempt.endpoint
 
     def _begin(self, transfer: Transfer, endpoint: Endpoint) -> _Attempt:
@@ -74,40 +86,42 @@ class Mover:
                     f"{describe_range(*strays[0])} are not inside one buffer that the peer has "
                     "registered; check the address, or register them there first"
                 )
-        return _Attempt(transfer, endpoint, layout, requests.place(layout.ranges))
-
-    def _check_peer(self, transfer: Transfer, endpoint: Endpoint) -> Endpoint:
-        """Learn whether a peer whose rails failed has ended or restarted."""
-        deadline = min(transfer.deadline, time.monotonic() + _LIVENESS_TIMEOUT)
-        try:
-            return self._endpoints.refresh(transfer.peer, deadline)
-        except Gone:
-            raise
-        except (PeerLost, StoreError):
-            return endpoint
+        placed, started = requests.place(layout.ranges), transfer.deadline.started
+        if layout.newest > started:
+            for region in (layout.regions[number] for number in placed.targets()):
+                if region.since > started:
+                    raise NotRegistered(
+                        "the peer has restarted, or unregistered that memory, since the transfer "
+                        "began, so those addresses may have another use; get them from it again"
+                    )
+        return _Attempt(transfer, endpoint, layout, placed)
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
         """Stops after a round with failures, which it returns. What failed stays pending."""
-        try:
-            while attempt.pending:
-                if time.monotonic() >= attempt.transfer.deadline:
-                    raise Timeout
-                if errors := self._run_round(attempt):
-                    return errors
-        except Timeout:
-            raise Timeout(
-                f"it did not finish within MC_TRANSFER_TIMEOUT ({self._settings.timeout:g} s, and "
-                "1 ns a byte), and may have partly run; check the peer and the network"
-            ) from None
+        deadline = attempt.transfer.deadline
+        # With nowhere else to go, a wait ends only so that the device does not give the peer up.
+        silence = self._grace / 2
+        if self._endpoints.named or not attempt.endpoint.has_one_rail:
+            silence = min(silence, _MAX_SILENCE)
+        before = attempt.pending.nbytes
+        while attempt.pending:
+            if errors := self._run_round(attempt, deadline.cutoff(), silence):
+                if attempt.pending.nbytes < before:
+                    deadline.renew(ago=silence)
+                    attempt.failed = frozenset()
+                attempt.failed = attempt.failed.union(errors)
+                return errors
         return {}
 
-    def _run_round(self, attempt: _Attempt) -> dict[Rail, Error]:
-        pending, deadline = attempt.pending, attempt.transfer.deadline
+    def _run_round(self, attempt: _Attempt, cutoff: float, silence: float) -> dict[Rail, Error]:
+        pending, timeout = attempt.pending, silence
+        if cutoff != math.inf:
+            timeout = min(silence, max(cutoff - time.monotonic(), 0))
         rails = attempt.endpoint.rails()
         if len(rails) > 1:
             try:
-                imports = attempt.layout.imports(pending, rails[0], deadline)
-            except (PeerLost, PathUnavailable) as error:
+                imports = attempt.layout.imports(pending, rails[0], timeout)
+            except _RAIL_FAILURES as error:
                 return {rails[0]: error}
             if all(remote.path == "direct" for remote in imports.values()):
                 # This thread does the copying, so one rail is as fast as many.
@@ -121,15 +135,17 @@ class Mover:
         for share in pending.deal(len(rails), _MAX_SLICES, self._settings.slice_size):
             rail = rails[len(steps)]
             try:
-                steps.append((share, attempt.layout.imports(share, rail, deadline)))
-            except (PeerLost, PathUnavailable) as error:
+                steps.append((share, attempt.layout.imports(share, rail, timeout)))
+            except _RAIL_FAILURES as error:
                 errors[rail] = error
                 steps.append((share, {}))
                 pending.extend(share)
         try:
-            failures = execute(steps, ordered=False, deadline=deadline)
+            failures = execute(steps, ordered=False, deadline=cutoff, max_silence=silence)
         except AccessDenied as error:
             return {rails[0]: error}
+        except Timeout:
+            raise attempt.transfer.deadline.expired() from None
         for failure in failures:
             errors.setdefault(rails[failure.step], failure.error)
             pending.extend(failure.pieces)

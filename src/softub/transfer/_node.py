@@ -2,27 +2,26 @@
 
 import os
 import secrets
-import threading
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from softub._base import Error, LimitReached
+from softub._base import Error, Timeout
 from softub._coord import Location, Message
 from softub._core import Device, Plan
 from softub._core import open as open_device
-from softub.transfer import _directory, _handshake, _settings
+from softub.transfer import _directory, _handshake, _notifications, _settings
 from softub.transfer._batches import Batches
+from softub.transfer._calls import try_asking
+from softub.transfer._deadlines import Deadline, Timer
 from softub.transfer._endpoints import Endpoints
 from softub.transfer._errors import HandshakeFailed
 from softub.transfer._managed import ManagedBuffers
 from softub.transfer._mover import Mover, Transfer
+from softub.transfer._notifications import Inbox, Notification
 from softub.transfer._regions import Regions
 
-MAX_NOTIFY = 65_536
-_MAX_UNREAD = 65_536
-_MAX_UNREAD_CHARACTERS = 64 << 20
 _PROBE_TIMEOUT = 5.0
 
 
@@ -31,9 +30,7 @@ class Node:
         self.pid = os.getpid()
         self._settings = _settings.Settings.from_environment()
         self._instance = secrets.token_hex(8)
-        self._lock = threading.Lock()
-        self._unread: list[tuple[str, str]] = []
-        self._unread_characters = 0
+        self.inbox = Inbox()
 
         named = metadata != _directory.P2P
         # Peers that go by a directory learn the address from it, so there a name can be anything.
@@ -47,6 +44,9 @@ class Node:
                 for each in self.device_names
             ]
             self._trust = self.devices[0]._trust
+            self._grace = self.devices[0].timeout
+            self._timer = Timer()
+            stack.callback(self._timer.closed.set)
             self.regions = Regions(self.devices)
             self.managed = ManagedBuffers(self.regions)
             self.batches = Batches()
@@ -65,64 +65,70 @@ class Node:
                 locate = directory.locate
             self._endpoints = Endpoints(self.devices, locate, named=named)
             stack.callback(self._endpoints.close)
-            self._mover = Mover(self._endpoints, self._settings)
+            self._mover = Mover(self._endpoints, self._settings, self._grace)
             self._closing = stack.pop_all()
 
     def prepare(self, peer: str, requests: Plan) -> Transfer:
         """Check a transfer, and start its clock."""
         self.regions.check_local(requests)
-        deadline = time.monotonic() + self._settings.timeout + requests.nbytes * 1e-9
-        return Transfer(peer, requests, deadline)
+        return Transfer(peer, requests, self._deadline(peer, requests))
 
-    def move(self, transfer: Transfer, notify: tuple[str, str] | None = None) -> None:
-        if notify is not None and len(notify[0]) + len(notify[1]) > MAX_NOTIFY:
-            raise LimitReached(f"a notification has at most {MAX_NOTIFY:,} characters")
+    def move(self, transfer: Transfer, notification: Notification | None = None) -> None:
+        if notification is not None:
+            _notifications.check_size(notification)
         endpoint = self._mover.move(transfer)
-        if notify is not None:
-            request = {"op": "notify", "instance": endpoint.instance, "notify": notify}
-            _handshake.ask(endpoint.location, request, transfer.deadline, self._trust)
+        if notification is not None:
+            transfer.deadline.renew()
+            _notifications.send(endpoint, notification, transfer.deadline)
 
     def submit(self, transfer: Transfer) -> int:
+        def run() -> None:
+            transfer.deadline.renew()  # waiting its turn was no silence of the peer's
+            self._mover.move(transfer)
+
         self._endpoints.get(transfer.peer, transfer.deadline)
-        return self.batches.submit(transfer.peer, lambda: self._mover.move(transfer))
+        return self.batches.submit(transfer.peer, run)
 
     def probe(self, peer: str) -> None:
-        self._endpoints.ask(peer, {"op": "probe"}, time.monotonic() + _PROBE_TIMEOUT)
+        deadline = Deadline(self._timer, peer, _PROBE_TIMEOUT, f"{_PROBE_TIMEOUT:g} s")
+        self._endpoints.ask(peer, {"op": "probe"}, deadline)
 
     def first_address(self, peer: str) -> int:
-        deadline = time.monotonic() + self._settings.timeout
-        return self._endpoints.refresh(peer, deadline).first_address
-
-    def take_notifies(self) -> list[tuple[str, str]]:
-        with self._lock:
-            taken, self._unread, self._unread_characters = self._unread, [], 0
-        return taken
+        return self._endpoints.refresh(peer, self._deadline(peer)).first_address
 
     def close(self) -> None:
         # A forked child shares the parent's name and port, which are not its to give up.
         if os.getpid() == self.pid:
-            self._closing.close()
+            # A device has waited for a stopped peer. Closing the regions is what reports that.
+            with suppress(Timeout):
+                self._closing.close()
+
+    def _deadline(self, peer: str, requests: Plan | None = None) -> Deadline:
+        if (chosen := self._settings.timeout) is None:
+            return Deadline(self._timer, peer, self._grace)
+        seconds = chosen + (requests.nbytes * 1e-9 if requests else 0)
+        setting = f"MC_TRANSFER_TIMEOUT ({chosen:g} s, and 1 ns a byte)"
+        return Deadline(self._timer, peer, seconds, setting)
 
     def _open(self, name: str, default: str, options: Mapping[str, Any]) -> Device:
         options = dict(options)
         if not _settings.given(options, "fabric"):
             options["address"] = _settings.address_of_device(name, default)
             _settings.check_trust(options["address"], options)
-        if not _settings.given(options, "timeout"):
-            # A rail must be given up while there is still time to try another.
-            options["timeout"] = min(5, self._settings.timeout / 4)
         return open_device(**options)
 
     def _has_my_name(self, location: Location) -> bool:
-        deadline = time.monotonic() + _PROBE_TIMEOUT
-        try:
-            answer = _handshake.ask(location, {"op": "probe"}, deadline, self._trust)
-        except Error:
-            return False
-        return answer.get("name") == self.name and answer.get("instance") != self._instance
+        """An engine that is silent keeps its name for the grace."""
+        deadline, answer = Deadline(self._timer, self.name, self._grace), None
+        with suppress(Error):
+            for timeout in deadline.tries():
+                if answer := try_asking(location, {"op": "probe"}, self._trust, timeout, deadline):
+                    break
+        other = answer.message if answer else {}
+        return other.get("name") == self.name and other.get("instance") != self._instance
 
     def _answer(self, request: Message) -> Message:
-        me: Message = {"name": self.name, "instance": self._instance}
+        me: Message = {"name": self.name, "instance": self._instance, "now": time.monotonic()}
         match request:
             case {"op": "probe"}:
                 return me
@@ -130,17 +136,15 @@ class Node:
                 return (
                     me | {"devices": [each.eid for each in self.devices]} | self.regions.describe()
                 )
-            case {"op": "notify", "instance": instance, "notify": [str(name), str(text)]}:
+            case {
+                "op": "notify",
+                "instance": instance,
+                "notify": [str(name), str(text)],
+                "id": str(its_id),
+                "first": float(first),
+                "until": float(until),
+            } if len(its_id) <= _notifications.ID_LENGTH:
                 if instance != self._instance:
                     raise HandshakeFailed("it has restarted since the transfer")
-                self._keep_notify(name, text)
-                return me
+                return me | {"kept": self.inbox.keep((name, text), its_id, first, until)}
         raise HandshakeFailed("it does not know that request")
-
-    def _keep_notify(self, name: str, text: str) -> None:
-        with self._lock:
-            characters = self._unread_characters + len(name) + len(text)
-            if len(self._unread) >= _MAX_UNREAD or characters > _MAX_UNREAD_CHARACTERS:
-                raise LimitReached("too many notifications are unread; call get_notifies there")
-            self._unread.append((name, text))
-            self._unread_characters = characters

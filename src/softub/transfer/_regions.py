@@ -1,13 +1,14 @@
 """The memory that an engine lends: one segment for each registration on each device."""
 
 import threading
+import time
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from softub._base import LimitReached
+from softub._base import LimitReached, Timeout
 from softub._core import (
     HOST,
     AddressRanges,
@@ -32,14 +33,16 @@ class _Region:
     managed: bool
     segments: list[Segment]
     tickets: list[str] = field(repr=False)
+    # Its `time.monotonic()`.
+    registered: float
 
 
 class Regions:
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
-        # Held through a change, which may wait for peers' copies to end.
+        # Held through a change, but not while it waits for peers' copies to end.
         self._changing = threading.Lock()
-        # Held only to touch the tables, so that transfers and handshakes never wait for that.
+        # Held only to touch the tables, so that transfers and handshakes never wait for one.
         self._lock = threading.Lock()
         self._regions: dict[int, _Region] = {}
         self._starts: list[int] = []
@@ -83,7 +86,7 @@ class Regions:
 
     def unregister(self, addresses: Iterable[int], *, managed: bool = False) -> None:
         """All of them, or none. When it returns, no peer touches them again."""
-        with self._changing:
+        with self._lock:
             leaving = {}
             for address in addresses:
                 region = self._regions.get(address)
@@ -93,17 +96,13 @@ class Regions:
                         "register_memory was given"
                     )
                 leaving[address] = region
-            # If a stopped peer makes this time out, they stay listed, so the call can be repeated.
-            with ExitStack() as closing:
-                for region in leaving.values():
-                    for segment in region.segments:
-                        closing.enter_context(segment)
-            with self._lock:
-                for address in leaving:
-                    del self._regions[address]
-                    del self._starts[bisect_right(self._starts, address) - 1]
-                self._generation += 1
-                self._usable.clear()
+        self._remove(leaving)
+
+    def close(self) -> None:
+        """Unregister everything, since a device cannot keep the caller's memory alive."""
+        with self._lock:
+            leaving = self._regions.copy()
+        self._remove(leaving)
 
     def check_local(self, requests: Plan) -> None:
         """Raise unless this process can use each range. Registered ones are quick to check."""
@@ -122,7 +121,7 @@ class Regions:
     def describe(self) -> dict[str, object]:
         """For peers, with the oldest first."""
         with self._lock:
-            regions = [[start, r.length, r.tickets] for start, r in self._regions.items()]
+            regions = [[at, r.length, r.tickets, r.registered] for at, r in self._regions.items()]
             return {"generation": self._generation, "regions": regions}
 
     def _register_on_all(self, first: Segment, undo: ExitStack, *, managed: bool) -> _Region:
@@ -130,13 +129,34 @@ class Regions:
         for device in self._devices[1:]:
             segments.append(undo.enter_context(device.register(first.buffer, first.access)))
         tickets = [str(segment.grant()) for segment in segments]
-        return _Region(first.size, "w" in first.access, managed, segments, tickets)
+        writable = "w" in first.access
+        return _Region(first.size, writable, managed, segments, tickets, time.monotonic())
 
     def _add(self, made: dict[int, _Region]) -> None:
         with self._lock:
             self._regions.update(made)
             for address in made:
                 insort(self._starts, address)
+            self._generation += 1
+            self._usable.clear()
+
+    def _remove(self, leaving: dict[int, _Region]) -> None:
+        """If a stopped peer makes this time out, they stay listed, so that it can be repeated."""
+        try:
+            for region in leaving.values():
+                for segment in region.segments:
+                    segment.close()
+        except Timeout:
+            raise Timeout(
+                f"a peer on this host has been stopped in mid-copy for {self._devices[0].timeout:g}"
+                " s (SOFTUB_TIMEOUT); keep the memory unused until that process resumes or ends"
+            ) from None
+        with self._changing, self._lock:
+            for address, region in leaving.items():
+                # Another thread may have been unregistering it too.
+                if self._regions.get(address) is region:
+                    del self._regions[address]
+                    del self._starts[bisect_right(self._starts, address) - 1]
             self._generation += 1
             self._usable.clear()
 

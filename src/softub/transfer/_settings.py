@@ -20,17 +20,20 @@ _SIOCGIFADDR = 0x8915
 
 @dataclass(frozen=True)
 class Settings:
-    timeout: float
+    # None unless the user has chosen one.
+    timeout: float | None
     slice_size: int
     retries: int
 
     @classmethod
     def from_environment(cls) -> Self:
+        timeout = _number("MC_TRANSFER_TIMEOUT", -math.inf, 1_000_000)
+        retries = _number("MC_RETRY_CNT", 0, 128)
         return cls(
             # As in Mooncake, anything shorter than 5 s means 5 s.
-            timeout=max(5, _number("MC_TRANSFER_TIMEOUT", 30, -math.inf, 1_000_000)),
+            timeout=None if timeout is None else max(5, timeout),
             slice_size=_slice_size(),
-            retries=int(_number("MC_RETRY_CNT", 9, 0, 128)),
+            retries=9 if retries is None else int(retries),
         )
 
 
@@ -42,10 +45,11 @@ def _slice_size() -> int:
         raise InvalidSetting(str(error)) from None
 
 
-def _number(name: str, default: int, minimum: float, maximum: int) -> float:
-    text = os.environ.get(name, "").strip()
+def _number(name: str, minimum: float, maximum: int) -> float | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
     with suppress(ValueError):
-        if minimum <= (value := float(text or default)) <= maximum:
+        if minimum <= (value := float(text)) <= maximum:
             return value
     bounds = f"from {minimum} to" if math.isfinite(minimum) else "up to"
     raise InvalidSetting(f"{name} must be a number {bounds} {maximum:,}, not {text!r:.40}")
