@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 from support import keepers
@@ -36,6 +37,16 @@ def stop(pid):
     os.kill(pid, signal.SIGSTOP)
     tasks = Path(f"/proc/{pid}/task")
     wait_until(lambda: all("\nState:\tT" in s.read_text() for s in tasks.glob("*/status")))
+
+
+@contextmanager
+def paused(pool, lender):
+    stop(pid := lenders(pool)[lender]["pid"])
+    try:
+        yield pid
+    finally:
+        if Path(f"/proc/{pid}").exists():
+            os.kill(pid, signal.SIGCONT)
 
 
 def really_held(pid):

@@ -16,6 +16,9 @@ class AccessDenied(Error):
 class PeerLost(Error):
     """The peer exited, closed its device or stopped answering. The request may have partly run."""
 
+    # Whether the transport knows that its device has ended, and has not merely given it up.
+    _has_ended = False
+
 
 class KeyMismatch(Error):
     """A peer or a store has another fabric key, or only one of the two ends has a key."""

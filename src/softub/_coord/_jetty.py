@@ -4,7 +4,6 @@ import json
 import os
 import select
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -30,22 +29,30 @@ def call_over_jetty(
     peer: str,
     request: Message,
     timeout: float,
+    max_silence: float | None = None,
 ) -> Message:
-    """`find` gives the ticket of the callee's Jetty, or raises if the callee is lost."""
-    deadline = time.monotonic() + timeout
+    """Call a `JettyServer`.
+
+    find: gives the ticket of its Jetty. It raises if the callee is lost, or silent for too long.
+    timeout: the callee's time to answer, in which neither its silence nor a pause here counts.
+    """
+    waited, interval = 0.0, min(_CHECK_INTERVAL, max_silence or _CHECK_INTERVAL)
     buffer = bytearray(envelope.max_answer)
     done: Completion | None = None
-    with device.import_jetty(find()) as remote, device.create_jetty(depth=1) as jetty:
+    with (
+        device.import_jetty(find(), timeout=max_silence) as remote,
+        device.create_jetty(depth=1) as jetty,
+    ):
         jetty.post_recv(buffer)
         text = envelope.encode(request | {"to": str(jetty.grant())})
         # Unsignalled, so that the first completion is the answer or why there is none.
         jetty.post_send(remote, text.encode(), signalled=False)
         while done is None:
             try:
-                done = jetty.wait(timeout=_CHECK_INTERVAL)[0]
+                done = jetty.wait(timeout=interval)[0]
             except Timeout:
                 find()
-                if time.monotonic() > deadline:
+                if (waited := waited + interval) > timeout:
                     raise Timeout(
                         f"{request['op']} at {peer}: it is alive, but gave no answer in "
                         f"{timeout:g} s; check the load on its host"

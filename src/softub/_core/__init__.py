@@ -55,7 +55,7 @@ if TYPE_CHECKING:
         reduce,
         stream_copy,
     )
-    from softub._core._opcodes import Atomic, checked_range, choose
+    from softub._core._opcodes import Atomic, checked_range, choose, encode_atomic
     from softub._core._receive_queue import ReceiveQueue
     from softub._core._reductions import Reduction
     from softub._core._remote import RemoteJetty

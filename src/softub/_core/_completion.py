@@ -139,6 +139,7 @@ _LOSSES = {
     Loss.NOT_IN_FABRIC: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
     Loss.FABRIC_GONE: "this device's fabric has stopped; start it again, and open a new device",
 }
+_ENDINGS = (Loss.UNREACHABLE, Loss.CLOSED, Loss.UNKNOWN_DEVICE, Loss.EXITED)
 _SILENT_ON_FABRIC = (
     "it did not answer for {timeout:g} s; check that a path to it is up, that it is in this "
     "device's partition, and that its access list admits this device. `softub doctor` tells which"
@@ -241,6 +242,8 @@ def _explain(
     if not remote._connected:
         what = f"import of a {remote._ticket.kind}"
     completion.error = kind(f"{what} on {remote._peer}: {cause}")
+    if isinstance(completion.error, PeerLost) and loss in _ENDINGS:
+        completion.error._has_ended = True
 
 
 _native.set_blank_completion(Completion(), _explain)

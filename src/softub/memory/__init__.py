@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         QuotaExceeded,
         RegionExists,
         RegionNotFound,
+        Silent,
     )
     from softub.memory._pool._pool import Pool
     from softub.memory._pool._region import Region

@@ -16,7 +16,7 @@ def make_pool(pool_apart):
     """Makes a handle on the test's pool. Keywords that are not the pool's are its device's."""
     with ExitStack() as stack:
 
-        def make(name=None, *, tenant=None, lease=30, store=None, **settings):
+        def make(name=None, *, tenant=None, lease=None, store=None, **settings):
             device = stack.enter_context(softub.open(**settings))
             return stack.enter_context(Pool(device, name, tenant=tenant, lease=lease, store=store))
 

@@ -111,8 +111,8 @@ def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
     assert right.read(9, MIB) == b"unflushed"
     right.on_pool("delete", "shared")
 
-    # Its pid means nothing on the lender's host, so only the lease tells.
-    doomed = join(hosts[0], lease=0.5)
+    # Its pid means nothing on the lender's host, but its port refuses.
+    doomed = join(hosts[0], lease=3600)
     doomed.alloc("8MiB")
     doomed.process.kill()
     wait_until(lambda: not right.on_pool("describe")["regions"])

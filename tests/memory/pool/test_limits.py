@@ -41,7 +41,7 @@ def test_a_lender_keeps_counts_only_for_pages_that_it_has(pool):
     (lender,) = pool._state().lenders.values()
     ((replica,),) = (stripe.copies for stripe in region._client.stripes)
     _access_counts.report(
-        pool._rpc, lender.peer, [(replica.id, page, 7) for page in (-1, 1, 2, 1 << 40)]
+        pool._health, lender, [(replica.id, page, 7) for page in (-1, 1, 2, 1 << 40)]
     )
     assert region.hot_pages() == [(MIB, 7)]
 

@@ -5,16 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 
 from softub.memory._pool._calls import RpcEndpoint
-from softub.memory._pool._state import PAGE, Peer, RegionRecord, State
+from softub.memory._pool._health import HealthCheck
+from softub.memory._pool._state import PAGE, LenderRecord, RegionRecord, State
 
 # As many as are sure to fit in a message.
 MAX_PAGES = 1000
 
 
-def report(rpc: RpcEndpoint, lender: Peer, counts: Sequence[tuple[str, int, int]]) -> None:
+def report(
+    health: HealthCheck,
+    lender: LenderRecord,
+    counts: Sequence[tuple[str, int, int]],
+    max_silence: float | None = None,
+) -> None:
     """Add to the counts of pages, each given as a replica, a page of its region, and a number."""
     for start in range(0, len(counts), MAX_PAGES):
-        rpc.call(lender, "touched", counts=counts[start : start + MAX_PAGES])
+        health.notify(lender, "touched", max_silence, counts=counts[start : start + MAX_PAGES])
 
 
 def hottest(

@@ -1,9 +1,10 @@
 """Running a plan on a region's stripes, and dropping the copies that fail."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from softub._base import AccessDenied, Error, PeerLost
+from softub._base import AccessDenied, Error, PeerLost, Timeout
 from softub._core import Failure, Plan, RemoteSegment, execute, opcodes
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._state import Replica
@@ -16,7 +17,7 @@ def run(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
     """Run the pieces for these stripes: a read on the first copy that answers, the rest on all."""
     client.enter(indexes)
     try:
-        client.check()
+        client.check_answering(indexes)
         copies: _Copies = {}
         # The first copy of each stripe, and the second of each that has one.
         ranks: list[dict[int, RemoteSegment]] = [{}, {}]
@@ -25,9 +26,11 @@ def run(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
             for rank, copy in enumerate(copies[index].values()):
                 ranks[rank][index] = copy
         first, second = ranks
-        if second and plan.opcode != opcodes.READ:
+        if not second:
+            failures = execute([(plan, first)], max_silence=client.max_silence or math.inf)
+        elif plan.opcode != opcodes.READ:
             failures = execute([(plan, first), (plan, second)])
-        elif (failures := execute([(plan, first)])) and second:
+        elif failures := execute([(plan, first)]):
             again = {each.target: second[each.target] for each in failures if each.target in second}
             # As step 1, since the number of a step says which copy failed.
             failures += execute([(plan, {}), (plan, again)])
@@ -41,9 +44,12 @@ def _fail_over(client: RegionClient, copies: _Copies, failures: list[Failure]) -
     """Every stripe is handled, since a copy that missed a write must not stay listed."""
     failed: dict[int, dict[Replica, Error]] = {}
     for rank, index, error, _ in failures:
+        replica = [*copies[index]][rank]
+        if isinstance(error, Timeout):
+            raise client.health.note_silence(client.lenders[replica.lender])
         if not isinstance(error, PeerLost | AccessDenied):
             raise error
-        failed.setdefault(index, {})[[*copies[index]][rank]] = error
+        failed.setdefault(index, {})[replica] = error
     raised = []
     for index, errors in failed.items():
         try:

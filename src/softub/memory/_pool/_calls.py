@@ -17,8 +17,10 @@ from softub._core import MAX_SEND, Device, OtherUser, Ticket, pidfd_open
 from softub.memory._pool._errors import Later
 from softub.memory._pool._state import Peer
 
-# The seconds that a peer which is alive has to answer.
-CALL_TIMEOUT = 60.0
+# The seconds for which a call that can do without a silent peer waits for it.
+MAX_SILENCE = 2.0
+# The seconds that a peer has for its own part of a job, beyond the grace of those that it waits for.
+_WORK_TIMEOUT = 60.0
 _POOL = Envelope("pool", version=1, max_request=MAX_SEND, max_answer=MAX_SEND)
 
 
@@ -30,21 +32,27 @@ class RpcEndpoint:
     ) -> None:
         self.device = device
         self.me = me
+        self.closed = False
+        # How long a peer which is alive may take over a job.
+        self.timeout = device.timeout + _WORK_TIMEOUT
         self._server = JettyServer(device, _POOL, handlers)
         device.publish(_label(me), self._server.ticket)
 
-    def find(self, peer: Peer) -> Ticket:
-        """Raises PeerLost unless the peer answers."""
+    def find(self, peer: Peer, max_silence: float | None = None) -> Ticket:
+        """Raises Gone if the peer has ended, Timeout at `max_silence`, and otherwise PeerLost."""
         try:
             if not self.has_exited(peer):
-                return self.device.fetch(peer.eid, _label(peer))
+                return self.device.fetch(peer.eid, _label(peer), timeout=max_silence)
         except OtherUser:
             raise
         except AccessDenied:
             pass
         except (PeerLost, Timeout, PathUnavailable, ReceiverNotReady) as error:
-            raise PeerLost(f"{_name(peer)} does not answer ({error})") from None
-        raise Gone(f"{_name(peer)} has ended")
+            if isinstance(error, Timeout) and max_silence is not None:
+                raise Timeout(f"{peer.label} does not answer") from None
+            if not (isinstance(error, PeerLost) and error._has_ended):
+                raise PeerLost(f"{peer.label} does not answer ({error})") from None
+        raise Gone(f"{peer.label} has ended")
 
     def has_exited(self, peer: Peer) -> bool:
         """Known only of a process on this host, which its parent need not have collected."""
@@ -60,15 +68,26 @@ class RpcEndpoint:
         os.close(process)
         return exited
 
-    def call(self, peer: Peer, op: str, /, timeout: float = CALL_TIMEOUT, **fields: Any) -> Message:
-        """Raises PeerLost if the peer ends or falls silent, and what its handler raised."""
-        request, find = {"op": op, "fields": fields}, partial(self.find, peer)
+    def call(
+        self,
+        peer: Peer,
+        op: str,
+        /,
+        timeout: float | None = None,
+        max_silence: float | None = None,
+        **fields: Any,
+    ) -> Message:
+        """Raises as `find` does, and what the peer's handler raised."""
+        request, find = {"op": op, "fields": fields}, partial(self.find, peer, max_silence)
         try:
-            return call_over_jetty(self.device, find, _POOL, _name(peer), request, timeout)
+            return call_over_jetty(
+                self.device, find, _POOL, peer.label, request, timeout or self.timeout, max_silence
+            )
         except Undelivered as error:
             raise Later(str(error)) from None
 
     def close(self) -> None:
+        self.closed = True
         with suppress(Closed):
             self.device.publish(_label(self.me), None)
         self._server.close()
@@ -76,7 +95,3 @@ class RpcEndpoint:
 
 def _label(peer: Peer) -> str:
     return f"softub-pool/{peer.id}"
-
-
-def _name(peer: Peer) -> str:
-    return f"process {peer.pid} on {peer.node or peer.hostname}"

@@ -19,14 +19,16 @@ from softub._base import (
     Timeout,
 )
 from softub._core import RemoteSegment
-from softub.memory._pool._calls import CALL_TIMEOUT
-from softub.memory._pool._errors import Later, LeaseExpired, Unusable
+from softub.memory._pool._calls import MAX_SILENCE
+from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._replicas import Holder
-from softub.memory._pool._state import RegionRecord, Replica, State, new_id
+from softub.memory._pool._state import Peer, RegionRecord, Replica, State, new_id
+from softub.memory._pool._stopwatch import Stopwatch
 
 # As many tickets as are sure to fit in a message.
 _BATCH = 256
+_POLL_INTERVAL = 0.02
 
 _T = TypeVar("_T")
 
@@ -44,12 +46,20 @@ class AttachedStripe:
 
 class RegionClient:
     def __init__(
-        self, health: HealthCheck, record: RegionRecord, lease: float, access: str
+        self,
+        health: HealthCheck,
+        record: RegionRecord,
+        lease: float,
+        access: str,
+        max_silence: float | None = None,
     ) -> None:
+        """With `max_silence`, calls raise `Silent` where they would wait longer for a lender."""
         self.health = health
         self.site, self.directory, self.rpc = health.site, health.directory, health.rpc
         self.record = record
         self.access = access
+        # A write that stopped waiting for one of two copies would leave them different.
+        self.max_silence = max_silence if record.copies == 1 else None
         self.holder = Holder(new_id(), self.rpc.me, lease)
         self.stripes = [AttachedStripe(stripe.offset, stripe.nbytes) for stripe in record.stripes]
         self.ready = False
@@ -58,29 +68,30 @@ class RegionClient:
         self.on_failure: Callable[[Error], None] = lambda error: None
         self._lock = threading.RLock()
         self.changed = threading.Condition(self._lock)
-        self._lenders: set[str] = set()
+        # Those that have been asked for tickets.
+        self.lenders: dict[str, Peer] = {}
 
-    def attach(self, indexes: Iterable[int]) -> None:
+    def attach(self, indexes: Iterable[int], max_silence: float | None = None) -> None:
         """Get tickets to the copies that these stripes now have. Nobody may be using them."""
-        waiting, deadline = set(indexes), time.monotonic() + CALL_TIMEOUT
+        waiting, waited = set(indexes), Stopwatch()
         while True:
             with suppress(Later):
-                waiting -= self._try_to_attach(waiting)
+                waiting -= self._try_to_attach(waiting, max_silence)
             if not waiting:
                 return
-            if time.monotonic() > deadline:
+            if waited.total() > self.rpc.timeout:
                 raise Timeout(
-                    f"region {self.record.label!r} has been moving for {CALL_TIMEOUT:g} s; see "
+                    f"region {self.record.label!r} has been moving for {self.rpc.timeout:g} s; see "
                     "`softub pool list`"
                 )
-            time.sleep(0.02)
+            time.sleep(_POLL_INTERVAL)
 
-    def _try_to_attach(self, indexes: set[int]) -> set[int]:
+    def _try_to_attach(self, indexes: set[int], max_silence: float | None) -> set[int]:
         state = self.directory.read()
         stripes = self.listed(state).stripes
         moves = {index: move for index in indexes if (move := stripes[index].move)}
         for mover in {move.source.lender for move in moves.values()}:
-            self.health.probe(state.lenders[mover])
+            self.health.probe(state.lenders[mover].peer, max_silence)
         settled = indexes - moves.keys()
         wanted: dict[str, list[tuple[int, Replica]]] = defaultdict(list)
         for index in sorted(settled):
@@ -89,25 +100,30 @@ class RegionClient:
                     wanted[replica.lender].append((index, replica))
 
         making = not (self.record.ready or self.ready)
-        silent = {}
+        lost = {}
         for lender, replicas in wanted.items():
+            # One that has been given up does not get the grace a second time.
+            given_up = state.is_lost(lender)
             try:
-                self._get_tickets(state, lender, replicas)
-            except PeerLost as error:
-                silent[lender] = error
+                limit = max_silence or (MAX_SILENCE if given_up else None)
+                self._get_tickets(state, lender, replicas, limit)
+            except (PeerLost, Silent) as error:
+                if isinstance(error, Silent) and not given_up:
+                    raise
+                lost[lender] = error
             except (OutOfMemory, LimitReached) as error:
                 if making:
                     raise Unusable(lender, error) from None
                 raise
-        for lender, cause in silent.items():
+        for lender, cause in lost.items():
             self.directory.mark_lost(lender)
             if making:
                 raise Unusable(lender, cause)
             # A copy may be dropped only if another has answered.
-            if any({p.lender for p in stripes[i].copies} <= silent.keys() for i in settled):
+            if any({p.lender for p in stripes[i].copies} <= lost.keys() for i in settled):
                 raise self._lost(state, lender, cause)
-        if silent:
-            self._drop_replicas(replica for lender in silent for _, replica in wanted[lender])
+        if lost:
+            self._drop_replicas(replica for lender in lost for _, replica in wanted[lender])
             return set()
         for index in settled:
             had = self.stripes[index].copies
@@ -116,7 +132,13 @@ class RegionClient:
             }
         return settled
 
-    def _get_tickets(self, state: State, lender: str, replicas: list[tuple[int, Replica]]) -> None:
+    def _get_tickets(
+        self,
+        state: State,
+        lender: str,
+        replicas: list[tuple[int, Replica]],
+        max_silence: float | None,
+    ) -> None:
         peer, stripes = state.lenders[lender].peer, self.listed(state).stripes
         if self.site.distance(self.rpc.me, peer) is None:
             raise PathUnavailable(
@@ -124,20 +146,22 @@ class RegionClient:
                 f"{peer.hostname}, and one of the two listens on loopback; open both devices with "
                 "address=<the host's address>, key=FILE"
             )
-        self._lenders.add(lender)
-        for start in range(0, len(replicas), _BATCH):
-            batch = replicas[start : start + _BATCH]
-            answer = self.rpc.call(
-                peer,
-                "attach",
-                region=self.record.id,
-                stripes=[(i, [replica.id for replica in stripes[i].copies]) for i, _ in batch],
-                holder=self.holder,
-                access=self.access,
-            )
-            for (index, replica), ticket in zip(batch, answer["tickets"], strict=True):
-                stripe = self.stripes[index]
-                stripe.copies = stripe.copies | {replica: self.rpc.device.import_segment(ticket)}
+        with self.health.watching(peer, max_silence):
+            self.lenders[lender] = peer
+            for start in range(0, len(replicas), _BATCH):
+                batch = replicas[start : start + _BATCH]
+                answer = self.rpc.call(
+                    peer,
+                    "attach",
+                    max_silence=max_silence,
+                    region=self.record.id,
+                    stripes=[(i, [replica.id for replica in stripes[i].copies]) for i, _ in batch],
+                    holder=self.holder,
+                    access=self.access,
+                )
+                for (index, replica), ticket in zip(batch, answer["tickets"], strict=True):
+                    copy = self.rpc.device.import_segment(ticket, timeout=max_silence)
+                    self.stripes[index].copies = self.stripes[index].copies | {replica: copy}
 
     @contextmanager
     def using(self, indexes: Sequence[int]) -> Iterator[None]:
@@ -154,7 +178,7 @@ class RegionClient:
         with self._lock:
             for index in indexes:
                 if stripes[index].paused:
-                    self._wait_for(lambda: not any(stripes[each].paused for each in indexes))
+                    self._await_moves(indexes)
             for index in indexes:
                 stripes[index].users += 1
 
@@ -165,9 +189,16 @@ class RegionClient:
                 if self.stripes[index].paused:
                     self.changed.notify_all()
 
-    def _wait_for(self, condition: Callable[[], bool]) -> None:
-        if not self.changed.wait_for(condition, 2 * CALL_TIMEOUT):
-            raise Timeout(f"region {self.record.label!r} is still moving; see `softub pool list`")
+    def _await_moves(self, indexes: Sequence[int]) -> None:
+        """It needs no limit, since every `Pause` has one."""
+        interval = self.max_silence and _POLL_INTERVAL
+        while not self.changed.wait_for(
+            lambda: not any(self.stripes[index].paused for index in indexes), interval
+        ):
+            state = self.directory.read()
+            stripes = self.listed(state).stripes
+            for key in {replica.lender for index in indexes for replica in stripes[index].reserved}:
+                self.health.probe(state.lenders[key].peer, self.max_silence)
 
     def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
         """Do `work` on a stripe that has one copy."""
@@ -188,24 +219,24 @@ class RegionClient:
         imported = [set(stripe.copies) for stripe in self.stripes]
         state = self.directory.read()
         listed = self.listed(state).stripes[index].copies
-        silent: dict[str, Error] = {}
+        lost: dict[str, Error] = {}
         for replica in failed.keys() & listed:
-            silent[replica.lender] = failed[replica]
+            lost[replica.lender] = failed[replica]
             if isinstance(failed[replica], AccessDenied):
                 # On a managed fabric, another device may have a dead lender's EID.
                 with suppress(PeerLost):
                     self.rpc.find(state.lenders[replica.lender].peer)
                     raise self.expire()
-        for lender in silent:
+        for lender in lost:
             self.directory.mark_lost(lender)
-        if silent and working:
+        if lost and working:
             # In every stripe at once, since each would otherwise wait for the same timeout.
             state = self.directory.read()
             self._drop_replicas(
                 replica
                 for number, stripe in enumerate(self.listed(state).stripes)
                 for replica in stripe.copies
-                if replica.lender in silent and (number == index or state.live_copies(stripe))
+                if replica.lender in lost and (number == index or state.live_copies(stripe))
             )
 
         stripes = self.listed(self.directory.read()).stripes
@@ -214,8 +245,8 @@ class RegionClient:
                 gone = before - set(now.copies)
                 if kept := {p: copy for p, copy in stripe.copies.items() if p not in gone}:
                     stripe.copies = kept
-        if not working.intersection(stripes[index].copies) and silent:
-            raise self._lost(state, *silent.popitem())
+        if not working.intersection(stripes[index].copies) and lost:
+            raise self._lost(state, *lost.popitem())
         # The stripe has moved without waiting for this handle.
         if not (self.stripes[index].paused or working.issuperset(stripes[index].copies)):
             raise self.expire()
@@ -267,15 +298,32 @@ class RegionClient:
         if (ended := self.ended) is not None:
             raise type(ended)(*ended.args)
 
+    def check_answering(self, indexes: Iterable[int]) -> None:
+        """`check`, and with `max_silence`, raise if these stripes need a lender that is silent."""
+        self.check()
+        if self.max_silence is not None and self.health.silent:
+            for index in indexes:
+                for replica, copy in self.stripes[index].copies.items():
+                    if copy.path != "direct":
+                        self.health.raise_if_silent(self.lenders[replica.lender])
+
+    def follow(self, state: State) -> None:
+        """End it if its region is deleted or lost, which a silent lender cannot tell it."""
+        if (record := state.regions.get(self.record.id)) is None:
+            self.expire()
+            return
+        for stripe in record.stripes:
+            if not state.live_copies(stripe):
+                cause = PeerLost("the pool's directory says so")
+                self.fail(self._lost(state, stripe.copies[0].lender, cause))
+
     def release(self) -> None:
         """Give the tickets back. A lender that misses this ends them with the lease."""
         self.ended = Closed(f"region {self.record.label!r} is closed")
         with suppress(Error):
             lenders = self.directory.read().lenders
-            for lender in (lenders[key] for key in self._lenders & lenders.keys()):
-                if not lender.lost:
-                    with suppress(Error):
-                        self.rpc.call(lender.peer, "detach", holder=self.holder.id)
+            for key in self.lenders.keys() & lenders.keys():
+                self.health.notify(lenders[key], "detach", self.max_silence, holder=self.holder.id)
         for stripe in self.stripes:
             for copy in stripe.copies.values():
                 copy.close()

@@ -9,14 +9,16 @@ from softub.memory._pool._site import Site
 from softub.memory._pool._state import PAGE, LenderRecord, RegionRecord, State
 
 
-def describe(site: Site, state: State, moving: Collection[str]) -> dict[str, Any]:
+def describe(
+    site: Site, state: State, moving: Collection[str] = (), silent: Collection[str] = ()
+) -> dict[str, Any]:
     used, charged = state.used(), state.charged()
     lenders = sorted(state.lenders.values(), key=lambda each: (each.name, each.lost))
     regions = sorted(state.regions.values(), key=lambda each: (not each.name, each.label))
     return {
         "name": site.pool,
         "store": site.url.shown,
-        "lenders": [_lender(each, used[each.peer.id]) for each in lenders],
+        "lenders": [_lender(each, used[each.peer.id], each.peer.id in silent) for each in lenders],
         "regions": [_region(state, each, each.id in moving) for each in regions],
         "tenants": [
             {"name": name, "used": charged[name], "quota": state.quotas.get(name)}
@@ -25,11 +27,12 @@ def describe(site: Site, state: State, moving: Collection[str]) -> dict[str, Any
     }
 
 
-def _lender(lender: LenderRecord, used: int) -> dict[str, Any]:
+def _lender(lender: LenderRecord, used: int, silent: bool) -> dict[str, Any]:
     peer = lender.peer
+    role = "draining" if lender.draining else "lending"
     return {
         "name": lender.name,
-        "state": "lost" if lender.lost else "draining" if lender.draining else "lending",
+        "state": "lost" if lender.lost else "silent" if silent else role,
         "problem": lender.problem or None,
         "size": lender.pages * PAGE,
         "used": used * PAGE,

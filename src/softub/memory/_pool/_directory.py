@@ -11,6 +11,7 @@ from softub._base import Timeout
 from softub._coord import Metadata, StoreError, wrong_format
 from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
+from softub.memory._pool._stopwatch import Stopwatch
 
 VERSION = 1
 _TIMEOUT = 30.0
@@ -49,8 +50,7 @@ class Directory:
 
     def change(self, edit: Callable[[State], _T]) -> _T:
         """Apply `edit` atomically. It runs again if another process got in first."""
-        deadline = time.monotonic() + _TIMEOUT
-        backoff = 0.002
+        waited, backoff = Stopwatch(), 0.002
         while True:
             with self._lock:
                 before = self.read()
@@ -62,7 +62,7 @@ class Directory:
                 }
                 if not (changes or self._in_doubt) or self._commit(changes):
                     return result
-            if time.monotonic() > deadline:
+            if waited.total() > _TIMEOUT:
                 raise Timeout(
                     f"change to {self._name}: others got in first for {_TIMEOUT:g} s; "
                     "allocate fewer, larger regions"

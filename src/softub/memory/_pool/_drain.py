@@ -28,7 +28,8 @@ def drain(
         )
     # A lender that died may share its name with its successor, and is then drained first.
     keys = [key for key in keys if lenders[key].lost] or keys
-    begun, interval = False, _FIRST_INTERVAL
+    begun: set[str] = set()
+    interval = _FIRST_INTERVAL
     while keys := [key for key in keys if not _step(health, read, key, force, begun)]:
         if time.monotonic() > deadline:
             lenders = read().lenders
@@ -38,13 +39,13 @@ def drain(
                 f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
             )
         time.sleep(interval)
-        begun, interval = True, min(2 * interval, _MAX_INTERVAL)
+        interval = min(2 * interval, _MAX_INTERVAL)
 
 
 def _step(
-    health: HealthCheck, read: Callable[[], State], key: str, force: bool, begun: bool
+    health: HealthCheck, read: Callable[[], State], key: str, force: bool, begun: set[str]
 ) -> bool:
-    """Return whether the lender has left."""
+    """Return whether the lender has left. `begun` has those that have been told to."""
     if (lender := read().lenders.get(key)) is None:
         return True
     if not force:
@@ -52,10 +53,23 @@ def _step(
         if read().is_lost(key):
             # It may only be stopped, so its copies are dropped only if the others answer.
             health.check_all()
-    left = health.directory.change(partial(_edit, health.site.distance, key, force, begun))
-    if not (begun or force or read().is_lost(key)):
-        health.notify(lender)
+            if not _partners(read(), key).isdisjoint(health.silent.copy()):
+                return False
+    left = health.directory.change(partial(_edit, health.site.distance, key, force, key in begun))
+    if not (key in begun or force or read().is_lost(key)):
+        health.notify(lender, "tidy")
+    begun.add(key)
     return left
+
+
+def _partners(state: State, key: str) -> set[str]:
+    """The lenders that have the other copies of its stripes, and are not lost."""
+    return {
+        other.lender
+        for _, _, stripe in state.stripes()
+        if any(replica.lender == key for replica in stripe.copies)
+        for other in state.live_copies(stripe)
+    }
 
 
 def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, state: State) -> bool:

@@ -1,6 +1,9 @@
 """The pool's exceptions."""
 
-from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, public
+import threading
+
+from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, Timeout, public
+from softub.memory._pool._state import Peer
 
 
 @public("softub.memory")
@@ -30,6 +33,16 @@ class RegionNotFound(Error, LookupError):
 
 class Later(Error):
     """The directory has changed, or is about to. Read it again, and repeat the request."""
+
+
+class Silent(Timeout):
+    """A peer has not answered for as long as this call would wait. It has not been given up."""
+
+    def __init__(self, peer: Peer, over: threading.Event) -> None:
+        super().__init__(f"{peer.label} does not answer")
+        self.peer = peer
+        # Set when it has answered, died or been given up.
+        self.over = over
 
 
 class Unusable(Error):

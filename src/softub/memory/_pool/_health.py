@@ -1,58 +1,131 @@
-"""Checking that lenders answer, and marking those that do not as lost."""
+"""Telling lenders that answer from those that are silent, and marking the rest as lost.
 
-from collections.abc import Callable
+A call that can do without a lender waits `max_silence` for it. From then on a thread waits in its
+place, until the lender answers, dies or is given up, and such calls raise `Silent` at once.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from softub._base import Error, PeerLost
-from softub.memory._pool._calls import RpcEndpoint
+from softub._base import Error, PeerLost, Timeout
+from softub._coord import Message, in_background
+from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._directory import Directory
+from softub.memory._pool._errors import Silent
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import LenderRecord
+from softub.memory._pool._state import LenderRecord, Peer
 
 _MAX_THREADS = 32
+_MAX_BACKLOG = 4096
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Silence:
+    over: threading.Event = field(default_factory=threading.Event)
+    # The notifications to send when it answers. The oldest give way.
+    backlog: deque[tuple[str, dict[str, Any]]] = field(
+        default_factory=lambda: deque(maxlen=_MAX_BACKLOG)
+    )
+
+
 class HealthCheck:
-    """Lenders that are lost or unreachable are skipped."""
+    def __init__(self, site: Site, directory: Directory, rpc: RpcEndpoint) -> None:
+        self.site, self.directory, self.rpc = site, directory, rpc
+        # By the peer's id.
+        self.silent: dict[str, _Silence] = {}
+        self._lock = threading.Lock()
 
-    site: Site
-    directory: Directory
-    rpc: RpcEndpoint
+    def raise_if_silent(self, peer: Peer) -> None:
+        if silence := self.silent.get(peer.id):
+            raise Silent(peer, silence.over)
 
-    def probe(self, lender: LenderRecord) -> None:
-        """Mark it lost unless it answers, which cancels its moves."""
+    def note_silence(self, peer: Peer) -> Silent:
+        """Start to wait for it in the background, and return what to raise."""
+        with self._lock:
+            if (silence := self.silent.get(peer.id)) is None:
+                in_background(self._await_answer, peer)
+                silence = self.silent[peer.id] = _Silence()
+        return Silent(peer, silence.over)
+
+    @contextmanager
+    def watching(self, peer: Peer, max_silence: float | None) -> Iterator[None]:
+        """For requests to `peer` that have this `max_silence`. With None they wait the grace."""
+        if max_silence is None:
+            yield
+            return
+        self.raise_if_silent(peer)
         try:
-            self.rpc.find(lender.peer)
+            yield
+        except Timeout:
+            raise self.note_silence(peer) from None
+
+    def probe(self, peer: Peer, max_silence: float | None) -> None:
+        """Mark a lender as lost if it is dead or given up, which cancels its moves."""
+        try:
+            with self.watching(peer, max_silence):
+                self.rpc.find(peer, max_silence)
         except PeerLost:
-            self.directory.mark_lost(lender.peer.id)
+            self.directory.mark_lost(peer.id)
 
     def check(self, lender: LenderRecord) -> None:
         if self._is_reachable(lender):
-            self.probe(lender)
+            with suppress(Silent):
+                self.probe(lender.peer, MAX_SILENCE)
 
     def check_all(self) -> None:
         self._ask_all(self.check)
 
-    def notify(self, lender: LenderRecord) -> None:
-        """Have it read the directory now. One that misses this does so within a second."""
-        if self._is_reachable(lender):
-            with suppress(Error):
-                self.rpc.call(lender.peer, "tidy")
+    def notify(
+        self, lender: LenderRecord, op: str, /, max_silence: float | None = None, **fields: Any
+    ) -> None:
+        """A request that has no result. A silent lender gets it when it answers again."""
+        if not self._is_reachable(lender):
+            return
+        with suppress(Error):
+            try:
+                self._call(lender.peer, op, max_silence or MAX_SILENCE, **fields)
+            except Silent:
+                with self._lock:
+                    if silence := self.silent.get(lender.peer.id):
+                        silence.backlog.append((op, fields))
+                        return
+                self._call(lender.peer, op, MAX_SILENCE, **fields)
 
     def moving(self) -> set[str]:
         """The regions whose borrowers are following a move, which the directory does not say."""
         regions: set[str] = set()
-        self._ask_all(lambda each: regions.add(self.rpc.call(each.peer, "status")["moving"]))
+        self._ask_all(lambda e: regions.add(self._call(e.peer, "status", MAX_SILENCE)["moving"]))
         return regions
+
+    def _call(self, peer: Peer, op: str, max_silence: float, /, **fields: Any) -> Message:
+        with self.watching(peer, max_silence):
+            return self.rpc.call(peer, op, max_silence=max_silence, **fields)
+
+    def _await_answer(self, peer: Peer) -> None:
+        with suppress(Error):
+            try:
+                self.rpc.find(peer)
+            except PeerLost:
+                if not self.rpc.closed:
+                    self.directory.mark_lost(peer.id)
+                raise
+            finally:
+                with self._lock:
+                    silence = self.silent.pop(peer.id)
+                silence.over.set()
+            for op, fields in silence.backlog:
+                self.rpc.call(peer, op, **fields)
 
     def _is_reachable(self, lender: LenderRecord) -> bool:
         return not lender.lost and self.site.distance(self.rpc.me, lender.peer) is not None
 
     def _ask_all(self, ask: Callable[[LenderRecord], object]) -> None:
-        """Failures are dropped."""
+        """Lenders that are lost or out of reach are skipped, and failures are dropped."""
         with ThreadPoolExecutor(_MAX_THREADS) as threads:
             for lender in filter(self._is_reachable, self.directory.read().lenders.values()):
                 threads.submit(ask, lender)

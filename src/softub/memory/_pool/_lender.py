@@ -13,6 +13,7 @@ from softub._coord import Message, in_background
 from softub._core import Key
 from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._errors import Later, LeaseExpired
+from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import Mover
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
@@ -52,7 +53,7 @@ class Lender:
         }
         self._rpc = RpcEndpoint(self._device, self._me, handlers)
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
-        self._mover = Mover(site, self._directory, self._rpc, self._replicas)
+        self._mover = Mover(HealthCheck(site, self._directory, self._rpc), self._replicas)
         try:
             self._directory.change(lambda state: self._join(state, pages))
         except BaseException:

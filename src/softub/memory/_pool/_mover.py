@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any
 
 from softub._base import Error
+from softub._core import execute, opcodes, plan_of
 from softub.memory._pool import _access_counts
-from softub.memory._pool._calls import RpcEndpoint
-from softub.memory._pool._directory import Directory
+from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired
+from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination
 from softub.memory._pool._replicas import Holder, ReplicaTable
-from softub.memory._pool._site import Site
 from softub.memory._pool._state import Move, RegionRecord, Replica, State, Stripe, new_id
 
 _POLL_INTERVAL = 0.05
@@ -35,18 +35,17 @@ _MAX_THREADS = 32
 
 
 class Mover:
-    def __init__(
-        self, site: Site, directory: Directory, rpc: RpcEndpoint, replicas: ReplicaTable
-    ) -> None:
+    """A party that falls silent calls its move off, since the others would be waiting for it."""
+
+    def __init__(self, health: HealthCheck, replicas: ReplicaTable) -> None:
         # The replica that is being copied. It must stay until its holders have left it.
         self.source: str | None = None
         # Set when the directory has changed, or the lender has ended.
         self.wakeup = threading.Event()
-        self._site = site
-        self._directory = directory
-        self._rpc = rpc
+        self._health = health
+        self._site, self._directory, self._rpc = health.site, health.directory, health.rpc
         self._replicas = replicas
-        self._me = rpc.me
+        self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
         # The holders of replicas here that have been told that the other copy was dropped.
@@ -137,7 +136,7 @@ class Mover:
             return
         # Better to find a stopped holder now than while the others wait for it.
         for borrower in {holder.borrower for holder in self._holders(source)}:
-            self._rpc.find(borrower)
+            self._rpc.find(borrower, MAX_SILENCE)
         if (move := self._directory.change(partial(self._plan, region, index))) is None:
             return
 
@@ -148,14 +147,18 @@ class Mover:
             if target is None or (local := self._replicas.by_id.get(source.id)) is None:
                 raise Later("the move has been called off")
             where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
-            ticket = self._rpc.call(target.peer, "receive", **where)["ticket"]
-            with self._rpc.device.import_segment(ticket) as remote:
+            with self._health.watching(target.peer, MAX_SILENCE):
+                answer = self._rpc.call(target.peer, "receive", max_silence=MAX_SILENCE, **where)
+                remote = self._rpc.device.import_segment(answer["ticket"], timeout=MAX_SILENCE)
+            with remote:
                 self.call_holders(holders, "pause", index=index, target=move.target.id)
-                remote.write(local.segment.buffer)
+                copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
+                if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
+                    raise failures[0].error
             if source not in self._directory.change(partial(self._finish, region, index, move)):
                 with self._replicas.lock:
                     counts = [(move.target.id, *each) for each in local.touches.items()]
-                _access_counts.report(self._rpc, target.peer, counts)
+                _access_counts.report(self._health, target, counts)
         finally:
             with suppress(Error):
                 self._directory.change(partial(State.cancel_move, move=move))
@@ -169,7 +172,8 @@ class Mover:
         stripe = state.stripe(key, index)
         if stripe is None or stripe.move or not self._is_due(state, state.regions[key], stripe):
             return None
-        target = destination(state, stripe, self._me, self._site.distance)
+        silent = self._health.silent
+        target = destination(state, stripe, self._me, self._site.distance, silent=silent)
         if target is None:
             return None
         (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)
@@ -199,7 +203,9 @@ class Mover:
 
         def call(holder: Holder) -> None:
             try:
-                self._rpc.call(holder.borrower, op, _PAUSE_TIMEOUT, holder=holder.id, **fields)
+                self._rpc.call(
+                    holder.borrower, op, _PAUSE_TIMEOUT, MAX_SILENCE, holder=holder.id, **fields
+                )
             except Later as error:
                 raise Later(f"in process {holder.borrower.pid}, {error}") from None
             except LeaseExpired:

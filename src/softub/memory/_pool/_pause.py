@@ -1,19 +1,21 @@
 """A borrower's part in a move: it stops using the stripe until the directory has the outcome."""
 
 import threading
-import time
 from concurrent.futures import Future
 from functools import partial
 
 from softub._base import Error, Timeout
 from softub._coord import StoreError, in_background
-from softub.memory._pool._calls import CALL_TIMEOUT
+from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._state import State
+from softub.memory._pool._stopwatch import Stopwatch
 
 _POLL_INTERVAL = 0.25
+# The seconds after which a move is called off: for this handle's calls to end, and for the rest.
+_BUSY_TIMEOUT, _MOVE_TIMEOUT = 5.0, 60.0
 
 
 class Pause:
@@ -41,7 +43,7 @@ class Pause:
 
     def finish(self) -> None:
         self._wakeup.set()
-        self._thread.join(CALL_TIMEOUT)
+        self._thread.join(_MOVE_TIMEOUT)
 
     def _path_to_target(self) -> str:
         client, rpc, state = self._client, self._client.rpc, self._client.directory.read()
@@ -50,14 +52,15 @@ class Pause:
         target = state.lenders[move.target.lender]
         if client.site.distance(rpc.me, target.peer) is None:
             raise Later(f"a device on loopback cannot follow it to {target.name!r}")
-        with rpc.device.import_jetty(rpc.find(target.peer)) as remote:
+        ticket = rpc.find(target.peer, MAX_SILENCE)
+        with rpc.device.import_jetty(ticket, timeout=MAX_SILENCE) as remote:
             return remote.path
 
     def _stay_paused(self, windows: Mappings, paused: Future[None]) -> None:
         client, stripe = self._client, self._client.stripes[self._index]
         try:
             with client.changed:
-                if not client.changed.wait_for(lambda: not stripe.users, client.site.timeout):
+                if not client.changed.wait_for(lambda: not stripe.users, _BUSY_TIMEOUT):
                     raise Later("the borrower is busy")
             with windows.moving(self._index, self._direct) as switch:
                 paused.set_result(None)
@@ -75,24 +78,24 @@ class Pause:
                 client.changed.notify_all()
 
     def _follow(self) -> None:
-        client, deadline = self._client, time.monotonic() + CALL_TIMEOUT
+        client, stopwatch = self._client, Stopwatch()
         while True:
             self._wakeup.wait(_POLL_INTERVAL)
             self._wakeup.clear()
-            late = time.monotonic() > deadline
+            waited = stopwatch.total()
             try:
                 state = client.directory.read()
                 stripe = state.stripe(client.record.id, self._index)
                 if not (stripe and stripe.move and stripe.move.target.id == self._target):
                     client.attach([self._index])
                     return
-                if late:
+                if waited > _MOVE_TIMEOUT:
                     client.directory.change(partial(State.cancel_move, move=stripe.move))
                 else:
-                    client.health.probe(state.lenders[stripe.move.source.lender])
+                    client.health.check(state.lenders[stripe.move.source.lender])
             except StoreError as error:
-                if late:
+                if waited > client.rpc.timeout:
                     raise Timeout(
-                        f"region {client.record.label!r} was moving, and for {CALL_TIMEOUT:g} s "
+                        f"region {client.record.label!r} was moving, and for {waited:.0f} s "
                         f"there has been no telling where to ({error})"
                     ) from None

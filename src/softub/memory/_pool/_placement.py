@@ -21,8 +21,9 @@ def candidates(
     distance: Distance,
     avoid: Collection[str] = (),
     used: Counter[str] | None = None,
+    silent: Collection[str] = (),
 ) -> list[tuple[str, int]]:
-    """The lenders that have room, and their free pages: nearest first, and then emptiest."""
+    """The lenders that have room, and their free pages: nearest, then emptiest, and silent last."""
     used = state.used() if used is None else used
     ranked = []
     for key, lender in state.lenders.items():
@@ -30,8 +31,8 @@ def candidates(
         if free <= 0 or lender.lost or lender.draining or key in avoid:
             continue
         if (hops := distance(near, lender.peer)) is not None:
-            ranked.append((hops, -free, lender.name, key))
-    return [(key, -free) for _, free, _, key in sorted(ranked)]
+            ranked.append((key in silent, hops, -free, lender.name, key))
+    return [(key, -free) for _, _, free, _, key in sorted(ranked)]
 
 
 def lay_out(size: int, copies: int, offers: Sequence[tuple[str, int]]) -> tuple[Stripe, ...] | None:
@@ -65,10 +66,11 @@ def destination(
     source: Peer,
     distance: Distance,
     used: Counter[str] | None = None,
+    silent: Collection[str] = (),
 ) -> str | None:
     """The lender for a new copy: near the old one, so borrowers' distances change little."""
     taken = {replica.lender for replica in stripe.copies}
-    offers = candidates(state, source, distance, taken, used)
+    offers = candidates(state, source, distance, taken, used, silent)
     return next((lender for lender, free in offers if free >= pages(stripe.nbytes)), None)
 
 

@@ -26,18 +26,19 @@ from softub._coord import in_background, keepers
 from softub._core import Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _access_counts, _drain
-from softub.memory._pool._calls import CALL_TIMEOUT, RpcEndpoint
+from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
-from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Unusable
+from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, State, new_id
+from softub.memory._pool._stopwatch import Stopwatch
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
-_REPORT_INTERVAL = 5.0
+_FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
 _POLL_INTERVAL = 0.05
 
 
@@ -50,7 +51,8 @@ class Pool(Resource):
     store: where the directory is: the URL of etcd or Redis, or an SQLite file. The default is
         SOFTUB_POOL_STORE, or the fabric's store, or a file of this user's on this host.
     tenant: whose quota its regions count against. The default is SOFTUB_TENANT, or "default".
-    lease: the seconds for which this process may be stopped or cut off and keep its regions.
+    lease: the seconds for which this process may be stopped or cut off and keep its regions. The
+        default is the device's timeout.
     key: the fabric key of a device of its own. The default is SOFTUB_KEY.
     """
 
@@ -61,7 +63,7 @@ class Pool(Resource):
         *,
         store: str | os.PathLike[str] | None = None,
         tenant: str | None = None,
-        lease: float = 30.0,
+        lease: float | None = None,
         key: KeyFile | None = None,
     ) -> None:
         if not isinstance(device, Device | None):
@@ -70,9 +72,8 @@ class Pool(Resource):
             raise ValueError("a pool has its device's key; give key= to open_device instead")
         name = checked_name("a pool's name", _setting(name, "SOFTUB_POOL"))
         self._tenant = checked_name("a tenant", _setting(tenant, "SOFTUB_TENANT"))
-        if not _MIN_LEASE <= lease <= _MAX_LEASE:
+        if lease is not None and not _MIN_LEASE <= lease <= _MAX_LEASE:
             raise ValueError(f"lease must be from 0.5 to 86,400 seconds, got {lease}")
-        self._lease = float(lease)
         self._regions: dict[str, Region] = {}
         # Regions to take out of the directory, once it can be reached.
         self._abandoned: deque[str] = deque()
@@ -80,6 +81,7 @@ class Pool(Resource):
         self._closed = threading.Event()
         with ExitStack() as stack:
             self._device = device or stack.enter_context(open_device(key=key))
+            self._lease = float(lease or min(max(self._device.timeout, _MIN_LEASE), _MAX_LEASE))
             self._site = Site.of(self._device, name, os.fspath(store or ""))
             self._directory = self._site.directory(self._device._key)
             stack.callback(self._directory.close)
@@ -141,35 +143,12 @@ class Pool(Resource):
             raise ValueError(f"copies must be 1 or 2, got {copies}")
         if name is not None:
             checked_name("a region's name", name)
-        # The lenders that have failed it, and how.
-        avoid: dict[str, str] = {}
-        while True:
-            wanted = RegionRecord(
-                new_id(), name, self._tenant, nbytes, int(copies), self._me, self._lease, ()
-            )
-            try:
-                return self._make(wanted, avoid)
-            except RegionExists:
-                # Its creator may still die, and leave the name free.
-                if (found := self._await(wanted.label)) is None:
-                    continue
-                if not exist_ok:
-                    raise
-                if (found.size, found.copies) != (nbytes, copies):
-                    raise RegionExists(
-                        f"alloc of {name!r}: it exists with {found.size:,} bytes and "
-                        f"copies={found.copies}; ask for the same, or delete it first"
-                    ) from None
-                return self._attach(found, "rwa")
-            except Unusable as error:
-                avoid[error.lender] = str(error)
+        return self._alloc(nbytes, name, int(copies), exist_ok, None)
 
     def open(self, name: str, access: str = "rwa") -> Region:
         """Return a handle on a named region."""
         access = access_of(rights_of(access))
-        if (record := self._await(checked_name("a region's name", name))) is None:
-            raise self._no_region("open", name)
-        return self._attach(record, access)
+        return self._open(checked_name("a region's name", name), access, None)
 
     def delete(self, region: str) -> None:
         """Give a region's memory back, by its name or id. Whoever has it open is locked out."""
@@ -183,7 +162,7 @@ class Pool(Resource):
         for key in {
             replica.lender for s in record.stripes for replica in s.reserved
         } & lenders.keys():
-            self._health.notify(lenders[key])
+            self._health.notify(lenders[key], "tidy")
 
     def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
         """Move a lender's data to the others, and end it. Borrowers go on meanwhile.
@@ -211,7 +190,7 @@ class Pool(Resource):
         """Its lenders, regions and tenants, ready for `json.dumps`."""
         self._state()
         self._health.check_all()
-        return describe(self._site, self._state(), self._health.moving())
+        return describe(self._site, self._state(), self._health.moving(), self._health.silent)
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -234,32 +213,93 @@ class Pool(Resource):
             raise Closed(f"the pool {self.name!r} is closed; make another Pool")
         return self._directory.read()
 
+    def _listed_regions(self) -> list[dict[str, Any]]:
+        """Those of `describe`, from the directory alone."""
+        regions: list[dict[str, Any]] = describe(self._site, self._state())["regions"]
+        return regions
+
     def _running(self, lender: str) -> Iterator[Peer]:
-        """The lender of that name on this host, if it answers, which shows that its pid is good."""
+        """The lender of that name on this host, unless it has ended and its pid may be another's."""
         for each in self._state().lenders.values():
             if each.name == lender and each.peer.host == self._me.host:
                 with suppress(Error):
-                    self._rpc.find(each.peer)
+                    with suppress(Timeout):
+                        self._rpc.find(each.peer, MAX_SILENCE)
                     yield each.peer
 
-    def _make(self, wanted: RegionRecord, avoid: dict[str, str]) -> Region:
+    def _alloc(
+        self, nbytes: int, name: str | None, copies: int, exist_ok: bool, max_silence: float | None
+    ) -> Region:
+        """With `max_silence`, this and the region's calls raise `Silent` and do not wait longer."""
+        # The lenders that have failed it, and how.
+        avoid: dict[str, str] = {}
+        silent = set(self._health.silent.copy())
+        while True:
+            wanted = RegionRecord(
+                new_id(), name, self._tenant, nbytes, copies, self._me, self._lease, ()
+            )
+            try:
+                return self._make(wanted, avoid, silent, max_silence)
+            except RegionExists:
+                # Its creator may still die, and leave the name free.
+                if (found := self._await(wanted.label, max_silence)) is None:
+                    continue
+                if not exist_ok:
+                    raise
+                if (found.size, found.copies) != (nbytes, copies):
+                    raise RegionExists(
+                        f"alloc of {name!r}: it exists with {found.size:,} bytes and "
+                        f"copies={found.copies}; ask for the same, or delete it first"
+                    ) from None
+                return self._attach(found, "rwa", max_silence)
+            except Unusable as error:
+                avoid[error.lender] = str(error)
+            except Silent as error:
+                if error.peer.id in silent:
+                    raise
+                silent.add(error.peer.id)
+
+    def _open(self, name: str, access: str, max_silence: float | None) -> Region:
+        """`max_silence` is as for `_alloc`."""
+        if (record := self._await(name, max_silence)) is None:
+            raise self._no_region("open", name)
+        return self._attach(record, access, max_silence)
+
+    def _make(
+        self,
+        wanted: RegionRecord,
+        avoid: dict[str, str],
+        silent: set[str],
+        max_silence: float | None,
+    ) -> Region:
         def finish(state: State) -> None:
             state.regions[wanted.id] = replace(region._client.listed(state), ready=True)
 
         with ExitStack() as on_failure:
             on_failure.callback(self._abandon, wanted.id)
-            place = partial(reserve, self._site, wanted, avoid)
-            region = self._attach(self._directory.change(place), "rwa")
+            record = self._directory.change(partial(reserve, self._site, wanted, avoid, silent))
+            # Silent lenders come last, so a region that has one cannot do without it.
+            has_choice = all(p.lender not in silent for s in record.stripes for p in s.copies)
+            region = self._attach(record, "rwa", max_silence, has_choice=has_choice)
             on_failure.callback(region.close)
             self._directory.change(finish)
             on_failure.pop_all()
         return region
 
-    def _attach(self, record: RegionRecord, access: str) -> Region:
-        client = RegionClient(self._health, record, self._lease, access)
+    def _attach(
+        self,
+        record: RegionRecord,
+        access: str,
+        max_silence: float | None,
+        *,
+        has_choice: bool = False,
+    ) -> Region:
+        """has_choice: other lenders could take the place of a silent one, so do not wait for it."""
+        client = RegionClient(self._health, record, self._lease, access, max_silence)
         region = self._regions[client.holder.id] = Region(client, self._release)
         try:
-            client.attach(range(len(record.stripes)))
+            limit = max_silence or (MAX_SILENCE if has_choice else None)
+            client.attach(range(len(record.stripes)), limit)
         except BaseException:
             if not record.ready:
                 self._abandon(record.id)  # first, so that the lenders free it on detach
@@ -280,14 +320,19 @@ class Pool(Resource):
         except Error:
             self._abandoned.append(region)
 
-    def _await(self, name: str) -> RegionRecord | None:
+    def _await(self, name: str, max_silence: float | None) -> RegionRecord | None:
         """The region of that name, once it is made."""
-        deadline = time.monotonic() + CALL_TIMEOUT
-        while (record := self._state().named(name)) and not record.ready:
-            if time.monotonic() > deadline:
+        waited = Stopwatch()
+        while (record := (state := self._state()).named(name)) and not record.ready:
+            if max_silence is not None:
+                # It is its lenders that free the name if its creator has died.
+                lenders = [state.lenders[key].peer for key in state.live_lenders(record)]
+                for peer in record.creator, *lenders:
+                    self._health.probe(peer, max_silence)
+            if waited.total() > self._rpc.timeout:
                 raise Timeout(
-                    f"region {name!r}: process {record.creator.pid} on {record.creator.hostname} "
-                    f"has been making it for {CALL_TIMEOUT:g} s; resume or end that, or delete it"
+                    f"region {name!r}: {record.creator.label} has been making it for "
+                    f"{self._rpc.timeout:g} s; resume or end that, or delete it"
                 )
             time.sleep(_POLL_INTERVAL)
         return record
@@ -314,10 +359,21 @@ class Pool(Resource):
         method(region, **fields)
 
     def _housekeeping(self) -> None:
-        while not self._closed.wait(_REPORT_INTERVAL):
+        report_at = time.monotonic() + _REPORT_INTERVAL
+        while not self._closed.wait(_FOLLOW_INTERVAL):
+            regions = list(self._regions.values())
+            # These never wait out the grace, so they would not learn that a lender is given up.
+            if clients := [r._client for r in regions if r._client.max_silence is not None]:
+                with suppress(Error):
+                    state = self._directory.read()
+                    for client in clients:
+                        client.follow(state)
+            if time.monotonic() < report_at:
+                continue
+            report_at = time.monotonic() + _REPORT_INTERVAL
             for _ in range(len(self._abandoned)):
                 self._abandon(self._abandoned.popleft())
-            for region in list(self._regions.values()):
+            for region in regions:
                 with suppress(Error):
                     region._report()
 

@@ -19,6 +19,7 @@ from softub._core import (
     RemoteSegment,
     SharedWindow,
     Window,
+    encode_atomic,
     opcodes,
     plan_of,
 )
@@ -107,6 +108,12 @@ class Region(Resource):
     ) -> int:
         """As `RemoteSegment.atomic`."""
         offset = self._check("atomic", "a", offset, width)
+        if self._client.max_silence is not None:
+            # Only a plan can stop waiting for a lender without giving it up.
+            opcode, operands, _, function = encode_atomic(op, 0, offset, value, expected, width)
+            row = bytearray(operands) + bytes(width)
+            self._run(Plan.of_rows(opcode, offset.to_bytes(8, "little"), row, function))
+            return int.from_bytes(row[-width:], "little")
         index = bisect_right(self._starts, offset) - 1
         start = offset - self._starts[index]
         self._count({offset // PAGE: 1})
@@ -214,6 +221,10 @@ class Region(Resource):
         else:
             _batch.run(self._client, placed, indexes)
 
+    def _check_answering(self) -> None:
+        """Raise if it is known, with no request, that some of its bytes cannot be had."""
+        self._client.check_answering(range(len(self._starts)))
+
     def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
         """Each of `rows` has three words: desired, expected, and room for the old value."""
         if self._client.record.copies == 1:
@@ -228,7 +239,7 @@ class Region(Resource):
                 self._touches[page] += count
 
     def _report(self, sample: bool = False) -> None:
-        """Send the access counts to the lenders. Those for an unreachable lender are dropped."""
+        """Send the access counts to the lenders. Those for a lost lender are dropped."""
         # Whoever asks must not be told that all is sent while another thread is sending it.
         with self._reporting:
             self._mappings.collect_counts(sample)
@@ -244,11 +255,12 @@ class Region(Resource):
             stripe = self._client.stripes[bisect_right(self._starts, page * PAGE) - 1]
             replica = next(iter(stripe.copies))
             by_lender[replica.lender].append((replica.id, page, count))
+        client = self._client
         with suppress(Error):
-            lenders = self._client.directory.read().lenders
+            lenders = client.directory.read().lenders
             for key in by_lender.keys() & lenders.keys():
-                if not lenders[key].lost:
-                    _access_counts.report(self._client.rpc, lenders[key].peer, by_lender[key])
+                counts = by_lender[key]
+                _access_counts.report(client.health, lenders[key], counts, client.max_silence)
 
     def _pause(self, index: int, target: str) -> None:
         self._pauses[index] = Pause(self._client, index, target, self._mappings)

@@ -9,7 +9,9 @@ from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_REGIONS, PAGE, RegionRecord, State, pages
 
 
-def reserve(site: Site, wanted: RegionRecord, avoid: dict[str, str], state: State) -> RegionRecord:
+def reserve(
+    site: Site, wanted: RegionRecord, avoid: dict[str, str], silent: set[str], state: State
+) -> RegionRecord:
     """Every check and the reservation are one transaction, so nothing is promised twice."""
     action = f"alloc of {wanted.size:,} bytes in the pool {site.pool!r}"
     if wanted.name and state.named(wanted.name):
@@ -26,7 +28,7 @@ def reserve(site: Site, wanted: RegionRecord, avoid: dict[str, str], state: Stat
             f"{action}: the tenant {wanted.tenant!r} holds {held:,} bytes, and {needed:,} more "
             f"would pass its quota of {quota:,}; close a region, or see `softub pool quota`"
         )
-    offers = _placement.candidates(state, wanted.creator, site.distance, avoid)
+    offers = _placement.candidates(state, wanted.creator, site.distance, avoid, silent=silent)
     if (stripes := _placement.lay_out(wanted.size, wanted.copies, offers)) is None:
         free = sum(free for _, free in offers) * PAGE
         room = f"the lenders in reach that have room ({len(offers)}) have {free:,} bytes free"

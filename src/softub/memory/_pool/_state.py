@@ -33,6 +33,10 @@ class Peer(NamedTuple):
     # On a managed fabric.
     node: str
 
+    @property
+    def label(self) -> str:
+        return f"process {self.pid} on {self.node or self.hostname}"
+
 
 class Replica(NamedTuple):
     """One copy of a stripe, which is one segment. Its id is never used again."""

@@ -1,0 +1,175 @@
+"""Lenders and borrowers that are silent for less than the grace.
+
+The grace is the default one, which outlasts any test, so a call that wrongly waits never returns.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import keepers
+from support.homes import pattern
+from support.pools import MIB, Borrower, kill, lenders, listing, paused, used
+from support.processes import MAX_WAIT, wait_until
+
+import softub
+from softub.memory._pool import _stopwatch
+
+DATA = bytes(pattern(MIB, 1))
+
+
+def states(pool):
+    return {name: each["state"] for name, each in lenders(pool).items()}
+
+
+def test_the_default_lease_is_the_grace(make_pool):
+    pool = make_pool()
+    pool.lend("4MiB")
+    handles = (pool, make_pool(timeout=77), make_pool(timeout=77, lease=9))
+    regions = [each.alloc(1) for each in handles]
+    assert [pool._state().regions[each.id].lease for each in regions] == [300, 77, 9]
+
+
+def test_a_stopwatch_leaves_out_its_own_pause(monkeypatch):
+    monkeypatch.setattr(_stopwatch.time, "monotonic", iter([0, 1, 601, 602]).__next__)
+    stopwatch = _stopwatch.Stopwatch()
+    readings = [stopwatch.total() for _ in range(3)]
+    monkeypatch.undo()
+    assert readings == [1, 2.5, 3.5]
+
+
+@pytest.mark.slow
+def test_calls_that_need_a_silent_lender_wait_and_lose_nothing(make_pool):
+    pool = make_pool(path="wire")
+    pool.lend("3MiB", "a")
+    pool.lend("1MiB", "b")
+    region = pool.alloc("1MiB", "kept", copies=2)
+    with ThreadPoolExecutor(4) as threads:
+        with paused(pool, "a"):
+            calls = [
+                threads.submit(region.write, DATA),
+                threads.submit(pool.open, "kept"),
+                threads.submit(pool.alloc, "2MiB"),
+                threads.submit(pool.lend, "4MiB", "a"),
+            ]
+            assert states(pool) == {"a": "silent", "b": "lending"}
+            time.sleep(1)
+            assert not any(call.done() for call in calls)
+        _, opened, made, _ = (call.result() for call in calls)
+    assert listing(pool, made.id)["lenders"] == {"a": 2 * MIB}
+    assert listing(pool, "kept")["lenders"] == {"a": MIB, "b": MIB}
+    kill(pool, "b")
+    assert opened.read(MIB) == DATA
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_calls_that_can_do_without_a_silent_lender_do(make_pool, path):
+    pool = make_pool(path=path)
+    pool.lend("8MiB", "a")
+    named, unnamed, _ = pool.alloc("1MiB", "kept"), pool.alloc(1), pool.alloc(1, "deleted")
+    named.write(DATA)
+    pool.lend("2MiB", "b")
+    with paused(pool, "a"):
+        assert listing(pool, pool.alloc("2MiB").id)["lenders"] == {"b": 2 * MIB}
+        assert states(pool) == {"a": "silent", "b": "lending"}
+        assert listing(pool, "kept")["state"] == "ready"
+        pool.lend("1MiB", "c")
+        pool.delete("deleted")
+        named.close()
+        unnamed.close()
+    wait_until(lambda: states(pool)["a"] == "lending")
+    assert used(pool) == {"a": 1, "b": 2, "c": 0}
+    # The lender hears afterwards of what it missed.
+    wait_until(lambda: pool._hot_pages("kept", 1) == [(0, 1)])
+    assert pool.open("kept").read(MIB) == DATA
+
+
+@pytest.mark.slow
+def test_a_process_exits_and_a_drain_is_forced_beside_a_silent_lender(pool):
+    pool.lend("2MiB", "a")
+    script = """if True:
+        import os, signal, softub
+        pool = softub.memory.Pool(softub.open(path="wire"))
+        pool.alloc(1, "kept").write(b"1")
+        os.kill(pool.describe()["lenders"][0]["pid"], signal.SIGSTOP)
+    """
+    pid = lenders(pool)["a"]["pid"]
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=MAX_WAIT)
+    assert states(pool) == {"a": "silent"}
+    pool.drain("a", force=True)
+    assert (lenders(pool), pool.describe()["regions"]) == ({}, [])
+    os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_silent_lender_that_dies_fails_the_calls_that_wait_for_it(make_pool):
+    pool = make_pool(path="wire")
+    pool.lend("1MiB", "a")
+    region = pool.alloc(1)
+    with ThreadPoolExecutor(1) as thread, paused(pool, "a") as pid:
+        write = thread.submit(region.write, b"1")
+        assert states(pool) == {"a": "silent"}
+        keepers.end(pid, signal.SIGKILL)
+        with pytest.raises(softub.PeerLost, match="lender 'a' is lost"):
+            write.result()
+    assert states(pool) == {"a": "lost"}
+
+
+@pytest.mark.slow
+def test_a_lender_is_given_up_at_the_grace_and_not_waited_for_again(make_pool):
+    hasty, patient = make_pool(timeout=3), make_pool()
+    patient.lend("1MiB", "a")
+    with patient.alloc("1MiB", "kept") as region:
+        region.write(DATA)
+    with paused(patient, "a"):
+        assert states(hasty) == {"a": "silent"}
+        wait_until(lambda: patient._state().live_lenders(region._client.record) == set())
+        with pytest.raises(softub.PeerLost, match="lender 'a' is lost"):
+            patient.open("kept")
+    wait_until(lambda: states(patient) == {"a": "lending"})
+    assert patient.open("kept").read(MIB) == DATA
+
+
+@pytest.mark.slow
+def test_a_drain_passes_over_a_silent_destination(pool):
+    pool.lend("1MiB", "a")
+    region = pool.alloc("1MiB")
+    region.write(DATA)
+    pool.lend("8MiB", "emptiest")
+    pool.lend("1MiB", "b")
+    with paused(pool, "emptiest"):
+        pool.drain("a")
+        assert listing(pool, region.id)["lenders"] == {"b": MIB}
+    assert region.read(MIB) == DATA
+
+
+@pytest.mark.slow
+def test_a_lost_lenders_copy_is_kept_while_the_other_is_silent(pool):
+    for name in "ab":
+        pool.lend("1MiB", name)
+    pool.alloc("1MiB", "kept", copies=2).close()
+    with paused(pool, "b"):
+        kill(pool, "a")
+        with pytest.raises(softub.Timeout, match="still holds data"):
+            pool.drain("a", timeout=0)
+    pool.drain("a")
+    assert states(pool) == {"b": "lending"}
+
+
+@pytest.mark.slow
+def test_a_stopped_borrower_keeps_its_memory_and_holds_up_no_other(pool, spawn):
+    pool.lend("1MiB", "a")
+    borrower = spawn().make(Borrower)
+    borrower.alloc("1MiB", "shared")
+    borrower.write(DATA)
+    region = pool.open("shared")
+    borrower.process.stop()
+    region.read(1)
+    assert [offset for offset, _ in region.hot_pages()] == [0]
+    borrower.process.resume()
+    assert borrower.read(MIB) == DATA
