@@ -1,7 +1,8 @@
 from contextlib import ExitStack
 
 import pytest
-from support.caches import BLOCK
+from support.caches import BLOCK, FAR, NEAR, put
+from support.pools import used
 
 import softub
 from softub.kv import KVCache
@@ -29,3 +30,19 @@ def make_cache(pool_apart):
             return stack.enter_context(KVCache(pool, name, size=size, block_bytes=block_bytes))
 
         yield make
+
+
+@pytest.fixture
+def filled(pool, make_cache):
+    """Makes a cache whose index and NEAR are on the lender "near", and FAR on "far"."""
+
+    def make(**settings):
+        pool.lend("5MiB", "near")
+        cache = make_cache("12MiB", **settings)
+        assert all(put(cache, NEAR))
+        pool.lend("16MiB", "far")
+        assert all(put(cache, FAR))
+        assert used(pool) == {"near": 5, "far": 8}
+        return cache
+
+    return make

@@ -1,10 +1,13 @@
 import hashlib
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
 
-from softub.kv import block_keys
+from softub import kv
+
+block_keys = partial(kv.block_keys, salt="model")
 
 
 def test_keys_are_the_chain_that_the_manual_gives():
@@ -40,3 +43,9 @@ def test_the_type_of_the_tokens_does_not_matter():
 def test_what_is_not_tokens_is_refused(tokens, length, error, words):
     with pytest.raises(error, match=words):
         block_keys(tokens, length)
+
+
+@pytest.mark.parametrize("options", [{}, {"salt": ""}, {"salt": b""}])
+def test_keys_cannot_be_made_without_naming_the_model(options):
+    with pytest.raises(ValueError, match=r"needs a salt.*name the model"):
+        kv.block_keys([1, 2], 2, **options)

@@ -1,36 +1,16 @@
 """Lenders that die, stop, drain, or are on another host."""
 
-import os
-import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 from support import keepers
-from support.caches import User, get, keys, put
+from support.caches import FAR, NEAR, User, get, keys, put
 from support.etcd import Etcd
-from support.pools import kill, lenders, stop, used
+from support.pools import kill, lenders, paused, used
 from support.processes import Process, wait_until
 
 from softub.memory import Pool
-
-NEAR, FAR = keys("near", 64), keys("far", 128)
-
-
-@pytest.fixture
-def filled(pool, make_cache):
-    """Makes a cache whose index and NEAR are on the lender "near", and FAR on "far"."""
-
-    def make(**settings):
-        pool.lend("5MiB", "near")
-        cache = make_cache("12MiB", **settings)
-        assert all(put(cache, NEAR))
-        pool.lend("16MiB", "far")
-        assert all(put(cache, FAR))
-        assert used(pool) == {"near": 5, "far": 8}
-        return cache
-
-    return make
 
 
 @pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
@@ -89,15 +69,18 @@ def test_with_no_lender_left_nothing_raises(pool, make_cache, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_stopped_lender_is_given_up(pool, filled):
+@pytest.mark.parametrize(
+    ("lender", "left"), [("far", {"near": 5, "far": 0}), ("near", {"near": 0, "far": 8})]
+)
+def test_a_lender_that_is_silent_for_the_grace_is_given_up(pool, filled, lender, left):
     cache = filled(path="wire", timeout=2)
-    stop(pid := lenders(pool)["far"]["pid"])
-    try:
-        assert get(cache, FAR + NEAR) == [False] * 128 + [True] * 64
+    with paused(pool, lender):
+        assert not any(get(cache, FAR))
+        cache.remove(FAR[:1])
+        wait_until(lambda: not any(get(cache, FAR)) and used(pool) == left)
+        assert get(cache, NEAR) == [lender == "far"] * 64
         assert cache.counters()["failures"] == 1
-    finally:
-        os.kill(pid, signal.SIGCONT)
-    wait_until(lambda: lenders(pool)["far"]["state"] == "lending")
+    wait_until(lambda: lenders(pool)[lender]["state"] == "lending")
     assert put(cache, FAR) == get(cache, FAR) == [True] * 128
 
 

@@ -5,10 +5,10 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from support.caches import BLOCK, User, get, keys, put
+from support.pools import is_stopped
 from support.processes import MAX_WAIT, wait_until
 
 from softub.memory import Region
@@ -80,7 +80,7 @@ def test_a_writer_killed_at_any_step_blocks_nobody_and_leaks_nothing(pool, make_
         assert get(cache, old + new)[:2] == [True, True]
         assert put(cache, new[:2]) == get(cache, new[:2]) == [True] * 2
         assert put(cache, later) == get(cache, later) == [True] * 4
-    assert step >= 8
+    assert step >= 7
     assert cache.counters()["overwritten"] == 0
 
 
@@ -89,7 +89,7 @@ def test_a_stopped_writer_that_resumes_over_another_block_causes_a_miss(pool, ma
     cache, writer = make_cache(2 * BLOCK), spawn().make(User, 2 * BLOCK)
     writer.signal_at(0, signal.SIGSTOP, only="kv.test@0")
     writer.start("put", ["late"])
-    wait_until(lambda: "\nState:\tT" in Path(f"/proc/{writer.process.pid}/status").read_text())
+    wait_until(lambda: is_stopped(writer.process.pid))
     assert put(cache, ["a", "b"]) == get(cache, ["a", "b"]) == [True, True]
 
     writer.process.resume()

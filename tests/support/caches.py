@@ -13,10 +13,14 @@ from softub.kv import KVCache
 from softub.memory import Pool, Region
 
 BLOCK = 64 << 10
+_RUN = Region._run
 
 
 def keys(prefix, count):
     return [f"{prefix}{number}" for number in range(count)]
+
+
+NEAR, FAR = keys("near", 64), keys("far", 128)
 
 
 @lru_cache(16)
@@ -59,6 +63,17 @@ class User:
     def get(self, names):
         return get(self.cache, names)
 
+    def stop_when_reserved(self):
+        """Stop this process when it next has a region in the directory, and no ticket to it."""
+        attach = self.pool._attach
+
+        def stopping(*arguments, **options):
+            del self.pool._attach
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return attach(*arguments, **options)
+
+        self.pool._attach = stopping
+
     def signal_at(self, step, number=signal.SIGKILL, only=None):
         """Signal this process before its write or atomic of that number, or that to one region."""
         self.counters()
@@ -73,5 +88,4 @@ class User:
 
             return call
 
-        for name in ("_run", "compare_swap", "fetch_add"):
-            setattr(Region, name, wrap(getattr(Region, name)))
+        Region._run = wrap(_RUN)

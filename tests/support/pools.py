@@ -35,8 +35,11 @@ def kill(pool, lender):
 
 def stop(pid):
     os.kill(pid, signal.SIGSTOP)
-    tasks = Path(f"/proc/{pid}/task")
-    wait_until(lambda: all("\nState:\tT" in s.read_text() for s in tasks.glob("*/status")))
+    wait_until(lambda: is_stopped(pid))
+
+
+def is_stopped(pid):
+    return all("\nState:\tT" in s.read_text() for s in Path(f"/proc/{pid}/task").glob("*/status"))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -10,15 +11,27 @@ import numpy as np
 
 from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource, public
 from softub._core import Data
-from softub.kv import _blocks, _regions
+from softub.kv import _regions, _types
+from softub.kv._blocks import Blocks
+from softub.kv._index import Index, generation_of
 from softub.kv._keys import Key, digests_of
 from softub.kv._layout import Layout
-from softub.kv._regions import RETRY_DELAY, Regions, log
-from softub.kv._table import Rows
-from softub.memory import LeaseExpired, Pool, PoolExhausted, QuotaExceeded, RegionNotFound
+from softub.kv._regions import MAX_SILENCE, RETRY_DELAY, Regions, log
+from softub.kv._table import Rows, Words
+from softub.memory import LeaseExpired, Pool, PoolExhausted, QuotaExceeded, RegionNotFound, Silent
 
-_COUNTERS = ("hits", "misses", "overwritten", "stored", "not_stored", "evicted", "failures")
+_COUNTERS = (
+    "hits",
+    "misses",
+    "overwritten",
+    "mismatched",
+    "stored",
+    "not_stored",
+    "evicted",
+    "failures",
+)
 _ATTEMPTS = 3
+_POLL_INTERVAL = 0.5
 # What moves at once: enough to fill the wire, and still in the CPU's cache for its checksum.
 _BATCH_BYTES = 4 << 20
 
@@ -28,7 +41,7 @@ class KVCache(Resource):
     """Blocks of `block_bytes` by key, in up to `size` bytes of a pool. Any thread may use it.
 
     Every process that gives the same pool and name has the same cache, which stays until `delete`.
-    A lender that fails costs blocks, and raises nothing.
+    A silent lender costs misses while it is silent, and a dead one its blocks. Neither raises.
     """
 
     def __init__(self, pool: Pool, name: str, *, size: int | str, block_bytes: int | str) -> None:
@@ -41,6 +54,7 @@ class KVCache(Resource):
         self._closed = False
         self._retry_at = 0.0
         self._regions: Regions | None = None
+        self._reported: weakref.WeakSet[threading.Event] = weakref.WeakSet()
         try:
             self._start()
         except (PeerLost, LeaseExpired):
@@ -61,14 +75,14 @@ class KVCache(Resource):
         return self._layout.capacity
 
     def lookup(self, keys: Iterable[Key]) -> int:
-        """How many of `keys`, from the first on, it has now. That counts as a use of them."""
+        """How many of `keys`, from the first on, it has within reach. That counts as a use."""
         digests = digests_of(keys)
         length = 0
 
         def work(regions: Regions) -> None:
             nonlocal length
             found = regions.index.find(digests)
-            present = np.unique(found.keys)
+            present = np.unique(found.keys[regions.within_reach(found.slots)])
             count = int(np.count_nonzero(present == np.arange(len(present))))
             if count:
                 stamps, leading = regions.index.new_stamps(count), found.keys < count
@@ -81,11 +95,12 @@ class KVCache(Resource):
     def get(self, keys: Iterable[Key], out: Iterable[Data]) -> list[bool]:
         """Fill each of `out` with its key's block, and return which were hits.
 
-        After a miss, that buffer may hold anything.
+        A block that was put with another element type or shape is a miss. After a miss, that
+        buffer may hold anything.
         """
-        digests, nbytes = digests_of(keys), self.block_bytes
-        blocks = _blocks.blocks_of(digests, out, nbytes, writable=True)
-        hits = np.zeros(len(blocks), bool)
+        digests = digests_of(keys)
+        blocks = Blocks(digests, out, self.block_bytes, writable=True)
+        hits = np.zeros(len(digests), bool)
 
         def work(regions: Regions) -> None:
             index = regions.index
@@ -94,19 +109,22 @@ class KVCache(Resource):
             if not len(wanted):
                 return
             slots, checksums = found.slots[firsts], found.checksums[firsts]
-            index.touch(slots, index.new_stamps(len(digests))[wanted])
-            wrong = np.zeros(len(wanted), bool)
+            stamps = index.new_stamps(len(digests))
+            index.touch(slots, stamps[wanted])
             for shard, rows, within in self._batches(slots):
-                if region := regions.readable(shard):
-                    here = wanted[rows]
-                    hits[here] = False  # an earlier attempt's bytes are about to be replaced
-                    batch = [blocks[key] for key in here]
-                    actual = _blocks.move(region.read_many, within, batch, nbytes)
-                    hits[here] = np.array(actual, np.uint64) == checksums[rows]
-                    wrong[rows] = ~hits[here]
-            if wrong.any():
-                self._count(overwritten=int(wrong.sum()))
-                index.forget(slots[wrong], checksums[wrong])
+                if not (region := regions.readable(shard)):
+                    continue
+                here = wanted[rows]
+                hits[here] = False  # an earlier attempt's bytes are about to be replaced
+                hashes = blocks.move(region.read_many, within, here, generation_of(stamps))
+                codes = hashes ^ checksums[rows]
+                hits[here] = codes == blocks.codes[here]
+                if not hits[here].all():
+                    hits[here], mismatched = _types.compare(codes, blocks.codes[here])
+                    self._count_mismatched(int(mismatched.sum()))
+                    if len(wrong := rows[~hits[here] & ~mismatched]):
+                        self._count(overwritten=len(wrong))
+                        index.forget(slots[wrong], checksums[wrong])
 
         self._run(work)
         answers: list[bool] = hits.tolist()
@@ -114,64 +132,69 @@ class KVCache(Resource):
         return answers
 
     def put(self, keys: Iterable[Key], blocks: Iterable[Data]) -> list[bool]:
-        """Store a block for each key, and return which keys it has. It evicts to make room.
+        """Store a block for each key, and return which keys it has within reach.
 
-        A key that it has already keeps its bytes. If not all fit, the first ones are stored.
+        It evicts to make room, and if not all fit, the first ones are stored. A key that it has
+        already keeps its bytes.
         """
-        given, nbytes = digests_of(keys), self.block_bytes
-        data = _blocks.blocks_of(given, blocks, nbytes, writable=False)
+        given = digests_of(keys)
+        data = Blocks(given, blocks, self.block_bytes, writable=False)
         first_with: dict[bytes, int] = {}
         firsts = [first_with.setdefault(key.tobytes(), place) for place, key in enumerate(given)]
-        places = list(first_with.values())[: self.capacity]
+        places = np.array(list(first_with.values())[: self.capacity], np.int64)
         digests = given[places]
-        present = np.zeros(len(given), bool)
+        present, progress = np.zeros(len(given), bool), _Progress()
 
         def work(regions: Regions) -> None:
             index = regions.index
             found, stamps = index.find(digests), index.new_stamps(len(digests))
+            progress.begin(index, stamps)
             index.touch(found.slots, stamps[found.keys])
-            have = np.zeros(len(digests), bool)
-            have[found.keys] = True
-            present[places] = have
-            if not len(new := np.flatnonzero(~have)):
+            present[:] = False
+            present[places[found.keys[regions.within_reach(found.slots)]]] = True
+            absent = np.ones(len(digests), bool)
+            absent[found.keys] = False
+            if not len(new := np.flatnonzero(absent)):
                 return
             slots, evicted = index.claim(
                 stamps[new], int(stamps[-1]), regions.writable, regions.candidates
             )
             self._count(evicted=evicted)
-            new = new[: len(slots)]
-            checksums = np.empty(len(slots), np.uint64)
+            if not len(new := places[new[: len(slots)]]):
+                return
+            checksums, generation = data.codes[new], generation_of(stamps)
             try:
                 for shard, rows, within in self._batches(slots):
-                    batch = [data[places[key]] for key in new[rows]]
                     write = regions.borrow(shard).write_many
-                    checksums[rows] = _blocks.move(write, within, batch, nbytes)
+                    checksums[rows] ^= data.move(write, within, new[rows], generation)
+                    progress.step()
             except Error:
                 with suppress(Error):
                     index.free(slots)
                 raise
-            have[new] = index.publish(slots, digests[new], checksums)
-            present[places] = have
-            self._count(stored=int(have[new].sum()))
+            if progress.has_stalled and progress.is_overtaken(index):
+                index.free(slots)
+                return
+            linked = index.publish(slots, given[new], checksums)
+            if progress.is_overtaken(index):
+                index.forget(slots, checksums)
+                return
+            present[new] = linked
+            self._count(stored=int(present[new].sum()))
 
-        self._run(work if places else lambda regions: None, create=True)
+        self._run(work if len(places) else lambda regions: None, create=True)
         stored: list[bool] = present[firsts].tolist()
         self._count(not_stored=len(stored) - sum(stored))
         return stored
 
     def remove(self, keys: Iterable[Key]) -> None:
-        """Drop those of these keys that it has."""
+        """Drop those of these keys that it has. It waits while the index is silent."""
         digests = digests_of(keys)
-
-        def work(regions: Regions) -> None:
-            found = regions.index.find(digests)
-            regions.index.forget(found.slots, found.checksums)
-
-        self._run(work, must=True)
+        self._run(lambda regions: regions.index.remove(digests), must=True)
 
     def clear(self) -> None:
-        """Drop every block, and keep the memory. A put that is under way may outlast this."""
-        self._run(lambda regions: regions.index.free(np.arange(self.capacity)), must=True)
+        """Drop every block, those on their way too. It waits while the index is silent."""
+        self._run(lambda regions: regions.index.clear(), must=True)
 
     def counters(self) -> dict[str, int]:
         """Totals for this handle."""
@@ -194,9 +217,15 @@ class KVCache(Resource):
 
     def _start(self) -> None:
         """Open it, and refuse now if it has no room for a single block."""
-        regions = Regions(self._pool, self._name, self._layout, create=True)
+        try:
+            regions = self._open(create=True)
+        except Silent as silence:
+            self._report(silence)
+            return
         try:
             regions.borrow(0)
+        except Silent as silence:
+            self._report(silence)
         except (PoolExhausted, QuotaExceeded):
             if _regions.listed(self._pool, self._name).keys() <= {None}:
                 regions.close()
@@ -207,11 +236,15 @@ class KVCache(Resource):
             raise
         self._regions = regions
 
+    def _open(self, *, create: bool) -> Regions:
+        return Regions(self._pool, self._name, self._layout, create=create, on_silence=self._report)
+
     def _run(
         self, work: Callable[[Regions], None], *, create: bool = False, must: bool = False
     ) -> None:
         """Do `work`, again after a failure. Unless it `must` be done, giving up raises nothing."""
-        for attempt in range(1, _ATTEMPTS + 1):
+        attempts = _ATTEMPTS
+        while attempts:
             regions = None
             try:
                 with self._lock:
@@ -219,17 +252,21 @@ class KVCache(Resource):
                         raise Closed(f"the KV cache {self._name!r} is closed; make another KVCache")
                     if time.monotonic() < self._retry_at and not must:
                         return
-                    regions = self._regions = self._regions or Regions(
-                        self._pool, self._name, self._layout, create=create
-                    )
+                    regions = self._regions = self._regions or self._open(create=create)
                 return work(regions)
             except RegionNotFound:
                 return
             except InvalidSetting:
                 raise
+            except Silent as silence:
+                self._report(silence)
+                if must:
+                    silence.over.wait(_POLL_INTERVAL)
+                else:
+                    attempts -= 1  # the next one goes around that lender
             except Error as error:
                 self._recover(regions, error)
-                if attempt == _ATTEMPTS:
+                if not (attempts := attempts - 1):
                     if must:
                         raise
                     self._retry_at = time.monotonic() + RETRY_DELAY
@@ -253,6 +290,22 @@ class KVCache(Resource):
         self._count(failures=1)
         log.warning("KV cache %r may have lost blocks: %s", self._name, error)
 
+    def _report(self, silence: Silent) -> None:
+        with self._counting:
+            if silence.over in self._reported:
+                return
+            self._reported.add(silence.over)
+        log.warning("KV cache %r misses some blocks while %s", self._name, silence)
+
+    def _count_mismatched(self, count: int) -> None:
+        if count and not self.counters()["mismatched"]:
+            log.warning(
+                "KV cache %r misses blocks that were put with another element type or shape; get "
+                "them as they were put, and give each model a salt of its own",
+                self._name,
+            )
+        self._count(mismatched=count)
+
     def _batches(self, slots: Rows) -> Iterator[tuple[int, Rows, list[int]]]:
         """Groups that share a shard: its number, their rows in `slots`, and their slots in it."""
         batch_size = max(1, _BATCH_BYTES // self.block_bytes)
@@ -270,6 +323,31 @@ class KVCache(Resource):
 
     def __repr__(self) -> str:
         return f"<KVCache {self._name!r} of {self.capacity:,} blocks of {self.block_bytes:,} bytes>"
+
+
+class _Progress:
+    """Keeps a put from undoing a `clear` that it overlaps, or a `remove` that it sleeps through.
+
+    The index does not say which keys were removed, so only a put that has stalled gives way.
+    """
+
+    def __init__(self) -> None:
+        self.has_stalled = False
+        self._stepped_at = time.monotonic()
+        # By the index's id, since one that is made anew has a new clock.
+        self._first_stamps: dict[str, int] = {}
+
+    def begin(self, index: Index, stamps: Words) -> None:
+        self._first_stamps.setdefault(index.id, int(stamps[0]))
+
+    def step(self) -> None:
+        before, self._stepped_at = self._stepped_at, time.monotonic()
+        self.has_stalled |= self._stepped_at - before > MAX_SILENCE
+
+    def is_overtaken(self, index: Index) -> bool:
+        cleared, removed = index.drops_since(self._first_stamps[index.id])
+        self.step()
+        return cleared or (removed and self.has_stalled)
 
 
 def _checked(pool: Pool, name: str) -> str:

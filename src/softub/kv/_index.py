@@ -4,10 +4,11 @@ It has no locks, so a process may stop or die between any two steps. The worst t
 race leaves is a tag that does not match its slot's bytes, which the checksum detects.
 """
 
+import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,9 @@ from softub.memory import Region
 
 _MAGIC = int.from_bytes(b"softKV", "little")
 _VERSION = 1
-_CLOCK, _HEADER = 24, 64
+_CLOCK, _LAST_REMOVAL, _HEADER = 24, 32, 64
+# The clock's upper bits count the times that the cache has been cleared.
+_GENERATION = 1 << 44
 # With two keys to a bucket on average, about one put in 2,000 million finds its bucket full.
 _WAYS, _KEYS_PER_BUCKET = 16, 2
 _TAG_WORDS, _CHECKSUM = 3, 2
@@ -29,6 +32,12 @@ _SLOT_MASK = (1 << _SLOT_BITS) - 1
 # How long a handle may overlook slots that others have freed.
 _RESCAN_AFTER = 1.0
 _MAX_SCANS = 8
+# Nothing is evicted while more than this share of the slots is empty, and only silent.
+_SILENT_ROOM = 1 / 16
+
+Mask: TypeAlias = NDArray[np.bool_]
+# Given the shards that have been used, those to look in, and those that are silent.
+_Choose: TypeAlias = Callable[[Mask], tuple[Mask, Mask]]
 
 
 class Found(NamedTuple):
@@ -37,6 +46,11 @@ class Found(NamedTuple):
     keys: Rows
     slots: Rows
     checksums: Words
+
+
+def generation_of(stamps: Words) -> int:
+    """It seeds a block's hash, so one that was on its way during a `clear` is never a hit."""
+    return int(stamps[-1]) // _GENERATION
 
 
 def size_of(layout: Layout) -> int:
@@ -49,6 +63,7 @@ def _buckets(layout: Layout) -> int:
 
 class Index:
     def __init__(self, region: Region, layout: Layout) -> None:
+        self.id = region.id
         self._region = region
         self._layout = layout
         self._stamps = Table(region, _HEADER, layout.capacity, 1)
@@ -105,7 +120,12 @@ class Index:
     def new_stamps(self, count: int) -> Words:
         """Descending stamps, so that a prefix outlasts the blocks that are useless without it."""
         now = self._region.fetch_add(_CLOCK, count)
-        return np.arange(now + count, now, -1, dtype=np.uint64)
+        return np.arange(count, 0, -1, dtype=np.uint64) + np.uint64(now)
+
+    def drops_since(self, stamp: int) -> tuple[bool, bool]:
+        """Whether there has been a `clear`, and whether a `remove`, since that stamp was taken."""
+        now, removal = struct.unpack("<2Q", self._region.read(16, _CLOCK))
+        return now // _GENERATION != stamp // _GENERATION, removal > stamp
 
     def touch(self, slots: Rows, stamps: Words) -> None:
         self._stamps.write(slots, stamps)
@@ -115,13 +135,12 @@ class Index:
         stamps: Words,
         before: int,
         usable: Callable[[int], bool],
-        choose: Callable[[NDArray[np.bool_]], NDArray[np.bool_]],
+        choose: _Choose,
     ) -> tuple[Rows, int]:
         """Empty the slots that were used longest ago, one for each stamp if there are enough.
 
         before: slots with this stamp or a later one are left alone.
         usable: whether a shard can be written to now.
-        choose: the shards to look in, given those that have ever been used.
         Return the slots in ascending order, and how many of them had been in use.
         """
         won: list[int] = []
@@ -159,17 +178,18 @@ class Index:
             self.touch(taken, stamps[: len(taken)])
         return taken, evicted
 
-    def _scan(
-        self, wanted: int, before: int, choose: Callable[[NDArray[np.bool_]], NDArray[np.bool_]]
-    ) -> int:
+    def _scan(self, wanted: int, before: int, choose: _Choose) -> int:
         """A use only raises a stamp, so those that keep theirs stay the oldest of all."""
         layout = self._layout
         ages = self._stamps.read_all()[:, 0]
         used = np.logical_or.reduceat(ages, np.arange(0, layout.capacity, layout.shard_slots))
-        allowed = choose(used).repeat(layout.shard_slots)[: layout.capacity]
+        allowed, silent = (m.repeat(layout.shard_slots)[: layout.capacity] for m in choose(used))
+        if np.count_nonzero(ages[silent] == 0) > _SILENT_ROOM * layout.capacity:
+            allowed &= ages == 0
         slots = np.flatnonzero(allowed & (ages < before))
         # Empty slots go in order, so that a shard is borrowed only when those before it are full.
-        rank = np.where(ages[slots] == 0, slots - layout.capacity, ages[slots].astype(np.int64))
+        ticks = (ages[slots] & np.uint64(_GENERATION - 1)).astype(np.int64)
+        rank = np.where(ticks == 0, slots - layout.capacity, ticks)
         keep = 2 * wanted + layout.capacity // 16 + 1024
         if keep < len(slots):
             best = np.argpartition(rank, keep)[:keep]
@@ -179,7 +199,7 @@ class Index:
         self._rescan_at = time.monotonic() + _RESCAN_AFTER
         return len(slots)
 
-    def publish(self, slots: Rows, digests: Digests, checksums: Words) -> NDArray[np.bool_]:
+    def publish(self, slots: Rows, digests: Digests, checksums: Words) -> Mask:
         """Make slots that have their bytes findable, and return which keys now are."""
         self._tags.write(slots, np.column_stack([digests, checksums]))
         buckets = self._bucket_of(digests)
@@ -210,6 +230,16 @@ class Index:
     def forget(self, slots: Rows, checksums: Words) -> None:
         """Free those of these slots that have not been given to another block since."""
         self._release(slots[self._tags.swap(slots, _CHECKSUM, checksums, 0) == checksums])
+
+    def remove(self, digests: Digests) -> None:
+        (stamp,) = self.new_stamps(1).tolist()
+        self._region.atomic("umax", _LAST_REMOVAL, stamp)
+        found = self.find(digests)
+        self.forget(found.slots, found.checksums)
+
+    def clear(self) -> None:
+        self._region.fetch_add(_CLOCK, _GENERATION)
+        self.free(np.arange(self._layout.capacity))
 
     def free(self, slots: Rows) -> None:
         if len(slots):

@@ -22,8 +22,13 @@ _MAX_KEYS = 1 << 20
 def block_keys(tokens: Any, block_tokens: int, *, salt: Key = "") -> list[bytes]:
     """A key for each whole block of `tokens`, which stands for it and for all before it.
 
-    salt: whatever else the bytes depend on, such as the model, its adapter and the rank.
+    salt: required. The model, and whatever else the bytes depend on, such as its adapter.
     """
+    if not _encoded("salt", salt):
+        raise ValueError(
+            "block_keys needs a salt, or two models would share keys; name the model, the version "
+            'of its weights, its adapter and the rank, as in salt="org/model@rev/tp0"'
+        )
     if operator.index(block_tokens) < 1:
         raise ValueError(f"block_tokens must be positive, got {block_tokens}")
     ids = np.asarray(tokens.tolist() if hasattr(tokens, "tolist") else tokens)

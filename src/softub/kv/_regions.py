@@ -4,23 +4,26 @@ import logging
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from softub._base import Closed, Error, PathUnavailable
+from softub._base import Closed, Error, PathUnavailable, PeerLost
 from softub._coord import StoreError
 from softub.kv import _index
-from softub.kv._index import Index
+from softub.kv._index import Index, Mask
 from softub.kv._layout import Layout
-from softub.memory import Pool, PoolExhausted, QuotaExceeded, Region, RegionNotFound
+from softub.kv._table import Rows
+from softub.memory import Pool, PoolExhausted, QuotaExceeded, Region, RegionNotFound, Silent
 
 log = logging.getLogger("softub.kv")
 
 # The seconds before a failed shard, allocation or cache is tried again.
 RETRY_DELAY = 5.0
+# The seconds for which a call waits for a silent lender, before it misses.
+MAX_SILENCE = 0.4
 
 
 def index_name(cache: str) -> str:
@@ -30,7 +33,7 @@ def index_name(cache: str) -> str:
 def listed(pool: Pool, cache: str) -> dict[int | None, dict[str, Any]]:
     """The pool's description of each shard by its number, and of the index as None."""
     pattern = re.compile(rf"kv\.{re.escape(cache)}@(?:index|(\d+))")
-    matches = ((pattern.fullmatch(r["name"] or ""), r) for r in pool.describe()["regions"])
+    matches = ((pattern.fullmatch(r["name"] or ""), r) for r in pool._listed_regions())
     return {int(match[1]) if match[1] else None: region for match, region in matches if match}
 
 
@@ -42,7 +45,7 @@ def delete(pool: Pool, region: str) -> None:
 def discard_lost(pool: Pool, cache: str, layout: Layout) -> None:
     """Delete the regions of lost lenders, so that the next put borrows from others."""
     regions = listed(pool, cache)
-    lost = {key: each["id"] for key, each in regions.items() if each["state"] == "lost"}
+    lost = {key: each["id"] for key, each in regions.items() if _is_lost(pool, each)}
     if lost and None not in lost:
         with suppress(Error), closing(Regions(pool, cache, layout, create=False)) as rest:
             for shard in filter(lost.__contains__, range(layout.shards)):
@@ -52,18 +55,45 @@ def discard_lost(pool: Pool, cache: str, layout: Layout) -> None:
         delete(pool, region)
 
 
-class Regions:
-    """Handles on them, opened when they are first needed. After a failure, make another."""
+def _is_lost(pool: Pool, region: dict[str, Any]) -> bool:
+    """A lender that is listed as lost may be back, or may have been blamed for a user's pause."""
+    try:
+        if region["state"] == "lost":
+            pool._open(region["name"], "r", MAX_SILENCE).close()
+    except PeerLost:
+        return True
+    except (RegionNotFound, PathUnavailable, Silent):
+        pass
+    return False
 
-    def __init__(self, pool: Pool, cache: str, layout: Layout, *, create: bool) -> None:
+
+class Regions:
+    """Handles on them, opened when they are first needed. After a failure, make another.
+
+    A silent lender is no failure: its regions raise `Silent` until it answers, and then work again.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        cache: str,
+        layout: Layout,
+        *,
+        create: bool,
+        on_silence: Callable[[Silent], None] = lambda silence: None,
+    ) -> None:
         self._pool = pool
         self._cache = cache
         self._layout = layout
+        self._on_silence = on_silence
         self._lock = threading.Lock()
         self._closed = False
         self._shards: dict[int, Region] = {}
         self._unreachable_until: dict[int, float] = {}
         self._no_room_until = 0.0
+        # The ends of the silences that keep a shard from being used, and new ones from being made.
+        self._silent_until: dict[int, threading.Event] = {}
+        self._room_silent_until: threading.Event | None = None
         with ExitStack() as stack:
             name = index_name(cache)
             region = self._open(name, _index.size_of(layout) if create else None)
@@ -76,42 +106,40 @@ class Regions:
         return self._shard(shard, create=True)
 
     def readable(self, shard: int) -> Region | None:
-        if time.monotonic() < self._unreachable_until.get(shard, 0):
-            return None
         try:
-            return self._shard(shard, create=False)
+            return self._unless_out_of_reach(shard, create=False)
         except RegionNotFound:
             self.empty(shard)
-        except (PathUnavailable, StoreError) as error:
-            self._mark_unreachable(shard, error)
         return None
 
     def writable(self, shard: int) -> bool:
-        if time.monotonic() < self._unreachable_until.get(shard, 0):
-            return False
         try:
-            self.borrow(shard)
+            return self._unless_out_of_reach(shard, create=True) is not None
         except (PoolExhausted, QuotaExceeded) as error:
             if not self._no_room_until:
                 log.warning("KV cache %r evicts before it has its size: %s", self._cache, error)
             self._no_room_until = time.monotonic() + RETRY_DELAY
             self.empty(shard)
-        except (PathUnavailable, StoreError) as error:
-            self._mark_unreachable(shard, error)
-        else:
-            return True
         return False
 
-    def candidates(self, used: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The shards that a put should look in, given those that have blocks."""
-        now = time.monotonic()
-        return np.array(
-            [
-                now >= self._unreachable_until.get(shard, 0)
-                and (used[shard] or shard in self._shards or now >= self._no_room_until)
-                for shard in range(self._layout.shards)
-            ]
-        )
+    def within_reach(self, slots: Rows) -> Mask | slice:
+        """What selects those of `slots` that are not known to be unreadable."""
+        shards = slots // self._layout.shard_slots
+        away = [shard for shard in set(shards.tolist()) if not self.readable(shard)]
+        return ~np.isin(shards, away) if away else slice(None)
+
+    def candidates(self, used: Mask) -> tuple[Mask, Mask]:
+        """Given the shards that have blocks, those for a put to look in, and the silent ones."""
+        now, shards = time.monotonic(), range(self._layout.shards)
+        exists = used | [shard in self._shards for shard in shards]
+        if any(map(_lasts, self._silent_until.copy().values())):
+            # That lender may have more of them, and finding each in turn would take a scan.
+            for shard in np.flatnonzero(exists).tolist():
+                self.readable(shard)
+        silent = np.array([_lasts(self._silent_until.get(shard)) for shard in shards])
+        silent |= ~exists & _lasts(self._room_silent_until)
+        reachable = np.array([now >= self._unreachable_until.get(shard, 0) for shard in shards])
+        return reachable & ~silent & (exists | (now >= self._no_room_until)), silent
 
     def empty(self, shard: int) -> None:
         slots = self._layout.slots_of(shard)
@@ -121,6 +149,24 @@ class Regions:
         with self._lock:
             self._closed = True
             self._held.close()
+
+    def _unless_out_of_reach(self, shard: int, *, create: bool) -> Region | None:
+        if shard not in self._shards and (
+            _lasts(self._silent_until.get(shard))
+            or time.monotonic() < self._unreachable_until.get(shard, 0)
+        ):
+            return None
+        try:
+            region = self._shard(shard, create=create)
+            region._check_answering()
+        except Silent as silence:
+            self._silent_until[shard] = silence.over
+            self._on_silence(silence)
+        except (PathUnavailable, StoreError) as error:
+            self._mark_unreachable(shard, error)
+        else:
+            return region
+        return None
 
     def _shard(self, shard: int, *, create: bool) -> Region:
         if region := self._shards.get(shard):
@@ -142,11 +188,15 @@ class Regions:
 
     def _open(self, name: str, size: int | None) -> Region:
         try:
-            return self._pool.open(name)
+            return self._pool._open(name, "rwa", MAX_SILENCE)
         except RegionNotFound:
             if size is None:
                 raise
-        return self._pool.alloc(size, name, exist_ok=True)
+        try:
+            return self._pool._alloc(size, name, 1, exist_ok=True, max_silence=MAX_SILENCE)
+        except Silent as silence:
+            self._room_silent_until = silence.over
+            raise
 
     def _mark_unreachable(self, shard: int, error: Error) -> None:
         if not self._unreachable_until:
@@ -155,3 +205,7 @@ class Regions:
         others = range(self._layout.shards) if isinstance(error, StoreError) else [shard]
         for each in {*others}.difference(self._shards):
             self._unreachable_until[each] = time.monotonic() + RETRY_DELAY
+
+
+def _lasts(silence_over: threading.Event | None) -> bool:
+    return silence_over is not None and not silence_over.is_set()

@@ -21,6 +21,8 @@ class Table:
         self.end = start + 8 * width * rows
 
     def read(self, rows: Rows) -> Words:
+        if not len(rows):
+            return np.empty((0, self._width), np.uint64)
         wanted, places = np.unique(rows, return_inverse=True)
         words = np.empty((len(wanted), self._width), np.uint64)
         self._region._run(Plan.of_rows(opcodes.READ, self._offsets(wanted), words))
@@ -32,6 +34,8 @@ class Table:
         return words
 
     def write(self, rows: Rows, words: Words) -> None:
+        if not len(rows):
+            return
         wanted, firsts = np.unique(rows, return_index=True)
         self._region._run(Plan.of_rows(opcodes.WRITE, self._offsets(wanted), words[firsts]))
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import numpy as np
 import pytest
 from support.homes import pattern
 from support.live import has_ended
@@ -264,6 +265,32 @@ def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
             assert outs == blocks
     KVCache.delete(pool, "chat")
     assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
+
+
+def test_a_kv_cache_that_is_shared_with_the_release_never_errs(release, pool):
+    sizes, halves = {"size": "4MiB", "block_bytes": 4096}, np.full((1, 2048), 1.5, np.float16)
+    release(
+        """
+        import numpy as np, softub.kv
+        pool.set_quota("lab", None)
+        cache = softub.kv.KVCache(pool, "chat", **sizes)
+        assert cache.put(["theirs"], halves) == [True]
+        """,
+        sizes=sizes,
+        halves=halves,
+    )
+    with KVCache(pool, "chat", **sizes) as cache:
+        plain = bytearray(4096)
+        assert (cache.get(["theirs"], [plain]), plain) == ([True], halves.tobytes())
+        assert cache.get(["theirs"], np.empty_like(halves, np.int16)) == [False]
+        for _ in range(2):
+            assert cache.put(["a", "b"], [halves[0]] * 2) == [True, True]
+            assert release("cache.get(['a'], np.empty_like(halves, np.int16))") == [False]
+            release("cache.remove(['b'])")
+            assert cache.lookup(["b"]) == 0
+            assert release("cache.put(['c'], halves)") == [True]
+            cache.clear()
+            assert release("cache.lookup(['c'])") == 0
 
 
 @pytest.mark.parametrize("options", ["etcd"], indirect=True)

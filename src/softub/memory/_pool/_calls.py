@@ -19,7 +19,7 @@ from softub.memory._pool._state import Peer
 
 # The seconds for which a call that can do without a silent peer waits for it.
 MAX_SILENCE = 2.0
-# The seconds that a peer has for its own part of a job, beyond the grace of those that it waits for.
+# The seconds that a peer has for its part of a job, beyond the grace of those that it waits for.
 _WORK_TIMEOUT = 60.0
 _POOL = Envelope("pool", version=1, max_request=MAX_SEND, max_answer=MAX_SEND)
 

@@ -219,7 +219,7 @@ class Pool(Resource):
         return regions
 
     def _running(self, lender: str) -> Iterator[Peer]:
-        """The lender of that name on this host, unless it has ended and its pid may be another's."""
+        """The lender of that name on this host, unless it has ended: its pid may be reused."""
         for each in self._state().lenders.values():
             if each.name == lender and each.peer.host == self._me.host:
                 with suppress(Error):
