@@ -362,6 +362,32 @@ def test_one_that_dies_as_it_joins_the_queue_costs_no_lease(user, monkeypatch):
     assert not waiting.wait(1).previous_died
 
 
+def test_one_that_stops_as_it_joins_the_queue_does_not_hide_the_next_holder_s_death(
+    segment, user, monkeypatch
+):
+    def stop_until_another_holds(remote, *arguments):
+        monkeypatch.undo()
+        held.append(Lock(other).acquire(1))
+        return remote.fetch_add(*arguments)
+
+    lock, other, held = Lock(user(), lease=100), user(1), []
+    monkeypatch.setattr(softub.RemoteSegment, "fetch_add", stop_until_another_holds)
+    late = lock.request()
+    other._device.close()
+    with late.wait(1):
+        assert (late.previous_died, late.fence > held[0].fence) == (True, True)
+    assert segment.buffer[32:64] == bytes(32)
+
+
+def test_those_that_die_as_they_join_do_not_fill_the_queue(segment, user):
+    lock = Lock(user())
+    segment.buffer[24:32] = (127).to_bytes(8, "little")
+    for slot in range(127):
+        choosing = 1 << 63 | slot << 16
+        segment.buffer[32 + 8 * slot :][:8] = choosing.to_bytes(8, "little")
+    assert not lock.acquire(1).previous_died
+
+
 def test_default_waits_outlast_the_lease(user):
     remote, other = user(), user(1)
     held = Lock(remote, lease=40).acquire()

@@ -123,7 +123,7 @@ class Claim:
                 # It was evicted while it waited. It held nothing, so it simply queues again.
                 queue.leave(self._slots, died=True)
                 return self._advance()
-            self._dead = [e for e in entries if e.is_dead and e.conflicts(self._ranges)]
+            self._dead = [e for e in entries if e.is_dead_writer and e.conflicts(self._ranges)]
             self._gain()
         except Silent:
             if not self._ticket:

@@ -43,7 +43,8 @@ _TICKETS, _USED = 16, 24
 _RANGED_SLOT = struct.Struct("<4Q")
 # The two halves of the owner's EID, its hold, and a checksum of those and the ticket.
 _RECORD = struct.Struct("<2Q2I")
-# An owner that is still choosing has no record. Nor has it a place to lose, so it is evicted soon.
+# An owner that is still choosing has no record. Nor has it a place to lose, so it is passed over
+# soon. Its slot is marked DEAD and not freed, since it may yet write a record there.
 _CHOOSING_TIME, _MAX_DOUBLINGS = 0.25, 16
 
 
@@ -68,6 +69,10 @@ class Entry(NamedTuple):
     @property
     def is_dead(self) -> bool:
         return bool(self.word & DEAD and not self.word & BEATS)
+
+    @property
+    def is_dead_writer(self) -> bool:
+        return self.is_dead and not self.word & CHOOSING
 
     def conflicts(self, ranges: Iterable[Range]) -> bool:
         return any(
@@ -195,7 +200,7 @@ class ClaimQueue:
                 continue
             limit = min(_CHOOSING_TIME * 2 ** min(entry.word & BEATS, _MAX_DOUBLINGS), table.lease)
             if table.silence(entry.position, entry.word, limit) >= limit:
-                table.swap(entry.position, entry.word, 0)
+                table.swap(entry.position, entry.word, _passed_over(entry.word))
         for silences in claims.values():
             if table.is_time_to_ask(next(iter(silences)).position, len(claims)):
                 self._evict_if_dead(list(silences), min(silences.values()))
@@ -238,9 +243,10 @@ class ClaimQueue:
         return at if at >= HEADER + self._used * self._stride else None
 
     def _change(self, slot: Slot, desired: int) -> bool:
-        # The second finds a `hold` that took effect in a call that then timed out.
         change = partial(self.table.change, slot.position, desired=desired)
-        return change(slot.word) or (not slot.word & HELD and change(slot.word | HELD))
+        # A `hold` may have taken effect in a call that then timed out.
+        other = _passed_over(slot.word) if slot.word & CHOOSING else slot.word | HELD
+        return change(slot.word) or (other != slot.word and change(other))
 
     def _take(self, word: int) -> int | None:
         position = self._likely_free
@@ -263,7 +269,10 @@ class ClaimQueue:
 
     def _make_room(self, entries: list[Entry]) -> None:
         self.evict_the_dead([each for each in entries if not each.is_dead])
-        dead = sorted((each for each in entries if each.is_dead), key=lambda each: each.ticket)
+        for entry in entries:
+            if entry.is_dead and entry.word & CHOOSING:
+                self.forget(entry)
+        dead = sorted((e for e in entries if e.is_dead_writer), key=lambda each: each.ticket)
         if len(dead) < 2:
             return
         # Widen the newest to the whole span before freeing the rest, so no death goes unreported.
@@ -275,6 +284,10 @@ class ClaimQueue:
 
 def _may_have_written(word: int) -> bool:
     return bool(word & HELD and word & WRITE)
+
+
+def _passed_over(choosing: int) -> int:
+    return choosing & ~BEATS | DEAD
 
 
 def _after_death(word: int) -> int:
