@@ -37,8 +37,8 @@ class Party(Borrower):
         self.lock = Lock(self.region, LOCK, lease=0.5)
         self.lock.acquire()
 
-    def acquire(self, lease=None):
-        self.lock = Lock(self.region, LOCK, lease=lease)
+    def acquire(self, lease=None, offset=LOCK):
+        self.lock = Lock(self.region, offset, lease=lease)
         self.held = self.lock.acquire()
 
     def release(self):
@@ -172,3 +172,16 @@ def test_every_lender_refuses_a_holder_that_has_lost_its_lock(pool, spawn, path,
     wait_until(lambda: "a" not in lenders(pool))
     assert region.read(7, 2 * MIB - 8) == b"in time"
     assert sum(listing(pool, "words")["lenders"].values()) == copies * 2 * MIB
+
+
+def test_a_holder_is_fenced_although_another_stripe_s_lender_has_died(pool, spawn):
+    for name in "ab":
+        pool.lend("1MiB", name)
+    region = pool.alloc("2MiB", "words")
+    holder = spawn().make(Party)
+    holder.open("words")
+    holder.acquire(offset=0)
+    (last,) = region._client.stripes[1].copies
+    kill(pool, region._client.directory.read().lenders[last.lender].name)
+    holder.process.kill()
+    assert Lock(region).acquire(30).previous_died
