@@ -91,7 +91,7 @@ def test_imports_and_pings_keep_their_callers_deadline(spawn, path):
     ticket = home.grant()
     with softub.open(path=path) as device:
         with home.process.stopped():
-            with pytest.raises(softub.Timeout, match="import of a segment on .* in 0.05 s"):
+            with pytest.raises(softub.Timeout, match=r"import of a segment on .* in 0.05 s"):
                 device.import_segment(ticket, timeout=0.05)
             with pytest.raises(softub.Timeout):
                 device.ping(ticket.eid, timeout=0.05)
