@@ -77,14 +77,6 @@ class Deadline:
     def left(self) -> float:
         return self._seconds - self._timer.since(self._since)
 
-    def cutoff(self) -> float:
-        """The `time.monotonic()` at which to stop even a request that is making progress."""
-        if not self.setting:
-            return math.inf
-        if (left := self.left()) <= 0:
-            raise self.expired()
-        return time.monotonic() + left
-
     def check(self) -> None:
         """Raise unless the call may go on waiting."""
         if self._timer.closed.is_set():

@@ -77,16 +77,13 @@ class Endpoint:
         # Devices in the same place of each list are likeliest to share a network.
         self._preferred = [(n % ours, n % theirs) for n in range(max(ours, theirs))]
         self._all = list(product(range(ours), range(theirs)))
+        self.has_one_rail = len(self._all) == 1
         # When to ping each rail that has failed.
         self._down: dict[Rail, float] = {}
         self._lock = threading.Lock()
         self.layout = Layout(devices, [])
         # The latest reading of its clock, and our `time.monotonic()` when that came.
         self.stamp = -math.inf, -math.inf
-
-    @property
-    def has_one_rail(self) -> bool:
-        return len(self._all) == 1
 
     def try_asking(self, request: Message, timeout: float, deadline: Deadline) -> Answer | None:
         """None if it is silent. Raises Gone if it has ended."""

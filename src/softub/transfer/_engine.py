@@ -255,8 +255,10 @@ class TransferEngine(Resource):
         transport_hint: str = "",
     ) -> int:
         """Return 0 once every request, and then `notify`, has taken effect; or -1."""
-        note = None if notify is None else (notify.name, notify.msg)
-        _check_text(target_hostname, *note or ())
+        _check_text(target_hostname)
+        note = None
+        if notify is not None:
+            _check_text(*(note := (notify.name, notify.msg)))
         writing = _is_write(opcode)
         try:
             requests, node = _plan(writing, buffers, peer_buffer_addresses, lengths), self._node()

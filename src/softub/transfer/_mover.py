@@ -34,7 +34,9 @@ class _Attempt:
     endpoint: Endpoint
     layout: Layout
     pending: Plan
-    # The rails that have failed since it last made progress.
+    # The bytes that were pending at its last failure, and the rails that have failed since it
+    # last made progress.
+    left: int = 0
     failed: frozenset[Rail] = frozenset()
 
 
@@ -42,7 +44,10 @@ class Mover:
     def __init__(self, endpoints: Endpoints, settings: Settings, grace: float) -> None:
         self._endpoints = endpoints
         self._settings = settings
-        self._grace = grace
+        # With nowhere else to go, a wait ends only so that the device does not give the peer up.
+        # A peer that has a name may have a successor elsewhere.
+        self._silence = min(grace / 2, _MAX_SILENCE)
+        self._silence_on_one_rail = self._silence if endpoints.named else grace / 2
         self._round_robin = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
@@ -86,8 +91,8 @@ class Mover:
                     f"{describe_range(*strays[0])} are not inside one buffer that the peer has "
                     "registered; check the address, or register them there first"
                 )
-        placed, started = requests.place(layout.ranges), transfer.deadline.started
-        if layout.newest > started:
+        placed = requests.place(layout.ranges)
+        if layout.newest > (started := transfer.deadline.started):
             for region in (layout.regions[number] for number in placed.targets()):
                 if region.since > started:
                     raise NotRegistered(
@@ -98,25 +103,25 @@ class Mover:
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
         """Stops after a round with failures, which it returns. What failed stays pending."""
-        deadline = attempt.transfer.deadline
-        # With nowhere else to go, a wait ends only so that the device does not give the peer up.
-        silence = self._grace / 2
-        if self._endpoints.named or not attempt.endpoint.has_one_rail:
-            silence = min(silence, _MAX_SILENCE)
-        before = attempt.pending.nbytes
+        silence = self._silence_on_one_rail if attempt.endpoint.has_one_rail else self._silence
         while attempt.pending:
-            if errors := self._run_round(attempt, deadline.cutoff(), silence):
-                if attempt.pending.nbytes < before:
-                    deadline.renew(ago=silence)
+            if errors := self._run_round(attempt, silence):
+                left = attempt.pending.nbytes
+                if left < (attempt.left or attempt.transfer.requests.nbytes):
+                    attempt.transfer.deadline.renew(ago=silence)
                     attempt.failed = frozenset()
-                attempt.failed = attempt.failed.union(errors)
+                attempt.failed, attempt.left = attempt.failed.union(errors), left
                 return errors
         return {}
 
-    def _run_round(self, attempt: _Attempt, cutoff: float, silence: float) -> dict[Rail, Error]:
-        pending, timeout = attempt.pending, silence
-        if cutoff != math.inf:
-            timeout = min(silence, max(cutoff - time.monotonic(), 0))
+    def _run_round(self, attempt: _Attempt, silence: float) -> dict[Rail, Error]:
+        pending, deadline = attempt.pending, attempt.transfer.deadline
+        cutoff, timeout = math.inf, silence
+        # The grace stops no request that is making progress.
+        if deadline.setting:
+            if (left := deadline.left()) <= 0:
+                raise deadline.expired()
+            cutoff, timeout = time.monotonic() + left, min(silence, left)
         rails = attempt.endpoint.rails()
         if len(rails) > 1:
             try:
@@ -145,7 +150,7 @@ class Mover:
         except AccessDenied as error:
             return {rails[0]: error}
         except Timeout:
-            raise attempt.transfer.deadline.expired() from None
+            raise deadline.expired() from None
         for failure in failures:
             errors.setdefault(rails[failure.step], failure.error)
             pending.extend(failure.pieces)
