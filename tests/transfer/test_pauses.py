@@ -196,6 +196,27 @@ def test_waits_end_when_the_peer_dies_or_the_engine_closes(caller, spawn, thread
     assert [outcome.result(MAX_WAIT) for outcome in outcomes] == [-1] * 3
 
 
+@pytest.mark.parametrize("call", ["sync", "async"])
+def test_a_write_that_closing_fails_never_lands(caller, spawn, threads, call):
+    ours, theirs = caller(path="wire"), spawn().make(Peer)
+    where = theirs.where()
+    assert ours.write(where, 8) == 0
+    before = theirs.bytes()
+    theirs.process.stop()
+    sent = threads.submit(ours.write if call == "sync" else ours.submit, where)
+    wait_until(lambda: ours.counter("requests")[0] > 2)
+
+    threads.submit(ours.engine.close)
+    if call == "sync":
+        assert sent.result(MAX_WAIT) == -1
+    else:
+        wait_until(lambda: ours.engine.transfer_check_status(sent.result()) == -1)
+
+    theirs.process.resume()
+    time.sleep(0.3)
+    assert theirs.bytes() == before
+
+
 class Fixed(Peer):
     """Has zeroed memory at the same address in every process, as a restarted server may."""
 
