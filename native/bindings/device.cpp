@@ -68,6 +68,12 @@ double timeout(DeviceHandle& self) {
   return std::chrono::duration<double>(self.device->endpoint().profile.timeout).count();
 }
 
+void extend_timeout(DeviceHandle& self, double seconds) {
+  const Guard guard = self.device->lock();
+  Duration& timeout = self.device->endpoint().profile.timeout;
+  timeout = std::max(timeout, std::chrono::round<Duration>(std::chrono::duration<double>(seconds)));
+}
+
 }  // namespace
 
 void bind_device(nb::module_& m) {
@@ -110,6 +116,7 @@ void bind_device(nb::module_& m) {
       .def("set_token_values", set_token_values)
       .def("free_token_id", free_token_id)
       .def("wait_until_unused", wait_until_unused)
+      .def("extend_timeout", extend_timeout)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
       .def_prop_ro("timeout", timeout)
       .def_prop_ro("queue_depth",

@@ -65,7 +65,7 @@ JettyHandle::JettyHandle(const DeviceHandle& device, Jetty::Options options,
   const Guard guard = completions_->lock();
   JettyGroup* group = reception.group ? &group_with_room(*device_, *reception.group) : nullptr;
   options.id = device_->fresh_id();
-  options.rnr_timeout = device_->endpoint().profile.timeout;
+  if (!options.rnr_timeout) options.rnr_timeout = device_->endpoint().profile.timeout;
   options.user = this;
   options.events = device.events;
   options.unreported = unreported_.get();
@@ -269,21 +269,23 @@ void bind_jetty(nb::module_& m) {
              int transport, bool suspend_on_error, bool injectable,
              std::shared_ptr<Collector> completions, std::shared_ptr<Receives> receives,
              std::uint32_t token, std::optional<std::uint32_t> group, std::uint8_t service_level,
-             bool compact) {
-            const Jetty::Options options{.depth = depth,
-                                         .mode = static_cast<Mode>(mode),
-                                         .transport = static_cast<Transport>(transport),
-                                         .service_level = service_level,
-                                         .compact = compact,
-                                         .suspend_on_error = suspend_on_error,
-                                         .injectable = injectable};
+             bool compact, bool retry_for_ever) {
+            const Jetty::Options options{
+                .depth = depth,
+                .mode = static_cast<Mode>(mode),
+                .transport = static_cast<Transport>(transport),
+                .service_level = service_level,
+                .compact = compact,
+                .rnr_timeout = retry_for_ever ? std::optional(never) : std::nullopt,
+                .suspend_on_error = suspend_on_error,
+                .injectable = injectable};
             new (self) JettyHandle(device, options, std::move(completions),
                                    {std::move(receives), token, group});
           },
           "device"_a, "depth"_a, "mode"_a, "transport"_a, "suspend_on_error"_a = false,
           "injectable"_a = true, "completions"_a.none() = nb::none(),
           "receives"_a.none() = nb::none(), "token"_a = 0, "group"_a.none() = nb::none(),
-          "service_level"_a = 0, "compact"_a = false)
+          "service_level"_a = 0, "compact"_a = false, "retry_for_ever"_a = false)
       .def(
           "_post",
           [](JettyHandle& self, nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,

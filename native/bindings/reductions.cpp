@@ -1,6 +1,9 @@
 // The kernels, for memory of this process.
 #include "protocol/transaction/reductions.hpp"
 
+#include <atomic>
+#include <bit>
+
 #include "bindings/common.hpp"
 #include "device/direct/stream_copy.hpp"
 
@@ -43,6 +46,22 @@ void bind_reductions(nb::module_& m) {
     if (by == 0) throw nb::value_error("cannot divide by zero");
     const ReleaseGil unlocked(values.size() >= long_copy);
     reduction.divide({values.data(), values.size()}, by);
+  });
+  m.def("can_sum", [](nb::handle data, std::uint8_t code, std::uint16_t count) {
+    const Pin values = Pin::take(data, false);
+    const Reduction reduction = reduction_for(values, code);
+    if (count == 0) throw nb::value_error("a sum needs a term");
+    const ReleaseGil unlocked(values.size() >= long_copy);
+    return reduction.can_sum({values.data(), values.size()}, count);
+  });
+  // Atomic with peers' atomics on the same word.
+  m.def("fetch_or", [](nb::handle word, std::uint64_t bits) {
+    const Pin memory = Pin::take(word, true);
+    if (memory.size() != sizeof bits ||
+        std::bit_cast<std::uintptr_t>(memory.data()) % sizeof bits != 0) {
+      throw nb::value_error("not an aligned word of 8 bytes");
+    }
+    return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(memory.data())).fetch_or(bits);
   });
 }
 

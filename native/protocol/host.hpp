@@ -71,7 +71,8 @@ class Context {
   virtual void schedule(Peer& peer) = 0;
 
   const Eid eid;
-  const Profile profile;
+  // Only its timeout changes, and only upward.
+  Profile profile;
   Host& host;
   Counters counters;
   Ummu ummu;

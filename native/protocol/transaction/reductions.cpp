@@ -4,7 +4,9 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -143,17 +145,66 @@ void divide(ByteSpan values, std::uint32_t by) {
                [divisor](auto a, auto) { return a / divisor; });
 }
 
+// The least and the greatest of zero and the values, less the bits that `mask` lacks.
+template <typename T, T mask>
+[[gnu::always_inline]] inline std::pair<T, T> portable_range(ByteView values) {
+  T least = 0;
+  T most = 0;
+  const std::size_t size = values.size();
+#pragma GCC unroll 4
+  for (std::size_t at = 0; at < size; at += sizeof(T)) {
+    const T value = load<T>(values.data() + at) & mask;
+    if constexpr (std::cmp_less(mask, 0)) least = std::min(least, value);
+    most = std::max(most, value);
+  }
+  return {least, most};
+}
+
+#if defined(__x86_64__)
+template <typename T, T mask>
+[[gnu::target("avx2")]] std::pair<T, T> range_with_avx2(ByteView values) {
+  return portable_range<T, mask>(values);
+}
+#endif
+
+template <typename T, T mask>
+std::pair<T, T> range(ByteView values) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return range_with_avx2<T, mask>(values);
+#endif
+  return portable_range<T, mask>(values);
+}
+
+template <typename T>
+bool integers_can_sum(ByteView values, std::uint32_t count) {
+  using Limits = std::numeric_limits<T>;
+  const auto terms = static_cast<decltype(+T{})>(count);
+  const auto [least, most] = range<T, static_cast<T>(-1)>(values);
+  return least >= Limits::min() / terms && most <= Limits::max() / terms;
+}
+
+// Without their sign, floats order as their bits do, with infinity and NaN last.
+template <typename Format, typename Bits, Bits infinity>
+bool reals_can_sum(ByteView values, std::uint32_t count) {
+  const auto largest = Format::widen(std::bit_cast<typename Format::Stored>(Bits{infinity - 1}));
+  // Rounding can add a term's size again.
+  const auto most = std::bit_cast<Bits>(Format::narrow(largest / 2 / static_cast<float>(count)));
+  return range<Bits, std::numeric_limits<Bits>::max()>(values).second <= most;
+}
+
 struct Kind {
   std::size_t width;
   void (*combine)(Combine, std::byte*, const std::byte*, std::size_t);
   void (*divide)(ByteSpan, std::uint32_t);
+  bool (*can_sum)(ByteView, std::uint32_t);
 };
 
 template <typename T>
 constexpr Kind integer{sizeof(T), combine<Plain<T>, Plain<std::make_unsigned_t<T>>>,
-                       divide<Plain<T>>};
-template <typename Format>
-constexpr Kind real{sizeof(typename Format::Stored), combine<Format>, divide<Format>};
+                       divide<Plain<T>>, integers_can_sum<T>};
+template <typename Format, typename Bits, Bits infinity>
+constexpr Kind real{sizeof(typename Format::Stored), combine<Format>, divide<Format>,
+                    reals_can_sum<Format, Bits, infinity>};
 
 const Kind& kind_of(Element element) {
   static constexpr std::array kinds = {
@@ -165,10 +216,10 @@ const Kind& kind_of(Element element) {
       integer<std::uint16_t>,
       integer<std::uint32_t>,
       integer<std::uint64_t>,
-      real<Half>,
-      real<Brain>,
-      real<Plain<float>>,
-      real<Plain<double>>,
+      real<Half, std::int16_t, 0x7C00>,
+      real<Brain, std::int16_t, 0x7F80>,
+      real<Plain<float>, std::int32_t, 0x7F80'0000>,
+      real<Plain<double>, std::int64_t, 0x7FF0'0000'0000'0000>,
   };
   return kinds[static_cast<std::size_t>(element) - 1];
 }
@@ -206,6 +257,10 @@ void Reduction::apply(const Buffers& into, std::uint64_t offset, Payload from) c
 
 void Reduction::divide(ByteSpan values, std::uint32_t by) const {
   kernels::kind_of(element).divide(values, by);
+}
+
+bool Reduction::can_sum(ByteView values, std::uint32_t count) const {
+  return kernels::kind_of(element).can_sum(values, count);
 }
 
 }  // namespace softub

@@ -40,6 +40,8 @@ struct Reduction {
   void apply(const Buffers& into, std::uint64_t offset, Payload from) const;
   // Turns a sum into an average. Integers round toward zero.
   void divide(ByteSpan values, std::uint32_t by) const;
+  // Whether they are all so small that no sum of `count` such values can overflow.
+  bool can_sum(ByteView values, std::uint32_t count) const;
 
   Combine combine = Combine::sum;
   Element element = Element::none;

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from softub._base._phrases import count, duration, percent, rate, size
     from softub._base._resource import Resource, close_all
+    from softub._base._stopwatch import TICK, Stopwatch
     from softub._base._text import read_text
     from softub._base._units import RATE, SECOND, SIZE, TIME, Quantity, checked_size
 else:

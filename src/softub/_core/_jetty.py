@@ -56,7 +56,9 @@ class Jetty(_native.Jetty):
         completions: CompletionQueue | None = None,
         receives: ReceiveQueue | None = None,
         group: JettyGroup | None = None,
+        retry_for_ever: bool = False,
     ) -> None:
+        """With `retry_for_ever`, a send waits for a receive for as long as the peer answers."""
         _opcodes.checked_range("depth", depth, 1, MAX_DEPTH)
         _check_part("completions", completions, CompletionQueue, device)
         _check_part("receives", receives, ReceiveQueue, device)
@@ -77,6 +79,7 @@ class Jetty(_native.Jetty):
             receives=self._receives,
             token=token,
             group=None if group is None else group.id,
+            retry_for_ever=retry_for_ever,
         )
         self._device = device
         self._depth = depth

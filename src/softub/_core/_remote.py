@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 class _Import(_native.Remote):
     __slots__ = ("_connected", "_device", "_path", "_peer", "_reason", "_ticket")
 
-    def __init__(self, device: "Device", ticket: Ticket, timeout: float | None) -> None:
+    def __init__(
+        self, device: "Device", ticket: Ticket, timeout: float | None, *, connect: bool = True
+    ) -> None:
+        """Without `connect` it does not wait, and has no `path`. Its first request connects."""
         eid = int(IPv6Address(ticket.eid))
         rights = rights_of(ticket.access) if ticket.access else 0
         super().__init__(
@@ -33,7 +36,9 @@ class _Import(_native.Remote):
         self._device = device
         self._ticket = ticket
         self._peer = eid_address(eid)
-        self._connected = False
+        self._connected = not connect
+        if not connect:
+            return
         completion = self._probe(timeout)
         if completion._channel_lost:
             completion = self._probe(timeout)

@@ -111,6 +111,14 @@ class Segment(Resource):
 
     def close(self) -> None:
         """Revoke every ticket, and let go of the memory."""
+        self._close(wait=True)
+
+    def _close(self, *, wait: bool) -> None:
+        """Without `wait`, a user that is stopped in mid-copy may still finish that copy.
+
+        That is harmless in memory from `alloc`, which it has mapped. From registered memory it may
+        read anything, so it needs another way to learn that it came too late.
+        """
         if self._device._native.inherited:
             return
         try:
@@ -118,7 +126,9 @@ class Segment(Resource):
                 for tickets in list(self._tickets.values()):
                     self._keep(tickets[0], ())
                 for token_id in list(self._draining):
-                    self._drain("close", token_id)
+                    # Asking also lets the device forget the leases that have ended.
+                    if not self._device._native.wait_until_unused(token_id, 0) and wait:
+                        self._drain("close", token_id)
                 if self._device._lent.pop(self._key, None) is not None:
                     self._device._native.refund(self._size)
         except Closed:
