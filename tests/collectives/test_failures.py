@@ -1,10 +1,13 @@
 """Ranks that die, stall, leave or disagree, and bad arguments."""
 
+import functools
 import os
+import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -160,12 +163,13 @@ def test_an_interrupt_ends_the_group(ranks):
         group.processes[1].result()
 
 
-def send_again(group):
-    data = np.zeros(9000)
+def send_again(group, count):
+    data = np.zeros(count)
     if group.rank == 0:
         usual, group.timeout = group.timeout, 0.05
-        with pytest.raises(softub.Timeout):
-            group.send(data + 1, 1)
+        for stale in (data + 1, np.ones(count + 1)):
+            with pytest.raises(softub.Timeout):
+                group.send(stale, 1)
         group.timeout = usual
     group.barrier()
     if group.rank == 0:
@@ -175,8 +179,35 @@ def send_again(group):
         assert (data == 2).all()
 
 
-def test_a_send_that_timed_out_can_be_made_again(ranks, path):
-    ranks(2).join({"path": path}).run(send_again)
+@pytest.mark.parametrize("count", [1, 9000])
+def test_a_send_that_timed_out_is_never_received_and_can_be_made_again(ranks, path, count):
+    ranks(2).join({"path": path}).run(send_again, count)
+
+
+def race_with_timeouts(group, count):
+    """The numbers of the messages that this rank has sent, or received, without an error."""
+    data, passed, pauses = np.zeros(count, int), [], random.Random(group.rank)
+    usual = group.timeout
+    if group.rank == 0:
+        for number in range(1, 301):
+            group.timeout = usual if number % 100 == 0 else number % 2 * pauses.uniform(0, 0.002)
+            with suppress(softub.Timeout):
+                group.send(data + number, 1)
+                passed.append(number)
+    while group.rank == 1 and 300 not in passed:
+        time.sleep(pauses.uniform(0, 0.002))
+        group.timeout = pauses.uniform(0, 0.001)
+        with suppress(softub.Timeout):
+            group.recv(data, 0)
+            passed += set(data.tolist())
+    return passed
+
+
+@pytest.mark.parametrize("count", [1, 9000])
+def test_exactly_the_sends_that_succeed_are_received(ranks, path, count):
+    sent, received = ranks(2).join({"path": path}).run(race_with_timeouts, count)
+    assert sent == received
+    assert 3 <= len(sent) < 300
 
 
 def give_up_often(group, nbytes):
@@ -189,9 +220,7 @@ def give_up_often(group, nbytes):
                 group.send(data, 1)
         group.timeout = usual
     group.barrier()
-    if group.rank == 1 and nbytes == 1:
-        group.recv(data, 0)
-    elif group.rank == 1:
+    if group.rank == 1:
         usual, group.timeout = group.timeout, 0.2
         with pytest.raises(softub.Timeout):
             group.recv(data, 0)
@@ -207,6 +236,35 @@ def give_up_often(group, nbytes):
 @pytest.mark.parametrize("nbytes", [1, 9000])
 def test_sends_that_timed_out_cannot_pile_up(ranks, path, nbytes):
     ranks(2).join({"path": path}).run(give_up_often, nbytes)
+
+
+def flood_a_late_rank(group):
+    """More than the receiver has receives, and than the sender's Jetty holds."""
+    parts = [np.full(1000 if tag % 50 == 0 else 1, tag * (group.rank == 0)) for tag in range(3000)]
+    if group.rank == 0:
+        sends = [group._start_send(part, 1, tag) for tag, part in enumerate(parts)]
+        for send in sends:
+            group._complete(send)
+    else:
+        time.sleep(1.5 * support.device().timeout)
+        for tag in reversed(range(len(parts))):
+            group.recv(parts[tag], 0, tag=tag)
+            assert (parts[tag] == tag).all()
+
+
+@pytest.mark.slow
+def test_a_receiver_that_is_later_than_the_grace_only_holds_its_sender_back(ranks, path):
+    ranks(2).join({"path": path, "timeout": 2}).run(flood_a_late_rank)
+
+
+def test_a_group_that_reuses_a_name_cannot_disturb_the_first(tmp_path):
+    store = support.FolderStore(tmp_path)
+    with softub.open() as device, ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(lambda rank: Group(device, rank, 2, store), range(2)))
+        with pytest.raises(softub.Timeout):
+            Group(device, 0, 2, store, timeout=0.05)
+        list(pool.map(still_works, groups))
+        assert groups[0].timeout > device.timeout
 
 
 def close_under_waiters(group):
@@ -242,6 +300,21 @@ def test_bad_arguments(tmp_path):
             (TypeError, "for numbers", lambda: group.all_reduce(data > 0, "average")),
             (TypeError, "pass an array", lambda: group.all_reduce(bytearray(8))),
             (ValueError, "C order", lambda: group.all_reduce(data.T)),
+            (ValueError, "C order", lambda: group.reduce(data.T, 0)),
+            (ValueError, "C order", lambda: group.broadcast(data[::2], 0)),
+            (ValueError, "C order", lambda: group.send(data.T, 0)),
+            (ValueError, "C order", lambda: group.recv(data.T, 0)),
+            *[
+                (ValueError, "C order", functools.partial(call, *pair, *root))
+                for pair in ((data.T, data + 1), (data + 1, data.T))
+                for call, *root in (
+                    [group.all_gather],
+                    [group.reduce_scatter],
+                    [group.all_to_all],
+                    [group.gather, 0],
+                    [group.scatter, 0],
+                )
+            ],
             (TypeError, "read-only", lambda: group.all_gather(b"ab", b"ab")),
             (TypeError, "expected a buffer", lambda: group.all_reduce([1, 2])),
             (ValueError, "root must be", lambda: group.broadcast(data, 1)),

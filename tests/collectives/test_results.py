@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -123,8 +125,7 @@ def check_ops(group):
                 group.all_reduce(data := each[group.rank].copy(), op)
                 assert np.array_equal(data, functools.reduce(UFUNCS[op], each)), (dtype, op)
             if dtype != "bool":
-                total = functools.reduce(np.add, each)
-                mean = (total / group.size).astype(dtype)
+                mean = (np.sum(each, 0, "f8") / group.size).astype(dtype)
                 group.all_reduce(data := each[group.rank].copy(), "average")
                 assert_array_equal(data, mean, strict=True)
                 group.reduce(data := each[group.rank].copy(), 1, "average")
@@ -136,6 +137,70 @@ def check_ops(group):
 @pytest.mark.parametrize("path", ["direct", pytest.param("wire", marks=pytest.mark.slow)])
 def test_every_op_on_every_type(ranks, path):
     ranks(3).join({"path": path}).run(check_ops)
+
+
+def extreme_values(dtype, size):
+    """A row for each rank, and the exact average of each column."""
+    if np.dtype(dtype).kind == "f":
+        most, tiny = np.finfo(dtype).max, np.finfo(dtype).smallest_subnormal
+        columns = [[value] * size for value in (most, -most, tiny, 3 * tiny, 0.75)]
+        columns += [[most] + [0] * (size - 1), [size * tiny] + [0] * (size - 1)]
+        means = [float(sum(Fraction(float(x)) for x in column) / size) for column in columns]
+    else:
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        draw = random.Random(0)
+        columns = [[least] * size, [most] * size]
+        columns += [[draw.randint(least, most) for _ in range(size)] for _ in range(50)]
+        means = [int(Fraction(sum(column), size)) for column in columns]
+    return np.array(columns, dtype).T.copy(), np.array(means, dtype)
+
+
+def check_extreme_averages(group, repeats):
+    rank, size, digest = group.rank, group.size, hashlib.sha256()
+    integers = [f"{sign}{width}" for sign in "iu" for width in (1, 2, 4, 8)]
+    for dtype in ["f2", "f4", "f8", *integers]:
+        rows, mean = extreme_values(dtype, size)
+        cases = [(rows[rank], mean)]
+        if dtype[0] == "f":
+            cases.append((rows[rank, 2:5], mean[2:5]))  # with nothing large
+            cases.append((rows[rank, 5:], mean[5:]))  # and with that on one rank only
+        for mine, expected in [np.tile(case, repeats) for case in cases]:
+            group.all_reduce(data := mine.copy(), "average")
+            digest.update(data)
+            if dtype == "f8":
+                # With no wider type, its large sums round.
+                large = abs(expected) > 1
+                np.testing.assert_allclose(data[large], expected[large], rtol=2**-52)
+                expected[large] = data[large]
+            assert_array_equal(data, expected, strict=True)
+            group.reduce(data := mine.copy(), 1, "average")
+            assert_array_equal(data, expected if rank == 1 else mine)
+            group.reduce_scatter(data, frozen(np.tile(mine, size)), "average")
+            assert_array_equal(data, expected)
+    group.all_reduce(data := np.array([np.inf, np.nan, 1], "f8"), "average")
+    assert_array_equal(data, [np.inf, np.nan, 1])
+    return digest.hexdigest()
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "halving-doubling", "dimensions"])
+@pytest.mark.parametrize("size", [3, 4])
+def test_averages_neither_overflow_nor_underflow(ranks, size, algorithm):
+    group = ranks(size).join(algorithm=algorithm, shape=(2, 2) if size == 4 else None)
+    assert len(set(group.run(check_extreme_averages, 30))) == 1
+
+
+def long_average(group):
+    ramp = (np.arange(2_300_011) % 1000 * 32 + 32_768).astype("f2")
+    ramp[: piece_size(2)] /= 8  # so that only a later slice is large
+    group.all_reduce(data := ramp.copy(), "average")
+    assert_array_equal(data, ramp)
+    whole = np.tile(ramp, group.size)
+    group.reduce_scatter(mine := whole.reshape(group.size, -1)[group.rank], whole, "average")
+    assert_array_equal(mine, ramp)
+
+
+def test_a_large_average_of_several_slices(ranks, path):
+    ranks(2).join({"path": path}).run(long_average)
 
 
 def noisy_sum(group):

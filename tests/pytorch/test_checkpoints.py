@@ -107,11 +107,18 @@ def test_every_kind_of_value_comes_back(series):
     assert 36_000_000 < listed.nbytes < 36_010_000
 
 
-def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(series):
-    dcp.save(saved := {"a": torch.ones(9)}, storage_writer=series.writer())
-    dcp.load(loaded := {"a": torch.zeros(9)}, storage_reader=series.reader())
-    assert loaded["a"].tolist() == [1] * 9
-    for tensor in (saved["a"], loaded["a"]):
+@pytest.mark.parametrize("place", ["pool", "folder"])
+def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(pool, tmp_path, place):
+    series = Checkpoints("job", pool, folder=tmp_path if place == "folder" else None)
+    saved = {"a": torch.ones(9), "b": torch.arange(6.0).view(2, 3).T}
+    dcp.save(saved, storage_writer=series.writer())
+    dcp.async_save(saved, storage_writer=series.writer()).result()
+    for name in regions(pool) if place == "folder" else ():
+        pool.delete(name)
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
+    dcp.load(loaded, storage_reader=series.reader())
+    assert all(torch.equal(loaded[name], saved[name]) for name in saved)
+    for tensor in (*saved.values(), *loaded.values()):
         tensor.untyped_storage().resize_(0)
         assert tensor.untyped_storage().nbytes() == 0
 

@@ -233,6 +233,27 @@ def test_averages_uneven_lists_layouts_and_objects(world):
     world.run(beyond_gloo)
 
 
+def at_the_ends_of_the_range():
+    me, third = dist.get_rank(), dist._make_nccl_premul_sum(1 / 3)
+    for dtype in (torch.float16, torch.bfloat16):
+        kind = torch.finfo(dtype)
+        tiny = kind.smallest_normal * kind.eps
+        small, large = [tiny, -5 * tiny], [0.99 * kind.max, -0.6 * kind.max, torch.inf, torch.nan]
+        for values, op in itertools.product((small, small + large), (Op.AVG, third)):
+            mine = torch.tensor(values, dtype=dtype)
+            dist.all_reduce(everywhere := mine.clone(), op)
+            dist.reduce(at_root := mine.clone(), 1, op)
+            dist.reduce_scatter_single(single := torch.empty_like(mine), mine.repeat(3), op)
+            dist.reduce_scatter(listed := torch.empty_like(mine), [mine] * 3, op)
+            dist.reduce_scatter(uneven := mine[me:].clone(), [mine[r:] for r in range(3)], op)
+            results = [everywhere, at_root, single, listed, torch.cat([mine[:me], uneven])]
+            torch.testing.assert_close(results, [mine] * 5, rtol=0, atol=0, equal_nan=True)
+
+
+def test_averages_of_16_bit_floats_neither_overflow_nor_underflow(world):
+    world.run(at_the_ends_of_the_range)
+
+
 def in_background():
     me = dist.get_rank()
     data, go = torch.ones(5), torch.zeros(1)
@@ -287,6 +308,24 @@ def test_messages_match_by_tag_in_order_and_from_any_rank(world):
     world.run(by_tag)
 
 
+def with_many_tags():
+    me, tags = dist.get_rank(), range(3000)
+    parts = [torch.full([2000 if tag % 100 == 0 else 2], tag * (me == 0)) for tag in tags]
+    works = [dist.isend(parts[tag], r, tag=tag) for r in (1, 2) for tag in tags if me == 0]
+    works += [dist.irecv(parts[tag], tag=tag) for tag in tags if me == 2]
+    # Nobody waits for those yet.
+    dist.barrier()
+    for tag in reversed(tags) if me == 1 else ():
+        dist.recv(parts[tag], 0, tag=tag)
+    dist.barrier()
+    assert all(work.wait() for work in works)
+    assert all((parts[tag] == tag).all() for tag in tags)
+
+
+def test_thousands_of_tags_are_received_in_any_order(either_world):
+    either_world.run(with_many_tags)
+
+
 def in_subgroups():
     me, sums = dist.get_rank(), []
     for members in ([0, 1], [1, 2], [0, 2], [1]):
@@ -308,7 +347,7 @@ def in_subgroups():
     with pytest.raises(softub.Closed, match="destroyed"):
         world.barrier()
     assert not softub.torch._devices._open
-    assert "softub-torch" not in [thread.name for thread in threading.enumerate()]
+    assert not [thread for thread in threading.enumerate() if "softub" in thread.name]
 
 
 def test_subgroups_work_at_once_and_destroying_them_leaves_nothing(world):
@@ -357,6 +396,16 @@ def then_freed():
     for tensor in (mine, whole):
         tensor.untyped_storage().resize_(0)
         assert tensor.untyped_storage().nbytes() == 0
+
+    made = []
+
+    def make(n, salt=0):
+        made.append(numbers(n, salt=salt))
+        return made[-1]
+
+    for collective, n in itertools.product((*REDUCING, *MOVING, *OTHERS), (7, 5000)):
+        collective(make, n, dist.group.WORLD)
+        assert all(tensor.untyped_storage().resizable() for tensor in made), collective
 
 
 def test_a_tensor_can_be_freed_afterwards_as_sharded_training_does(world):

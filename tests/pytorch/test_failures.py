@@ -147,25 +147,120 @@ def test_a_cuda_or_npu_tensor_is_refused(spawn, tmp_path):
 
 
 def overfill():
+    from softub.collectives import _pairs
     from softub.torch import _work
 
-    me, data = dist.get_rank(), torch.zeros(1)
+    me, data, group = dist.get_rank(), torch.zeros(1), dist.new_group()
+    works = []
     if me == 0:
-        with mock.patch.multiple(_work, MAX_WAITING=4, MAX_QUEUES=3):
-            works = [dist.isend(data, 1, tag=tag) for tag in range(3)]
-            with pytest.raises(softub.LimitReached, match="3 pairs of peer and tag"):
-                dist.isend(data, 1, tag=3)
-            with pytest.raises(softub.LimitReached, match="4 are pending"):
-                works.extend(dist.isend(data, 1) for _ in range(5))
-    dist.broadcast(count := torch.tensor(len(works) if me == 0 else 0), 0)
-    if me == 1:
-        for tag in (1, 2, *[0] * (count.item() - 2)):
-            dist.recv(data, 0, tag=tag)
-    assert me != 0 or all(work.wait() for work in works)
+        with mock.patch.object(_pairs, "MAX_PENDING", 3):
+            for start, words in ((dist.isend, "3 sends have yet"), (dist.irecv, "3 receives are")):
+                works += [start(data, 1, tag=tag) for tag in range(3)]
+                with pytest.raises(softub.LimitReached, match=words):
+                    start(data, 1, tag=3)
+        with (
+            mock.patch.object(_work, "MAX_WAITING", 4),
+            pytest.raises(softub.LimitReached, match="4 are pending"),
+        ):
+            works.extend(dist.barrier(group, async_op=True) for _ in range(6))
+    dist.broadcast(barriers := torch.tensor(len(works) - 6), 0)
+    for _ in range(barriers.item() if me else 0):
+        dist.barrier(group)
+    for tag in range(3 if me == 1 else 0):
+        dist.recv(data, 0, tag=tag)
+        dist.send(data, 0, tag=tag)
+    assert all(work.wait() for work in works)
 
 
 def test_too_much_pending_work_is_refused_and_the_rest_is_done(world):
     world.run(overfill)
+
+
+def time_out_then_go_on():
+    me, pairs, group = dist.get_rank(), dist.new_group(), dist.new_group()
+    pairs.set_timeout(timedelta(seconds=0.05))
+    stale, late, summed = torch.ones(1), torch.zeros(1), torch.ones(1)
+    if me == 0:
+        early = dist.irecv(unhurried := torch.zeros(1), 1, pairs, tag=2)
+        (options := dist.AllreduceOptions()).timeout = timedelta(seconds=0.05)
+        for call in (
+            lambda: dist.send(stale, 1, pairs),
+            lambda: dist.recv(late, 1, pairs, tag=1),
+            lambda: dist.irecv(late, 1, pairs, tag=1).get_future().wait(),
+            lambda: group.allreduce([summed], options).wait(),
+        ):
+            with pytest.raises(RuntimeError, match=r"waiting for 0\.05 s"):
+                call()
+    dist.barrier()
+    pairs.set_timeout(timedelta(seconds=60))
+    if me == 0:
+        dist.send(stale + 1, 1, pairs)
+        dist.recv(again := torch.zeros(1), 1, pairs, tag=1)
+        early.wait()
+        assert [each.item() for each in (late, again, unhurried)] == [0, 2, 2]
+    else:
+        if me == 1:
+            dist.recv(stale, 0, pairs)
+            dist.send(stale, 0, pairs, tag=1)
+            dist.send(stale, 0, pairs, tag=2)
+        with pytest.raises((softub.Timeout, softub.PeerLost)):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+    assert summed.item() == 1
+
+
+def test_what_has_timed_out_never_lands(either_world):
+    either_world.run(time_out_then_go_on)
+
+
+def graces():
+    def grace():
+        return softub.torch._devices._open[None].timeout
+
+    found = [grace()]
+    group = dist.new_group(timeout=timedelta(hours=1))
+    found.append(grace())
+    group.set_timeout(timedelta(days=365))
+    return [*found, grace()]
+
+
+def test_the_grace_outlasts_every_timeout_unless_it_is_set(trio):
+    with trio.group(1800):
+        assert trio.run(graces)[0] == [1810, 3610, 86_400]
+    with trio.group(1800, SOFTUB_TIMEOUT="20"):
+        assert trio.run(graces)[0] == [20] * 3
+
+
+def pass_around():
+    me = dist.get_rank()
+    work = dist.isend(torch.full([9000], me), (me + 1) % 3)
+    dist.recv(data := torch.zeros(9000, dtype=int), (me - 1) % 3)
+    dist.all_reduce(data, async_op=True).wait(timedelta(seconds=2))
+    work.wait()
+    assert data.unique().tolist() == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(trio, tmp_path, path):
+    """Rank 2 is behind, so the others are waiting for it when they stop."""
+    with trio.group():  # so that each has imported torch
+        pass
+    for start in (
+        lambda: trio.begin(tmp_path, 2, SOFTUB_PATH=path),
+        lambda: trio.start(pass_around),
+    ):
+        trio[2].stop()
+        start()
+        time.sleep(0.3)
+        trio[0].stop()
+        trio[1].stop()
+        time.sleep(2.2)
+        for process in trio.processes:
+            process.resume()
+            time.sleep(0.2)
+        trio.results()
+    trio.end()
 
 
 def in_a_forked_worker():

@@ -23,6 +23,8 @@ class ReduceOp(NamedTuple):
     op: Reduction
     dtype: str
     code: int
+    # The number of ranks for an average, and otherwise 1.
+    divisor: int
 
 
 @public("softub.collectives")
@@ -44,11 +46,16 @@ def name_of(dtype: str) -> str:
     return "uint8" if dtype == reductions.UNTYPED else dtype[:100]
 
 
-def reduction(op: str, dtype: str) -> ReduceOp:
+def reduction(op: str, dtype: str, ranks: int) -> ReduceOp:
     function = choose("op", _OPS, op)
     if op == "average" and dtype == "bool":
         raise TypeError("'average' is for numbers, and these elements are bool; convert them first")
-    return ReduceOp(function, dtype, reductions.encode(function, dtype))
+    code = reductions.encode(function, dtype)
+    return ReduceOp(function, dtype, code, ranks if op == "average" else 1)
+
+
+def explained(call: str, group: str, cause: Error) -> Error:
+    return type(cause)(f"{call} in group {group!r}: {cause}")
 
 
 def one_for_each(name: str, data: Data, like: tuple[Bytes, str], ranks: int) -> list[Bytes]:

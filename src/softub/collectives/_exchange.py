@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from softub._core import Segment, reduce
+from softub._core import divide, reduce
 from softub.collectives._calls import Bytes, Mismatch, ReduceOp
-from softub.collectives._mailbox import AGREE, DONE, INLINE, OFFER, READ, Mailbox
+from softub.collectives._mailbox import AGREE, DONE, OFFER, READ, Mailbox
+from softub.collectives._messenger import INLINE
 from softub.collectives._plan import Move
 from softub.collectives._staging import Stager
 
@@ -30,12 +31,12 @@ def outbox_size(ranks: int) -> int:
 
 
 class Exchange:
-    def __init__(self, mailbox: Mailbox, outbox: Segment, ranks: int) -> None:
+    def __init__(self, mailbox: Mailbox, ranks: int) -> None:
         self._mailbox = mailbox
         self._rank = mailbox.rank
         self._ranks = ranks
         self._piece = piece_size(ranks)
-        self._outbox = np.frombuffer(outbox.buffer, np.uint8)
+        self._outbox = np.frombuffer(mailbox.segment.buffer, np.uint8)
         # One bank is filled while the other is read.
         self._bank = 0
         self._readers: list[list[int]] = [[] for _ in range(_BANKS)]
@@ -48,7 +49,7 @@ class Exchange:
         distance = 1
         while distance < self._ranks:
             body = f"{lowest[1]}\0{highest[1]}\0{lowest[0]}\0{highest[0]}".encode()
-            self._mailbox.send((self._rank + distance) % self._ranks, AGREE, 0, body)
+            self._mailbox.send((self._rank + distance) % self._ranks, AGREE, body)
             heard = self._mailbox.take((self._rank - distance) % self._ranks, AGREE)
             low_rank, high_rank, low, high = heard.decode().split("\0")
             lowest = min(lowest, (low, int(low_rank)))
@@ -56,13 +57,15 @@ class Exchange:
             distance *= 2
         return lowest, highest
 
-    def agree(self, call: str) -> None:
-        lowest, highest = self.extremes(call)
-        if lowest[0] != highest[0]:
+    def agree(self, call: str, flag: bool) -> bool:
+        """Check that all ranks make this call, and return whether any of them has set `flag`."""
+        (low, low_rank), (high, high_rank) = self.extremes(f"{call}{flag:d}")
+        if low[:-1] != high[:-1]:
             raise Mismatch(
-                f"rank {lowest[1]} called {lowest[0]}, but rank {highest[1]} called {highest[0]}; "
+                f"rank {low_rank} called {low[:-1]}, but rank {high_rank} called {high[:-1]}; "
                 "all ranks must make the same calls in the same order"
             )
+        return high[-1] == "1"
 
     def run(
         self,
@@ -88,19 +91,22 @@ class Exchange:
                 chunks[index] = target
             return chunks[index]
 
-        for outgoing, incoming in moves:
+        for outgoing, incoming, completes in moves:
             self._offer(([chunks[i] for i in sent], readers) for sent, readers in outgoing)
             self._accept(
                 (peer, [changing(i, reduces) for i in taken], reduction if reduces else None)
                 for peer, _, taken, reduces in incoming
             )
+            if reduction and reduction.divisor > 1:
+                for index in completes:
+                    divide(chunks[index], reduction.code, reduction.divisor)
         return chunks
 
     def all_to_all(self, outs: Sequence[Bytes], parts: Sequence[Bytes]) -> None:
         rank, ranks = self._rank, self._ranks
         ahead = [(rank + n) % ranks for n in range(1, ranks)]
         for peer in ahead:
-            self._mailbox.send(peer, OFFER, 0, b"%d" % len(parts[peer]))
+            self._mailbox.send(peer, OFFER, b"%d" % len(parts[peer]))
         sizes = {peer: int(self._mailbox.take(peer, OFFER)) for peer in ahead}
         mismatches = [
             f"rank {peer} sends {size:,} bytes to rank {rank}, which expects {len(outs[peer]):,}"
@@ -122,7 +128,7 @@ class Exchange:
         for readers in self._readers:
             while readers:
                 self._mailbox.take(readers.pop(), DONE)
-        self._mailbox.drain()
+        self._mailbox.drain(self._mailbox.timeout)
         self._stager.end_collective()
 
     def _offer(self, offers: Iterable[tuple[list[Bytes], list[int]]]) -> None:
@@ -146,7 +152,7 @@ class Exchange:
                 end += -end % _LINE
                 self._readers[self._bank] += readers
             for reader in readers:
-                mailbox.send(reader, OFFER, 0, body)
+                mailbox.send(reader, OFFER, body)
 
     def _next_bank(self) -> int:
         # A reader finishes offers in order, so its oldest DONE is for the older bank.

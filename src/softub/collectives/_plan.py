@@ -20,6 +20,8 @@ class Move(NamedTuple):
 
     outgoing: list[tuple[range, list[int]]]
     incoming: list[Transfer]
+    # The chunks whose reduction this step completes.
+    completes: frozenset[int] = frozenset()
 
 
 def shape_of(hosts: Sequence[str]) -> tuple[int, ...]:
@@ -59,4 +61,8 @@ def moves(
         incoming = [transfer for transfer in step if transfer.destination == rank]
         if readers or incoming:
             mine.append(Move(list(readers.items()), incoming))
+    if reducing := [n for n, move in enumerate(mine) if any(t.reduce for t in move.incoming)]:
+        last = mine[reducing[-1]]
+        chunks = frozenset(chunk for transfer in last.incoming for chunk in transfer.chunks)
+        mine[reducing[-1]] = last._replace(completes=chunks)
     return mine

@@ -39,7 +39,12 @@ class Reduction(NamedTuple):
         return torch.view_as_real(elements).view(-1)
 
     def scaled(self, elements: Tensor) -> Tensor:
-        return elements if self.factor is None else (elements * self.factor).to(elements.dtype)
+        """Products of 16-bit floats are left in 32 bits, where they neither vanish nor overflow."""
+        if self.factor is None:
+            return elements
+        if elements.is_floating_point() or elements.is_complex():
+            elements = elements.to(torch.promote_types(elements.dtype, torch.float32))
+        return (elements * self.factor).to(elements.dtype)
 
 
 _REDUCTIONS = {
@@ -155,10 +160,12 @@ def reduce_scatter_single(output: Tensor, input: Tensor, how: Reduction, size: i
     _check_multiple("reduce_scatter", input, output, size)
 
     def task(group: Group) -> None:
-        with changing(output) as elements:
-            group.reduce_scatter(
-                how.numbers(elements), how.numbers(how.scaled(flat(input))), how.op
-            )
+        parts = how.scaled(flat(input))
+        in_place = is_plain(output) and parts.dtype == output.dtype
+        mine = flat(output) if in_place else parts.new_empty(output.numel())
+        group.reduce_scatter(how.numbers(mine), how.numbers(parts), how.op)
+        if not in_place:
+            fill(output, mine)
 
     return task
 
@@ -207,30 +214,15 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Task:
     return task
 
 
-def send(tensor: Tensor, peer: int, tag: int) -> Task:
-    return lambda group: group.send(flat(tensor), peer, tag=tag)
-
-
-def recv(tensor: Tensor, peer: int | None, tag: int) -> Task:
-    def task(group: Group) -> Any:
-        with changing(tensor) as elements:
-            return group.recv(elements, peer, tag=tag)
-
-    return task
-
-
 def with_timeout(task: Task, seconds: float) -> Task:
-    """A call's own timeout may be longer than its group's."""
-
-    def extended(group: Group) -> Any:
-        usual = group.timeout
-        group.timeout = None if usual is None else max(usual, seconds)
+    def limited(group: Group) -> None:
+        usual, group.timeout = group.timeout, seconds
         try:
-            return task(group)
+            task(group)
         finally:
             group.timeout = usual
 
-    return extended
+    return limited
 
 
 def in_sequence(tasks: list[Task]) -> Task:

@@ -4,10 +4,16 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from softub._base import Closed, Timeout
 from softub._core import Device
 from softub._core import open as open_device
+
+# The group's Timeout, which says who kept it waiting, comes this long before its peer is given up.
+_MARGIN = 10.0
+# The most that a device's timeout can be set to.
+_DAY = 24 * 3600.0
 
 _lock = threading.RLock()
 _open: dict[str | None, Device] = {}
@@ -29,7 +35,16 @@ def shared(address: str | None) -> Iterator[Device]:
             if _open.get(address) is device:
                 _users[address] -= 1
                 if not _users[address]:
-                    _open.pop(address).close()
+                    # A rank that is stopped in mid-copy is no reason to fail here.
+                    with suppress(Timeout):
+                        _open.pop(address).close()
+
+
+def outlast(device: Device, seconds: float) -> None:
+    """Have it give no peer up within a timeout of torch's, unless SOFTUB_TIMEOUT says when to."""
+    if not os.environ.get("SOFTUB_TIMEOUT", "").strip():
+        with suppress(Closed):
+            device._native.extend_timeout(min(seconds + _MARGIN, _DAY))
 
 
 def routable_address() -> str | None:

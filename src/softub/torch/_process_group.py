@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from itertools import chain
@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from softub._base import Closed
-from softub.collectives import Group
-from softub.torch import _collectives, _rendezvous, _tensors
+from softub.collectives import Group, Request
+from softub.torch import _collectives, _devices, _rendezvous, _tensors
 from softub.torch._collectives import Reduction, Task
-from softub.torch._work import Work, WorkQueues, for_torch
+from softub.torch._transfers import Transfer, start_recv, start_send
+from softub.torch._work import Work, WorkQueue, for_torch
 
 _NAME = "ub"
-_COLLECTIVES = "collectives"
 # As torch marks it.
 _NO_TIMEOUT = timedelta(milliseconds=-1)
 
@@ -44,14 +44,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._store, self._rank, self._size = store, rank, size
         self._name, self._description = name, ""
         self._pid = os.getpid()
-        self._queues = WorkQueues()
-        self._coalesced: list[Work] | None = None
+        self._timeout = timeout.total_seconds()
+        # Whatever ends a coalesced block waits for collectives, so it cannot be in line with them.
+        self._queue, self._block_ends = WorkQueue(), WorkQueue()
+        self._coalesced: list[dist.Work] | None = None
         with ExitStack() as stack:
-            device, session = _rendezvous.join(stack, store, rank, size, timeout)
-            stack.callback(self._queues.close, device.timeout)
-            self._group = Group(
-                device, rank, size, session, name=name, timeout=timeout.total_seconds()
-            )
+            self._device, session = _rendezvous.join(stack, store, rank, size, self._timeout)
+            _devices.outlast(self._device, self._timeout)
+            stack.callback(self._block_ends.close)
+            stack.callback(self._queue.close)
+            self._group = Group(self._device, rank, size, session, name=name, timeout=self._timeout)
             stack.callback(self._group.close)
             self._resources = stack.pop_all()
         atexit.register(self.abort)
@@ -158,17 +160,14 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> Work:
-        task = _collectives.send(_only(tensors), self._checked(peer), tag)
-        return self._submit(f"send to rank {peer}", task, tensors, [], queue=("send", peer, tag))
+    def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> Transfer:
+        return self._transfer("send", start_send, _only(tensors), self._checked(peer), tag)
 
-    def recv(self, tensors: _Tensors, peer: int, tag: int = 0) -> Work:
-        task = _collectives.recv(_only(tensors), self._checked(peer), tag)
-        return self._submit(f"recv from rank {peer}", task, tensors, [], queue=("recv", peer, tag))
+    def recv(self, tensors: _Tensors, peer: int, tag: int = 0) -> Transfer:
+        return self._transfer("recv", start_recv, _only(tensors), self._checked(peer), tag)
 
-    def recv_anysource(self, tensors: _Tensors, tag: int = 0) -> Work:
-        task = _collectives.recv(_only(tensors), None, tag)
-        return self._submit("recv from any rank", task, tensors, [], queue=("recv", None, tag))
+    def recv_anysource(self, tensors: _Tensors, tag: int = 0) -> Transfer:
+        return self._transfer("recv", start_recv, _only(tensors), None, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -176,15 +175,16 @@ class ProcessGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
         all_done = Work("coalesced work", lambda: [work.wait() for work in works], [])
-        return self._queues.submit("coalesced", all_done)
+        return self._block_ends.submit(all_done)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.timeout = timeout.total_seconds()
+        self._timeout = self._group.timeout = timeout.total_seconds()
+        _devices.outlast(self._device, self._timeout)
 
     def shutdown(self) -> None:
         """Collectives that have been called finish first."""
         if os.getpid() == self._pid:
-            self._queues.drain(_COLLECTIVES)
+            self._queue.drain()
         self.abort()
 
     def abort(self) -> None:
@@ -223,32 +223,41 @@ class ProcessGroup(dist.ProcessGroup):
         return f'<ProcessGroup {self._name!r} on "ub", rank {self._rank} of {self._size}>'
 
     def _submit(
-        self,
-        action: str,
-        task: Task,
-        outputs: _Tensors,
-        inputs: _Tensors,
-        opts: Any = None,
-        queue: Hashable = _COLLECTIVES,
+        self, action: str, task: Task, outputs: _Tensors, inputs: _Tensors, opts: Any
     ) -> Work:
+        self._check(action, *outputs, *inputs)
+        seconds = getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()
+        # A barrier may stay in line past its own timeout. Any other call would then go on to change
+        # its tensors, so it fails.
+        stays = seconds > 0 and action == "barrier"
+        if seconds > 0:
+            _devices.outlast(self._device, seconds)
+            task = _collectives.with_timeout(task, max(seconds, self._timeout * stays))
+        work = Work(action, lambda: task(self._group), list(outputs), seconds if stays else None)
+        self._queue.submit(work, blocking=not getattr(opts, "asyncOp", True) and not stays)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _transfer(
+        self, action: str, start: Callable[..., Request], tensor: Tensor, peer: int | None, tag: int
+    ) -> Transfer:
+        self._check(action, tensor)
+        request = start(self._group, tensor, peer, tag)
+        work = Transfer(self._group, request, tensor, lambda: self._timeout)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _check(self, action: str, *tensors: Tensor) -> None:
         if os.getpid() != self._pid:
-            # Its queues' threads were not forked, so the work would wait for ever.
+            # Its threads were not forked, so the work would wait for ever.
             raise for_torch(
                 Closed,
                 f"{action}: the process group was inherited through fork, as by a DataLoader's "
                 "worker; call it in the process that made it",
             )
-        _tensors.check(action, *outputs, *inputs)
-        seconds = getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()
-        timeout = seconds if seconds > 0 else None
-        if timeout:
-            task = _collectives.with_timeout(task, timeout)
-        work = Work(action, lambda: task(self._group), list(outputs), timeout)
-        blocking = not getattr(opts, "asyncOp", True) and timeout is None
-        self._queues.submit(queue, work, blocking=blocking)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+        _tensors.check(action, *tensors)
 
     def _root(self, opts: Any) -> int:
         return self._checked(opts if isinstance(opts, int) else opts.rootRank if opts else 0)

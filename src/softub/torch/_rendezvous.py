@@ -7,14 +7,22 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
-from datetime import timedelta
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Self
 
 import torch.distributed as dist
 
-from softub._base import Error, InvalidSetting, PeerLost, Timeout, eid_host, is_flat
+from softub._base import (
+    TICK,
+    Error,
+    InvalidSetting,
+    PeerLost,
+    Stopwatch,
+    Timeout,
+    eid_host,
+    is_flat,
+)
 from softub._core import Device
 from softub.torch import _devices
 
@@ -40,10 +48,24 @@ class _Host:
         return cls(identity, socket.gethostname(), address)
 
 
+@dataclass(frozen=True)
+class _Session:
+    """A part of the store that is new, where `get` waits for the group's timeout."""
+
+    store: dist.Store
+    timeout: float
+
+    def set(self, key: str, value: bytes) -> None:
+        self.store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        return _await(self.store, [key], "some rank", self.timeout)[0]
+
+
 def join(
-    stack: ExitStack, store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> tuple[Device, dist.Store]:
-    """Return a device that reaches the other ranks', and a part of the store that is new."""
+    stack: ExitStack, store: dist.Store, rank: int, size: int, timeout: float
+) -> tuple[Device, _Session]:
+    """Return a device that reaches the other ranks', and the store in which they meet."""
     me = _Host.this(store)
     session, hosts = (
         _lead(store, me, size, timeout) if rank == 0 else _follow(store, me, rank, timeout)
@@ -61,21 +83,21 @@ def join(
     for other, problem in enumerate(_problems(store, rank, size, timeout)):
         if problem:
             raise InvalidSetting(f"on rank {other} ({hosts[other].name}): {problem.decode()}")
-    return device, store
+    return device, _Session(store, timeout)
 
 
-def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[str, list[_Host]]:
+def _lead(store: dist.Store, me: _Host, size: int, timeout: float) -> tuple[str, list[_Host]]:
     """torchrun's store outlives a group, and may hold the keys of an earlier one of this name.
 
     So each rank sends a random nonce, and accepts only the answer that is stored under it.
     """
     session, hosts, answered = secrets.token_hex(8), {0: me}, set()
-    deadline = time.monotonic() + timeout.total_seconds()
+    stopwatch = Stopwatch()
     while missing := [rank for rank in range(size) if rank not in hosts]:
-        if time.monotonic() > deadline:
+        if stopwatch.read() > timeout:
             raise Timeout(
                 f'start of a group on "ub": the ranks {missing[:16]} have not joined after '
-                f"{timeout.total_seconds():g} s; see that they run, and ask for the same backend"
+                f"{timeout:g} s; see that they run, and ask for the same backend"
             )
         for rank in missing:
             if store.check([key := f"{session}/host/{rank}"]):
@@ -91,7 +113,7 @@ def _lead(store: dist.Store, me: _Host, size: int, timeout: timedelta) -> tuple[
     return session, ordered
 
 
-def _follow(store: dist.Store, me: _Host, rank: int, timeout: timedelta) -> tuple[str, list[_Host]]:
+def _follow(store: dist.Store, me: _Host, rank: int, timeout: float) -> tuple[str, list[_Host]]:
     store.set(f"hello/{rank}", nonce := secrets.token_hex(8))
     (welcome,) = _await(store, [f"welcome/{nonce}"], "rank 0", timeout)
     version, _, session = welcome.decode().partition(" ")
@@ -105,7 +127,7 @@ def _follow(store: dist.Store, me: _Host, rank: int, timeout: timedelta) -> tupl
     return session, [_Host(*host) for host in json.loads(hosts)]
 
 
-def _problems(store: dist.Store, rank: int, size: int, timeout: timedelta) -> list[bytes]:
+def _problems(store: dist.Store, rank: int, size: int, timeout: float) -> list[bytes]:
     problems = _await(store, [f"problem/{each}" for each in range(size)], "some rank", timeout)
     if any(problems):
         # The store may be in rank 0's process, which must not exit before the others have read.
@@ -116,16 +138,18 @@ def _problems(store: dist.Store, rank: int, size: int, timeout: timedelta) -> li
     return problems
 
 
-def _await(store: dist.Store, keys: list[str], who: str, timeout: timedelta) -> list[bytes]:
+def _await(store: dist.Store, keys: list[str], who: str, timeout: float) -> list[bytes]:
+    # The store's own wait would count a pause of this process against the others.
+    stopwatch, problem = Stopwatch(), f'start of a group on "ub": {who} has not joined'
+    advice = "see that all ranks run, and ask for the same backend"
     try:
-        store.wait(keys, timeout)
-    except RuntimeError as error:
-        kind = PeerLost if isinstance(error, dist.DistNetworkError) else Timeout
-        raise kind(
-            f'start of a group on "ub": {who} has not joined ({error}); see that all ranks run, '
-            "and ask for the same backend"
-        ) from None
-    return list(store.multi_get(keys))
+        while not store.check(keys):
+            if (waited := stopwatch.read()) > timeout:
+                raise Timeout(f"{problem} after {timeout:g} s; {advice}")
+            time.sleep(min(_POLL_INTERVAL / 10 + waited / 10, TICK))
+        return list(store.multi_get(keys))
+    except dist.DistNetworkError as error:
+        raise PeerLost(f"{problem} ({error}); {advice}") from None
 
 
 def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:

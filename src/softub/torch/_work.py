@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from softub._base import Closed, Error, LimitReached, Timeout
+from softub._base import TICK, Closed, Error, LimitReached, Stopwatch, Timeout
 
 MAX_WAITING = 65_536
-MAX_QUEUES = 1024
 # How long a queue's thread waits for more work before it ends.
 _IDLE_TIMEOUT = 1.0
+# Only a future's callback can keep a thread for this long once its group has closed.
+_JOIN_TIMEOUT = 5.0
 
 
 class Work(dist.Work):
@@ -35,7 +36,6 @@ class Work(dist.Work):
         self._task: Callable[[], Any] | None = task
         self._outputs = outputs
         self._timeout = timeout
-        self._returned: Any = None
         self._error: Exception | None = None
         self._done = threading.Event()
         # Made on demand, since a future costs more than all the rest of a blocking call.
@@ -45,11 +45,9 @@ class Work(dist.Work):
         task, self._task = self._task, None
         assert task is not None
         try:
-            self._returned = task()
-        except Error as error:
-            self._error = for_torch(type(error), str(error)).with_traceback(error.__traceback__)
+            task()
         except Exception as error:
-            self._error = error
+            self._error = as_torch_error(error)
         self._done.set()
         # Their callbacks run here, so what those submit is in the same order on every rank.
         for future in self._futures[:]:
@@ -58,12 +56,10 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         # To torch, zero means none. The operation has the group's timeout in any case.
         seconds = timeout.total_seconds() if timeout else self._timeout
-        if not self._done.is_set() and not self._done.wait(seconds):
-            raise for_torch(
-                Timeout,
-                f"{self.action}: not done after {seconds:g} s, since some rank has not got that "
-                "far. It goes on, and may be waited for again",
-            )
+        stopwatch = Stopwatch()
+        while not self._done.is_set() and not self._done.wait(seconds and min(seconds, TICK)):
+            if seconds is not None and stopwatch.read() >= seconds:
+                raise not_done(self.action, seconds)
         if self._error is not None:
             raise self._error
         return True
@@ -88,12 +84,6 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def _source_rank(self) -> int:
-        self.wait()
-        return int(self._returned)
-
-    source_rank = _source_rank
-
     def _settle(self, future: Future[list[Tensor]]) -> None:
         try:
             self._futures.remove(future)
@@ -105,122 +95,98 @@ class Work(dist.Work):
             future.set_exception(self._error)
 
 
-class _Queue:
-    def __init__(self, lock: threading.Lock) -> None:
-        self.waiting: deque[Work] = deque()
-        self.changed = threading.Condition(lock)
-        self.thread: threading.Thread | None = None
-        # The thread that is running its work, which is the queue's own or a caller's.
-        self.runner: int | None = None
-
-    def is_idle(self) -> bool:
-        return not self.waiting and self.runner is None
-
-    def can_run(self) -> bool:
-        return bool(self.waiting) and self.runner is None
-
-
-class WorkQueues:
-    """Each queue runs its work in order, and queues do not wait for each other."""
+class WorkQueue:
+    """Runs work in order, on a thread that lasts while there is some."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._queues: dict[Hashable, _Queue] = {}
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: deque[Work] = deque()
+        self._thread: threading.Thread | None = None
+        # The thread that is running its work, which is the queue's own or a caller's.
+        self._runner: int | None = None
         self._closed = False
 
-    def submit(self, key: Hashable, work: Work, *, blocking: bool = False) -> Work:
+    def submit(self, work: Work, *, blocking: bool = False) -> Work:
         """With `blocking`, the caller is about to wait, and may as well do the work."""
         me = threading.get_ident()
-        with self._lock:
-            queue = self._queue_for(key, work)
+        with self._changed:
+            if self._closed:
+                raise for_torch(Closed, f"{work.action}: the process group has been destroyed")
             # A future's callback may wait for what it submits, as DDP's PowerSGD hook does.
-            nested = queue.runner == me
-            if not nested and not (blocking and queue.is_idle()):
-                self._enqueue(key, queue, work)
+            nested = self._runner == me
+            if not nested and not (blocking and not self._waiting and self._runner is None):
+                self._enqueue(work)
                 return work
-            queue.runner = me
+            self._runner = me
         try:
             work.run()
         finally:
             if not nested:
-                self._release(queue)
+                self._release()
         return work
 
-    def drain(self, key: Hashable) -> None:
+    def drain(self) -> None:
         with suppress(Closed):
-            self.submit(key, Work("shutdown", lambda: None, []), blocking=True).wait()
+            self.submit(Work("shutdown", lambda: None, []), blocking=True).wait()
 
-    def close(self, timeout: float) -> None:
-        """Refuse new work, and join the threads. The caller must have aborted what they run."""
-        with self._lock:
-            self._closed = True
-            threads = [queue.thread for queue in self._queues.values() if queue.thread]
-            for queue in self._queues.values():
-                queue.changed.notify_all()
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(timeout)
+    def close(self) -> None:
+        """Refuse new work, and join the thread. The caller must have aborted what it runs."""
+        with self._changed:
+            self._closed, thread = True, self._thread
+            self._changed.notify()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_JOIN_TIMEOUT)
 
-    def _queue_for(self, key: Hashable, work: Work) -> _Queue:
-        if self._closed:
-            raise for_torch(Closed, f"{work.action}: the process group has been destroyed")
-        if key not in self._queues:
-            if len(self._queues) >= MAX_QUEUES:
-                self._drop_idle()
-            if len(self._queues) >= MAX_QUEUES:
-                raise for_torch(
-                    LimitReached,
-                    f"{work.action}: {MAX_QUEUES:,} pairs of peer and tag have work pending; wait "
-                    "for some, or use fewer tags",
-                )
-            self._queues[key] = _Queue(self._lock)
-        return self._queues[key]
-
-    def _drop_idle(self) -> None:
-        for key, queue in list(self._queues.items()):
-            if queue.is_idle():
-                del self._queues[key]
-                queue.changed.notify_all()
-
-    def _enqueue(self, key: Hashable, queue: _Queue, work: Work) -> None:
-        if len(queue.waiting) >= MAX_WAITING:
+    def _enqueue(self, work: Work) -> None:
+        if len(self._waiting) >= MAX_WAITING:
             message = f"{work.action}: {MAX_WAITING:,} are pending; wait for some"
             raise for_torch(LimitReached, message)
-        if queue.thread is None:
-            # A daemon, or a receive that nobody answers would hold up the process's exit.
-            thread = threading.Thread(
-                target=self._serve, args=(key, queue), name="softub-torch", daemon=True
-            )
+        if self._thread is None:
+            # A daemon, or a collective that nobody joins would hold up the process's exit.
+            thread = threading.Thread(target=self._serve, name="softub-torch", daemon=True)
             thread.start()
-            queue.thread = thread
-        queue.waiting.append(work)
-        queue.changed.notify_all()
+            self._thread = thread
+        self._waiting.append(work)
+        self._changed.notify()
 
-    def _release(self, queue: _Queue) -> None:
-        with self._lock:
-            queue.runner = None
-            if queue.waiting:
-                queue.changed.notify()
+    def _release(self) -> None:
+        with self._changed:
+            self._runner = None
+            if self._waiting:
+                self._changed.notify()
 
-    def _serve(self, key: Hashable, queue: _Queue) -> None:
+    def _serve(self) -> None:
         def should_wake() -> bool:
-            unwanted = self._closed or self._queues.get(key) is not queue
-            return queue.can_run() or (unwanted and not queue.waiting)
+            return self._runner is None if self._waiting else self._closed
 
         while True:
-            with self._lock:
-                queue.changed.wait_for(should_wake, _IDLE_TIMEOUT)
-                if not queue.waiting:
-                    queue.thread = None
+            with self._changed:
+                self._changed.wait_for(should_wake, _IDLE_TIMEOUT)
+                if not self._waiting:
+                    self._thread = None
                     return
-                if not queue.can_run():
+                if self._runner is not None:
                     continue
-                work, queue.runner = queue.waiting.popleft(), threading.get_ident()
+                work, self._runner = self._waiting.popleft(), threading.get_ident()
             try:
                 work.run()
             finally:
                 del work
-                self._release(queue)
+                self._release()
+
+
+def not_done(action: str, seconds: float) -> Error:
+    return for_torch(
+        Timeout,
+        f"{action}: not done after {seconds:g} s, since some rank has not got that far. It goes "
+        "on, and may be waited for again",
+    )
+
+
+def as_torch_error(error: Exception) -> Exception:
+    if not isinstance(error, Error) or isinstance(error, dist.DistBackendError):
+        return error
+    return for_torch(type(error), str(error)).with_traceback(error.__traceback__)
 
 
 def for_torch(kind: Any, message: str) -> Error:
