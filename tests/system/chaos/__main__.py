@@ -20,6 +20,7 @@ def parse():
     add("--workload", help="only this module of workloads/")
     add("--jobs", type=int, help="runs side by side (7 for each core; every pause of the matrix)")
     add("--python", help="an interpreter that has the softub to test (this one)")
+    add("--keep", action="store_true", help="keep the histories of runs that pass too")
     add("--folder", type=Path, default=TESTS.parent / "build/chaos", help="for the histories")
     return parser.parse_args()
 
@@ -34,7 +35,7 @@ def chaos(arguments):
         tell(f"seed {seed}, {workload}: {run.summary(report)}", report)
         if report.violations:
             print(f"  to repeat it: make chaos SEED={seed} WORKLOAD={workload}")
-        keep(arguments.folder / name, report.violations or one is not None)
+        keep(arguments.folder / name, report.violations or arguments.keep or one is not None)
         total.tally += report.tally
         total.tally += Counter({f"runs where {each.rule}": 1 for each in report.violations})
         failed += bool(report.violations)
@@ -54,7 +55,7 @@ def pause_matrix(arguments):
         for name in plans:
             report, cost = results[name]
             tell(f"{name}: {cost}; {run.summary(report)}", report)
-            keep(arguments.folder / name, report.violations)
+            keep(arguments.folder / name, report.violations or arguments.keep)
             failed += bool(report.violations)
     print(f"{len(pauses) + len(kills) - failed} of {len(pauses) + len(kills)} cases passed")
     return not failed

@@ -148,7 +148,7 @@ class Conductor:
             self._start(role)
         self._journal.end(entry)
 
-    def _stop(self, role, during):
+    def _stop(self, role, during, seconds):
         """Stop it, if possible in a call of that kind. Returns whether it is in one."""
         status = self._status[role]
         status.hurry = during is not None
@@ -157,7 +157,7 @@ class Conductor:
             time.sleep(0.002)
             _signal(status.pid, signal.SIGSTOP)
             self._wait(lambda: _halted(status.pid), lambda: f"{role} did not stop", 0.001)
-            if caught := history.under_way(self._folder, self._name(role)) == during:
+            if caught := history.under_way(self._folder, self._name(role), seconds) == during:
                 break
             _signal(status.pid, signal.SIGCONT)
         status.hurry = False

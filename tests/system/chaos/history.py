@@ -58,10 +58,11 @@ def read(folder, who="*", *, since=0.0, until=math.inf):
     return sorted(ops, key=lambda op: op.start)
 
 
-def under_way(folder, who):
-    """The kind of call that a stopped worker is in, or None."""
+def under_way(folder, who, seconds=0):
+    """The kind of call that a stopped worker has been in for at least that long, or None."""
     lines = _path(folder, who).read_bytes().split(b"\n")[:-1]
-    return json.loads(lines[-1]).get("kind") if lines else None
+    last = json.loads(lines[-1]) if lines else {}
+    return last["kind"] if last.get("start", math.inf) + seconds <= time.monotonic() else None
 
 
 def _path(folder, who):

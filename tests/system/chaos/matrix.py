@@ -46,15 +46,22 @@ def run(plan, folder, key):
 
 
 def _reported(ops, killed, end):
-    """How long it took until each peer that needed the dead had said so, if any did."""
-    delays = []
+    """How long it took until each peer that needed the dead had said so, if any did.
+
+    That includes the time before a peer next needed it, so the call's own is given too.
+    """
+    reports = []
     for calls in checks.grouped(ops, "who"):
         told = [op for op in calls if op.outcome == FAILED or getattr(op, "noticed", False)]
         if told:
-            delays.append(told[0].end - killed)
+            reports.append(told[0])
         elif calls[-1].outcome == IN_DOUBT and calls[-1].start < end - WATCH / 2:
             return f"{calls[-1].who} was still waiting after {end - killed:.2f} s"
-    return delays and f"reported after {max(delays):.2f} s"
+    if not reports:
+        return None
+    delay = max(op.end for op in reports) - killed
+    wait = max(op.end - max(op.start, killed) for op in reports)
+    return f"reported after {delay:.2f} s, of which a call waited {wait:.2f} s"
 
 
 def _role(op):

@@ -26,10 +26,11 @@ def workload(name):
 
 
 class Target(NamedTuple):
-    """A role, and the kind of call in the midst of which a fault is to find it."""
+    """A role, and the kind of call that it must have been in for `seconds` when a fault comes."""
 
     role: str
     during: str | None = None
+    seconds: float = 0
 
 
 class Deadline(NamedTuple):

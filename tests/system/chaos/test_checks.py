@@ -201,6 +201,7 @@ def test_a_journal_outlasts_a_kill(tmp_path):
     assert (doubted.outcome, doubted.value, doubted.end) == (IN_DOUBT, A, math.inf)
     assert done.start <= done.end <= doubted.start
     assert history.under_way(tmp_path, "victim") == "write"
+    assert history.under_way(tmp_path, "victim", seconds=1e6) is None
 
 
 def test_a_seed_gives_one_plan_and_seeds_cover_the_faults():

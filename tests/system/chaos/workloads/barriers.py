@@ -1,11 +1,13 @@
 """Members meet at one barrier, round after round."""
 
+import math
 from itertools import count
 
 import softub
 from softub.memory import Barrier
 
 from .. import blocks, checks
+from ..history import FAILED
 from ..plan import Target
 
 PARTIES = 3
@@ -35,4 +37,7 @@ ROLES = {"home": home} | {f"member-{n}": member for n in range(PARTIES)}
 
 
 def check(ops):
-    return checks.rounds(ops, PARTIES, lambda op, _: op.round)
+    # Once a member has been lost, rounds rightly go on without it.
+    waits = [op for op in ops if op.kind == "wait"]
+    lost = min((op.round for op in waits if op.outcome == FAILED), default=math.inf)
+    return checks.rounds([op for op in waits if op.round <= lost], PARTIES, lambda op, _: op.round)

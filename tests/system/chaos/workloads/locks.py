@@ -14,7 +14,7 @@ VARIANTS = {"memory": ("alloc", "register")}
 DEADLINES = (*TIMEOUTS, Deadline("lease", 0.3), Deadline("lease", 0.6))
 CASES = {
     "holder": Target("contender-0", "update"),
-    "waiter": Target("contender-1", "acquire"),
+    "waiter": Target("contender-1", "acquire", PACE),
     "Home": Target("home"),
 }
 WORD = Lock.SIZE
