@@ -140,7 +140,7 @@ class DiskDriver:
                 self.submitted += 1
             if room:
                 self.disk.write(Disk.doorbell, self.submitted & COUNT_MASK)
-            self.disk.wait()
+            self.disk.wait(timeout=None)  # a disk that has died raises PeerLost
             statuses += self.collect()
         if status := next(filter(None, statuses), 0):
             raise OSError(status, os.strerror(status))

@@ -94,7 +94,7 @@ def combine(jetty, peers, mine):
 
 
 def finish(jetty, posted):
-    for done in jetty.wait(posted):
+    for done in jetty.wait(posted, timeout=None):
         if done.error:
             raise done.error
 
@@ -123,7 +123,7 @@ def run(tickets, everyone, rank):
 if __name__ == "__main__":
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as shared, ProcessPoolExecutor(RANKS, spawn) as ranks:
-        start = partial(run, shared.dict(), shared.Barrier(RANKS, timeout=60))
+        start = partial(run, shared.dict(), shared.Barrier(RANKS, timeout=600))
         for rank, results in enumerate(ranks.map(start, range(RANKS))):
             for result in results:
                 np.testing.assert_allclose(result, layer(tokens_of(rank), weights_of), atol=1e-5)

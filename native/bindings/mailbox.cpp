@@ -85,7 +85,9 @@ class MailboxHandle {
     while (!device_->wait(guard, resolved, std::min(deadline, driver.now() + 1ms))) {
       if (deadline <= driver.now()) return 0;
     }
-    return target.loss == Loss::none ? target.routes.front().address : 0;
+    // One that refuses this device is there all the same.
+    const bool present = target.loss == Loss::none || target.loss == Loss::not_allowed;
+    return present ? target.routes.front().address : 0;
   }
 
   void send(Correspondent to, std::uint16_t management, std::uint32_t queue, std::uint16_t number,

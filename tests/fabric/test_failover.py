@@ -187,7 +187,8 @@ def test_a_long_link_is_not_taken_for_a_broken_one():
 
 def test_an_import_outlives_a_channel_that_only_the_home_gave_up():
     with softub.sim.start("star:hosts=2") as fabric:
-        user, home = fabric.open("host0"), fabric.open("host1")
+        # Its stamps outlast an outage. Fetching a new one would acknowledge the Home's response.
+        user, home = fabric.open("host0", timeout=2), fabric.open("host1")
         remote = user.import_segment(home.alloc(8).grant())
         # The Home waits out the first outage, but not a second with the same response unacked.
         for request in (lambda: remote.read(8), lambda: remote.write(b"x")):

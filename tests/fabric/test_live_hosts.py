@@ -9,7 +9,7 @@ import pytest
 from support import namespaces
 from support.etcd import Etcd
 from support.homes import pattern
-from support.live import Load, addresses, has_ended
+from support.live import PAUSE, Load, addresses, has_ended, pause
 from support.managed import reachable
 from support.processes import Process, wait_until
 from support.topologies import parse
@@ -136,6 +136,15 @@ def test_parts_start_in_any_order_and_each_commands_the_whole(cluster, tmp_path)
     on_disk = b"".join(log.read_bytes() for log in tmp_path.glob("etcd/member/wal/*.wal"))
     assert b'"op":"publish"' in on_disk
     assert not any(ticket.encode() in on_disk for ticket in tickets)
+
+
+def test_traffic_outlasts_a_pause_of_the_leaders_part(cluster):
+    a, b = cluster.start("a"), cluster.start("b")
+    a.lend(), b.lend()
+    b.begin_load("a")
+    pause(a.describe()["pid"], max(PAUSE, 6))  # its lease in the store lasts 4 s
+    assert b.end_load() > 0
+    assert_writes(b, a, "a", 1)
 
 
 def test_a_trunk_that_loses_datagrams_loses_no_packet(cluster):

@@ -1,6 +1,10 @@
 """A host and a model in different processes, either of which may die or stop."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from support.homes import pattern
 from support.models import Probe, serve
 from support.processes import Process, run_script, wait_until
 
@@ -23,7 +27,7 @@ def claim_with(live, timeout):
 
 
 def test_a_model_that_dies_fails_waits_and_accesses(live, far):
-    host, card = claim_with(live, 5)
+    host, card = claim_with(live, None)
     with host:
         assert card.read(Probe.counter) == 1
         far.process.kill()
@@ -79,3 +83,46 @@ def test_a_program_may_exit_in_mid_dma_with_nothing_closed():
         fabric.sleep(5e-6)
     """)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+class Driver:
+    def __init__(self, fabric_name, size):
+        self.card = claim_and_write(fabric_name)
+        self.memory = bytearray(size)
+        self.mapping = self.card.map(self.memory)
+
+    def address(self):
+        return self.mapping.address
+
+    def contents(self):
+        return self.memory
+
+
+@pytest.mark.slow
+def test_a_long_dma_outlasts_a_pause_of_its_host(live):
+    data = bytes(pattern(8 << 20))
+    with (
+        live.open("host1", timeout=10) as device,
+        Probe().serve(device) as model,
+        Process() as process,
+        ThreadPoolExecutor() as pool,
+    ):
+        driver = process.make(Driver, live.name, len(data))
+        address = driver.address()
+        process.stop()
+        written = pool.submit(model.dma_write, address, data)
+        time.sleep(1.5)  # a node holds a stopped device's packets for 0.5 s
+        process.resume()
+        written.result()
+        assert driver.contents() == data
+        assert model.dma_read(address, len(data)) == data
+    wait_until(lambda: not any(each["node"] for each in live.describe()["endpoints"]))
+
+
+def test_a_scan_waits_for_a_stopped_model_unless_it_has_a_timeout(live, far):
+    with live.open("host0") as host, ThreadPoolExecutor() as pool:
+        far.process.stop()
+        waiting = pool.submit(scan, host)
+        assert scan(host, timeout=0.3) == []
+        far.process.resume()
+        assert [each.name for each in waiting.result()] == ["card"]

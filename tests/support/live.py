@@ -1,10 +1,24 @@
 """Looking at live fabrics, and keeping them busy."""
 
+import os
+import signal
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from support.homes import pattern
+
+# Longer than a node waits for a stopped device. Set it to 8 or 60 for a long run.
+PAUSE = float(os.environ.get("SOFTUB_TEST_PAUSE", "2.5"))
+
+
+def pause(pid, seconds=PAUSE):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def has_ended(pid):

@@ -135,6 +135,8 @@ void bind_outcomes(nb::module_& m) {
                     {"NO_DIRECT_PATH", Loss::no_direct_path},
                     {"PORT_DOWN", Loss::port_down},
                     {"NOT_IN_FABRIC", Loss::not_in_fabric},
+                    {"WRONG_PARTITION", Loss::wrong_partition},
+                    {"NOT_ALLOWED", Loss::not_allowed},
                     {"FABRIC_GONE", Loss::fabric_gone},
                     {"WRONG_KEY", Loss::wrong_key},
                     {"KEY_REQUIRED", Loss::key_required},

@@ -31,7 +31,8 @@ struct Welcome {
 };
 
 struct AttachmentMessage {
-  enum Kind : std::uint64_t { doorbell, question, location };
+  // The last two are locations too, of a peer that will not take this device's requests.
+  enum Kind : std::uint64_t { doorbell, question, location, wrong_partition, not_allowed };
 
   Kind kind = doorbell;
   Eid eid;

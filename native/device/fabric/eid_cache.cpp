@@ -5,7 +5,11 @@ namespace softub {
 bool EidCache::resolve(Target& target) {
   const std::optional<Address> cna = find(target.eid);
   if (!cna) return false;
-  target.loss = *cna == 0 ? Loss::not_in_fabric : Loss::none;
+  target.loss = *cna == 0 ? Loss::not_in_fabric : entries_.front().refusal;
+  if (entries_.front().refusal != Loss::none) {
+    index_.erase(target.eid);
+    entries_.pop_front();
+  }
   if (!target.routes.empty() && target.routes.front().address == *cna) return true;
   target.routes = routes_;
   for (Route& route : target.routes) route.address = *cna;
@@ -44,9 +48,10 @@ void EidCache::trim() {
   }
 }
 
-void EidCache::learn(Eid eid, Address from, Address to, Instant now) {
+void EidCache::learn(Eid eid, Address from, Address to, Instant now, Loss refusal) {
   if (const auto found = index_.find(eid); found != index_.end()) {
     found->second->cna = to;
+    found->second->refusal = refusal;
     device_.tasks().wake_parked();
   }
   if (from != 0) device_.endpoint().lose_route({Route::any_port, from}, Loss::not_in_fabric, now);

@@ -19,14 +19,16 @@ class EidCache {
 
   // See Driver::resolve.
   bool resolve(Target& target);
-  // An answer, or news that the EID has left `from` for `to`. Either is 0 for nowhere.
-  void learn(Eid eid, Address from, Address to, Instant now);
+  // An answer, or news that the EID has left `from` for `to`. Either is 0 for nowhere. An answer
+  // with a `refusal` fails one request, and the next asks again, since access lists change.
+  void learn(Eid eid, Address from, Address to, Instant now, Loss refusal = Loss::none);
 
  private:
   struct Entry {
     Eid eid;
     std::optional<Address> cna;
     bool used = false;
+    Loss refusal = Loss::none;
   };
 
   std::optional<Address> find(Eid eid);

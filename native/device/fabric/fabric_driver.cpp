@@ -165,7 +165,11 @@ class FabricDriver final : public LiveDriver {
       // A peer's last words come before the news that it has gone.
       receive(now);
       if (size == sizeof message) {
-        cache_.learn(message.eid, message.from, message.to, now);
+        const Loss refusal = message.kind == AttachmentMessage::wrong_partition
+                                 ? Loss::wrong_partition
+                             : message.kind == AttachmentMessage::not_allowed ? Loss::not_allowed
+                                                                              : Loss::none;
+        cache_.learn(message.eid, message.from, message.to, now, refusal);
         continue;
       }
       attachment_.socket = {};

@@ -37,10 +37,29 @@ bool RingEntity::serve_socket() {
       return false;
     }
     if (message.kind == AttachmentMessage::question) {
-      tell({AttachmentMessage::location, message.eid, 0, network_.directory.find(message.eid)});
+      const Address cna = network_.directory.find(message.eid);
+      tell({judge(cna), message.eid, 0, cna});
     }
   }
   return true;
+}
+
+// What the peer's node would do with a request. Only its own part has its access list and counters.
+AttachmentMessage::Kind RingEntity::judge(Address peer) {
+  if (peer == 0) return AttachmentMessage::location;
+  Node* host = nullptr;
+  for (std::uint32_t index = 0; index < network_.node_count(); ++index) {
+    if (network_.node(index).cna == node_cna(peer)) host = &network_.node(index);
+  }
+  if (network_.directory.sender(peer).upi != terms_.upi) {
+    if (host != nullptr) ++host->counters.wrong_partition;
+    return AttachmentMessage::wrong_partition;
+  }
+  if (host == nullptr) return AttachmentMessage::location;
+  const auto& allowed = host->registration(entity_of(peer)).allowed;
+  if (!allowed || allowed->contains(terms_.eid)) return AttachmentMessage::location;
+  ++host->counters.not_allowed;
+  return AttachmentMessage::not_allowed;
 }
 
 void RingEntity::tell(const AttachmentMessage& message) {

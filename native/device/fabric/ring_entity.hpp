@@ -33,6 +33,7 @@ class RingEntity final : Entity {
   bool is_genuine(const Frame& frame) const;
   bool is_genuine_ip(const Packet& packet) const;
   bool write(Frame& frame);
+  AttachmentMessage::Kind judge(Address peer);
   void tell(const AttachmentMessage& message);
 
   Network& network_;

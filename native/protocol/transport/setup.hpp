@@ -42,6 +42,9 @@ enum class Loss : std::uint8_t {
   overdue = 17,
   // With Status::access_denied: this device has lost a lock, and the Home has fenced it.
   barred = 32,
+  // A live fabric would drop this device's requests to the peer.
+  wrong_partition = 33,
+  not_allowed = 34,
 };
 
 constexpr bool is_about_keys(Loss loss) { return loss >= Loss::wrong_key && loss <= Loss::keyless; }

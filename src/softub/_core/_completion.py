@@ -137,6 +137,12 @@ _LOSSES = {
     Loss.FULL: "it or this device has as many channels as it can hold; try again with fewer peers",
     Loss.EXITED: f"it has exited or closed its device; {_START_AGAIN}",
     Loss.NOT_IN_FABRIC: f"it has left the fabric or moved, or is on another fabric; {_START_AGAIN}",
+    Loss.WRONG_PARTITION: (
+        "it is in another partition, which `softub doctor` names; open both with one partition="
+    ),
+    Loss.NOT_ALLOWED: (
+        "its access list does not admit this device; `softub doctor` says what to allow"
+    ),
     Loss.FABRIC_GONE: "this device's fabric has stopped; start it again, and open a new device",
 }
 _ENDINGS = (Loss.UNREACHABLE, Loss.CLOSED, Loss.UNKNOWN_DEVICE, Loss.EXITED)

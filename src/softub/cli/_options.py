@@ -74,7 +74,10 @@ DEVICE_OPTIONS = {
     ],
     "timeout": Annotated[
         float | None,
-        Option(metavar="SECONDS", help="The silence after which a peer is lost.  [default: 5]"),
+        Option(
+            metavar="SECONDS",
+            help="The silence after which a peer is given up.  [default: 300; for perf, 15]",
+        ),
     ],
     "fabric": FabricOption,
     "node": NodeOption,

@@ -186,7 +186,8 @@ class Claim(Resource):
                 raise Timeout(
                     f"{what} on {self._target.name}: none came in {timeout:g} s; {advice}"
                 )
-            self._mailbox.wait(arrivals, max(min(left, host.timeout / 16), host._clock.grain))
+            pause = min(left, host.timeout / 16, _wire.LOOK_EVERY)
+            self._mailbox.wait(arrivals, max(pause, host._clock.grain))
             quiet = self._mailbox.arrivals == arrivals
 
     def mask(self, *vectors: int) -> None:

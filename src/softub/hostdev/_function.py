@@ -1,5 +1,6 @@
 """Finding models."""
 
+import math
 import operator
 from dataclasses import dataclass, field
 from ipaddress import IPv6Address
@@ -66,11 +67,12 @@ def scan(
     vendor_id: int | None = None,
     device_id: int | None = None,
     name: str | None = None,
+    timeout: float | None = None,
 ) -> list[Function]:
     """Return the models that `host` may reach and that match all that is given, by EID.
 
-    A `class_code` below 0x100 matches every subclass. One that does not answer within the host's
-    timeout is left out.
+    A `class_code` below 0x100 matches every subclass. One that does not answer within `timeout`,
+    which by default is the host's, is left out.
     """
     _wire.check_managed("scan", host)
     wanted = {"class_code": class_code, "vendor_id": vendor_id, "device_id": device_id}
@@ -79,10 +81,14 @@ def scan(
             raise ValueError(f"{key} must be from 0 to 0xffff, got {value:#x}")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be text, got {type(name).__name__}")
+    if timeout is None:
+        timeout = host.timeout
+    elif not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, got {timeout}")
     endpoints = [each for each in _neighbours(host) if name in (None, each["name"])]
     found = []
     for first in range(0, len(endpoints), _AT_ONCE):
-        found += _identify(host, endpoints[first : first + _AT_ONCE])
+        found += _identify(host, endpoints[first : first + _AT_ONCE], timeout)
     class_bits = 0xFF if class_code is not None and class_code <= 0xFF else 0xFFFF
     return [
         each
@@ -114,13 +120,13 @@ def _neighbours(host: Device) -> list[dict[str, Any]]:
     ]
 
 
-def _identify(host: Device, endpoints: list[dict[str, Any]]) -> list[Function]:
+def _identify(host: Device, endpoints: list[dict[str, Any]], timeout: float) -> list[Function]:
     eids = [int(IPv6Address(each["eid"])) for each in endpoints]
     requests = []
     for eid in eids:
         requests += [read_request(eid, address) for address in _IDENTITY]
         requests.append(_wire.Request(eid, Kind.RESOURCE_SPACES, msg.WORD.pack(0)))
-    answers = iter(_wire.ask(host, requests, host.timeout))
+    answers = iter(_wire.ask(host, requests, timeout))
 
     found = []
     for eid, endpoint in zip(eids, endpoints, strict=True):

@@ -21,7 +21,7 @@ from softub._base import (
     eid_address,
     headers,
 )
-from softub._core import Data, Device, _native, take_error
+from softub._core import Data, Device, VirtualClock, _native, take_error
 from softub._management import SHORT_EID, Refusal, Status
 from softub._management import messages as msg
 from softub.hostdev import _layout as at
@@ -39,6 +39,8 @@ _log = logging.getLogger("softub.hostdev")
 _STANDALONE_CONTROLLER = 1
 _MAX_JOBS = 65_536
 _LONGEST_WAIT = 3600.0
+# CTP resends nothing, and a live node drops what a stopped device's ring of 1 MiB cannot hold.
+_DMA_PIECE = 256 << 10
 
 
 class Server(Resource):
@@ -110,7 +112,14 @@ class Server(Resource):
         if user is None or not self._config[at.BUS_ACCESS]:
             raise AccessDenied(f"{what}: no host has claimed {self._name} and allowed bus access")
         refusal = f"its driver has not mapped all of that with access {verb[0]!r}"
-        self._request(what, refusal, user, at.DMA_TOKEN_ID, opcode, address, data)
+        pieces = [data]
+        if nbytes > _DMA_PIECE and not isinstance(self._device._clock, VirtualClock):
+            view = _native.Buffer.borrow(data, opcode == Opcode.READ).view()
+            pieces = [view[start : start + _DMA_PIECE] for start in range(0, nbytes, _DMA_PIECE)]
+        for n, piece in enumerate(pieces):
+            self._request(
+                what, refusal, user, at.DMA_TOKEN_ID, opcode, address + n * _DMA_PIECE, piece
+            )
 
     def interrupt(self, raised: int = 0) -> None:
         for vector in self._config.take_due(raised):

@@ -1,5 +1,6 @@
 """Both ends' requests under CFG 6: reads and writes over CTP, and configuration messages."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -11,7 +12,10 @@ from softub.hostdev import _layout
 from softub.hostdev._layout import Kind
 
 ADDRESS_SPACE = (1 << 63) - 1
+# A message goes at least this many times within a timeout.
 _TRIES = 4
+# The most seconds between two looks at whether a silent peer is still in the fabric.
+LOOK_EVERY = 0.5
 
 
 def check_managed(action: str, device: Device) -> None:
@@ -71,15 +75,20 @@ def ask(device: Device, requests: Sequence[Request], timeout: float) -> list[Res
     waiting = dict(enumerate(requests))
     # A queue of their own keeps other threads' answers, and late ones, apart from these.
     with closing(_native.Mailbox(device._native, False, 0)) as mailbox:
-        for _ in range(_TRIES):
+        tries = max(_TRIES, math.ceil(timeout / LOOK_EVERY))
+        for attempt in range(tries):
+            # Ever more seldom, or the repeats would fill a stopped model's mailbox.
+            sends = attempt < _TRIES or attempt.bit_count() == 1
             addressed = {}
             for number, (eid, kind, pdu) in list(waiting.items()):
                 if cna := mailbox.locate(eid):
                     addressed[number] = cna, eid & SHORT_EID
-                    mailbox.send(addressed[number], _layout.header(kind), mailbox.id, number, pdu)
+                    if sends:
+                        header = _layout.header(kind)
+                        mailbox.send(addressed[number], header, mailbox.id, number, pdu)
                 else:
                     del waiting[number]
-            retry_at = device._clock.now() + timeout / _TRIES
+            retry_at = device._clock.now() + timeout / tries
             while waiting:
                 arrivals = mailbox.arrivals
                 if (mail := mailbox.take()) is None:
@@ -91,7 +100,7 @@ def ask(device: Device, requests: Sequence[Request], timeout: float) -> list[Res
                     answers[mail.number] = Response(
                         _layout.status_of(mail.management), mail.payload
                     )
-            if not timeout:
+            if not timeout or not waiting:
                 break
     return answers
 

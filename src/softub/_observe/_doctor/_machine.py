@@ -17,7 +17,9 @@ from softub._core import CRC_LIBRARY, create_key
 from softub._observe._doctor._findings import Finding
 
 _SIZE = 64 << 10
+# Seconds: for the process that makes the trials, and for a device that is silent in one.
 _TIMEOUT = 30
+_TRIAL_TIMEOUT = 5
 # What native/carriers/udp/socket.cpp asks for.
 _WANTED_BUFFER = 4 << 20
 _UDP_SEGMENT, _UDP_GRO = 103, 104
@@ -74,7 +76,7 @@ def _paths() -> Iterator[Finding]:
         tickets = {trial: str(segment.grant()) for trial, segment in segments.items()}
         child = subprocess.run(
             [sys.executable, "-P", "-m", f"{__package__}._trials"],
-            input=json.dumps({"data": data.hex(), "tickets": tickets}),
+            input=json.dumps({"data": data.hex(), "tickets": tickets, "timeout": _TRIAL_TIMEOUT}),
             capture_output=True,
             text=True,
             timeout=_TIMEOUT,
@@ -145,7 +147,10 @@ def _cipher(cipher: str) -> Finding:
         key = Path(folder, "key")
         try:
             create_key(key, cipher, "4GiB")
-            with softub.open(path="wire", key=key) as home, softub.open(key=key) as user:
+            with (
+                softub.open(path="wire", key=key) as home,
+                softub.open(key=key, timeout=_TRIAL_TIMEOUT) as user,
+            ):
                 segment = home.alloc(_SIZE)
                 user.import_segment(segment.grant()).write(data)
                 if segment.buffer == data and home.counters()["key_exchanges"]:

@@ -6,9 +6,9 @@ import sys
 import softub
 
 
-def _try(trial: str, ticket: str, data: bytes) -> tuple[bool, str]:
+def _try(trial: str, ticket: str, data: bytes, timeout: float) -> tuple[bool, str]:
     direct = trial in ("direct", "process_vm")
-    with softub.open(path="direct" if direct else "wire") as device:
+    with softub.open(path="direct" if direct else "wire", timeout=timeout) as device:
         remote = device.import_segment(ticket)
         if trial == "userfaultfd":
             with remote.map(kind="paged") as window:
@@ -29,7 +29,7 @@ def _main() -> None:
     given = json.load(sys.stdin)
     for trial, ticket in given["tickets"].items():
         try:
-            outcome = _try(trial, ticket, bytes.fromhex(given["data"]))
+            outcome = _try(trial, ticket, bytes.fromhex(given["data"]), given["timeout"])
         except (softub.Error, OSError, MemoryError) as error:
             outcome = False, str(error) or "out of memory"
         print(json.dumps([trial, outcome]), flush=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from softub._core import Settings
+from softub.cli._deadlines import with_short_timeout
 from softub.cli._failure import BadUsage
 from softub.cli._options import JsonOption, device_options
 from softub.cli._perftest._plan import DEFAULT_PORT, Atomic, Test
@@ -80,6 +81,7 @@ def perf(
         raise BadUsage("--peer-node goes with --node, and with neither --listen nor -S")
     if listen and server is not None:
         raise BadUsage("give --listen on one host and -S on the other, not both here")
+    settings = with_short_timeout(settings)
     if listen:
         _ends.listen(test, settings, port, as_json)
     elif test is None:

@@ -13,6 +13,7 @@ from ipaddress import IPv4Address
 import softub
 from softub._coord import Child, TcpConnection
 from softub._core import Settings, host_of
+from softub.cli._deadlines import control_timeout
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._perftest import _report, _server
 from softub.cli._perftest._channel import PERF, Channel
@@ -33,7 +34,7 @@ def measure(
 ) -> None:
     with _open(settings) as (device, here):
         if server is None:
-            peer = _own_peer(_peer_settings(device, settings, peer_node))
+            peer = _own_peer(_peer_settings(device, settings, peer_node), device.timeout)
         else:
             peer = _connect(device, here, server, port)
         with peer as channel, channel.sharing_failures():
@@ -94,10 +95,11 @@ def _peer_settings(device: softub.Device, settings: Settings, node: str | None) 
 
 
 @contextmanager
-def _own_peer(settings: Settings) -> Iterator[Channel]:
+def _own_peer(settings: Settings, device_timeout: float) -> Iterator[Channel]:
     variables = os.environ | settings.variables()
     # In a group of its own it never sees Ctrl-C, so only this process reports that.
     with Child("the peer process", _server.__name__, env=variables, process_group=0) as child:
+        child.timeout = control_timeout(device_timeout)
         yield Channel(child)
 
 
@@ -127,7 +129,8 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
                     "`softub perf --listen` runs there, with that address and port"
                 ) from None
             time.sleep(0.05)
-    with TcpConnection(connected, PERF, f"the server at {host}:{port}") as connection:
+    peer, timeout = f"the server at {host}:{port}", control_timeout(device.timeout)
+    with TcpConnection(connected, PERF, peer, timeout=timeout) as connection:
         connection.authenticate(device._trust)
         yield Channel(connection)
 
@@ -148,8 +151,8 @@ def _accept(
         print(f"Waiting for a client on {host}:{listener.getsockname()[1]}", file=sys.stderr)
         while True:
             accepted, (client, _) = listener.accept()
-            peer = f"the client at {client}"
-            with TcpConnection(accepted, PERF, peer, calling=False) as connection:
+            peer, timeout = f"the client at {client}", control_timeout(device.timeout)
+            with TcpConnection(accepted, PERF, peer, calling=False, timeout=timeout) as connection:
                 channel = Channel(connection)
                 try:
                     connection.authenticate(device._trust, setup_timeout)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from softub._core import LOOPBACK, Settings
+from softub.cli._deadlines import with_short_timeout
 from softub.cli._failure import BadUsage
 from softub.cli._options import JsonOption, command_group, device_options
 from softub.cli._passwords import restore_password
@@ -83,6 +84,7 @@ def transfer(
     block = size_option(block_size, "--block_size")
     size = None if buffer_size is None else size_option(buffer_size, "--buffer_size")
 
+    settings = with_short_timeout(settings)
     end = _transfer.End(local_server_name, metadata_server, device_name, managed, settings)
     if mode == "target":
         _transfer.serve(end, size or 1 << 30, as_json)

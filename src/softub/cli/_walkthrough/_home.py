@@ -6,6 +6,7 @@ import time
 import softub
 from softub._coord import Connection, Message, parent
 from softub._core import LOOPBACK, Settings
+from softub.cli._deadlines import DEVICE_TIMEOUT
 from softub.cli._pattern import holds, pattern
 
 LENT = 64 << 20
@@ -21,7 +22,9 @@ def open_device(path: str, fabric: str, node: str) -> softub.Device:
     """`fabric` is empty for the flat one."""
     # Explicit, so that SOFTUB_* variables left in a shell cannot change what is shown.
     address, node = ("", node) if fabric else (LOOPBACK, "")
-    return Settings(path, address, False, "", 5, fabric, node, name="", partition="", key="").open()
+    return Settings(
+        path, address, False, "", DEVICE_TIMEOUT, fabric, node, name="", partition="", key=""
+    ).open()
 
 
 def _lend(users: Connection) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import softub
 from softub._coord import Child, Message
+from softub.cli._deadlines import control_timeout
 from softub.cli._failure import Failure
 from softub.cli._pattern import pattern
 from softub.cli._walkthrough import _home
@@ -35,6 +36,7 @@ def walk(path: str, fabric: str = "", while_open: Callable[[], object] = lambda:
         open_device(path, fabric, ALICE) as alice,
         open_device(path, fabric, BOB) as bob,
     ):
+        home.timeout = control_timeout(alice.timeout)
         seconds = dict(_steps(path, fabric, home, alice, bob))
         while_open()
         return Walk("fabric" if fabric else path, home.process.pid, seconds)
