@@ -136,7 +136,7 @@ def test_a_writer_that_resumes_at_any_step_undoes_no_drop(pool, make_cache, spaw
             cache.clear()
         else:
             cache.remove(["late"])
-            time.sleep(MAX_SILENCE)
+        time.sleep(0.05 if clear else MAX_SILENCE)
         writer.process.resume()
         assert writer.process.result() == [False]
         assert (cache.lookup(["late"]), get(cache, ["late"])) == (0, [False])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import chain, pairwise
+from operator import attrgetter, itemgetter
 
 import numpy as np
 import xxhash
@@ -10,6 +11,8 @@ from softub._core import Buffer, Data, Pieces
 from softub.kv import _types
 from softub.kv._keys import Digests
 from softub.kv._table import Rows, Words
+
+_size, _span = attrgetter("size"), attrgetter("address", "size")
 
 
 class Blocks:
@@ -28,7 +31,7 @@ class Blocks:
             # Such as each layer's keys and values.
             parts = each if isinstance(each, (list, tuple)) else [each]
             borrowed.append([Buffer.borrow(part, writable) for part in parts])
-            if (length := sum([part.size for part in borrowed[-1]])) != nbytes:
+            if (length := sum(map(_size, borrowed[-1]))) != nbytes:
                 raise ValueError(
                     f"block {number} has {length:,} bytes, and block_bytes is {nbytes:,}"
                 )
@@ -42,7 +45,7 @@ class Blocks:
             _check_apart(chain(*borrowed))
         self.codes: Words = np.array(codes, np.uint64)
         self._digests: list[bytes] = digests.view("V16").ravel().tolist()
-        self._parts = [[part.view() for part in parts] for parts in borrowed]
+        self._parts = [[*map(Buffer.view, parts)] for parts in borrowed]
         self._nbytes = nbytes
 
     def move(
@@ -62,6 +65,6 @@ class Blocks:
 
 
 def _check_apart(buffers: Iterable[Buffer]) -> None:
-    spans = sorted((each.address, each.size) for each in buffers if each.size)
+    spans = sorted(filter(itemgetter(1), map(_span, buffers)))
     if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
         raise ValueError("the blocks' buffers overlap; give each key its own")

@@ -32,6 +32,8 @@ _COUNTERS = (
 )
 _ATTEMPTS = 3
 _POLL_INTERVAL = 0.5
+# A put that is quicker than this does not spend a round trip on asking what it has overlapped.
+_BRIEF = 0.02
 # What moves at once: enough to fill the wire, and still in the CPU's cache for its checksum.
 _BATCH_BYTES = 4 << 20
 
@@ -111,12 +113,13 @@ class KVCache(Resource):
             slots, checksums = found.slots[firsts], found.checksums[firsts]
             stamps = index.new_stamps(len(digests))
             index.touch(slots, stamps[wanted])
+            generation = generation_of(int(stamps[0]))
             for shard, rows, within in self._batches(slots):
                 if not (region := regions.readable(shard)):
                     continue
                 here = wanted[rows]
                 hits[here] = False  # an earlier attempt's bytes are about to be replaced
-                hashes = blocks.move(region.read_many, within, here, generation_of(stamps))
+                hashes = blocks.move(region.read_many, within, here, generation)
                 codes = hashes ^ checksums[rows]
                 hits[here] = codes == blocks.codes[here]
                 if not hits[here].all():
@@ -148,7 +151,7 @@ class KVCache(Resource):
         def work(regions: Regions) -> None:
             index = regions.index
             found, stamps = index.find(digests), index.new_stamps(len(digests))
-            progress.begin(index, stamps)
+            generation = generation_of(progress.first_stamp(index, stamps))
             index.touch(found.slots, stamps[found.keys])
             present[:] = False
             present[places[found.keys[regions.within_reach(found.slots)]]] = True
@@ -162,7 +165,7 @@ class KVCache(Resource):
             self._count(evicted=evicted)
             if not len(new := places[new[: len(slots)]]):
                 return
-            checksums, generation = data.codes[new], generation_of(stamps)
+            checksums = data.codes[new]
             try:
                 for shard, rows, within in self._batches(slots):
                     write = regions.borrow(shard).write_many
@@ -172,7 +175,7 @@ class KVCache(Resource):
                 with suppress(Error):
                     index.free(slots)
                 raise
-            if progress.has_stalled and progress.is_overtaken(index):
+            if progress.is_overtaken(index):
                 index.free(slots)
                 return
             linked = index.publish(slots, given[new], checksums)
@@ -326,28 +329,32 @@ class KVCache(Resource):
 
 
 class _Progress:
-    """Keeps a put from undoing a `clear` that it overlaps, or a `remove` that it sleeps through.
+    """Tells a put that it has overlapped a `clear`, or has slept through a `remove`.
 
-    The index does not say which keys were removed, so only a put that has stalled gives way.
+    The index does not say which keys were removed, so only a put that has stalled gives way to
+    that. One that misses a clear leaves blocks that `lookup` counts, and the first `get` drops.
     """
 
     def __init__(self) -> None:
-        self.has_stalled = False
-        self._stepped_at = time.monotonic()
+        self._began = self._stepped_at = time.monotonic()
+        self._longest_step = 0.0
         # By the index's id, since one that is made anew has a new clock.
         self._first_stamps: dict[str, int] = {}
 
-    def begin(self, index: Index, stamps: Words) -> None:
-        self._first_stamps.setdefault(index.id, int(stamps[0]))
+    def first_stamp(self, index: Index, stamps: Words) -> int:
+        """That of its first attempt."""
+        return self._first_stamps.setdefault(index.id, int(stamps[0]))
 
     def step(self) -> None:
         before, self._stepped_at = self._stepped_at, time.monotonic()
-        self.has_stalled |= self._stepped_at - before > MAX_SILENCE
+        self._longest_step = max(self._longest_step, self._stepped_at - before)
 
     def is_overtaken(self, index: Index) -> bool:
-        cleared, removed = index.drops_since(self._first_stamps[index.id])
         self.step()
-        return cleared or (removed and self.has_stalled)
+        if self._stepped_at - self._began < _BRIEF:
+            return False
+        cleared, removed = index.drops_since(self._first_stamps[index.id])
+        return cleared or (removed and self._longest_step > MAX_SILENCE)
 
 
 def _checked(pool: Pool, name: str) -> str:

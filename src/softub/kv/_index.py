@@ -48,9 +48,9 @@ class Found(NamedTuple):
     checksums: Words
 
 
-def generation_of(stamps: Words) -> int:
+def generation_of(stamp: int) -> int:
     """It seeds a block's hash, so one that was on its way during a `clear` is never a hit."""
-    return int(stamps[-1]) // _GENERATION
+    return stamp // _GENERATION
 
 
 def size_of(layout: Layout) -> int:
@@ -125,7 +125,7 @@ class Index:
     def drops_since(self, stamp: int) -> tuple[bool, bool]:
         """Whether there has been a `clear`, and whether a `remove`, since that stamp was taken."""
         now, removal = struct.unpack("<2Q", self._region.read(16, _CLOCK))
-        return now // _GENERATION != stamp // _GENERATION, removal > stamp
+        return generation_of(now) != generation_of(stamp), removal > stamp
 
     def touch(self, slots: Rows, stamps: Words) -> None:
         self._stamps.write(slots, stamps)

@@ -6,6 +6,7 @@ writer's code back if the bytes are whole, and otherwise 64 random bits.
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,10 +22,15 @@ _UNKNOWN, _PLAIN, _FIRST_TYPED = 0, 1, 2
 
 # An element type, which is None for plain bytes, and a shape.
 _Type: TypeAlias = tuple[Any, tuple[int, ...]]
+# Faster than `_type_of`, for a block of hundreds of parts.
+_type_of_array = attrgetter("dtype", "shape")
 
 
 def code_of(parts: Sequence[Data]) -> int:
-    return _code(*map(_type_of, parts))
+    try:
+        return _code(*map(_type_of_array, parts))
+    except AttributeError:
+        return _code(*map(_type_of, parts))
 
 
 def compare(put: Words, wanted: Words) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
