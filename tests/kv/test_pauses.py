@@ -174,6 +174,15 @@ def test_a_handle_leaves_a_cache_that_was_deleted_while_its_lender_is_stopped(po
         wait_until(lambda: not any(get(cache, NEAR + FAR)))
 
 
+def test_a_user_whose_port_is_down_deletes_nothing(filled, monkeypatch):
+    monkeypatch.setattr("softub.kv._cache.RETRY_DELAY", 0.0)
+    cache = filled(path="wire")
+    cache._pool.device.inject("event=port_down")
+    assert get(cache, FAR) == NONE
+    cache._pool.device.inject("event=port_active")
+    all_hit_again(cache, NEAR + FAR)
+
+
 def test_a_lender_that_is_blamed_and_answers_keeps_its_shards(pool, filled):
     cache = filled(path="wire")
     for key in pool._state().lenders:

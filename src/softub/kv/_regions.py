@@ -61,6 +61,7 @@ def _is_lost(pool: Pool, region: dict[str, Any]) -> bool:
         if region["state"] == "lost":
             pool._open(region["name"], "r", MAX_SILENCE).close()
     except PeerLost:
+        pool.device.ping(pool.device.eid)  # which raises if it is this device's port that is down
         return True
     except (RegionNotFound, PathUnavailable, Silent):
         pass

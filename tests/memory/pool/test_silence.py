@@ -17,7 +17,7 @@ from support.pools import MIB, Borrower, kill, lenders, listing, paused, used
 from support.processes import MAX_WAIT, wait_until
 
 import softub
-from softub.memory._pool import _stopwatch
+from softub.memory._pool import _client, _stopwatch
 
 DATA = bytes(pattern(MIB, 1))
 
@@ -133,6 +133,25 @@ def test_a_lender_is_given_up_at_the_grace_and_not_waited_for_again(make_pool):
             patient.open("kept")
     wait_until(lambda: states(patient) == {"a": "lending"})
     assert patient.open("kept").read(MIB) == DATA
+
+
+@pytest.mark.slow
+def test_an_open_region_does_not_wait_for_a_lender_that_it_has_given_up(make_pool, monkeypatch):
+    monkeypatch.setattr(_client, "MAX_SILENCE", 0.1)
+    pool = make_pool(path="wire", timeout=1.5)
+    pool.lend("1MiB", "a")
+    region = pool.alloc("1MiB")
+    region.write(DATA)
+    with paused(pool, "a"):
+        with pytest.raises(softub.PeerLost, match=r"did not answer for 1\.5 s"):
+            region.read(1)
+        for call in (lambda: region.write(b"late"), lambda: region.fetch_add(0, 1)):
+            with pytest.raises(
+                softub.PeerLost, match=r"is lost.*\(process \d+ on \S+ does not answer\)"
+            ):
+                call()
+    wait_until(lambda: states(pool) == {"a": "lending"})
+    assert region.read(MIB) == DATA
 
 
 @pytest.mark.slow

@@ -70,6 +70,8 @@ class RegionClient:
         self.changed = threading.Condition(self._lock)
         # Those that have been asked for tickets.
         self.lenders: dict[str, Peer] = {}
+        # Those that have failed a call, and have not answered since.
+        self._given_up: set[str] = set()
 
     def attach(self, indexes: Iterable[int], max_silence: float | None = None) -> None:
         """Get tickets to the copies that these stripes now have. Nobody may be using them."""
@@ -102,7 +104,6 @@ class RegionClient:
         making = not (self.record.ready or self.ready)
         lost = {}
         for lender, replicas in wanted.items():
-            # One that has been given up does not get the grace a second time.
             given_up = state.is_lost(lender)
             try:
                 limit = max_silence or (MAX_SILENCE if given_up else None)
@@ -204,7 +205,7 @@ class RegionClient:
         """Do `work` on a stripe that has one copy."""
         self.enter([index])
         try:
-            self.check()
+            self.check_answering([index])
             ((replica, copy),) = self.stripes[index].copies.items()
             try:
                 return work(copy)
@@ -229,6 +230,7 @@ class RegionClient:
                     raise self.expire()
         for lender in lost:
             self.directory.mark_lost(lender)
+            self._given_up.add(lender)
         if lost and working:
             # In every stripe at once, since each would otherwise wait for the same timeout.
             state = self.directory.read()
@@ -299,13 +301,28 @@ class RegionClient:
             raise type(ended)(*ended.args)
 
     def check_answering(self, indexes: Iterable[int]) -> None:
-        """`check`, and with `max_silence`, raise if these stripes need a lender that is silent."""
+        """`check`, and raise if these stripes need a lender that is not to be waited for."""
         self.check()
-        if self.max_silence is not None and self.health.silent:
-            for index in indexes:
-                for replica, copy in self.stripes[index].copies.items():
-                    if copy.path != "direct":
-                        self.health.raise_if_silent(self.lenders[replica.lender])
+        impatient = self.max_silence is not None and self.health.silent
+        if not (impatient or self._given_up):
+            return
+        for index in indexes:
+            copies = self.stripes[index].copies
+            on_wire = [replica.lender for replica, copy in copies.items() if copy.path != "direct"]
+            if len(on_wire) == len(copies) == 1:
+                if on_wire[0] in self._given_up:
+                    self._check_back(on_wire[0])
+                if impatient:
+                    self.health.raise_if_silent(self.lenders[on_wire[0]])
+
+    def _check_back(self, lender: str) -> None:
+        """One that has been given up does not get the grace a second time."""
+        try:
+            self.health.probe(self.lenders[lender], self.max_silence or MAX_SILENCE)
+        except Silent as silence:
+            if (state := self.directory.read()).is_lost(lender):
+                raise self._lost(state, lender, silence) from None
+        self._given_up.discard(lender)
 
     def follow(self, state: State) -> None:
         """End it if its region is deleted or lost, which a silent lender cannot tell it."""
