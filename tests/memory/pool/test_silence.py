@@ -17,7 +17,7 @@ from support.pools import MIB, Borrower, kill, lenders, listing, paused, used
 from support.processes import MAX_WAIT, wait_until
 
 import softub
-from softub.memory._pool import _client, _stopwatch
+from softub.memory._pool import _client
 
 DATA = bytes(pattern(MIB, 1))
 
@@ -32,14 +32,6 @@ def test_the_default_lease_is_the_grace(make_pool):
     handles = (pool, make_pool(timeout=77), make_pool(timeout=77, lease=9))
     regions = [each.alloc(1) for each in handles]
     assert [pool._state().regions[each.id].lease for each in regions] == [300, 77, 9]
-
-
-def test_a_stopwatch_leaves_out_its_own_pause(monkeypatch):
-    monkeypatch.setattr(_stopwatch.time, "monotonic", iter([0, 1, 601, 602]).__next__)
-    stopwatch = _stopwatch.Stopwatch()
-    readings = [stopwatch.total() for _ in range(3)]
-    monkeypatch.undo()
-    assert readings == [1, 2.5, 3.5]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from softub._base import (
     OutOfMemory,
     PathUnavailable,
     PeerLost,
+    Stopwatch,
     Timeout,
 )
 from softub._core import RemoteSegment
@@ -24,7 +25,6 @@ from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._replicas import Holder
 from softub.memory._pool._state import Peer, RegionRecord, Replica, State, new_id
-from softub.memory._pool._stopwatch import Stopwatch
 
 # As many tickets as are sure to fit in a message.
 _BATCH = 256
@@ -81,7 +81,7 @@ class RegionClient:
                 waiting -= self._try_to_attach(waiting, max_silence)
             if not waiting:
                 return
-            if waited.total() > self.rpc.timeout:
+            if waited.read() > self.rpc.timeout:
                 raise Timeout(
                     f"region {self.record.label!r} has been moving for {self.rpc.timeout:g} s; see "
                     "`softub pool list`"

@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from softub._base import Timeout
+from softub._base import Stopwatch, Timeout
 from softub._coord import Metadata, StoreError, wrong_format
 from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
-from softub.memory._pool._stopwatch import Stopwatch
 
 VERSION = 1
 _TIMEOUT = 30.0
@@ -62,7 +61,7 @@ class Directory:
                 }
                 if not (changes or self._in_doubt) or self._commit(changes):
                     return result
-            if waited.total() > _TIMEOUT:
+            if waited.read() > _TIMEOUT:
                 raise Timeout(
                     f"change to {self._name}: others got in first for {_TIMEOUT:g} s; "
                     "allocate fewer, larger regions"

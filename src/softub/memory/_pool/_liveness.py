@@ -8,8 +8,9 @@ from softub._base import Error
 from softub._coord import Gone, in_background
 from softub.memory._pool._calls import RpcEndpoint
 from softub.memory._pool._state import Peer
-from softub.memory._pool._stopwatch import Stopwatch
 
+# A longer gap between two polls means that this process was stopped, which is not the peer's fault.
+_MAX_STEP = 1.5
 _MAX_PROBE_INTERVAL = 5.0
 
 
@@ -26,11 +27,12 @@ class FailureDetector:
     def __init__(self, rpc: RpcEndpoint) -> None:
         self._rpc = rpc
         self._peers: dict[Peer, _Status] = {}
-        self._stopwatch = Stopwatch()
+        self._polled_at = time.monotonic()
 
     def overdue(self, timeouts: Iterable[tuple[Peer, float]]) -> set[Peer]:
         """Those that have ended, or left probes unanswered for their timeout. Call it often."""
-        now, step = time.monotonic(), self._stopwatch.lap()
+        now = time.monotonic()
+        step, self._polled_at = min(now - self._polled_at, _MAX_STEP), now
         allowed = dict(timeouts)
         self._peers = {peer: self._peers.get(peer) or _Status() for peer in allowed}
         for peer, status in self._peers.items():

@@ -4,14 +4,13 @@ import threading
 from concurrent.futures import Future
 from functools import partial
 
-from softub._base import Error, Timeout
+from softub._base import Error, Stopwatch, Timeout
 from softub._coord import StoreError, in_background
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._state import State
-from softub.memory._pool._stopwatch import Stopwatch
 
 _POLL_INTERVAL = 0.25
 # The seconds after which a move is called off: for this handle's calls to end, and for the rest.
@@ -82,7 +81,7 @@ class Pause:
         while True:
             self._wakeup.wait(_POLL_INTERVAL)
             self._wakeup.clear()
-            waited = stopwatch.total()
+            waited = stopwatch.read()
             try:
                 state = client.directory.read()
                 stripe = state.stripe(client.record.id, self._index)

@@ -17,6 +17,7 @@ from softub._base import (
     Error,
     LimitReached,
     Resource,
+    Stopwatch,
     Timeout,
     checked_name,
     checked_size,
@@ -35,7 +36,6 @@ from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, State, new_id
-from softub.memory._pool._stopwatch import Stopwatch
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
@@ -329,7 +329,7 @@ class Pool(Resource):
                 lenders = [state.lenders[key].peer for key in state.live_lenders(record)]
                 for peer in record.creator, *lenders:
                     self._health.probe(peer, max_silence)
-            if waited.total() > self._rpc.timeout:
+            if waited.read() > self._rpc.timeout:
                 raise Timeout(
                     f"region {name!r}: {record.creator.label} has been making it for "
                     f"{self._rpc.timeout:g} s; resume or end that, or delete it"
