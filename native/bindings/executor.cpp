@@ -527,6 +527,7 @@ std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_p
 
 void bind_executor(nb::module_& m) {
   m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a, "max_silence"_a);
+  m.def("refuse_overlap", refuse_overlap, "plan"_a, "imports"_a);
   m.def("execute_pairs", execute_pairs, "remote"_a, "opcode"_a, "pairs"_a.none(), "limit"_a);
 }
 

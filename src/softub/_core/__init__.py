@@ -24,7 +24,15 @@ if TYPE_CHECKING:
     from softub._core._control import is_stopped
     from softub._core._device import Device, Jetty, RemoteSegment, as_text, open, parse_ticket
     from softub._core._events import Event
-    from softub._core._executor import Failure, Pieces, Step, execute, plan_of, take_error
+    from softub._core._executor import (
+        Failure,
+        Pieces,
+        Step,
+        execute,
+        plan_of,
+        refuse_overlap,
+        take_error,
+    )
     from softub._core._group import JettyGroup
     from softub._core._injection import checked_rules, inject_into
     from softub._core._jetty import MAX_SEND

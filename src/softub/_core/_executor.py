@@ -64,6 +64,11 @@ def execute(
     return [Failure(step, target, take_error(c), pieces) for step, target, c, pieces in failures]
 
 
+def refuse_overlap(plan: Plan, imports: Mapping[int, "RemoteSegment"]) -> None:
+    """The check that `execute` makes of each step, for a plan that will run in several calls."""
+    _native.refuse_overlap(plan, imports)
+
+
 def execute_on(remote: "RemoteSegment", opcode: int, pieces: Pieces) -> None:
     """Run pieces on one segment, and raise the first failure."""
     if failure := _native.execute_pairs(remote, opcode, pieces, MAX_PIECES):

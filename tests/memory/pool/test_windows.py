@@ -20,6 +20,21 @@ slow = pytest.mark.slow
 PATHS = ["direct", pytest.param("wire", marks=slow)]
 
 
+def test_a_buffer_that_overlaps_its_destination_or_is_transposed_is_refused(pool):
+    pool.lend("2MiB", "a")
+    pool.lend("2MiB", "b")
+    region = pool.alloc("4MiB")
+    region.write(data := pattern(4 * MIB))
+    with region.map(kind="shared") as window:
+        # In the second, the piece for each stripe is apart from its own destination.
+        for offset in (100, 3 * MIB // 2):
+            with pytest.raises(ValueError, match="use a separate buffer"):
+                region.write(window.buffer[MIB // 2 : 2 * MIB], offset)
+        with pytest.raises(ValueError, match="not contiguous in C order"):
+            region.write(np.ones((2, 8)).T)
+        assert window.buffer == data
+
+
 def test_a_window_crosses_lenders_and_its_use_is_counted(pool):
     pool.lend("2MiB", "a")
     pool.lend("2MiB", "b")

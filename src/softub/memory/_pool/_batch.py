@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
-from softub._base import AccessDenied, Error, PeerLost, Timeout
-from softub._core import Failure, Plan, RemoteSegment, execute, opcodes
+from softub._base import AccessDenied, Closed, Error, PeerLost, Timeout
+from softub._core import Failure, Plan, RemoteSegment, execute, opcodes, refuse_overlap
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._state import Replica
 
@@ -38,6 +39,18 @@ def run(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
             _fail_over(client, copies, failures)
     finally:
         client.leave(indexes)
+
+
+def run_in_turn(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
+    """Run the pieces for one stripe after those for the one before."""
+    if len(indexes) > 1:
+        # A buffer in a window on the region would be overwritten before its turn.
+        stripes = client.stripes
+        imports = {n: copy for n in indexes for copy in [*stripes[n].copies.values()]}
+        with suppress(Closed):  # a stripe that has just moved is still checked in its turn
+            refuse_overlap(plan, imports)
+    for index in indexes:
+        run(client, plan, [index])
 
 
 def _fail_over(client: RegionClient, copies: _Copies, failures: list[Failure]) -> None:

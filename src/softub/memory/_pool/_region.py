@@ -214,12 +214,8 @@ class Region(Resource):
         self._check(action, action[0], *plan.piece_to_check(self._size))
         self._count(plan.page_counts(PAGE))
         placed = plan.place(self._stripes)
-        indexes = placed.targets()
-        if by_stripe:
-            for index in indexes:
-                _batch.run(self._client, placed, [index])
-        else:
-            _batch.run(self._client, placed, indexes)
+        run = _batch.run_in_turn if by_stripe else _batch.run
+        run(self._client, placed, placed.targets())
 
     def _check_answering(self) -> None:
         """Raise if it is known, with no request, that some of its bytes cannot be had."""
