@@ -4,6 +4,9 @@ import signal
 
 import pytest
 
+from softub._core import Settings
+from softub.cli._deadlines import with_short_timeout
+
 TESTS = [f"{op}_{kind}" for op in ("write", "read", "send", "atomic") for kind in ("lat", "bw")]
 
 
@@ -49,6 +52,13 @@ def test_faults_happen_and_the_data_survives(cli, test: str) -> None:
     assert result["path"] == "wire"
     assert result["counters"]["faults_lost"] > 0
     assert result["counters"]["retransmits"] > 0
+
+
+def test_its_timeout_is_short_unless_one_is_given(monkeypatch):
+    for given, variable, expected in (None, "", 15), (90, "", 90), (None, "70", 70):
+        monkeypatch.setenv("SOFTUB_TIMEOUT", variable)
+        with with_short_timeout(Settings(timeout=given)).open() as device:
+            assert device.timeout == expected
 
 
 def test_the_table_has_urma_perftests_columns_and_explains_itself(cli) -> None:

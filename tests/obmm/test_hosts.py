@@ -4,11 +4,13 @@ import errno
 import os
 import resource
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 from support import keepers, obmm
+from support.live import PAUSE
 from support.obmm import NONE, PAGE, READ, UNIT, WRITE
 from support.processes import wait_until
 from support.urma_programs import on_both_paths
@@ -209,6 +211,20 @@ def test_a_write_back_that_timed_out_can_be_tried_again(on):
             view.own(NONE)
     finally:
         os.kill(pid, signal.SIGCONT)
+    view.own(NONE)
+    assert a.view(number, READ).holds(6)
+
+
+@slow
+@pytest.mark.parametrize("paused", ["a", "b"])
+def test_a_write_back_outlasts_a_pause_of_either_keeper(on, paused):
+    a, b = on("a", path="wire"), on("b", path="wire")
+    number, desc = a.export()
+    view = b.view(b.import_(*desc), WRITE)
+    view.fill(6)
+    pid = keeper_of(paused)
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(PAUSE, os.kill, (pid, signal.SIGCONT)).start()
     view.own(NONE)
     assert a.view(number, READ).holds(6)
 

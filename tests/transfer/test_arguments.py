@@ -29,6 +29,12 @@ def test_a_location_on_a_device_is_refused(peer, location, caplog):
     assert f"host memory only, and this is on '{location}'" in cause(caplog)
 
 
+def test_a_buffer_that_overlaps_its_destination_is_refused(peer, path, caplog):
+    ours = peer(path=path)
+    assert ours.engine.transfer_sync_write(ours.name, ours.base, ours.base + 100, 4096) == -1
+    assert "use a separate buffer" in cause(caplog)
+
+
 def test_a_device_pointer_is_refused(peer, path, caplog):
     ours, theirs = peer(path=path), peer(path=path)
     # A GPU's memory is such a range: reserved in the process, and closed to the CPU.

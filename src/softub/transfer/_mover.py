@@ -9,7 +9,7 @@ from softub._base import AccessDenied, Error, PathUnavailable, PeerLost, Timeout
 from softub._core import Plan, Step, describe_range, execute
 from softub.transfer._deadlines import Deadline
 from softub.transfer._endpoints import Endpoint, Endpoints, Layout, Rail
-from softub.transfer._errors import NotRegistered
+from softub.transfer._errors import BadArgument, NotRegistered
 from softub.transfer._settings import Settings
 
 # The most slices that a rail is given in one round.
@@ -151,6 +151,8 @@ class Mover:
             return {rails[0]: error}
         except Timeout:
             raise deadline.expired() from None
+        except ValueError as error:
+            raise BadArgument(str(error)) from None
         for failure in failures:
             errors.setdefault(rails[failure.step], failure.error)
             pending.extend(failure.pieces)
