@@ -218,7 +218,7 @@ def test_a_write_back_that_timed_out_can_be_tried_again(on):
 @slow
 @pytest.mark.parametrize("paused", ["a", "b"])
 def test_a_write_back_outlasts_a_pause_of_either_keeper(on, paused):
-    a, b = on("a", path="wire"), on("b", path="wire")
+    a, b = on("a", path="wire"), on("b", path="wire", timeout="")  # the default grace
     number, desc = a.export()
     view = b.view(b.import_(*desc), WRITE)
     view.fill(6)

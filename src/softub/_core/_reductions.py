@@ -58,11 +58,12 @@ def encode(op: str, dtype: str) -> int:
 def for_request(op: str, data: Data, dtype: str | None) -> int:
     """As `encode`, for data that may be a list. Without a `dtype`, they must tell their own."""
     pieces = data if isinstance(data, list) else [data]
-    if not all(getattr(getattr(piece, "dtype", None), "isnative", True) for piece in pieces):
-        raise TypeError(
-            "cannot reduce an array whose byte order is not this machine's; convert it with "
-            "a.astype(a.dtype.newbyteorder('='))"
-        )
+    for piece in pieces:
+        if not getattr(getattr(piece, "dtype", None), "isnative", True):
+            raise TypeError(
+                f"cannot reduce elements of {piece.dtype}, whose byte order is not this machine's; "
+                "use a.astype(a.dtype.newbyteorder('='))"
+            )
     if dtype is None:
         types = {type_of(piece) for piece in pieces}
         if len(types) != 1:
