@@ -17,7 +17,7 @@ def workload(name):
     """A module of `workloads`, which has:
 
     ROLES: a function of a `Worker` for each process. The first is the one that others need most.
-    CASES: for the pause matrix, what to call each process that it stops, and its `Target`.
+    CASES: by name, each `Target` that the pause matrix stops. Runs stop the first most often.
     VARIANTS: choices for a run to draw from. The first of each is the default.
     DEADLINES: the `Deadline`s that a run may shorten. With none, nothing is killed either.
     check(ops): yields violations.
@@ -95,20 +95,33 @@ def draw(seed, name=None):
         if rng.random() < 0.8:
             plan.deadline = rng.choice(module.DEADLINES)
 
-    untouched = rng.sample(list(module.ROLES), len(module.ROLES))
-    for kind in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 6)):
-        at, seconds = rng.uniform(0.1, 2.5), rng.uniform(0.2, 1 if kind == "kill" else 4)
-        if plan.deadline and kind != "kill":
-            limit = plan.deadline.seconds
-            seconds = min(limit * rng.uniform(0.5, 4), limit + 2.5)
+    kinds = rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 6))
+    aimed = list(module.CASES.values())
+    targets = aimed + [Target(role) for role in module.ROLES if all(role != t.role for t in aimed)]
+    earliest = 0.1
+    if plan.deadline and rng.random() < 0.5:
+        # One pause comes alone, since peers can take over from a process only if they are running.
+        seconds = _seconds(rng, "pause", plan.deadline)
+        plan.faults.append(Fault("pause", earliest, seconds, targets.pop(0)))
+        kinds, earliest = kinds[1:], min(seconds, 1.5)
+    rng.shuffle(targets)
+    for kind in kinds:
+        at, seconds = earliest + rng.uniform(0, 2.4), _seconds(rng, kind, plan.deadline)
         if kind in NETWORK_FAULTS:
             linger = rng.choice([0, rng.uniform(0, 1.5)]) if kind == "delay" else 0
             plan.faults.append(Fault(kind, at, seconds, None, _routes(rng, plan), linger))
-        elif untouched:
-            role = untouched.pop()
-            aimed = [target for target in module.CASES.values() if target.role == role]
-            plan.faults.append(Fault(kind, at, seconds, rng.choice([*aimed, Target(role)])))
+        elif targets:
+            plan.faults.append(Fault(kind, at, seconds, targets.pop()))
     return plan
+
+
+def _seconds(rng, kind, deadline):
+    if kind == "kill":
+        return rng.uniform(0.2, 1)
+    if deadline:
+        # Most outlast the deadline, and then the second or so that a failure waits for its fence.
+        return deadline.seconds * rng.uniform(0.5, 1.2) + rng.uniform(0, 2.2)
+    return rng.uniform(0.2, 4)
 
 
 def _routes(rng, plan):

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -24,8 +25,7 @@ class Report:
 
 def run_all(function, plans, folder, jobs):
     """Yields `function(plan, its folder, the key file)` for each named plan, as they finish."""
-    key = folder / "fabric.key"
-    key.unlink(missing_ok=True)
+    key = folder / f"{os.getpid()}.key"
     subprocess.run([sys.executable, "-m", "softub", "keygen", key], check=True, capture_output=True)
     # This process is the fork server. Its children would copy each page that a collection touched.
     gc.freeze()

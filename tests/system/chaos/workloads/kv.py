@@ -1,4 +1,4 @@
-"""Users put and get the blocks of one cache, which two lenders hold."""
+"""Users look up, put and get the blocks of one cache, which two lenders hold."""
 
 import functools
 import time
@@ -82,6 +82,8 @@ def user(worker):
     def turn(_):
         cache = handle()
         keys = [f"key-{number}" for number in worker.rng.sample(range(SHARD), 2)]
+        with worker.call("lookup", keys=keys) as results:
+            results["found"] = cache.lookup(keys)
         stored.update(put(worker, cache, keys))
         # A cache may miss during a fault. Afterwards it has all that it had, unless a process died.
         if worker.plan.gentle and worker.status.healed:

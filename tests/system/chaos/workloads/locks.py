@@ -11,7 +11,7 @@ from ..plan import TIMEOUTS, Deadline, Target
 from ..worker import PACE
 
 VARIANTS = {"memory": ("alloc", "register")}
-DEADLINES = (*TIMEOUTS, Deadline("lease", 0.3), Deadline("lease", 0.6))
+DEADLINES = (TIMEOUTS[0], Deadline("lease", 0.3), Deadline("lease", 0.6))
 CASES = {
     "holder": Target("contender-0", "update"),
     "waiter": Target("contender-1", "acquire", PACE),
