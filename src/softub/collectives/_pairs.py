@@ -105,7 +105,8 @@ class Pairs(Messenger):
         self._since_probe = Stopwatch()
         self._failure: Error | None = None
 
-        self._lock = threading.Lock()
+        # Reentrant, since a signal's handler may close the group.
+        self._lock = threading.RLock()
         self._dispatched = threading.Condition(self._lock)
         self._unattended = threading.Condition(self._lock)
         self._collecting = False
@@ -137,8 +138,10 @@ class Pairs(Messenger):
 
     def start_recv(self, request: Request) -> None:
         with self._changing():
-            full = self._receiving >= MAX_PENDING
-            if self._admit(request, f"{MAX_PENDING:,} receives are pending; wait for some" * full):
+            no_room = ""
+            if self._receiving >= MAX_PENDING:
+                no_room = f"{MAX_PENDING:,} receives are pending; wait for some"
+            if self._admit(request, no_room):
                 self._receiving += 1
                 request.serial = next(self._serials) + 1
                 self._receives.setdefault((request.peer, request.tag), deque()).append(request)
@@ -181,7 +184,8 @@ class Pairs(Messenger):
             self._fail_all(cause)
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
-            thread.join()
+            # It cannot end while a call that a signal has interrupted holds the lock.
+            thread.join(_IDLE_TIMEOUT)
 
     def _no_room_for(self, peer: int) -> str:
         if self._abandoned[peer] >= MAX_ABANDONED:
