@@ -1,5 +1,6 @@
 """Lenders that die, stop, drain, or are on another host."""
 
+import signal
 import time
 from contextlib import ExitStack
 
@@ -7,7 +8,7 @@ import pytest
 from support import keepers
 from support.caches import FAR, NEAR, User, get, keys, put
 from support.etcd import Etcd
-from support.pools import kill, lenders, paused, used
+from support.pools import kill, lenders, paused, stop, used
 from support.processes import Process, wait_until
 
 from softub.memory import Pool
@@ -54,6 +55,24 @@ def test_without_its_index_a_cache_starts_again(pool, filled, make_cache, first)
     assert all(put(cache, NEAR + FAR))
     assert all(get(make_cache("12MiB"), NEAR + FAR))
     assert used(pool)["far"] == 13
+
+
+@pytest.mark.slow
+def test_a_cache_opens_after_deaths_that_nobody_has_noticed(pool, make_cache):
+    pool.lend("1MiB", "index")
+    pool.lend("1MiB", "shard")
+    with make_cache("1MiB") as cache:
+        put(cache, ["a"])
+    pids = [each["pid"] for each in lenders(pool).values()]
+    pool.lend("4MiB", "new")
+    with paused(pool, "new"):  # or it would notice
+        for pid in pids:
+            stop(pid)
+        for pid in pids:
+            keepers.end(pid, signal.SIGKILL)
+        cache = make_cache("1MiB")
+        assert pool._state().regions == {}
+    wait_until(lambda: put(cache, ["a"]) == get(cache, ["a"]) == [True])
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ def index_name(cache: str) -> str:
 def listed(pool: Pool, cache: str) -> dict[int | None, dict[str, Any]]:
     """The pool's description of each shard by its number, and of the index as None."""
     pattern = re.compile(rf"kv\.{re.escape(cache)}@(?:index|(\d+))")
-    matches = ((pattern.fullmatch(r["name"] or ""), r) for r in pool._listed_regions())
+    regions = pool._listed_regions(MAX_SILENCE)
+    matches = ((pattern.fullmatch(each["name"] or ""), each) for each in regions)
     return {int(match[1]) if match[1] else None: region for match, region in matches if match}
 
 

@@ -72,13 +72,13 @@ class HealthCheck:
         except PeerLost:
             self.directory.mark_lost(peer.id)
 
-    def check(self, lender: LenderRecord) -> None:
+    def check(self, lender: LenderRecord, max_silence: float = MAX_SILENCE) -> None:
         if self._is_reachable(lender):
             with suppress(Silent):
-                self.probe(lender.peer, MAX_SILENCE)
+                self.probe(lender.peer, max_silence)
 
-    def check_all(self) -> None:
-        self._ask_all(self.check)
+    def check_all(self, max_silence: float = MAX_SILENCE) -> None:
+        self._ask_all(lambda lender: self.check(lender, max_silence))
 
     def notify(
         self, lender: LenderRecord, op: str, /, max_silence: float | None = None, **fields: Any

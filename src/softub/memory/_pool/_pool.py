@@ -213,8 +213,10 @@ class Pool(Resource):
             raise Closed(f"the pool {self.name!r} is closed; make another Pool")
         return self._directory.read()
 
-    def _listed_regions(self) -> list[dict[str, Any]]:
-        """Those of `describe`, from the directory alone."""
+    def _listed_regions(self, max_silence: float) -> list[dict[str, Any]]:
+        """Those of `describe`, for a caller that waits less for a silent lender."""
+        self._state()
+        self._health.check_all(max_silence)
         regions: list[dict[str, Any]] = describe(self._site, self._state())["regions"]
         return regions
 
