@@ -142,7 +142,7 @@ def sum_between(folder, keys):
 def test_a_rendezvous_store_is_legible_only_without_a_key(tmp_path, key, keyed):
     assert sum_between(tmp_path / "store", [key if keyed else ""] * 2) == [[3.0] * 4] * 2
     cards = [path.read_bytes() for path in (tmp_path / "store").iterdir()]
-    assert [b"label" in card for card in cards] == [not keyed] * 2
+    assert [b"identities" in card for card in cards] == [not keyed] * 2
     assert not any(TICKET in card for card in cards)
 
 

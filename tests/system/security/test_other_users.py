@@ -421,7 +421,8 @@ def test_a_rendezvous_store_holds_no_ticket_and_leads_to_none(spawn, stranger, t
     assert len(entries) == 2
     for entry in entries:
         assert "softub-1-" not in entry
-        eid, label = json.loads(entry)["eid"], f"{json.loads(entry)['label']}/0"
+        eid, identity = json.loads(entry)["eid"], json.loads(entry)["identities"][0]
+        label = f"softub-collectives/{identity:x}/segment"
         with pytest.raises(softub.AccessDenied):
             asker.call("fetch", eid, label)
         with softub.open() as own:
