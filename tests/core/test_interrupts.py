@@ -6,9 +6,11 @@ import threading
 
 import pytest
 from support.homes import Home
+from support.processes import MAX_WAIT
 from support.users import User
 
 import softub
+from softub.memory import Barrier, Lock
 
 
 def interrupted(call, *args):
@@ -76,3 +78,36 @@ def close_from_a_handler():
 
 def test_a_signal_handler_may_close_the_device(spawn):
     spawn().call(close_from_a_handler)
+
+
+class Synchronising(User):
+    def prepare(self, call):
+        lock, barrier = Lock(self.remote), Barrier(self.remote, Lock.SIZE, parties=2)
+        claim = lock.acquire() if call == "hold" else None
+
+        def write_inside(block):
+            with block:
+                self.remote.fetch_add(2 * Lock.SIZE, 1)
+
+        self.call = {
+            "acquire": lock.acquire,
+            "hold": lambda: write_inside(claim),
+            "barrier": lambda: write_inside(barrier),
+        }[call]
+
+    def interrupt(self):
+        interrupted(self.call)
+
+
+@pytest.mark.parametrize("call", ["acquire", "hold", "barrier"])
+def test_leaving_a_lock_or_barrier_does_not_wait_for_a_stopped_home(spawn, call):
+    home = spawn().make(Home)
+    user = spawn().make(Synchronising, home.grant(), path="wire", timeout=3600)
+    user.prepare(call)
+    with home.process.stopped():
+        user.interrupt()
+    with (
+        softub.open() as device,
+        Lock(device.import_segment(home.grant()), timeout=MAX_WAIT) as held,
+    ):
+        assert held.previous_died == (call == "hold")

@@ -41,6 +41,8 @@ bool LiveDriver::progress(Guard& guard, Instant now) {
   if (now - last_socket_check_ >= socket_check_interval) check_sockets(now);
   device_.endpoint().tick(now);
   worked = transmit(now) || worked;
+  // The ack or the death that a fence waits for completes nothing.
+  if (device_.is_fencing()) notify();
   if (!device_.tasks().run(guard, now)) return worked;
   if (!stopped()) transmit(monotonic_now());
   return true;
@@ -152,8 +154,8 @@ void LiveDriver::control() {
     const Instant now = monotonic_now();
     control_->serve_if_due(now);
     if (worked) idle_since = now;
-    // Acks complete nothing for a closing device or a fence, which wait for them.
-    if (worked && (device_.closed() || device_.is_fencing())) notify();
+    // A closing device waits for its last acks.
+    if (worked && device_.closed()) notify();
 
     if (spinning_callers_ != 0 || last_caller_ || (attendants_ != 0 && sleeping_callers_ == 0)) {
       rest(guard, Controller::napping, now + nap);

@@ -73,13 +73,19 @@ if TYPE_CHECKING:
     from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of
     from softub._core._trust import OtherUser, Trust
-    from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
+    from softub._core._waiting import (
+        DEFAULT_WAIT,
+        Wait,
+        checked_timeout,
+        deadline_after,
+        seconds_of,
+    )
     from softub._core._window._claim import Claim, ThreadClaim
     from softub._core._window._claim_queue import ClaimQueue, Range
     from softub._core._window._holds import Holder
     from softub._core._window._opening import Extent
     from softub._core._window._ownership import Ownership, SharedWindow
-    from softub._core._window._table import HEADER, Memory, Place, Table, Wait
+    from softub._core._window._table import HEADER, Memory, Place, Table
     from softub._core._window._uncached import Uncached
     from softub._core._window._window import CannotHoldStores, Window
 else:

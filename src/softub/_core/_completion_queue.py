@@ -25,13 +25,14 @@ class CompletionQueue(_native.CompletionQueue):
     It holds whatever its Jetties complete, so it cannot overflow.
     """
 
-    __slots__ = ("_async_lock", "_capacity", "_device", "_jetties", "_name")
+    __slots__ = ("_async_lock", "_capacity", "_default_wait", "_device", "_jetties", "_name")
 
     def __init__(self, device: "Device", capacity: int | None = None) -> None:
         """With a `capacity`, it belongs to one Jetty, which never has more completions."""
         super().__init__(device._native, capacity is None)
         self._device = device
         self._capacity = capacity or _MAX_COUNT
+        self._default_wait = _waiting.seconds_of(..., device.timeout)
         self._name = "a completion queue"
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._async_lock: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
@@ -40,28 +41,26 @@ class CompletionQueue(_native.CompletionQueue):
         """Return the completions that are ready, without waiting."""
         return self._poll()
 
-    def wait(
-        self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
-    ) -> list[Completion]:
+    def wait(self, count: int = 1, timeout: _waiting.Wait = ...) -> list[Completion]:
         """Return the next `count` completions, or raise Timeout and leave them all in the queue."""
-        done = self._wait(self._checked_count(count), _waiting.checked_timeout(timeout))
+        timeout = self._default_wait if timeout is ... else _waiting.checked_timeout(timeout)
+        done = self._wait(self._checked_count(count), timeout)
         if len(done) < count:
             raise self._timeout_error(count, timeout)
         return done
 
-    async def wait_async(
-        self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
-    ) -> list[Completion]:
+    async def wait_async(self, count: int = 1, timeout: _waiting.Wait = ...) -> list[Completion]:
         """As `wait`. Tasks that wait together are served in turn, and cancelling loses nothing."""
         import asyncio
 
         count = self._checked_count(count)
+        timeout = _waiting.seconds_of(timeout, self._device.timeout)
         # A lock belongs to the first loop that waits for it.
         loop = asyncio.get_running_loop()
         if self._async_lock is None or self._async_lock[0] is not loop:
             self._async_lock = loop, asyncio.Lock()
         try:
-            async with asyncio.timeout(_waiting.checked_timeout(timeout)), self._async_lock[1]:
+            async with asyncio.timeout(timeout), self._async_lock[1]:
                 return await _waiting.completions(self._device._native, self, count)
         except TimeoutError:
             raise self._timeout_error(count, timeout) from None

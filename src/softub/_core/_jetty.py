@@ -278,20 +278,17 @@ class Jetty(_native.Jetty):
         """Return the completions that are ready in its completion queue, without waiting."""
         return self._completions._poll()
 
-    def wait(
-        self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
-    ) -> list[Completion]:
+    def wait(self, count: int = 1, timeout: _waiting.Wait = ...) -> list[Completion]:
         """Return the next `count` completions, or raise Timeout and leave them all in the queue."""
         # CompletionQueue.wait repeated, since one more call would add a tenth to a short request.
         queue = self._completions
-        done = queue._wait(queue._checked_count(count), _waiting.checked_timeout(timeout))
+        timeout = queue._default_wait if timeout is ... else _waiting.checked_timeout(timeout)
+        done = queue._wait(queue._checked_count(count), timeout)
         if len(done) < count:
             raise queue._timeout_error(count, timeout)
         return done
 
-    async def wait_async(
-        self, count: int = 1, timeout: float | None = _waiting.DEFAULT_WAIT
-    ) -> list[Completion]:
+    async def wait_async(self, count: int = 1, timeout: _waiting.Wait = ...) -> list[Completion]:
         """As `wait`. Tasks that wait together are served in turn, and cancelling loses nothing."""
         return await self._completions.wait_async(count, timeout)
 

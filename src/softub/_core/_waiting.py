@@ -1,7 +1,8 @@
 """Deadlines, and waiting for completions in asyncio."""
 
 import math
-from typing import TYPE_CHECKING
+from types import EllipsisType
+from typing import TYPE_CHECKING, TypeAlias
 
 from softub._core import _native
 from softub._core._completion import Completion
@@ -9,7 +10,16 @@ from softub._core._completion import Completion
 if TYPE_CHECKING:
     import asyncio
 
+# A wait that is given no timeout lasts this much longer than the grace.
 DEFAULT_WAIT = 30.0
+# Seconds; None for no limit; or `...` for that default.
+Wait: TypeAlias = float | EllipsisType | None
+
+
+def seconds_of(timeout: Wait, grace: float) -> float | None:
+    if timeout is ...:
+        return grace + DEFAULT_WAIT
+    return checked_timeout(timeout)
 
 
 def checked_timeout(timeout: float | None) -> float | None:

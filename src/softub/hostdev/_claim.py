@@ -17,7 +17,7 @@ from softub._base import (
     Timeout,
     public,
 )
-from softub._core import DEFAULT_WAIT, Data, _native, deadline_after, rights_of, take_error
+from softub._core import Data, Wait, _native, deadline_after, rights_of, seconds_of, take_error
 from softub.hostdev import _layout as at
 from softub.hostdev import _wire
 from softub.hostdev._layout import Kind
@@ -156,13 +156,14 @@ class Claim(Resource):
                 "already; use that mapping, or close it first"
             ) from None
 
-    def wait(self, *vectors: int, timeout: float | None = DEFAULT_WAIT) -> int:
+    def wait(self, *vectors: int, timeout: Wait = ...) -> int:
         """Wait for an interrupt on one of `vectors`, or on any, and return its vector.
 
         Those that a vector had since it was last returned count as one.
         """
         self._bits(vectors)
         host = self._target.host
+        timeout = seconds_of(timeout, host.timeout)
         deadline = deadline_after(timeout, host._clock.now())
         what = f"wait for vector {' or '.join(map(str, vectors))}"
         what = what if vectors else "wait for an interrupt"

@@ -135,9 +135,10 @@ class Barrier:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # The others must not take a member that failed for one that has done its part.
-        self._leave(_LEFT if kind is None else _DEAD)
+        with self._table.cleaning_up(error):
+            self._leave(_LEFT if kind is None else _DEAD)
 
     def _leave(self, how: int) -> None:
         if self._pid != os.getpid():

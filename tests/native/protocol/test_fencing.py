@@ -241,3 +241,13 @@ def test_memory_stands_still_from_each_cancellation_whatever_arrives_late(make_p
         pair.network.run_for(draw.choice([0, 20 * MS]))
     pair.network.run_for(100 * MS)
     assert pair.memory[: 8 * size] == b"".join(frozen.values())
+
+
+def test_a_wait_with_no_timeout_outlasts_the_grace(make_pair):
+    pair = make_pair(timeout=100_000 * MS, idle_timeout=200_000 * MS)
+    jetty, until = pair.user.create_jetty(), pair.network.now + 60_000 * MS
+    pair.drop(lambda frame: frame.time < until)
+    jetty.post_write(pair.remote, b"x")
+    assert jetty.wait()[0].ok
+    with pytest.raises(softub.Timeout, match="in 130 s"):
+        jetty.wait()

@@ -179,6 +179,8 @@ class Tap:
 
     def __init__(self):
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+        # Room for the whole run, since a frame that is dropped here would look like a hidden one.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16 << 20)
         self._socket.bind(("eth0", 0))
         self._frames = []
         threading.Thread(target=self._keep, daemon=True).start()

@@ -7,8 +7,9 @@ from contextlib import nullcontext, suppress
 from typing import Self
 
 from softub._base import Closed, Error, LockLost, Timeout, public
+from softub._core._waiting import Wait
 from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, Entry, Range, Slot
-from softub._core._window._table import Silent, Wait
+from softub._core._window._table import Silent
 
 
 @public("softub.memory")
@@ -98,10 +99,14 @@ class Claim:
                 self._abort(error)
                 raise
 
-    def __exit__(self, kind: object, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            self._end(finished=True)
+            return
         # A write that the Home refused has reported the loss already.
-        with suppress(LockLost) if kind is LockLost else nullcontext():
-            self._end(finished=kind is None)
+        reported = suppress(LockLost) if kind is LockLost else nullcontext()
+        with reported, self._queue.table.cleaning_up(error):
+            self._end(finished=False)
 
     def _advance(self) -> int:
         """Return how many claims are still in the way."""
@@ -129,8 +134,9 @@ class Claim:
             if not self._ticket:
                 queue.abandon(self._slots)
             raise
-        except BaseException:
-            self._withdraw()
+        except BaseException as error:
+            with queue.table.cleaning_up(error):
+                self._withdraw()
             raise
         self._held = True
         if any(each.write for each in self._ranges):
@@ -170,7 +176,7 @@ class Claim:
         """End a claim that its caller will not get. Ctrl-C may come just after it is granted."""
         if isinstance(error, Silent):
             self._queue.abandon(self._slots)
-        with suppress(Error):
+        with suppress(Error), self._queue.table.cleaning_up(error):
             self._end(finished=False)
 
     def _withdraw(self) -> None:
@@ -194,8 +200,8 @@ class Claim:
                 self._give_up(publish=kept)
             if kept and finished:
                 self._clear_dead_writers()
-        except BaseException:
-            with suppress(Error):
+        except BaseException as error:
+            with suppress(Error), queue.table.cleaning_up(error):
                 queue.leave(self._slots, died=True)
             raise
         if not (queue.leave(self._slots, died=not kept) and kept) and not known:

@@ -10,11 +10,12 @@ from itertools import islice
 from typing import ClassVar, Literal, Protocol
 
 from softub._base import Closed, LockLost, Resource, public
+from softub._core._waiting import Wait
 from softub._core._window import _rights
 from softub._core._window._claim import Claim, ThreadClaim
 from softub._core._window._claim_queue import ClaimQueue, Range
 from softub._core._window._opening import Kind
-from softub._core._window._table import Memory, Wait
+from softub._core._window._table import Memory
 from softub._core._window._window import Window
 
 Right = Literal["read", "write"]

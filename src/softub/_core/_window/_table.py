@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from types import EllipsisType
 from typing import Final, Protocol, TypeAlias, TypeVar, cast
 
 from softub._base import Error, InvalidSetting, LockLost, Timeout
@@ -23,7 +22,7 @@ from softub._core._buffers import Data
 from softub._core._clock import VirtualClock
 from softub._core._executor import take_error
 from softub._core._remote import RemoteSegment
-from softub._core._waiting import DEFAULT_WAIT, checked_timeout, deadline_after
+from softub._core._waiting import Wait, deadline_after, seconds_of
 from softub._core._window._holds import ANSWER_TIME, Homes, Striped
 from softub._core._window._uncached import UncachedSegment, UncachedWindow
 
@@ -38,8 +37,6 @@ _LONGEST_SLEEP = 0.01
 # How often a waiter asks the Home about each of up to `_CROWD` words. With more, it asks less.
 _ASK_INTERVAL, _CROWD = 0.05, 16
 
-# Seconds; None for no limit; or `...` for a default that outlasts the grace.
-Wait: TypeAlias = float | EllipsisType | None
 _T = TypeVar("_T")
 
 
@@ -102,13 +99,22 @@ class Place:
         self._can_be_limited = isinstance(self.memory, RemoteSegment) and not is_virtual
 
     def seconds(self, timeout: Wait) -> float | None:
-        return self.grace + DEFAULT_WAIT if timeout is ... else checked_timeout(timeout)
+        return seconds_of(timeout, self.grace)
 
     def limited(self, timeout: Wait) -> AbstractContextManager[None]:
         """Have this thread's accesses raise Silent, if a timeout that the caller chose ends."""
         if timeout is ... or timeout is None or not self._can_be_limited:
             return nullcontext()
         return self._deadline.lowered_to(deadline_after(timeout, self.clock.now()))
+
+    @contextmanager
+    def cleaning_up(self, cause: object) -> Iterator[None]:
+        """After Ctrl-C, a silent Home is not waited for. It then takes this user for dead."""
+        if not isinstance(cause, KeyboardInterrupt):
+            yield
+            return
+        with self.limited(0), suppress(Silent):
+            yield
 
     def read(self, nbytes: int, position: int = 0) -> bytes:
         if self._deadline.at == math.inf:
