@@ -21,3 +21,14 @@ def peer():
 @pytest.fixture(params=["direct", "wire"])
 def path(request):
     return request.param
+
+
+@pytest.fixture
+def joined(hosts):
+    """The hosts, with a second link."""
+    a, b = hosts
+    a.run(f"ip link add eth1 type veth peer name eth1 netns {b.pid}")
+    for number, host in enumerate(hosts, 1):
+        host.run(f"ip address add 198.51.100.{number}/24 dev eth1")
+        host.run("ip link set eth1 up")
+    return hosts

@@ -172,12 +172,8 @@ def test_closing_the_engine_ends_a_transfer_that_waits(peer, spawn):
 
 
 @pytest.mark.slow
-def test_between_two_hosts_a_cut_link_is_routed_around(hosts, spawn):
-    a, b = hosts
-    a.run(f"ip link add eth1 type veth peer name eth1 netns {b.pid}")
-    for number, host in enumerate(hosts, 1):
-        host.run(f"ip address add 198.51.100.{number}/24 dev eth1")
-        host.run("ip link set eth1 up")
+def test_between_two_hosts_a_cut_link_is_routed_around(joined, spawn):
+    _, b = hosts = joined
     options = {"devices": "eth0,eth1", "trusted": True, "timeout": 1}
     ours, theirs = (host.adopt(spawn()).make(Peer, host=host.address, **options) for host in hosts)
     where = theirs.where()

@@ -32,17 +32,6 @@ def trust(request, tmp_path):
     return {"key": str(KeyFile(tmp_path / "fabric.key"))}
 
 
-@pytest.fixture
-def joined(hosts):
-    """The hosts, with a second link."""
-    a, b = hosts
-    a.run(f"ip link add eth1 type veth peer name eth1 netns {b.pid}")
-    for number, host in enumerate(hosts, 1):
-        host.run(f"ip address add 198.51.100.{number}/24 dev eth1")
-        host.run("ip link set eth1 up")
-    return hosts
-
-
 def shape(host, rate):
     host.run(f"tc qdisc replace dev eth1 root handle 1: tbf rate {rate} burst 1600 limit 64mb")
 

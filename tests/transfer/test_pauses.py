@@ -302,10 +302,13 @@ def release_under_a_stopped_copy(peer, spawn, threads, how, **options):
 
 
 @pytest.mark.parametrize("how", RELEASES)
-def test_giving_memory_up_waits_for_a_peer_that_is_paused_in_mid_copy(peer, spawn, threads, how):
+def test_giving_memory_up_waits_for_a_peer_that_is_paused_in_mid_copy(
+    peer, spawn, threads, how, caplog
+):
     home, writer, outcome = release_under_a_stopped_copy(peer, spawn, threads, how)
     if how == "close":
         time.sleep(5.5)  # which is longer than a device waits
+        wait_until(lambda: "still waiting for a peer on this host" in caplog.text)
     else:
         assert home.engine.allocate_managed_buffer(8) != 0
     assert not outcome.done()
@@ -332,3 +335,56 @@ def test_giving_memory_up_fails_after_the_grace(peer, spawn, threads, how, caplo
         assert "keep the memory unused" in cause(caplog)
         writer.process.kill()
         assert RELEASES[how](home) == 0
+
+
+@pytest.mark.parametrize(("how", "size"), [("unregister", SIZE), ("free", SIZE), ("free", 8 << 20)])
+def test_giving_memory_up_waits_for_the_batches_that_use_it(peer, spawn, threads, how, size):
+    ours, theirs = peer(size, managed=how == "free", path="wire"), spawn().make(Peer)
+    name, base = theirs.where()
+    unused = ours.engine.allocate_managed_buffer(size)
+    assert ours.write((name, base), 8) == 0
+    theirs.process.stop()
+    batch = ours.engine.batch_transfer_async_read(name, [ours.base + 64], [base], [4096])
+
+    assert threads.submit(ours.engine.free_managed_buffer, unused, size).result(MAX_WAIT) == 0
+    outcome = threads.submit(RELEASES[how], ours)
+    time.sleep(0.3)
+    assert not outcome.done()
+    theirs.process.resume()
+
+    assert outcome.result(MAX_WAIT) == 0
+    assert ours.engine.transfer_check_status(batch) == 1
+
+
+@pytest.mark.parametrize("paused", ["peer", "server"])
+def test_a_submission_does_not_wait_for_first_contact(caller, spawn, threads, tmp_path, paused):
+    with Etcd(tmp_path / "etcd") as etcd:
+        ours = caller(host="127.0.0.1:1", server=etcd.url)
+        theirs = spawn().make(Peer, host="127.0.0.1:2", server=etcd.url)
+        where, process = theirs.where(), etcd if paused == "server" else theirs.process
+        process.stop()
+
+        batches = threads.submit(lambda: [ours.submit(where) for _ in range(400)]).result(MAX_WAIT)
+
+        assert all(batches)
+        assert ours.engine.transfer_check_status(batches[0]) == 0
+        process.resume()
+        assert ours.engine.get_batch_transfer_status(batches) == 0
+        assert theirs.bytes() == ours.bytes()
+        ours.engine.close()
+
+
+def test_a_long_wait_says_once_for_whom_and_why(caller, spawn, threads, caplog):
+    ours, theirs = caller(path="wire"), spawn().make(Peer)
+    where = theirs.where()
+    assert ours.write(where, 8) == 0
+    theirs.process.stop()
+
+    outcome = threads.submit(ours.write, where)
+    wait_until(lambda: caplog.messages)
+    theirs.process.resume()
+
+    assert outcome.result(MAX_WAIT) == 0
+    (said,) = caplog.messages
+    assert f"still waiting for '{where[0]}'" in said
+    assert "takes connections, but does not answer" in said

@@ -32,6 +32,10 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+class Unreachable(PeerLost):
+    """No connection was made, and none was refused. Its context is the system's error."""
+
+
 class TcpConnection(Connection):
     """After `authenticate`, a line is valid only on this connection, in its direction and turn."""
 
@@ -77,17 +81,18 @@ def call_over_tcp(
     location: Location, envelope: Envelope, trust: Trust, request: Message, deadline: float
 ) -> Message:
     """Raises Gone if nothing listens there, and PeerLost if there is no telling."""
-    where = "{}:{}".format(*location)
+    where, connected = "{}:{}".format(*location), False
     try:
         with TcpConnection(socket.socket(), envelope, where, timeout=_left(deadline)) as connection:
             connection.socket.connect(location)
+            connected = True
             connection.authenticate(trust, _left(deadline))
             connection.send(request)
             answer = connection.receive(_left(deadline))
     except ConnectionRefusedError:
         raise Gone(f"nothing listens at {where}; check that the peer runs, and its port") from None
     except (OSError, UnicodeError) as error:
-        raise PeerLost(
+        raise (PeerLost if connected else Unreachable)(
             f"no handshake with {where} ({error}); check that it runs softub and can be reached"
         ) from None
     return checked(answer, f"{where} refused: ")

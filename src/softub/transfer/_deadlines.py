@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import TypeVar
 
 from softub._base import Closed, Timeout
@@ -14,6 +15,7 @@ from softub._coord import in_background
 from softub.transfer._errors import GivenUp
 
 _T = TypeVar("_T")
+_log = logging.getLogger("softub.transfer")
 
 # The seconds that the first try of a handshake gets, and the most that a later one does.
 FIRST_TRY = 1.0
@@ -33,6 +35,8 @@ class Timer:
         self._ticked = time.monotonic()
         # The start and the end of each.
         self._pauses: deque[tuple[float, float]] = deque(maxlen=_MAX_PAUSES)
+        # When each wait that has not been logged began, and what it is for.
+        self._unlogged: set[tuple[float, str]] = set()
         in_background(self._run)
 
     def since(self, start: float) -> float:
@@ -49,9 +53,22 @@ class Timer:
                 passed -= ended - max(began, start)
         return passed
 
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Around a wait that cannot stop to log that it is long."""
+        self._unlogged.add(wait := (time.monotonic(), what))
+        try:
+            yield
+        finally:
+            self._unlogged.discard(wait)
+
     def _run(self) -> None:
         while not self.closed.wait(_TICK):
             self.since(math.inf)
+            for began, what in self._unlogged.copy():
+                if self.since(began) >= _WARN_AFTER:
+                    self._unlogged.discard((began, what))
+                    _log.warning("softub: still waiting for %s", what)
 
 
 class Deadline:
@@ -60,7 +77,7 @@ class Deadline:
     `setting` names a fixed one instead, which nothing extends.
     """
 
-    __slots__ = ("_peer", "_seconds", "_since", "_timer", "_warned", "setting", "started")
+    __slots__ = ("_peer", "_seconds", "_since", "_timer", "_warned", "setting", "started", "why")
 
     def __init__(self, timer: Timer, peer: str, seconds: float, setting: str = "") -> None:
         self._timer = timer
@@ -68,6 +85,8 @@ class Deadline:
         self._seconds = seconds
         self.setting = setting
         self._warned = False
+        # What the call last met, for the log.
+        self.why = "it does not answer"
         self.started = self._since = time.monotonic()
 
     def renew(self, ago: float = 0.0) -> None:
@@ -85,8 +104,11 @@ class Deadline:
             raise self.expired()
         if self._seconds - left >= _WARN_AFTER and not self._warned:
             self._warned = True
-            logging.getLogger("softub.transfer").warning(
-                "softub: still waiting for %r, for up to %.0f s more", self._peer, left
+            _log.warning(
+                "softub: still waiting for %r, for up to %.0f s more: %s",
+                self._peer,
+                left,
+                self.why,
             )
 
     def tries(self) -> Iterator[float]:
@@ -124,9 +146,10 @@ class Deadline:
     def expired(self) -> Timeout:
         if self.setting:
             return Timeout(
-                f"it did not finish within {self.setting}; check the peer and the network"
+                f"it did not finish within {self.setting}: {self.why}; check the peer "
+                "and the network"
             )
         return GivenUp(
-            f"there has been no answer for {self._seconds:g} s (SOFTUB_TIMEOUT); check that the "
-            "peer is not stopped, and the network"
+            f"there has been no answer for {self._seconds:g} s (SOFTUB_TIMEOUT): {self.why}; "
+            "check that the peer is not stopped, and the network"
         )

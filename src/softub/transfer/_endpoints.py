@@ -10,10 +10,11 @@ from itertools import product
 from typing import TypeAlias
 
 from softub._base import Error, PeerLost, Timeout
-from softub._coord import Gone, Location, Message, StoreError, in_background
+from softub._coord import Gone, Message, StoreError, in_background
 from softub._core import AddressRanges, Device, Plan, RemoteSegment
-from softub.transfer._calls import Answer, try_asking
+from softub.transfer._calls import Answer, Route
 from softub.transfer._deadlines import FIRST_TRY, Deadline
+from softub.transfer._directory import other_locations
 from softub.transfer._errors import HandshakeFailed
 from softub.transfer._settings import MAX_DEVICES
 
@@ -64,8 +65,8 @@ class Layout:
 class Endpoint:
     """One run of one peer. A peer that restarts gets another."""
 
-    def __init__(self, devices: Sequence[Device], location: Location, answer: Message) -> None:
-        self.location = location
+    def __init__(self, devices: Sequence[Device], route: Route, answer: Message) -> None:
+        self.route = Route(route.location, other_locations(answer), reached=True)
         self.instance = answer["instance"]
         self._generation = -1
         self.first_address = 0
@@ -77,7 +78,6 @@ class Endpoint:
         # Devices in the same place of each list are likeliest to share a network.
         self._preferred = [(n % ours, n % theirs) for n in range(max(ours, theirs))]
         self._all = list(product(range(ours), range(theirs)))
-        self.has_one_rail = len(self._all) == 1
         # When to ping each rail that has failed.
         self._down: dict[Rail, float] = {}
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ class Endpoint:
 
     def try_asking(self, request: Message, timeout: float, deadline: Deadline) -> Answer | None:
         """None if it is silent. Raises Gone if it has ended."""
-        answer = try_asking(self.location, request, self._devices[0]._trust, timeout, deadline)
+        answer = self.route.try_asking(request, self._devices[0]._trust, timeout, deadline)
         if answer is not None:
             if answer.message.get("instance") != self.instance:
                 raise Gone("it has ended, and another engine has its port")
@@ -163,12 +163,12 @@ class Endpoints:
     """The cache of them, by name. It asks a peer again only when told to."""
 
     def __init__(
-        self, devices: Sequence[Device], locate: Callable[[str], Location], *, named: bool
+        self, devices: Sequence[Device], locate: Callable[[str], Route], *, named: bool
     ) -> None:
         """With `named`, a location may outlive its engine, so whoever answers must be checked."""
         self._devices = devices
         self._locate = locate
-        self.named = named
+        self._named = named
         self._lock = threading.Lock()
         self._cache: dict[str, Endpoint] = {}
         self._closed = threading.Event()
@@ -176,6 +176,9 @@ class Endpoints:
 
     def close(self) -> None:
         self._closed.set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._cache
 
     def get(self, name: str, deadline: Deadline) -> Endpoint:
         return self._cache.get(name) or self.refresh(name, deadline)
@@ -185,13 +188,13 @@ class Endpoints:
         deadline.renew()
         described = answer.message
         if answer.heard - answer.asked > _PROMPT:
-            again = self.ask(name, {"op": "probe"}, deadline)
+            again = self._ask_at(answer.route, name, {"op": "probe"}, deadline)
             timely = again if again.message.get("instance") == described.get("instance") else answer
         try:
             with self._lock:
                 endpoint = self._cache.pop(name, None)
                 if endpoint is None or endpoint.instance != described["instance"]:
-                    endpoint = Endpoint(self._devices, answer.location, described)
+                    endpoint = Endpoint(self._devices, answer.route, described)
                 endpoint.note_stamp(timely)
                 endpoint.update(described, timely.asked - timely.message["now"])
                 if len(self._cache) == MAX_ENDPOINTS:
@@ -206,17 +209,22 @@ class Endpoints:
         with suppress(PeerLost):
             if endpoint.try_asking({"op": "probe"}, min(FIRST_TRY, deadline.left()), deadline):
                 return endpoint
-            if self._find_again(name, endpoint.location, deadline) == endpoint.location:
+            if self._find_again(name, endpoint.route, deadline) is endpoint.route:
                 return endpoint
         return self.refresh(name, deadline)
 
     def ask(self, name: str, request: Message, deadline: Deadline) -> Answer:
         """Wait for whichever engine has that name."""
+        with self._lock:
+            known = self._cache.get(name)
         try:
-            # The old location first, so that known peers need no metadata server.
-            if self.named and (known := self._cache.get(name)) is not None:
-                with suppress(PeerLost):
-                    return self._ask_at(known.location, name, request, deadline)
+            # The old route first, so that known peers need no metadata server.
+            if known is not None:
+                try:
+                    return self._ask_at(known.route, name, request, deadline)
+                except PeerLost:
+                    if not self._named:
+                        raise
             return self._ask_at(self._find(name, deadline), name, request, deadline)
         except Gone:
             with self._lock:
@@ -235,19 +243,18 @@ class Endpoints:
         for endpoint in self._cache.copy().values():
             endpoint.drop_lapsed()
 
-    def _ask_at(
-        self, location: Location, name: str, request: Message, deadline: Deadline
-    ) -> Answer:
+    def _ask_at(self, route: Route, name: str, request: Message, deadline: Deadline) -> Answer:
         trust, tries = self._devices[0]._trust, deadline.tries()
-        while not (answer := try_asking(location, request, trust, next(tries), deadline)):
-            location = self._find_again(name, location, deadline)
-        if self.named and answer.message.get("name") != name:
+        while not (answer := route.try_asking(request, trust, next(tries), deadline)):
+            route = self._find_again(name, route, deadline)
+        if self._named and answer.message.get("name") != name:
             raise Gone("it has ended, and another engine has its port; start it again")
         return answer
 
-    def _find(self, name: str, deadline: Deadline) -> Location:
-        if not self.named:
+    def _find(self, name: str, deadline: Deadline) -> Route:
+        if not self._named:
             return self._locate(name)
+        deadline.why = "the metadata server does not answer"
         while True:
             asked = time.monotonic()
             try:
@@ -259,9 +266,10 @@ class Endpoints:
             except Timeout:
                 raise StoreError("the metadata server does not answer; check it") from None
 
-    def _find_again(self, name: str, old: Location, deadline: Deadline) -> Location:
+    def _find_again(self, name: str, old: Route, deadline: Deadline) -> Route:
         """A silent peer may have a successor. A store that is empty or down says nothing."""
-        if self.named:
+        if self._named:
             with suppress(Gone, StoreError):
-                return deadline.wait_for(self._locate, name)
+                if (new := deadline.wait_for(self._locate, name)).location != old.location:
+                    return new
         return old

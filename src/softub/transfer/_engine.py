@@ -135,7 +135,7 @@ class TransferEngine(Resource):
         return 0
 
     def unregister_memory(self, buffer_addr: int) -> int:
-        """Once this returns 0, no peer touches that memory again. An unknown address gives -3."""
+        """Once this returns 0, no peer or earlier batch touches it. An unknown address gives -3."""
         return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 
+from softub.transfer._batches import Batches
 from softub.transfer._errors import BadArgument
 from softub.transfer._regions import Regions
 
@@ -13,8 +14,9 @@ _MIN_SLAB_BUFFERS = 8
 
 
 class ManagedBuffers:
-    def __init__(self, regions: Regions) -> None:
+    def __init__(self, regions: Regions, batches: Batches) -> None:
         self._regions = regions
+        self._batches = batches
         self._lock = threading.Lock()
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._sizes: dict[int, int] = {}
@@ -37,12 +39,14 @@ class ManagedBuffers:
         with self._lock:
             if (size := self._sizes.pop(address, None)) is None:
                 raise BadArgument(f"{address:#x} is not a managed buffer, or is free already")
-            if size <= _MAX_SLAB_BUFFER:
-                self._free[size].append(address)
-                return
+        # Without the lock, since either may wait for a peer that is paused.
         try:
-            # Without the lock, since it may wait for a peer that is paused in mid-copy.
-            self._regions.unregister([address], managed=True)
+            if size > _MAX_SLAB_BUFFER:
+                self._regions.unregister([address], managed=True)
+                return
+            self._batches.wait_until_unused([(address, size)])
         except BaseException:
             self._sizes[address] = size
             raise
+        with self._lock:
+            self._free[size].append(address)

@@ -44,10 +44,8 @@ class Mover:
     def __init__(self, endpoints: Endpoints, settings: Settings, grace: float) -> None:
         self._endpoints = endpoints
         self._settings = settings
-        # With nowhere else to go, a wait ends only so that the device does not give the peer up.
-        # A peer that has a name may have a successor elsewhere.
+        # Even with one rail a wait ends, to look for a successor and to say what it waits for.
         self._silence = min(grace / 2, _MAX_SILENCE)
-        self._silence_on_one_rail = self._silence if endpoints.named else grace / 2
         self._round_robin = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
@@ -63,6 +61,7 @@ class Mover:
                     raise denied[0]
                 attempt = self._begin(transfer, endpoint)
                 continue
+            deadline.why = "its devices do not answer"
             untried = attempt.endpoint.note_failures(errors)
             # Silence costs only time.
             failure = next((e for e in errors.values() if not isinstance(e, Timeout)), None)
@@ -103,25 +102,24 @@ class Mover:
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
         """Stops after a round with failures, which it returns. What failed stays pending."""
-        silence = self._silence_on_one_rail if attempt.endpoint.has_one_rail else self._silence
         while attempt.pending:
-            if errors := self._run_round(attempt, silence):
+            if errors := self._run_round(attempt):
                 left = attempt.pending.nbytes
                 if left < (attempt.left or attempt.transfer.requests.nbytes):
-                    attempt.transfer.deadline.renew(ago=silence)
+                    attempt.transfer.deadline.renew(ago=self._silence)
                     attempt.failed = frozenset()
                 attempt.failed, attempt.left = attempt.failed.union(errors), left
                 return errors
         return {}
 
-    def _run_round(self, attempt: _Attempt, silence: float) -> dict[Rail, Error]:
+    def _run_round(self, attempt: _Attempt) -> dict[Rail, Error]:
         pending, deadline = attempt.pending, attempt.transfer.deadline
-        cutoff, timeout = math.inf, silence
+        cutoff, timeout = math.inf, self._silence
         # The grace stops no request that is making progress.
         if deadline.setting:
             if (left := deadline.left()) <= 0:
                 raise deadline.expired()
-            cutoff, timeout = time.monotonic() + left, min(silence, left)
+            cutoff, timeout = time.monotonic() + left, min(self._silence, left)
         rails = attempt.endpoint.rails()
         if len(rails) > 1:
             try:
@@ -146,7 +144,7 @@ class Mover:
                 steps.append((share, {}))
                 pending.extend(share)
         try:
-            failures = execute(steps, ordered=False, deadline=cutoff, max_silence=silence)
+            failures = execute(steps, ordered=False, deadline=cutoff, max_silence=self._silence)
         except AccessDenied as error:
             return {rails[0]: error}
         except Timeout:

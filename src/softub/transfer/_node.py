@@ -4,16 +4,17 @@ import os
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from ipaddress import IPv4Address
 from typing import Any
 
 from softub._base import Error, Timeout
-from softub._coord import Location, Message
+from softub._coord import Message
 from softub._core import Device, Plan
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _notifications, _settings
 from softub.transfer._batches import Batches
-from softub.transfer._calls import try_asking
+from softub.transfer._calls import Route
 from softub.transfer._deadlines import Deadline, Timer
 from softub.transfer._endpoints import Endpoints
 from softub.transfer._errors import HandshakeFailed
@@ -23,6 +24,8 @@ from softub.transfer._notifications import Inbox, Notification
 from softub.transfer._regions import Regions
 
 _PROBE_TIMEOUT = 5.0
+# How long a submission looks for a new peer, to report at once one that is absent.
+_SUBMIT_TIMEOUT = 0.2
 
 
 class Node:
@@ -47,21 +50,25 @@ class Node:
             self._grace = self.devices[0].timeout
             self._timer = Timer()
             stack.callback(self._timer.closed.set)
-            self.regions = Regions(self.devices)
-            self.managed = ManagedBuffers(self.regions)
             self.batches = Batches()
+            self.regions = Regions(self.devices, self.batches, self._timer)
+            self.managed = ManagedBuffers(self.regions, self.batches)
 
-            listener = _handshake.listen(address, self._trust)
-            stack.callback(listener.close)
-            self.port = listener.location[1]
-            self.name = name if named else f"{address}:{self.port}"
-            listener.start(self._answer)
+            listeners = [
+                stack.enter_context(closing(_handshake.listen(each, self._trust)))
+                for each in self._addresses(address)
+            ]
+            self._locations = ["{}:{}".format(*each.location) for each in listeners]
+            self.port = listeners[0].location[1]
+            self.name = name if named else self._locations[0]
+            for listener in listeners:
+                listener.start(self._answer)
 
             locate = _directory.locate_directly
             if named:
                 directory = _directory.Directory(metadata)
                 stack.callback(directory.close)
-                directory.claim(name, listener.location, self._instance, self._has_my_name)
+                directory.claim(name, self._locations, self._instance, self._has_my_name)
                 locate = directory.locate
             self._endpoints = Endpoints(self.devices, locate, named=named)
             stack.callback(self._endpoints.close)
@@ -86,12 +93,22 @@ class Node:
             transfer.deadline.renew()  # waiting its turn was no silence of the peer's
             self._mover.move(transfer)
 
-        self._endpoints.get(transfer.peer, transfer.deadline)
-        return self.batches.submit(transfer.peer, run)
+        peer = transfer.peer
+        if peer not in self._endpoints and not self.batches.has_any_for(peer):
+            brief = Deadline(self._timer, peer, _SUBMIT_TIMEOUT, f"{_SUBMIT_TIMEOUT:g} s")
+            try:
+                brief.wait_for(self._endpoints.get, peer, brief)
+            except Error:
+                if brief.left() > 0:
+                    raise
+        return self.batches.submit(peer, transfer.requests, run)
 
     def probe(self, peer: str) -> None:
         deadline = Deadline(self._timer, peer, _PROBE_TIMEOUT, f"{_PROBE_TIMEOUT:g} s")
-        self._endpoints.ask(peer, {"op": "probe"}, deadline)
+        if peer in self._endpoints:
+            self._endpoints.ask(peer, {"op": "probe"}, deadline)
+        else:
+            self._endpoints.refresh(peer, deadline)
 
     def first_address(self, peer: str) -> int:
         return self._endpoints.refresh(peer, self._deadline(peer)).first_address
@@ -117,12 +134,20 @@ class Node:
             _settings.check_trust(options["address"], options)
         return open_device(**options)
 
-    def _has_my_name(self, location: Location) -> bool:
-        """An engine that is silent keeps its name for the grace."""
+    def _addresses(self, first: str) -> list[str]:
+        """Where to listen. An engine that is named on loopback gives out its tickets only there."""
+        hosts = [each.address.rpartition(":")[0] for each in self.devices]  # none on a fabric
+        is_local = IPv4Address(first).is_loopback
+        others = [host for host in hosts if host and IPv4Address(host).is_loopback == is_local]
+        return list(dict.fromkeys([first, *others]))
+
+    def _has_my_name(self, route: Route) -> bool:
+        """An engine that is silent, or cut off, keeps its name for the grace."""
+        route.reached = True
         deadline, answer = Deadline(self._timer, self.name, self._grace), None
         with suppress(Error):
             for timeout in deadline.tries():
-                if answer := try_asking(location, {"op": "probe"}, self._trust, timeout, deadline):
+                if answer := route.try_asking({"op": "probe"}, self._trust, timeout, deadline):
                     break
         other = answer.message if answer else {}
         return other.get("name") == self.name and other.get("instance") != self._instance
@@ -133,9 +158,8 @@ class Node:
             case {"op": "probe"}:
                 return me
             case {"op": "describe"}:
-                return (
-                    me | {"devices": [each.eid for each in self.devices]} | self.regions.describe()
-                )
+                me |= {"devices": [each.eid for each in self.devices], "also": self._locations[1:]}
+                return me | self.regions.describe()
             case {
                 "op": "notify",
                 "instance": instance,

@@ -21,6 +21,8 @@ from softub._core import (
     describe_range,
     opcodes,
 )
+from softub.transfer._batches import Batches
+from softub.transfer._deadlines import Timer
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 
 MAX_REGIONS = 16_384
@@ -38,8 +40,10 @@ class _Region:
 
 
 class Regions:
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self, devices: Sequence[Device], batches: Batches, timer: Timer) -> None:
         self._devices = devices
+        self._batches = batches
+        self._timer = timer
         # Held through a change, but not while it waits for peers' copies to end.
         self._changing = threading.Lock()
         # Held only to touch the tables, so that transfers and handshakes never wait for one.
@@ -85,7 +89,7 @@ class Regions:
         return address
 
     def unregister(self, addresses: Iterable[int], *, managed: bool = False) -> None:
-        """All of them, or none. When it returns, no peer touches them again."""
+        """All of them, or none. When it returns, no peer or batch touches them again."""
         with self._lock:
             leaving = {}
             for address in addresses:
@@ -96,6 +100,7 @@ class Regions:
                         "register_memory was given"
                     )
                 leaving[address] = region
+        self._batches.wait_until_unused((at, region.length) for at, region in leaving.items())
         self._remove(leaving)
 
     def close(self) -> None:
@@ -143,9 +148,10 @@ class Regions:
     def _remove(self, leaving: dict[int, _Region]) -> None:
         """If a stopped peer makes this time out, they stay listed, so that it can be repeated."""
         try:
-            for region in leaving.values():
-                for segment in region.segments:
-                    segment.close()
+            with self._timer.waiting_for("a peer on this host that is stopped in mid-copy"):
+                for region in leaving.values():
+                    for segment in region.segments:
+                        segment.close()
         except Timeout:
             raise Timeout(
                 f"a peer on this host has been stopped in mid-copy for {self._devices[0].timeout:g}"
