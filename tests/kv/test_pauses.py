@@ -190,3 +190,18 @@ def test_a_lender_that_is_blamed_and_answers_keeps_its_shards(pool, filled):
     with KVCache(pool, "test", size="12MiB", block_bytes=BLOCK) as other:
         other._recover(other._regions, ValueError("a made-up failure"))
     assert all(get(cache, NEAR + FAR))
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+@pytest.mark.parametrize("lender", ["near", "far"])
+def test_a_lender_that_only_others_have_given_up_keeps_its_shards(
+    pool, filled, make_cache, path, lender
+):
+    cache = filled(path=path)
+    (key,) = (key for key, each in pool._state().lenders.items() if each.name == lender)
+    with paused(pool, lender):
+        pool._directory.mark_lost(key)  # as a lender of softub 0.1 does after a few seconds
+        time.sleep(1.5)
+        assert get(cache, FAR) == [path == "direct"] * 128
+        assert get(make_cache("12MiB", path=path), FAR) == NONE
+    all_hit_again(cache, NEAR + FAR)

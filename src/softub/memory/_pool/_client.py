@@ -104,7 +104,7 @@ class RegionClient:
         making = not (self.record.ready or self.ready)
         lost = {}
         for lender, replicas in wanted.items():
-            given_up = state.is_lost(lender)
+            given_up = self._is_lost(state, lender)
             try:
                 limit = max_silence or (MAX_SILENCE if given_up else None)
                 self._get_tickets(state, lender, replicas, limit)
@@ -270,6 +270,15 @@ class RegionClient:
             raise self.expire()
         return state.regions[self.record.id]
 
+    def _is_lost(self, state: State, lender: str) -> bool:
+        """With `max_silence`, the caller deletes what is lost, so another's word is not enough.
+
+        A lender of softub 0.1 lists its neighbour as lost after a few seconds of silence.
+        """
+        return state.is_lost(lender) and (
+            self.max_silence is None or lender in self.health.given_up
+        )
+
     def _lost(self, state: State, lender: str, cause: Error) -> PeerLost:
         name = state.lenders[lender].name if lender in state.lenders else lender
         return PeerLost(
@@ -320,7 +329,7 @@ class RegionClient:
         try:
             self.health.probe(self.lenders[lender], self.max_silence or MAX_SILENCE)
         except Silent as silence:
-            if (state := self.directory.read()).is_lost(lender):
+            if self._is_lost(state := self.directory.read(), lender):
                 raise self._lost(state, lender, silence) from None
         self._given_up.discard(lender)
 
@@ -329,10 +338,11 @@ class RegionClient:
         if (record := state.regions.get(self.record.id)) is None:
             self.expire()
             return
-        for stripe in record.stripes:
-            if not state.live_copies(stripe):
-                cause = PeerLost("the pool's directory says so")
-                self.fail(self._lost(state, stripe.copies[0].lender, cause))
+        for lender in {s.copies[0].lender for s in record.stripes if not state.live_copies(s)}:
+            with suppress(Silent):
+                self.health.probe(state.lenders[lender].peer, self.max_silence)
+            if self._is_lost(state, lender):
+                self.fail(self._lost(state, lender, PeerLost("it has died or been given up")))
 
     def release(self) -> None:
         """Give the tickets back. A lender that misses this ends them with the lease."""

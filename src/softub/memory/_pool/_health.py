@@ -38,6 +38,8 @@ class HealthCheck:
         self.site, self.directory, self.rpc = site, directory, rpc
         # By the peer's id.
         self.silent: dict[str, _Silence] = {}
+        # Those that this process has itself found dead, or waited the grace for, until they answer.
+        self.given_up: set[str] = set()
         self._lock = threading.Lock()
 
     def raise_if_silent(self, peer: Peer) -> None:
@@ -63,6 +65,7 @@ class HealthCheck:
             yield
         except Timeout:
             raise self.note_silence(peer) from None
+        self.given_up.discard(peer.id)
 
     def probe(self, peer: Peer, max_silence: float | None) -> None:
         """Mark a lender as lost if it is dead or given up, which cancels its moves."""
@@ -70,6 +73,7 @@ class HealthCheck:
             with self.watching(peer, max_silence):
                 self.rpc.find(peer, max_silence)
         except PeerLost:
+            self.given_up.add(peer.id)
             self.directory.mark_lost(peer.id)
 
     def check(self, lender: LenderRecord, max_silence: float = MAX_SILENCE) -> None:
@@ -110,8 +114,10 @@ class HealthCheck:
         with suppress(Error):
             try:
                 self.rpc.find(peer)
+                self.given_up.discard(peer.id)
             except PeerLost:
                 if not self.rpc.closed:
+                    self.given_up.add(peer.id)
                     self.directory.mark_lost(peer.id)
                 raise
             finally:
