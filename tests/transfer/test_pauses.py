@@ -380,11 +380,11 @@ def test_a_long_wait_says_once_for_whom_and_why(caller, spawn, threads, caplog):
     assert ours.write(where, 8) == 0
     theirs.process.stop()
 
-    outcome = threads.submit(ours.write, where)
+    outcomes = [threads.submit(ours.write, where) for _ in range(3)]
     wait_until(lambda: caplog.messages)
     theirs.process.resume()
 
-    assert outcome.result(MAX_WAIT) == 0
+    assert [outcome.result(MAX_WAIT) for outcome in outcomes] == [0] * 3
     (said,) = caplog.messages
     assert f"still waiting for '{where[0]}'" in said
     assert "takes connections, but does not answer" in said

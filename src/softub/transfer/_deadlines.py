@@ -24,6 +24,7 @@ _RETRY_INTERVAL = 0.1
 _WARN_AFTER = 5.0
 _TICK = 0.25
 _MAX_PAUSES = 1024
+_MAX_WARNINGS = 1024
 
 
 class Timer:
@@ -37,6 +38,8 @@ class Timer:
         self._pauses: deque[tuple[float, float]] = deque(maxlen=_MAX_PAUSES)
         # When each wait that has not been logged began, and what it is for.
         self._unlogged: set[tuple[float, str]] = set()
+        # The peer and the time of each of the latest.
+        self._warnings: deque[tuple[str, float]] = deque(maxlen=_MAX_WARNINGS)
         in_background(self._run)
 
     def since(self, start: float) -> float:
@@ -52,6 +55,14 @@ class Timer:
                     break
                 passed -= ended - max(began, start)
         return passed
+
+    def claim_warning(self, peer: str, since: float) -> bool:
+        """False if another call has logged a wait for that peer since then."""
+        with self._lock:
+            if any(name == peer and when > since for name, when in self._warnings):
+                return False
+            self._warnings.append((peer, time.monotonic()))
+            return True
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
@@ -104,12 +115,13 @@ class Deadline:
             raise self.expired()
         if self._seconds - left >= _WARN_AFTER and not self._warned:
             self._warned = True
-            _log.warning(
-                "softub: still waiting for %r, for up to %.0f s more: %s",
-                self._peer,
-                left,
-                self.why,
-            )
+            if self._timer.claim_warning(self._peer, self._since):
+                _log.warning(
+                    "softub: still waiting for %r, for up to %.0f s more: %s",
+                    self._peer,
+                    left,
+                    self.why,
+                )
 
     def tries(self) -> Iterator[float]:
         """Yield the seconds for each try of a handshake, and raise when there is no time left.
