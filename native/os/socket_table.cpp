@@ -7,7 +7,9 @@
 #include <netinet/tcp.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstdio>
+#include <sstream>
 #include <string>
 
 namespace softub {
@@ -28,15 +30,17 @@ SocketName name_from(int socket, int (*get)(int, sockaddr*, socklen_t*)) {
 }
 
 // /proc prints each word of a host as it lies in memory.
-SocketName name_in_proc(const char* text) {
-  SocketName name;
-  auto& [a, b, c, d] = name.host;
-  std::uint16_t port = 0;
-  if (std::sscanf(text, "%8x%8x%8x%8x:%hx", &a, &b, &c, &d, &port) == 5) {
-    return {name.host, htons(port)};
-  }
-  std::sscanf(text, "%8x:%hx", &a, &port);
-  return ipv4_name(a, htons(port));
+SocketName name_in_proc(std::string_view text) {
+  const auto hex_at = [&](std::size_t at) {
+    const std::string_view digits = text.substr(std::min(at, text.size()), 8);
+    std::uint32_t value = 0;
+    std::from_chars(digits.begin(), digits.end(), value, 16);
+    return value;
+  };
+  const std::size_t colon = text.find(':');
+  const std::uint16_t port = htons(hex_at(colon + 1));
+  if (colon == 8) return ipv4_name(hex_at(0), port);
+  return {{hex_at(0), hex_at(8), hex_at(16), hex_at(24)}, port};
 }
 
 }  // namespace
@@ -155,15 +159,16 @@ std::optional<SocketTable::Entry> SocketTable::read_proc(const SocketName& local
     const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
     std::array<char, 512> row{};
     while (file && std::fgets(row.data(), row.size(), file.get()) != nullptr) {
-      std::array<char, 40> near_text{};
-      std::array<char, 40> far_text{};
+      std::istringstream fields(row.data());
+      std::string skipped;
+      std::string near_text;
+      std::string far_text;
       Entry entry;
-      if (std::sscanf(row.data(), "%*s %39s %39s %x %*s %*s %*s %u %*s %lu", near_text.data(),
-                      far_text.data(), &entry.state, &entry.uid, &entry.inode) != 5) {
-        continue;
-      }
-      const SocketName near = name_in_proc(near_text.data());
-      const SocketName far = name_in_proc(far_text.data());
+      fields >> skipped >> near_text >> far_text >> std::hex >> entry.state >> std::dec;
+      fields >> skipped >> skipped >> skipped >> entry.uid >> skipped >> entry.inode;
+      if (!fields) continue;
+      const SocketName near = name_in_proc(near_text);
+      const SocketName far = name_in_proc(far_text);
       const bool is_here = near == local || (near.port == local.port && near.is_wildcard());
       if (!is_here || (far.port != 0 && far != remote)) continue;
       // As in the kernel, the socket that names the most wins.

@@ -18,7 +18,8 @@ class Fence {
       const Deadline expiry = path->channel ? path->channel->sender.cancelled_until() : Deadline{};
       if (!expiry) continue;
       deadline_ = latest(deadline_, expiry);
-      if (peers_.empty() || peers_.back().get() != &peer) peers_.push_back(peer.shared_from_this());
+      if (peers_.empty() || peers_.back().get() != &peer)
+        peers_.push_back(peer.weak_from_this().lock());
     }
   }
 

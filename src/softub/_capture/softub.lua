@@ -540,12 +540,15 @@ local function read_ctp(r)
   r:header("cnp")
 end
 
+-- `flags` is the ninth byte of an RTPH, which has a stamp's scale.
+local function is_stamped(opcode, flags) return opcode == DATA and flags % 64 >= 16 end
+
 local function read_rtp_or_utp(r)
   local opcode = r:peek("the transport header") % 128
   if not TP_OPCODES[opcode] then r:stop("malformed", "its transport opcode is undefined") end
   local sealed = r.at + 2 <= #r.bytes and r.bytes:byte(r.at + 2) % 16 == NLP_CIPH
   if sealed then r.trailer = 0 end
-  local stamped = opcode == DATA and (r.bytes:byte(r.at + 9) or 0) % 64 >= 16
+  local stamped = is_stamped(opcode, r.bytes:byte(r.at + 9) or 0)
   local tp = r:header(opcode == UTP_DATA and "utph" or stamped and "stamped_rtph" or "rtph")
   if tp.version ~= 0 then r:stop("malformed", "its transport version is unknown") end
 
@@ -662,8 +665,8 @@ local function has_transport_header(bytes)
   if #bytes < RTPH_SIZE then return false end
   local opcode, second = bytes:byte(1), bytes:byte(2)
   local nlp = second % 16
-  return TP_OPCODES[opcode % 128] ~= nil and second < 64
-    and (nlp <= 1 or nlp == NLP_CIPH) and bytes:byte(9) % 64 == 0
+  return TP_OPCODES[opcode % 128] ~= nil and second < 64 and (nlp <= 1 or nlp == NLP_CIPH)
+    and (bytes:byte(9) % 64 == 0 or is_stamped(opcode % 128, bytes:byte(9)))
 end
 
 local function is_sealed(bytes) return #bytes >= 2 and bytes:byte(2) % 16 == NLP_CIPH end
