@@ -1,12 +1,13 @@
 """Lenders that die, stop, drain, or are on another host."""
 
+import gc
 import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 from support import keepers
-from support.caches import FAR, NEAR, User, get, keys, put
+from support.caches import BLOCK, FAR, NEAR, User, get, keys, put
 from support.etcd import Etcd
 from support.pools import kill, lenders, paused, stop, used
 from support.processes import Process, wait_until
@@ -164,3 +165,14 @@ def test_a_cache_fills_its_own_host_and_spills_to_another(hosts, spawn, tmp_path
         assert all(right.get(NEAR + FAR))
         assert all(right.put(["back"]))
         assert all(left.get(["back", *NEAR, *FAR]))
+
+
+def test_a_put_that_finds_no_room_lets_go_of_its_buffers(pool, make_cache, request, caplog):
+    caplog.set_level("ERROR", "softub.kv")  # a captured warning keeps its exception
+    pool.lend("5MiB")
+    cache, block = make_cache("12MiB"), bytearray(BLOCK)
+    put(cache, NEAR)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    assert cache.put(["new"], [block]) == [True]
+    block.clear()  # which raises while it is exported

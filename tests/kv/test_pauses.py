@@ -4,17 +4,21 @@ The grace is the default one, which outlasts any test, so a call that wrongly wa
 """
 
 import itertools
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from support.caches import BLOCK, FAR, NEAR, User, get, keys, put
-from support.pools import is_stopped, lenders, paused, used
+from support.etcd import Etcd
+from support.pools import is_stopped, lenders, locked, paused, stop, used
 from support.processes import wait_until
 
 from softub.kv import KVCache
 from softub.kv._regions import MAX_SILENCE
+from softub.memory import Pool
 
 pytestmark = pytest.mark.slow
 
@@ -205,3 +209,32 @@ def test_a_lender_that_only_others_have_given_up_keeps_its_shards(
         assert get(cache, FAR) == [path == "direct"] * 128
         assert get(make_cache("12MiB", path=path), FAR) == NONE
     all_hit_again(cache, NEAR + FAR)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "etcd"])
+def test_a_silent_directory_is_waited_for_once_and_evicts_nothing(
+    make_cache, tmp_path, monkeypatch, caplog, store
+):
+    with ExitStack() as stack:
+        if store == "etcd":
+            etcd = stack.enter_context(Etcd(tmp_path))
+            monkeypatch.setenv("SOFTUB_POOL_STORE", etcd.url)
+        pool = stack.enter_context(Pool())
+        pool.lend("32MiB")
+        cache = stack.enter_context(make_cache("16MiB"))
+        assert all(put(cache, NEAR[:60]))
+        with ExitStack() as silence:
+            if store == "etcd":
+                stop(etcd._process.pid)
+                silence.callback(os.kill, etcd._process.pid, signal.SIGCONT)
+            else:
+                silence.enter_context(locked(pool))
+            assert put(cache, NEAR + FAR) == ALL + NONE
+            for _ in range(4):
+                time.sleep(1)
+                assert put(cache, FAR) == NONE
+            assert all(get(cache, NEAR))
+        assert caplog.text.count("the pool's directory does not answer") == 1
+        wait_until(lambda: all(put(cache, FAR)))
+        assert all(get(cache, NEAR + FAR))
+        assert cache.counters()["evicted"] == 0

@@ -2,7 +2,8 @@
 
 import os
 import signal
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from support import keepers
@@ -50,6 +51,14 @@ def paused(pool, lender):
     finally:
         if Path(f"/proc/{pid}").exists():
             os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def locked(pool):
+    """Hold the lock of its SQLite directory, as a process does that is stopped inside a change."""
+    with closing(sqlite3.connect(pool._site.store)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        yield
 
 
 def really_held(pid):

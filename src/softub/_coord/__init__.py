@@ -18,7 +18,13 @@ if TYPE_CHECKING:
     from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
     from softub._coord._keeper_service import Service
     from softub._coord._log import log_file, logging_to_stderr, make_private_folder
-    from softub._coord._metadata._interface import Metadata, StoreError, keep_trying, wrong_format
+    from softub._coord._metadata._interface import (
+        Metadata,
+        StoreError,
+        StoreLocked,
+        keep_trying,
+        wrong_format,
+    )
     from softub._coord._metadata._sqlite import LOCAL_FABRIC
     from softub._coord._metadata._url import IN_MEMORY, Url
     from softub._coord._parent import CHILD, parent

@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource, public
+from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource, Stopwatch, public
 from softub._core import Data
 from softub.kv import _regions, _types
 from softub.kv._blocks import Blocks
+from softub.kv._directory import DirectoryCalls, DirectorySilent
 from softub.kv._index import Index, generation_of
 from softub.kv._keys import Key, digests_of
 from softub.kv._layout import Layout
@@ -50,6 +51,7 @@ class KVCache(Resource):
         self._pool = pool
         self._name = _checked(pool, name)
         self._layout = Layout.of(size, block_bytes)
+        self._directory = DirectoryCalls(pool)
         self._lock = threading.Lock()
         self._counting = threading.Lock()
         self._counts = dict.fromkeys(_COUNTERS, 0)
@@ -60,7 +62,8 @@ class KVCache(Resource):
         try:
             self._start()
         except (PeerLost, LeaseExpired):
-            _regions.discard_lost(pool, name, self._layout)
+            with suppress(DirectorySilent):
+                self._discard_lost()
             self._start()
 
     @property
@@ -240,13 +243,23 @@ class KVCache(Resource):
         self._regions = regions
 
     def _open(self, *, create: bool) -> Regions:
-        return Regions(self._pool, self._name, self._layout, create=create, on_silence=self._report)
+        return Regions(
+            self._pool,
+            self._directory,
+            self._name,
+            self._layout,
+            create=create,
+            on_silence=self._report,
+        )
+
+    def _discard_lost(self) -> None:
+        self._directory.run(_regions.discard_lost, self._pool, self._name, self._layout)
 
     def _run(
         self, work: Callable[[Regions], None], *, create: bool = False, must: bool = False
     ) -> None:
         """Do `work`, again after a failure. Unless it `must` be done, giving up raises nothing."""
-        attempts = _ATTEMPTS
+        attempts, waited = _ATTEMPTS, Stopwatch() if must else None
         while attempts:
             regions = None
             try:
@@ -263,7 +276,11 @@ class KVCache(Resource):
                 raise
             except Silent as silence:
                 self._report(silence)
-                if must:
+                if waited:
+                    # Unlike a lender, the directory is never given up.
+                    is_late = waited.read() > self._pool.device.timeout
+                    if is_late and isinstance(silence, DirectorySilent):
+                        raise
                     silence.over.wait(_POLL_INTERVAL)
                 else:
                     attempts -= 1  # the next one goes around that lender
@@ -282,7 +299,7 @@ class KVCache(Resource):
                 return  # another thread has recovered
             self._regions = None
             try:
-                _regions.discard_lost(self._pool, self._name, self._layout)
+                self._discard_lost()
             except Closed:
                 raise
             except Error as also:

@@ -36,8 +36,8 @@ _MAX_SCANS = 8
 _SILENT_ROOM = 1 / 16
 
 Mask: TypeAlias = NDArray[np.bool_]
-# Given the shards that have been used, those to look in, and those that are silent.
-_Choose: TypeAlias = Callable[[Mask], tuple[Mask, Mask]]
+# Given the shards that have been used: those to look in, the silent ones, and whether to evict.
+_Choose: TypeAlias = Callable[[Mask], tuple[Mask, Mask, bool]]
 
 
 class Found(NamedTuple):
@@ -183,8 +183,9 @@ class Index:
         layout = self._layout
         ages = self._stamps.read_all()[:, 0]
         used = np.logical_or.reduceat(ages, np.arange(0, layout.capacity, layout.shard_slots))
-        allowed, silent = (m.repeat(layout.shard_slots)[: layout.capacity] for m in choose(used))
-        if np.count_nonzero(ages[silent] == 0) > _SILENT_ROOM * layout.capacity:
+        *masks, may_evict = choose(used)
+        allowed, silent = (mask.repeat(layout.shard_slots)[: layout.capacity] for mask in masks)
+        if not may_evict or np.count_nonzero(ages[silent] == 0) > _SILENT_ROOM * layout.capacity:
             allowed &= ages == 0
         slots = np.flatnonzero(allowed & (ages < before))
         # Empty slots go in order, so that a shard is borrowed only when those before it are full.

@@ -13,6 +13,7 @@ import numpy as np
 from softub._base import Closed, Error, PathUnavailable, PeerLost
 from softub._coord import StoreError
 from softub.kv import _index
+from softub.kv._directory import DirectoryCalls, lasts
 from softub.kv._index import Index, Mask
 from softub.kv._layout import Layout
 from softub.kv._table import Rows
@@ -48,7 +49,8 @@ def discard_lost(pool: Pool, cache: str, layout: Layout) -> None:
     regions = listed(pool, cache)
     lost = {key: each["id"] for key, each in regions.items() if _is_lost(pool, each)}
     if lost and None not in lost:
-        with suppress(Error), closing(Regions(pool, cache, layout, create=False)) as rest:
+        calls = DirectoryCalls(pool)
+        with suppress(Error), closing(Regions(pool, calls, cache, layout, create=False)) as rest:
             for shard in filter(lost.__contains__, range(layout.shards)):
                 rest.empty(shard)
     # By id, since a name may already be a successor's.
@@ -78,6 +80,7 @@ class Regions:
     def __init__(
         self,
         pool: Pool,
+        directory: DirectoryCalls,
         cache: str,
         layout: Layout,
         *,
@@ -85,6 +88,7 @@ class Regions:
         on_silence: Callable[[Silent], None] = lambda silence: None,
     ) -> None:
         self._pool = pool
+        self._directory = directory
         self._cache = cache
         self._layout = layout
         self._on_silence = on_silence
@@ -130,18 +134,22 @@ class Regions:
         away = [shard for shard in set(shards.tolist()) if not self.readable(shard)]
         return ~np.isin(shards, away) if away else slice(None)
 
-    def candidates(self, used: Mask) -> tuple[Mask, Mask]:
-        """Given the shards that have blocks, those for a put to look in, and the silent ones."""
+    def candidates(self, used: Mask) -> tuple[Mask, Mask, bool]:
+        """Given the shards that have blocks: those to look in, the silent, and whether to evict."""
         now, shards = time.monotonic(), range(self._layout.shards)
         exists = used | [shard in self._shards for shard in shards]
-        if any(map(_lasts, self._silent_until.copy().values())):
+        if any(map(lasts, self._silent_until.copy().values())):
             # That lender may have more of them, and finding each in turn would take a scan.
             for shard in np.flatnonzero(exists).tolist():
                 self.readable(shard)
-        silent = np.array([_lasts(self._silent_until.get(shard)) for shard in shards])
-        silent |= ~exists & _lasts(self._room_silent_until)
+        silent = np.array([lasts(self._silent_until.get(shard)) for shard in shards])
+        silent |= ~exists & lasts(self._room_silent_until)
         reachable = np.array([now >= self._unreachable_until.get(shard, 0) for shard in shards])
-        return reachable & ~silent & (exists | (now >= self._no_room_until)), silent
+        allowed = reachable & ~silent & (exists | (now >= self._no_room_until))
+        if self._directory.is_silent and len(self._shards) < len(shards):
+            # The shards that cannot be opened may have room, or older blocks.
+            return allowed & [shard in self._shards for shard in shards], silent, False
+        return allowed, silent, True
 
     def empty(self, shard: int) -> None:
         slots = self._layout.slots_of(shard)
@@ -150,11 +158,11 @@ class Regions:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._held.close()
+            self._directory.finish(self._held.close)
 
     def _unless_out_of_reach(self, shard: int, *, create: bool) -> Region | None:
         if shard not in self._shards and (
-            _lasts(self._silent_until.get(shard))
+            lasts(self._silent_until.get(shard))
             or time.monotonic() < self._unreachable_until.get(shard, 0)
         ):
             return None
@@ -182,13 +190,16 @@ class Regions:
                 region = self._open(name, size if create else None)
                 if region.size != size:
                     # Left by a cache of this name whose index was lost.
-                    region.close()
-                    delete(self._pool, region.id)
+                    self._directory.finish(region.close)
+                    self._directory.run(delete, self._pool, region.id)
                     region = self._open(name, size if create else None)
                 self._shards[shard] = self._held.enter_context(region)
             return self._shards[shard]
 
     def _open(self, name: str, size: int | None) -> Region:
+        return self._directory.run(self._open_or_make, name, size)
+
+    def _open_or_make(self, name: str, size: int | None) -> Region:
         try:
             return self._pool._open(name, "rwa", MAX_SILENCE)
         except RegionNotFound:
@@ -207,7 +218,3 @@ class Regions:
         others = range(self._layout.shards) if isinstance(error, StoreError) else [shard]
         for each in {*others}.difference(self._shards):
             self._unreachable_until[each] = time.monotonic() + RETRY_DELAY
-
-
-def _lasts(silence_over: threading.Event | None) -> bool:
-    return silence_over is not None and not silence_over.is_set()

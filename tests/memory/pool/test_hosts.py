@@ -160,3 +160,18 @@ def test_a_fabric_across_hosts_gives_the_pool_its_etcd(hosts, etcd, spawn):
         assert left.on_pool("describe")["store"] == etcd.url
         right.open("shared")
         assert right.read(3 * MIB) == DATA
+
+
+@pytest.mark.parametrize("on_loopback", ["lender", "borrower"])
+def test_room_that_loopback_puts_out_of_reach_is_named(hosts, spawn, on_loopback):
+    def join(host, role):
+        device = {} if role == on_loopback else {"address": host.address, "trusted": True}
+        return host.adopt(spawn()).make(Borrower, device)
+
+    lender, borrower = map(join, hosts, ["lender", "borrower"])
+    lender.on_pool("lend", "1MiB", "a")
+    try:
+        with pytest.raises(PoolExhausted, match=r"'a' on \S+ has room, but .* listens on loopback"):
+            borrower.alloc(1)
+    finally:
+        lender.on_pool("drain", "a")

@@ -13,10 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import keepers
 from support.homes import pattern
-from support.pools import MIB, Borrower, kill, lenders, listing, paused, used
+from support.pools import MIB, Borrower, kill, lenders, listing, locked, paused, used
 from support.processes import MAX_WAIT, wait_until
 
 import softub
+from softub._coord import StoreError
 from softub.memory._pool import _client
 
 DATA = bytes(pattern(MIB, 1))
@@ -184,3 +185,45 @@ def test_a_stopped_borrower_keeps_its_memory_and_holds_up_no_other(pool, spawn):
     assert [offset for offset, _ in region.hot_pages()] == [0]
     borrower.process.resume()
     assert borrower.read(MIB) == DATA
+
+
+@pytest.mark.slow
+def test_a_locked_directory_is_waited_for_until_the_grace(make_pool, monkeypatch):
+    monkeypatch.setattr("softub._coord._metadata._sqlite._TIMEOUT", 0.5)
+    pool, hasty = make_pool(), make_pool(timeout=1)
+    pool.lend("2MiB", "a")
+    region = pool.alloc("1MiB")
+    with ThreadPoolExecutor(1) as thread:
+        with locked(pool):
+            with pytest.raises(StoreError, match="locked"):
+                hasty.alloc(1)
+            region.close()
+            alloc = thread.submit(pool.alloc, "2MiB")
+            time.sleep(1)
+            assert states(pool) == {"a": "lending"}
+            assert not alloc.done()
+        assert alloc.result().size == 2 * MIB
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_wait_for_a_locked_directory(pool):
+    pool.lend("1MiB", "a")
+    command = [sys.executable, "-c", "import softub; softub.memory.Pool().alloc(1)"]
+    with locked(pool), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as borrower:
+        assert "is locked, and is waited for" in borrower.stderr.readline()
+        borrower.send_signal(signal.SIGINT)
+        assert borrower.wait(MAX_WAIT) == -signal.SIGINT
+    assert used(pool) == {"a": 0}
+
+
+@pytest.mark.slow
+def test_lend_and_drain_say_that_their_lender_is_silent(pool, caplog):
+    pool.lend("1MiB", "a")
+    with ThreadPoolExecutor(1) as thread:
+        with paused(pool, "a") as pid:
+            lend = thread.submit(pool.lend, "2MiB", "a")
+            with pytest.raises(softub.Timeout, match=f"it is silent: resume.* process {pid}"):
+                pool.drain("a", timeout=0)
+            assert "drain of 'a' waits, since it is silent" in caplog.text
+            wait_until(lambda: "lend as 'a': that lender is silent" in caplog.text)
+        lend.result()

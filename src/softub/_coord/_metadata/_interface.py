@@ -19,6 +19,10 @@ class StoreError(Error):
     """The store cannot be used. A transaction that raises this may have been applied, once."""
 
 
+class StoreLocked(StoreError):
+    """Another process holds the store's lock. Nothing was applied."""
+
+
 class Metadata(Protocol):
     """Text by key, under one root in a store. Threads may share it."""
 

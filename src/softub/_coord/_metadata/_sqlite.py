@@ -16,11 +16,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import quote
 
-from softub._coord._metadata._interface import StoreError, Values, keep_trying, new_id, wrong_format
+from softub._coord._metadata._interface import (
+    StoreError,
+    StoreLocked,
+    Values,
+    keep_trying,
+    new_id,
+    wrong_format,
+)
 
 # That of a fabric on one host, which owns its state whatever its name.
 LOCAL_FABRIC = "@local"
-_TIMEOUT = 10.0
+_TIMEOUT, _BRIEF_TIMEOUT = 10.0, 0.1
 _POLL_INTERVAL = 0.02
 _TABLE = "TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
 _FLOCK = struct.Struct("hhqqi4x")
@@ -29,16 +36,18 @@ _FLOCK = struct.Struct("hhqqi4x")
 class Sqlite:
     """Each use has a connection of its own, since one must not be carried through fork()."""
 
-    def __init__(self, path: str, root: str, *, durable: bool, resident: bool) -> None:
+    def __init__(self, path: str, root: str, *, durable: bool, resident: bool, waits: bool) -> None:
         """Unless `durable`, a write outlasts its process but perhaps not the host.
 
-        `resident` is for a process that reads all the time and never forks.
+        `resident` is for a process that reads all the time and never forks. Unless it `waits`,
+        a call soon raises StoreLocked, for the caller to try again: SQLite's wait ignores Ctrl-C.
         """
         self._path = "" if path == ":memory:" else os.path.realpath(path)
         self._uri = f"file://{quote(os.fsencode(self._path))}?mode=rw"
         self._name = f"the store {path}"
         self._folder = re.sub(r"^/softub/([^/]+)/pools/([^/]+)/$", r"\1/\2", root)
         self._durable = durable
+        self._timeout = _TIMEOUT
         self._leases: dict[int, ExitStack] = {}
         self._lasting = ExitStack()
         if not self._path:
@@ -54,6 +63,8 @@ class Sqlite:
                 keep_trying(lambda: _start_log(database), _TIMEOUT, 0.01)
                 self._is_set_up(database)
                 self._lasting = stack.pop_all()
+        if not waits:
+            self._timeout = _BRIEF_TIMEOUT
 
     def get(self, key: str) -> str | None:
         with self._connected() as database:
@@ -140,7 +151,9 @@ class Sqlite:
             if not (exists := os.path.exists(self._path)) and create:
                 os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
             uri = self._uri if exists or create else ":memory:"
-            database = sqlite3.connect(uri, timeout=_TIMEOUT, uri=True, check_same_thread=False)
+            database = sqlite3.connect(
+                uri, timeout=self._timeout, uri=True, check_same_thread=False
+            )
             with closing(database):
                 if create and not self._durable:
                     database.execute("PRAGMA synchronous = OFF")
@@ -149,7 +162,7 @@ class Sqlite:
                     database.execute(f"CREATE {'' if create else 'TEMP'} {_TABLE}")
                 yield database
         except (OSError, sqlite3.Error) as error:
-            raise StoreError(
+            raise (StoreLocked if _is_busy(error) else StoreError)(
                 f"cannot use {self._name}: {error}; check the file and its folder, and that no "
                 "process that uses it is stopped"
             ) from error
@@ -186,12 +199,17 @@ def _lock_on(byte: int) -> bytes:
     return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
 
 
+def _is_busy(error: Exception) -> bool:
+    # The upper bits say why.
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+
 def _start_log(database: sqlite3.Connection) -> bool:
     try:
         database.execute("PRAGMA journal_mode = WAL")
     except sqlite3.OperationalError as error:
         # This is one lock that SQLite does not wait for.
-        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+        if not _is_busy(error):
             raise
         return False
     return True

@@ -98,7 +98,9 @@ class Url:
             int(path or os.environ.get(f"{variables}_DB_INDEX") or 0),
         )
 
-    def open(self, root: str, *, durable: bool = True, resident: bool = False) -> Metadata:
+    def open(
+        self, root: str, *, durable: bool = True, resident: bool = False, waits: bool = True
+    ) -> Metadata:
         """The keys under `root`, which ends in a slash. The options are those of `Sqlite`."""
         # Only the back end in use is loaded.
         try:
@@ -115,7 +117,7 @@ class Url:
             raise StoreError(f"a store in {self.kind} needs {error.name}; {advice}") from None
         from softub._coord._metadata._sqlite import Sqlite
 
-        return Sqlite(self.text, root, durable=durable, resident=resident)
+        return Sqlite(self.text, root, durable=durable, resident=resident, waits=waits)
 
 
 # A new store at each `open`, for virtual time.

@@ -229,7 +229,7 @@ class RegionClient:
                     self.rpc.find(state.lenders[replica.lender].peer)
                     raise self.expire()
         for lender in lost:
-            self.directory.mark_lost(lender)
+            self.directory.mark_lost(lender, self.max_silence)
             self._given_up.add(lender)
         if lost and working:
             # In every stripe at once, since each would otherwise wait for the same timeout.

@@ -1,6 +1,7 @@
 """The directory: transactions on a pool's state, each one compare-and-set."""
 
 import json
+import logging
 import random
 import threading
 import time
@@ -8,12 +9,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from softub._base import Stopwatch, Timeout
-from softub._coord import Metadata, StoreError, wrong_format
+from softub._coord import Metadata, StoreError, StoreLocked, wrong_format
 from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
 
 VERSION = 1
 _TIMEOUT = 30.0
+_RETRY_INTERVAL, _WARN_AFTER = 0.05, 5.0
 _READERS: dict[str, Callable[[Any], Any]] = {
     "lenders": LenderRecord.read,
     "regions": RegionRecord.read,
@@ -21,13 +23,18 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 _T = TypeVar("_T")
+_log = logging.getLogger("softub.pool")
 
 
 class Directory:
     """The key "revision" is new after every change, and absent before the first."""
 
-    def __init__(self, metadata: Metadata, name: str, key: Key, pool: str) -> None:
-        """With a key, each entry is sealed for its place in `pool`."""
+    def __init__(self, metadata: Metadata, name: str, key: Key, pool: str, grace: float) -> None:
+        """With a key, each entry is sealed for its place in `pool`.
+
+        grace: how long to wait for a process that is stopped while it holds the store's lock.
+        """
+        self._grace = grace
         self._metadata = metadata
         self._name = name
         self._key = key
@@ -42,17 +49,57 @@ class Directory:
 
     def read(self) -> State:
         """The state now, which the caller must not change. It is one object until it changes."""
+        return self._once_unlocked(self._read, self._grace)
+
+    def change(self, edit: Callable[[State], _T], max_silence: float | None = None) -> _T:
+        """Apply `edit` atomically. It runs again if another process got in first.
+
+        It raises StoreLocked at `max_silence`, or else at the grace.
+        """
+        return self._once_unlocked(lambda: self._change(edit), max_silence or self._grace)
+
+    def mark_lost(self, lender: str, max_silence: float | None = None) -> None:
+        """With `max_silence`, it is left to whoever notices next if the store stays locked."""
+        try:
+            self.change(lambda state: state.mark_lost(lender), max_silence)
+        except StoreLocked:
+            if max_silence is None:
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._metadata.close()
+
+    def _once_unlocked(self, attempt: Callable[[], _T], limit: float) -> _T:
+        waited, has_warned = Stopwatch(), False
+        while True:
+            try:
+                return attempt()
+            except StoreLocked:
+                if waited.read() > limit:
+                    raise
+            if not has_warned and waited.read() > _WARN_AFTER:
+                has_warned = True
+                _log.warning(
+                    "%s is locked, and is waited for up to %g s (SOFTUB_TIMEOUT); resume or end "
+                    "the stopped process that uses it",
+                    self._name,
+                    limit,
+                )
+            # Other threads read meanwhile.
+            time.sleep(_RETRY_INTERVAL)
+
+    def _read(self) -> State:
         with self._lock:
             if self._metadata.get("revision") != self._revision:
                 self._load()
             return self._state
 
-    def change(self, edit: Callable[[State], _T]) -> _T:
-        """Apply `edit` atomically. It runs again if another process got in first."""
+    def _change(self, edit: Callable[[State], _T]) -> _T:
         waited, backoff = Stopwatch(), 0.002
         while True:
             with self._lock:
-                before = self.read()
+                before = self._read()
                 after = before.copy()
                 result = edit(after)
                 changes = {
@@ -70,17 +117,14 @@ class Directory:
             time.sleep(random.SystemRandom().uniform(0, backoff))
             backoff = min(2 * backoff, 0.2)
 
-    def mark_lost(self, lender: str) -> None:
-        self.change(lambda state: state.mark_lost(lender))
-
-    def close(self) -> None:
-        with self._lock:
-            self._metadata.close()
-
     def _commit(self, changes: dict[str, str | None]) -> bool:
-        self._in_doubt = True
+        was_in_doubt, self._in_doubt = self._in_doubt, True
         stamped = changes | {"revision": f"{VERSION}:{new_id()}"}
-        applied = self._metadata.transact({"revision": self._revision}, stamped)
+        try:
+            applied = self._metadata.transact({"revision": self._revision}, stamped)
+        except StoreLocked:
+            self._in_doubt = was_in_doubt
+            raise
         self._in_doubt = False
         return applied
 

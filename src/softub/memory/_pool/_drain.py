@@ -1,5 +1,6 @@
 """Asking a lender to leave, and waiting until it has. It does the work, so this process may die."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,9 +11,11 @@ from softub._core import deadline_after
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted
 from softub.memory._pool._health import HealthCheck
-from softub.memory._pool._state import State
+from softub.memory._pool._state import LenderRecord, State
 
 _FIRST_INTERVAL, _MAX_INTERVAL = 0.01, 0.1
+
+_log = logging.getLogger("softub.pool")
 
 
 def drain(
@@ -33,13 +36,19 @@ def drain(
     while keys := [key for key in keys if not _step(health, read, key, force, begun)]:
         if time.monotonic() > deadline:
             lenders = read().lenders
-            problem = "".join(lenders[key].problem for key in lenders.keys() & keys)
+            problem = "".join(_problem(health, lenders[key]) for key in lenders.keys() & keys)
             raise Timeout(
                 f"drain of {name!r}: it still holds data after {timeout:g} s"
                 f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
             )
         time.sleep(interval)
         interval = min(2 * interval, _MAX_INTERVAL)
+
+
+def _problem(health: HealthCheck, lender: LenderRecord) -> str:
+    if lender.peer.id in health.silent:
+        return f"it is silent: resume or reconnect {lender.peer.label}, or force the drain"
+    return lender.problem
 
 
 def _step(
@@ -58,6 +67,8 @@ def _step(
     left = health.directory.change(partial(_edit, health.site.distance, key, force, key in begun))
     if not (key in begun or force or read().is_lost(key)):
         health.notify(lender, "tidy")
+        if key in health.silent:
+            _log.warning("drain of %r waits, since %s", lender.name, _problem(health, lender))
     begun.add(key)
     return left
 

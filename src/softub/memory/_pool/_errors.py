@@ -3,7 +3,6 @@
 import threading
 
 from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, Timeout, public
-from softub.memory._pool._state import Peer
 
 
 @public("softub.memory")
@@ -38,8 +37,9 @@ class Later(Error):
 class Silent(Timeout):
     """A peer has not answered for as long as this call would wait. It has not been given up."""
 
-    def __init__(self, peer: Peer, over: threading.Event) -> None:
-        super().__init__(f"{peer.label} does not answer")
+    def __init__(self, label: str, over: threading.Event, peer: str = "") -> None:
+        super().__init__(f"{label} does not answer")
+        # Its id.
         self.peer = peer
         # Set when it has answered, died or been given up.
         self.over = over

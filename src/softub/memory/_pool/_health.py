@@ -44,7 +44,7 @@ class HealthCheck:
 
     def raise_if_silent(self, peer: Peer) -> None:
         if silence := self.silent.get(peer.id):
-            raise Silent(peer, silence.over)
+            raise Silent(peer.label, silence.over, peer.id)
 
     def note_silence(self, peer: Peer) -> Silent:
         """Start to wait for it in the background, and return what to raise."""
@@ -52,7 +52,7 @@ class HealthCheck:
             if (silence := self.silent.get(peer.id)) is None:
                 in_background(self._await_answer, peer)
                 silence = self.silent[peer.id] = _Silence()
-        return Silent(peer, silence.over)
+        return Silent(peer.label, silence.over, peer.id)
 
     @contextmanager
     def watching(self, peer: Peer, max_silence: float | None) -> Iterator[None]:
@@ -74,7 +74,7 @@ class HealthCheck:
                 self.rpc.find(peer, max_silence)
         except PeerLost:
             self.given_up.add(peer.id)
-            self.directory.mark_lost(peer.id)
+            self.directory.mark_lost(peer.id, max_silence)
 
     def check(self, lender: LenderRecord, max_silence: float = MAX_SILENCE) -> None:
         if self._is_reachable(lender):

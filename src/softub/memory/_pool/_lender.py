@@ -11,7 +11,7 @@ from typing import Any
 from softub._base import Error, InvalidSetting, LimitReached
 from softub._coord import Message, in_background
 from softub._core import Key
-from softub.memory._pool._calls import RpcEndpoint
+from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
@@ -84,7 +84,7 @@ class Lender:
         self._wakeup.set()
         self._mover.wakeup.set()
         with suppress(Error):
-            self._directory.mark_lost(self._me.id)
+            self._directory.mark_lost(self._me.id, MAX_SILENCE)
         self._directory.close()
         with suppress(Error):
             self._device.close()

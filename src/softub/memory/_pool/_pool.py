@@ -1,6 +1,7 @@
 """The handle on a pool."""
 
 import atexit
+import logging
 import operator
 import os
 import threading
@@ -40,6 +41,8 @@ from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, Sta
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
 _POLL_INTERVAL = 0.05
+
+_log = logging.getLogger("softub.pool")
 
 
 @public("softub.memory")
@@ -225,8 +228,15 @@ class Pool(Resource):
         for each in self._state().lenders.values():
             if each.name == lender and each.peer.host == self._me.host:
                 with suppress(Error):
-                    with suppress(Timeout):
+                    try:
                         self._rpc.find(each.peer, MAX_SILENCE)
+                    except Timeout:
+                        _log.warning(
+                            "lend as %r: that lender is silent, so this waits for it; resume or "
+                            "end %s",
+                            lender,
+                            each.peer.label,
+                        )
                     yield each.peer
 
     def _alloc(
@@ -257,9 +267,9 @@ class Pool(Resource):
             except Unusable as error:
                 avoid[error.lender] = str(error)
             except Silent as error:
-                if error.peer.id in silent:
+                if error.peer in silent:
                     raise
-                silent.add(error.peer.id)
+                silent.add(error.peer)
 
     def _open(self, name: str, access: str, max_silence: float | None) -> Region:
         """`max_silence` is as for `_alloc`."""
@@ -274,12 +284,17 @@ class Pool(Resource):
         silent: set[str],
         max_silence: float | None,
     ) -> Region:
+        def start(state: State) -> RegionRecord:
+            for abandoned in self._abandoned.copy():
+                state.regions.pop(abandoned, None)
+            return reserve(self._site, wanted, avoid, silent, state)
+
         def finish(state: State) -> None:
             state.regions[wanted.id] = replace(region._client.listed(state), ready=True)
 
         with ExitStack() as on_failure:
             on_failure.callback(self._abandon, wanted.id)
-            record = self._directory.change(partial(reserve, self._site, wanted, avoid, silent))
+            record = self._directory.change(start)
             # Silent lenders come last, so a region that has one cannot do without it.
             has_choice = all(p.lender not in silent for s in record.stripes for p in s.copies)
             region = self._attach(record, "rwa", max_silence, has_choice=has_choice)
@@ -317,8 +332,9 @@ class Pool(Resource):
         region._client.release()
 
     def _abandon(self, region: str) -> None:
+        limit = _POLL_INTERVAL if self._abandoned else MAX_SILENCE
         try:
-            self._directory.change(lambda state: state.regions.pop(region, None))
+            self._directory.change(lambda state: state.regions.pop(region, None), limit)
         except Error:
             self._abandoned.append(region)
 

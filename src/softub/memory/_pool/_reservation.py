@@ -6,7 +6,7 @@ from softub._base import LimitReached
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted, QuotaExceeded, RegionExists
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_REGIONS, PAGE, RegionRecord, State, pages
+from softub.memory._pool._state import MAX_REGIONS, PAGE, Peer, RegionRecord, State, pages
 
 
 def reserve(
@@ -36,7 +36,19 @@ def reserve(
         failed = f", and one has failed ({next(iter(avoid.values()))})" if avoid else ""
         raise PoolExhausted(
             f"{action}: {room if state.lenders else 'it has no lenders'}{twice}{failed}; "
+            f"{_loopback_advice(site, wanted.creator, state)}"
             "lend more with `softub pool lend SIZE` or pool.lend(size)"
         )
     state.regions[wanted.id] = replace(wanted, stripes=stripes)
     return state.regions[wanted.id]
+
+
+def _loopback_advice(site: Site, me: Peer, state: State) -> str:
+    with_room = (state.lenders[key] for key, _ in _placement.candidates(state, me, lambda a, b: 0))
+    apart = next((each for each in with_room if site.distance(me, each.peer) is None), None)
+    if site.fabric or apart is None:
+        return ""
+    return (
+        f"the lender {apart.name!r} on {apart.peer.hostname} has room, but it or this process "
+        "listens on loopback: give each its host's address, with --address or SOFTUB_ADDRESS, or "
+    )

@@ -83,8 +83,10 @@ class Site:
         if self.partition:
             pool = f"{pool}:{self.partition}"
         # Lenders end with their host, so nothing in a file need outlast it.
-        keys = self.url.open(f"/softub/{fabric}/pools/{pool}/", durable=False, resident=resident)
-        return Directory(keys, f"the pool's store {self.url.shown}", key, f"{fabric}/{pool}")
+        root = f"/softub/{fabric}/pools/{pool}/"
+        keys = self.url.open(root, durable=False, resident=resident, waits=False)
+        name = f"the pool's store {self.url.shown}"
+        return Directory(keys, name, key, f"{fabric}/{pool}", self.timeout)
 
     def keeper_of(self, lender: str, running: Iterable[Peer]) -> str:
         """The name of a lender's keeper. `running` has the lender, if it runs on this host.
