@@ -388,3 +388,10 @@ def test_a_long_wait_says_once_for_whom_and_why(caller, spawn, threads, caplog):
     (said,) = caplog.messages
     assert f"still waiting for '{where[0]}'" in said
     assert "takes connections, but does not answer" in said
+
+
+def test_a_rail_whose_round_trip_is_longer_than_the_wait_for_it_still_works(monkeypatch):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", str(MAX_WAIT))
+    with Peer(4096, faults="delay=1.6s") as source, Peer(4096) as target:
+        assert source.write(target.where()) == 0
+        assert target.bytes() == source.bytes()

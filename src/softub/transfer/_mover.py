@@ -16,6 +16,8 @@ from softub.transfer._settings import Settings
 _MAX_SLICES = 65_536
 # The seconds without progress after which a rail's slices are sent another way.
 _MAX_SILENCE = 1.5
+# While every rail fails, that doubles up to this, since a round trip may simply take longer.
+_MAX_BACKOFF = 12.0
 _RAIL_FAILURES = PeerLost, PathUnavailable, Timeout
 
 
@@ -34,6 +36,7 @@ class _Attempt:
     endpoint: Endpoint
     layout: Layout
     pending: Plan
+    max_silence: float
     # The bytes that were pending at its last failure, and the rails that have failed since it
     # last made progress.
     left: int = 0
@@ -46,6 +49,7 @@ class Mover:
         self._settings = settings
         # Even with one rail a wait ends, to look for a successor and to say what it waits for.
         self._silence = min(grace / 2, _MAX_SILENCE)
+        self._longest_silence = min(grace / 2, _MAX_BACKOFF)
         self._round_robin = itertools.count()
 
     def move(self, transfer: Transfer) -> Endpoint:
@@ -76,6 +80,7 @@ class Mover:
                 retries -= 1
             if attempt.failed.issuperset(attempt.endpoint.rails()):
                 deadline.check()
+                attempt.max_silence = min(2 * attempt.max_silence, self._longest_silence)
         return attempt.endpoint
 
     def _begin(self, transfer: Transfer, endpoint: Endpoint) -> _Attempt:
@@ -98,7 +103,7 @@ class Mover:
                         "the peer has restarted, or unregistered that memory, since the transfer "
                         "began, so those addresses may have another use; get them from it again"
                     )
-        return _Attempt(transfer, endpoint, layout, placed)
+        return _Attempt(transfer, endpoint, layout, placed, self._silence)
 
     def _send(self, attempt: _Attempt) -> dict[Rail, Error]:
         """Stops after a round with failures, which it returns. What failed stays pending."""
@@ -106,7 +111,7 @@ class Mover:
             if errors := self._run_round(attempt):
                 left = attempt.pending.nbytes
                 if left < (attempt.left or attempt.transfer.requests.nbytes):
-                    attempt.transfer.deadline.renew(ago=self._silence)
+                    attempt.transfer.deadline.renew(ago=attempt.max_silence)
                     attempt.failed = frozenset()
                 attempt.failed, attempt.left = attempt.failed.union(errors), left
                 return errors
@@ -114,12 +119,12 @@ class Mover:
 
     def _run_round(self, attempt: _Attempt) -> dict[Rail, Error]:
         pending, deadline = attempt.pending, attempt.transfer.deadline
-        cutoff, timeout = math.inf, self._silence
+        cutoff, timeout = math.inf, attempt.max_silence
         # The grace stops no request that is making progress.
         if deadline.setting:
             if (left := deadline.left()) <= 0:
                 raise deadline.expired()
-            cutoff, timeout = time.monotonic() + left, min(self._silence, left)
+            cutoff, timeout = time.monotonic() + left, min(timeout, left)
         rails = attempt.endpoint.rails()
         if len(rails) > 1:
             try:
@@ -144,7 +149,9 @@ class Mover:
                 steps.append((share, {}))
                 pending.extend(share)
         try:
-            failures = execute(steps, ordered=False, deadline=cutoff, max_silence=self._silence)
+            failures = execute(
+                steps, ordered=False, deadline=cutoff, max_silence=attempt.max_silence
+            )
         except AccessDenied as error:
             return {rails[0]: error}
         except Timeout:
