@@ -117,7 +117,8 @@ nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* o
 }
 
 // As Pin::try_take, for a buffer that is no part of the segment.
-bool take_apart(PyObject* self, PyObject* object, bool writable, Pin& pin) {
+[[gnu::always_inline]] inline bool take_apart(PyObject* self, PyObject* object, bool writable,
+                                              Pin& pin) {
   return pin.try_take(object, writable) &&
          !nb::inst_ptr<Remote>(self)->may_hold({pin.data(), pin.size()});
 }

@@ -23,6 +23,8 @@ std::shared_ptr<StallGuard> StallGuard::get() {
   return guard;
 }
 
+bool StallGuard::Word::is_old_now(std::uint64_t word) { return is_old(word, monotonic_now()); }
+
 Instant StallGuard::Scope::enter(Instant recently) {
   std::atomic<std::uint64_t>& value = word_.value_;
   for (std::uint64_t seen = value.load(std::memory_order_relaxed);;) {

@@ -18,7 +18,7 @@ class StallGuard {
    public:
     bool is_stalled() const {
       const std::uint64_t word = value_.load(std::memory_order_acquire);
-      return (word & count_mask) != 0 && is_old(word, monotonic_now());
+      return (word & count_mask) != 0 && is_old_now(word);
     }
 
    private:
@@ -28,6 +28,9 @@ class StallGuard {
     static bool is_old(std::uint64_t word, Instant now) {
       return now - Instant{word & ~count_mask} >= stall_allowance;
     }
+
+    // Out of line, so that a direct copy saves no registers for a call that it seldom makes.
+    [[gnu::cold]] static bool is_old_now(std::uint64_t word);
 
     std::atomic<std::uint64_t> value_;
   };
