@@ -116,10 +116,11 @@ def test_a_long_wait_names_the_silent_peer_once(spawn, path):
 
 
 @pytest.mark.slow
-def test_a_home_stopped_in_mid_packet_does_not_finish_it_over_a_direct_write(spawn):
-    size = 1 << 16
-    home = spawn().make(Home, size=size)
-    with softub.open(path="wire", timeout=0.2) as far, softub.open() as near:
+def test_a_home_stopped_in_mid_packet_does_not_finish_it_over_a_direct_write(spawn, tmp_path):
+    # With a key, the Home spends most of its time between reading packets and storing them.
+    size, key = 1 << 16, str(KeyFile(tmp_path / "key").path)
+    home = spawn().make(Home, size=size, key=key)
+    with softub.open(path="wire", timeout=0.2, key=key) as far, softub.open(key=key) as near:
         direct = near.import_segment(home.grant())
         for turn in range(25):
             wire, old, new = (
@@ -135,6 +136,7 @@ def test_a_home_stopped_in_mid_packet_does_not_finish_it_over_a_direct_write(spa
             received = home.counters()["bytes_received"]
             (failing := threading.Thread(target=stream)).start()
             wait_until(lambda n=received: home.counters()["bytes_received"] > n + size)
+            time.sleep(0.005)
             with home.process.stopped():
                 failing.join()
                 (later := threading.Thread(target=direct.write, args=[new])).start()
