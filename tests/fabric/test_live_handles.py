@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.managed import assert_bytes_move
+from support.processes import stop
 
 import softub
 
@@ -40,7 +41,7 @@ def test_a_signal_interrupts_an_open_that_waits_for_the_ubfm():
     with softub.fabric.start("star:hosts=2") as fabric:
         ubfm = fabric.describe()["ubfm"]["pid"]
         before = signal.signal(signal.SIGUSR1, interrupt)
-        os.kill(ubfm, signal.SIGSTOP)
+        stop(ubfm)
         try:
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(lambda: (fabric.sleep(0.5), os.kill(os.getpid(), signal.SIGUSR1)))

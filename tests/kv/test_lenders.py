@@ -9,8 +9,8 @@ import pytest
 from support import keepers
 from support.caches import BLOCK, FAR, NEAR, User, get, keys, put
 from support.etcd import Etcd
-from support.pools import kill, lenders, paused, stop, used
-from support.processes import Process, wait_until
+from support.pools import kill, lenders, paused, used
+from support.processes import Process, stop, wait_until
 
 from softub.memory import Pool
 

@@ -13,8 +13,8 @@ from contextlib import ExitStack
 import pytest
 from support.caches import BLOCK, FAR, NEAR, User, get, keys, put
 from support.etcd import Etcd
-from support.pools import is_stopped, lenders, locked, paused, stop, used
-from support.processes import wait_until
+from support.pools import lenders, locked, paused, used
+from support.processes import is_stopped, stop, wait_until
 
 from softub.kv import KVCache
 from softub.kv._regions import MAX_SILENCE

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.caches import BLOCK, User, get, keys, put
-from support.pools import is_stopped
-from support.processes import MAX_WAIT, wait_until
+from support.processes import MAX_WAIT, is_stopped, wait_until
 
 from softub.memory import Region
 

@@ -12,7 +12,7 @@ import pytest
 from support import keepers, obmm
 from support.live import PAUSE
 from support.obmm import NONE, PAGE, READ, UNIT, WRITE
-from support.processes import wait_until
+from support.processes import stop, wait_until
 from support.urma_programs import on_both_paths
 
 import softub
@@ -205,7 +205,7 @@ def test_a_write_back_that_timed_out_can_be_tried_again(on):
     view = b.view(b.import_(*desc), WRITE)
     view.fill(6)
     pid = keeper_of("a")
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     try:
         with fails(errno.ENOTRECOVERABLE):
             view.own(NONE)
@@ -223,7 +223,7 @@ def test_a_write_back_outlasts_a_pause_of_either_keeper(on, paused):
     view = b.view(b.import_(*desc), WRITE)
     view.fill(6)
     pid = keeper_of(paused)
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     threading.Timer(PAUSE, os.kill, (pid, signal.SIGCONT)).start()
     view.own(NONE)
     assert a.view(number, READ).holds(6)

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from support import keepers, pools
 from support.manual import examples
-from support.processes import Process
+from support.processes import Process, stop
 from support.torch_ranks import Ranks, import_torch
 
 import softub
@@ -257,7 +257,7 @@ def test_the_folder_serves_while_a_lender_is_silent(lent, tmp_path):
     with Pool(name="silent") as pool:
         pool.lend("32MiB", "x")
         save(Checkpoints("job", pool, folder=tmp_path), 7)
-        pools.stop(pools.lenders(pool)["x"]["pid"])
+        stop(pools.lenders(pool)["x"]["pid"])
         try:
             with softub.open(timeout=0.5) as device, Pool(device, "silent") as restarted:
                 assert loaded_step(Checkpoints("job", restarted, folder=tmp_path).reader()) == 7

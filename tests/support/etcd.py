@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from support.processes import MAX_WAIT, wait_until
+from support.processes import MAX_WAIT, stop, wait_until
 
 _PROBE = """
 import http.client, sys
@@ -140,7 +140,7 @@ class Etcd:
 
     def stop(self):
         """SIGSTOP it, so that it takes connections and never answers."""
-        self._process.send_signal(signal.SIGSTOP)
+        stop(self._process.pid)
 
     def resume(self):
         self._process.send_signal(signal.SIGCONT)

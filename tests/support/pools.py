@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from support import keepers
-from support.processes import wait_until
+from support.processes import stop
 
 import softub
 from softub.memory import Pool
@@ -32,15 +32,6 @@ def listing(pool, region):
 
 def kill(pool, lender):
     keepers.end(lenders(pool)[lender]["pid"], signal.SIGKILL)
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: is_stopped(pid))
-
-
-def is_stopped(pid):
-    return all("\nState:\tT" in s.read_text() for s in Path(f"/proc/{pid}/task").glob("*/status"))
 
 
 @contextmanager

@@ -58,10 +58,7 @@ class Process:
         return Proxy(self, self.call(_keep, factory, args, kwargs))
 
     def stop(self):
-        """SIGSTOP it, and wait until every one of its threads has stopped."""
-        os.kill(self.pid, signal.SIGSTOP)
-        tasks = Path(f"/proc/{self.pid}/task")
-        wait_until(lambda: all("\nState:\tT" in s.read_text() for s in tasks.glob("*/status")))
+        stop(self.pid)
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)
@@ -114,6 +111,20 @@ def run_script(source, *arguments, env=None):
         text=True,
         timeout=MAX_WAIT,
     )
+
+
+def stop(pid):
+    """SIGSTOP it, and wait until every one of its threads has stopped."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: is_stopped(pid))
+
+
+def is_stopped(pid):
+    try:
+        statuses = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")]
+    except (FileNotFoundError, ProcessLookupError):  # a thread was ending
+        return False
+    return all("\nState:\tT" in status for status in statuses)
 
 
 def wait_until(condition, timeout=MAX_WAIT):

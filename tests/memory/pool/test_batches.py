@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.homes import pattern
-from support.pools import MIB, kill, lenders, listing, stop
-from support.processes import MAX_WAIT, wait_until
+from support.pools import MIB, kill, lenders, listing
+from support.processes import MAX_WAIT, stop, wait_until
 
 import softub
 from softub.memory import LeaseExpired

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.homes import pattern
-from support.pools import MIB, Borrower, kill, lenders, listing, really_held, stop, used
-from support.processes import wait_until
+from support.pools import MIB, Borrower, kill, lenders, listing, really_held, used
+from support.processes import stop, wait_until
 
 import softub
 from softub.memory import LeaseExpired, Pool
