@@ -8,51 +8,18 @@ holds it, and those against ns-3-UB when its cases are in ../shared.
 """
 
 import argparse
-import signal
 import sys
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import growth_rows, namespace, peers, report
+from benchmarks import command, growth_rows, namespace, peers, report
 from benchmarks.compare import compare
-from benchmarks.model import BenchmarkError, Row
 from benchmarks.rows import ROWS
 
 
-def _title(row: Row) -> str:
-    return f"{row.name} vs {row.peer.name}" if row.peer else row.name
-
-
-def _select(rows: Sequence[Row], patterns: list[str]) -> list[Row]:
-    def matches(row: Row, pattern: str) -> bool:
-        return fnmatchcase(_title(row).lower(), f"*{pattern.lower()}*")
-
-    for pattern in patterns:
-        if not any(matches(row, pattern) for row in rows):
-            raise BenchmarkError(f"no row matches {pattern!r}; --help lists the rows")
-    return [row for row in rows if not patterns or any(matches(row, p) for p in patterns)]
-
-
 def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks",
-        description=__doc__,
-        epilog="\n  ".join(
-            ["rows:", *map(_title, ROWS), "with --growth:", *map(_title, growth_rows.ROWS)]
-        ),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="run the rows that contain this, in any case; * matches anything; repeatable",
-    )
-    parser.add_argument(
-        "--rounds", type=int, default=7, metavar="N", help="alternations per row (default: 7)"
-    )
+    titles = ["rows:", *map(command.title, ROWS)]
+    titles += ["with --growth:", *map(command.title, growth_rows.ROWS)]
+    parser = command.parser("python -m benchmarks", __doc__, titles)
     parser.add_argument(
         "--growth",
         action="store_true",
@@ -66,15 +33,12 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="DIR",
         help="where the peers are installed (default: build/peers)",
     )
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    return arguments
+    return parser.parse_args()
 
 
 def main() -> int:
     arguments = _parse_arguments()
-    rows = _select(growth_rows.ROWS if arguments.growth else ROWS, arguments.only)
+    rows = command.select(growth_rows.ROWS if arguments.growth else ROWS, arguments.only)
     directory = arguments.peers.resolve()
     needs_peers = any(row.peer and row.peer.needs_peers for row in rows)
     if needs_peers:
@@ -83,7 +47,7 @@ def main() -> int:
 
     results = []
     for number, row in enumerate(rows, 1):
-        print(f"[{number}/{len(rows)}] {_title(row)}", file=sys.stderr)
+        print(f"[{number}/{len(rows)}] {command.title(row)}", file=sys.stderr)
         results.append(compare(row, arguments.rounds, directory))
         if error := results[-1].error:
             print(f"FAILED: {error}", file=sys.stderr)
@@ -94,11 +58,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # As an exception, SIGTERM unwinds the `with` blocks that own the children.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(main())
-    except BenchmarkError as failure:
-        sys.exit(f"benchmarks: {failure}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    command.run(main)

@@ -18,6 +18,7 @@ class Work:
 
     op: Literal[
         "write",
+        "read",
         "stream",
         "blocks",
         "fetch-add",

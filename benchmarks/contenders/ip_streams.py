@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import processes
+from benchmarks import namespace, processes
 from benchmarks.contenders.softub_fabric import ENDS, TOPOLOGY
 from benchmarks.model import BenchmarkError, Contender, Work
 
@@ -28,11 +28,7 @@ NICS = Contender("softub", {"unpinned": partial(_sample, "nics")}, needs_peers=F
 VETH = Contender("veth", {"unpinned": partial(_sample, "veth")}, needs_peers=False)
 
 
-def _inside(pid: str, command: str) -> list[str]:
-    return ["nsenter", f"--net=/proc/{pid}/ns/net", *command.split()]
-
-
-def _join_by_nics(stack: ExitStack, pids: list[str]) -> None:
+def _join_by_nics(stack: ExitStack, pids: list[int]) -> None:
     import softub.fabric
     import softub.nic
 
@@ -42,22 +38,19 @@ def _join_by_nics(stack: ExitStack, pids: list[str]) -> None:
         stack.enter_context(softub.nic.open(f"{address}/24", fabric=name, node=node, netns=netns))
 
 
-def _join_by_veth(stack: ExitStack, pids: list[str]) -> None:
-    processes.run(_inside(pids[0], f"ip link add eth0 type veth peer name eth0 netns {pids[1]}"))
-    for pid, address in zip(pids, _ADDRESSES, strict=True):
-        processes.run(_inside(pid, f"ip address add {address}/24 dev eth0"))
-        processes.run(_inside(pid, f"ip link set eth0 mtu {_MTU} up"))
+def _join_by_veth(stack: ExitStack, pids: list[int]) -> None:
+    namespace.join(dict(zip(pids, _ADDRESSES, strict=True)), _MTU)
 
 
-def _measure(join: Callable[[ExitStack, list[str]], None]) -> float:
+def _measure(join: Callable[[ExitStack, list[int]], None]) -> float:
     with ExitStack() as stack:
-        holder = ["unshare", "--net", "sh", "-c", "echo $$; exec cat"]
-        pids = [stack.enter_context(processes.Child(holder)).read_line() for _ in ENDS]
+        pids = [stack.enter_context(namespace.another()) for _ in ENDS]
         join(stack, pids)
-        server = stack.enter_context(processes.Child(_inside(pids[1], "iperf3 -s -1 --forceflush")))
+        listen = [*namespace.inside(pids[1]), "iperf3", "-s", "-1", "--forceflush"]
+        server = stack.enter_context(processes.Child(listen))
         while "listening" not in server.read_line():
             pass
-        client = _inside(pids[0], f"iperf3 -J -t {SECONDS} -c {_ADDRESSES[1]}")
+        client = [*namespace.inside(pids[0]), "iperf3", "-J", "-t", SECONDS, "-c", _ADDRESSES[1]]
         received = json.loads(processes.run(client))["end"]["sum_received"]
         if received["bytes"] == 0:
             raise BenchmarkError("iperf3 received nothing")
