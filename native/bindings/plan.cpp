@@ -207,21 +207,23 @@ std::vector<Plan> deal(Plan& plan, std::size_t count, std::size_t max_slices,
   return dealt;
 }
 
-// How many of the caller's pieces touch each page.
-std::unordered_map<std::uint64_t, std::uint64_t> page_counts(const Plan& plan,
-                                                             std::uint64_t page_size) {
-  std::unordered_map<std::uint64_t, std::uint64_t> counts;
-  std::pair<std::uint32_t, std::uint64_t> last{0, UINT64_MAX};
-  for (const Plan::Piece& piece : plan.pieces) {
-    if (piece.length == 0) continue;
-    const std::uint64_t end = piece.offset + piece.length;
-    for (std::uint64_t page = piece.offset / page_size; page * page_size < end; ++page) {
-      const std::pair touch(piece.index, page);
-      if (std::exchange(last, touch) != touch) ++counts[page];
+// How many of the callers' pieces have touched each page. The GIL guards it.
+struct PageCounts {
+  void add_plan(const Plan& plan) {
+    std::pair<std::uint32_t, std::uint64_t> last{0, UINT64_MAX};
+    for (const Plan::Piece& piece : plan.pieces) {
+      if (piece.length == 0) continue;
+      const std::uint64_t end = piece.offset + piece.length;
+      for (std::uint64_t page = piece.offset / page_size; page * page_size < end; ++page) {
+        const std::pair touch(piece.index, page);
+        if (std::exchange(last, touch) != touch) ++counts[page];
+      }
     }
   }
-  return counts;
-}
+
+  std::uint64_t page_size;
+  std::unordered_map<std::uint64_t, std::uint64_t> counts{};
+};
 
 std::uint64_t total_bytes(const Plan& plan) {
   std::uint64_t sum = 0;
@@ -309,7 +311,6 @@ void bind_plan(nb::module_& m) {
       .def_prop_ro("opcode", [](const Plan& self) { return static_cast<int>(self.opcode); })
       .def_prop_ro("nbytes", total_bytes)
       .def("targets", [](const Plan& self) { return self.distinct(&Plan::Piece::target); })
-      .def("page_counts", page_counts, "page_size"_a)
       .def("strays", strays, "ranges"_a, "remote"_a)
       .def("piece_to_check", piece_to_check, "size"_a)
       .def("place", place, "ranges"_a)
@@ -321,6 +322,16 @@ void bind_plan(nb::module_& m) {
             self.pieces.insert(self.pieces.end(), more.pieces.begin(), more.pieces.end());
           },
           "more"_a);
+  nb::class_<PageCounts>(m, "PageCounts")
+      .def(nb::init<std::uint64_t>(), "page_size"_a)
+      .def("add_plan", &PageCounts::add_plan, "plan"_a)
+      .def(
+          "add",
+          [](PageCounts& self, std::uint64_t page, std::uint64_t count) {
+            self.counts[page] += count;
+          },
+          "page"_a, "count"_a)
+      .def("take", [](PageCounts& self) { return std::exchange(self.counts, {}); });
 }
 
 }  // namespace softub::python

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         AddressRanges,
         Buffer,
         Hold,
+        PageCounts,
         Plan,
         can_sum,
         dedicate_process,

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from softub._base import AccessDenied, Error, PathUnavailable, PeerLost
-from softub._core import CannotHoldStores, Claim, Extent, RemoteSegment, Window
+from softub._core import CannotHoldStores, Claim, Extent, PageCounts, RemoteSegment, Window
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
 from softub.memory._pool._state import PAGE, Replica
@@ -17,9 +17,9 @@ _SAFEPOINT_TIMEOUT = 2.0
 
 
 class Mappings:
-    def __init__(self, client: RegionClient, count: Callable[[dict[int, int]], None]) -> None:
+    def __init__(self, client: RegionClient, touches: PageCounts) -> None:
         self.client = client
-        self.count = count
+        self.touches = touches
         self.windows: set[RegionWindow] = set()
         self.writers: WeakValueDictionary[int, Claim] = WeakValueDictionary()
         self.safepoint = _Safepoint()
@@ -185,8 +185,9 @@ class RegionWindow(Window):
 
     def _flush_counts(self) -> None:
         with suppress(Error):
-            first = self._offset // PAGE
-            self._mappings.count({first + n: c for n, c in enumerate(self._touches()) if c})
+            for page, count in enumerate(self._touches(), self._offset // PAGE):
+                if count:
+                    self._mappings.touches.add(page, count)
 
 
 class _Safepoint:

@@ -3,7 +3,7 @@
 import operator
 import threading
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Literal
@@ -14,6 +14,7 @@ from softub._core import (
     Atomic,
     Buffer,
     Data,
+    PageCounts,
     Pieces,
     Plan,
     RemoteSegment,
@@ -49,10 +50,10 @@ class Region(Resource):
         self._lock = threading.Lock()
         self._reporting = threading.Lock()
         self._atomic_lock = threading.Lock()
-        self._touches: Counter[int] = Counter()
+        self._touches = PageCounts(PAGE)
         self._closed = False
         self._pauses: dict[int, Pause] = {}
-        self._mappings = Mappings(client, self._count)
+        self._mappings = Mappings(client, self._touches)
         self._writers = self._mappings.writers
 
     @property
@@ -116,7 +117,7 @@ class Region(Resource):
             return int.from_bytes(row[-width:], "little")
         index = bisect_right(self._starts, offset) - 1
         start = offset - self._starts[index]
-        self._count({offset // PAGE: 1})
+        self._touches.add(offset // PAGE, 1)
 
         def apply(copy: RemoteSegment) -> int:
             return copy.atomic(op, start, value, expected=expected, width=width)
@@ -212,7 +213,7 @@ class Region(Resource):
         """
         action = _ACTIONS.get(plan.opcode, "atomic")
         self._check(action, action[0], *plan.piece_to_check(self._size))
-        self._count(plan.page_counts(PAGE))
+        self._touches.add_plan(plan)
         placed = plan.place(self._stripes)
         run = _batch.run_in_turn if by_stripe else _batch.run
         run(self._client, placed, placed.targets())
@@ -229,11 +230,6 @@ class Region(Resource):
         for offset, row in zip(offsets, rows, strict=True):
             row[2] = self.compare_swap(offset, row[1], row[0])
 
-    def _count(self, touches: dict[int, int]) -> None:
-        with self._lock:
-            for page, count in touches.items():
-                self._touches[page] += count
-
     def _report(self, sample: bool = False) -> None:
         """Send the access counts to the lenders. Those for a lost lender are dropped."""
         # Whoever asks must not be told that all is sent while another thread is sending it.
@@ -242,8 +238,7 @@ class Region(Resource):
             self._send_counts()
 
     def _send_counts(self) -> None:
-        with self._lock:
-            touches, self._touches = self._touches, Counter()
+        touches = self._touches.take()
         if not touches or self._client.ended:
             return
         by_lender = defaultdict(list)
