@@ -11,7 +11,7 @@ PAUSE ?= 8
 FUZZ_SECONDS ?= 60
 WAYS ?= wheel,sdist,git
 NATIVE := $(shell find native -type f)
-CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE))
+CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE)) $(wildcard tests/support/libcuda/*)
 SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture \
   system/security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
   $(foreach subject,links switching failover transports trunks,fabric/test_$(subject).py))
