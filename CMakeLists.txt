@@ -37,13 +37,13 @@ find_package(nanobind CONFIG REQUIRED)
 
 # One shared library, so that a process holds one copy however it reaches it.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-     native/protocol/*.cpp native/os/*.cpp native/carriers/*.cpp native/device/*.cpp
-     native/simulator/*.cpp)
+     native/protocol/*.cpp native/os/*.cpp native/accelerator/*.cpp native/carriers/*.cpp
+     native/device/*.cpp native/simulator/*.cpp)
 add_library(softub SHARED ${core_sources})
 target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
 target_link_options(softub PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
-target_link_libraries(softub PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto)
+target_link_libraries(softub PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
 
 find_library(ISAL_LIBRARY isal)
 find_path(ISAL_INCLUDE_DIR isa-l/crc.h)

@@ -3,21 +3,38 @@
 namespace softub::python {
 namespace {
 
+// As torch names it.
+std::string device_of(const std::byte* memory) {
+  return on_accelerator(memory) ? "cuda:" + std::to_string(accelerator_number(memory)) : "cpu";
+}
+
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   const Buffer& buffer = *nb::inst_ptr<Buffer>(self);
+  if (on_accelerator(buffer.bytes.data())) {
+    view->obj = nullptr;
+    PyErr_SetString(PyExc_TypeError,
+                    "a CPU cannot load from GPU memory; copy it to the host first");
+    return -1;
+  }
   return PyBuffer_FillInfo(view, self, buffer.bytes.data(), std::ssize(buffer.bytes),
                            buffer.writable ? 0 : 1, flags);
 }
 
-Buffer borrow(nb::handle object, bool writable, bool lasting = false) {
-  Pin pin = Pin::view(object, writable, lasting);
+PyTypeObject* buffer_type = nullptr;
+
+Buffer borrow(nb::handle object, bool writable, bool lasting = false, bool anywhere = false) {
+  Accelerated accelerated;
+  Pin pin = Pin::view(object, writable, lasting, anywhere ? &accelerated : nullptr);
   const ByteSpan bytes(pin.data(), pin.size());
-  return {std::move(pin), nullptr, bytes, writable};
+  return {.pin = std::move(pin),
+          .bytes = bytes,
+          .writable = writable,
+          .stream = accelerated.last_stream};
 }
 
 // The caller must know that the range is mapped.
-Buffer at_address(std::uintptr_t address, std::size_t size) {
-  return {{}, nullptr, {reinterpret_cast<std::byte*>(address), size}, true};
+Buffer at_address(std::uintptr_t address, std::size_t size, bool writable) {
+  return {{}, nullptr, {reinterpret_cast<std::byte*>(address), size}, writable};
 }
 
 Buffer allocate(std::size_t size) {
@@ -41,37 +58,76 @@ Typed<"tuple[bytes, Buffer]", nb::tuple> blank_bytes(std::size_t size) {
 
 }  // namespace
 
-Pin Pin::take(nb::handle object, bool writable, bool lasting) {
-  Pin pin = view(object, writable, lasting);
+Pin Pin::take(nb::handle object, bool writable, bool lasting, Accelerated* accelerated) {
+  Pin pin = view(object, writable, lasting, accelerated);
   const ByteView bytes(pin.data(), pin.size());
   if (is_cached(bytes)) pin.pages_ = pin_cached(bytes, writable);
   return pin;
 }
 
-Pin Pin::view(nb::handle object, bool writable, bool lasting) {
+Pin Pin::at(nb::handle owner, ByteSpan bytes) {
   Pin pin;
-  if (pin.try_view(object.ptr(), writable)) return pin;
+  PyBuffer_FillInfo(&pin.view_, owner.ptr(), bytes.data(), std::ssize(bytes), 0, PyBUF_SIMPLE);
+  return pin;
+}
+
+Pin Pin::view(nb::handle object, bool writable, bool lasting, Accelerated* accelerated) {
+  const auto following = [&](nb::handle owner, ByteSpan bytes, std::uintptr_t stream) {
+    if (accelerated == nullptr) {
+      throw nb::type_error(("this takes host memory only, and the buffer is on " +
+                            device_of(bytes.data()) + "; copy it to the CPU first")
+                               .c_str());
+    }
+    accelerated->follow(bytes.data(), stream);
+    return at(owner, bytes);
+  };
+  if (Py_IS_TYPE(object.ptr(), tensor_type) && accelerated != nullptr && !lasting) {
+    if (const auto found = find_tensor(object.ptr(), accelerated->placements)) {
+      return following(object, found->bytes, found->stream);
+    }
+  } else if (Py_IS_TYPE(object.ptr(), buffer_type)) {
+    const Buffer& buffer = *nb::inst_ptr<Buffer>(object);
+    if (on_accelerator(buffer.bytes.data()) && (buffer.writable || !writable)) {
+      return following(object, buffer.bytes, buffer.stream);
+    }
+  }
+  if (Pin pin; pin.try_view(object.ptr(), writable)) return pin;
+  // The Location holds the memory's owner.
   const nb::object found = call_python("softub._core._buffers", "locate", object,
                                        nb::bool_(writable), nb::bool_(lasting));
-  // The view holds the Location, and so the memory's owner.
-  PyBuffer_FillInfo(&pin.view_, found.ptr(),
-                    reinterpret_cast<void*>(nb::cast<std::uintptr_t>(found.attr("address"))),
-                    nb::cast<Py_ssize_t>(found.attr("size")), 0, PyBUF_SIMPLE);
-  return pin;
+  const ByteSpan bytes(reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(found[0])),
+                       nb::cast<std::size_t>(found[1]));
+  return on_accelerator(bytes.data()) ? following(found, bytes, nb::cast<std::uintptr_t>(found[3]))
+                                      : at(found, bytes);
 }
 
 void bind_buffers(nb::module_& m) {
   static const std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
-  nb::class_<Buffer>(m, "Buffer", nb::type_slots(slots.data()))
-      .def_static("borrow", borrow, "object"_a.none(), "writable"_a, "lasting"_a = false)
-      .def_static("at", at_address)
+  nb::class_<Buffer> buffer(m, "Buffer", nb::type_slots(slots.data()));
+  buffer_type = reinterpret_cast<PyTypeObject*>(buffer.ptr());
+  buffer
+      .def_static("borrow", borrow, "object"_a.none(), "writable"_a, "lasting"_a = false,
+                  "anywhere"_a = false)
+      .def_static("at", at_address, "address"_a, "size"_a, "writable"_a = true)
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)
+      .def_static(
+          "pinned", [](nb::handle device, std::size_t size)->Typed<"Buffer", nb::object> {
+            return call_python("softub._core._accelerator", "pinned", device, nb::int_(size));
+          },
+          "device"_a, "size"_a)
       .def(
           "view", [](nb::handle self)->Typed<"memoryview", nb::object> {
-            return nb::steal(PyMemoryView_FromObject(self.ptr()));
+            PyObject* view = PyMemoryView_FromObject(self.ptr());
+            if (view == nullptr) throw nb::python_error();
+            return nb::steal(view);
           })
+      .def_prop_ro("on_accelerator",
+                   [](const Buffer& self) { return on_accelerator(self.bytes.data()); })
+      .def_prop_ro("device",
+                   [](const Buffer& self) { return nb::str(device_of(self.bytes.data()).c_str()); })
+      .def_ro("writable", &Buffer::writable)
       .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
       .def_prop_ro("fileno",

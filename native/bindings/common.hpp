@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "bindings/accelerator.hpp"
 #include "bindings/typed.hpp"
 #include "device/device.hpp"
 #include "device/memory/overlap.hpp"
@@ -18,6 +19,8 @@ using namespace nb::literals;
 struct DeviceHandle;
 
 void bind_buffers(nb::module_& m);
+void bind_accelerator(nb::module_& m);
+void bind_dlpack(nb::module_& m);
 void bind_device(nb::module_& m);
 void bind_remote(nb::module_& m);
 void bind_control(nb::module_& m, nb::class_<DeviceHandle>& device);
@@ -115,10 +118,13 @@ class Pin {
     return try_view(object, writable) && !is_cached({data(), size()});
   }
   // Also takes a cached window, and what softub._core._buffers can locate. That raises for the
-  // rest. `lasting` is for memory that stays in use after the call returns.
-  static Pin take(nb::handle object, bool writable, bool lasting = false);
+  // rest. `lasting` is for memory that stays in use after the call returns. Only a call that gives
+  // `accelerated` takes an accelerator's memory.
+  static Pin take(nb::handle object, bool writable, bool lasting = false,
+                  Accelerated* accelerated = nullptr);
   // The same, but a cached window's pages are left as they are.
-  static Pin view(nb::handle object, bool writable, bool lasting = false);
+  static Pin view(nb::handle object, bool writable, bool lasting = false,
+                  Accelerated* accelerated = nullptr);
 
   std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
   std::size_t size() const { return view_.len; }
@@ -133,7 +139,11 @@ class Pin {
     return false;
   }
 
+  // Of memory that `owner` keeps allocated.
+  static Pin at(nb::handle owner, ByteSpan bytes);
+
   bool try_view(PyObject* object, bool writable) {
+    if (Py_IS_TYPE(object, tensor_type)) return false;
     const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
     if (PyObject_GetBuffer(object, &view_, flags | PyBUF_FORMAT) == 0) {
       if (view_.format == nullptr || !holds_objects(view_.format)) return true;
@@ -149,12 +159,17 @@ class Pin {
   std::shared_ptr<void> pages_;
 };
 
-// Flat bytes that stay in place: someone else's buffer, or new shared memory.
+// Flat bytes that stay in place: someone else's buffer, or new memory.
 struct Buffer {
   Pin pin;
   std::shared_ptr<SharedMemory> shared;
   ByteSpan bytes;
   bool writable = false;
+  // Pinned memory, or an accelerator's.
+  std::shared_ptr<std::byte> memory;
+  // Of an accelerator's: whether it is all of an allocation, and the stream that it follows.
+  bool is_allocated = false;
+  std::uintptr_t stream = 0;
 };
 
 struct DeviceHandle {
@@ -177,6 +192,11 @@ struct Remote {
   bool covers(std::int64_t offset, std::uint64_t length) const {
     return offset >= 0 && std::cmp_less_equal(offset, size) && length <= size - offset;
   }
+  // Throws if the request needs a CPU's loads, and either end is an accelerator's memory.
+  void check_supported(Opcode opcode, bool reduces, const std::byte* local) const {
+    if (on_accelerator(address) || on_accelerator(local)) refuse_unless_copy(opcode, reduces);
+  }
+  static void refuse_unless_copy(Opcode opcode, bool reduces);
   // False if `local` is certainly no part of the segment. See OverlapCheck.
   bool may_hold(ByteView local) const {
     const auto start = reinterpret_cast<std::uintptr_t>(local.data());

@@ -40,10 +40,12 @@ CounterDict counters(DeviceHandle& self) {
 std::uint32_t grant(DeviceHandle& self, const Buffer& buffer, std::size_t offset, std::size_t size,
                     std::uint8_t rights, std::uint32_t token_value) {
   const Guard guard = self.device->lock();
+  self.device->prepare_for(buffer.bytes.data());
   Segments& segments = self.device->segments();
   const std::uint32_t token_id = segments.allocate_token_id();
   segments.grant(token_id, buffer.bytes.subspan(offset, size),
                  {.rights = rights, .primary = token_value, .backup = token_value}, buffer.shared);
+  if (buffer.is_allocated) segments.allow_views(token_id);
   return token_id;
 }
 

@@ -13,7 +13,7 @@
 #include "bindings/completion.hpp"
 #include "bindings/gil.hpp"
 #include "bindings/plan.hpp"
-#include "device/direct/lease.hpp"
+#include "device/direct/dma_run.hpp"
 #include "device/queues/jetty.hpp"
 
 namespace softub::python {
@@ -24,6 +24,11 @@ using PlanImports = std::map<std::uint32_t, nb::pointer_and_handle<Remote>>;
 using PlanStep = std::pair<const Plan*, PlanImports>;
 // A step, a target, the Completion of its first failure, and its pieces that did not succeed.
 using PlanFailure = std::tuple<std::size_t, std::uint32_t, CompletionObject, Plan>;
+
+[[noreturn]] void raise_exception(const nb::object& error) {
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
 
 void refuse_overlap(const Plan& plan, const PlanImports& imports) {
   OverlapCheck check;
@@ -90,6 +95,11 @@ class Executor {
     std::vector<Plan::Piece> failed;
   };
   struct Job {
+    bool is_accelerated() const {
+      const Lease* lease = binding->remote.lease.get();
+      return lease != nullptr && lease->is_accelerated(pieces.front().local);
+    }
+
     Binding* binding;
     std::span<const Plan::Piece> pieces;
     std::uint64_t length;
@@ -120,6 +130,8 @@ class Executor {
     std::uint64_t bytes_in_flight = 0;
     Duration silent_for{};
     std::optional<Fault> lost;
+    // Of the accelerator that its device was last prepared for.
+    std::uint32_t prepared_tag = 0;
     // What went around the Jetty, which counts the rest.
     std::uint64_t direct_requests = 0;
     std::uint64_t direct_bytes = 0;
@@ -131,6 +143,7 @@ class Executor {
 
   bool copy_some(PeerQueue& queue);
   bool copy_run(PeerQueue& queue, std::uint64_t& work);
+  static bool accelerate_run(PeerQueue& queue, std::uint64_t& work);
   static bool run_atomic(const Job& job);
   void post_some(PeerQueue& queue) const;
   static std::shared_ptr<Jetty> take_jetty(Device& device, Mode mode);
@@ -148,7 +161,8 @@ class Executor {
   std::list<Binding> bindings_;
   std::list<PeerQueue> queues_;
   std::vector<std::shared_ptr<void>> cached_pages_;
-  std::vector<Lease::Copy> copies_;
+  std::vector<Lease::Piece> copies_;
+  std::vector<StreamOrder*> after_streams_;
 };
 
 Executor::~Executor() {
@@ -181,6 +195,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
         Binding{plan, steps_, target, nb::borrow(import.h), *import.p, queue});
   }
   ++steps_;
+  if (plan.after_streams) after_streams_.push_back(plan.after_streams.get());
   // Growing step by step would cost page faults, which take longer than short copies.
   if (steps_ == 1 && queues_.size() == 1) queues_.front().jobs.reserve(plan.pieces.size());
 
@@ -201,14 +216,20 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
     if (is_cached(local)) cached_pages_.push_back(pin_cached(local, plan.opcode != Opcode::write));
     may_overlap = may_overlap || binding->remote.may_hold(local);
 
+    if (on_accelerator(piece.local) && binding->queue.prepared_tag != tag_of(piece.local)) {
+      const Guard guard = binding->queue.device.lock();
+      binding->queue.device.prepare_for(piece.local);
+      binding->queue.prepared_tag = tag_of(piece.local);
+    }
+
     const Lease* lease = binding->remote.lease.get();
     bytes_ += piece.length;
-    work_ += lease == nullptr || piece.length >= long_copy
+    work_ += lease == nullptr || piece.length >= long_copy || lease->is_accelerated(piece.local)
                  ? brief
                  : piece.length + (lease->mapped() ? mapped_overhead : syscall_overhead);
     if (job != nullptr && job->pieces.front().offset + job->length == piece.offset &&
         job->pieces.size() < max_gathered && job->length + piece.length <= max_gathered_bytes &&
-        !is_atomic(plan.opcode)) {
+        !is_atomic(plan.opcode) && tag_of(job->pieces.front().local) == tag_of(piece.local)) {
       job->pieces = {job->pieces.data(), job->pieces.size() + 1};
       job->length += piece.length;
     } else {
@@ -229,6 +250,7 @@ Executor::PeerQueue& Executor::queue_for(const Remote& remote) {
 void Executor::check(const Binding& binding, const Plan::Piece& piece) {
   const Remote& remote = binding.remote;
   const Opcode opcode = binding.plan.opcode;
+  if (is_atomic(opcode)) remote.check_supported(opcode, false, piece.local);
   if (is_atomic(opcode) && !is_valid_atomic(remote.address + piece.offset, piece.length)) {
     throw nb::value_error("an atomic has 1, 2, 4, ... 64 bytes, and must be aligned to that");
   }
@@ -241,9 +263,7 @@ void Executor::check(const Binding& binding, const Plan::Piece& piece) {
   }
   if (const Guard guard = remote.device->lock()) ++remote.device->endpoint().counters.access_denied;
   const Completion refusal{.tag = 1, .status = Status::access_denied, .opcode = opcode};
-  const nb::object error = explain(binding, {refusal, piece.offset, piece.length}).attr("error");
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
+  raise_exception(explain(binding, {refusal, piece.offset, piece.length}).attr("error"));
 }
 
 nb::object Executor::explain(const Binding& binding, const Fault& fault) {
@@ -257,11 +277,12 @@ bool Executor::run(double seconds) {
     return std::ranges::none_of(
         queues_, [](const PeerQueue& queue) { return queue.has_unstarted() || queue.in_flight; });
   };
-  if (work_ < brief) {
+  if (work_ < brief && after_streams_.empty()) {
     for (PeerQueue& queue : queues_) copy_some(queue);
     if (finished()) return true;
   }
 
+  if (finished()) return true;
   const ReleaseGil unlocked;
   const auto now = [&device = queues_.front().device] {
     const Guard guard = device.lock();
@@ -270,9 +291,13 @@ bool Executor::run(double seconds) {
   // Counted down, because a deadline could lie beyond what an Instant can tell from the past.
   Seconds left(seconds);
   Seconds until_signals = between_signals;
+  std::uint32_t rounds = 0;
   for (Instant before = now();;) {
+    std::erase_if(after_streams_, [](StreamOrder* order) { return order->has_passed(); });
+    const bool may_start = after_streams_.empty();
     bool copying = false;
     for (PeerQueue& queue : queues_) {
+      if (!may_start) break;
       if (queue.in_flight != 0) collect(queue);
       if (queue.in_flight == 0 && copy_some(queue)) {
         copying = copying || queue.has_unstarted();
@@ -282,8 +307,11 @@ bool Executor::run(double seconds) {
     }
     if (finished()) return true;
     if (left <= Duration::zero()) return false;
-    if (!copying)
+    if (!may_start) {
+      pause_for_streams(++rounds);
+    } else if (!copying) {
       wait(std::chrono::ceil<Duration>(std::min({left, until_signals, max_silence_ / 4})));
+    }
 
     const Instant after = now();
     // Much more than it meant to wait means that this process was stopped, which no peer caused.
@@ -302,8 +330,9 @@ bool Executor::run(double seconds) {
 bool Executor::copy_some(PeerQueue& queue) {
   for (std::uint64_t work = 0; queue.has_unstarted() && work < Lease::chunk;) {
     if (skip_if_doomed(queue)) continue;
-    if (!queue.jobs[queue.next].binding->remote.lease || queue.device.injector().active() ||
-        !copy_run(queue, work)) {
+    const Job& job = queue.jobs[queue.next];
+    if (!job.binding->remote.lease || queue.device.injector().active() ||
+        !(job.is_accelerated() ? accelerate_run(queue, work) : copy_run(queue, work))) {
       queue.copied = 0;
       return false;
     }
@@ -339,7 +368,7 @@ bool Executor::copy_run(PeerQueue& queue, std::uint64_t& work) {
   } else {
     for (; end < queue.jobs.size(); ++end) {
       const Job& job = queue.jobs[end];
-      if (job.binding != &binding || size + job.length > Lease::chunk ||
+      if (job.binding != &binding || job.is_accelerated() || size + job.length > Lease::chunk ||
           copies_.size() + job.pieces.size() > Lease::max_copies) {
         break;
       }
@@ -354,6 +383,40 @@ bool Executor::copy_run(PeerQueue& queue, std::uint64_t& work) {
   queue.direct_requests += end - queue.next;
   queue.direct_bytes += size;
   queue.next = end;
+  return true;
+}
+
+// The same for the next jobs that an accelerator can do together, whatever their segments.
+bool Executor::accelerate_run(PeerQueue& queue, std::uint64_t& work) {
+  const Opcode opcode = queue.jobs[queue.next].binding->plan.opcode;
+  DmaRun run(opcode == Opcode::write);
+  std::size_t end = queue.next;
+  std::uint64_t copied = queue.copied;
+  std::uint64_t size = 0;
+  for (; end < queue.jobs.size() && end - queue.next < DmaRun::max_pieces; ++end) {
+    const Job& job = queue.jobs[end];
+    const Remote& remote = job.binding->remote;
+    // Only a job of one piece is long enough to be cut.
+    const std::uint64_t length = std::min(job.length - copied, DmaRun::max_bytes);
+    const auto add = [&](const Plan::Piece& piece) {
+      return run.add(*remote.lease, {piece.local + copied, remote.address + piece.offset + copied,
+                                     std::min(piece.length, length)});
+    };
+    if (!job.is_accelerated() || job.binding->plan.opcode != opcode || job.binding->fault ||
+        size + length > DmaRun::max_bytes || !std::ranges::all_of(job.pieces, add)) {
+      break;
+    }
+    size += length;
+    copied += length;
+    if (copied < job.length) break;
+    copied = 0;
+  }
+  if ((end == queue.next && size == 0) || !run.finish()) return false;
+  work += Lease::chunk;
+  queue.direct_requests += end - queue.next;
+  queue.direct_bytes += size;
+  queue.next = end;
+  queue.copied = copied;
   return true;
 }
 
@@ -523,9 +586,24 @@ std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_p
   return {};
 }
 
+// One read or write, which raises as a blocking call does.
+void execute_one(nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
+                 nb::handle offset) {
+  const Plan plan =
+      Plan::of_pairs(static_cast<Opcode>(opcode), nb::make_tuple(nb::make_tuple(offset, data)), 1);
+  Executor executor(true);
+  executor.add(plan, {{0, remote}});
+  executor.run(INFINITY);
+  for (const auto& [step, target, completion, failed] : executor.failures()) {
+    raise_exception(call_python("softub._core._executor", "take_error", completion));
+  }
+}
+
 }  // namespace
 
 void bind_executor(nb::module_& m) {
+  nb::cpp_function_def(execute_one, nb::scope(m.attr("Remote")), nb::name("_execute"),
+                       nb::is_method(), "opcode"_a, "data"_a.none(), "offset"_a);
   m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a, "max_silence"_a);
   m.def("refuse_overlap", refuse_overlap, "plan"_a, "imports"_a);
   m.def("execute_pairs", execute_pairs, "remote"_a, "opcode"_a, "pairs"_a.none(), "limit"_a);

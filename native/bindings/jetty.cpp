@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 
+#include "device/drivers/live_driver.hpp"
 #include "protocol/transaction/reductions.hpp"
 
 namespace softub::python {
@@ -119,7 +120,8 @@ void JettyHandle::check_peer(const Remote& remote, const Description& descriptio
 }
 
 void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offset, nb::handle wr_id,
-                       const Description& description, bool will_wait) {
+                       const Description& description, bool will_wait,
+                       std::unique_ptr<StreamOrder> after_streams) {
   const Remote& remote = *nb::inst_ptr<Remote>(remote_object);
   const std::shared_ptr<Target>& target = remote.open_target();
   if (remote.device != device_) {
@@ -129,6 +131,10 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
   const TransactionHeader header = header_for(remote, offset, description);
   const Opcode op = header.opcode;
   Buffers local = data.buffers();
+  remote.check_supported(op, header.element != 0, local.front());
+  if (op == Opcode::write_add) {
+    description.extra_target->check_supported(Opcode::fetch_add, false, nullptr);
+  }
   const std::uint64_t length = is_atomic(op)   ? local.size() / 2
                                : is_masked(op) ? local.size() / 9 * 8
                                                : local.size();
@@ -150,8 +156,10 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
   const ByteSpan given(posted->pins.first.data(), posted->pins.first.size());
 
   Guard guard = lock();
+  device_->prepare_for(local.front());
   Work* work = jetty_->prepare(description.is_shortcut);
   if (work == nullptr) refuse_full();
+  work->after_streams = std::move(after_streams);
   work->target = target;
   work->header = header;
   work->fence = description.fence;
@@ -161,6 +169,8 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
     work->own = Bytes(given);
     local = Buffers(is_atomic(op) ? posted->old_value.data() : given.data(), length);
   }
+  const bool is_brief =
+      length < long_copy && !local.on_accelerator() && !on_accelerator(header.address);
   work->local = std::move(local);
   if (!in_range) {
     work->status = Status::access_denied;
@@ -171,7 +181,7 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
 
   if (will_wait) {
     device_->tasks().schedule(*jetty_);
-  } else if (length < long_copy) {
+  } else if (is_brief) {
     jetty_->ring(guard);
   } else {
     guard.unlock();
@@ -179,6 +189,18 @@ void JettyHandle::post(nb::handle remote_object, Pins&& data, std::int64_t offse
     Guard again = lock();
     jetty_->ring(again);
   }
+}
+
+void JettyHandle::post_data(nb::handle remote, nb::handle data, std::int64_t offset,
+                            nb::handle wr_id, const Description& description, bool will_wait) {
+  Accelerated accelerated;
+  Pins pins = Pins::take(data, description.opcode == Opcode::read, !will_wait, accelerated);
+  // Virtual time would race through any wait for a real stream.
+  if (accelerated.order &&
+      (will_wait || dynamic_cast<LiveDriver*>(&device_->driver()) == nullptr)) {
+    accelerated.wait();
+  }
+  post(remote, std::move(pins), offset, wr_id, description, will_wait, accelerated.mark());
 }
 
 Claimed JettyHandle::claim(const Completion& completion, std::vector<Claimed>& unsignalled) {
@@ -302,8 +324,7 @@ void bind_jetty(nb::module_& m) {
                                           extra_offset,
                                           solicited,
                                           hint};
-            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read, true), offset,
-                      wr_id, description);
+            self.post_data(remote.h, data, offset, wr_id, description, false);
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "wr_id"_a.none(), "order"_a,
           "fence"_a, "signalled"_a, "function"_a = 0, "extra"_a = 0,
@@ -315,8 +336,7 @@ void bind_jetty(nb::module_& m) {
              std::int64_t offset, std::uint8_t function) -> CompletionObject {
             const Description description{
                 .opcode = static_cast<Opcode>(opcode), .order = Order::none, .function = function};
-            self.post(remote.h, Pins::take(data, description.opcode == Opcode::read, false), offset,
-                      nb::none(), description, true);
+            self.post_data(remote.h, data, offset, nb::none(), description, true);
             return nb::object(self.completions().wait(1, {})[0]);
           },
           "remote"_a, "opcode"_a, "data"_a.none(), "offset"_a, "function"_a)

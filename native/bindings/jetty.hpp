@@ -45,7 +45,11 @@ class JettyHandle {
 
   // For an atomic or a masked write, `data` holds the operands or the mask and bytes.
   void post(nb::handle remote, Pins&& data, std::int64_t offset, nb::handle wr_id,
-            const Description& description, bool will_wait = false);
+            const Description& description, bool will_wait = false,
+            std::unique_ptr<StreamOrder> after_streams = {});
+  // The same, for any data. With `will_wait`, the caller does not return before its completion.
+  void post_data(nb::handle remote, nb::handle data, std::int64_t offset, nb::handle wr_id,
+                 const Description& description, bool will_wait);
   // Confines it to one Jetty, both ways, and to that Jetty's device. Null sets it free.
   void bind(const Remote* peer);
 

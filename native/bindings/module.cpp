@@ -21,6 +21,8 @@ const char* exception_name(Error::Kind kind) {
       return "InvalidSetting";
     case Error::limit:
       return "LimitReached";
+    case Error::unsupported:
+      return "Unsupported";
     case Error::in_use:
     case Error::invalid:
       break;
@@ -33,6 +35,10 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     raise_error("from_refusal", nb::make_tuple(exception_name(error.kind), error.cause.c_str()),
+                error.what());
+  } catch (const AcceleratorError& error) {
+    raise_error("from_refusal",
+                nb::make_tuple(error.out_of_memory ? "OutOfMemory" : "AcceleratorError", ""),
                 error.what());
   } catch (const std::system_error& error) {
     raise_error("from_errno", nb::int_(error.code().value()), error.what());
@@ -75,6 +81,8 @@ NB_MODULE(_native, m) {
   bind_system(m);
   bind_device(m);
   bind_remote(m);
+  bind_accelerator(m);
+  bind_dlpack(m);
   bind_completion(m);
   bind_collector(m);
   bind_receives(m);

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bitset>
 #include <set>
 
 #include "protocol/packet/crc.hpp"
@@ -64,7 +65,7 @@ class RefillCheck {
  public:
   void add(const Plan::Piece& piece) {
     const ByteView bytes(piece.local, piece.length);
-    seen_.push_back({bytes, crc32(0, bytes), piece.index});
+    seen_.push_back({bytes, on_accelerator(piece.local) ? 0 : crc32(0, bytes), piece.index});
   }
 
   void finish() {
@@ -73,7 +74,15 @@ class RefillCheck {
       return first.bytes.data() + first.bytes.size() > second.bytes.data();
     };
     if (std::ranges::adjacent_find(seen_, overlap) == seen_.end()) return;
-    for (const Seen& each : seen_) {
+    // Those on accelerators come last, and there a change cannot be seen.
+    const auto unseen = std::ranges::find_if(
+        seen_, [](const Seen& each) { return on_accelerator(each.bytes.data()); });
+    if (std::adjacent_find(unseen, seen_.end(), overlap) != seen_.end()) {
+      throw nb::value_error(
+          "the iterator gave the same GPU memory twice, and may have changed it in between; give "
+          "each piece a buffer of its own, or pass a list");
+    }
+    for (const Seen& each : std::span(seen_.begin(), unseen)) {
       if (crc32(0, each.bytes) == each.crc) continue;
       throw nb::value_error(("the iterator changed the buffer of piece " +
                              std::to_string(each.index) +
@@ -127,8 +136,7 @@ std::vector<AddressRange> strays(const Plan& plan, const AddressRanges& ranges, 
   std::vector<AddressRange> found;
   std::size_t last = 0;
   for (const Plan::Piece& piece : plan.pieces) {
-    const AddressRange end{remote ? piece.offset : reinterpret_cast<std::uintptr_t>(piece.local),
-                           piece.length};
+    const AddressRange end{remote ? piece.offset : untagged(piece.local), piece.length};
     if (const auto index = ranges.find(end, last)) {
       last = *index;
     } else {
@@ -136,6 +144,36 @@ std::vector<AddressRange> strays(const Plan& plan, const AddressRanges& ranges, 
     }
   }
   return found;
+}
+
+// For raw addresses. Tags those that are on accelerators, and has the plan follow stream_of(number)
+// there. Returns the local ends that are neither that nor in one of `host`.
+std::vector<AddressRange> locate(Plan& plan, const AddressRanges& host, nb::handle stream_of) {
+  std::vector<AddressRange> others;
+  Accelerated accelerated;
+  std::optional<bool> may_be_accelerated;
+  std::bitset<max_accelerators> followed;
+  std::size_t last = 0;
+  for (Plan::Piece& piece : plan.pieces) {
+    const AddressRange end{reinterpret_cast<std::uintptr_t>(piece.local), piece.length};
+    if (const auto index = host.find(end, last)) {
+      last = *index;
+      continue;
+    }
+    if (!may_be_accelerated) may_be_accelerated = accelerators_are_started();
+    const Placement place =
+        *may_be_accelerated ? accelerated.placements.find(end.first, end.second) : Placement{};
+    if (place.kind != Placement::accelerator) {
+      others.push_back(end);
+      continue;
+    }
+    piece.local = tagged(place.number, end.first);
+    if (followed[place.number]) continue;
+    followed[place.number] = true;
+    accelerated.follow(piece.local, nb::cast<std::uintptr_t>(stream_of(place.number)));
+  }
+  plan.after_streams = accelerated.mark();
+  return others;
 }
 
 // The offset and length of the first piece that reaches beyond `size`, or else of the first.
@@ -242,6 +280,7 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
   const bool may_refill = opcode == Opcode::write && !PyList_CheckExact(pairs.ptr()) &&
                           !PyTuple_CheckExact(pairs.ptr());
   RefillCheck refills;
+  Accelerated accelerated;
   const nb::object iterator = apply_api(PyObject_GetIter, pairs);
   for (std::uint32_t index = 0; nb::object pair = apply_api(PyIter_Next, iterator); ++index) {
     if (index == limit) {
@@ -255,7 +294,8 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
     }
     std::uint64_t offset = clamped_offset(PyTuple_GET_ITEM(pair.ptr(), 0));
     const auto add = [&](nb::handle buffer) {
-      const Pin& pin = plan.pins->emplace_back(Pin::view(buffer, opcode == Opcode::read));
+      const Pin& pin =
+          plan.pins->emplace_back(Pin::view(buffer, opcode == Opcode::read, false, &accelerated));
       plan.pieces.push_back({pin.data(), offset, pin.size(), 0, index});
       if (may_refill && !PyBytes_CheckExact(buffer.ptr())) refills.add(plan.pieces.back());
       offset += pin.size();
@@ -272,6 +312,7 @@ Plan Plan::of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit) {
     }
   }
   refills.finish();
+  plan.after_streams = accelerated.mark();
   return plan;
 }
 
@@ -310,8 +351,15 @@ void bind_plan(nb::module_& m) {
       .def("__len__", [](const Plan& self) { return self.pieces.size(); })
       .def_prop_ro("opcode", [](const Plan& self) { return static_cast<int>(self.opcode); })
       .def_prop_ro("nbytes", total_bytes)
+      .def_prop_ro("on_accelerator",
+                   [](const Plan& self) {
+                     return std::ranges::any_of(self.pieces, [](const Plan::Piece& piece) {
+                       return on_accelerator(piece.local);
+                     });
+                   })
       .def("targets", [](const Plan& self) { return self.distinct(&Plan::Piece::target); })
       .def("strays", strays, "ranges"_a, "remote"_a)
+      .def("locate", locate, "host"_a, "stream_of"_a)
       .def("piece_to_check", piece_to_check, "size"_a)
       .def("place", place, "ranges"_a)
       .def("deal", deal, "count"_a, "max_slices"_a, "slice_size"_a)

@@ -24,7 +24,7 @@ struct Plan {
   static Plan of_pairs(Opcode opcode, nb::handle pairs, std::size_t limit);
 
   // One with the same operation and buffers, and no pieces.
-  Plan blank() const { return {opcode, function, pins, {}}; }
+  Plan blank() const { return {opcode, function, pins, after_streams}; }
   // The values that a field of its pieces takes, in ascending order.
   std::vector<std::uint32_t> distinct(std::uint32_t Piece::* field) const;
 
@@ -33,6 +33,8 @@ struct Plan {
   std::uint8_t function = 0;
   // Keeps the local buffers in place. Null if the caller vouches for raw addresses.
   std::shared_ptr<std::vector<Pin>> pins;
+  // It starts only after this, if some are on accelerators.
+  std::shared_ptr<StreamOrder> after_streams;
   std::vector<Piece> pieces;
 };
 

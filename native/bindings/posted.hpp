@@ -12,14 +12,23 @@ namespace softub::python {
 struct Pins {
   static constexpr std::size_t max_pieces = 65536;
 
-  static Pins take(nb::handle data, bool writable, bool lasting) {
-    if (!PyList_Check(data.ptr())) return {Pin::take(data, writable, lasting)};
+  static Pins take(nb::handle data, bool writable, bool lasting, Accelerated& accelerated) {
+    if (!PyList_Check(data.ptr())) return {Pin::take(data, writable, lasting, &accelerated)};
     if (nb::len(data) > max_pieces) {
       throw Error(Error::limit,
                   "a list of buffers may have at most 65,536; join some, or make several requests");
     }
     Pins pins;
-    for (const nb::handle piece : data) pins.more.push_back(Pin::take(piece, writable, lasting));
+    std::optional<std::uint32_t> tag;
+    for (const nb::handle piece : data) {
+      const Pin& pin = pins.more.emplace_back(Pin::take(piece, writable, lasting, &accelerated));
+      if (pin.size() == 0 || tag.emplace(tag.value_or(tag_of(pin.data()))) == tag_of(pin.data())) {
+        continue;
+      }
+      throw Error(Error::unsupported,
+                  "the buffers of one request must all be on the host, or all on one GPU; make a "
+                  "request for each, or use write_many or read_many");
+    }
     return pins;
   }
 

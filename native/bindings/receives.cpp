@@ -32,6 +32,7 @@ void Receives::post(Pins buffer, nb::handle wr_id) {
                                   "deeper");
   }
   Buffers local = buffer.buffers();
+  device_->prepare_for(local.front());
   Claimed posted(
       new Posted{.wr_id = nb::borrow(wr_id), .length = local.size(), .pins = std::move(buffer)});
   queue_->post({std::move(local), posted_.add(std::move(posted))});
@@ -69,7 +70,10 @@ void bind_receives(nb::module_& m) {
       .def(
           "_post",
           [](Receives& self, nb::handle buffer, nb::handle wr_id) {
-            self.post(Pins::take(buffer, true, true), wr_id);
+            Accelerated accelerated;
+            Pins pins = Pins::take(buffer, true, true, accelerated);
+            accelerated.wait();
+            self.post(std::move(pins), wr_id);
           },
           "buffer"_a.none(), "wr_id"_a.none())
       .def("_watch", &Receives::watch)

@@ -127,6 +127,17 @@ const std::shared_ptr<Target>& Remote::open_target() const {
   return target;
 }
 
+void Remote::refuse_unless_copy(Opcode opcode, bool reduces) {
+  const char* what = is_atomic(opcode)   ? "an atomic, which locks and counters need too,"
+                     : is_masked(opcode) ? "a masked write"
+                     : reduces           ? "a reduction"
+                                         : nullptr;
+  if (what == nullptr) return;
+  throw Error(Error::unsupported, std::string(what) +
+                                      " cannot be done on GPU memory, which takes only reads, "
+                                      "writes and messages; use host memory for it");
+}
+
 void bind_remote(nb::module_& m) {
   nb::class_<Remote>(m, "Remote", nb::is_weak_referenceable())
       .def("__init__", init_remote, "device"_a, "eid"_a, "id"_a, "token_value"_a, "address"_a,

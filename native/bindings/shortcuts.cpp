@@ -88,7 +88,7 @@ bool directly(PyObject* self, PyObject* offset_object, std::uint64_t size, Copy 
   std::int64_t offset = 0;
   if (!remote.lease || size > Lease::chunk || remote.device->inherited() ||
       remote.device->injector().active() || !to_integer(offset_object, offset) ||
-      !remote.covers(offset, size)) {
+      !remote.covers(offset, size) || on_accelerator(remote.address)) {
     return false;
   }
   const std::uint64_t address = remote.address + offset;
@@ -105,15 +105,20 @@ bool directly(PyObject* self, PyObject* offset_object, std::uint64_t size, Copy 
   return true;
 }
 
-// Returns the Completion of `self._call(opcode, data, offset)`, or null as an Attempt does.
-nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* offset) {
-  static PyObject* const name = PyUnicode_InternFromString("_call");
+// Returns `self.name(opcode, data, offset)`, or null as an Attempt does.
+nb::object call_method(PyObject* self, PyObject* name, Opcode opcode, PyObject* data,
+                       PyObject* offset) {
   static PyObject* const zero = PyLong_FromLong(0);
   if (std::int64_t fits = 0; !to_integer(offset, fits)) return {};
   const nb::int_ number(static_cast<int>(opcode));
   const std::array<PyObject*, 4> args{self, number.ptr(), data, offset != nullptr ? offset : zero};
   return nb::steal(or_hang_at_exit(
       [&] { return PyObject_VectorcallMethod(name, args.data(), args.size(), nullptr); }));
+}
+
+nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* offset) {
+  static PyObject* const name = PyUnicode_InternFromString("_call");
+  return call_method(self, name, opcode, data, offset);
 }
 
 // As Pin::try_take, for a buffer that is no part of the segment.
@@ -123,10 +128,23 @@ nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* o
          !nb::inst_ptr<Remote>(self)->may_hold({pin.data(), pin.size()});
 }
 
+// Whether `object` or the segment is on an accelerator, as far as that is quick to tell. The
+// executor then takes less time than a Jetty.
+bool is_for_executor(PyObject* self, PyObject* object) {
+  const Remote& remote = *nb::inst_ptr<Remote>(self);
+  return remote.lease && (on_accelerator(remote.address) || Py_IS_TYPE(object, tensor_type));
+}
+
+PyObject* by_executor(PyObject* self, Opcode opcode, PyObject* data, PyObject* offset) {
+  static PyObject* const name = PyUnicode_InternFromString("_execute");
+  return call_method(self, name, opcode, data, offset).release().ptr();
+}
+
 PyObject* write(PyObject* self, const Arguments& a) {
   if (!nb::inst_ptr<Remote>(self)->lease) {
     return as_request(self, Opcode::write, a[0], a[1]) ? Py_NewRef(Py_None) : nullptr;
   }
+  if (is_for_executor(self, a[0])) return by_executor(self, Opcode::write, a[0], a[1]);
   const auto write_bytes = [&](const void* data, std::size_t size) {
     const bool done = directly(self, a[1], size, [&](Lease& lease, std::uint64_t address) {
       return lease.write(address, static_cast<const std::byte*>(data), size);
@@ -139,6 +157,7 @@ PyObject* write(PyObject* self, const Arguments& a) {
 }
 
 PyObject* read_into(PyObject* self, const Arguments& a) {
+  if (is_for_executor(self, a[0])) return by_executor(self, Opcode::read, a[0], a[1]);
   Pin out;
   const bool done = take_apart(self, a[0], true, out) &&
                     directly(self, a[1], out.size(), [&](Lease& lease, std::uint64_t address) {

@@ -65,7 +65,15 @@ bool Device::close() {
   memory_released_ = segments_.wait_until_unused(guard, {}, driver_->now() + timeout);
   endpoint_.close_all(driver_->now());
   driver_->stop(guard);
+  staging_.wait_for_loads();
+  endpoint_.staging = nullptr;
+  staging_ = {};
   return memory_released_;
+}
+
+void Device::prepare_staging(const std::byte* memory) {
+  staging_.prepare(memory);
+  endpoint_.staging = &staging_;
 }
 
 Counters Device::counters() const {

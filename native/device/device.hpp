@@ -8,6 +8,7 @@
 #include "device/error.hpp"
 #include "device/memory/atomic_gate.hpp"
 #include "device/memory/holds.hpp"
+#include "device/memory/pinned_rings.hpp"
 #include "device/memory/segments.hpp"
 #include "device/observers/injector.hpp"
 #include "device/queues/inboxes.hpp"
@@ -75,6 +76,10 @@ class Device final : Host {
   Inboxes& inboxes() { return inboxes_; }
   Scheduler& tasks() { return tasks_; }
   Injector& injector() { return injector_; }
+  // Call before memory is granted or posted. It throws if an accelerator's cannot be staged.
+  void prepare_for(const std::byte* memory) {
+    if (on_accelerator(memory)) prepare_staging(memory);
+  }
   // Like Driver::wait, but throws if the device is closed meanwhile.
   bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline);
 
@@ -135,6 +140,8 @@ class Device final : Host {
   RouteLimits limits(const Route& route) override { return driver_->limits(route); }
   std::uint16_t egress(const Route& route) override { return driver_->egress(route); }
 
+  void prepare_staging(const std::byte* memory);
+
   ForkStamp stamp_;
   DeviceMutex mutex_;
   // Closing lets go of the lock while it waits, and a second closer needs its outcome.
@@ -142,6 +149,7 @@ class Device final : Host {
   bool closed_ = false;
   bool memory_released_ = false;
   std::uint32_t fencing_ = 0;
+  PinnedRings staging_;
   Endpoint endpoint_;
   Segments segments_;
   Inboxes inboxes_{*this};

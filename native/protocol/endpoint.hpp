@@ -39,6 +39,11 @@ class Endpoint final : public Context {
 
   // With Route::any_port, answers leave by whichever port the route table gives.
   void receive(std::uint16_t port, const Packet& packet, Instant now);
+  // A carrier calls this after the packets that came together, before any other call. See Staging.
+  void finish_receiving(Instant now) {
+    if (is_storing() && !staging->finish(*this)) disown_requests(now);
+  }
+  bool is_storing() const { return staging != nullptr && staging->is_storing(); }
   // `packet` must be fresh. Its payload is valid until the next call on this endpoint.
   bool pull(std::uint16_t port, Instant now, Packet& packet, std::uint8_t vl = 0);
   bool may_send(std::uint16_t port) const { return waiting_lanes(port) != 0; }
@@ -154,7 +159,8 @@ class Endpoint final : public Context {
                             const SetupMessage& hello, Instant now);
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
   std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
-  void say_goodbye(Peer& peer, Loss reason);
+  void say_goodbye(Peer& peer, Loss reason, bool acknowledges = true);
+  void disown_requests(Instant now);
   void give_up(Peer& peer, Loss loss, Instant now);
   void close(Peer& peer, Loss loss, Instant now);
 

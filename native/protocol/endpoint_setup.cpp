@@ -182,7 +182,7 @@ void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) 
   peer.wake_paths();
 }
 
-void Endpoint::say_goodbye(Peer& peer, Loss reason) {
+void Endpoint::say_goodbye(Peer& peer, Loss reason, bool acknowledges) {
   for (const auto& path : peer.paths) {
     if (!path->channel || peer.transport != Transport::rtp) continue;
     const Channel& channel = *path->channel;
@@ -191,7 +191,7 @@ void Endpoint::say_goodbye(Peer& peer, Loss reason) {
                                .sender_tpn = channel.terms.local_tpn,
                                .receiver_tpn = channel.terms.remote_tpn,
                                .psn = channel.receiver.expected(),
-                               .acknowledges = true};
+                               .acknowledges = acknowledges};
     // Nothing answers a goodbye, so it is repeated instead.
     constexpr int copies = 3;
     for (int i = 0; i < copies; ++i) notify(path->route, peer.eid, goodbye);
@@ -263,6 +263,20 @@ void Endpoint::refuse_route(const Route& route, Loss loss, Instant now) {
 
 void Endpoint::give_up_all(Loss loss, Instant now) {
   for (const auto& [serial, peer] : std::map(active_)) give_up(*peer, loss, now);
+}
+
+// Some that were accepted did not take effect after all, so no ack or answer may leave for any.
+void Endpoint::disown_requests(Instant now) {
+  std::vector<std::shared_ptr<Peer>> askers;
+  for (const auto& [serial, peer] : active_) {
+    if (peer->accepted_silence || peer->transport != Transport::rtp) {
+      askers.push_back(peer->shared_from_this());
+    }
+  }
+  for (const std::shared_ptr<Peer>& peer : askers) {
+    say_goodbye(*peer, Loss::unknown_channel, false);
+    close(*peer, Loss::unknown_channel, now);
+  }
 }
 
 void Endpoint::close_all(Instant now) {

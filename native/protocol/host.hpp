@@ -4,6 +4,7 @@
 #include "protocol/transaction/atomics.hpp"
 #include "protocol/transaction/reductions.hpp"
 #include "protocol/transaction/request.hpp"
+#include "protocol/transaction/staging.hpp"
 #include "protocol/ummu/bars.hpp"
 #include "protocol/ummu/ummu.hpp"
 
@@ -70,6 +71,15 @@ class Context {
   // The peer's next deadline may have come closer.
   virtual void schedule(Peer& peer) = 0;
 
+  // See Staging::land.
+  bool land() const { return staging == nullptr || staging->land(); }
+  // False if the memory is an accelerator's, and that has failed.
+  bool scatter(const Buffers& to, std::uint64_t offset, Payload payload) const {
+    if (to.on_accelerator()) return staging->store(to, offset, payload);
+    to.scatter(offset, payload);
+    return true;
+  }
+
   const Eid eid;
   // Only its timeout changes, and only upward.
   Profile profile;
@@ -77,6 +87,8 @@ class Context {
   Counters counters;
   Ummu ummu;
   Bars bars;
+  // Set before any accelerator's memory is granted or posted.
+  Staging* staging = nullptr;
   // Holds the payload of the packet last pulled, when that is not contiguous in memory.
   std::vector<std::byte> scratch;
 };

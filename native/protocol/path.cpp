@@ -47,22 +47,36 @@ void widen_to_line(Packet& packet, std::vector<std::byte>& scratch) {
   packet.payload = Payload::of(scratch);
 }
 
-Payload payload_of(Context& context, const Operation& operation, TransactionHeader& header,
+// With no bytes to send, it sends poison, which no Home stores.
+Payload staged_payload(Context& context, const Request& request, TransactionHeader& header,
+                       std::uint64_t offset, std::uint32_t size) {
+  if (const std::byte* data = context.staging->fetch(request, offset, size)) return {data, size};
+  if (request.status == Status::success) request.status = Status::local_access;
+  header.poison = true;
+  context.scratch.assign(size, {});
+  return Payload::of(context.scratch);
+}
+
+Payload payload_of(Path& path, const Operation& operation, TransactionHeader& header,
                    std::uint32_t offset, std::uint32_t size) {
-  const Request* request = operation.request;
-  if (request != nullptr) {
-    if (!request->own.empty()) return {request->own.data() + operation.offset + offset, size};
-    return request->local.gather(operation.offset + offset, size, context.scratch);
+  Context& context = path.peer.context;
+  if (const Request* request = operation.request) {
+    const std::uint64_t at = operation.offset + offset;
+    if (!request->own.empty()) return {request->own.data() + at, size};
+    if (request->local.on_accelerator()) return staged_payload(context, *request, header, at, size);
+    return request->local.gather(at, size, context.scratch);
   }
   if (!operation.snapshot.empty() || header.opcode != Opcode::read_response) {
     return Payload::of(operation.snapshot.view());
   }
   // Checked for every packet, so that memory is left alone from the moment it is revoked.
-  Payload payload;
-  if (!read_payload(context, header, size, payload)) {
-    header.response = {Response::error, Response::aborted};
-  }
-  return payload;
+  const std::optional<Buffers> memory = find_memory(context, header, size);
+  if (memory && !memory->on_accelerator()) return memory->gather(0, size, context.scratch);
+  const std::byte* data =
+      memory ? context.staging->fetch(context, operation, path.replies, offset, size) : nullptr;
+  if (data != nullptr) return {data, size};
+  header.response = memory ? accelerator_failed : aborted;
+  return {};
 }
 
 }  // namespace
@@ -135,7 +149,7 @@ void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet)
   header.offset_kib = (header.offset_kib + offset / 1024) & psn_mask;
   if (!last && is_write(header.opcode)) header.opcode = Opcode::write;
   if (!last && is_send(header.opcode)) header.opcode = Opcode::send;
-  if (size != 0) packet.payload = payload_of(peer.context, operation, header, offset, size);
+  if (size != 0) packet.payload = payload_of(*this, operation, header, offset, size);
   if (peer.transport != Transport::bypass) return;
   if (operation.request != nullptr) peer.bypass_tags.tag(header);
   widen_to_line(packet, peer.context.scratch);

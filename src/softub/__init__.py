@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from softub._base import (
+    AcceleratorError,
     AccessDenied,
     Closed,
     Error,
@@ -22,12 +23,15 @@ from softub._base import (
     RequestFailed,
     SimulationStuck,
     Timeout,
+    Unsupported,
 )
 from softub._base import lazy_exports as _lazy_exports
 
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "AcceleratorBuffer",
+    "AcceleratorError",
     "AccessDenied",
     "Closed",
     "Completion",
@@ -49,6 +53,7 @@ __all__ = [
     "OutOfMemory",
     "PathUnavailable",
     "PeerLost",
+    "Pointer",
     "ReceiveQueue",
     "ReceiverNotReady",
     "RemoteJetty",
@@ -58,6 +63,7 @@ __all__ = [
     "SimulationStuck",
     "Ticket",
     "Timeout",
+    "Unsupported",
     "open",
 ]
 
@@ -72,12 +78,14 @@ if _TYPE_CHECKING:
     from softub import sim as sim
     from softub import transfer as transfer
     from softub._core import (
+        AcceleratorBuffer,
         Completion,
         CompletionQueue,
         Device,
         Event,
         Jetty,
         JettyGroup,
+        Pointer,
         ReceiveQueue,
         RemoteJetty,
         RemoteSegment,

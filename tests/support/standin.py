@@ -44,6 +44,7 @@ def configure(**values):
     delay_us: how late work runs if no thread is waiting for it, 300 at first.
     copies_until_failure: after this many more copy calls, one is accepted and then, in its turn,
         makes the context fail. -1 is never.
+    has_compiler: 0 makes loading a kernel fail, as where the driver's compiler is not installed.
     batch_lookup_result: hides cuMemcpyBatchAsync as an old driver does, and is what
         cuGetProcAddress then returns. -1 shows it.
     """
@@ -71,7 +72,7 @@ def counters():
 
     Live: allocations, device_bytes, pinned_bytes (from cuMemHostAlloc), registered_bytes,
     locked_bytes (those two together), peak_locked_bytes, ipc_mappings, streams and events.
-    Done: copy_calls, batch_calls, copies, and such as pinned_to_device_copies and
+    Done: copy_calls, batch_calls, kernel_calls, copies, and such as pinned_to_device_copies and
     pinned_to_device_bytes, between device, imported (by IPC), pinned, registered and pageable.
     """
     read = cuda.library().standin_counters

@@ -55,9 +55,12 @@ RouteLimits UdpCarrier::limits(Address peer) const {
 
 bool UdpCarrier::receive(Instant now) {
   int runs = 0;
+  // It goes on to the next run while stores have yet to land.
+  std::optional<StallGuard::Scope> scope;
   while (runs < runs_per_receive) {
     const auto run = socket_.receive(incoming_);
     if (!run) {
+      endpoint_.finish_receiving(now);
       // Only now, so that a peer's last words are heard before its death.
       while (const auto dead = socket_.take_unreachable()) {
         endpoint_.lose_route({port_, *dead}, Loss::unreachable, now);
@@ -68,8 +71,7 @@ bool UdpCarrier::receive(Instant now) {
     ++runs;
     ByteSpan rest = std::span(incoming_).first(run->bytes.size());
     if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
-    const StallGuard::Scope scope(stall_guard_, now);
-    now = scope.now;
+    now = scope ? monotonic_now() : scope.emplace(stall_guard_, now).now;
     do {
       const std::size_t size = std::min(run->segment, rest.size());
       if (cip_.keyed()) {
@@ -79,9 +81,11 @@ bool UdpCarrier::receive(Instant now) {
       }
       rest = rest.subspan(size);
     } while (!rest.empty());
+    if (!endpoint_.is_storing()) scope.reset();
     // A lone short packet is usually being waited for, so answer before looking for more.
     if (run->bytes.size() < 256) break;
   }
+  endpoint_.finish_receiving(now);
   return runs != 0;
 }
 

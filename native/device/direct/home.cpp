@@ -2,7 +2,28 @@
 
 #include <system_error>
 
+#include "device/direct/dma.hpp"
+
 namespace softub {
+namespace {
+
+// Empty if the memory cannot be exported. Its users then send packets.
+Fd export_of(const Segments::Grant& grant) {
+  const ByteView memory(reinterpret_cast<const std::byte*>(grant.base), grant.size);
+  try {
+    Accelerator& owner = accelerator_at(memory.data());
+    const auto exported = owner.export_memory(memory);
+    if (!exported) return {};
+    SharedMemory record("softub-export", sizeof(ExportedMemory::Record));
+    new (record.mapping.data())
+        ExportedMemory::Record{owner.uuid(), *exported, grant.may_be_viewed};
+    return std::move(record.file);
+  } catch (const std::runtime_error&) {
+    return {};
+  }
+}
+
+}  // namespace
 
 struct DirectHome::HomeLink final : DirectLink {
   HomeLink(DirectHome& owner, Fd connected, Address number)
@@ -103,7 +124,7 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
   LinkMessage reply{.kind = LinkMessage::attached, .slot = request.slot};
   const auto grant =
       device_.segments().find(request.token_id, request.token_value, request.address);
-  if (!grant) return link.send(reply);
+  if (!grant || (on_accelerator(grant->base) && request.rights == 0)) return link.send(reply);
 
   LinkMessage& lease = link.leases[request.slot] = request;
   lease.address = grant->base;
@@ -116,6 +137,7 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
   reply.rights = grant->rights;
   reply.address = grant->base;
   reply.size = grant->size;
+  if (on_accelerator(grant->base) && link.send(reply, export_of(*grant).get())) return true;
   if (grant->shared) {
     reply.file_offset =
         grant->base - reinterpret_cast<std::uintptr_t>(grant->shared->mapping.data());
@@ -148,8 +170,9 @@ void DirectHome::recheck(std::uint32_t token_id) {
     if (device_.segments().find(id, request.token_value, request.address)) continue;
     granted_.erase(key);
     const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
-    if ((copies & LinkMemory::in_use) == 0) continue;
-    ending_.insert(key);
+    const bool in_use = (copies & LinkMemory::in_use) != 0;
+    if (!in_use && !on_accelerator(request.address)) continue;
+    if (in_use) ending_.insert(key);
     // If the socket is full, one that is waiting in it does as well.
     link->send({.kind = LinkMessage::recall});
   }

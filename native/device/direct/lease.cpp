@@ -6,6 +6,7 @@
 
 #include <system_error>
 
+#include "device/direct/dma_run.hpp"
 #include "device/direct/stream_copy.hpp"
 #include "protocol/transaction/reductions.hpp"
 
@@ -50,21 +51,28 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
   base_ = attached.address;
   size_ = attached.size;
   rights_ = attached.rights;
+  if (on_accelerator(base_)) return begin_on_accelerator(file);
   if (!file) return;
   struct stat status{};
   reaches_end_ = fstat(file.get(), &status) == 0 &&
                  std::cmp_equal(status.st_size, attached.file_offset + size_);
   try {
-    mapping_ =
-        Mapping(file, attached.file_offset + size_, (rights_ & (may_write | may_atomic)) != 0);
-    prefaulted_ = std::make_unique<std::atomic<bool>[]>(mapping_.size() / prefault_block + 1);
-    memory_ = mapping_.data() + attached.file_offset;
+    const bool writable = (rights_ & (may_write | may_atomic)) != 0;
+    mapping_ = std::make_shared<Mapping>(file, attached.file_offset + size_, writable);
+    prefaulted_ = std::make_unique<std::atomic<bool>[]>(mapping_->size() / prefault_block + 1);
+    pinned_.emplace(mapping_, ByteSpan(mapping_->data() + attached.file_offset, size_), writable);
+    memory_ = mapping_->data() + attached.file_offset;
   } catch (const std::system_error&) {
     mapping_ = {};  // no address space left: the other two ways still work
   }
 }
 
 const char* Lease::describe() const {
+  if (on_accelerator(base_)) return describe_accelerator();
+  if (mapped() && pinned_->has_failed()) {
+    return "same host and user; the segment is mapped into this process, but cannot be pinned, so "
+           "GPU buffers are staged";
+  }
   if (mapped()) return "same host and user; the segment is mapped into this process";
   if (rights_ == 0) return "same host and user, but the Home does not accept this ticket";
   return link_->crosses ? "same host and user; reads and writes use process_vm_readv and "
@@ -148,14 +156,14 @@ Lease::Outcome Lease::read_reduce(const Request& request, std::uint32_t size) {
   });
 }
 
-bool Lease::copy_many(bool writing, std::span<const Copy> copies, std::uint64_t total) {
-  for (const Copy& copy : copies) {
-    if (!covers(copy.address, copy.size, writing ? may_write : may_read)) return false;
+bool Lease::copy_many(bool writing, std::span<const Piece> pieces, std::uint64_t total) {
+  for (const Piece& piece : pieces) {
+    if (!covers(piece.address, piece.size, writing ? may_write : may_read)) return false;
   }
   const auto copy_all = [&] {
-    if (!mapped()) return cross_many(writing, copies);
+    if (!mapped()) return cross_many(writing, pieces);
     const bool stream = total >= stream_from;
-    for (const auto& [local, address, size] : copies) {
+    for (const auto& [local, address, size] : pieces) {
       writing ? store(address, local, size, stream) : load(address, local, size, stream);
     }
     return Outcome::done;
@@ -163,7 +171,7 @@ bool Lease::copy_many(bool writing, std::span<const Copy> copies, std::uint64_t 
   return while_granted(copy_all) == Outcome::done;
 }
 
-Lease::Outcome Lease::cross_many(bool writing, std::span<const Copy> copies) {
+Lease::Outcome Lease::cross_many(bool writing, std::span<const Piece> copies) {
   if (!link_->crosses.load(std::memory_order_relaxed)) return Outcome::use_packets;
   // The kernel pins pages anew for each remote piece, and is quicker with one local one.
   struct Joined {
@@ -183,7 +191,7 @@ Lease::Outcome Lease::cross_many(bool writing, std::span<const Copy> copies) {
   Joined local;
   Joined remote;
   std::uint64_t size = 0;
-  for (const Copy& copy : copies) {
+  for (const Piece& copy : copies) {
     local.append(reinterpret_cast<std::uintptr_t>(copy.local), copy.size);
     remote.append(copy.address, copy.size);
     size += copy.size;
@@ -209,12 +217,12 @@ Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64
 void Lease::prefault(std::uint64_t address, std::uint64_t size, bool writing) {
   constexpr int populate_read = 22;  // MADV_POPULATE_READ and _WRITE, which older headers lack
   constexpr int populate_write = 23;
-  const std::uint64_t start = memory_ - mapping_.data() + (address - base_);
+  const std::uint64_t start = memory_ - mapping_->data() + (address - base_);
   for (std::uint64_t block = start / prefault_block; (block + 1) * prefault_block <= start + size;
        ++block) {
     if (prefaulted_[block].load(std::memory_order_relaxed)) continue;
     prefaulted_[block].store(true, std::memory_order_relaxed);
-    madvise(mapping_.data() + block * prefault_block, prefault_block,
+    madvise(mapping_->data() + block * prefault_block, prefault_block,
             writing ? populate_write : populate_read);
   }
 }
@@ -251,12 +259,26 @@ bool Lease::serves(const Request& request) const {
   const Opcode op = header.opcode;
   if ((word_.load(std::memory_order_relaxed) & LinkMemory::refused) != 0) return false;
   if (is_atomic(op)) return mapped() && request.length <= 8;
-  if (!mapped() && !link_->crosses.load(std::memory_order_relaxed)) return false;
+  const bool reaches = on_accelerator(base_)
+                           ? exported_ != nullptr
+                           : mapped() || link_->crosses.load(std::memory_order_relaxed);
+  if (!reaches) return false;
   // Writes with reduce are left to the Home, whose lock makes them atomic among themselves.
   if (header.element != 0 && !(op == Opcode::read && mapped())) return false;
   if (op == Opcode::read) return covers(header.address, request.length, may_read);
   return is_write(op) && !is_masked(op) && covers(header.address, request.length, may_write) &&
          (op == Opcode::write || request.issued < direct_length(request));
+}
+
+Lease::Outcome Lease::accelerate(Request& request, const Buffers& local, std::uint64_t length) {
+  const std::uint64_t address = request.header.address + request.issued;
+  DmaRun run(request.header.opcode != Opcode::read);
+  bool added = true;
+  local.for_each(request.issued, length,
+                 [&](std::byte* data, std::uint64_t size, std::uint64_t at) {
+                   added = added && run.add(*this, {data, address + at, size});
+                 });
+  return added && run.finish() ? Outcome::done : Outcome::use_packets;
 }
 
 Lease::Outcome Lease::advance(Request& request) {
@@ -271,7 +293,10 @@ Lease::Outcome Lease::advance(Request& request) {
   }
 
   const std::uint64_t end = direct_length(request);
-  const std::uint64_t length = std::min(end - request.issued, chunk);
+  const bool accelerated = is_accelerated(request.local.front());
+  // A quarter, since the thread that runs a Jetty may have packets to serve too.
+  const std::uint64_t length =
+      std::min(end - request.issued, accelerated ? DmaRun::max_bytes / 4 : chunk);
   const std::uint64_t address = header.address + request.issued;
   const bool stream = request.length >= stream_from;
   Outcome outcome = length == 0 ? while_granted([] { return Outcome::done; }) : Outcome::done;
@@ -281,10 +306,13 @@ Lease::Outcome Lease::advance(Request& request) {
                                             : write(address + at, data, size, stream);
   };
   const Buffers own(request.own.data(), request.own.size());
+  const Buffers& local = request.own.empty() ? request.local : own;
   if (header.element != 0) {
     outcome = read_reduce(request, length);
+  } else if (accelerated && length != 0) {
+    outcome = accelerate(request, local, length);
   } else {
-    (request.own.empty() ? request.local : own).for_each(request.issued, length, copy);
+    local.for_each(request.issued, length, copy);
   }
   if (outcome != Outcome::done) return outcome;
   request.issued += length;

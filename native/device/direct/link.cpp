@@ -97,7 +97,7 @@ bool LinkSet::receive(Instant now) {
 
 bool LinkSet::receive(DirectLink& link, Instant now) {
   std::optional<StallGuard::Scope> scope;
-  return link.reader && link.reader->drain([&](ByteView frame) {
+  const bool any = link.reader && link.reader->drain([&](ByteView frame) {
     if (!scope) scope.emplace(stall_guard_, now);
     Packet packet;
     packet.network.source = link.id;
@@ -107,6 +107,8 @@ bool LinkSet::receive(DirectLink& link, Instant now) {
       ++endpoint_.counters.malformed;
     }
   });
+  endpoint_.finish_receiving(now);
+  return any;
 }
 
 bool LinkSet::transmit(Instant now) {

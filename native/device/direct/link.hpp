@@ -38,7 +38,8 @@ struct LinkMessage {
   // user that leaves those 0 knows nothing of `barred` or `gate_closed`. With a `slot` of 1 it asks
   // for the Home's stall_guard, whose descriptor then comes before the welcome. welcome gives the
   // address and value of a word in the Home's private memory. recall says that some lease has ended
-  // while it was in use, as it is by a window.
+  // while it was in use, as it is by a window, or was on an accelerator's memory. Such a lease goes
+  // only to an attach with `rights` of 1, and its descriptor has an ExportedMemory::Record.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;

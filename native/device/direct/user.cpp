@@ -28,7 +28,7 @@ bool UserLink::on_message(const LinkMessage& message, Fd fd) {
   user.device.tasks().wake_parked();
   if (state == State::greeting) return on_greeting(message, fd);
   if (message.kind == LinkMessage::recall) {
-    for (Recallable* mapper : mappers) mapper->recall();
+    recall();
     return true;
   }
   const auto lease = attaching.extract(message.slot);
@@ -56,16 +56,28 @@ bool UserLink::on_greeting(const LinkMessage& message, const Fd& file) {
   return true;
 }
 
+void UserLink::recall() {
+  for (Recallable* mapper : mappers) mapper->recall();
+  std::erase_if(exported, [&](const auto& entry) {
+    const bool ended = (memory().leases[entry.first].load() & LinkMemory::ended) != 0;
+    const std::shared_ptr<ExportedMemory> kept = entry.second.lock();
+    if (kept && ended) kept->unmap();
+    return !kept || ended;
+  });
+}
+
 // The Home takes the end of the socket to mean that no copy is in progress, so make it true.
 void UserLink::on_close() {
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     memory().leases[slot].fetch_or(LinkMemory::ended);
   }
-  for (Recallable* mapper : mappers) mapper->recall();
+  recall();
   for (std::uint32_t slot = 0; slot < slots_used_; ++slot) {
     std::atomic<std::uint32_t>& word = memory().leases[slot];
     // Each time, since the Home clears the bit if it answers an attach just now.
-    while ((word.fetch_or(LinkMemory::ended) & LinkMemory::in_use) != 0) sched_yield();
+    while ((word.fetch_or(LinkMemory::ended) & LinkMemory::in_use) > count_view(slot, 0)) {
+      sched_yield();
+    }
   }
   if (state != State::refused) state = State::closed;
   attaching.clear();
@@ -86,6 +98,13 @@ std::optional<std::uint32_t> UserLink::take_slot() {
 void UserLink::return_slot(std::uint32_t slot) {
   const std::lock_guard lock(slots_mutex_);
   free_slots_.push_back(slot);
+}
+
+std::uint32_t UserLink::count_view(std::uint32_t slot, int change) {
+  const std::lock_guard lock(slots_mutex_);
+  const std::uint32_t count = views_[slot] += change;
+  if (count == 0) views_.erase(slot);
+  return count;
 }
 
 DirectUser::Reach DirectUser::resolve(Target& target) {
@@ -177,6 +196,7 @@ bool DirectUser::attach(Target& target) {
                   .slot = *slot,
                   .token_id = target.segment->token_id,
                   .token_value = target.segment->token_value,
+                  .rights = 1,
                   .address = target.segment->address})) {
     return true;
   }

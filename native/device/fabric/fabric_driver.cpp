@@ -115,7 +115,7 @@ class FabricDriver final : public LiveDriver {
 
   bool receive(Instant now) override {
     std::optional<StallGuard::Scope> scope;
-    return reader_.drain([&](ByteView frame) {
+    const bool any = reader_.drain([&](ByteView frame) {
       if (!scope) scope.emplace(stall_guard(), now);
       Packet packet;
       const DecodeResult result = decode(frame, Framing::native, packet);
@@ -126,6 +126,8 @@ class FabricDriver final : public LiveDriver {
         ++(result == DecodeResult::bad_icrc ? counters.icrc_errors : counters.malformed);
       }
     });
+    endpoint_.finish_receiving(now);
+    return any;
   }
 
   LaneSet sendable_lanes() const {

@@ -131,6 +131,7 @@ class VirtualDriver final : public Driver, Entity {
                         : faults_.empty() ? Route::any_port
                                           : 0,
                         frame->packet, now);
+      endpoint_.finish_receiving(now);
     }
     node_.release(*frame);
     kick();

@@ -40,6 +40,7 @@ std::uint32_t Segments::allocate_token_id() {
 void Segments::free_token_id(std::uint32_t token_id) {
   if (tct_.erase(token_id) == 0) return;
   shared_.erase(token_id);
+  viewable_.erase(token_id);
   device_.driver().recheck_leases(token_id);
 }
 
@@ -92,6 +93,7 @@ void Segments::clear() {
 
 bool Segments::wait_until_unused(Guard& guard, std::optional<std::uint32_t> token_id,
                                  Instant deadline) {
+  if (Staging* staging = device_.endpoint().staging) staging->wait_for_loads();
   Driver& driver = device_.driver();
   const auto unused = [&] { return !driver.leases_busy(token_id); };
   // Nothing announces the end of another process's copy, so look again at intervals.
@@ -109,7 +111,7 @@ std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint3
     return {};
   const auto shared = shared_.find(token_id);
   return Grant{range->base, range->size, range->value.rights,
-               shared != shared_.end() ? shared->second : nullptr};
+               shared != shared_.end() ? shared->second : nullptr, viewable_.contains(token_id)};
 }
 
 }  // namespace softub

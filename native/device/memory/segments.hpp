@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <unordered_set>
 
 #include "device/mutex.hpp"
 #include "os/system.hpp"
@@ -22,6 +23,7 @@ class Segments {
     std::uint8_t rights = 0;
     // Set if it lies in this memory, which a direct user can then map.
     std::shared_ptr<SharedMemory> shared;
+    bool may_be_viewed = false;
   };
 
   Segments(Device& device, std::uint64_t seed);
@@ -37,6 +39,8 @@ class Segments {
 
   void grant(std::uint32_t token_id, ByteSpan memory, const Permission& permission,
              std::shared_ptr<SharedMemory> shared = {});
+  // The accelerator's memory under it is an allocation of softub's own. See Lease::view.
+  void allow_views(std::uint32_t token_id) { viewable_.insert(token_id); }
   void set_token_values(std::uint32_t token_id, std::uint64_t base, std::uint32_t primary,
                         std::uint32_t backup);
   // Withdraws the one range at `base`.
@@ -58,6 +62,7 @@ class Segments {
   Device& device_;
   std::unordered_map<std::uint32_t, TctEntry>& tct_;
   std::unordered_map<std::uint32_t, std::shared_ptr<SharedMemory>> shared_;
+  std::unordered_set<std::uint32_t> viewable_;
   std::uint32_t last_token_id_;
 };
 

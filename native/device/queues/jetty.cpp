@@ -105,6 +105,7 @@ void Jetty::advance(Guard& guard) {
 }
 
 Jetty::Step Jetty::start(Guard& guard, Work& work) {
+  if (work.after_streams && waits_for_streams(work)) return Step::later;
   if (work.status != Status::success || !work.target) return Step::done;
   Target& target = *work.target;
   Driver& driver = device_.driver();
@@ -143,9 +144,24 @@ Jetty::Step Jetty::start(Guard& guard, Work& work) {
   return copy_directly(guard, work);
 }
 
+// Nothing announces the end of a stream's work, so it looks again at intervals.
+bool Jetty::waits_for_streams(Work& work) {
+  try {
+    if (!work.after_streams->has_passed()) {
+      device_.tasks().park(*this, device_.driver().now() + StreamOrder::poll_interval);
+      return true;
+    }
+  } catch (const AcceleratorError&) {
+    work.status = Status::local_access;
+  }
+  work.after_streams.reset();
+  return false;
+}
+
 Jetty::Step Jetty::copy_directly(Guard& guard, Work& work) {
   Lease& lease = *work.target->lease;
-  const bool unlock = work.length - work.issued > copy_unlocked_above;
+  const bool unlock =
+      work.length - work.issued > copy_unlocked_above || lease.is_accelerated(work.local.front());
   copying_ = true;
   if (unlock) guard.unlock();
   const Lease::Outcome outcome = lease.advance(work);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "accelerator/stream_order.hpp"
 #include "device/device.hpp"
 
 namespace softub {
@@ -17,6 +18,8 @@ struct Work : Request {
   bool after_all = false;
   // How long its completion is held back.
   Duration late{};
+  // It starts only after this, if its buffers are an accelerator's.
+  std::unique_ptr<StreamOrder> after_streams;
 
   Jetty* jetty = nullptr;
   Deadline due;  // to give up connecting, or to report
@@ -104,6 +107,7 @@ class Jetty final : public Task, public std::enable_shared_from_this<Jetty> {
 
   // Running requests: jetty.cpp.
   Step start(Guard& guard, Work& work);
+  bool waits_for_streams(Work& work);
   Step copy_directly(Guard& guard, Work& work);
   Status check_fit(const Work& work) const;
   void send_packets(Work& work);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "protocol/base/bytes.hpp"
+#include "protocol/base/tagged_address.hpp"
 
 namespace softub {
 
@@ -25,6 +26,9 @@ class Buffers {
   }
 
   std::uint64_t size() const { return size_; }
+  const std::byte* front() const { return first_.data; }
+  // Then all its pieces are on that one, and only Staging can gather or scatter them.
+  bool on_accelerator() const { return softub::on_accelerator(first_.data); }
 
   // Calls visit(data, size, bytes visited so far) for each piece of the range.
   template <typename Visitor>

@@ -25,15 +25,30 @@ Access access_of(const Context& context, const TransactionHeader& header, std::u
           header.exclusive};
 }
 
-bool store(Context& context, const Access& access, const std::byte* data, bool last) {
-  return context.ummu.for_each_piece(access, [&](ByteSpan piece, std::uint64_t offset) {
-    if (data == nullptr) return;
-    if (last) {
-      copy_last_byte_last(piece.data(), data + offset, piece.size());
-    } else {
-      std::memcpy(piece.data(), data + offset, piece.size());
-    }
-  }) == Refusal::none;
+Response store(Context& context, const Access& access, const std::byte* data, bool last) {
+  Response response;
+  const Refusal refusal =
+      context.ummu.for_each_piece(access, [&](ByteSpan piece, std::uint64_t offset) {
+        if (data == nullptr) return;
+        if (on_accelerator(piece.data())) {
+          const Payload payload = Payload::of({data + offset, piece.size()});
+          if (!context.scatter({piece.data(), piece.size()}, 0, payload))
+            response = accelerator_failed;
+        } else if (!context.land()) {
+          // It may be the flag that says that earlier writes have landed.
+          response = accelerator_failed;
+        } else if (last) {
+          copy_last_byte_last(piece.data(), data + offset, piece.size());
+        } else {
+          std::memcpy(piece.data(), data + offset, piece.size());
+        }
+      });
+  return refusal == Refusal::none ? response : aborted;
+}
+
+// Whatever is more than a copy needs the CPU to load from the memory.
+bool needs_host_memory(const TransactionHeader& header) {
+  return is_masked(header.opcode) || (is_write(header.opcode) && header.element != 0);
 }
 
 }  // namespace
@@ -49,21 +64,19 @@ bool is_barred(const Context& context, Eid source, const Packet& packet) {
           context.bars.refuse(source, packet, {header.notify_address, sizeof header.extra}));
 }
 
-bool write_payload(Context& context, const Packet& packet, bool last) {
+Response write_payload(Context& context, const Packet& packet, bool last) {
   const Access access = access_of(context, packet.transaction, packet.payload.size, may_write);
-  return !packet.transaction.poison && store(context, access, packet.payload.data, last);
+  return packet.transaction.poison ? aborted : store(context, access, packet.payload.data, last);
 }
 
-bool read_payload(Context& context, const TransactionHeader& header, std::uint32_t length,
-                  Payload& payload) {
+std::optional<Buffers> find_memory(Context& context, const TransactionHeader& header,
+                                   std::uint32_t length) {
   Buffers pieces;
   const Refusal refusal = context.ummu.for_each_piece(
       access_of(context, header, length, may_read), [&](ByteSpan piece, std::uint64_t) {
         pieces.append(context.profile.hollow ? nullptr : piece.data(), piece.size());
       });
-  if (refusal != Refusal::none) return false;
-  payload = pieces.gather(0, length, context.scratch);
-  return true;
+  return refusal == Refusal::none ? std::optional(std::move(pieces)) : std::nullopt;
 }
 
 void Execution::begin(Eid source, std::uint32_t source_id) {
@@ -83,6 +96,10 @@ void Execution::run(Context& context, const Packet& packet, bool placed, bool la
   } else if (is_barred(context, arrival_.source, packet)) {
     response = {Response::error, Response::barred};
     ++context.counters.access_denied;
+  } else if (op != Opcode::write && !context.land()) {
+    response = accelerator_failed;
+  } else if (on_accelerator(packet.transaction.address) && needs_host_memory(packet.transaction)) {
+    response = unsupported;
   } else if (is_send(op)) {
     send(context, packet, last);
   } else if (is_write(op) && !is_masked(op)) {
@@ -154,9 +171,10 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
 
   if (header.element != 0) {
     reduce(context, packet);
-  } else if (!placed && !write_payload(context, packet, last)) {
-    response = aborted;
+  } else if (!placed) {
+    response = write_payload(context, packet, last);
   }
+  if (has_extra && !context.land()) response = accelerator_failed;
   if (!response.succeeded()) return;
 
   if (header.opcode == Opcode::write_add && !context.profile.hollow) {
@@ -165,7 +183,7 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
     context.host.run_atomic(Opcode::fetch_add, {}, counter,
                             reinterpret_cast<const std::byte*>(operands.data()), old.data());
   } else if (header.opcode == Opcode::write_notify) {
-    store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
+    response = store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
   } else if (header.opcode == Opcode::write_immediate) {
     arrival_.length = header.message_length;
     deliver(context, header);
@@ -183,6 +201,8 @@ void Execution::reduce(Context& context, const Packet& packet) {
     response = unsupported;
   } else if (context.ummu.for_each_piece(access, collect) != Refusal::none) {
     response = aborted;
+  } else if (!context.land()) {
+    response = accelerator_failed;
   } else {
     context.host.run_reduction(reduction, memory, packet.payload);
   }
@@ -211,7 +231,7 @@ void Execution::write_masked(Context& context, const Packet& packet) {
     access.length = std::bit_width(enabled >> first);
     // One run is a CPU's store, which must not be seen torn.
     if (std::cmp_equal(std::popcount(enabled), access.length)) {
-      if (!store(context, access, mask + mask_size + first, true)) response = aborted;
+      response = store(context, access, mask + mask_size + first, true);
       return;
     }
   }
@@ -244,9 +264,14 @@ void Execution::read(Context& context, const Packet& packet) {
     return;
   }
   if (!allowed(context, access_of(context, header, header.length, may_read))) return;
-  Payload payload;
-  if (header.length <= snapshot_size && read_payload(context, header, header.length, payload)) {
-    result = Bytes(payload.view());
+  if (header.length > snapshot_size) return;
+  const Buffers memory = find_memory(context, header, header.length).value_or(Buffers());
+  if (!memory.on_accelerator()) {
+    result = Bytes(memory.gather(0, header.length, context.scratch).view());
+  } else if (const std::byte* data = context.staging->fetch(memory, 0, header.length)) {
+    result = Bytes(ByteView(data, header.length));
+  } else {
+    response = accelerator_failed;
   }
 }
 
@@ -274,7 +299,7 @@ ByteSpan Execution::atomic_cell(Context& context, const Access& access) {
   const auto [refusal, memory] = context.ummu.translate(access);
   if (refusal != Refusal::none) {
     response = aborted;
-  } else if (memory.size() != access.length ||
+  } else if (memory.size() != access.length || on_accelerator(memory.data()) ||
              !is_valid_atomic(reinterpret_cast<std::uintptr_t>(memory.data()), access.length)) {
     response = unsupported;
   }
@@ -287,9 +312,11 @@ void Execution::send(Context& context, const Packet& packet, bool last) {
   if (packet.payload.size > receive_->local.size() - arrival_.length) {
     response = unsupported;
     arrival_.status = Status::local_length;
-  } else {
-    receive_->local.scatter(arrival_.length, packet.payload);
+  } else if (context.scatter(receive_->local, arrival_.length, packet.payload) && context.land()) {
     arrival_.length += packet.payload.size;
+  } else {
+    response = accelerator_failed;
+    arrival_.status = Status::local_access;
   }
   if (last || !response.succeeded()) deliver(context, header);
 }

@@ -8,6 +8,7 @@ namespace softub {
 
 inline constexpr Response aborted{Response::error, Response::aborted};
 inline constexpr Response unsupported{Response::error, Response::unsupported};
+inline constexpr Response accelerator_failed{Response::error, Response::accelerator};
 
 // One incoming segment, as the Home carries it out packet by packet. After a failure its
 // remaining packets change nothing.
@@ -50,10 +51,10 @@ class Execution {
 bool is_barred(const Context& context, Eid source, const Packet& packet);
 
 // Stores a Write packet's payload, if the UMMU allows it.
-bool write_payload(Context& context, const Packet& packet, bool last);
+Response write_payload(Context& context, const Packet& packet, bool last);
 
-// Points `payload` at `length` bytes of the memory that `header` names, if the UMMU allows it.
-bool read_payload(Context& context, const TransactionHeader& header, std::uint32_t length,
-                  Payload& payload);
+// The first `length` bytes of the memory that a read names, if the UMMU allows it.
+std::optional<Buffers> find_memory(Context& context, const TransactionHeader& header,
+                                   std::uint32_t length);
 
 }  // namespace softub

@@ -49,7 +49,12 @@ void fail(Request& request, Status status) {
 }
 
 void take_response(Request& request, std::uint64_t position, Payload payload) {
-  if (request.header.element == 0) return request.local.scatter(position, payload);
+  if (request.header.element == 0) {
+    if (!request.peer->context.scatter(request.local, position, payload)) {
+      fail(request, Status::local_access);
+    }
+    return;
+  }
   const Reduction reduction = Reduction::of(request.header);
   if (!reduction.fits(payload.size)) return fail(request, Status::response_length);
   reduction.apply(request.local, position, payload);
@@ -211,7 +216,7 @@ bool Lane::place_early(const Packet& packet) {
   if (segment == nullptr || segment->request->order_on_wire == Order::strong) return false;
   if (segment->request->header.element != 0) return false;
   const auto position = position_of(packet, *segment);
-  if (position) segment->request->local.scatter(*position, packet.payload);
+  if (position) take_response(*segment->request, *position, packet.payload);
   return position.has_value();
 }
 

@@ -54,7 +54,8 @@ struct Request {
   Bytes own;
   bool fence = false;
 
-  Status status = Status::success;
+  // A failure to load its payload is found while that is sent.
+  mutable Status status = Status::success;
   Loss loss = Loss::none;
 
   // Progress, which belongs to the transaction layer.
@@ -66,6 +67,8 @@ struct Request {
   bool started = false;
   bool fully_issued = false;
   Order order_on_wire = Order::none;
+  // Where Staging has loaded each unit of `local`.
+  mutable std::vector<std::uint64_t> staged;
 };
 
 // A posted receive.

@@ -213,7 +213,7 @@ bool Responder::place_early(const Packet& packet) {
   if (request.opcode != Opcode::write || request.order == Order::strong) return false;
   // Unlike a store, a reduction cannot be repeated if its segment is refused and comes again.
   if (request.element != 0) return false;
-  return !packet.transport.last && write_payload(context_, packet, false);
+  return !packet.transport.last && write_payload(context_, packet, false).succeeded();
 }
 
 void Responder::clear() {

@@ -16,7 +16,11 @@ void SendQueue::post(Request& request, Instant now) {
 void SendQueue::complete(Request& request, Instant now) {
   if (fetches(request.header.opcode)) --admitted_fetches_;
   unlink(request);
-  context_.host.on_complete(request);
+  if (request.local.on_accelerator()) {
+    context_.staging->complete(context_, request);
+  } else {
+    context_.host.on_complete(request);
+  }
   admit(now);
 }
 
@@ -25,6 +29,7 @@ void SendQueue::cancel(Fence& fence) {
     Peer& peer = *peers.back();
     if (peer.abandon_lane(id)) fence.add(peer);
   }
+  if (context_.staging != nullptr && !idle()) context_.staging->wait_for_loads();
   held_.clear();
   unadmitted_ = nullptr;
   admitted_fetches_ = 0;

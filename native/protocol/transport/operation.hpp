@@ -53,6 +53,8 @@ struct Operation {
   const Request* request = nullptr;
   std::uint64_t offset = 0;
   Bytes snapshot;
+  // Where Staging has loaded the payload of a response.
+  mutable std::uint64_t staged = 0;
 };
 
 // The transaction layer, as one channel sees it.

@@ -53,7 +53,15 @@ class LimitReached(Error):
 
 
 class OutOfMemory(Error, MemoryError):
-    """There is not enough memory for a segment."""
+    """There is not enough host, pinned or GPU memory."""
+
+
+class AcceleratorError(Error):
+    """A GPU cannot be used: it or its driver is missing, or it has failed."""
+
+
+class Unsupported(Error):
+    """The operation cannot be done on that kind of memory, such as an atomic on a GPU's."""
 
 
 class InvalidSetting(Error, ValueError):
@@ -97,7 +105,16 @@ for _kind in (Error, *Error.__subclasses__()):
     public("softub")(_kind)
 
 _REFUSALS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (Closed, InvalidSetting, LimitReached, ValueError)
+    kind.__name__: kind
+    for kind in (
+        AcceleratorError,
+        Closed,
+        InvalidSetting,
+        LimitReached,
+        OutOfMemory,
+        Unsupported,
+        ValueError,
+    )
 }
 
 _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {

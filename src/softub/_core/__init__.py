@@ -8,16 +8,14 @@ if TYPE_CHECKING:
     from softub._core import _control as control
     from softub._core import _opcodes as opcodes
     from softub._core import _reductions as reductions
-    from softub._core._buffers import (
+    from softub._core._accelerator import (
         HOST,
-        AddressSpace,
-        Data,
-        check_kind,
-        check_tensor,
-        describe_range,
-        is_wrapper,
-        unwrapped,
+        AcceleratorBuffer,
+        accelerator_memory,
+        accelerator_number,
+        current_stream,
     )
+    from softub._core._buffers import Data, check_tensor, is_wrapper, unwrapped
     from softub._core._clock import VirtualClock
     from softub._core._completion import Completion
     from softub._core._completion_queue import CompletionQueue
@@ -56,6 +54,7 @@ if TYPE_CHECKING:
         PageCounts,
         Plan,
         can_sum,
+        copy_many,
         dedicate_process,
         default_timeout,
         divide,
@@ -67,6 +66,7 @@ if TYPE_CHECKING:
         stream_copy,
     )
     from softub._core._opcodes import Atomic, checked_range, choose, encode_atomic
+    from softub._core._pointer import AddressSpace, Pointer, describe_range
     from softub._core._receive_queue import ReceiveQueue
     from softub._core._reductions import Reduction
     from softub._core._remote import RemoteJetty

@@ -6,32 +6,26 @@
 
 import sys
 import weakref
-from bisect import bisect_right
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from softub._core import _accelerator, _native
+from softub._core._accelerator import HOST, AcceleratorBuffer
 from softub._core._native import Buffer
+from softub._core._pointer import Pointer
 
-# A buffer or CPU tensor that is contiguous in C order, or for a request or a receive a list of
-# them. No one type covers bytes, numpy and torch before 3.12.
+# A buffer, tensor, DLPack array or Pointer that is contiguous in C order, or for a request or a
+# receive a list of them. No one type covers bytes, numpy and torch before 3.12.
 Data: TypeAlias = Any
-
-# Kinds of memory are named as torch names its devices, such as "cuda:0".
-HOST = "cpu"
 
 
 class Location(NamedTuple):
+    # Tagged, if it is an accelerator's: see native/protocol/base/tagged_address.hpp.
     address: int
     size: int
-    kind: str
     # What keeps the memory allocated.
     owner: object
-
-
-def check_kind(kind: str, finding: str, error: type[Exception] = TypeError) -> None:
-    """Refuse memory that softub cannot move. `finding` says what it is, and what to do."""
-    if kind.partition(":")[0] != HOST:
-        raise error(f"softub moves host memory only, and {finding}")
+    # On an accelerator, the stream whose work a request must follow.
+    stream: int = 0
 
 
 def locate(data: Data, writable: bool, lasting: bool = False) -> Location:
@@ -42,10 +36,14 @@ def locate(data: Data, writable: bool, lasting: bool = False) -> Location:
     if _is_instance(data, "torch", "Tensor"):
         return _locate_tensor(data, lasting)
     name = type(data).__name__
+    if isinstance(data, Pointer | AcceleratorBuffer | Buffer):
+        return _locate_own(data, writable)
     # Some dtypes, such as datetime64, have no memoryview.
     if _is_instance(data, "numpy", "ndarray"):
         in_order, readonly = data.flags.c_contiguous, not data.flags.writeable
         has_objects, remedy = data.dtype.hasobject, "use numpy.ascontiguousarray()"
+    elif hasattr(data, "__dlpack_device__"):
+        return _locate_dlpack(data, writable)
     else:
         data = _view_of(data)
         in_order, readonly = data.c_contiguous, data.readonly
@@ -58,13 +56,52 @@ def locate(data: Data, writable: bool, lasting: bool = False) -> Location:
     if writable and readonly:
         raise TypeError(f"the {name} is read-only; use a bytearray or a writable array")
     address = Buffer.borrow(data, False).address if type(data) is memoryview else data.ctypes.data
-    return Location(address, data.nbytes, HOST, data)
+    return Location(address, data.nbytes, data)
 
 
-def check_tensor(tensor: Any) -> None:
-    """Refuse a tensor that no copy would make usable."""
-    if not tensor.is_cpu:
-        check_kind(str(tensor.device), f"this tensor is on {tensor.device}; use tensor.cpu()")
+def _locate_own(data: Pointer | AcceleratorBuffer | Buffer, writable: bool) -> Location:
+    memory = data if isinstance(data, Buffer) else data._memory
+    if writable and not memory.writable:
+        raise TypeError(f"the {type(data).__name__} is read-only; use writable memory")
+    stream = data.stream if isinstance(data, Pointer) else None
+    if stream is None and memory.on_accelerator:
+        stream = _accelerator.current_stream(_accelerator.number_at(memory.address))
+    return Location(memory.address, memory.size, memory, stream or 0)
+
+
+def _locate_dlpack(data: Data, writable: bool) -> Location:
+    name = type(data).__name__
+    kind, number = data.__dlpack_device__()
+    if kind not in (*_accelerator.DLPACK_HOST, *_accelerator.DLPACK_CUDA):
+        raise TypeError(
+            f"softub moves CUDA and host memory only, and this {name} is on DLPack's device type "
+            f"{int(kind)}; copy it to the CPU first"
+        )
+    # Its producer makes this stream wait for whatever is still to touch the array.
+    stream = _accelerator.own_stream(number) if kind in _accelerator.DLPACK_CUDA else None
+    handle = stream.handle if stream else None
+    try:
+        capsule = data.__dlpack__(stream=handle, max_version=(1, 0), copy=False)
+    except TypeError:  # as DLPack says to ask a producer that is older than 1.0
+        capsule = data.__dlpack__(stream=handle)
+    array = _native.ImportedArray(capsule)
+    if not array.is_contiguous:
+        raise ValueError(f"the {name} is not contiguous in C order; copy it to one that is")
+    if writable and not array.writable:
+        raise TypeError(f"the {name} is read-only; use a writable array")
+    address = _accelerator.tagged(number, array.address) if stream else array.address
+    return Location(address if array.nbytes else 0, array.nbytes, (array, stream), handle or 0)
+
+
+def check_tensor(tensor: Any, *, anywhere: bool = False) -> None:
+    """Refuse a tensor that no copy would make usable. Only `anywhere` takes one on a GPU."""
+    # ROCm's builds of torch call their GPUs "cuda" too.
+    is_cuda = tensor.is_cuda and not sys.modules["torch"].version.hip
+    if not (tensor.is_cpu or (anywhere and is_cuda)):
+        takes = "softub moves CUDA and" if anywhere else "this takes"
+        raise TypeError(
+            f"{takes} host memory only, and this tensor is on {tensor.device}; use tensor.cpu()"
+        )
     if tensor.layout != sys.modules["torch"].strided or tensor.is_quantized:
         kind = "quantized" if tensor.is_quantized else tensor.layout
         raise TypeError(f"softub moves dense tensors only, and this one is {kind}")
@@ -84,7 +121,7 @@ def unwrapped(tensor: Any) -> Any:
 
 
 def _locate_tensor(tensor: Any, lasting: bool) -> Location:
-    check_tensor(tensor)
+    check_tensor(tensor, anywhere=True)
     tensor = unwrapped(tensor)
     if not tensor.is_contiguous():
         raise ValueError("the tensor is not contiguous; use tensor.contiguous()")
@@ -94,8 +131,12 @@ def _locate_tensor(tensor: Any, lasting: bool) -> Location:
     start, offset = storage.data_ptr(), tensor.storage_offset() * tensor.itemsize
     if size and (not start or offset + size > storage.nbytes()):
         raise ValueError("the tensor's storage has been freed or shrunk; allocate it again")
-    owner = _freeze(storage) if lasting and size else storage
-    return Location(start + offset, size, tensor.device.type, owner)
+    if tensor.is_cpu or not size:
+        return Location(start + offset, size, _freeze(storage) if lasting and size else storage)
+    number = tensor.get_device()
+    _accelerator.learn_tensor_type()
+    address = _accelerator.tagged(number, start + offset)
+    return Location(address, size, storage, _accelerator.current_stream(number))
 
 
 class _Frozen:
@@ -145,43 +186,6 @@ def _view_of(data: Data) -> memoryview:
         if isinstance(data, int | float):
             hint = "; put numbers, even a list of them, in an array"
         raise TypeError(
-            "expected a buffer such as bytes, a numpy array or a CPU tensor, "
+            "expected a buffer such as bytes, a numpy array or a tensor, "
             f"got {type(data).__name__}{hint}"
         ) from None
-
-
-class AddressSpace:
-    """What is mapped now, so that a wild or GPU address raises `error` and does not crash."""
-
-    def __init__(self, error: type[Exception]) -> None:
-        self._error = error
-        self._areas = []
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            bounds, rights, _ = line.split(b" ", 2)
-            if rights.startswith(b"r"):
-                start, _, end = bounds.partition(b"-")
-                self._areas.append((int(start, 16), int(end, 16), rights.startswith(b"rw")))
-
-    def check(self, address: int, size: int, storing: bool = False) -> bool:
-        """Raise unless the range can be used. Returns whether all of it is writable."""
-        index = max(0, bisect_right(self._areas, address, key=lambda area: area[0]) - 1)
-        reached, writable = address, True
-        while reached < address + size and index < len(self._areas):
-            start, end, area_writable = self._areas[index]
-            if not start <= reached < end:
-                break
-            reached, writable, index = end, writable and area_writable, index + 1
-        what = describe_range(address, size)
-        check_kind(
-            HOST if reached >= address + size else "unknown",
-            f"{what} are not host memory of this process; it cannot reach a GPU's or NPU's, so "
-            "copy the data to the CPU first",
-            self._error,
-        )
-        if storing and not writable:
-            raise self._error(f"{what} are read-only; use a writable buffer")
-        return writable
-
-
-def describe_range(address: int, size: int) -> str:
-    return f"the {size:,} bytes at {address:#x}"

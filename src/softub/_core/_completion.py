@@ -23,6 +23,7 @@ from softub._base import (
     public,
 )
 from softub._core import _key, _native
+from softub._core._accelerator import is_tagged
 
 if TYPE_CHECKING:
     from softub._core._remote import _Import
@@ -93,7 +94,10 @@ _MEANINGS: dict[str, tuple[type[Error], str]] = {
         "over TP bypass, a masked write must start at a multiple of 64",
     ),
     "loc_operation": (RequestFailed, "this device could not carry it out"),
-    "loc_access": (RequestFailed, "this device could not access the local buffer"),
+    "loc_access": (
+        RequestFailed,
+        "this device could not access the local buffer; if that is on a GPU, the GPU has failed",
+    ),
     "rem_resp_len": (RequestFailed, "the peer's response had the wrong length"),
     "rem_unsupported_req": (RequestFailed, "the peer does not support the request"),
     "rem_operation": (RequestFailed, "the peer could not carry it out"),
@@ -194,6 +198,12 @@ def _cause(
         return ReceiverNotReady, (
             f"the peer posted no receive for {remote._device.timeout:g} s; it must call post_recv()"
         )
+    if (
+        status == "rem_operation"
+        and remote._ticket.kind == "segment"
+        and is_tagged(remote._ticket.address)
+    ):
+        return RequestFailed, "the Home's GPU has failed, as its stderr says; restart that process"
     if status == "rem_unsupported_req" and completion.operation == "send":
         return RequestFailed, "the receive that it met is too short; post longer ones"
     return _MEANINGS[status]

@@ -24,7 +24,7 @@ from softub._base import (
     is_flat,
     public,
 )
-from softub._core import _events, _native, _opcodes, _services, _waiting
+from softub._core import _accelerator, _events, _native, _opcodes, _services, _waiting
 from softub._core._buffers import Data
 from softub._core._clock import Clock
 from softub._core._completion_queue import CompletionQueue
@@ -146,12 +146,19 @@ class Device(Resource):
     def timeout(self) -> float:
         return self._native.timeout
 
-    def alloc(self, size: int, access: str = "rwa") -> Segment:
-        """Make a segment of zeroed memory, which users on this host map and copy into directly."""
+    def alloc(self, size: int, access: str = "rwa", *, device: object = "cpu") -> Segment:
+        """Make a segment of zeroed memory, which users on this host map and copy into directly.
+
+        device: a GPU to allocate it on, such as "cuda:0".
+        """
         rights_of(access)
         if operator.index(size) <= 0:
             raise ValueError(f"size must be positive, got {size}")
         self._native.check_open()
+        if (number := _accelerator.accelerator_number(device)) is not None:
+            return Segment(
+                self, _native.allocate_on_accelerator(number, min(size, _MAX_SEGMENT)), access
+            )
         room = available_memory()
         room = _MAX_SEGMENT if room is None else room
         if size > room:
@@ -162,9 +169,13 @@ class Device(Resource):
         return Segment(self, _native.Buffer.allocate(size), access)
 
     def register(self, buffer: Data, access: str = "rwa") -> Segment:
-        """Make a segment of existing memory, which must be writable unless `access` is "r"."""
+        """Make a segment of existing memory, which must be writable unless `access` is "r".
+
+        If that is a GPU's, it first waits for the work on the caller's stream.
+        """
         self._native.check_open()
-        memory = _native.Buffer.borrow(buffer, rights_of(access) != rights_of("r"), lasting=True)
+        writable = rights_of(access) != rights_of("r")
+        memory = _native.Buffer.borrow(buffer, writable, lasting=True, anywhere=True)
         if memory.size == 0:
             raise ValueError("cannot register an empty buffer")
         if memory.is_cached:
@@ -172,6 +183,8 @@ class Device(Resource):
                 "cannot register a cached window, whose pages are only copies; pass on a ticket "
                 "from its Home, or register a copy of the bytes"
             )
+        if memory.on_accelerator:
+            _native.wait_for_stream(memory)
         return Segment(self, memory, access)
 
     def import_segment(

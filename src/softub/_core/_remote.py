@@ -5,8 +5,17 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Literal, Self, cast
 
-from softub._base import AccessDenied, Closed, Timeout, eid_address, public
+from softub._base import (
+    AccessDenied,
+    Closed,
+    PathUnavailable,
+    Timeout,
+    Unsupported,
+    eid_address,
+    public,
+)
 from softub._core import _native, _opcodes, _reductions, _waiting
+from softub._core._accelerator import AcceleratorBuffer, is_tagged
 from softub._core._buffers import Data
 from softub._core._completion import Completion
 from softub._core._executor import Pieces, execute_on, take_error
@@ -146,6 +155,11 @@ class RemoteSegment(_Import):
     def access(self) -> str:
         return self._ticket.access
 
+    @property
+    def on_accelerator(self) -> bool:
+        """Whether it is a GPU's memory, which has no windows, atomics or reductions."""
+        return is_tagged(self._ticket.address)
+
     def write(self, data: Data, offset: int = 0) -> None:
         """Copy `data` into the segment. Its last byte lands after all the others."""
         self._call(_opcodes.WRITE, data, as_offset(offset))
@@ -222,6 +236,32 @@ class RemoteSegment(_Import):
 
         extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
         return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
+
+    def view(self, offset: int = 0, nbytes: int | None = None) -> AcceleratorBuffer:
+        """The Home's own GPU memory, from `alloc` on this host, for kernels to load and store.
+
+        It cannot be taken back, so the Home's `revoke` and `close` wait until it is dropped, with
+        every tensor that was made from it.
+        """
+        offset = operator.index(offset)
+        nbytes = self.size - offset if nbytes is None else operator.index(nbytes)
+        what = f"view of {nbytes:,} bytes at offset {offset:,} on {self._peer}"
+        if not self.on_accelerator:
+            raise Unsupported(f"{what}: a view is of GPU memory; use map() for host memory")
+        if not 0 <= offset < offset + nbytes <= self.size:
+            raise AccessDenied(f"{what}: a view has 1 or more of the ticket's {self.size:,} bytes")
+        if not {"r", "w"} <= set(self.access):
+            raise AccessDenied(
+                f"{what}: the ticket allows only {self.access!r}, and nothing keeps a kernel from "
+                "loading or storing; ask the Home for one with 'rw'"
+            )
+        view = _native.view_remote(self, offset, nbytes)
+        if isinstance(view, _native.Buffer):
+            return AcceleratorBuffer(view)
+        self.read(1, offset)  # which raises if the Home is lost, or refuses the ticket
+        raise PathUnavailable(
+            f"{what} cannot be had, because {view or 'its lease has ended'}; use reads and writes"
+        )
 
     @property
     def uncached(self) -> "Uncached":

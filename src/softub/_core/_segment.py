@@ -4,10 +4,11 @@ import dataclasses
 import operator
 import secrets
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from softub._base import Closed, InvalidTicket, Resource, Timeout, public
 from softub._core import _native
+from softub._core._accelerator import AcceleratorBuffer
 from softub._core._ticket import Ticket, access_of, rights_of
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Segment(Resource):
     def __init__(self, device: "Device", memory: _native.Buffer, access: str) -> None:
         self._device = device
         self._size = memory.size
+        self._where = memory.device
         self._access = access_of(rights_of(access))
         self._key = object()
         self._lock = threading.RLock()
@@ -35,9 +37,18 @@ class Segment(Resource):
         device._lent[self._key] = memory
 
     @property
-    def buffer(self) -> memoryview:
-        """The memory, as bytes. A view stays usable after the segment is closed."""
-        return self._memory().view()
+    def buffer(self) -> "memoryview | Any":
+        """The memory: a memoryview of bytes, or on a GPU an AcceleratorBuffer.
+
+        Either stays usable after the segment is closed.
+        """
+        memory = self._memory()
+        return AcceleratorBuffer(memory) if memory.on_accelerator else memory.view()
+
+    @property
+    def device(self) -> str:
+        """Where its memory is: "cpu", or such as "cuda:0"."""
+        return self._where
 
     @property
     def size(self) -> int:
@@ -168,8 +179,8 @@ class Segment(Resource):
         if not self._device._native.wait_until_unused(token_id, timeout):
             raise Timeout(
                 f"{action}: a process on this host has been stopped in mid-copy for {timeout:g} s, "
-                "or with a shared window. It starts no new copy, and the memory stays alive; "
-                "resume or end that process and try again"
+                "or with a shared window, or it still has a view of GPU memory. It starts no new "
+                "copy, and the memory stays alive; resume or end that process and try again"
             )
         self._draining.discard(token_id)
 

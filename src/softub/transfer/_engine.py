@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from softub._base import Closed, Error, Resource, Timeout, public
 from softub._coord import StoreError, Url
-from softub._core import Buffer, Device, Plan, opcodes
+from softub._core import Buffer, Device, Plan, copy_many, opcodes
 from softub.transfer import _directory, _settings
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 from softub.transfer._node import Node
@@ -168,17 +168,19 @@ class TransferEngine(Resource):
         try:
             if length > len(source):
                 raise BadArgument(f"the length is {length:,}, and the data has {len(source):,}")
-            self._node().regions.check_local(_plan(False, [dest_address], [0], [length]))
+            target = self._node().regions.buffer_at(dest_address, length, storing=True)
+            copy_many([(target, source[:length])])
         except _FAILURES as error:
             return _report("write bytes to a buffer", error)
-        Buffer.at(dest_address, length).view()[:] = source[:length]
         return 0
 
     def read_bytes_from_buffer(self, source_address: int, length: int) -> bytes:
         """Load from this process's memory. Having no code for a bad address, it raises."""
         source_address, length = _unsigned([source_address, length])
-        self._node().regions.check_local(_plan(True, [source_address], [0], [length]))
-        return bytes(Buffer.at(source_address, length).view())
+        source = self._node().regions.buffer_at(source_address, length, storing=False)
+        result, out = Buffer.blank_bytes(length)
+        copy_many([(out, source)])
+        return result
 
     def transfer_sync_write(
         self,

@@ -11,13 +11,16 @@ from itertools import pairwise
 from softub._base import LimitReached, Timeout
 from softub._core import (
     HOST,
+    AcceleratorBuffer,
     AddressRanges,
     AddressSpace,
     Buffer,
+    Data,
     Device,
     Plan,
+    Pointer,
     Segment,
-    check_kind,
+    current_stream,
     describe_range,
     opcodes,
 )
@@ -38,6 +41,10 @@ class _Region:
     # Its `time.monotonic()`.
     registered: float
 
+    @property
+    def on_host(self) -> bool:
+        return self.segments[0].device == HOST
+
 
 class Regions:
     def __init__(self, devices: Sequence[Device], batches: Batches, timer: Timer) -> None:
@@ -51,13 +58,17 @@ class Regions:
         self._regions: dict[int, _Region] = {}
         self._starts: list[int] = []
         self._generation = 0
-        # By whether they are to be stored in. Made on first use after each change.
+        # The host's, by whether they are to be stored in. Made on first use after each change.
         self._usable: dict[bool, AddressRanges] = {}
 
     def register(self, ranges: list[tuple[int, int]], location: str) -> None:
         """All of them, or none."""
-        kind = HOST if location.partition(":")[0] in ("", "*") else location
-        check_kind(kind, f"this is on {location!r}; register a CPU buffer", BadArgument)
+        # It is only a hint, as in Mooncake: each address says where it is.
+        if location.partition(":")[0] not in ("", "*", "cpu", "cuda"):
+            raise BadArgument(
+                f"softub moves CUDA and host memory only, and this is on {location!r}; register a "
+                "CPU buffer"
+            )
         if any(length == 0 for _, length in ranges):
             raise BadArgument("cannot register 0 bytes")
         for (address, length), (following, _) in pairwise(sorted(ranges)):
@@ -70,8 +81,9 @@ class Regions:
             space, made = AddressSpace(BadArgument), {}
             for address, length in ranges:
                 self._check_free(address, length)
-                access = "rw" if space.check(address, length) else "r"
-                first = self._devices[0].register(Buffer.at(address, length), access)
+                memory = space.buffer_at(address, length)
+                data = AcceleratorBuffer(memory) if memory.on_accelerator else memory
+                first = self._devices[0].register(data, "rw" if memory.writable else "r")
                 made[address] = self._register_on_all(first, undo, managed=False)
             self._add(made)
             undo.pop_all()
@@ -110,18 +122,28 @@ class Regions:
         self._remove(leaving)
 
     def check_local(self, requests: Plan) -> None:
-        """Raise unless this process can use each range. Registered ones are quick to check."""
+        """Raise unless this process can use each range, and find those that are on a GPU.
+
+        The requests then follow the work that this thread's stream has by now.
+        """
         storing = requests.opcode == opcodes.READ
         if (usable := self._usable.get(storing)) is None:
             with self._lock:
-                listed = ((start, self._regions[start]) for start in self._starts)
+                every = ((start, self._regions[start]) for start in self._starts)
+                listed = ((start, each) for start, each in every if each.on_host)
                 usable = self._usable[storing] = AddressRanges(
                     [(start, each.length) for start, each in listed if each.writable or not storing]
                 )
-        if others := requests.strays(usable, remote=False):
+        if others := requests.locate(usable, current_stream):
             space = AddressSpace(BadArgument)
             for address, length in others:
                 space.check(address, length, storing)
+
+    def buffer_at(self, address: int, length: int, *, storing: bool) -> Data:
+        """This process's memory, as data. Registered host memory is quick to check."""
+        opcode = opcodes.READ if storing else opcodes.WRITE
+        self.check_local(plan := Plan.of_addresses(opcode, (address,), (0,), (length,)))
+        return Pointer(address, length) if plan.on_accelerator else Buffer.at(address, length)
 
     def describe(self) -> dict[str, object]:
         """For peers, with the oldest first."""

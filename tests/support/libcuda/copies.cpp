@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "driver.hpp"
+#include "memory.hpp"
 
 namespace {
 
@@ -100,6 +100,52 @@ EXPORT Result cuMemsetD8Async(Address to, unsigned char value, std::size_t size,
     const Span span = resolve(to, size, true);
     require(span.kind != "pageable");
     enqueue(stream, [=] { std::memset(span.bytes, value, size); });
+  });
+}
+
+// There is no compiler here, so softub's one kernel is known by its name, and its copies are made
+// as a batch's are. Only a real GPU runs its text.
+EXPORT Result cuModuleLoadData(const char** module, const char* text) {
+  return call(Needs::safe, [&] {
+    require(driver.settings["has_compiler"] != 0, JIT_COMPILER_NOT_FOUND);
+    *module = text;
+  });
+}
+
+EXPORT Result cuModuleGetFunction(const void** function, const char* module, const char* name) {
+  return call(Needs::context, [&] {
+    require(std::string_view(name) == "softub_copy" && std::strstr(module, name), NOT_FOUND);
+    *function = &current_gpu();
+  });
+}
+
+EXPORT Result cuLaunchKernel(const void* function, unsigned copy_count, unsigned blocks, unsigned,
+                             unsigned threads, unsigned, unsigned, unsigned, StreamHandle stream,
+                             void** parameters, void**) {
+  struct List {
+    Address to[200], from[200];
+    std::uint32_t sizes[200];
+  };
+  return call(Needs::context, [&] {
+    require(function == &current_gpu(), INVALID_HANDLE);
+    require(copy_count >= 1 && copy_count <= 200 && blocks >= 1 && blocks < 65536 &&
+            threads <= 1024);
+    const List& list = *static_cast<const List*>(parameters[0]);
+    std::vector<Copy> copies;
+    count("kernel_calls");
+    for (unsigned i = 0; i < copy_count; ++i) {
+      // Unlike the driver's copies, a kernel goes on from one allocation into its neighbour.
+      for (std::size_t done = 0, size = 0; done < list.sizes[i]; done += size) {
+        size = list.sizes[i] - done;
+        for (const Address end : {list.to[i] + done, list.from[i] + done}) {
+          const Range* range = overlapping(ranges, end);
+          if (range == nullptr) return enqueue(stream, standin_fail);
+          size = std::min(size, range->base + range->size - end);
+        }
+        copies.emplace_back(list.to[i] + done, list.from[i] + done, size);
+      }
+    }
+    enqueue_copies(stream, std::move(copies));
   });
 }
 

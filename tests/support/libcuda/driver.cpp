@@ -88,6 +88,14 @@ EXPORT Result cuDeviceGet(int* device, int ordinal) {
   return call(Needs::init, [&] { *device = gpu_at(ordinal).ordinal; });
 }
 
+// Knows only CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM.
+EXPORT Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return call(Needs::init, [&] {
+    require(attribute == 91 && gpu_at(device).ordinal == device);
+    *value = 1;
+  });
+}
+
 EXPORT Result cuDeviceGetUuid_v2(char* uuid, int device) {
   return call(Needs::init, [&] {
     std::memcpy(uuid, "softub stand-in", 15);

@@ -19,6 +19,7 @@
   X(NO_DEVICE, 100)                      \
   X(INVALID_DEVICE, 101)                 \
   X(INVALID_CONTEXT, 201)                \
+  X(JIT_COMPILER_NOT_FOUND, 221)         \
   X(INVALID_HANDLE, 400)                 \
   X(ILLEGAL_STATE, 401)                  \
   X(NOT_FOUND, 500)                      \
@@ -57,11 +58,9 @@ struct Driver {
   std::map<int, Gpu> gpus;
   std::map<std::string, std::int64_t> counters;
   // tests/support/standin.py says what these mean.
-  std::map<std::string, std::int64_t> settings{{"device_bytes", 4LL << 30},
-                                               {"pinned_bytes", 4LL << 30},
-                                               {"delay_us", 300},
-                                               {"copies_until_failure", -1},
-                                               {"batch_lookup_result", -1}};
+  std::map<std::string, std::int64_t> settings{
+      {"device_bytes", 4LL << 30}, {"pinned_bytes", 4LL << 30},  {"delay_us", 300},
+      {"has_compiler", 1},         {"copies_until_failure", -1}, {"batch_lookup_result", -1}};
 };
 inline Driver& driver = *new Driver;
 

@@ -211,6 +211,10 @@ EXPORT Result cuStreamCreate(StreamHandle* stream, unsigned flags) {
   });
 }
 
+EXPORT Result cuStreamCreateWithPriority(StreamHandle* stream, unsigned flags, int /*priority*/) {
+  return cuStreamCreate(stream, flags);
+}
+
 EXPORT Result cuStreamDestroy_v2(StreamHandle handle) {
   return call(Needs::context, [&] {
     require(handle > kPerThreadStream, INVALID_HANDLE);

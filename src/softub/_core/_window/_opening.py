@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from softub._base import AccessDenied, InvalidSetting, PathUnavailable
+from softub._base import AccessDenied, InvalidSetting, PathUnavailable, Unsupported
 from softub._core import _native
 from softub._core._remote import RemoteSegment
 
@@ -40,6 +40,11 @@ class Extent:
             what = f"map of {nbytes:,} bytes at offset {offset:,} on {copy._peer}"
             if copy._device is not device:
                 raise ValueError(f"{what}: that ticket was imported on another device")
+            if copy.on_accelerator:
+                raise Unsupported(
+                    f"{what}: a window is for a CPU, and cannot show GPU memory; use view(), or "
+                    "reads and writes"
+                )
             if offset < 0 or offset + max(nbytes, 0) > copy.size or offset > copy.size:
                 raise AccessDenied(
                     f"{what}: that is outside the {copy.size:,} bytes that the ticket covers"
