@@ -22,7 +22,7 @@ RELEASE_VENV := build/softub-$(RELEASE)
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -67,6 +67,10 @@ test-browser: setup
 test-wireshark: setup
 	APT_OPTIONS=--no-install-recommends scripts/install-system-packages tshark
 	SOFTUB_TEST_TSHARK=1 $(BIN)/pytest -q tests/capture tests/nic/test_capture.py -k dissector
+
+# On a machine with a GPU, with the packages that PYTHON has. ARGS go to the benchmark.
+test-cuda:
+	scripts/test-cuda $(PYTHON) $(ARGS)
 
 # What the first release stored or left running. SOFTUB_TEST_RELEASE may name a Python that has it.
 test-upgrade: setup $(if $(SOFTUB_TEST_RELEASE),,upgrade-setup)

@@ -126,12 +126,12 @@ void bind_accelerator(nb::module_& m) {
   m.def("copy_many", copy_many, "pairs"_a);
   m.def(
       "wait_for_stream",
-      [](nb::handle data) {
+      [](std::uint32_t number, std::uintptr_t stream) {
         Accelerated accelerated;
-        const Pin pin = Pin::view(data, false, false, &accelerated);
+        accelerated.follow(tagged(accelerator(number).number, 0), stream);
         accelerated.wait();
       },
-      "data"_a);
+      "number"_a, "stream"_a);
 
   struct StreamHandle {
     std::shared_ptr<Stream> stream;

@@ -127,6 +127,7 @@ void bind_buffers(nb::module_& m) {
                    [](const Buffer& self) { return on_accelerator(self.bytes.data()); })
       .def_prop_ro("device",
                    [](const Buffer& self) { return nb::str(device_of(self.bytes.data()).c_str()); })
+      .def_ro("stream", &Buffer::stream)
       .def_ro("writable", &Buffer::writable)
       .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })

@@ -22,7 +22,7 @@ def map_page(protection):
     return libc.mmap(None, ctypes.c_size_t(4096), protection, flags, -1, ctypes.c_long(0))
 
 
-@pytest.mark.parametrize("location", ["cuda:0", "npu:3", "hip:0"])
+@pytest.mark.parametrize("location", ["npu:3", "hip:0"])
 def test_a_location_on_a_device_is_refused(peer, location, caplog):
     ours = peer()
     assert ours.engine.register_memory(ours.base + SIZE, 64, location) == -1
@@ -37,7 +37,7 @@ def test_a_buffer_that_overlaps_its_destination_is_refused(peer, path, caplog):
 
 def test_a_device_pointer_is_refused(peer, path, caplog):
     ours, theirs = peer(path=path), peer(path=path)
-    # A GPU's memory is such a range: reserved in the process, and closed to the CPU.
+    # An NPU's memory is such a range: reserved in the process, and closed to the CPU.
     engine, pointer = ours.engine, map_page(0)
 
     for call in (
@@ -48,7 +48,9 @@ def test_a_device_pointer_is_refused(peer, path, caplog):
         lambda: engine.write_bytes_to_buffer(pointer, b"x", 1),
     ):
         assert call() == -1
-        assert "cannot reach a GPU's or NPU's" in cause(caplog)
+        assert "are not host memory of this process, nor all on one of its CUDA GPUs" in cause(
+            caplog
+        )
     with pytest.raises(softub.Error, match="not host memory"):
         engine.read_bytes_from_buffer(pointer, 1)
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         accelerator_memory,
         accelerator_number,
         current_stream,
+        wait_for_stream,
     )
     from softub._core._buffers import Data, check_tensor, is_wrapper, unwrapped
     from softub._core._clock import VirtualClock

@@ -114,6 +114,10 @@ def current_stream(number: int) -> int:
     return int(torch.cuda.current_stream(number).cuda_stream) if torch else 0
 
 
+def wait_for_stream(device: object, stream: int) -> None:
+    _native.wait_for_stream(_gpu_number(device), stream)
+
+
 def own_stream(number: int) -> _native.Stream:
     """One for each thread, so that none waits for another's arrays."""
     streams: dict[int, _native.Stream] = vars(_thread).setdefault("streams", {})

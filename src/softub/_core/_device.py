@@ -184,7 +184,7 @@ class Device(Resource):
                 "from its Home, or register a copy of the bytes"
             )
         if memory.on_accelerator:
-            _native.wait_for_stream(memory)
+            _accelerator.wait_for_stream(memory.device, memory.stream)
         return Segment(self, memory, access)
 
     def import_segment(

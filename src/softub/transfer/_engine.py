@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from softub._base import Closed, Error, Resource, Timeout, public
 from softub._coord import StoreError, Url
-from softub._core import Buffer, Device, Plan, copy_many, opcodes
+from softub._core import Buffer, Device, Plan, copy_many, opcodes, wait_for_stream
 from softub.transfer import _directory, _settings
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 from softub.transfer._node import Node
@@ -323,6 +323,58 @@ class TransferEngine(Resource):
         except _FAILURES as error:
             return _report(_action(writing, target_hostname), error, 0)
 
+    def transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._transfer_on_cuda(
+            True, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr
+        )
+
+    def transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._transfer_on_cuda(
+            False, target_hostname, [buffer], [peer_buffer_address], [length], stream_ptr
+        )
+
+    def batch_transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._transfer_on_cuda(
+            True, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr
+        )
+
+    def batch_transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._transfer_on_cuda(
+            False, target_hostname, buffers, peer_buffer_addresses, lengths, stream_ptr
+        )
+
     def get_batch_transfer_status(self, batch_ids: Sequence[int]) -> int:
         """Wait until all have ended, and forget them. Returns 0, or -1 if any failed."""
         outcomes = [self._collect(batch_id) for batch_id in dict.fromkeys(_unsigned(batch_ids))]
@@ -388,6 +440,23 @@ class TransferEngine(Resource):
         if node.pid != os.getpid():
             raise Closed("the engine was inherited through fork; make one in this process")
         return node
+
+    def _transfer_on_cuda(
+        self,
+        writing: bool,
+        peer: str,
+        local: Sequence[int],
+        remote: Sequence[int],
+        lengths: Sequence[int],
+        stream: int,
+    ) -> None:
+        """It blocks, so the stream's later work follows it. With no code to return, it raises."""
+        _check_text(peer)
+        (stream,) = _unsigned([stream])
+        requests, node = _plan(writing, local, remote, lengths), self._node()
+        # Even for host memory, which the stream may be filling.
+        wait_for_stream("cuda", stream)
+        node.move(node.prepare(peer, requests, lambda number: stream))
 
     def _collect(self, batch_id: int) -> int:
         try:

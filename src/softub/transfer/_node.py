@@ -3,14 +3,14 @@
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address
 from typing import Any
 
 from softub._base import Error, Timeout
 from softub._coord import Message
-from softub._core import Device, Plan
+from softub._core import Device, Plan, current_stream
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _notifications, _settings
 from softub.transfer._batches import Batches
@@ -75,9 +75,11 @@ class Node:
             self._mover = Mover(self._endpoints, self._settings, self._grace)
             self._closing = stack.pop_all()
 
-    def prepare(self, peer: str, requests: Plan) -> Transfer:
-        """Check a transfer, and start its clock."""
-        self.regions.check_local(requests)
+    def prepare(
+        self, peer: str, requests: Plan, stream_of: Callable[[int], int] = current_stream
+    ) -> Transfer:
+        """Check a transfer, and start its clock. `stream_of` gives a GPU's stream to follow."""
+        self.regions.check_local(requests, stream_of)
         return Transfer(peer, requests, self._deadline(peer, requests))
 
     def move(self, transfer: Transfer, notification: Notification | None = None) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from bisect import bisect_right, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -121,10 +121,10 @@ class Regions:
             leaving = self._regions.copy()
         self._remove(leaving)
 
-    def check_local(self, requests: Plan) -> None:
+    def check_local(self, requests: Plan, stream_of: Callable[[int], int] = current_stream) -> None:
         """Raise unless this process can use each range, and find those that are on a GPU.
 
-        The requests then follow the work that this thread's stream has by now.
+        The requests then follow the work that `stream_of` that GPU has by now.
         """
         storing = requests.opcode == opcodes.READ
         if (usable := self._usable.get(storing)) is None:
@@ -134,7 +134,7 @@ class Regions:
                 usable = self._usable[storing] = AddressRanges(
                     [(start, each.length) for start, each in listed if each.writable or not storing]
                 )
-        if others := requests.locate(usable, current_stream):
+        if others := requests.locate(usable, stream_of):
             space = AddressSpace(BadArgument)
             for address, length in others:
                 space.check(address, length, storing)

@@ -5,5 +5,6 @@ from softub.transfer._engine import TransferEngine, TransferNotify, TransferOpco
 __all__ = ["Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
 Read, Write = TransferOpcode.Read, TransferOpcode.Write
-SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = False
+SUPPORT_CUDA = True
+SUPPORT_EFA = SUPPORT_HIP = False
 SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
