@@ -26,7 +26,7 @@ def test_an_operator_lends_lists_and_drains(cli, tmp_path, pool_apart):
         assert run("quota", "default", "1.5GiB")["quota"] == 1536 * MIB
         assert run("list") == pool.describe()
         rows = [line.split() for line in cli.output("pool", "list").splitlines()]
-        assert ["weights", "ready", "2MiB", "1", "default", "-", "a"] in rows
+        assert ["weights", "ready", "2MiB", "1", "default", "-", "cpu", "a"] in rows
         assert ["default", "2MiB", "1.5GiB"] in rows
 
         assert run("hot", "weights")["pages"] == [{"offset": MIB, "accesses": 1}]

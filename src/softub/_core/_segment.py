@@ -145,6 +145,15 @@ class Segment(Resource):
         except Closed:
             pass  # the device is closing, which does the same for all its segments
 
+    def _try_revoke(self, ticket: Ticket) -> bool:
+        """`revoke` without the wait. Returns whether its last copy or view has ended."""
+        with self._lock:
+            if ticket in self._tickets.get(ticket.id, ()):
+                self._keep(ticket, ())
+            if unused := self._device._native.wait_until_unused(ticket.id, 0):
+                self._draining.discard(ticket.id)
+            return unused
+
     def _memory(self) -> _native.Buffer:
         self._device._native.check_open()
         try:

@@ -60,14 +60,18 @@ def lend(
         str | None,
         Option("--name", metavar="NAME", help="The lender's name.  [default: the host's]"),
     ] = None,
+    device: Annotated[
+        str, Option("--device", metavar="cuda:N", help="The GPU whose memory to lend.")
+    ] = "cpu",
     *,
     pool: "memory.Pool",
     as_json: JsonOption = False,
 ) -> None:
     """Start a lender and leave it running, or change its size."""
-    name = pool.lend(size, name)
+    name = pool.lend(size, name, device=device)
     lender = next(each for each in pool.describe()["lenders"] if each["name"] == name)
-    text = f"{name} lends {_size(lender['size'])} to the pool {pool.name}"
+    of_gpu = "" if device == "cpu" else f" of {device}"
+    text = f"{name} lends {_size(lender['size'])}{of_gpu} to the pool {pool.name}"
     tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)
 
 
@@ -84,6 +88,7 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
             _size(each["used"]),
             each["node"] or each["address"],
             f"{each['pid']} on {each['host']}",
+            each["device"],
         )
         for each in found["lenders"]
     )
@@ -93,10 +98,10 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
     )
     sections = [
         f"Pool {found['name']}, in {found['store']}",
-        section("Lenders", ["name", "state", "size", "used", "at", "process"], lenders),
+        section("Lenders", ["name", "state", "size", "used", "at", "process", "device"], lenders),
         section(
             "Regions",
-            ["name or id", "state", "size", "copies", "tenant", "owner", "lenders"],
+            ["name or id", "state", "size", "copies", "tenant", "owner", "device", "lenders"],
             map(_region, found["regions"]),
         ),
         section("Tenants", ["name", "used", "quota"], tenants),
@@ -184,6 +189,7 @@ def _region(region: dict[str, Any]) -> tuple[object, ...]:
         region["copies"],
         region["tenant"],
         f"{owner['pid']} on {owner['host']}" if owner else "-",
+        region["device"],
         " ".join(region["lenders"]),
     )
 

@@ -6,10 +6,11 @@ import signal
 
 import numpy as np
 import pytest
+from support import standin
 from support.homes import pattern
 from support.live import has_ended
 from support.processes import wait_until
-from support.release import current_command
+from support.release import current_command, release_command
 
 import softub
 from softub.kv import KVCache, block_keys
@@ -333,6 +334,61 @@ def test_a_lock_that_a_dead_program_of_the_release_held_is_passed_over(release, 
     os.kill(release("import os; os.getpid()"), signal.SIGKILL)
     with softub.open(timeout=2) as device, Pool(device, **options) as pool:
         assert Lock(pool.open("sync")).acquire().previous_died
+
+
+@pytest.fixture
+def on_gpu(pool, monkeypatch):
+    """A region on the first of two GPU lenders, which are the emptiest that the pool has."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(standin.build().parent))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    pool.lend("64MiB", "g", device="cuda:0")
+    region = pool.alloc(len(MIRRORED), "fast", device="cuda")
+    region.write(MIRRORED)
+    pool.lend("64MiB", "h", device="cuda:1")
+    return region
+
+
+@both_stores
+def test_the_release_never_gets_gpu_memory(release, pool, on_gpu):
+    release("pool.set_quota('lab', None)")
+    for source, refusal in {
+        "pool.alloc('16MiB')": "PoolExhausted",
+        "pool.open('fast')": "in GPU memory; upgrade softub",
+        "pool.alloc('2MiB', 'fast', exist_ok=True)": "in GPU memory; upgrade softub",
+        "pool.alloc('1MiB', 'fast')": "RegionExists",
+        "pool.lend('8MiB', 'g')": "a lender of cuda:0 has that name",
+        "pool.drain('a')": "PoolExhausted",
+    }.items():
+        with pytest.raises(AssertionError, match=refusal):
+            release(source)
+    with pytest.raises(softub.InvalidSetting, match="a lender of host memory has that name"):
+        pool.lend("32MiB", "a", device="cuda:0")
+    assert release("pool.alloc('4MiB').read(1)") == b"\0"
+
+    # Its lenders move their stripes to host memory alone.
+    pool.lend("32MiB", "c")
+    pool.drain("a")
+    for name, region in by_name(pool.describe(), "regions").items():
+        assert region["lenders"].keys() <= ({"g"} if name == "fast" else {"b", "c"})
+    assert_whole(pool)
+    assert on_gpu.read(on_gpu.size) == MIRRORED
+
+
+def test_a_gpu_lender_stays_one_when_the_release_rewrites_its_record(
+    release, pool, options, on_gpu
+):
+    assert "fast" in release_command("pool", "list", "--pool=lab-pool", "--store", options["store"])
+    release("pool.drain('g')")
+    assert by_name(pool.describe(), "regions")["fast"]["lenders"].keys() == {"h"}
+    assert on_gpu.read(on_gpu.size) == MIRRORED
+
+    kill(by_name(pool.describe(), "lenders")["h"])
+    assert by_name(release("pool.describe()"), "lenders")["h"]["state"] == "lost"
+    lender = by_name(pool.describe(), "lenders")["h"]
+    assert (lender["device"], lender["size"]) == ("cuda:1", 64 * MIB)
+    release("pool.drain('h', force=True)")
+    assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
+    assert_whole(pool)
 
 
 class Holder:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Final, Protocol, TypeAlias, TypeVar, cast
 
-from softub._base import Error, InvalidSetting, LockLost, Timeout
+from softub._base import Error, InvalidSetting, LockLost, Timeout, Unsupported
 from softub._core import _native, _opcodes
 from softub._core._buffers import Data
 from softub._core._clock import VirtualClock
@@ -79,6 +79,10 @@ class Place:
             raise TypeError(
                 f"a {kind} needs a RemoteSegment or a pool's Region, got {type(memory).__name__}; "
                 "even the Home imports a ticket for it"
+            )
+        if getattr(memory, "on_accelerator", False):
+            raise Unsupported(
+                f"a {kind} needs atomics, which GPU memory does not have; put it in host memory"
             )
         offset = operator.index(offset)
         if offset % 8 or not 0 <= offset <= memory.size - size:

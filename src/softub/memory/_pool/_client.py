@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from softub._base import (
+    AcceleratorError,
     AccessDenied,
     Closed,
     Error,
@@ -19,7 +20,7 @@ from softub._base import (
     Stopwatch,
     Timeout,
 )
-from softub._core import RemoteSegment
+from softub._core import HOST, RemoteSegment
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
@@ -112,7 +113,7 @@ class RegionClient:
                 if isinstance(error, Silent) and not given_up:
                     raise
                 lost[lender] = error
-            except (OutOfMemory, LimitReached) as error:
+            except (OutOfMemory, LimitReached, AcceleratorError) as error:
                 if making:
                     raise Unusable(lender, error) from None
                 raise
@@ -147,6 +148,8 @@ class RegionClient:
                 f"{peer.hostname}, and one of the two listens on loopback; open both devices with "
                 "address=<the host's address>, key=FILE"
             )
+        # Only where it is needed, since a lender of softub 0.1 takes no further field.
+        gpu: dict[str, Any] = {} if self.record.kind == HOST else {"gpu": True}
         with self.health.watching(peer, max_silence):
             self.lenders[lender] = peer
             for start in range(0, len(replicas), _BATCH):
@@ -159,6 +162,7 @@ class RegionClient:
                     stripes=[(i, [replica.id for replica in stripes[i].copies]) for i, _ in batch],
                     holder=self.holder,
                     access=self.access,
+                    **gpu,
                 )
                 for (index, replica), ticket in zip(batch, answer["tickets"], strict=True):
                     copy = self.rpc.device.import_segment(ticket, timeout=max_silence)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from softub._base import Stopwatch, Timeout
 from softub._coord import Metadata, StoreError, StoreLocked, wrong_format
 from softub._core import Key
-from softub.memory._pool._state import LenderRecord, RegionRecord, State, new_id
+from softub.memory._pool._state import LenderRecord, RegionRecord, State, as_written, new_id
 
 VERSION = 1
 _TIMEOUT = 30.0
@@ -158,5 +158,6 @@ def _difference(before: State, after: State) -> dict[str, str | None]:
         changes |= {f"{kind}/{name}": None for name in old.keys() - new.keys()}
         for name, record in new.items():
             if record is not old.get(name) and record != old.get(name):
-                changes[f"{kind}/{name}"] = json.dumps(record, default=vars, separators=(",", ":"))
+                text = json.dumps(record, default=as_written, separators=(",", ":"))
+                changes[f"{kind}/{name}"] = text
     return changes

@@ -1,19 +1,22 @@
 """Asking a lender to leave, and waiting until it has. It does the work, so this process may die."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from softub._base import Error, InvalidSetting, PeerLost, Timeout
-from softub._core import deadline_after
+from softub._core import HOST, deadline_after
 from softub.memory._pool import _placement
 from softub.memory._pool._errors import PoolExhausted
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._state import LenderRecord, State
 
 _FIRST_INTERVAL, _MAX_INTERVAL = 0.01, 0.1
+# The seconds after which a drain that is held up says why.
+_WARN_AFTER = 2.0
 
 _log = logging.getLogger("softub.pool")
 
@@ -32,7 +35,7 @@ def drain(
     # A lender that died may share its name with its successor, and is then drained first.
     keys = [key for key in keys if lenders[key].lost] or keys
     begun: set[str] = set()
-    interval = _FIRST_INTERVAL
+    interval, warn_at = _FIRST_INTERVAL, time.monotonic() + _WARN_AFTER
     while keys := [key for key in keys if not _step(health, read, key, force, begun)]:
         if time.monotonic() > deadline:
             lenders = read().lenders
@@ -41,6 +44,11 @@ def drain(
                 f"drain of {name!r}: it still holds data after {timeout:g} s"
                 f"{problem and f' ({problem})'}; it goes on draining until it is lent again"
             )
+        if time.monotonic() > warn_at:
+            for key, lender in read().lenders.items():
+                if key in keys and lender.problem:
+                    _log.warning("drain of %r waits, since %s", name, lender.problem)
+                    warn_at = math.inf
         time.sleep(interval)
         interval = min(2 * interval, _MAX_INTERVAL)
 
@@ -99,8 +107,9 @@ def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, sta
     if begun and not lender.draining:
         raise Error(f"{action}: it has been lent again, which stops the drain; drain it again")
     if left := _placement.stranded(state, key, distance):
+        other = "other lender" if lender.kind == HOST else "other GPU's lender"
         raise PoolExhausted(
-            f"{action}: no other lender has room for {sum(left):,} of its bytes, which move in "
+            f"{action}: no {other} has room for {sum(left):,} of its bytes, which move in "
             f"whole stripes of up to {max(left):,}, and never to the lender of their other copy; "
             "lend more, or force the drain to give them up"
         )

@@ -8,17 +8,34 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from softub._base import Error, InvalidSetting, LimitReached
+from softub._base import (
+    AcceleratorError,
+    Error,
+    InvalidSetting,
+    LimitReached,
+    OutOfMemory,
+    Unsupported,
+)
 from softub._coord import Message, in_background
-from softub._core import Key
+from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
+from softub.memory._pool._devices import on_host
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import Mover
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_LENDERS, PAGE, LenderRecord, Peer, Replica, State, Stripe
+from softub.memory._pool._state import (
+    MAX_LENDERS,
+    PAGE,
+    LenderRecord,
+    Peer,
+    Replica,
+    State,
+    Stripe,
+    new_lender_id,
+)
 
 # The seconds between polls of the directory and the peers. One change is often followed by more, so
 # the shorter interval applies for a while after each.
@@ -31,20 +48,24 @@ _log = logging.getLogger("softub.pool")
 
 
 class Lender:
-    def __init__(self, site: Site, name: str, pages: int) -> None:
+    def __init__(self, site: Site, name: str, pages: int, memory: str) -> None:
+        """memory: what it lends, as in "cpu" or "cuda:0"."""
         self.ended = threading.Event()
         self.site = site
         self._name = name
+        self._memory = memory
+        self._replicas = ReplicaTable()
+        self._check_free(pages)
         self._directory = site.directory(Key.read(site.key), resident=True)
         self._device = site.open_device()
-        self._me = site.peer(self._device)
-        self._replicas = ReplicaTable()
+        self._me = site.peer(self._device)._replace(id=new_lender_id(on_host(memory)))
         self._seen: State | None = None
         self._reconciled: State | None = None
         self._wakeup = threading.Event()
         handlers: dict[str, Any] = {
             "attach": self._attach,
             "detach": self._detach,
+            "view": self._view,
             "receive": self._receive,
             "tidy": self._reconcile_now,
             "status": self._status,
@@ -63,6 +84,9 @@ class Lender:
         in_background(self._run)
         in_background(self._mover.run, self.ended, self._wakeup.set)
 
+    def is_listed(self) -> bool:
+        return self._me.id in self._directory.read().lenders
+
     def resize(self, pages: int) -> bool:
         """It also stops a drain. False means that this lender has left the pool."""
 
@@ -77,7 +101,11 @@ class Lender:
             state.lenders[self._me.id] = replace(record, pages=pages, draining=False, lost=False)
             return True
 
-        return not self.ended.is_set() and self._directory.change(edit)
+        if self.ended.is_set():
+            return False
+        if (record := self._directory.read().lenders.get(self._me.id)) and pages > record.pages:
+            self._check_free(pages)
+        return self._directory.change(edit)
 
     def close(self) -> None:
         self.ended.set()
@@ -88,6 +116,16 @@ class Lender:
         self._directory.close()
         with suppress(Error):
             self._device.close()
+
+    def _check_free(self, pages: int) -> None:
+        if self._memory == HOST:
+            return
+        free, total = accelerator_memory(self._memory)
+        if pages * PAGE > (most := free + self._replicas.pages_held() * PAGE):
+            raise OutOfMemory(
+                f"lend of {pages * PAGE:,} bytes as {self._name!r}: {self._memory} can give "
+                f"{most:,} of its {total:,}; lend less, or end a program that uses it"
+            )
 
     def _join(self, state: State, pages: int) -> None:
         for key, other in list(state.lenders.items()):
@@ -119,6 +157,9 @@ class Lender:
                 if self._fabric_has_ended():
                     _log.warning("the lender %r has lost its fabric, and ends", self._name)
                     return
+                if failure := self._gpu_failure():
+                    _log.warning("the lender %r ends with its GPU: %s", self._name, failure)
+                    return
                 try:
                     state = self._reconcile()
                     if not self._update_membership(state):
@@ -140,6 +181,15 @@ class Lender:
     def _fabric_has_ended(self) -> bool:
         return any(event.type == "port_down" for event in self._device.events())
 
+    def _gpu_failure(self) -> AcceleratorError | None:
+        """Its memory goes with a failed context, and second copies take over only from the lost."""
+        try:
+            if self._memory != HOST:
+                accelerator_memory(self._memory)
+        except AcceleratorError as error:
+            return error
+        return None
+
     def _reconcile(self) -> State:
         """Free what the directory no longer lists."""
         with self._replicas.lock:
@@ -153,10 +203,10 @@ class Lender:
                 listed = {each.id for _, _, stripe in state.stripes() for each in stripe.reserved}
                 unlisted = self._replicas.by_id.keys() - listed
                 freeing = [self._replicas.discard(p) for p in unlisted - {self._mover.source}]
-                self._reconciled = None if self._mover.source in unlisted else state
+                self._reconciled = state if unlisted.isdisjoint(self._replicas.by_id) else None
                 # Wait briefly, so that the pages are freed before they are lent again.
                 deadline = time.monotonic() + 0.5
-                for thread in freeing:
+                for thread in filter(None, freeing):
                     thread.join(max(0, deadline - time.monotonic()))
             return state
 
@@ -212,17 +262,33 @@ class Lender:
         for peer in self._lenders.overdue((p, self.site.timeout) for p in peers[:_NEIGHBOURS]):
             self._directory.mark_lost(peer.id)
 
-    def _local(self, region: str, stripe: Stripe, replica: Replica) -> LocalReplica:
+    def _local(self, state: State, region: str, stripe: Stripe, replica: Replica) -> LocalReplica:
         """Memory is taken only for a replica that the directory lists, and so has counted."""
         if replica.id not in self._replicas.by_id:
-            segment = self._device.alloc(stripe.nbytes)
+            if self._memory != HOST:
+                self._check_room(state, stripe)
+            segment = self._device.alloc(stripe.nbytes, device=self._memory)
             self._replicas.by_id[replica.id] = LocalReplica(segment, region, stripe.pages)
         return self._replicas.by_id[replica.id]
 
+    def _check_room(self, state: State, stripe: Stripe) -> None:
+        """The directory counts a deleted region's memory as free, although a view may keep it."""
+        if self._replicas.pages_held() + stripe.footprint > state.lenders[self._me.id].pages:
+            kept = self._replicas.kept_by_view(state) or "it is freeing a region"
+            raise OutOfMemory(f"the lender {self._name!r} has no room while {kept}")
+
     def _attach(
-        self, region: str, stripes: list[tuple[int, list[str]]], holder: list[Any], access: str
+        self,
+        region: str,
+        stripes: list[tuple[int, list[str]]],
+        holder: list[Any],
+        access: str,
+        gpu: bool = False,
     ) -> Message:
         """`stripes` has each one's index, and the copies that the borrower takes it to have."""
+        # A borrower of softub 0.1 would map it, and lose its stores.
+        if self._memory != HOST and not gpu:
+            raise Unsupported("that region is in GPU memory; upgrade softub to open it")
         who = Holder(holder[0], Peer(*holder[1]), holder[2])
         tickets = []
         with self._replicas.lock:
@@ -234,7 +300,7 @@ class Lender:
                 if stripe.move or [replica.id for replica in stripe.copies] != copies:
                     raise Later("the stripe is moving")
                 (replica,) = (each for each in stripe.copies if each.lender == self._me.id)
-                local = self._local(region, stripe, replica)
+                local = self._local(state, region, stripe, replica)
                 if who not in local.tickets:
                     if len(local.tickets) >= _MAX_HOLDERS:
                         raise LimitReached(f"a region is open at most {_MAX_HOLDERS:,} times")
@@ -246,13 +312,29 @@ class Lender:
         self._reconcile()
         self._replicas.revoke(lambda each: each.id == holder)
 
+    def _view(self, region: str, index: int, replica: str, holder: str) -> Message:
+        """Give a holder a ticket to make views with."""
+        with self._replicas.lock:
+            stripe = self._reconcile().stripe(region, index)
+            local = self._replicas.by_id.get(replica)
+            who = local and next((each for each in local.tickets if each.id == holder), None)
+            if not (stripe and local and who):
+                raise LeaseExpired("the region has been deleted, or the lease has ended")
+            # A mover has found no view, so there must be no new one.
+            if stripe.move or (replica, self._me.id) not in stripe.copies:
+                raise Later("the stripe is moving")
+            ticket = local.segment.grant("rw")
+            local.views[ticket] = who
+        return {"ticket": str(ticket)}
+
     def _receive(self, region: str, index: int, piece: str) -> Message:
         """Give a mover a ticket to the target of its move."""
         with self._replicas.lock:
-            stripe = self._reconcile().stripe(region, index)
+            stripe = (state := self._reconcile()).stripe(region, index)
             if not (stripe and stripe.move and stripe.move.target == (piece, self._me.id)):
                 raise Later("the move has been called off")
-            return {"ticket": str(self._local(region, stripe, stripe.move.target).segment.grant())}
+            local = self._local(state, region, stripe, stripe.move.target)
+            return {"ticket": str(local.segment.grant())}
 
     def _reconcile_now(self) -> None:
         self._reconcile()

@@ -14,15 +14,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from softub._base import Error
-from softub._core import execute, opcodes, plan_of
+from softub._base import AcceleratorError, Error, OutOfMemory
+from softub._core import RemoteSegment, execute, opcodes, plan_of
 from softub.memory._pool import _access_counts
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination
 from softub.memory._pool._replicas import Holder, ReplicaTable
-from softub.memory._pool._state import Move, RegionRecord, Replica, State, Stripe, new_id
+from softub.memory._pool._state import Move, Peer, RegionRecord, Replica, State, Stripe, new_id
 
 _POLL_INTERVAL = 0.05
 _MAX_BACKOFF = 1.6
@@ -48,6 +48,8 @@ class Mover:
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
+        # The lenders that have lately had less memory than the directory says. They come last.
+        self._short: set[str] = set()
         # The holders of replicas here that have been told that the other copy was dropped.
         self._notified: set[tuple[Replica, Holder]] = set()
 
@@ -91,6 +93,10 @@ class Mover:
                 except Error as error:
                     problems[region.id] = f"region {region.label!r} cannot move yet: {error}"
         problem = next(iter(problems.values()), "")
+        if not problem:
+            self._short.clear()
+            if (me := state.lenders.get(self._me.id)) and me.draining:
+                problem = self._replicas.kept_by_view(state)
 
         def note(state: State) -> None:
             if record := state.lenders.get(self._me.id):
@@ -98,7 +104,7 @@ class Mover:
 
         if self._me.id in state.lenders and state.lenders[self._me.id].problem != problem:
             self._directory.change(note)
-        return notified and not problems
+        return notified and not problem
 
     def _announce_drops(self, state: State) -> bool:
         """Announce dropped copies, whose lenders may be cut off and still serve some holders."""
@@ -134,7 +140,8 @@ class Mover:
         if stripe.move:
             self._directory.change(partial(State.cancel_move, move=stripe.move))
             return
-        # Better to find a stopped holder now than while the others wait for it.
+        # Better to find a view or a stopped holder now than while the others wait.
+        self._check_no_view(source)
         for borrower in {holder.borrower for holder in self._holders(source)}:
             self._rpc.find(borrower, MAX_SILENCE)
         if (move := self._directory.change(partial(self._plan, region, index))) is None:
@@ -143,14 +150,11 @@ class Mover:
         self.source = source.id
         holders = self._holders(source)
         try:
+            self._check_no_view(source)
             target = self._directory.read().lenders.get(move.target.lender)
             if target is None or (local := self._replicas.by_id.get(source.id)) is None:
                 raise Later("the move has been called off")
-            where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
-            with self._health.watching(target.peer, MAX_SILENCE):
-                answer = self._rpc.call(target.peer, "receive", max_silence=MAX_SILENCE, **where)
-                remote = self._rpc.device.import_segment(answer["ticket"], timeout=MAX_SILENCE)
-            with remote:
+            with self._import_target(target.peer, region, index, move) as remote:
                 self.call_holders(holders, "pause", index=index, target=move.target.id)
                 copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
                 if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
@@ -168,12 +172,27 @@ class Mover:
             self.source = None
             self._notified -= {(source, holder) for holder in holders}
 
+    def _check_no_view(self, source: Replica) -> None:
+        if viewer := self._replicas.viewer(source.id):
+            raise Later(f"{viewer.label} has a view of it; drop that and its tensors")
+
+    def _import_target(self, lender: Peer, region: str, index: int, move: Move) -> RemoteSegment:
+        where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
+        with self._health.watching(lender, MAX_SILENCE):
+            try:
+                answer = self._rpc.call(lender, "receive", max_silence=MAX_SILENCE, **where)
+            except (OutOfMemory, AcceleratorError):
+                # One that comes up again was the best of those that are short, so each gets a turn.
+                self._short = set() if lender.id in self._short else self._short | {lender.id}
+                raise
+            return self._rpc.device.import_segment(answer["ticket"], timeout=MAX_SILENCE)
+
     def _plan(self, key: str, index: int, state: State) -> Move | None:
         stripe = state.stripe(key, index)
         if stripe is None or stripe.move or not self._is_due(state, state.regions[key], stripe):
             return None
-        silent = self._health.silent
-        target = destination(state, stripe, self._me, self._site.distance, silent=silent)
+        last = self._short.union(self._health.silent.copy())
+        target = destination(state, stripe, self._me, self._site.distance, silent=last)
         if target is None:
             return None
         (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)

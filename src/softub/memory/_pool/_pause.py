@@ -15,6 +15,8 @@ from softub.memory._pool._state import State
 _POLL_INTERVAL = 0.25
 # The seconds after which a move is called off: for this handle's calls to end, and for the rest.
 _BUSY_TIMEOUT, _MOVE_TIMEOUT = 5.0, 60.0
+# A long stripe has as much time as it needs at this many bytes a second.
+_SLOWEST_MOVE = 50e6
 
 
 class Pause:
@@ -78,6 +80,7 @@ class Pause:
 
     def _follow(self) -> None:
         client, stopwatch = self._client, Stopwatch()
+        limit = max(_MOVE_TIMEOUT, client.stripes[self._index].nbytes / _SLOWEST_MOVE)
         while True:
             self._wakeup.wait(_POLL_INTERVAL)
             self._wakeup.clear()
@@ -88,7 +91,7 @@ class Pause:
                 if not (stripe and stripe.move and stripe.move.target.id == self._target):
                     client.attach([self._index])
                     return
-                if waited > _MOVE_TIMEOUT:
+                if waited > limit:
                     client.directory.change(partial(State.cancel_move, move=stripe.move))
                 else:
                     client.health.check(state.lenders[stripe.move.source.lender])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
+from softub._core import HOST
 from softub.memory._pool._state import PAGE, Peer, Replica, State, Stripe, new_id, pages
 
 Distance: TypeAlias = Callable[[Peer, Peer], int | None]
@@ -17,27 +18,34 @@ _MAX_STRIPES = 128
 
 def candidates(
     state: State,
+    kind: str,
     near: Peer,
     distance: Distance,
     avoid: Collection[str] = (),
     used: Counter[str] | None = None,
     silent: Collection[str] = (),
+    whole: int = 0,
 ) -> list[tuple[str, int]]:
-    """The lenders that have room, and their free pages: nearest, then emptiest, and silent last."""
+    """The lenders that have room, and their free pages: nearest, then emptiest, and silent last.
+
+    Those with `whole` pages free come before nearer ones.
+    """
     used = state.used() if used is None else used
     ranked = []
     for key, lender in state.lenders.items():
         free = lender.pages - used[key]
-        if free <= 0 or lender.lost or lender.draining or key in avoid:
+        if free <= 0 or lender.lost or lender.draining or lender.kind != kind or key in avoid:
             continue
         if (hops := distance(near, lender.peer)) is not None:
-            ranked.append((key in silent, hops, -free, lender.name, key))
-    return [(key, -free) for _, _, free, _, key in sorted(ranked)]
+            ranked.append((key in silent, free < whole, hops, -free, lender.name, key))
+    return [(key, -free) for *_, free, _, key in sorted(ranked)]
 
 
-def lay_out(size: int, copies: int, offers: Sequence[tuple[str, int]]) -> tuple[Stripe, ...] | None:
+def lay_out(
+    size: int, copies: int, offers: Sequence[tuple[str, int]], kind: str = HOST
+) -> tuple[Stripe, ...] | None:
     """Take from each offer in turn. None means that no layout at all would fit."""
-    length = pages(size)
+    length = pages(size, kind)
     # The copies lie end to end on a line, which lenders cover in turn. None covers more than one
     # copy's length, so none has the same page twice.
     ends: list[tuple[int, str]] = []
@@ -49,7 +57,8 @@ def lay_out(size: int, copies: int, offers: Sequence[tuple[str, int]]) -> tuple[
     if covered < copies * length:
         return None
 
-    step = max(_STRIPE_PAGES, -(-length // _MAX_STRIPES))
+    # A view lies within one stripe, so GPU memory is cut only where its lender changes.
+    step = max(_STRIPE_PAGES, -(-length // _MAX_STRIPES)) if kind == HOST else length
     cuts = {*range(0, length, step), length} | {end % length for end, _ in ends}
     stripes = []
     for start, stop in pairwise(sorted(cuts)):
@@ -70,8 +79,8 @@ def destination(
 ) -> str | None:
     """The lender for a new copy: near the old one, so borrowers' distances change little."""
     taken = {replica.lender for replica in stripe.copies}
-    offers = candidates(state, source, distance, taken, used, silent)
-    return next((lender for lender, free in offers if free >= pages(stripe.nbytes)), None)
+    offers = candidates(state, stripe.kind, source, distance, taken, used, silent)
+    return next((lender for lender, free in offers if free >= stripe.footprint), None)
 
 
 def stranded(state: State, lender: str, distance: Distance) -> list[int]:
@@ -81,7 +90,7 @@ def stranded(state: State, lender: str, distance: Distance) -> list[int]:
         if stripe.move is None and any(replica.lender == lender for replica in stripe.copies):
             source = state.lenders[lender].peer
             if target := destination(state, stripe, source, distance, used):
-                used[target] += pages(stripe.nbytes)
+                used[target] += stripe.footprint
             else:
                 left.append(stripe.nbytes)
     return left

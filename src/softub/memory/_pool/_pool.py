@@ -1,15 +1,14 @@
 """The handle on a pool."""
 
 import atexit
-import logging
 import operator
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,25 +23,24 @@ from softub._base import (
     checked_size,
     public,
 )
-from softub._coord import in_background, keepers
-from softub._core import Device, KeyFile, access_of, rights_of
+from softub._coord import in_background
+from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
-from softub.memory._pool import _access_counts, _drain
+from softub.memory._pool import _access_counts, _drain, _lending
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
+from softub.memory._pool._devices import GPU, checked_device, kind_of, on_host
 from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import reserve
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_QUOTAS, PAGE, Peer, RegionRecord, State, new_id
+from softub.memory._pool._state import MAX_QUOTAS, RegionRecord, State, new_id
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
 _POLL_INTERVAL = 0.05
-
-_log = logging.getLogger("softub.pool")
 
 
 @public("softub.memory")
@@ -111,34 +109,32 @@ class Pool(Resource):
     def device(self) -> Device:
         return self._device
 
-    def lend(self, size: int | str, name: str | None = None) -> str:
+    def lend(self, size: int | str, name: str | None = None, *, device: object = HOST) -> str:
         """Start a lender of `size` bytes where this pool's device is, and return its name.
 
         It outlives this process, and takes memory only as that is borrowed. To lend under the same
         name again changes the size, and stops a drain. The default name is the node's or host's.
+
+        device: the GPU whose memory to lend, as in "cuda:0". The default name ends in "-cuda0".
         """
         self._state()
-        if (length := checked_size("size", size, low=0) // PAGE) < 1:
-            raise ValueError(f"a lender needs at least 1MiB, got {size!r}")
-        if name is None:
-            name = self._me.node or self._me.hostname.partition(".")[0][:48]
-        checked_name("a lender's name", name)
-        service = "softub.memory._pool._service:Lending"
-        site = asdict(self._site)
-        # Beside the site, in which a lender of softub 0.1 takes no further field.
-        request = {"op": "lend", "trusted": site.pop("trusted"), "name": name, "pages": length}
-        with keepers.connect(self._site.keeper_of(name, self._running(name)), service) as keeper:
-            keeper.call(request | {"site": site})
-        return name
+        return _lending.lend(self._health, size, name, checked_device(device))
 
     def alloc(
-        self, size: int | str, name: str | None = None, *, copies: int = 1, exist_ok: bool = False
+        self,
+        size: int | str,
+        name: str | None = None,
+        *,
+        copies: int = 1,
+        exist_ok: bool = False,
+        device: object = HOST,
     ) -> Region:
         """Borrow zeroed memory from the nearest lenders that have room.
 
         name: others may `open` it, and it stays until `delete`. Otherwise closing it frees it.
         copies: 2 keeps each byte on two lenders.
-        exist_ok: if there is a region of that name, size and copies, open it.
+        exist_ok: if there is a region of that name, size, copies and kind of memory, open it.
+        device: "cuda" borrows the memory of any GPUs, and "cuda:0" only that of this process's GPU.
         """
         self._state()
         nbytes = checked_size("size", size)
@@ -146,7 +142,8 @@ class Pool(Resource):
             raise ValueError(f"copies must be 1 or 2, got {copies}")
         if name is not None:
             checked_name("a region's name", name)
-        return self._alloc(nbytes, name, int(copies), exist_ok, None)
+        where = GPU if str(device) == GPU else on_host(checked_device(device))
+        return self._alloc(nbytes, name, int(copies), exist_ok, None, where)
 
     def open(self, name: str, access: str = "rwa") -> Region:
         """Return a handle on a named region."""
@@ -223,24 +220,14 @@ class Pool(Resource):
         regions: list[dict[str, Any]] = describe(self._site, self._state())["regions"]
         return regions
 
-    def _running(self, lender: str) -> Iterator[Peer]:
-        """The lender of that name on this host, unless it has ended: its pid may be reused."""
-        for each in self._state().lenders.values():
-            if each.name == lender and each.peer.host == self._me.host:
-                with suppress(Error):
-                    try:
-                        self._rpc.find(each.peer, MAX_SILENCE)
-                    except Timeout:
-                        _log.warning(
-                            "lend as %r: that lender is silent, so this waits for it; resume or "
-                            "end %s",
-                            lender,
-                            each.peer.label,
-                        )
-                    yield each.peer
-
     def _alloc(
-        self, nbytes: int, name: str | None, copies: int, exist_ok: bool, max_silence: float | None
+        self,
+        nbytes: int,
+        name: str | None,
+        copies: int,
+        exist_ok: bool,
+        max_silence: float | None,
+        device: str = HOST,
     ) -> Region:
         """With `max_silence`, this and the region's calls raise `Silent` and do not wait longer."""
         # The lenders that have failed it, and how.
@@ -251,17 +238,18 @@ class Pool(Resource):
                 new_id(), name, self._tenant, nbytes, copies, self._me, self._lease, ()
             )
             try:
-                return self._make(wanted, avoid, silent, max_silence)
+                return self._make(wanted, device, avoid, silent, max_silence)
             except RegionExists:
                 # Its creator may still die, and leave the name free.
                 if (found := self._await(wanted.label, max_silence)) is None:
                     continue
                 if not exist_ok:
                     raise
-                if (found.size, found.copies) != (nbytes, copies):
+                if (found.size, found.copies, found.kind) != (nbytes, copies, kind_of(device)):
                     raise RegionExists(
                         f"alloc of {name!r}: it exists with {found.size:,} bytes and "
-                        f"copies={found.copies}; ask for the same, or delete it first"
+                        f"copies={found.copies}, on {found.kind!r}; ask for the same, or delete "
+                        "it first"
                     ) from None
                 return self._attach(found, "rwa", max_silence)
             except Unusable as error:
@@ -280,6 +268,7 @@ class Pool(Resource):
     def _make(
         self,
         wanted: RegionRecord,
+        device: str,
         avoid: dict[str, str],
         silent: set[str],
         max_silence: float | None,
@@ -287,7 +276,7 @@ class Pool(Resource):
         def start(state: State) -> RegionRecord:
             for abandoned in self._abandoned.copy():
                 state.regions.pop(abandoned, None)
-            return reserve(self._site, wanted, avoid, silent, state)
+            return reserve(self._site, wanted, device, avoid, silent, state)
 
         def finish(state: State) -> None:
             state.regions[wanted.id] = replace(region._client.listed(state), ready=True)

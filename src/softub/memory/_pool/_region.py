@@ -4,12 +4,14 @@ import operator
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Literal
+from typing import Any, Literal
 
-from softub._base import AccessDenied, Error, Opcode, Resource, public
+from softub._base import AccessDenied, Error, Opcode, Resource, Unsupported, public
 from softub._core import (
+    HOST,
+    AcceleratorBuffer,
     AddressRanges,
     Atomic,
     Buffer,
@@ -29,6 +31,7 @@ from softub.memory._pool._client import RegionClient
 from softub.memory._pool._mapping import Mappings
 from softub.memory._pool._pause import Pause
 from softub.memory._pool._state import PAGE
+from softub.memory._pool._views import Views
 
 _ACTIONS = {opcodes.READ: "read", opcodes.WRITE: "write"}
 
@@ -45,6 +48,7 @@ class Region(Resource):
         self._device = client.rpc.device
         self._on_close = on_close
         self._size = client.record.size
+        self._kind = client.record.kind
         self._starts = [stripe.offset for stripe in client.stripes]
         self._stripes = AddressRanges([(stripe.offset, stripe.nbytes) for stripe in client.stripes])
         self._lock = threading.Lock()
@@ -54,6 +58,7 @@ class Region(Resource):
         self._closed = False
         self._pauses: dict[int, Pause] = {}
         self._mappings = Mappings(client, self._touches)
+        self._views = Views(client)
         self._writers = self._mappings.writers
 
     @property
@@ -72,6 +77,15 @@ class Region(Resource):
     @property
     def access(self) -> str:
         return self._client.access
+
+    @property
+    def device(self) -> str:
+        """The kind of its memory: "cpu" or "cuda"."""
+        return self._kind
+
+    @property
+    def on_accelerator(self) -> bool:
+        return self._kind != HOST
 
     def write(self, data: Data, offset: int = 0) -> None:
         """Copy `data` into the region."""
@@ -108,6 +122,7 @@ class Region(Resource):
         self, op: Atomic, offset: int, value: int, *, expected: int | None = None, width: int = 8
     ) -> int:
         """As `RemoteSegment.atomic`."""
+        self._refuse_on_gpu("atomic")
         offset = self._check("atomic", "a", offset, width)
         if self._client.max_silence is not None:
             # Only a plan can stop waiting for a lender without giving it up.
@@ -137,6 +152,7 @@ class Region(Resource):
         strict: bool = False,
     ) -> Window:
         """As `RemoteSegment.map`. The window stays open until it or the region is closed."""
+        self._refuse_on_gpu("map")
         options = {"max_resident": max_resident, "kind": kind, "strict": strict}
         nbytes = self._size - offset if nbytes is None else nbytes
         offset = self._check("map", "r", offset, nbytes)
@@ -153,6 +169,33 @@ class Region(Resource):
         """As `RemoteSegment.share`."""
         return SharedWindow(self, lease=lease, max_resident=max_resident, kind=kind, strict=strict)
 
+    def view(self, offset: int = 0, nbytes: int | None = None) -> AcceleratorBuffer:
+        """The GPU memory itself, for kernels to use. Its lender must be on this host.
+
+        It lasts until it and every tensor made from it are dropped, even past `close`. Meanwhile
+        the bytes do not move, and are not freed.
+        """
+        nbytes = self._size - offset if nbytes is None else nbytes
+        offset = self._check("view", "rw", offset, nbytes)
+        if not (parts := list(self._parts(offset, nbytes))):
+            raise ValueError("a view has 1 byte or more")
+        if not self.on_accelerator:
+            problem = "it is in host memory; use map(), or allocate with device='cuda'"
+        elif self._client.record.copies > 1:
+            problem = "stores would reach only one of its two copies; allocate with copies=1"
+        elif len(parts) > 1:
+            problem = (
+                f"the range spans lenders, which change at offset {self._starts[parts[1][0]]:,}; "
+                "take a view of each side"
+            )
+        else:
+            return self._views.open(*parts[0])
+        raise Unsupported(f"view of region {self._client.record.label!r}: {problem}")
+
+    def tensor(self, dtype: Any = None, shape: int | Sequence[int] | None = None) -> Any:
+        """A `view` of all of it, as a torch CUDA tensor: by default, a row of uint8."""
+        return self.view().tensor(dtype, shape)
+
     def hot_pages(self, count: int = 10) -> list[tuple[int, int]]:
         """The offsets of the 1 MiB pages that borrowers have used most, each with its count."""
         self._check("hot_pages", "", 0, 0)
@@ -168,6 +211,7 @@ class Region(Resource):
         with ExitStack() as stack:
             stack.callback(self._on_close, self)
             stack.callback(self._report if self.name else lambda: None)
+            stack.callback(self._views.close)
             self._mappings.close()
 
     def _check(self, action: str, right: str, offset: int, nbytes: int) -> int:
@@ -186,6 +230,13 @@ class Region(Resource):
             f"{action} of {nbytes:,} bytes at offset {offset:,} in region "
             f"{self._client.record.label!r}: {problem}"
         )
+
+    def _refuse_on_gpu(self, action: str) -> None:
+        if self._kind != HOST:
+            raise Unsupported(
+                f"{action} in region {self._client.record.label!r}: GPU memory has no windows or "
+                "atomics; use read, write or view, or a region in host memory"
+            )
 
     def _parts(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
         """Each stripe that a range crosses, the offset within it, and the bytes there."""

@@ -1,10 +1,17 @@
-"""The directory's records. They have no secret: tickets go from lender to borrower in-band."""
+"""The directory's records. They have no secret: tickets go from lender to borrower in-band.
+
+softub 0.1 rewrites these records, and refuses a field that it does not know. So a GPU's lender has
+its device in its id, and its size is written as a negative number, which to softub 0.1 is no room.
+"""
 
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
+
+from softub._core import HOST
+from softub.memory._pool._devices import kind_of
 
 # The unit of placement, accounting and access counts: the decoder's granule.
 PAGE = 1 << 20
@@ -17,8 +24,24 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-def pages(nbytes: int) -> int:
-    return -(-nbytes // PAGE)
+def new_lender_id(device: str) -> str:
+    return new_id() if device == HOST else f"{device}-{new_id()}"
+
+
+def device_of(lender: str) -> str:
+    """What the lender with this id lends, as in "cpu" or "cuda:0"."""
+    return lender.rpartition("-")[0] or HOST
+
+
+def granule(kind: str) -> int:
+    """The pages of the smallest allocation."""
+    return 1 if kind == HOST else 2
+
+
+def pages(nbytes: int, kind: str = HOST) -> int:
+    """How many pages an allocation of `nbytes` takes."""
+    unit = granule(kind)
+    return -(-nbytes // (unit * PAGE)) * unit
 
 
 class Peer(NamedTuple):
@@ -61,6 +84,15 @@ class Stripe:
     move: Move | None = None
 
     @property
+    def kind(self) -> str:
+        return kind_of(device_of(self.copies[0].lender))
+
+    @property
+    def footprint(self) -> int:
+        """The pages that each copy takes."""
+        return pages(self.nbytes, self.kind)
+
+    @property
     def pages(self) -> range:
         return range(self.offset // PAGE, pages(self.offset + self.nbytes))
 
@@ -85,10 +117,18 @@ class LenderRecord:
     # Why its last move failed, until a round of moves succeeds.
     problem: str = ""
 
+    @property
+    def device(self) -> str:
+        return device_of(self.peer.id)
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.device)
+
     @classmethod
     def read(cls, written: dict[str, Any]) -> Self:
-        fields: dict[str, Any] = written | {"peer": Peer(*written["peer"])}
-        return cls(**fields)
+        parsed: dict[str, Any] = {"peer": Peer(*written["peer"]), "pages": abs(written["pages"])}
+        return cls(**written | parsed)
 
 
 @dataclass(frozen=True)
@@ -108,6 +148,10 @@ class RegionRecord:
         return self.name or self.id
 
     @property
+    def kind(self) -> str:
+        return self.stripes[0].kind
+
+    @property
     def owner(self) -> Peer | None:
         """Whose lease it ends with. A named region has none once it is made."""
         return None if self.name and self.ready else self.creator
@@ -125,6 +169,13 @@ class RegionRecord:
         )
         parsed: dict[str, Any] = {"creator": Peer(*written["creator"]), "stripes": stripes}
         return cls(**written | parsed)
+
+
+def as_written(record: object) -> dict[str, Any]:
+    """The fields of a record, for `json.dumps`."""
+    if isinstance(record, LenderRecord) and record.kind != HOST:
+        return vars(record) | {"pages": -record.pages}
+    return vars(record)
 
 
 @dataclass
@@ -152,16 +203,18 @@ class State:
     def used(self) -> Counter[str]:
         """The pages of each lender."""
         used: Counter[str] = Counter()
-        for _, _, stripe in self.stripes():
-            for replica in stripe.reserved:
-                used[replica.lender] += pages(stripe.nbytes)
+        for region in self.regions.values():
+            kind = region.kind
+            for stripe in region.stripes:
+                for replica in stripe.reserved:
+                    used[replica.lender] += pages(stripe.nbytes, kind)
         return used
 
     def charged(self) -> Counter[str]:
         """The bytes of each tenant. A copy that is missing counts, since it will be made again."""
         charged: Counter[str] = Counter()
         for region in self.regions.values():
-            charged[region.tenant] += pages(region.size) * PAGE * region.copies
+            charged[region.tenant] += pages(region.size, region.kind) * PAGE * region.copies
         return charged
 
     def is_lost(self, lender: str) -> bool:
