@@ -26,6 +26,8 @@ const Calls& api() { return *loaded_library.load(std::memory_order_acquire); }
 std::string load(int flags) {
   if (loaded_library.load(std::memory_order_acquire) != nullptr) return "";
   void* handle = dlopen(library_name, RTLD_NOW | flags);
+  // dlerror() has no message for a library that is installed but not loaded.
+  if (handle == nullptr && flags == RTLD_NOLOAD) return "it is not loaded";
   if (handle == nullptr) return std::string(dlerror()) + "; install NVIDIA's driver";
   auto library = std::make_unique<Calls>();
 #define SOFTUB_FIND(name, ...)                                                   \
