@@ -129,10 +129,11 @@ nb::object as_request(PyObject* self, Opcode opcode, PyObject* data, PyObject* o
 }
 
 // Whether `object` or the segment is on an accelerator, as far as that is quick to tell. The
-// executor then takes less time than a Jetty.
+// executor then takes less time than a Jetty. It would take lists that other paths refuse.
 bool is_for_executor(PyObject* self, PyObject* object) {
   const Remote& remote = *nb::inst_ptr<Remote>(self);
-  return remote.lease && (on_accelerator(remote.address) || Py_IS_TYPE(object, tensor_type));
+  return remote.lease && !PyList_Check(object) &&
+         (on_accelerator(remote.address) || Py_IS_TYPE(object, tensor_type));
 }
 
 PyObject* by_executor(PyObject* self, Opcode opcode, PyObject* data, PyObject* offset) {

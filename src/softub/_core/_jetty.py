@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
-from softub._base import MAX_DEPTH, Opcode, headers, public
+from softub._base import MAX_DEPTH, Opcode, Unsupported, headers, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._buffers import Data
 from softub._core._completion import Completion
@@ -392,7 +392,10 @@ def _counter(
 
 def _masked(data: Data, mask: int) -> bytes:
     """The payload of a Write_with_be: its mask, high byte first, and then its data."""
-    view = _native.Buffer.borrow(data, False).view()
+    memory = _native.Buffer.borrow(data, False, anywhere=True)
+    if memory.on_accelerator:
+        raise Unsupported("a masked write cannot be done from GPU memory; use host memory for it")
+    view = memory.view()
     if len(view) not in _MASKED_SIZES:
         sizes = ", ".join(map(str, _MASKED_SIZES))
         raise ValueError(f"a masked write has one of {sizes} bytes, got {len(view)}")
