@@ -3,11 +3,19 @@
 import ctypes
 import multiprocessing.forkserver
 import os
+from contextlib import ExitStack
 
 import pytest
 import support.gpu
 import support.standin
 from support import cuda
+from support.gpu_homes import GpuHome
+from support.processes import MAX_WAIT, Process
+
+import softub
+from softub._core._keygen import create_key
+
+FAULTS = "loss=0.03,reorder=0.05,duplicate=0.03,seed=1"
 
 
 def pytest_runtest_setup(item):
@@ -48,3 +56,62 @@ def spawn(spawn):
         return process
 
     return spawn_with_driver
+
+
+@pytest.fixture(scope="module")
+def home_process(gpu):
+    """One for a module's Homes, since a process takes seconds to start on a real GPU."""
+    with Process() as process:
+        process.call(cuda.load)
+        yield process
+
+
+@pytest.fixture(params=["direct", "wire"])
+def way(request):
+    """A test may also ask for "keyed" and "lossy", which are wires."""
+    return request.param
+
+
+@pytest.fixture
+def settings(way, tmp_path):
+    """Of both ends. A busy machine must not make its peers look lost."""
+    chosen = {"path": "auto" if way == "direct" else "wire", "timeout": MAX_WAIT / 2}
+    if way == "keyed":
+        create_key(key := str(tmp_path / "key"), "aes-256-gcm", "4GiB")
+        chosen["key"] = key
+    if way == "lossy":
+        chosen["faults"] = FAULTS
+    return chosen
+
+
+@pytest.fixture
+def device(settings):
+    with softub.open(**settings) as device:
+        yield device
+
+
+@pytest.fixture
+def connect(home_process, device, settings, way):
+    """Makes a `GpuHome` in another process, and returns it with `device`'s import of it."""
+    with ExitStack() as stack:
+
+        def connect(memory, size=1 << 20):
+            home = home_process.make(GpuHome, memory, size, **settings)
+            stack.callback(home.discard)
+            remote = device.import_segment(home.grant())
+            assert remote.path == ("direct" if way == "direct" else "wire")
+            return home, remote
+
+        yield connect
+
+
+@pytest.fixture
+def slow_copies(home_process):
+    """On the stand-in, a copy at either end is very late unless some thread waits for it."""
+    if cuda.REAL:
+        yield
+        return
+    with support.standin.configured(delay_us=200_000):
+        earlier = home_process.call(support.standin.configure, delay_us=200_000)
+        yield
+        home_process.call(support.standin.configure, **earlier)

@@ -11,6 +11,7 @@ It works in child processes too. Freeing an array waits for every stream, as cuM
 
 import ctypes
 import functools
+import gc
 import threading
 import weakref
 from contextlib import contextmanager, suppress
@@ -85,7 +86,8 @@ class Stream:
         self._launch(_libc.sem_wait, semaphore)
         rescue.start()
         try:
-            yield
+            with no_collection():
+                yield
         finally:
             rescue.cancel()
             _libc.sem_post(semaphore)
@@ -97,7 +99,8 @@ class Stream:
         with cuda.context(self.device):
             cuda.call("cuStreamBeginCapture_v2", self.handle, 0)
         try:
-            yield
+            with no_collection():
+                yield
         finally:
             graph = c_void_p()
             with cuda.context(self.device):
@@ -112,6 +115,18 @@ class Stream:
 
 # Never freed, since a stream may reach its semaphore long after the block has ended.
 _semaphores = []
+
+
+@contextmanager
+def no_collection():
+    """Freeing an earlier test's array would wait for every stream, and invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def current_stream(device=0):
@@ -197,11 +212,11 @@ def array(data, device=0, *, exportable=True):
     return made
 
 
-def read(source, nbytes=None):
+def read(source, nbytes=None, offset=0):
     """The bytes that a DLPack object, or an address, has now. It waits for no other stream."""
     address, size, _capsule = _locate(source)
-    out = np.empty(size if nbytes is None else nbytes, np.uint8)
-    _copy_now(out.ctypes.data, address, out.nbytes, address)
+    out = np.empty(size - offset if nbytes is None else nbytes, np.uint8)
+    _copy_now(out.ctypes.data, address + offset, out.nbytes, address)
     return out.tobytes()
 
 

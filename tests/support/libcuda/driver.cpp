@@ -145,8 +145,6 @@ EXPORT Result cuCtxGetCurrent(Gpu** context) {
               [&] { *context = context_stack.empty() ? nullptr : context_stack.back(); });
 }
 
-EXPORT Result cuCtxSynchronize() { return call(Needs::safe, synchronize_all); }
-
 // Returns the setting's earlier value.
 EXPORT std::int64_t standin_set(const char* setting, std::int64_t value) {
   const std::lock_guard lock(driver.mutex);

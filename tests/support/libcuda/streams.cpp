@@ -233,6 +233,16 @@ EXPORT Result cuStreamSynchronize(StreamHandle stream) {
   return call(Needs::safe, [&] { synchronize(stream); });
 }
 
+// No mode allows it during a capture, since it would wait for that stream too.
+EXPORT Result cuCtxSynchronize() {
+  return call(Needs::context, [] {
+    for (const auto& [handle, stream] : streams) {
+      if (stream->gpu == &current_gpu()) refuse_if(stream->capture, STREAM_CAPTURE_UNSUPPORTED);
+    }
+    synchronize_all();
+  });
+}
+
 EXPORT Result cuStreamWaitEvent(StreamHandle stream, EventHandle event, unsigned flags) {
   return call(Needs::context, [&] {
     require(flags == 0);
