@@ -38,7 +38,7 @@ test-torch: setup
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
 	$(BIN)/pytest -q tests/core/test_buffers.py tests/system/test_documented_names.py
 	$(BIN)/pytest -q tests/core/window -k torch
-	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch
+	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch tests/accelerator/test_checkpoints.py
 
 # Apart for the same reason. It downloads distilbert/distilgpt2.
 test-model: setup

@@ -257,7 +257,7 @@ class ProcessGroup(dist.ProcessGroup):
                 f"{action}: the process group was inherited through fork, as by a DataLoader's "
                 "worker; call it in the process that made it",
             )
-        _tensors.check(action, *tensors)
+        _tensors.check(f'{action} on the backend "{_NAME}"', *tensors)
 
     def _root(self, opts: Any) -> int:
         return self._checked(opts if isinstance(opts, int) else opts.rootRank if opts else 0)

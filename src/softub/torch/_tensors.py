@@ -1,4 +1,4 @@
-"""Any dense CPU tensor, as the plain memory that softub moves."""
+"""Any dense tensor, as the plain memory that softub moves."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,11 @@ from torch import Tensor
 from softub._core import check_tensor, is_wrapper, unwrapped
 
 
-def check(action: str, *tensors: Tensor) -> None:
+def check(action: str, *tensors: Tensor, anywhere: bool = False) -> None:
+    """Only `anywhere` takes a tensor on a GPU."""
     for tensor in tensors:
         try:
-            check_tensor(tensor)
+            check_tensor(tensor, anywhere=anywhere)
         except TypeError as error:
             raise TypeError(f"{action}: {error}") from None
 

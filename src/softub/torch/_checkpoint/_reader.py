@@ -119,7 +119,7 @@ class Reader(StorageReader):
 
 def _check(item: ReadItem, entry: Entry, target: torch.Tensor) -> None:
     action = f"load of {item.dest_index.fqn!r}"
-    _tensors.check(action, target)
+    _tensors.check(action, target, anywhere=True)
     ends = (
         start + length for start, length in zip(item.storage_offsets, item.lengths, strict=True)
     )

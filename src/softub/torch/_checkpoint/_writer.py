@@ -5,6 +5,7 @@ import os
 import pickle
 import time
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,8 @@ from softub.torch._checkpoint._memory import INDEX
 from softub.torch._checkpoint._records import Entry, Key, Summary, checked_id
 
 _ALIGNMENT = 64
+# torch's writer keeps a host copy of each GPU tensor until it has closed that tensor's file.
+_GPU_BYTES_PER_FILE = 1 << 30
 
 
 @dataclass
@@ -106,7 +109,8 @@ class Writer(StorageWriter):
 
     def _files(self, key: Key) -> FileSystemWriter | None:
         disk = self._catalogue.disk
-        return FileSystemWriter(disk.path(key)) if disk else None
+        # Copying ahead would wait only for the current GPU, whichever one a tensor is on.
+        return FileSystemWriter(disk.path(key), per_thread_copy_ahead=0) if disk else None
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> _Report:
         task: _Task = plan.storage_data
@@ -118,7 +122,7 @@ class Writer(StorageWriter):
                 data = data.getvalue()
                 entry = Entry(task.rank, end, len(data), None, ())
             else:
-                _tensors.check(f"save of {item.index.fqn!r}", data)
+                _tensors.check(f"save of {item.index.fqn!r}", data, anywhere=True)
                 dtype = str(data.dtype).removeprefix("torch.")
                 entry = Entry(task.rank, end, data.nbytes, dtype, tuple(data.shape))
             entries[item.index] = entry
@@ -128,10 +132,14 @@ class Writer(StorageWriter):
             with self._catalogue.memory.make(key, task.rank, end) as region:
                 for data, entry in sources:
                     region.write(_tensors.flat(data) if entry.dtype else data, entry.offset)
+        on_disk = []
         if files := self._files(key):
-            written = files.write_data(replace(plan, storage_data=task.for_disk), planner)
-            return _Report(key, entries, written.wait())
-        return _Report(key, entries, [])
+            gpu_bytes = [
+                each.nbytes if each.dtype and not data.is_cpu else 0 for data, each in sources
+            ]
+            for part in _split(replace(plan, storage_data=task.for_disk), gpu_bytes):
+                on_disk += files.write_data(part, planner).wait()
+        return _Report(key, entries, on_disk)
 
     def _key_of(self, task: _Task) -> Key:
         memory, disk, key = self._catalogue.memory, self._catalogue.disk, task.key
@@ -180,3 +188,15 @@ class Writer(StorageWriter):
         summary = Summary(id, nbytes, time.time(), len(holders) + 1)
         memory.commit(key, summary)
         return summary
+
+
+def _split(plan: SavePlan, gpu_bytes: list[int]) -> Iterator[SavePlan]:
+    """A plan for each of a rank's files. `gpu_bytes` has a number for each item."""
+    names, start, total = plan.storage_data, 0, 0
+    for number, nbytes in enumerate(gpu_bytes):
+        if total and total + nbytes > _GPU_BYTES_PER_FILE:
+            yield replace(plan, items=plan.items[start:number], storage_data=names)
+            names = replace(names, prefix=f"{plan.storage_data.prefix}{number}_")
+            start, total = number, 0
+        total += nbytes
+    yield replace(plan, items=plan.items[start:], storage_data=names)
