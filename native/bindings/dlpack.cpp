@@ -1,5 +1,7 @@
 // Arrays of other libraries, through DLPack.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/common.hpp"
 
@@ -96,6 +98,16 @@ void bind_dlpack(nb::module_& m) {
                      return reinterpret_cast<std::uintptr_t>(self.array.data());
                    })
       .def_prop_ro("nbytes", [](const ImportedArray& self) { return self.array.nbytes(); })
+      .def_prop_ro("dtype",
+                   [](const ImportedArray& self) {
+                     const nb::dlpack::dtype type = self.array.dtype();
+                     return std::tuple<int, int, int>(type.code, type.bits, type.lanes);
+                   })
+      .def_prop_ro("shape",
+                   [](const ImportedArray& self) {
+                     const std::int64_t* first = self.array.shape_ptr();
+                     return std::vector(first, first + self.array.ndim());
+                   })
       .def_prop_ro("is_contiguous", [](const ImportedArray& self) {
         const std::span shape(self.array.shape_ptr(), self.array.ndim());
         return contiguous_count(shape, self.array.stride_ptr()).has_value();

@@ -3,9 +3,11 @@
 import os
 import signal
 import zlib
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 
 from support.homes import pattern
+from support.pools import used
 
 import softub
 from softub._core import opcodes
@@ -39,6 +41,29 @@ def get(cache, names):
     for key, hit, got in zip(names, hits, out, strict=True):
         assert not hit or got == bytes(block(key, cache.block_bytes)), f"wrong bytes for {key}"
     return hits
+
+
+@contextmanager
+def handles():
+    """Gives what makes a handle with a device of its own. Other keywords are that device's."""
+    with ExitStack() as stack:
+
+        def make(size, block_bytes=BLOCK, name="test", **settings):
+            pool = stack.enter_context(Pool(stack.enter_context(softub.open(**settings))))
+            return stack.enter_context(KVCache(pool, name, size=size, block_bytes=block_bytes))
+
+        yield make
+
+
+def filled(pool, make_cache, **settings):
+    """A cache whose index and NEAR are on the lender "near", and FAR on "far"."""
+    pool.lend("5MiB", "near")
+    cache = make_cache("12MiB", **settings)
+    assert all(put(cache, NEAR))
+    pool.lend("16MiB", "far")
+    assert all(put(cache, FAR))
+    assert used(pool) == {"near": 5, "far": 8}
+    return cache
 
 
 class User:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         current_stream,
         wait_for_stream,
     )
-    from softub._core._buffers import Data, check_tensor, is_wrapper, unwrapped
+    from softub._core._buffers import Data, check_tensor, dlpack_array, is_wrapper, unwrapped
     from softub._core._clock import VirtualClock
     from softub._core._completion import Completion
     from softub._core._completion_queue import CompletionQueue

@@ -6,7 +6,7 @@
 
 import sys
 import weakref
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from softub._core import _accelerator, _native
 from softub._core._accelerator import HOST, AcceleratorBuffer
@@ -91,6 +91,11 @@ def _locate_dlpack(data: Data, writable: bool) -> Location:
         raise TypeError(f"the {name} is read-only; use a writable array")
     address = _accelerator.tagged(number, array.address) if stream else array.address
     return Location(address if array.nbytes else 0, array.nbytes, (array, stream), handle or 0)
+
+
+def dlpack_array(data: Data) -> _native.ImportedArray:
+    """For its `shape`, and its `dtype` as DLPack's type code, bits and lanes."""
+    return cast(tuple[_native.ImportedArray, object], _locate_dlpack(data, False).owner)[0]
 
 
 def check_tensor(tensor: Any, *, anywhere: bool = False) -> None:

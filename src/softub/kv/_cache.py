@@ -12,12 +12,13 @@ import numpy as np
 from softub._base import Closed, Error, InvalidSetting, PeerLost, Resource, Stopwatch, public
 from softub._core import Data
 from softub.kv import _regions, _types
-from softub.kv._blocks import Blocks
+from softub.kv._blocks import Batch, Blocks
 from softub.kv._directory import DirectoryCalls, DirectorySilent
 from softub.kv._index import Index, generation_of
 from softub.kv._keys import Key, digests_of
 from softub.kv._layout import Layout
 from softub.kv._regions import MAX_SILENCE, RETRY_DELAY, Regions, log
+from softub.kv._staging import LocalFailure, Staging
 from softub.kv._table import Rows, Words
 from softub.memory import LeaseExpired, Pool, PoolExhausted, QuotaExceeded, RegionNotFound, Silent
 
@@ -51,6 +52,8 @@ class KVCache(Resource):
         self._pool = pool
         self._name = _checked(pool, name)
         self._layout = Layout.of(size, block_bytes)
+        self._batch_blocks = max(1, _BATCH_BYTES // self.block_bytes)
+        self._staging = Staging(self.block_bytes, self._batch_blocks)
         self._directory = DirectoryCalls(pool)
         self._lock = threading.Lock()
         self._counting = threading.Lock()
@@ -116,21 +119,26 @@ class KVCache(Resource):
             slots, checksums = found.slots[firsts], found.checksums[firsts]
             stamps = index.new_stamps(len(digests))
             index.touch(slots, stamps[wanted])
-            generation = generation_of(int(stamps[0]))
-            for shard, rows, within in self._batches(slots):
-                if not (region := regions.readable(shard)):
-                    continue
-                here = wanted[rows]
-                hits[here] = False  # an earlier attempt's bytes are about to be replaced
-                hashes = blocks.move(region.read_many, within, here, generation)
-                codes = hashes ^ checksums[rows]
+
+            def batches() -> Iterator[Batch]:
+                for shard, rows, offsets in self._batches(slots):
+                    if region := regions.readable(shard):
+                        # An earlier attempt's bytes are about to be replaced.
+                        hits[wanted[rows]] = False
+                        yield Batch(region, offsets, wanted[rows], rows)
+
+            def check(batch: Batch, hashes: Words) -> None:
+                here, codes = batch.numbers, hashes ^ checksums[batch.rows]
                 hits[here] = codes == blocks.codes[here]
                 if not hits[here].all():
                     hits[here], mismatched = _types.compare(codes, blocks.codes[here])
                     self._count_mismatched(int(mismatched.sum()))
-                    if len(wrong := rows[~hits[here] & ~mismatched]):
+                    if len(wrong := batch.rows[~hits[here] & ~mismatched]):
                         self._count(overwritten=len(wrong))
                         index.forget(slots[wrong], checksums[wrong])
+
+            with self._staging.mover(blocks, len(wanted)) as move:
+                move(batches(), generation_of(int(stamps[0])), check)
 
         self._run(work)
         answers: list[bool] = hits.tolist()
@@ -162,22 +170,29 @@ class KVCache(Resource):
             absent[found.keys] = False
             if not len(new := np.flatnonzero(absent)):
                 return
-            slots, evicted = index.claim(
-                stamps[new], int(stamps[-1]), regions.writable, regions.candidates
-            )
-            self._count(evicted=evicted)
-            if not len(new := places[new[: len(slots)]]):
-                return
-            checksums = data.codes[new]
-            try:
-                for shard, rows, within in self._batches(slots):
-                    write = regions.borrow(shard).write_many
-                    checksums[rows] ^= data.move(write, within, new[rows], generation)
+            with self._staging.mover(data, len(new)) as move:
+                slots, evicted = index.claim(
+                    stamps[new], int(stamps[-1]), regions.writable, regions.candidates
+                )
+                self._count(evicted=evicted)
+                if not len(new := places[new[: len(slots)]]):
+                    return
+                checksums = data.codes[new]
+
+                def note(batch: Batch, hashes: Words) -> None:
+                    checksums[batch.rows] ^= hashes
                     progress.step()
-            except Error:
-                with suppress(Error):
-                    index.free(slots)
-                raise
+
+                batches = (
+                    Batch(regions.borrow(shard), offsets, new[rows], rows)
+                    for shard, rows, offsets in self._batches(slots)
+                )
+                try:
+                    move(batches, generation, note)
+                except (Error, LocalFailure):
+                    with suppress(Error):
+                        index.free(slots)
+                    raise
             if progress.is_overtaken(index):
                 index.free(slots)
                 return
@@ -212,6 +227,7 @@ class KVCache(Resource):
         with self._lock:
             self._closed = True
             regions, self._regions = self._regions, None
+        self._staging.close()
         if regions:
             regions.close()
 
@@ -274,6 +290,8 @@ class KVCache(Resource):
                 return
             except InvalidSetting:
                 raise
+            except LocalFailure as failure:
+                raise failure.kind(*failure.args) from None
             except Silent as silence:
                 self._report(silence)
                 if waited:
@@ -326,15 +344,14 @@ class KVCache(Resource):
             )
         self._count(mismatched=count)
 
-    def _batches(self, slots: Rows) -> Iterator[tuple[int, Rows, list[int]]]:
-        """Groups that share a shard: its number, their rows in `slots`, and their slots in it."""
-        batch_size = max(1, _BATCH_BYTES // self.block_bytes)
+    def _batches(self, slots: Rows) -> Iterator[tuple[int, Rows, Rows]]:
+        """Groups that share a shard: its number, their rows in `slots`, and their offsets in it."""
         order = np.argsort(slots)
         shards, within = np.divmod(slots, self._layout.shard_slots)
         for group in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
-            for start in range(0, len(group), batch_size):
-                rows = group[start : start + batch_size]
-                yield int(shards[rows[0]]), rows, within[rows].tolist()
+            for start in range(0, len(group), self._batch_blocks):
+                rows = group[start : start + self._batch_blocks]
+                yield int(shards[rows[0]]), rows, within[rows] * self.block_bytes
 
     def _count(self, **amounts: int) -> None:
         with self._counting:

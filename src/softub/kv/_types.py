@@ -6,6 +6,7 @@ writer's code back if the bytes are whole, and otherwise 64 random bits.
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -13,24 +14,41 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from softub._core import Data
+from softub._core import AcceleratorBuffer, Data, Pointer, dlpack_array
 from softub.kv._table import Words
 
 _CODES = 1 << 24
 # Softub 0.1 folds in nothing, so its blocks may be of any type. Plain bytes claim to be of none.
 _UNKNOWN, _PLAIN, _FIRST_TYPED = 0, 1, 2
 
-# An element type, which is None for plain bytes, and a shape.
+# The element type of plain bytes. None would not do, since numpy's float64 equals it.
+_NO_TYPE = "none"
+
+# An element type and a shape.
 _Type: TypeAlias = tuple[Any, tuple[int, ...]]
-# Faster than `_type_of`, for a block of hundreds of parts.
+# Faster than `_type_of`, for telling whether thousands of parts are alike.
 _type_of_array = attrgetter("dtype", "shape")
 
+# By DLPack's type code, as numpy and torch name them.
+_DLPACK_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
+_FLOAT8 = "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
+_DLPACK_NAMES |= {code: f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)}
+_DLPACK_NAMES[17] = "float4_e2m1fn"
 
-def code_of(parts: Sequence[Data]) -> int:
+
+def codes_of(parts: Sequence[Data], bounds: Sequence[int]) -> Words:
+    """A code for each block, whose parts are those between two of `bounds`."""
     try:
-        return _code(*map(_type_of_array, parts))
+        types = [*map(_type_of_array, parts)]
     except AttributeError:
-        return _code(*map(_type_of, parts))
+        types = [*map(_type_of, parts)]
+    # Blocks are usually alike, and comparing types is quicker than hashing them.
+    codes, last, code = [], None, 0
+    for start, end in pairwise(bounds):
+        if (block := types[start:end]) != last:
+            last, code = block, _code(*map(_type_of, parts[start:end]))
+        codes.append(code)
+    return np.array(codes, np.uint64)
 
 
 def compare(put: Words, wanted: Words) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -41,21 +59,31 @@ def compare(put: Words, wanted: Words) -> tuple[NDArray[np.bool_], NDArray[np.bo
 
 
 def _type_of(part: Data) -> _Type:
-    if (dtype := getattr(part, "dtype", None)) is not None:
+    dtype = getattr(part, "dtype", None)
+    if dtype is not None and (isinstance(dtype, np.dtype) or type(dtype).__module__ == "torch"):
         return dtype, part.shape
+    if isinstance(part, Pointer):
+        return _NO_TYPE, (part.nbytes,)
+    if isinstance(part, AcceleratorBuffer):
+        return _NO_TYPE, (part.size,)
+    if hasattr(part, "__dlpack__"):
+        array = dlpack_array(part)
+        code, bits, lanes = array.dtype
+        name = _DLPACK_NAMES.get(code, f"code{code}_{{}}").format(bits)
+        return name if lanes == 1 else f"{name}_x{lanes}", tuple(array.shape)
     view = memoryview(part)
     if view.ndim == 1 and view.format == "B":
-        return None, (view.nbytes,)
+        return _NO_TYPE, (view.nbytes,)
     return np.asarray(view).dtype, view.shape or ()
 
 
 @lru_cache(256)
 def _code(*types: _Type) -> int:
-    if all(dtype is None for dtype, _ in types):
+    if all(dtype is _NO_TYPE for dtype, _ in types):
         return _PLAIN
     # numpy and torch name their types alike.
     named = [
-        ("uint8" if dtype is None else str(dtype).removeprefix("torch."), (*shape,))
+        ("uint8" if dtype is _NO_TYPE else str(dtype).removeprefix("torch."), (*shape,))
         for dtype, shape in types
     ]
     if all(name == "uint8" and len(shape) == 1 for name, shape in named):
