@@ -1,5 +1,7 @@
 """Posts and receives: whatever tells of a request comes after its bytes."""
 
+import random
+
 import pytest
 from support import gpu
 from support.gpu_homes import GPU_MEMORIES, PAIRINGS, assert_same, buffer
@@ -33,6 +35,29 @@ def test_each_read_sees_the_write_before_it(connect, device, slow_copies, memory
         assert finish(jetty, 2)[1].wr_id == at
         assert_same(out[at : at + size].tobytes(), data[at : at + size])
     assert_same(home.peek(), data[-size:])
+
+
+@with_loss
+@pytest.mark.parametrize("mode", ["rol", "rot", "roi"])
+@pytest.mark.parametrize(("local", "memory"), [("host", "alloc"), *PAIRINGS])
+def test_strongly_ordered_posts_agree_with_a_run_in_sequence(connect, device, local, memory, mode):
+    size, rng = 200_000, random.Random(3)
+    home, remote = connect(memory, size)
+    data, model, expected = pattern(size), bytearray(size), bytearray()
+    lengths = rng.choices([1, 900, 5000, 70_000, 150_000], k=60)
+    source, out = buffer(local, data), buffer(local, bytes(sum(lengths)))
+    jetty = device.create_jetty(mode=mode)
+    for length in lengths:
+        start, offset = rng.randrange(size - length), rng.randrange(size - length)
+        if rng.random() < 0.5:
+            jetty.post_write(remote, source[start : start + length], offset)
+            model[offset : offset + length] = data[start : start + length]
+        else:
+            jetty.post_read(remote, out[len(expected) :][:length], offset)
+            expected += model[offset : offset + length]
+    finish(jetty, len(lengths))
+    assert_same(out[: len(expected)].tobytes(), expected)
+    assert_same(home.peek(), model)
 
 
 @pytest.mark.parametrize("memory", ["alloc", "gpu-alloc"])
