@@ -23,7 +23,8 @@ ON_A_GPU_SEGMENT = {
         lambda remote, jetty: jetty.post_atomic(remote, "add", 0, 1),
         lambda remote, jetty: jetty.post_write(remote, b"x", 8, add=(remote, 0, 1)),
     ],
-    "lock": [lambda remote, jetty: Lock(remote).acquire(), lambda remote, jetty: remote.share()],
+    "Lock": [lambda remote, jetty: Lock(remote).acquire()],
+    "SharedWindow": [lambda remote, jetty: remote.share()],
     "reduc": [
         lambda remote, jetty: remote.write_reduce(ONES),
         lambda remote, jetty: jetty.post_write(remote, ONES, reduce="sum"),
