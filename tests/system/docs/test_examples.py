@@ -16,7 +16,7 @@ from softub.fabric._live._start import bring_down
 pytestmark = [pytest.mark.unsanitized, pytest.mark.usefixtures("pool_apart")]
 
 GUIDES = [page for page in manual.PAGES if page.parent.name == "start" and page.stem != "examples"]
-# These need torch, a GPU, privilege or a look at what they leave, so their subjects' tests run them.
+# These need torch, a GPU, root or a look at what they leave, so their subjects' tests run them.
 APART = {"checkpoints.md", "gpu.md", "host-device.md", "ip.md", "pool.md", "torch.md"}
 REFERENCES = [
     page
