@@ -1,11 +1,12 @@
 """Layouts, with no process."""
 
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from softub.memory._pool._placement import candidates, lay_out
+from softub.memory._pool._placement import candidates, destination, lay_out, spread
 from softub.memory._pool._state import PAGE, LenderRecord, Peer, State, new_lender_id, pages
 
 
@@ -58,3 +59,71 @@ def test_gpu_memory_is_one_stripe_whenever_lenders_have_the_room(size, copies, h
     for key, count in taken.items():
         assert state.lenders[key].kind == "cuda"
         assert count <= state.lenders[key].pages
+
+
+def pool_of(*lenders):
+    """Each is a host, a node and its room. They are named by number, and the first is nearest."""
+    state = State()
+    for n, (host, node, room) in enumerate(lenders):
+        state.lenders[str(n)] = LenderRecord(str(n), Peer(str(n), "", host, "", n, node), room)
+    return state
+
+
+def by_pid(_, peer):
+    return peer.pid
+
+
+def two_copies(state, length, silent=()):
+    offers = candidates(state, "cpu", None, by_pid, silent=silent)
+    return lay_out(length * PAGE, 2, spread(state, offers, length, 2, silent))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.integers(1, 150), st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 200))))
+def test_copies_share_a_host_only_where_the_others_have_no_room(length, lenders):
+    stripes = two_copies(pool_of(*((host, "", room) for host, room in lenders)), length)
+    rooms = Counter()
+    for host, room in lenders:
+        rooms[host] += min(room, length)
+    assert (stripes is None) == (rooms.total() < 2 * length)
+    if stripes is None:
+        return
+
+    taken, together = Counter(), 0
+    for stripe in stripes:
+        first, second = (int(replica.lender) for replica in stripe.copies)
+        assert first != second
+        taken.update({first: stripe.footprint, second: stripe.footprint})
+        together += stripe.footprint * (lenders[first][0] == lenders[second][0])
+    assert all(count <= lenders[n][1] for n, count in taken.items())
+    assert together == max(0, 2 * length - sum(min(room, length) for room in rooms.values()))
+
+
+# Each is further from the first, and fails less often with it.
+LADDER = [("m-1-1", "x"), ("m-1-1", "x"), ("m-1-1", "y"), ("m-1-2", "x"), ("n-1-1", "x")]
+
+
+def test_a_machine_comes_before_a_container_and_that_before_a_node():
+    for last in range(1, len(LADDER)):
+        state = pool_of(*((*place, 8) for place in LADDER[: last + 1]))
+        (stripe,) = two_copies(state, 4)
+        assert [replica.lender for replica in stripe.copies] == ["0", str(last)]
+        degraded = replace(stripe, copies=stripe.copies[:1])
+        assert destination(state, degraded, None, by_pid) == str(last)
+
+
+def test_a_silent_host_is_not_waited_for_to_keep_copies_apart():
+    state = pool_of(("a", "", 8), ("a", "", 8), ("b", "", 8))
+    (stripe,) = two_copies(state, 4, silent={"2"})
+    assert [replica.lender for replica in stripe.copies] == ["0", "1"]
+
+
+def test_a_drain_keeps_a_copy_off_the_host_of_the_other():
+    state = pool_of(("a", "", 8), ("b", "", 8), ("a", "", 8), ("b", "", 8))
+    (stripe,) = two_copies(state, 4)
+    assert destination(state, stripe, None, by_pid, leaving="1") == "3"
+    assert destination(state, stripe, None, by_pid, leaving="0") == "2"
+    state.lenders["1"] = replace(state.lenders["1"], draining=True)
+    assert destination(state, stripe, None, by_pid) == "3"
+    # A stripe with one copy has nothing to keep away from.
+    assert destination(state, replace(stripe, copies=stripe.copies[1:]), None, by_pid) == "0"

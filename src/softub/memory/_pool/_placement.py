@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import TypeAlias
 
 from softub._core import HOST
@@ -14,6 +14,20 @@ Distance: TypeAlias = Callable[[Peer, Peer], int | None]
 # large region has longer ones instead of more.
 _STRIPE_PAGES = 32
 _MAX_STRIPES = 128
+# Of `failure_domains`.
+_LEVELS = 4
+
+
+def failure_domains(peer: Peer) -> tuple[str, ...]:
+    """What it fails with, widest first: its machine, its container, its node, and itself."""
+    machine = peer.host.rsplit("-", 2)[0]
+    return machine, peer.host, f"{peer.host}/{peer.node}", peer.id
+
+
+def is_away(state: State, stripes: Sequence[Stripe], peer: Peer) -> bool:
+    """Whether each stripe has a copy that is off `peer`'s host, or off its node of a fabric."""
+    places = ([state.lenders[p.lender].peer for p in stripe.copies] for stripe in stripes)
+    return all(any((p.host, p.node) != (peer.host, peer.node) for p in each) for each in places)
 
 
 def candidates(
@@ -39,6 +53,37 @@ def candidates(
         if (hops := distance(near, lender.peer)) is not None:
             ranked.append((key in silent, free < whole, hops, -free, lender.name, key))
     return [(key, -free) for *_, free, _, key in sorted(ranked)]
+
+
+def spread(
+    state: State,
+    offers: Sequence[tuple[str, int]],
+    length: int,
+    copies: int,
+    silent: Collection[str] = (),
+) -> list[tuple[str, int]]:
+    """The part of each offer to `lay_out`, so that the fewest pages have both copies together.
+
+    A failure domain gives more than one copy's `length` only once the others have no room left.
+    """
+    if copies == 1:
+        return list(offers)
+    domains = {key: failure_domains(state.lenders[key].peer) for key, _ in offers}
+    answering = [offer for offer in offers if offer[0] not in silent]
+    # By level and domain, in the order of their first use.
+    held: Counter[tuple[int, str]] = Counter()
+    taken: Counter[str] = Counter()
+    missing = copies * length
+    for among, level in product((answering, offers), range(_LEVELS)):
+        for key, free in among:
+            room = min(free - taken[key], length - held[level, domains[key][level]], missing)
+            if room > 0:
+                held.update(dict.fromkeys(enumerate(domains[key]), room))
+                taken[key] += room
+                missing -= room
+    # Lenders of one domain lie side by side, so they have a page twice only if they must.
+    order = {domain: place for place, domain in enumerate(held)}
+    return sorted(taken.items(), key=lambda each: [order[d] for d in enumerate(domains[each[0]])])
 
 
 def lay_out(
@@ -76,11 +121,22 @@ def destination(
     distance: Distance,
     used: Counter[str] | None = None,
     silent: Collection[str] = (),
+    leaving: str = "",
 ) -> str | None:
-    """The lender for a new copy: near the old one, so borrowers' distances change little."""
+    """The lender for a new copy: apart from one that stays, and else near the old one.
+
+    leaving: a lender to take for draining, although the directory does not say so.
+    """
     taken = {replica.lender for replica in stripe.copies}
     offers = candidates(state, stripe.kind, source, distance, taken, used, silent)
-    return next((lender for lender, free in offers if free >= stripe.footprint), None)
+    others = (state.lenders[p.lender] for p in state.live_copies(stripe) if p.lender != leaving)
+    staying = {name for each in others if not each.draining for name in failure_domains(each.peer)}
+
+    def rank(key: str) -> tuple[bool, int]:
+        shared = sum(name in staying for name in failure_domains(state.lenders[key].peer))
+        return key in silent, shared
+
+    return min((key for key, free in offers if free >= stripe.footprint), key=rank, default=None)
 
 
 def stranded(state: State, lender: str, distance: Distance) -> list[int]:
@@ -89,7 +145,7 @@ def stranded(state: State, lender: str, distance: Distance) -> list[int]:
     for _, _, stripe in sorted(state.stripes(), key=lambda each: -each[2].nbytes):
         if stripe.move is None and any(replica.lender == lender for replica in stripe.copies):
             source = state.lenders[lender].peer
-            if target := destination(state, stripe, source, distance, used):
+            if target := destination(state, stripe, source, distance, used, leaving=lender):
                 used[target] += stripe.footprint
             else:
                 left.append(stripe.nbytes)

@@ -75,6 +75,11 @@ class Region(Resource):
         return self._size
 
     @property
+    def copies(self) -> int:
+        """How many copies the pool keeps of each byte."""
+        return self._client.record.copies
+
+    @property
     def access(self) -> str:
         return self._client.access
 
