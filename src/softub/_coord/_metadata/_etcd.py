@@ -33,7 +33,7 @@ class Etcd:
 
     def list(self, prefix: str = "") -> dict[str, str]:
         found = self._client.call("kv/range", self._range(prefix)).get("kvs", [])
-        return {_text(kv, "key")[len(self._root + prefix) :]: _text(kv, "value") for kv in found}
+        return {_text(kv, "key")[len(self._path(prefix)) :]: _text(kv, "value") for kv in found}
 
     def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
         """The first try to arrive leaves a receipt with its outcome, which later ones only read.
@@ -43,7 +43,7 @@ class Etcd:
         if time.monotonic() >= self._receipts[1]:
             self._receipts = self.lease(RECEIPT_TTL), time.monotonic() + RECEIPT_TTL / 2
         receipts = self._receipts[0]
-        receipt = {"key": _encoded(f"{self._root[:-1]}#receipts/{new_id():x}")}
+        receipt = self._key(f"#receipts/{new_id():x}")
         writes = [_write(self._key(key), text, lease) for key, text in changes.items()]
         while len(writes) > _FAN_OUT:
             groups = (writes[n : n + _FAN_OUT] for n in range(0, len(writes), _FAN_OUT))
@@ -100,11 +100,14 @@ class Etcd:
             if done_already not in str(error):
                 raise
 
+    def _path(self, key: str) -> str:
+        return self._root[:-1] + key if key.startswith("#") else self._root + key
+
     def _key(self, key: str) -> dict[str, str]:
-        return {"key": _encoded(self._root + key)}
+        return {"key": _encoded(self._path(key))}
 
     def _range(self, prefix: str) -> dict[str, str]:
-        start = self._root + prefix
+        start = self._path(prefix)
         return self._key(prefix) | {"range_end": _encoded(start[:-1] + chr(ord(start[-1]) + 1))}
 
 

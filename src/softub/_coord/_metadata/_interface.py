@@ -24,7 +24,10 @@ class StoreLocked(StoreError):
 
 
 class Metadata(Protocol):
-    """Text by key, under one root in a store. Threads may share it."""
+    """Text by key, under one root in a store. Threads may share it.
+
+    A key that starts with "#" lies beside the root, where a listing of the root does not see it.
+    """
 
     def get(self, key: str) -> str | None: ...
 

@@ -35,7 +35,8 @@ _RENEW = "return redis.call('EXPIRE', leases .. request, redis.call('GET', lease
 _LIST = """
 local found = {}
 for _, key in ipairs(redis.call('HKEYS', index)) do
-  local text = key:sub(1, #request) == request and get(key)
+  local is_listed = key:sub(1, #request) == request and (request ~= '' or key:sub(1, 1) ~= '#')
+  local text = is_listed and get(key)
   if text then table.insert(found, {key:sub(#request + 1), text}) end
 end
 return found

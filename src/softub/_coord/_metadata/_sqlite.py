@@ -30,6 +30,7 @@ LOCAL_FABRIC = "@local"
 _TIMEOUT, _BRIEF_TIMEOUT = 10.0, 0.1
 _POLL_INTERVAL = 0.02
 _TABLE = "TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
+_LAST = chr(0x10FFFF)
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -72,7 +73,7 @@ class Sqlite:
 
     def list(self, prefix: str = "") -> dict[str, str]:
         with self._connected() as database:
-            found = self._select(database, "substr(key, 1, ?) = ?", len(prefix), prefix)
+            found = self._select(database, "key >= ? AND key < ?", prefix, prefix + _LAST)
         return {key.removeprefix(prefix): text for key, text in found.items()}
 
     def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
@@ -87,9 +88,10 @@ class Sqlite:
                 ended = "typeof(value) = 'blob' AND NOT held(CAST(value AS INTEGER))"
                 database.execute(f"{delete} {ended}", (self._folder,))
             for key, text in changes.items():
-                database.execute(f"{delete} key = ?", (self._folder, key))
+                folder = self._folder_of(key)
+                database.execute(f"{delete} key = ?", (folder, key))
                 if text is not None:
-                    row = self._folder, key, f"{lease} {text}".encode() if lease else text
+                    row = folder, key, f"{lease} {text}".encode() if lease else text
                     database.execute("INSERT INTO pools VALUES (?, ?, ?)", row)
             return True
 
@@ -122,9 +124,12 @@ class Sqlite:
     def close(self) -> None:
         self._lasting.close()
 
-    def _select(self, database: sqlite3.Connection, where: str, *values: object) -> dict[str, str]:
+    def _folder_of(self, key: str) -> str:
+        return f"{self._folder}#" if key.startswith("#") else self._folder
+
+    def _select(self, database: sqlite3.Connection, where: str, *keys: str) -> dict[str, str]:
         query = f"SELECT key, value FROM pools WHERE pool = ? AND {where}"
-        found = dict(database.execute(query, (self._folder, *values)))
+        found = dict(database.execute(query, (self._folder_of(keys[0]), *keys)))
         for key in [key for key, value in found.items() if isinstance(value, bytes)]:
             lease, _, text = found.pop(key).partition(b" ")
             if lease.isdigit() and self._is_held(int(lease)):

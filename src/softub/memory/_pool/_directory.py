@@ -20,6 +20,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lenders": LenderRecord.read,
     "regions": RegionRecord.read,
     "quotas": int,
+    "#notes": lambda value: value,
 }
 
 _T = TypeVar("_T")
@@ -133,8 +134,11 @@ class Directory:
         return json.loads(self._key.unseal(f"pool/{self._pool}/{key}", text, sender))
 
     def _load(self) -> None:
-        texts = self._metadata.list()
-        revision = texts.pop("revision", None)
+        while True:
+            texts = self._metadata.list()
+            texts |= {f"#notes/{key}": text for key, text in self._metadata.list("#notes/").items()}
+            if (revision := texts.pop("revision", None)) == self._metadata.get("revision"):
+                break
         if revision and (version := revision.partition(":")[0]) != str(VERSION):
             raise wrong_format(self._name, version, VERSION)
         state, parsed = State(), {}
@@ -147,14 +151,14 @@ class Directory:
                 raise StoreError(
                     f"{self._name} has a damaged entry, {key!r}; remove it, or use another pool"
                 ) from None
-            getattr(state, kind)[name] = parsed[key, text]
+            getattr(state, kind.lstrip("#"))[name] = parsed[key, text]
         self._revision, self._state, self._parsed = revision, state, parsed
 
 
 def _difference(before: State, after: State) -> dict[str, str | None]:
     changes: dict[str, str | None] = {}
     for kind in _READERS:
-        old, new = getattr(before, kind), getattr(after, kind)
+        old, new = (getattr(state, kind.lstrip("#")) for state in (before, after))
         changes |= {f"{kind}/{name}": None for name in old.keys() - new.keys()}
         for name, record in new.items():
             if record is not old.get(name) and record != old.get(name):

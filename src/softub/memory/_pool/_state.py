@@ -180,14 +180,19 @@ def as_written(record: object) -> dict[str, Any]:
 
 @dataclass
 class State:
-    """Lenders and regions by id, and quotas in bytes by tenant."""
+    """Lenders and regions by id, and quotas in bytes by tenant.
+
+    Notes are JSON values other than null, which softub 0.1 neither sees nor changes. Replace one
+    to change it. Look regions and notes up by key: only that costs the same in any pool.
+    """
 
     lenders: dict[str, LenderRecord] = field(default_factory=dict)
     regions: dict[str, RegionRecord] = field(default_factory=dict)
     quotas: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def copy(self) -> "State":
-        return State(dict(self.lenders), dict(self.regions), dict(self.quotas))
+        return State(dict(self.lenders), dict(self.regions), dict(self.quotas), dict(self.notes))
 
     def stripes(self) -> Iterator[tuple[RegionRecord, int, Stripe]]:
         for region in self.regions.values():
