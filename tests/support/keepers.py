@@ -7,6 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 from support.processes import MAX_WAIT
@@ -45,7 +46,11 @@ def end_all():
 @contextmanager
 def private_keepers():
     """Sets SOFTUB_KEEPER to a new name, and ends the keepers that are left under it."""
-    with mock.patch.dict(os.environ, SOFTUB_KEEPER=f"test-{secrets.token_hex(6)}"):
+    name = f"test-{secrets.token_hex(6)}"
+    with (
+        TemporaryDirectory(ignore_cleanup_errors=True) as state,
+        mock.patch.dict(os.environ, SOFTUB_KEEPER=name, XDG_STATE_HOME=state),
+    ):
         try:
             yield
         finally:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from support import keepers
@@ -227,3 +227,17 @@ def test_lend_and_drain_say_that_their_lender_is_silent(pool, caplog):
             assert "drain of 'a' waits, since it is silent" in caplog.text
             wait_until(lambda: "lend as 'a': that lender is silent" in caplog.text)
         lend.result()
+
+
+@pytest.mark.slow
+def test_a_stopped_lender_is_not_started_again_under_another_url(make_pool, tmp_path):
+    pool = make_pool()
+    pool.lend("1MiB", "a")
+    (tmp_path / "link.db").symlink_to(tmp_path / "pool.db")
+    other = make_pool(store=tmp_path / "link.db", timeout=0.5)
+    with ThreadPoolExecutor(1) as threads:
+        with paused(pool, "a") as pid:
+            lending = threads.submit(other.lend, "2MiB", "a")
+            assert not wait([lending], 3).done
+        lending.result()
+    assert [(each["pid"], each["size"]) for each in pool.describe()["lenders"]] == [(pid, 2 * MIB)]

@@ -15,12 +15,13 @@ from support.release import PYTHON, Release, release_command
 
 
 @pytest.fixture(autouse=True)
-def private(monkeypatch):
+def private(monkeypatch, tmp_path):
     """Gives the test its own lenders and default pool directory, and removes them afterwards."""
     if not PYTHON:
         pytest.skip("`make test-upgrade` runs it")
     name = f"upgrade-{secrets.token_hex(6)}"
     monkeypatch.setenv("SOFTUB_KEEPER", name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     yield
     # Daemons leave their parents, but keep the environment that they were started with.
     for environment in Path("/proc").glob("[0-9]*/environ"):

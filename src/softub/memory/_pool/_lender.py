@@ -14,9 +14,11 @@ from softub._base import (
     InvalidSetting,
     LimitReached,
     OutOfMemory,
+    PeerLost,
+    Timeout,
     Unsupported,
 )
-from softub._coord import Message, in_background
+from softub._coord import Gone, Message, in_background
 from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._devices import on_host
@@ -131,8 +133,9 @@ class Lender:
         for key, other in list(state.lenders.items()):
             if other.name != self._name:
                 continue
-            # On this host, the keeper's name shows that the other has gone.
-            if not (other.lost or other.peer.host == self._me.host):
+            if other.peer.host == self._me.host:
+                self._check_ended(other.peer)
+            elif not other.lost:
                 raise InvalidSetting(
                     f"lend as {self._name!r}: a lender on {other.peer.hostname} has that name; "
                     "choose another"
@@ -143,6 +146,18 @@ class Lender:
         if len(state.lenders) >= MAX_LENDERS:
             raise LimitReached(f"lend: a pool has at most {MAX_LENDERS:,} lenders; drain one")
         state.lenders[self._me.id] = LenderRecord(self._name, self._me, pages)
+
+    def _check_ended(self, namesake: Peer) -> None:
+        """It may run in another keeper, which was started with another URL of this store."""
+        if namesake.pid == self._me.pid:
+            return
+        try:
+            self._rpc.find(namesake, MAX_SILENCE)
+        except Gone:
+            return
+        except (Timeout, PeerLost):
+            pass
+        raise Later(f"{namesake.label} has that name")
 
     def _run(self) -> None:
         try:

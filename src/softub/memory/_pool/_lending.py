@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from softub._base import Error, InvalidSetting, Stopwatch, Timeout, checked_name, checked_size
-from softub._coord import Message, keepers
+from softub._base import InvalidSetting, PeerLost, Stopwatch, Timeout, checked_name, checked_size
+from softub._coord import Gone, Message, keepers
 from softub._core import HOST
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._devices import kind_of, on_host
@@ -69,12 +69,12 @@ def _running(health: HealthCheck, name: str, device: str) -> Iterator[Peer]:
 def _runs(health: HealthCheck, lender: LenderRecord) -> bool:
     try:
         health.rpc.find(lender.peer, MAX_SILENCE)
-    except Timeout:
+    except Gone:
+        return False
+    except (Timeout, PeerLost):
         _log.warning(
             "lend as %r: that lender is silent, so this waits for it; resume or end %s",
             lender.name,
             lender.peer.label,
         )
-    except Error:
-        return False
     return True

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from softub._base import InvalidSetting, eid_host, is_flat
-from softub._coord import Url, keepers, make_private_folder
+from softub._coord import Url
 from softub._core import Device, Key
 from softub._core import open as open_device
+from softub.memory._pool._default_store import default_store
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._state import Peer, new_id
 
@@ -165,8 +166,11 @@ def _plan_of(fabric: str) -> "Plan":
 
 
 def this_host() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
-    return "-".join([boot, *(_namespace(kind) for kind in ("net", "pid"))])
+    return "-".join([_boot(), _namespace("net"), _namespace("pid")])
+
+
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
 
 
 def _namespace(kind: str) -> str:
@@ -174,12 +178,4 @@ def _namespace(kind: str) -> str:
 
 
 def _own_store() -> str:
-    # Not TMPDIR, which job schedulers set differently for each job.
-    folder = Path(f"/tmp/softub-{os.geteuid()}")
-    if not make_private_folder(folder):
-        raise InvalidSetting(
-            f"{folder} is not a folder that only this user can write to; remove it, or set "
-            "SOFTUB_POOL_STORE to the path of a file"
-        )
-    # Keepers, and devices on loopback, are found only within a network namespace.
-    return str(folder / f"pools-{keepers.namespace()}-{_namespace('net')}.db")
+    return default_store(_boot(), _namespace("net"))
