@@ -151,7 +151,7 @@ class Mapper:
 @pytest.mark.parametrize(
     ("memory", "held", "end"),
     [("gpu-alloc", "ipc_mappings", end) for end in ENDED_BY_HOME + ENDED_BY_USER]
-    + [("alloc", "registered_bytes", end) for end in ENDED_BY_USER],
+    + [("alloc", "registered_bytes", end) for end in ENDED_BY_HOME + ENDED_BY_USER],
 )
 def test_an_idle_user_lets_go_of_the_homes_memory(spawn, memory, held, end):
     home = spawn().make(GpuHome, memory)

@@ -32,9 +32,20 @@ PinnedBlocks::Block PinnedBlocks::pin(Accelerator& accelerator, const std::byte*
     const ByteSpan block = pages_.subspan(start, std::min(block_size, pages_.size() - start));
     state = accelerator.pin(block, writable_) ? State::pinned : State::refused;
     pinner_ = &accelerator;
-    if (state == State::refused) failed_ = true;
   }
   return {state == State::pinned, at == start, start + block_size - at};
+}
+
+std::shared_ptr<PinnedBlocks> PinnedMemory::blocks() {
+  const std::lock_guard lock(mutex_);
+  if (!blocks_ && mapping_) blocks_ = std::make_shared<PinnedBlocks>(mapping_, used_, writable_);
+  return blocks_;
+}
+
+void PinnedMemory::end() {
+  const std::lock_guard lock(mutex_);
+  mapping_.reset();
+  blocks_.reset();
 }
 
 Accelerator* ExportedMemory::find_accelerator(bool start) {
@@ -69,7 +80,7 @@ std::shared_ptr<std::byte> ExportedMemory::map(Accelerator& accelerator) {
   return mappings_[accelerator.number];
 }
 
-void ExportedMemory::unmap() {
+void ExportedMemory::end() {
   const std::lock_guard lock(mutex_);
   ended_ = true;
   mappings_.clear();

@@ -10,6 +10,14 @@
 
 namespace softub {
 
+// It would keep a Home's memory from other uses after its lease has ended.
+class DmaAccess {
+ public:
+  virtual ~DmaAccess() = default;
+  // Copies that are under way keep what they use.
+  virtual void end() = 0;
+};
+
 // A Home's host memory, mapped here and pinned where it lies, block by block as it is used.
 class PinnedBlocks {
  public:
@@ -28,7 +36,6 @@ class PinnedBlocks {
   };
   // The block that has this byte, which is pinned now if it can be.
   Block pin(Accelerator& accelerator, const std::byte* memory);
-  bool has_failed() const { return failed_; }
 
  private:
   enum class State : std::uint8_t { untried, pinned, refused };
@@ -39,11 +46,31 @@ class PinnedBlocks {
   std::mutex mutex_;
   std::vector<State> blocks_;
   Accelerator* pinner_ = nullptr;
-  std::atomic<bool> failed_{false};
+};
+
+// A lease's blocks, from its first copy by an accelerator until its end.
+class PinnedMemory final : public DmaAccess {
+ public:
+  PinnedMemory(std::shared_ptr<Mapping> mapping, ByteSpan used, bool writable)
+      : mapping_(std::move(mapping)), used_(used), writable_(writable) {}
+
+  // Null once it has ended.
+  std::shared_ptr<PinnedBlocks> blocks();
+  void end() override;
+
+  // Whether some block could not be pinned.
+  std::atomic<bool> has_failed{false};
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<Mapping> mapping_;
+  const ByteSpan used_;
+  const bool writable_;
+  std::shared_ptr<PinnedBlocks> blocks_;
 };
 
 // A Home's accelerator memory, as this process maps it.
-class ExportedMemory {
+class ExportedMemory final : public DmaAccess {
  public:
   // What the Home puts in the descriptor that comes with the lease.
   struct Record {
@@ -61,8 +88,7 @@ class ExportedMemory {
   Accelerator* find_accelerator(bool start);
   // Where the lease's first byte is for that accelerator. Null if it cannot reach it.
   std::shared_ptr<std::byte> map(Accelerator& accelerator);
-  // A mapping would keep the memory from other uses after its Home has freed it.
-  void unmap();
+  void end() override;
 
   bool is_allocated() const { return record_.is_allocated; }
   State state() const { return state_; }

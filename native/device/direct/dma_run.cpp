@@ -21,16 +21,19 @@ bool DmaRun::add(Lease& lease, const Lease::Piece& piece) {
     return false;
   }
   try {
-    std::byte* start = enter(lease, piece.local);
-    if (start == nullptr) return false;
-    std::byte* remote = start + (piece.address - lease.base_);
+    const Entered* entered = enter(lease, piece.local);
+    if (entered == nullptr || !entered->start) return false;
+    std::byte* remote = entered->start.get() + (piece.address - lease.base_);
     for (Copy rest{writing_ ? remote : piece.local, writing_ ? piece.local : remote, piece.size};
          rest.size != 0;) {
       std::uint64_t size = rest.size;
       if (reach == Reach::mapped) {
         const PinnedBlocks::Block block =
-            lease.pinned_->pin(accelerator_at(piece.local), writing_ ? rest.to : rest.from);
-        all_pinned_ = all_pinned_ && block.is_pinned;
+            entered->pinned->pin(accelerator_at(piece.local), writing_ ? rest.to : rest.from);
+        if (!block.is_pinned) {
+          all_pinned_ = false;
+          lease.pinned_->has_failed = true;
+        }
         size = std::min(size, block.bytes_left);
         // Joined to the copy before, it would cross from one block into the next.
         if (block.starts_here) copies_.push_back({rest.to, rest.from, 0});
@@ -44,22 +47,23 @@ bool DmaRun::add(Lease& lease, const Lease::Piece& piece) {
   }
 }
 
-std::byte* DmaRun::enter(Lease& lease, const std::byte* local) {
-  auto found = std::ranges::lower_bound(entered_, &lease, {}, &Entered::lease);
-  if (found != entered_.end() && found->lease == &lease) return found->start.get();
-  entered_.reserve(entered_.size() + 1);
+const DmaRun::Entered* DmaRun::enter(Lease& lease, const std::byte* local) {
+  const auto found = std::ranges::lower_bound(entered_, &lease, {}, &Entered::lease);
+  if (found != entered_.end() && found->lease == &lease) return &*found;
   if (lease.home_stall_.is_stalled() || !lease.enter()) return nullptr;
-  found = std::ranges::lower_bound(entered_, &lease, {}, &Entered::lease);
-  std::shared_ptr<std::byte>& start = entered_.insert(found, {&lease})->start;
-  if (reach_ != Reach::exported) {
-    std::byte* first = lease.mapped() ? lease.memory_ : reinterpret_cast<std::byte*>(lease.base_);
-    start = {std::shared_ptr<void>(), first};
+  Entered& entered = *entered_.insert(found, {&lease});
+  if (reach_ == Reach::cross) {
+    entered.start = {std::shared_ptr<void>(), reinterpret_cast<std::byte*>(lease.base_)};
+  } else if (reach_ == Reach::mapped) {
+    lease.link_->end_with_lease(lease.slot_, lease.pinned_);
+    entered.pinned = lease.pinned_->blocks();
+    if (entered.pinned) entered.start = {entered.pinned, lease.memory_};
   } else if (ExportedMemory* exported = lease.exported_.get()) {
     Accelerator* user =
         on_accelerator(local) ? &accelerator_at(local) : exported->find_accelerator(false);
-    if (user != nullptr) start = exported->map(*user);
+    if (user != nullptr) entered.start = exported->map(*user);
   }
-  return start.get();
+  return &entered;
 }
 
 bool DmaRun::finish() {

@@ -29,9 +29,10 @@ class DmaRun {
     Lease* lease;
     // Its first byte. Null if that cannot be reached.
     std::shared_ptr<std::byte> start;
+    std::shared_ptr<PinnedBlocks> pinned;
   };
 
-  std::byte* enter(Lease& lease, const std::byte* local);
+  const Entered* enter(Lease& lease, const std::byte* local);
   bool cross(std::span<const Copy> copies) const;
 
   const bool writing_;

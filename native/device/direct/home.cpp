@@ -1,5 +1,8 @@
 #include "device/direct/home.hpp"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
 #include <system_error>
 
 #include "device/direct/dma.hpp"
@@ -32,6 +35,14 @@ struct DirectHome::HomeLink final : DirectLink {
   bool on_message(const LinkMessage& message, Fd fd) override {
     if (!reader) return home.greet(*this, message, fd);
     return message.kind == LinkMessage::attach && home.attach(*this, message);
+  }
+
+  // One that is unread does as well. More would fill the socket of a user that is stopped, and
+  // leave no room for answers.
+  void recall() {
+    int unread = 0;
+    if (last_sent == LinkMessage::recall) ioctl(socket.get(), SIOCOUTQ, &unread);
+    if (unread == 0) send({.kind = LinkMessage::recall});
   }
 
   // A user closes its socket only when it has stopped copying, or by dying.
@@ -170,11 +181,8 @@ void DirectHome::recheck(std::uint32_t token_id) {
     if (device_.segments().find(id, request.token_value, request.address)) continue;
     granted_.erase(key);
     const std::uint32_t copies = link->memory().leases[slot].fetch_or(LinkMemory::ended);
-    const bool in_use = (copies & LinkMemory::in_use) != 0;
-    if (!in_use && !on_accelerator(request.address)) continue;
-    if (in_use) ending_.insert(key);
-    // If the socket is full, one that is waiting in it does as well.
-    link->send({.kind = LinkMessage::recall});
+    if ((copies & LinkMemory::in_use) != 0) ending_.insert(key);
+    link->recall();
   }
 }
 

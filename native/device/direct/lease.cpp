@@ -60,7 +60,8 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
     const bool writable = (rights_ & (may_write | may_atomic)) != 0;
     mapping_ = std::make_shared<Mapping>(file, attached.file_offset + size_, writable);
     prefaulted_ = std::make_unique<std::atomic<bool>[]>(mapping_->size() / prefault_block + 1);
-    pinned_.emplace(mapping_, ByteSpan(mapping_->data() + attached.file_offset, size_), writable);
+    pinned_ = std::make_shared<PinnedMemory>(
+        mapping_, ByteSpan(mapping_->data() + attached.file_offset, size_), writable);
     memory_ = mapping_->data() + attached.file_offset;
   } catch (const std::system_error&) {
     mapping_ = {};  // no address space left: the other two ways still work
@@ -69,7 +70,7 @@ void Lease::begin(const LinkMessage& attached, const Fd& file) {
 
 const char* Lease::describe() const {
   if (on_accelerator(base_)) return describe_accelerator();
-  if (mapped() && pinned_->has_failed()) {
+  if (mapped() && pinned_->has_failed) {
     return "same host and user; the segment is mapped into this process, but cannot be pinned, so "
            "GPU buffers are staged";
   }

@@ -98,7 +98,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   bool reaches_end_ = false;
   std::byte* memory_ = nullptr;  // where base_ is in the mapping
   std::shared_ptr<Mapping> mapping_;
-  std::optional<PinnedBlocks> pinned_;
+  std::shared_ptr<PinnedMemory> pinned_;
   std::shared_ptr<ExportedMemory> exported_;
   // For each block of the mapping, whether it has been prefaulted.
   std::unique_ptr<std::atomic<bool>[]> prefaulted_;

@@ -14,7 +14,7 @@ void Lease::begin_on_accelerator(const Fd& file) {
   if (!is_exported && !is_here) return;
   exported_ = std::make_shared<ExportedMemory>(
       record, is_here ? reinterpret_cast<std::byte*>(base_) : nullptr);
-  link_->exported[slot_] = exported_;
+  link_->end_with_lease(slot_, exported_);
 }
 
 const char* Lease::describe_accelerator() const {

@@ -37,9 +37,9 @@ struct LinkMessage {
   // hello has the id of the user's fabric key in `nonce`, and its EID in `address` and `size`. A
   // user that leaves those 0 knows nothing of `barred` or `gate_closed`. With a `slot` of 1 it asks
   // for the Home's stall_guard, whose descriptor then comes before the welcome. welcome gives the
-  // address and value of a word in the Home's private memory. recall says that some lease has ended
-  // while it was in use, as it is by a window, or was on an accelerator's memory. Such a lease goes
-  // only to an attach with `rights` of 1, and its descriptor has an ExportedMemory::Record.
+  // address and value of a word in the Home's private memory. recall says that some lease has
+  // ended. A lease on an accelerator's memory goes only to an attach with `rights` of 1, and its
+  // descriptor has an ExportedMemory::Record.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;
@@ -86,7 +86,8 @@ struct DirectLink {
   DirectLink(Fd connected, Address number) : socket(std::move(connected)), id(number) {}
   virtual ~DirectLink() = default;
 
-  bool send(const LinkMessage& message, int fd = -1) const {
+  bool send(const LinkMessage& message, int fd = -1) {
+    last_sent = message.kind;
     return send_message(socket, message, fd);
   }
   // Maps the link's memory and takes this side's ends of the rings.
@@ -98,6 +99,7 @@ struct DirectLink {
   virtual void on_close() = 0;
 
   Fd socket;
+  LinkMessage::Kind last_sent = LinkMessage::doorbell;
   // Its address on the endpoint's ring port.
   const Address id;
   Mapping mapping;

@@ -58,12 +58,29 @@ bool UserLink::on_greeting(const LinkMessage& message, const Fd& file) {
 
 void UserLink::recall() {
   for (Recallable* mapper : mappers) mapper->recall();
-  std::erase_if(exported, [&](const auto& entry) {
-    const bool ended = (memory().leases[entry.first].load() & LinkMemory::ended) != 0;
-    const std::shared_ptr<ExportedMemory> kept = entry.second.lock();
-    if (kept && ended) kept->unmap();
-    return !kept || ended;
-  });
+  std::vector<std::shared_ptr<DmaAccess>> ended;
+  {
+    const std::lock_guard lock(slots_mutex_);
+    std::erase_if(accesses_, [&](const auto& entry) {
+      if (!has_ended(entry.first)) return entry.second.expired();
+      if (auto access = entry.second.lock()) ended.push_back(std::move(access));
+      return true;
+    });
+  }
+  for (const std::shared_ptr<DmaAccess>& access : ended) access->end();
+}
+
+bool UserLink::has_ended(std::uint32_t slot) const {
+  return (memory().leases[slot].load() & LinkMemory::ended) != 0;
+}
+
+void UserLink::end_with_lease(std::uint32_t slot, const std::shared_ptr<DmaAccess>& access) {
+  {
+    const std::lock_guard lock(slots_mutex_);
+    accesses_[slot] = access;
+  }
+  // Its recall may have come already.
+  if (has_ended(slot)) access->end();
 }
 
 // The Home takes the end of the socket to mean that no copy is in progress, so make it true.

@@ -30,8 +30,10 @@ struct UserLink final : DirectLink {
   void on_close() override;
 
   std::optional<std::uint32_t> take_slot();
-  // The two calls that need no device lock.
+  // The three calls that need no device lock.
   void return_slot(std::uint32_t slot);
+  // Has it end when the lease in that slot does.
+  void end_with_lease(std::uint32_t slot, const std::shared_ptr<DmaAccess>& access);
   // Adds to the count of a lease's views, and returns it. They outlast the link.
   std::uint32_t count_view(std::uint32_t slot, int change);
 
@@ -47,14 +49,15 @@ struct UserLink final : DirectLink {
   // Leases that the Home has not yet answered, by slot.
   std::map<std::uint32_t, std::shared_ptr<Lease>> attaching;
   std::set<Recallable*> mappers;
-  std::map<std::uint32_t, std::weak_ptr<ExportedMemory>> exported;
 
  private:
   bool on_greeting(const LinkMessage& message, const Fd& file);
   void recall();
+  bool has_ended(std::uint32_t slot) const;
 
   std::mutex slots_mutex_;
   std::vector<std::uint32_t> free_slots_;
+  std::map<std::uint32_t, std::weak_ptr<DmaAccess>> accesses_;
   std::map<std::uint32_t, std::uint32_t> views_;
   std::uint32_t slots_used_ = 0;
 };
