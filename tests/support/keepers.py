@@ -33,14 +33,16 @@ def end(pid, number=signal.SIGTERM):
 
 def end_all():
     """End this namespace's keepers in the caller's network namespace."""
-    pids = []
+    signals = {}
     for name in names():
         if connection := _keeper.find(name):
             with connection:
-                pids.append(connection.pid)
+                # On SIGTERM, a lender would first hand its data over.
+                is_lender = name.startswith("lender-")
+                signals[connection.pid] = signal.SIGKILL if is_lender else signal.SIGTERM
     # Together, since each takes a moment to notice.
     with ThreadPoolExecutor() as threads:
-        list(threads.map(end, pids))
+        list(threads.map(end, signals, signals.values()))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from contextlib import suppress
 from softub._base import Closed, Error, InvalidSetting, Timeout
 from softub._coord._connection import in_background
 from softub._coord._envelope import Envelope, Message, checked, failure
+from softub._coord._log import logged
 from softub._core import Completion, Device, Ticket
 
 _RECEIVES = 8
@@ -114,7 +115,7 @@ class JettyServer:
     def _answer(self, data: bytes) -> None:
         # The caller may have gone, and what cannot be read cannot be answered.
         try:
-            with suppress(Error, ValueError, KeyError, TypeError, RecursionError):
+            with logged("answer a call", Error, ValueError, KeyError, TypeError, RecursionError):
                 caller = Ticket.parse(json.loads(data)["to"])
                 with (
                     self._device.import_jetty(caller) as remote,

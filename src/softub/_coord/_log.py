@@ -19,6 +19,8 @@ from softub._base import InvalidSetting
 
 MAX_SIZE = 16 << 20
 _KEEP_SECONDS = 7 * 86_400
+# Of one kind of entry: how many may come at once, and the seconds that each further one waits for.
+_BURST, _REFILL = 20, 10.0
 # Not TMPDIR, which job schedulers set differently for each job.
 _DEFAULT_FOLDER = "/tmp/softub-logs-{uid}"
 
@@ -41,21 +43,59 @@ def log_file(daemon: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def logging_to_stderr(level: int) -> Iterator[None]:
-    """For the whole of a daemon's life. An exception that ends a thread is logged."""
-    log = logging.getLogger("softub")
+    """For the whole life of a daemon whose stderr is a `log_file`."""
     if chosen := os.environ.get("SOFTUB_LOG_DIR"):
         # The daemon may change its working directory.
         os.environ["SOFTUB_LOG_DIR"] = os.path.abspath(chosen)
-    logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[_Bounded()])
-    log.setLevel(level)
-    threading.excepthook = lambda end: log.error("a thread has failed", exc_info=end.exc_value)
-    faulthandler.enable()
+    start_logging(_Bounded(), level)
     try:
         yield
     finally:
         with suppress(OSError):
             fcntl.flock(2, fcntl.LOCK_UN)
         _remove_unused()
+
+
+def start_logging(handler: logging.Handler, level: int) -> None:
+    """An exception that ends a thread is logged too, and so is a crash."""
+    log = logging.getLogger("softub")
+    handler.addFilter(RateLimit())
+    logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
+    log.setLevel(level)
+    threading.excepthook = lambda end: log.error("a thread has failed", exc_info=end.exc_value)
+    faulthandler.enable()
+
+
+@contextmanager
+def logged(action: str, *errors: type[Exception]) -> Iterator[None]:
+    """`suppress` that leaves an entry in a daemon's log. `action` is fixed text, to limit it by."""
+    try:
+        yield
+    except errors as error:
+        logging.getLogger("softub").info(f"could not {action}: %s", str(error) or repr(error))
+
+
+class RateLimit(logging.Filter):
+    """A token bucket for each format string, so that a flood of one kind hides no other."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # The tokens, when they were counted, and the entries that have been dropped since the last.
+        self._buckets: dict[tuple[str, int, str], tuple[float, float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        # Without arguments, a library's text may be different each time.
+        kind = record.pathname, record.lineno, str(record.msg) if record.args else ""
+        with self._lock:
+            now = time.monotonic()
+            tokens, then, dropped = self._buckets.get(kind, (_BURST, now, 0))
+            if (tokens := min(_BURST, tokens + (now - then) / _REFILL)) < 1:
+                self._buckets[kind] = tokens, now, dropped + 1
+                return False
+            self._buckets[kind] = tokens - 1, now, 0
+        if dropped:
+            record.msg = f"{record.msg} (after {dropped:,} like it that were not logged)"
+        return True
 
 
 class _Bounded(logging.StreamHandler):  # type: ignore[type-arg]

@@ -121,9 +121,9 @@ def test_a_silent_host_is_not_waited_for_to_keep_copies_apart():
 def test_a_drain_keeps_a_copy_off_the_host_of_the_other():
     state = pool_of(("a", "", 8), ("b", "", 8), ("a", "", 8), ("b", "", 8))
     (stripe,) = two_copies(state, 4)
-    assert destination(state, stripe, None, by_pid, leaving="1") == "3"
-    assert destination(state, stripe, None, by_pid, leaving="0") == "2"
-    state.lenders["1"] = replace(state.lenders["1"], draining=True)
-    assert destination(state, stripe, None, by_pid) == "3"
+    for leaving, expected in (("0", "2"), ("1", "3")):
+        for key, lender in list(state.lenders.items()):
+            state.lenders[key] = replace(lender, draining=key == leaving)
+        assert destination(state, stripe, None, by_pid) == expected
     # A stripe with one copy has nothing to keep away from.
     assert destination(state, replace(stripe, copies=stripe.copies[1:]), None, by_pid) == "0"

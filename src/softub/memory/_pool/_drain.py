@@ -106,6 +106,7 @@ def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, sta
         )
     if begun and not lender.draining:
         raise Error(f"{action}: it has been lent again, which stops the drain; drain it again")
+    state.lenders[key] = replace(lender, draining=True)
     if left := _placement.stranded(state, key, distance):
         other = "other lender" if lender.kind == HOST else "other GPU's lender"
         raise PoolExhausted(
@@ -113,5 +114,4 @@ def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, sta
             f"whole stripes of up to {max(left):,}, and never to the lender of their other copy; "
             "lend more, or force the drain to give them up"
         )
-    state.lenders[key] = replace(lender, draining=True)
     return False

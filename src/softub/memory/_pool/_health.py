@@ -102,9 +102,18 @@ class HealthCheck:
 
     def moving(self) -> set[str]:
         """The regions whose borrowers are following a move, which the directory does not say."""
-        regions: set[str] = set()
-        self._ask_all(lambda e: regions.add(self._call(e.peer, "status", MAX_SILENCE)["moving"]))
-        return regions
+        statuses = self.statuses().values()
+        return {region for each in statuses for region in each.get("regions", [each["moving"]])}
+
+    def statuses(self) -> dict[str, Message]:
+        """What each lender that answers is doing, by its id."""
+        found: dict[str, Message] = {}
+
+        def ask(lender: LenderRecord) -> None:
+            found[lender.peer.id] = self._call(lender.peer, "status", MAX_SILENCE)
+
+        self._ask_all(ask)
+        return found
 
     def _call(self, peer: Peer, op: str, max_silence: float, /, **fields: Any) -> Message:
         with self.watching(peer, max_silence):

@@ -18,7 +18,7 @@ from softub._base import (
     Timeout,
     Unsupported,
 )
-from softub._coord import Gone, Message, in_background
+from softub._coord import Gone, Message, in_background, logged
 from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._devices import on_host
@@ -217,7 +217,7 @@ class Lender:
             if state is not self._reconciled:
                 listed = {each.id for _, _, stripe in state.stripes() for each in stripe.reserved}
                 unlisted = self._replicas.by_id.keys() - listed
-                freeing = [self._replicas.discard(p) for p in unlisted - {self._mover.source}]
+                freeing = [self._replicas.discard(p) for p in unlisted - self._mover.sources.keys()]
                 self._reconciled = state if unlisted.isdisjoint(self._replicas.by_id) else None
                 # Wait briefly, so that the pages are freed before they are lent again.
                 deadline = time.monotonic() + 0.5
@@ -355,8 +355,9 @@ class Lender:
         self._reconcile()
 
     def _status(self) -> Message:
-        local = self._replicas.by_id.get(self._mover.source or "")
-        return {"moving": local and local.region}
+        regions = list(set(self._mover.sources.values()))
+        # softub 0.1 knows only "moving".
+        return {"moving": next(iter(regions), None), "regions": regions}
 
     def _touched(self, counts: list[tuple[str, int, int]]) -> None:
         with self._replicas.lock:
@@ -368,7 +369,7 @@ class Lender:
         with self._replicas.lock:
             replicas = [local for local in self._replicas.by_id.values() if local.region == region]
             holders = {holder for local in replicas for holder in local.tickets}
-        with suppress(Error):
+        with logged("collect a borrower's access counts", Error):
             self._mover.call_holders(holders, "report")
         touches: Counter[int] = Counter()
         with self._replicas.lock:

@@ -2,27 +2,40 @@
 
 A move is entered in the directory, which keeps new holders out. The existing holders pause, the
 bytes are copied, and one transaction lists the new copy. Until then anyone may cancel the move.
+Moves go in batches, which share those transactions.
 """
 
+import logging
 import math
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from softub._base import AcceleratorError, Error, OutOfMemory
+from softub._base import AcceleratorError, Error, LimitReached, OutOfMemory
+from softub._coord import logged
 from softub._core import RemoteSegment, execute, opcodes, plan_of
 from softub.memory._pool import _access_counts
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
-from softub.memory._pool._placement import destination
+from softub.memory._pool._placement import destination, plan_moves
 from softub.memory._pool._replicas import Holder, ReplicaTable
-from softub.memory._pool._state import Move, Peer, RegionRecord, Replica, State, Stripe, new_id
+from softub.memory._pool._state import (
+    LenderRecord,
+    Move,
+    Peer,
+    RegionRecord,
+    Replica,
+    State,
+    Stripe,
+    new_id,
+)
 
 _POLL_INTERVAL = 0.05
 _MAX_BACKOFF = 1.6
@@ -32,14 +45,36 @@ _REPAIR_DELAY = 1.0
 # How long a holder has to pause, and so how long it can keep the others waiting.
 _PAUSE_TIMEOUT = 10.0
 _MAX_THREADS = 32
+# The most that a batch has: stripes, bytes unless it is one stripe, and copies under way.
+_BATCH_STRIPES, _BATCH_BYTES, _BATCH_THREADS = 128, 128 << 20, 4
+# The seconds for which a stripe that has been copied waits for others to share its transaction.
+_COMMIT_INTERVAL = 0.05
+
+_log = logging.getLogger("softub.pool")
+
+
+@dataclass(eq=False)
+class _Job:
+    """One stripe's move."""
+
+    region: RegionRecord
+    index: int
+    source: Replica
+    nbytes: int
+    # Those that have been asked to pause.
+    holders: list[Holder] = field(default_factory=list)
 
 
 class Mover:
     """A party that falls silent calls its move off, since the others would be waiting for it."""
 
     def __init__(self, health: HealthCheck, replicas: ReplicaTable) -> None:
-        # The replica that is being copied. It must stay until its holders have left it.
-        self.source: str | None = None
+        # The regions of the replicas that are being copied, which stay until their holders have
+        # left them. It is replaced and never changed.
+        self.sources: dict[str, str] = {}
+        self.counters = Counter(moves=0, moved_bytes=0, failed_moves=0)
+        # What holds up a move, until a round of moves succeeds.
+        self.problem = ""
         # Set when the directory has changed, or the lender has ended.
         self.wakeup = threading.Event()
         self._health = health
@@ -48,8 +83,12 @@ class Mover:
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
+        # Of this round, by the region's id; and the borrowers that have not answered in it.
+        self._problems: dict[str, str] = {}
+        self._absent: dict[Peer, Error] = {}
         # The lenders that have lately had less memory than the directory says. They come last.
         self._short: set[str] = set()
+        self._refused: set[str] = set()
         # The holders of replicas here that have been told that the other copy was dropped.
         self._notified: set[tuple[Replica, Holder]] = set()
 
@@ -58,7 +97,7 @@ class Mover:
         while not ended.is_set():
             self.wakeup.clear()
             succeeded = False
-            with suppress(Error, RuntimeError):
+            with logged("move or repair regions", Error, RuntimeError):
                 succeeded = self._round()
             on_round()
             if succeeded:
@@ -81,22 +120,16 @@ class Mover:
             now - since <= _REPAIR_DELAY for since in self._lost_since.values()
         )
         notified = self._announce_drops(state)
-        problems: dict[str, str] = {}
-        due = [each for each in state.stripes() if self._is_due(state, each[0], each[2])]
-        used = state.used() if due else None
-        # The longest first, while there is most room.
-        for region, index, stripe in sorted(due, key=lambda each: -each[2].nbytes):
-            target = destination(state, stripe, self._me, self._site.distance, used)
-            if (target or stripe.move) and region.id not in problems:
-                try:
-                    self._move(region.id, index, stripe)
-                except Error as error:
-                    problems[region.id] = f"region {region.label!r} cannot move yet: {error}"
-        problem = next(iter(problems.values()), "")
+        self._problems, self._absent = {}, {}
+        self._move_all(state)
+        problem = next(iter(self._problems.values()), "")
         if not problem:
             self._short.clear()
             if (me := state.lenders.get(self._me.id)) and me.draining:
                 problem = self._replicas.kept_by_view(state)
+        if problem and problem != self.problem:
+            _log.warning("%s", problem)
+        self.problem = problem
 
         def note(state: State) -> None:
             if record := state.lenders.get(self._me.id):
@@ -116,12 +149,11 @@ class Mover:
             if replica.lender == self._me.id
             for holder in self._holders(replica)
         }
-        try:
+        with logged("tell a borrower that a copy was dropped", Error):
             self.call_holders({holder for _, holder in affected - self._notified}, "refresh")
-        except Error:
-            return False
-        self._notified = affected
-        return True
+            self._notified = affected
+            return True
+        return False
 
     def _is_due(self, state: State, region: RegionRecord, stripe: Stripe) -> bool:
         if stripe.move:
@@ -135,42 +167,146 @@ class Mover:
         limit = time.monotonic() - _REPAIR_DELAY
         return [p for p in stripe.copies if self._lost_since.get(p.lender, limit) >= limit]
 
-    def _move(self, region: str, index: int, stripe: Stripe) -> None:
-        (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)
-        if stripe.move:
-            self._directory.change(partial(State.cancel_move, move=stripe.move))
+    def _move_all(self, state: State) -> None:
+        due = [each for each in state.stripes() if self._is_due(state, each[0], each[2])]
+        if left_over := [(region.id, index, s.move) for region, index, s in due if s.move]:
+            self._directory.change(partial(_cancel, left_over))
             return
-        # Better to find a view or a stopped holder now than while the others wait.
-        self._check_no_view(source)
-        for borrower in {holder.borrower for holder in self._holders(source)}:
-            self._rpc.find(borrower, MAX_SILENCE)
-        if (move := self._directory.change(partial(self._plan, region, index))) is None:
+        queue = deque(
+            _Job(region, index, self._own_copy(stripe), stripe.nbytes)
+            for region, index, stripe, fits in plan_moves(
+                state, self._me.id, due, self._site.distance
+            )
+            if fits
+        )
+        before, started = self.counters.copy(), time.monotonic()
+        with ThreadPoolExecutor(_BATCH_THREADS) as threads:
+            while batch := self._next_batch(queue):
+                if batch := self._unhindered(batch):
+                    self._move(self._directory.change(partial(self._plan, batch)), threads)
+                # One that comes up again was the best of those that are short, so each gets a turn.
+                self._short = set() if self._refused & self._short else self._short | self._refused
+                self._refused = set()
+        if (done := self.counters - before)["moves"]:
+            _log.info(
+                "copied %s bytes in %s stripes to other lenders, in %.2f s",
+                *(f"{done[name]:,}" for name in ("moved_bytes", "moves")),
+                time.monotonic() - started,
+            )
+
+    def _next_batch(self, queue: deque[_Job]) -> list[_Job]:
+        """A region that is open has one stripe in it, so that its holders can use the rest."""
+        batch: list[_Job] = []
+        postponed, regions, room = [], set(), _BATCH_BYTES
+        while queue and len(batch) < _BATCH_STRIPES and (not batch or queue[0].nbytes <= room):
+            job = queue.popleft()
+            if job.region.id in regions and self._holders(job.source):
+                postponed.append(job)
+            elif job.region.id not in self._problems:
+                batch.append(job)
+                regions.add(job.region.id)
+                room -= job.nbytes
+        queue.extendleft(reversed(postponed))
+        return batch
+
+    def _unhindered(self, batch: list[_Job]) -> list[_Job]:
+        """Better to find a view or a stopped holder now than while the others wait."""
+        borrowers = {job: {each.borrower for each in self._holders(job.source)} for job in batch}
+
+        def probe(borrower: Peer) -> None:
+            try:
+                self._rpc.find(borrower, MAX_SILENCE)
+            except Error as error:
+                self._absent[borrower] = error.with_traceback(None)
+
+        with ThreadPoolExecutor(_MAX_THREADS) as threads:
+            list(threads.map(probe, set().union(*borrowers.values()) - self._absent.keys()))
+        for job in batch:
+            try:
+                self._check_no_view(job.source)
+            except Later as error:
+                self._fail(job, error)
+            for borrower in borrowers[job] & self._absent.keys():
+                self._fail(job, self._absent[borrower])
+        return [job for job in batch if job.region.id not in self._problems]
+
+    def _move(self, moves: dict[_Job, Move], threads: ThreadPoolExecutor) -> None:
+        self.sources = {job.source.id: job.region.id for job in moves}
+        unsettled = dict(moves)
+        copying: dict[futures.Future[None], _Job] = {}
+        try:
+            lenders, regions = self._directory.read().lenders, set()
+            for job, move in moves.items():
+                # A region that has just been opened has its other stripes moved in the next round.
+                if not (job.region.id in regions and self._holders(job.source)):
+                    target = lenders.get(move.target.lender)
+                    copying[threads.submit(self._copy, job, move, target)] = job
+                    regions.add(job.region.id)
+            while copying:
+                done = futures.wait(copying, _COMMIT_INTERVAL).done
+                self._settle({copying.pop(each): each.exception() for each in done}, unsettled)
+        finally:
+            futures.wait([each for each in copying if not each.cancel()])
+            if left := [(job.region.id, job.index, move) for job, move in unsettled.items()]:
+                with logged("call a move off", Error):
+                    self._directory.change(partial(_cancel, left))
+                self._resume(unsettled)
+            self.sources = {}
+
+    def _copy(self, job: _Job, move: Move, target: LenderRecord | None) -> None:
+        self._check_no_view(job.source)
+        if target is None or (local := self._replicas.by_id.get(job.source.id)) is None:
+            raise Later("the move has been called off")
+        with self._import_target(target.peer, job.region.id, job.index, move) as remote:
+            job.holders = self._holders(job.source)
+            self.call_holders(job.holders, "pause", index=job.index, target=move.target.id)
+            copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
+            if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
+                raise failures.pop(0).error
+
+    def _settle(self, outcomes: dict[_Job, BaseException | None], moves: dict[_Job, Move]) -> None:
+        """List the new copies, call off the moves that failed, and take all out of `moves`."""
+        if not outcomes:
             return
 
-        self.source = source.id
-        holders = self._holders(source)
-        try:
-            self._check_no_view(source)
-            target = self._directory.read().lenders.get(move.target.lender)
-            if target is None or (local := self._replicas.by_id.get(source.id)) is None:
-                raise Later("the move has been called off")
-            with self._import_target(target.peer, region, index, move) as remote:
-                self.call_holders(holders, "pause", index=index, target=move.target.id)
-                copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
-                if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
-                    raise failures[0].error
-            if source not in self._directory.change(partial(self._finish, region, index, move)):
-                with self._replicas.lock:
-                    counts = [(move.target.id, *each) for each in local.touches.items()]
-                _access_counts.report(self._health, target, counts)
-        finally:
-            with suppress(Error):
-                self._directory.change(partial(State.cancel_move, move=move))
+        def edit(state: State) -> dict[_Job, tuple[Replica, ...] | None]:
+            failed = (job for job, error in outcomes.items() if error)
+            _cancel([(job.region.id, job.index, moves[job]) for job in failed], state)
+            return {job: self._finish(job, moves[job], state) for job in outcomes}
+
+        counts: dict[str, list[tuple[str, int, int]]] = {}
+        for job, copies in self._directory.change(edit).items():
+            target = moves.pop(job).target
+            if copies is None:
+                self._fail(job, outcomes[job] or Later("the move has been called off"))
+                continue
+            self.counters.update(moves=1, moved_bytes=job.nbytes)
+            with self._replicas.lock:
+                if job.source not in copies and (local := self._replicas.by_id.get(job.source.id)):
+                    pages = ((target.id, *each) for each in local.touches.items())
+                    counts.setdefault(target.lender, []).extend(pages)
+        self._resume(outcomes)
+        lenders = self._directory.read().lenders
+        for key in counts.keys() & lenders.keys():
+            _access_counts.report(self._health, lenders[key], counts[key])
+
+    def _resume(self, jobs: Iterable[_Job]) -> None:
+        def resume(job: _Job) -> None:
             # A holder that misses this finds the outcome in the directory.
-            with suppress(Error):
-                self.call_holders(holders, "resume", index=index)
-            self.source = None
-            self._notified -= {(source, holder) for holder in holders}
+            with logged("tell a borrower that a move is over", Error):
+                self.call_holders(job.holders, "resume", index=job.index)
+
+        paused = [job for job in jobs if job.holders]
+        self._notified -= {(job.source, holder) for job in paused for holder in job.holders}
+        with ThreadPoolExecutor(_MAX_THREADS) as threads:
+            list(threads.map(resume, paused))
+
+    def _fail(self, job: _Job, error: BaseException) -> None:
+        if not isinstance(error, Error | RuntimeError):
+            _log.error("a move has failed", exc_info=error)
+        self.counters["failed_moves"] += 1
+        problem = f"region {job.region.label!r} cannot move yet: {error}"
+        self._problems.setdefault(job.region.id, problem)
 
     def _check_no_view(self, source: Replica) -> None:
         if viewer := self._replicas.viewer(source.id):
@@ -181,29 +317,31 @@ class Mover:
         with self._health.watching(lender, MAX_SILENCE):
             try:
                 answer = self._rpc.call(lender, "receive", max_silence=MAX_SILENCE, **where)
-            except (OutOfMemory, AcceleratorError):
-                # One that comes up again was the best of those that are short, so each gets a turn.
-                self._short = set() if lender.id in self._short else self._short | {lender.id}
+            except (OutOfMemory, LimitReached, AcceleratorError):
+                self._refused.add(lender.id)
                 raise
             return self._rpc.device.import_segment(answer["ticket"], timeout=MAX_SILENCE)
 
-    def _plan(self, key: str, index: int, state: State) -> Move | None:
-        stripe = state.stripe(key, index)
-        if stripe is None or stripe.move or not self._is_due(state, state.regions[key], stripe):
-            return None
+    def _plan(self, batch: list[_Job], state: State) -> dict[_Job, Move]:
+        moves, used = {}, Counter(state.used())
         last = self._short.union(self._health.silent.copy())
-        target = destination(state, stripe, self._me, self._site.distance, silent=last)
-        if target is None:
-            return None
-        (source,) = (replica for replica in stripe.copies if replica.lender == self._me.id)
-        move = Move(source, Replica(new_id(), target))
-        state.set_stripe(key, index, replace(stripe, move=move))
-        return move
+        for job in batch:
+            key, stripe = job.region.id, state.stripe(job.region.id, job.index)
+            if stripe is None or stripe.move or job.source not in stripe.copies:
+                continue
+            if self._is_due(state, state.regions[key], stripe) and (
+                target := destination(state, stripe, self._me, self._site.distance, used, last)
+            ):
+                used[target] += stripe.footprint
+                moves[job] = Move(job.source, Replica(new_id(), target))
+                state.set_stripe(key, job.index, replace(stripe, move=moves[job]))
+        return moves
 
-    def _finish(self, key: str, index: int, move: Move, state: State) -> tuple[Replica, ...]:
-        stripe = state.stripe(key, index)
-        if stripe is None or stripe.move != move:
-            raise Later("the move has been called off")
+    def _finish(self, job: _Job, move: Move, state: State) -> tuple[Replica, ...] | None:
+        """Return the stripe's copies, or None if the move has been called off."""
+        key, index = job.region.id, job.index
+        if (stripe := state.stripe(key, index)) is None or stripe.move != move:
+            return None
         kept = [p for p in stripe.copies if p == move.source or p in self._kept(stripe)]
         if len(kept) < state.regions[key].copies:
             copies = (*kept, move.target)
@@ -211,6 +349,9 @@ class Mover:
             copies = tuple(move.target if replica == move.source else replica for replica in kept)
         state.set_stripe(key, index, replace(stripe, copies=copies, move=None))
         return copies
+
+    def _own_copy(self, stripe: Stripe) -> Replica:
+        return next(replica for replica in stripe.copies if replica.lender == self._me.id)
 
     def _holders(self, replica: Replica) -> list[Holder]:
         with self._replicas.lock:
@@ -235,3 +376,10 @@ class Mover:
             calls = [threads.submit(call, holder) for holder in holders]
         for each in calls:
             each.result()
+
+
+def _cancel(moves: Iterable[tuple[str, int, Move]], state: State) -> None:
+    """Each has its region's id and its stripe's index."""
+    for key, index, move in moves:
+        if (stripe := state.stripe(key, index)) and stripe.move == move:
+            state.set_stripe(key, index, replace(stripe, move=None))

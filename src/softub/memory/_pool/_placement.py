@@ -1,12 +1,21 @@
 """Which lenders store which bytes. Nothing here does I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import pairwise, product
 from typing import TypeAlias
 
 from softub._core import HOST
-from softub.memory._pool._state import PAGE, Peer, Replica, State, Stripe, new_id, pages
+from softub.memory._pool._state import (
+    PAGE,
+    Peer,
+    RegionRecord,
+    Replica,
+    State,
+    Stripe,
+    new_id,
+    pages,
+)
 
 Distance: TypeAlias = Callable[[Peer, Peer], int | None]
 
@@ -121,15 +130,11 @@ def destination(
     distance: Distance,
     used: Counter[str] | None = None,
     silent: Collection[str] = (),
-    leaving: str = "",
 ) -> str | None:
-    """The lender for a new copy: apart from one that stays, and else near the old one.
-
-    leaving: a lender to take for draining, although the directory does not say so.
-    """
+    """The lender for a new copy: apart from one that stays, and else near the old one."""
     taken = {replica.lender for replica in stripe.copies}
     offers = candidates(state, stripe.kind, source, distance, taken, used, silent)
-    others = (state.lenders[p.lender] for p in state.live_copies(stripe) if p.lender != leaving)
+    others = (state.lenders[p.lender] for p in state.live_copies(stripe))
     staying = {name for each in others if not each.draining for name in failure_domains(each.peer)}
 
     def rank(key: str) -> tuple[bool, int]:
@@ -139,14 +144,36 @@ def destination(
     return min((key for key, free in offers if free >= stripe.footprint), key=rank, default=None)
 
 
+def is_exposed(state: State, stripe: Stripe, lender: str) -> bool:
+    """Whether it has no copy on another lender that is staying."""
+    others = (each.lender for each in state.live_copies(stripe) if each.lender != lender)
+    return all(state.lenders[key].draining for key in others)
+
+
+def plan_moves(
+    state: State,
+    lender: str,
+    stripes: Iterable[tuple[RegionRecord, int, Stripe]],
+    distance: Distance,
+) -> Iterator[tuple[RegionRecord, int, Stripe, bool]]:
+    """A lender's stripes in the order to move them, and whether each has room in its turn.
+
+    Those that would be lost with it come first, and then the longest, while there is most room.
+    """
+    order = sorted(stripes, key=lambda s: (not is_exposed(state, s[2], lender), -s[2].nbytes))
+    used = Counter(state.used()) if order else Counter[str]()
+    for region, index, stripe in order:
+        source = state.lenders[lender].peer
+        if target := destination(state, stripe, source, distance, used):
+            used[target] += stripe.footprint
+        yield region, index, stripe, target is not None
+
+
 def stranded(state: State, lender: str, distance: Distance) -> list[int]:
-    """The sizes of a lender's stripes that the others have no room for."""
-    used, left = state.used(), []
-    for _, _, stripe in sorted(state.stripes(), key=lambda each: -each[2].nbytes):
-        if stripe.move is None and any(replica.lender == lender for replica in stripe.copies):
-            source = state.lenders[lender].peer
-            if target := destination(state, stripe, source, distance, used, leaving=lender):
-                used[target] += stripe.footprint
-            else:
-                left.append(stripe.nbytes)
-    return left
+    """The sizes of a draining lender's stripes that the others have no room for."""
+    own = (
+        (region, index, stripe)
+        for region, index, stripe in state.stripes()
+        if stripe.move is None and any(replica.lender == lender for replica in stripe.copies)
+    )
+    return [s.nbytes for _, _, s, fits in plan_moves(state, lender, own, distance) if not fits]
