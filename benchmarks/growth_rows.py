@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks.contenders import pool
 from benchmarks.contenders.softub_growth import contender
 from benchmarks.model import MEBIBYTES, MICROSECONDS, MILLISECONDS, Row, Work
 
@@ -27,6 +28,11 @@ _SET_UP = (
     "The first `softub.open` of a process; or the median of `import_segment` and a first write, "
     "over 64 Homes or of one 10 GiB segment."
 )
+_ALLOCS = (
+    "`alloc` of 4 KiB and `close`, in a pool that has so many other regions and in one that has "
+    "none. Both have eight lenders on this host, and their directory in SQLite."
+)
+_LENDERS = 8
 
 
 def _rows(path: str) -> Iterator[Row]:
@@ -49,4 +55,13 @@ def _rows(path: str) -> Iterator[Row]:
         yield Row(f"{path}, {title}", work, ours, None, MILLISECONDS, 10, _SET_UP)
 
 
-ROWS = (*_rows("direct"), *_rows("wire"))
+def _pool_rows() -> Iterator[Row]:
+    empty = pool.contender("softub with none", 0, _LENDERS)
+    for regions in 499, 50_000:
+        title = f"pool, alloc and free beside {regions:,} regions"
+        ours = pool.contender("softub", regions, _LENDERS)
+        yield Row(title, Work("alloc"), ours, empty, MILLISECONDS, 0.5, _ALLOCS)
+
+
+# The pools come last, since their lenders stay until the end.
+ROWS = (*_rows("direct"), *_rows("wire"), *_pool_rows())

@@ -31,6 +31,8 @@ class Work:
         "all-reduce",
         "open",
         "import",
+        "alloc",
+        "save",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.

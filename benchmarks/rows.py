@@ -3,9 +3,11 @@
 from benchmarks.contenders import (
     all_reduce,
     c_programs,
+    checkpoints,
     ip_streams,
     mooncake,
     openmpi,
+    pool,
     simulator,
     softub_fabric,
     softub_idle,
@@ -20,6 +22,7 @@ from benchmarks.model import (
     MIB,
     MICROSECONDS,
     MILLIONS_PER_SECOND,
+    MILLISECONDS,
     PERCENT_OF_CORE,
     SECONDS,
     Row,
@@ -136,6 +139,12 @@ _MPI_ALL_REDUCE = (
     "The same through torch, against `Allreduce` in place from mpi4py, on huge pages and with no "
     "torch. Both have their sums checked."
 )
+_ALLOC = "`alloc` of 4 KiB and `close`, with one lender on this host and the directory in SQLite."
+_SAVE = (
+    "`torch.distributed.checkpoint.save` of 32 tensors from one process, to one lender on this "
+    "host, against `FileSystemWriter` in `/dev/shm` with no sync. Each timed save also removes an "
+    "old one, and the last is loaded and checked."
+)
 
 _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
@@ -206,6 +215,8 @@ _ALWAYS = (
         _WIRE, openmpi.TCP, _GBS, None, _MPI_STREAM),
     Row("direct 64 MiB write, registered heap, from C", Work("write", 64 * MIB),
         c_programs.URMA, c_programs.SYSTEM_CALL, _GBS, None, _SYSTEM_CALL),
+    Row("pool, alloc and free", Work("alloc"),
+        pool.contender("softub", 0), None, MILLISECONDS, 2, _ALLOC),
 )
 _WITH_CASES = (
     Row("simulator, four Clos cases", Work("simulate"),
@@ -232,6 +243,8 @@ _WITH_TORCH = (
         all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
     Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
         all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
+    Row("pool, checkpoint save of 256 MiB", Work("save", 256 * MIB),
+        checkpoints.POOL, checkpoints.TMPFS, _GBS, 2, _SAVE),
 )
 _WITH_TUN = (
     Row("IP over the fabric, iperf3 TCP", Work("stream", MIB),
