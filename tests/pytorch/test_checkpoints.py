@@ -23,7 +23,8 @@ torch = import_torch()
 import torch.distributed as dist  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
 
-from softub.torch import CheckpointNotFound, Checkpoints  # noqa: E402
+from softub.torch import CheckpointLost, CheckpointNotFound, Checkpoints  # noqa: E402
+from softub.torch._checkpoint._ledger import Ledger  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -194,14 +195,20 @@ def test_bad_arguments_are_refused(series, pool):
 def test_a_later_format_is_refused_and_left_alone(pool, tmp_path):
     save(series := Checkpoints("job", pool, folder=tmp_path), 1)
     summary, before = series.list()[0].path / "softub.json", regions(pool)
+    notes = dict(pool._state().notes)
+    later = {"checkpoints/job": notes["checkpoints/job"] | {"version": 3}}
+    pool._directory.change(lambda state: state.notes.update(later))
+    with pytest.raises(dcp.CheckpointException, match="format is version 3"):
+        save(series, 2)
+    pool._directory.change(lambda state: [state.notes.pop(key) for key in notes])
     with pool.open(before[0]) as head:
-        head.write(struct.pack("<Q", 2))
-        with pytest.raises(dcp.CheckpointException, match="format is version 2"):
+        head.write(struct.pack("<Q", 3))
+        with pytest.raises(dcp.CheckpointException, match="format is version 3"):
             save(series, 2)
-        head.write(struct.pack("<Q", 1))
+        head.write(struct.pack("<Q", 2))
     text = summary.read_text()
     for message, changed in [
-        ("format is version 2", json.dumps(json.loads(text) | {"version": 2})),
+        ("format is version 3", json.dumps(json.loads(text) | {"version": 3})),
         ("summary is damaged", text[:-5]),
     ]:
         summary.write_text(changed)
@@ -225,7 +232,7 @@ def test_a_second_copy_or_a_folder_outlives_a_lender(lent, tmp_path):
         (listed,) = stored.list()
         assert not listed.in_pool
         assert loaded_step(dcp.FileSystemReader(listed.path)) == 2
-        with pytest.warns(UserWarning, match="is lost"), pytest.raises(CheckpointNotFound):
+        with pytest.raises(CheckpointLost, match="is lost"):
             bare.reader()
         for step in (4, 5):
             save(bare, step)
@@ -272,7 +279,12 @@ def before_each_change(action):
     def preceded(function):
         return lambda *arguments, **options: (action(), function(*arguments, **options))[1]
 
-    changes = {Pool: "alloc delete", Region: "write atomic", os: "mkdir rename unlink rmdir"}
+    changes = {
+        Pool: "alloc delete",
+        Region: "write write_many atomic",
+        Ledger: "_change",
+        os: "mkdir rename unlink rmdir",
+    }
     with ExitStack() as stack:
         for owner, names in changes.items():
             for name in names.split():
@@ -291,12 +303,15 @@ def save_until_killed(folder, step, changes):
 
 @pytest.mark.timeout(300)
 def test_a_trainer_killed_at_any_point_leaves_a_whole_checkpoint(pool, tmp_path):
-    series, outcomes = Checkpoints("job", pool, keep=1, folder=tmp_path), []
+    outcomes = []
     with Pool(name="empty") as empty:
         from_disk = Checkpoints("job", empty, folder=tmp_path)
         for changes in itertools.count():
-            save(series, 1)
+            with Checkpoints("job", pool, keep=1, folder=tmp_path) as series:
+                save(series, 1)
             assert (len(regions(pool)), len(os.listdir(tmp_path))) == (3, 1)
+            # Again, so that the trainer finds the memory of a pruned save to take over.
+            save(Checkpoints("job", pool, keep=1, folder=tmp_path), 1)
             with Process() as trainer:
                 try:
                     trainer.call(save_until_killed, tmp_path, 2, changes)
@@ -404,10 +419,10 @@ def save_together(step, victim=None):
         if dist.get_rank() == victim:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    write = Region.write
+    write = Region.write_many
     with (
         Checkpoints("job", keep=1) as series,
-        mock.patch.object(Region, "write", lambda *arguments: (write(*arguments), die())),
+        mock.patch.object(Region, "write_many", lambda *arguments: (write(*arguments), die())),
     ):
         dcp.async_save(state(step), storage_writer=series.writer(step)).result()
 

@@ -1,26 +1,31 @@
 """The StorageReader. It fetches only the rows that a rank wants, however they were sharded."""
 
-import functools
 import io
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader, Metadata, StorageReader
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    FileSystemReader,
+    Metadata,
+    StorageReader,
+)
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from softub._base import Error, PeerLost
 from softub.memory import LeaseExpired, Region, RegionNotFound
 from softub.torch import _tensors
+from softub.torch._checkpoint._batch import Batch
 from softub.torch._checkpoint._catalogue import Catalogue
 from softub.torch._checkpoint._memory import INDEX
 from softub.torch._checkpoint._records import CheckpointNotFound, Entry, checked_id
+from softub.torch._checkpoint._slots import HEADER
 
 # The most that is fetched at once for a tensor that cannot be read in place.
 _STAGING = 16 << 20
@@ -43,13 +48,15 @@ class Reader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         if not self._files:
-            with self._disk_fallback(), self._catalogue.memory.open(self._key, INDEX) as index:
-                return pickle.loads(index.read(index.size))
+            with self._disk_fallback(), self._open(INDEX) as index:
+                start = HEADER if self._save.in_pool.placement else 0
+                return pickle.loads(index.read(index.size - start, start))
         assert self._files
         return self._files.read_metadata()
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool) -> None:
         self._entries = metadata.storage_data
+        self._is_coordinator = is_coordinator
         if self._files:
             self._files.set_up_storage_reader(metadata, is_coordinator)
 
@@ -66,6 +73,7 @@ class Reader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        self._catalogue.note_load(self._save, self._saves, self._is_coordinator)
         if not self._files:
             with self._disk_fallback():
                 self._read(plan, planner)
@@ -76,9 +84,14 @@ class Reader(StorageReader):
         return future
 
     def _choose(self, id: str | None) -> None:
-        self._key, checkpoint = self._catalogue.find(id)
-        self._path = checkpoint.path
-        self._files = None if checkpoint.in_pool else FileSystemReader(self._path)
+        self._save, self._saves = self._catalogue.find(id)
+        self._key, self._path = self._save.key, self._save.checkpoint.path
+        in_pool = self._save.in_pool
+        from_disk = self._path and (in_pool.silence or not in_pool.answers)
+        self._files = FileSystemReader(self._path) if from_disk else None
+
+    def _open(self, part: int | str) -> AbstractContextManager[Region]:
+        return self._catalogue.memory.slots.reading(self._key, self._save.in_pool.placement, part)
 
     @contextmanager
     def _disk_fallback(self) -> Iterator[None]:
@@ -98,23 +111,29 @@ class Reader(StorageReader):
                 ) from error
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
+        entries = [Entry(*self._entries[item.storage_index]) for item in plan.items]
+        # A planner that commits tensors may hand out one buffer for several in turn.
+        can_defer = type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
         with ExitStack() as stack:
-
-            @functools.cache
-            def region(rank: int) -> Region:
-                return stack.enter_context(self._catalogue.memory.open(self._key, rank))
-
-            for item in plan.items:
-                entry = Entry(*self._entries[item.storage_index])
+            # All at once, so that no later save takes one in the middle of the load.
+            ranks = sorted({entry.rank for entry in entries if entry.nbytes})
+            regions = {rank: stack.enter_context(self._open(rank)) for rank in ranks}
+            batches = {n: Batch(each.read_into, each.read_many) for n, each in regions.items()}
+            for item, entry in zip(plan.items, entries, strict=True):
                 if entry.dtype is None:
-                    data = region(entry.rank).read(entry.nbytes, entry.offset)
+                    data = regions[entry.rank].read(entry.nbytes, entry.offset)
                     planner.load_bytes(item, io.BytesIO(data))
                     continue
                 target = planner.resolve_tensor(item).detach()
                 _check(item, entry, target)
                 if target.numel():
-                    _fetch(region(entry.rank).read_into, entry, item.storage_offsets, target)
+                    batch = batches[entry.rank]
+                    _fetch(regions[entry.rank], batch, entry, item.storage_offsets, target)
+                    if not can_defer:
+                        batch.flush()
                 planner.commit_tensor(item, target)
+            for batch in batches.values():
+                batch.flush()
 
 
 def _check(item: ReadItem, entry: Entry, target: torch.Tensor) -> None:
@@ -132,20 +151,26 @@ def _check(item: ReadItem, entry: Entry, target: torch.Tensor) -> None:
 
 
 def _fetch(
-    read_into: Callable[[Any, int], None], entry: Entry, corner: torch.Size, target: torch.Tensor
+    region: Region, batch: Batch, entry: Entry, corner: torch.Size, target: torch.Tensor
 ) -> None:
-    """Fill `target` with the box of the stored chunk that starts at `corner`."""
+    """Fill `target` with the box of the stored chunk that starts at `corner`.
+
+    What can be read in place is left to `batch`.
+    """
     dtype = getattr(torch, str(entry.dtype))
+    if target.shape == entry.shape and target.dtype == dtype and _tensors.is_plain(target):
+        batch.add(target, entry.offset, entry.nbytes)
+        return
     strides = [math.prod(entry.shape[axis + 1 :]) for axis in range(len(entry.shape))]
 
     def copy(first: int, box: torch.Tensor) -> None:
         span = 1 + sum((n - 1) * stride for n, stride in zip(box.shape, strides, strict=True))
         offset = entry.offset + first * dtype.itemsize
         if span == box.numel() and box.dtype == dtype and _tensors.is_plain(box):
-            read_into(box, offset)
+            batch.add(box, offset, box.nbytes)
         elif span * dtype.itemsize <= _STAGING:
             staged = torch.empty(span, dtype=dtype, device="cpu")
-            read_into(staged, offset)
+            region.read_into(staged, offset)
             box.copy_(staged.as_strided(box.shape, strides))
         else:
             axis = next(axis for axis, length in enumerate(box.shape) if length > 1)

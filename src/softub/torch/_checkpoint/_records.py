@@ -4,13 +4,16 @@ import json
 import os
 import re
 import secrets
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from softub._base import Error, public
+from softub._base import Error, PeerLost, public
 
-VERSION = 1
+# It reads every earlier one too.
+VERSION = 2
+MAX_HELD = 1024
 _MAX_ID = 256
 
 
@@ -22,13 +25,28 @@ class CheckpointNotFound(Error, LookupError):
 @public("softub.torch")
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that can be loaded. `time` is when it was committed, and `path` its folder on disk."""
+    """One that can be loaded.
+
+    time: when it was committed.
+    path: its folder on disk.
+    copies: how many the pool has of each of its bytes.
+    held: it stays beyond `keep`, since the job went back to an older one.
+    """
 
     id: str
     nbytes: int
     time: float
     in_pool: bool
     path: Path | None
+    copies: int = 0
+    held: bool = False
+
+
+@public("softub.torch")
+class CheckpointLost(PeerLost):
+    """The checkpoint was committed, and cannot be reached. `available` has those that can."""
+
+    available: Sequence[Checkpoint] = ()
 
 
 class Key(NamedTuple):
@@ -58,9 +76,16 @@ class Summary:
     time: float
     # How many regions hold it, besides its head.
     parts: int
+    # The keys of the earlier saves that must not be pruned.
+    held: list[str] = field(default_factory=list)
 
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+        fields = {"version": VERSION, **asdict(self)}
+        if not self.held:
+            # So that softub 0.1 can read the folder.
+            fields["version"] = 1
+            del fields["held"]
+        return json.dumps(fields).encode()
 
     @classmethod
     def decode(cls, key: Key | Path, data: bytes) -> Self:
@@ -72,8 +97,18 @@ class Summary:
             raise Error(f"checkpoint {key}: its summary is damaged ({error}); remove it") from None
 
 
-def check_version(key: Key | Path, version: int) -> None:
-    if version != VERSION:
+class Placement(NamedTuple):
+    """Where a save's data goes."""
+
+    # What its regions' names start with: the key of the first save that used them.
+    slot: str
+    copies: int
+    # The same for saves whose regions would be alike, and on the same lenders.
+    layout: str
+
+
+def check_version(key: Key | Path | str, version: int) -> None:
+    if version not in range(1, VERSION + 1):
         raise Error(
             f"checkpoint {key}: its format is version {version}, and this softub has version "
             f"{VERSION}; use the softub that wrote it, or another name for the series"

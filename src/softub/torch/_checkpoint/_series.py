@@ -3,12 +3,12 @@
 import operator
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from torch.distributed.checkpoint import StorageReader, StorageWriter
 
-from softub._base import InvalidSetting, Resource, public
+from softub._base import Error, InvalidSetting, Resource, public
 from softub.memory import Pool
 from softub.torch import _devices
 from softub.torch._checkpoint._catalogue import Catalogue
@@ -26,7 +26,7 @@ class Checkpoints(Resource):
     name: which series, of the many that a pool may hold.
     pool: where they are kept. The default is `softub.memory.Pool()`.
     keep: how many stay. An older one goes only after a newer one is committed.
-    copies: 2 keeps each byte on two lenders.
+    copies: 2 keeps each byte on two lenders. The default is 2 whenever the pool has the room.
     folder: where each is also written to disk. Every rank must see it.
     """
 
@@ -36,7 +36,7 @@ class Checkpoints(Resource):
         pool: Pool | None = None,
         *,
         keep: int = 2,
-        copies: int = 1,
+        copies: int | None = None,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9._-]{1,24}", name):
@@ -47,7 +47,7 @@ class Checkpoints(Resource):
             raise TypeError(f"expected a Pool, got {type(pool).__name__}; for a path use folder=")
         if operator.index(keep) < 1:
             raise ValueError(f"keep must be 1 or more, got {keep}")
-        if operator.index(copies) not in (1, 2):
+        if copies is not None and operator.index(copies) not in (1, 2):
             raise ValueError(f"copies must be 1 or 2, got {copies}")
         if folder is not None and "://" in os.fspath(folder):
             raise InvalidSetting(
@@ -59,19 +59,26 @@ class Checkpoints(Resource):
                 device = stack.enter_context(_devices.shared(_devices.routable_address()))
                 pool = stack.enter_context(Pool(device))
             self._catalogue = Catalogue(name, Memory(pool, name, copies), disk, keep)
+            stack.callback(self._catalogue.memory.slots.close)
             self._resources = stack.pop_all()
+        self._has_written = False
 
     def writer(self, id: str | int | None = None) -> StorageWriter:
         """For `save` and `async_save`. The default id counts the series' saves from 1."""
+        self._has_written = True
         return Writer(self._catalogue, checked_id(id))
 
     def reader(self, id: str | int | None = None) -> StorageReader:
-        """For `load`: the newest whole checkpoint, or the newest with that id."""
+        """For `load`: the newest checkpoint, or the newest with that id.
+
+        It waits while that is on a silent lender, and raises CheckpointLost if on a lost one.
+        """
         return Reader(self._catalogue, checked_id(id))
 
     def list(self) -> list[Checkpoint]:
-        """Those that can be loaded, oldest first."""
-        return [each for each in self._catalogue.scan().values() if each.in_pool or each.path]
+        """Those that can be loaded, oldest first. It waits and raises as `reader()` does."""
+        _, saves = self._catalogue.reach(None)
+        return [each.checkpoint for each in saves if each.is_available]
 
     def delete(self, id: str | int) -> None:
         """Remove those with that id, from the pool and from the folder."""
@@ -84,8 +91,11 @@ class Checkpoints(Resource):
         self._catalogue.delete(None)
 
     def close(self) -> None:
-        """Close the pool, if this opened it. The checkpoints stay."""
-        self._resources.close()
+        """Free the memory kept for the next save, and close the pool if this opened it."""
+        with self._resources, suppress(Error):
+            if self._has_written:
+                self._has_written = False
+                self._catalogue.memory.free_spare()
 
     def __repr__(self) -> str:
         return f"<Checkpoints {self._catalogue.name!r}>"

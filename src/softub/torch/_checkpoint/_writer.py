@@ -1,11 +1,12 @@
 """The StorageWriter. Every rank writes its data, and the coordinator begins and commits."""
 
 import io
+import math
 import os
 import pickle
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +18,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from softub._base import Error, InvalidSetting
+from softub.memory import PoolExhausted, QuotaExceeded, Region
 from softub.torch import _tensors
+from softub.torch._checkpoint._batch import Batch
 from softub.torch._checkpoint._catalogue import Catalogue
 from softub.torch._checkpoint._memory import INDEX
-from softub.torch._checkpoint._records import Entry, Key, Summary, checked_id
+from softub.torch._checkpoint._records import Entry, Key, Placement, Summary, checked_id
+from softub.torch._checkpoint._slots import HEADER
 
 _ALIGNMENT = 64
 # torch's writer keeps a host copy of each GPU tensor until it has closed that tensor's file.
@@ -32,6 +36,7 @@ class _Task:
     """What the coordinator tells a rank."""
 
     key: Key
+    placement: Placement
     rank: int
     for_disk: Any
     used: bool = False
@@ -42,7 +47,9 @@ class _Report:
     """What a rank tells the coordinator."""
 
     key: Key
-    entries: dict[MetadataIndex, Entry]
+    # As plain tuples, so that the stored form names no class of softub's.
+    entries: dict[MetadataIndex, tuple[Any, ...]]
+    nbytes: int
     on_disk: list[WriteResult]
 
 
@@ -69,10 +76,10 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._key = self._catalogue.begin()
-        files = self._files(self._key)
+        begun = self._begun = self._catalogue.begin([_tensor_bytes(plan) for plan in plans])
+        files = self._files(begun.key)
         return [
-            replace(plan, storage_data=_Task(self._key, rank, plan.storage_data))
+            replace(plan, storage_data=_Task(begun.key, begun.placement, rank, plan.storage_data))
             for rank, plan in enumerate(files.prepare_global_plan(plans) if files else plans)
         ]
 
@@ -88,21 +95,19 @@ class Writer(StorageWriter):
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        catalogue, key = self._catalogue, self._key
+        catalogue, key = self._catalogue, self._begun.key
         try:
             reports = [
                 self._accept(rank, each.storage_data) for rank, (each,) in enumerate(results)
             ]
-            summary = self._commit(metadata, reports)
+            self._commit(metadata, reports)
         except Exception:
             # What stays is cleared by the next save.
             with suppress(Error, OSError):
                 catalogue.abandon(key)
             raise
-        if catalogue.disk:
-            catalogue.disk.commit(key, summary)
         try:
-            catalogue.prune()
+            catalogue.prune(self._begun)
         except (Error, OSError) as error:
             message = f"{key} is saved, but older ones stay until the next save: {error}"
             warnings.warn(message, stacklevel=1)
@@ -114,8 +119,8 @@ class Writer(StorageWriter):
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> _Report:
         task: _Task = plan.storage_data
-        key = self._key_of(task)
-        entries, sources, end = {}, [], 0
+        key, placement = self._destination(task)
+        entries, sources, end = {}, [], HEADER
         for item in plan.items:
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
@@ -125,13 +130,12 @@ class Writer(StorageWriter):
                 _tensors.check(f"save of {item.index.fqn!r}", data, anywhere=True)
                 dtype = str(data.dtype).removeprefix("torch.")
                 entry = Entry(task.rank, end, data.nbytes, dtype, tuple(data.shape))
-            entries[item.index] = entry
+            entries[item.index] = tuple(entry)
             sources.append((data, entry))
             end += entry.nbytes + -entry.nbytes % _ALIGNMENT
-        if end:
-            with self._catalogue.memory.make(key, task.rank, end) as region:
-                for data, entry in sources:
-                    region.write(_tensors.flat(data) if entry.dtype else data, entry.offset)
+        if nbytes := sum(entry.nbytes for _, entry in sources):
+            with self._catalogue.memory.slots.writing(key, placement, task.rank, end) as region:
+                _store(region, sources)
         on_disk = []
         if files := self._files(key):
             gpu_bytes = [
@@ -139,13 +143,12 @@ class Writer(StorageWriter):
             ]
             for part in _split(replace(plan, storage_data=task.for_disk), gpu_bytes):
                 on_disk += files.write_data(part, planner).wait()
-        return _Report(key, entries, on_disk)
+        return _Report(key, entries, nbytes, on_disk)
 
-    def _key_of(self, task: _Task) -> Key:
-        memory, disk, key = self._catalogue.memory, self._catalogue.disk, task.key
-        if task.used:
-            # A planner that caches plans hands out an earlier save's. finish() checks this guess.
-            key = max(memory.scan(), default=key)
+    def _destination(self, task: _Task) -> tuple[Key, Placement]:
+        memory, disk = self._catalogue.memory, self._catalogue.disk
+        # A planner that caches plans hands out an earlier save's. finish() checks this guess.
+        key, placement = (task.used and memory.newest()) or (task.key, task.placement)
         task.used = True
         if not memory.has(key):
             raise Error(
@@ -158,36 +161,53 @@ class Writer(StorageWriter):
                 f"save of {key}: rank {task.rank} does not see the coordinator's {disk.folder}; "
                 "give a folder that all hosts share"
             )
-        return key
+        return key, placement
 
     def _accept(self, rank: int, outcome: _Report | Exception) -> _Report:
         if isinstance(outcome, Exception):
             outcome.add_note(f"Rank {rank} failed so. Earlier checkpoints are untouched.")
+            if isinstance(outcome, PoolExhausted | QuotaExceeded) and self._begun.held:
+                outcome.add_note(
+                    f"These stay until delete(), since the job went back: {self._begun.held}"
+                )
             raise outcome
-        if outcome.key != self._key:
+        if outcome.key != self._begun.key:
             raise Error(
-                f"save of {self._key}: rank {rank} wrote to {outcome.key}; with a planner that "
-                "caches plans, wait for each save before the next"
+                f"save of {self._begun.key}: rank {rank} wrote to {outcome.key}; with a planner "
+                "that caches plans, wait for each save before the next"
             )
         return outcome
 
-    def _commit(self, metadata: Metadata, reports: list[_Report]) -> Summary:
-        memory, key = self._catalogue.memory, self._key
-        id = self._id or str(key.number)
-        entries = {index: entry for each in reports for index, entry in each.entries.items()}
-        metadata.storage_meta = StorageMeta(checkpoint_id=id, save_id=str(key))
-        # As plain tuples, so that the stored form names no class of softub's.
-        metadata.storage_data = {index: tuple(entry) for index, entry in entries.items()}
+    def _commit(self, metadata: Metadata, reports: list[_Report]) -> None:
+        slots, begun = self._catalogue.memory.slots, self._begun
+        id = self._id or str(begun.key.number)
+        metadata.storage_meta = StorageMeta(checkpoint_id=id, save_id=str(begun.key))
+        metadata.storage_data = dict(item for each in reports for item in each.entries.items())
         index = pickle.dumps(metadata, protocol=5)
-        with memory.make(key, INDEX, len(index)) as region:
-            region.write(index)
-        if files := self._files(key):
+        with slots.writing(begun.key, begun.placement, INDEX, HEADER + len(index)) as region:
+            region.write(index, HEADER)
+        if files := self._files(begun.key):
             files.finish(replace(metadata), [each.on_disk for each in reports])
-        holders = {entry.rank for entry in entries.values() if entry.nbytes}
-        nbytes = sum(entry.nbytes for entry in entries.values())
-        summary = Summary(id, nbytes, time.time(), len(holders) + 1)
-        memory.commit(key, summary)
-        return summary
+        parts = {INDEX, *(str(rank) for rank, each in enumerate(reports) if each.nbytes)}
+        nbytes = sum(each.nbytes for each in reports)
+        summary = Summary(id, nbytes, time.time(), len(parts), begun.held)
+        self._catalogue.commit(begun, summary, parts)
+
+
+def _tensor_bytes(plan: SavePlan) -> int:
+    tensors = (item.tensor_data for item in plan.items if item.tensor_data)
+    return sum(math.prod(each.chunk.sizes) * each.properties.dtype.itemsize for each in tensors)
+
+
+def _store(region: Region, sources: Sequence[tuple[Any, Entry]]) -> None:
+    batch = Batch(region.write, region.write_many)
+    for data, entry in sources:
+        if entry.dtype and not _tensors.is_plain(data):
+            # By itself, so that there is a contiguous copy of only one at a time.
+            region.write(_tensors.flat(data), entry.offset)
+        elif entry.nbytes:
+            batch.add(data, entry.offset, entry.nbytes)
+    batch.flush()
 
 
 def _split(plan: SavePlan, gpu_bytes: list[int]) -> Iterator[SavePlan]:
