@@ -204,6 +204,25 @@ def test_second_copies_leave_room_for_later_saves(pool, size, quota, copies):
         assert series.list()[-1].copies == copies
 
 
+@pytest.mark.parametrize("cause", ["death", "neighbour", "quota"])
+def test_second_copies_give_way_when_the_room_shrinks(pool, cause):
+    for name in "abc":
+        pool.lend("8MiB", name)
+    with Checkpoints("job", pool) as series:
+        save(series, 1)
+        save(series, 2)
+    assert [each.copies for each in series.list()] == [2, 2]
+    if cause == "death":
+        pools.kill(pool, "a")
+    elif cause == "neighbour":
+        pool.alloc("7MiB", "neighbour")
+    else:
+        pool.set_quota("default", "16MiB")
+    for step in range(3, 7):
+        save(series, step)
+        assert [loaded_step(series.reader(each)) for each in (step - 1, step)] == [step - 1, step]
+
+
 def test_a_save_takes_over_the_memory_of_a_pruned_one(pool):
     series = Checkpoints("job", pool)
     for step in 1, 2, 3:

@@ -39,6 +39,6 @@ if TYPE_CHECKING:
     from softub.memory._pool._region import Region
     from softub.memory._pool._site import Site
     from softub.memory._pool._state import State, note_of
-    from softub.memory._pool._survey import Condition, footprint
+    from softub.memory._pool._survey import Condition, Room, footprint
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

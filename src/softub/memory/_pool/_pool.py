@@ -233,6 +233,9 @@ class Pool(Resource):
     def _room(self, prefix: str) -> _survey.Room:
         return _survey.room(self._health, self._state(), prefix, self._tenant)
 
+    def _drop_second_copy(self, region: str) -> None:
+        _survey.drop_second_copy(self._health, region)
+
     def _alloc(
         self,
         nbytes: int,

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from softub._core import HOST
@@ -29,6 +29,8 @@ class Room:
     free: dict[str, int]
     # What the family takes of each lender.
     taken: Counter[str]
+    # What the family's lost copies will take when they are made again.
+    missing: int
     # What the tenant may still take, and what the family counts for, if there is a quota.
     quota: tuple[int, int] | None
 
@@ -37,7 +39,8 @@ class Room:
         if self.quota and copies * nbytes > self.quota[0] + instead * self.quota[1]:
             return False
         offers = (free + instead * self.taken[key] for key, free in self.free.items())
-        return sum(min(offer, nbytes) for offer in offers) >= copies * nbytes
+        needed = copies * nbytes + (0 if instead else self.missing)
+        return sum(min(offer, needed // copies) for offer in offers) >= needed
 
 
 def footprint(nbytes: int) -> int:
@@ -72,13 +75,38 @@ def room(health: HealthCheck, state: State, prefix: str, tenant: str) -> Room:
         and health.site.distance(health.rpc.me, each.peer) is not None
     }
     taken: Counter[str] = Counter()
-    for stripe in (stripe for region in family for stripe in region.stripes):
-        for replica in stripe.copies:
+    missing = 0
+    for region, stripe in ((region, stripe) for region in family for stripe in region.stripes):
+        for replica in (live := state.live_copies(stripe)):
             taken[replica.lender] += stripe.footprint * PAGE
+        if live:
+            missing += (region.copies - len(live)) * stripe.footprint * PAGE
     if (quota := state.quotas.get(tenant)) is None:
-        return Room(free, taken, None)
+        return Room(free, taken, missing, None)
     charged = sum(footprint(each.size) * each.copies for each in family if each.tenant == tenant)
-    return Room(free, taken, (quota - state.charged()[tenant], charged))
+    return Room(free, taken, missing, (quota - state.charged()[tenant], charged))
+
+
+def drop_second_copy(health: HealthCheck, region: str) -> None:
+    """Free it for good, unless some bytes have no copy that answers. Nobody may be writing."""
+    silent = health.silent.copy()
+
+    def edit(state: State) -> set[str]:
+        if (record := state.regions.get(region)) is None or record.copies == 1:
+            return set()
+        stripes = []
+        for stripe in record.stripes:
+            answering = [each for each in state.live_copies(stripe) if each.lender not in silent]
+            if not answering:
+                return set()
+            stripes.append(replace(stripe, copies=(answering[0],), move=None))
+        state.regions[region] = replace(record, copies=1, stripes=tuple(stripes))
+        return state.live_lenders(record)
+
+    changed = health.directory.change(edit)
+    lenders = health.directory.read().lenders
+    for key in changed & lenders.keys():
+        health.notify(lenders[key], "tidy")
 
 
 def _family(state: State, prefix: str) -> list[RegionRecord]:

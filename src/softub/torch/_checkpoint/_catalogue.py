@@ -127,9 +127,12 @@ class Catalogue:
             self._clear_unfinished(listing, on_disk)
             saves = self._saves(listing, on_disk)
             held = self._to_hold(listing, saves)
-            copies, layout = self._lay_out(sizes, saves, len(held))
+            nbytes = _footprint(sizes, saves)
+            copies, layout = self._lay_out(sizes, nbytes, saves, len(held))
             spare = listing.spare if listing.spare and listing.spare.layout == layout else None
             self.memory.free(listing, but=spare)
+            if not spare and self.memory.copies is None:
+                self._make_room(nbytes, saves)
             newest = max((key.number for key in (*listing.saves, *on_disk)), default=0)
             key = Key.fresh(self.name, newest + 1)
             placement = self.memory.begin(key, copies, layout, spare)
@@ -238,26 +241,40 @@ class Catalogue:
             )
         return sorted(held)
 
-    def _lay_out(self, sizes: Sequence[int], saves: list[Save], held: int) -> tuple[int, str]:
+    def _lay_out(
+        self, sizes: Sequence[int], nbytes: int, saves: list[Save], held: int
+    ) -> tuple[int, str]:
         """How many copies the next save gets, and its layout."""
-        memory = self.memory
-        room = memory.pool._room(f"{self.name}@")
-        if (copies := memory.copies) is None:
-            in_pool = [each.checkpoint.nbytes for each in saves if each.checkpoint.in_pool]
-            # Only earlier saves tell how large the values are that are not tensors.
-            rest = max(0, max(in_pool, default=0) - sum(sizes))
-            data = sum(footprint(HEADER + size) for size in (sizes[0] + rest, *sizes[1:]))
-            nbytes = data + 2 * footprint(1)  # with the head and the index
-            count = 1 + max(self.keep + held, len(in_pool))
+        room = self.memory.room()
+        if (copies := self.memory.copies) is None:
+            count = 1 + max(self.keep + held, sum(each.checkpoint.in_pool for each in saves))
             copies = 2 if room.fits(count * nbytes, 2, instead=True) else 1
         alike = repr((copies, sorted(room.free), [*sizes]))
         return copies, hashlib.sha256(alike.encode()).hexdigest()[:16]
+
+    def _make_room(self, nbytes: int, saves: list[Save]) -> None:
+        """Second copies that nobody asked for give way to a new save, the oldest first."""
+        for found in (each.in_pool for each in saves):
+            room = self.memory.room()
+            if room.fits(nbytes, 1) or not room.fits(nbytes, 1, instead=True):
+                return
+            for region in filter(None, (found.head, *found.parts.values())):
+                self.memory.pool._drop_second_copy(region.id)
 
     def _outdated(self, keys: Iterable[Key], whole: Iterable[Key], held: set[str]) -> list[Key]:
         kept = sorted(whole)[-self.keep :]
         if len(kept) < self.keep:
             return []
         return [key for key in keys if key < kept[0] and str(key) not in held]
+
+
+def _footprint(sizes: Sequence[int], saves: list[Save]) -> int:
+    """About what one copy of a save takes, or of the largest in the pool if that is more."""
+    # Only earlier saves tell how large the values are that are not tensors.
+    largest = max((each.checkpoint.nbytes for each in saves if each.checkpoint.in_pool), default=0)
+    first = sizes[0] + max(0, largest - sum(sizes))
+    head_and_index = 2 * footprint(1)
+    return head_and_index + sum(footprint(HEADER + size) for size in (first, *sizes[1:]))
 
 
 def _held(saves: list[Save]) -> set[str]:

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from softub._base import Error, PeerLost
-from softub.memory import Condition, LeaseExpired, Pool, RegionNotFound, Site
+from softub.memory import Condition, LeaseExpired, Pool, RegionNotFound, Room, Site
 from softub.torch._checkpoint._ledger import Entries, Ledger
 from softub.torch._checkpoint._records import VERSION, Key, Placement, Summary, check_version
 from softub.torch._checkpoint._slots import Slots
@@ -125,6 +125,9 @@ class Memory:
                 found.parts = slots.pop(str(key), {})
         spare = entries.spare if entries.spare and entries.spare.slot in slots else None
         return Listing(saves, dict(slots), spare, entries.passed)
+
+    def room(self) -> Room:
+        return self.pool._room(f"{self.series}@")
 
     def newest(self) -> tuple[Key, Placement] | None:
         """The save that was last begun."""
