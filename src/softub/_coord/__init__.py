@@ -19,9 +19,13 @@ if TYPE_CHECKING:
     from softub._coord._keeper_service import Service
     from softub._coord._log import log_file, logged, logging_to_stderr, make_private_folder
     from softub._coord._metadata._interface import (
+        REVISION,
+        Changes,
         Metadata,
+        StartsWith,
         StoreError,
         StoreLocked,
+        StoreSilent,
         keep_trying,
         wrong_format,
     )

@@ -10,7 +10,7 @@ from typing import Any
 import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
 
-from softub._coord._metadata._interface import TIMEOUT, StoreError
+from softub._coord._metadata._interface import TIMEOUT, StoreError, StoreSilent
 from softub._coord._metadata._url import Member, Url
 
 # Seconds. A cluster gets time for an election, and a member's timeout doubles with each round.
@@ -64,7 +64,8 @@ class Client:
                     self._members = members[n:] + members[:n]
                     return reply
             if not may_recover or time.monotonic() > deadline:
-                raise self._failure(", ".join(dict.fromkeys(problems)))
+                failure = self._failure(", ".join(dict.fromkeys(problems)))
+                raise StoreSilent(*failure.args) if may_recover else failure
             time.sleep(_ROUND_INTERVAL)
             timeout = min(2 * timeout, TIMEOUT)
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from softub._base import Error
 
@@ -11,15 +11,41 @@ from softub._base import Error
 TIMEOUT = 3.0
 RECEIPT_TTL = 120
 
+# The key to which each transaction under a root gives new text, if its changes are to be followed.
+REVISION = "revision"
+
+
+class StartsWith(NamedTuple):
+    """Expects any longer text that has this start, which is ASCII."""
+
+    start: str
+
+
 # None stands for an absent key.
 Values: TypeAlias = Mapping[str, str | None]
+Expected: TypeAlias = Mapping[str, str | StartsWith | None]
+
+
+class Changes(NamedTuple):
+    """What leads from one moment of a root to another."""
+
+    revision: str | None
+    texts: Values
+    # `texts` has every key, and not only those that changed.
+    is_whole: bool
+    # The back end's own number for the moment.
+    position: int = 0
 
 
 class StoreError(Error):
     """The store cannot be used. A transaction that raises this may have been applied, once."""
 
 
-class StoreLocked(StoreError):
+class StoreSilent(StoreError):
+    """The store does not answer, but may yet."""
+
+
+class StoreLocked(StoreSilent):
     """Another process holds the store's lock. Nothing was applied."""
 
 
@@ -34,7 +60,13 @@ class Metadata(Protocol):
     def list(self, prefix: str = "") -> dict[str, str]:
         """The keys that start with `prefix`, less that prefix, as they were at one moment."""
 
-    def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
+    def changes(self, since: Changes | None, beside: str) -> Changes:
+        """What has changed under the root, and under the prefix `beside` it, since an earlier call.
+
+        It is whole if the store no longer knows. Only one thread at a time may call it.
+        """
+
+    def transact(self, expected: Expected, changes: Values, lease: int = 0) -> bool:
         """Apply all of `changes` if the keys have their `expected` values, or else return False.
 
         Keys that it puts end with `lease`. If that has already ended, it returns False.
@@ -61,6 +93,10 @@ class Metadata(Protocol):
 def new_id() -> int:
     """For a lease or a transaction. It is random, so that none recurs in a store made anew."""
     return secrets.randbits(62) + 1
+
+
+def is_followed(key: str, beside: str) -> bool:
+    return key.startswith(beside) or not key.startswith("#")
 
 
 def wrong_format(store: str, found: object, known: int) -> StoreError:

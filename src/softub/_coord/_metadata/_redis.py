@@ -1,7 +1,8 @@
 """Metadata in one Redis server. Every operation is a script, and so atomic.
 
-Values are plain strings. The hash ROOT#index lists the keys, each with its lease or 0, so that
-listing never scans the database. A key whose lease has ended is deleted when it is next read.
+Values are plain strings. The sorted set ROOT#order has the keys, so that listing never scans the
+database, and the hash ROOT#index has each one's lease, or 0. A key whose lease has ended is deleted
+when it is next read. For a while, ROOT#log/REVISION has the next revision and the keys it changed.
 """
 
 import json
@@ -13,33 +14,57 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from softub._coord._metadata._interface import RECEIPT_TTL, TIMEOUT, StoreError, Values, new_id
+from softub._coord._metadata._interface import (
+    RECEIPT_TTL,
+    TIMEOUT,
+    Changes,
+    Expected,
+    StoreError,
+    StoreSilent,
+    Values,
+    is_followed,
+    new_id,
+)
 from softub._coord._metadata._url import Url
 
 _PRELUDE = """
 local root, request = KEYS[1], cjson.decode(ARGV[1])
 local own = root:sub(1, -2) .. '#'
-local index, leases = own .. 'index', own .. 'leases/'
+local index, order, leases, log = own .. 'index', own .. 'order', own .. 'leases/', own .. 'log/'
+local function is_beside(key) return key:sub(1, 1) == '#' end
+local function path(key) return is_beside(key) and own .. key:sub(2) or root .. key end
 local function delete(key)
-  redis.call('DEL', root .. key)
+  redis.call('DEL', path(key))
   redis.call('HDEL', index, key)
+  redis.call('ZREM', order, key)
 end
 local function ended(lease) return lease ~= '0' and not redis.call('GET', leases .. lease) end
 local function get(key)
   if ended(redis.call('HGET', index, key) or '0') then delete(key) end
-  return redis.call('GET', root .. key)
+  return redis.call('GET', path(key))
+end
+local function list(prefix, found)
+  local keys = redis.call('ZRANGEBYLEX', order, '[' .. prefix, '(' .. prefix .. string.char(255))
+  for _, key in ipairs(keys) do
+    local text = is_beside(key) == is_beside(prefix) and get(key)
+    if text then table.insert(found, {key, text}) end
+  end
+  return found
 end
 """
 _GRANT = "redis.call('SET', leases .. request[1], request[2], 'EX', request[2])"
 _RENEW = "return redis.call('EXPIRE', leases .. request, redis.call('GET', leases .. request) or 0)"
-_LIST = """
-local found = {}
-for _, key in ipairs(redis.call('HKEYS', index)) do
-  local is_listed = key:sub(1, #request) == request and (request ~= '' or key:sub(1, 1) ~= '#')
-  local text = is_listed and get(key)
-  if text then table.insert(found, {key:sub(#request + 1), text}) end
+_CHANGES = """
+local at, beside = unpack(request)
+local revision, found, seen = get('revision'), {}, {}
+while not at or at ~= revision do
+  local entry = at and redis.call('GET', log .. at)
+  if not entry or seen[entry] then return {revision, list(beside, list('', {})), 1} end
+  local following, keys = unpack(cjson.decode(entry))
+  for _, key in ipairs(keys) do table.insert(found, {key, get(key)}) end
+  at, seen[entry] = following, true
 end
-return found
+return {revision, found, 0}
 """
 # The first try to arrive leaves a receipt with its outcome, which later ones only read.
 _TRANSACT = """
@@ -50,13 +75,23 @@ if not redis.call('SET', receipt, 'refused', 'NX', 'EX', ttl) then
 end
 if ended(lease) then return end
 for key, text in pairs(expected) do
-  if (get(key) or cjson.null) ~= text then return end
+  local found = get(key) or cjson.null
+  if type(text) == 'table' then
+    if found == cjson.null or found == text[1] or found:sub(1, #text[1]) ~= text[1] then return end
+  elseif found ~= text then return end
+end
+local before = type(changes.revision) == 'string' and get('revision')
+if before then
+  local keys = {}
+  for key in pairs(changes) do table.insert(keys, key) end
+  redis.call('SET', log .. before, cjson.encode({changes.revision, keys}), 'EX', ttl)
 end
 for key, text in pairs(changes) do
   if text == cjson.null then delete(key) else
-    redis.call('SET', root .. key, text)
+    redis.call('SET', path(key), text)
+    redis.call('ZADD', order, 0, key)
     redis.call('HSET', index, key, lease)
-    redis.pcall('PUBLISH', root .. key, '')
+    redis.pcall('PUBLISH', path(key), '')
   end
 end
 redis.call('SET', receipt, 'applied', 'EX', ttl)
@@ -93,9 +128,21 @@ class Redis:
         return found
 
     def list(self, prefix: str = "") -> dict[str, str]:
-        return dict(self._run(_LIST, prefix))
+        found = self._run("return list(request, {})", prefix)
+        return {key.removeprefix(prefix): text for key, text in found}
 
-    def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
+    def changes(self, since: Changes | None, beside: str) -> Changes:
+        at = since and since.revision
+        revision, found, is_whole = self._run(_CHANGES, (at or False, beside))
+        # A script's `false` arrives as None or as False, by the version of the protocol.
+        texts = {
+            key: text if isinstance(text, str) else None
+            for key, text in found
+            if is_followed(key, beside)
+        }
+        return Changes(revision or None, texts, bool(is_whole))
+
+    def transact(self, expected: Expected, changes: Values, lease: int = 0) -> bool:
         request = dict(expected), dict(changes), str(lease), f"{new_id():x}", RECEIPT_TTL
         return bool(self._run(_TRANSACT, request) == "applied")
 
@@ -130,7 +177,8 @@ class Redis:
         try:
             yield
         except (redis.RedisError, OSError) as error:
-            raise StoreError(
+            may_answer = isinstance(error, redis.TimeoutError | redis.BusyLoadingError)
+            raise (StoreSilent if may_answer else StoreError)(
                 f"cannot use {self._name}: {error!s:.300}; check that Redis serves clients there, "
                 "with this user, password and certificate, and has memory to spare"
             ) from None

@@ -2,9 +2,12 @@
 
 The file has one table and must never get another, or a lender of softub 0.1 would refuse it. So a
 key that has a lease holds a blob, "LEASE TEXT". A lease is a lock on one byte of FILE.lock.
+The keys beside a root have the folder ROOT#. In ROOT#log, each of the last revisions is a key that
+has the next revision and the keys that it changed.
 """
 
 import fcntl
+import json
 import os
 import re
 import sqlite3
@@ -14,12 +17,18 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
 from urllib.parse import quote
 
 from softub._coord._metadata._interface import (
+    REVISION,
+    Changes,
+    Expected,
+    StartsWith,
     StoreError,
     StoreLocked,
     Values,
+    is_followed,
     keep_trying,
     new_id,
     wrong_format,
@@ -30,13 +39,40 @@ LOCAL_FABRIC = "@local"
 _TIMEOUT, _BRIEF_TIMEOUT = 10.0, 0.1
 _POLL_INTERVAL = 0.02
 _TABLE = "TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
+_PUT = "INSERT OR REPLACE INTO pools VALUES (?, ?, ?)"
 _LAST = chr(0x10FFFF)
 _FLOCK = struct.Struct("hhqqi4x")
+# The log keeps the changes that wrote this many of the file's last rows.
+_LOG_ROWS = 16_384
+# The mean number of changes between two trims of the log.
+_TRIM_EVERY = 256
+
+
+class _Idle(NamedTuple):
+    """A connection that is kept for the next call, since a new one costs ten times a read."""
+
+    database: sqlite3.Connection
+    # The file's inode and time of change. The pages that it has cached may be those of no other.
+    file: tuple[int, int]
+
+
+_stores: "weakref.WeakSet[Sqlite]" = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _before_fork() -> None:
+    """A connection must not be carried through fork()."""
+    _forking.acquire()
+    for store in _stores:
+        _close_all(store._idle)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_forking.release, after_in_child=_forking.release
+)
 
 
 class Sqlite:
-    """Each use has a connection of its own, since one must not be carried through fork()."""
-
     def __init__(self, path: str, root: str, *, durable: bool, resident: bool, waits: bool) -> None:
         """Unless `durable`, a write outlasts its process but perhaps not the host.
 
@@ -51,6 +87,10 @@ class Sqlite:
         self._timeout = _TIMEOUT
         self._leases: dict[int, ExitStack] = {}
         self._lasting = ExitStack()
+        self._idle: list[_Idle] = []
+        weakref.finalize(self, _close_all, self._idle)
+        with _forking:
+            _stores.add(self)
         if not self._path:
             self._memory = sqlite3.connect(path, check_same_thread=False)
             self._memory.execute(f"CREATE {_TABLE}")
@@ -69,30 +109,45 @@ class Sqlite:
 
     def get(self, key: str) -> str | None:
         with self._connected() as database:
-            return self._select(database, "key = ?", key).get(key)
+            return self._get(database, key)
 
     def list(self, prefix: str = "") -> dict[str, str]:
         with self._connected() as database:
-            found = self._select(database, "key >= ? AND key < ?", prefix, prefix + _LAST)
+            found = self._list(database, prefix)
         return {key.removeprefix(prefix): text for key, text in found.items()}
 
-    def transact(self, expected: Values, changes: Values, lease: int = 0) -> bool:
+    def changes(self, since: Changes | None, beside: str) -> Changes:
+        with self._connected() as database, database:
+            database.execute("BEGIN")
+            revision = self._get(database, REVISION)
+            keys = self._logged(database, since and since.revision, revision)
+            if keys is None:
+                whole = self._list(database, "") | self._list(database, beside)
+                return Changes(revision, whole, True)
+            texts = {key: self._get(database, key) for key in keys if is_followed(key, beside)}
+            return Changes(revision, texts, False)
+
+    def transact(self, expected: Expected, changes: Values, lease: int = 0) -> bool:
         with self._connected(create=True) as database, database:
             database.execute("BEGIN IMMEDIATE")
-            found = {key: self._select(database, "key = ?", key).get(key) for key in expected}
-            if found != expected or (lease and not self._is_held(lease)):
+            if not all(_meets(self._get(database, key), text) for key, text in expected.items()):
                 return False
+            if lease and not self._is_held(lease):
+                return False
+            before = changes.get(REVISION) and self._get(database, REVISION)
             delete = "DELETE FROM pools WHERE pool = ? AND"
             if lease:
                 database.create_function("held", 1, self._is_held)
                 ended = "typeof(value) = 'blob' AND NOT held(CAST(value AS INTEGER))"
                 database.execute(f"{delete} {ended}", (self._folder,))
             for key, text in changes.items():
-                folder = self._folder_of(key)
-                database.execute(f"{delete} key = ?", (folder, key))
-                if text is not None:
-                    row = folder, key, f"{lease} {text}".encode() if lease else text
-                    database.execute("INSERT INTO pools VALUES (?, ?, ?)", row)
+                if text is None:
+                    database.execute(f"{delete} key = ?", (self._folder_of(key), key))
+                else:
+                    value = f"{lease} {text}".encode() if lease else text
+                    database.execute(_PUT, (self._folder_of(key), key, value))
+            if before:
+                self._log(database, before, changes)
             return True
 
     def lease(self, ttl: int) -> int:
@@ -123,6 +178,35 @@ class Sqlite:
 
     def close(self) -> None:
         self._lasting.close()
+        _close_all(self._idle)
+
+    def _log(self, database: sqlite3.Connection, before: str, changes: Values) -> None:
+        log, entry = f"{self._folder}#log", json.dumps([changes[REVISION], list(changes)])
+        row = database.execute(_PUT, (log, before, entry)).lastrowid or 0
+        if new_id() % _TRIM_EVERY == 0:
+            trim = "DELETE FROM pools WHERE pool = ? AND +rowid < ?"
+            database.execute(trim, (log, row - _LOG_ROWS))
+
+    def _logged(
+        self, database: sqlite3.Connection, start: str | None, end: str | None
+    ) -> set[str] | None:
+        """The keys that changed between two revisions, unless the log has a gap there."""
+        query = "SELECT value FROM pools WHERE pool = ? AND key = ?"
+        keys, passed = set[str](), set()
+        while start is None or start != end:
+            entry = database.execute(query, (f"{self._folder}#log", start)).fetchone()
+            if entry is None or start in passed:
+                return None
+            passed.add(start)
+            start, changed = json.loads(entry[0])
+            keys.update(changed)
+        return keys
+
+    def _get(self, database: sqlite3.Connection, key: str) -> str | None:
+        return self._select(database, "key = ?", key).get(key)
+
+    def _list(self, database: sqlite3.Connection, prefix: str) -> dict[str, str]:
+        return self._select(database, "key >= ? AND key < ?", prefix, prefix + _LAST)
 
     def _folder_of(self, key: str) -> str:
         return f"{self._folder}#" if key.startswith("#") else self._folder
@@ -152,25 +236,45 @@ class Sqlite:
                 with self._memory_lock:
                     yield self._memory
                 return
-            # Closing any descriptor of a file drops every lock that this process has on it.
-            if not (exists := os.path.exists(self._path)) and create:
-                os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-            uri = self._uri if exists or create else ":memory:"
-            database = sqlite3.connect(
-                uri, timeout=self._timeout, uri=True, check_same_thread=False
-            )
-            with closing(database):
-                if create and not self._durable:
-                    database.execute("PRAGMA synchronous = OFF")
-                if not self._is_set_up(database):
-                    # A reader leaves the file as it is.
-                    database.execute(f"CREATE {'' if create else 'TEMP'} {_TABLE}")
+            file = _identify(self._path)
+            with _forking:
+                idle = self._idle.pop() if self._idle else None
+            if idle and idle.file != file:
+                idle.database.close()
+                idle = None
+            database, is_set_up = (idle.database, True) if idle else self._connect(file, create)
+            try:
                 yield database
+            except BaseException:
+                database.close()
+                raise
+            with _forking:
+                if file and is_set_up and not self._idle:
+                    self._idle.append(_Idle(database, file))
+                else:
+                    database.close()
         except (OSError, sqlite3.Error) as error:
             raise (StoreLocked if _is_busy(error) else StoreError)(
                 f"cannot use {self._name}: {error}; check the file and its folder, and that no "
                 "process that uses it is stopped"
             ) from error
+
+    def _connect(self, file: object, create: bool) -> tuple[sqlite3.Connection, bool]:
+        """A new connection, and whether the file had its table."""
+        # Closing any descriptor of a file drops every lock that this process has on it.
+        if create and not file:
+            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+        uri = self._uri if file or create else ":memory:"
+        database = sqlite3.connect(uri, timeout=self._timeout, uri=True, check_same_thread=False)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(closing(database))
+            if not self._durable:
+                database.execute("PRAGMA synchronous = OFF")
+            if not (is_set_up := self._is_set_up(database)):
+                # A reader leaves the file as it is.
+                database.execute(f"CREATE {'' if create else 'TEMP'} {_TABLE}")
+            on_failure.pop_all()
+        return database, is_set_up
 
     def _is_set_up(self, database: sqlite3.Connection) -> bool:
         if (version := database.execute("PRAGMA user_version").fetchone()[0]) > 1:
@@ -194,6 +298,26 @@ class Sqlite:
                 database.execute("DROP TABLE state")
                 database.execute("DROP TABLE leader")
                 database.execute("PRAGMA user_version = 0")
+
+
+def _meets(found: str | None, expected: str | StartsWith | None) -> bool:
+    if isinstance(expected, StartsWith):
+        return found is not None and found != expected.start and found.startswith(expected.start)
+    return found == expected
+
+
+def _identify(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _close_all(idle: list[_Idle]) -> None:
+    with _forking:
+        while idle:
+            idle.pop().database.close()
 
 
 def _tables(database: sqlite3.Connection) -> set[str]:

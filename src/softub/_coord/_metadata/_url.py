@@ -107,7 +107,7 @@ class Url:
             if self.kind == "etcd":
                 from softub._coord._metadata._etcd import Etcd
 
-                return Etcd(self, root)
+                return Etcd(self, root, resident=resident)
             if self.kind == "Redis":
                 from softub._coord._metadata._redis import Redis
 

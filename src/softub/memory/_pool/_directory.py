@@ -1,69 +1,102 @@
-"""The directory: transactions on a pool's state, each one compare-and-set."""
+"""The directory: a pool's state, and transactions on it."""
 
-import json
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from softub._base import Stopwatch, Timeout
-from softub._coord import Metadata, StoreError, StoreLocked, wrong_format
+from softub._coord import REVISION, Metadata, StoreError, StoreLocked, StoreSilent
 from softub._core import Key
-from softub.memory._pool._state import LenderRecord, RegionRecord, State, as_written, new_id
+from softub.memory._pool._draft import Draft
+from softub.memory._pool._entries import TABLES, Entries, epoch_of
+from softub.memory._pool._excerpt import Excerpt, Members, Retry
+from softub.memory._pool._snapshot import Mirror, Snapshot
+from softub.memory._pool._state import State
 
-VERSION = 1
+# Seconds: the least for which a change is tried again while others get in first, and the bounds of
+# the pause between two tries.
 _TIMEOUT = 30.0
+_MIN_BACKOFF, _MAX_BACKOFF = 0.002, 2.0
 _RETRY_INTERVAL, _WARN_AFTER = 0.05, 5.0
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "lenders": LenderRecord.read,
-    "regions": RegionRecord.read,
-    "quotas": int,
-    "#notes": lambda value: value,
-}
 
 _T = TypeVar("_T")
 _log = logging.getLogger("softub.pool")
+# Not the module's generator, which is the program's to seed.
+_random = random.SystemRandom()
+
+
+class _NeedsWhole(Exception):
+    """An edit goes through all regions, so it must start again on a snapshot."""
 
 
 class Directory:
-    """The key "revision" is new after every change, and absent before the first."""
+    """Its calls raise StoreSilent at their `max_silence`, or else at the grace."""
 
     def __init__(self, metadata: Metadata, name: str, key: Key, pool: str, grace: float) -> None:
         """With a key, each entry is sealed for its place in `pool`.
 
-        grace: how long to wait for a process that is stopped while it holds the store's lock.
+        grace: how long to wait for a silent server, or a stopped process that holds a file's lock.
         """
         self._grace = grace
         self._metadata = metadata
         self._name = name
-        self._key = key
-        self._pool = pool
+        self._entries = Entries(metadata, name, key, pool)
+        self._mirror = Mirror(self._entries)
         self._lock = threading.RLock()
-        self._revision: str | None = None
-        # A commit that raised may still be applied, until a new revision invalidates it.
+        self._members: Members | None = None
+        self._state: Snapshot | Excerpt | None = None
+        # A commit that raised may still be applied, until a new epoch invalidates it.
         self._in_doubt = False
-        self._state = State()
-        # By key and text, so that a change costs the parsing of only what changed.
-        self._parsed: dict[tuple[str, str], Any] = {}
 
-    def read(self) -> State:
-        """The state now, which the caller must not change. It is one object until it changes."""
-        return self._once_unlocked(self._read, self._grace)
+    def read(self, max_silence: float | None = None) -> State:
+        """The state now, which the caller must not change. It is one object until it changes.
+
+        Regions and notes are read as they are looked up, so they may be of a later moment.
+        """
+        return self._once_answered(self._read, max_silence)
+
+    def snapshot(self, max_silence: float | None = None) -> Snapshot:
+        """The whole state at one moment. Each call after the first reads only what has changed."""
+        return self._once_answered(self._catch_up, max_silence)
 
     def change(self, edit: Callable[[State], _T], max_silence: float | None = None) -> _T:
-        """Apply `edit` atomically. It runs again if another process got in first.
+        """Apply `edit` atomically. It runs again if another has changed what it read.
 
-        It raises StoreLocked at `max_silence`, or else at the grace.
+        One that goes through all regions or notes has read everything.
         """
-        return self._once_unlocked(lambda: self._change(edit), max_silence or self._grace)
+        waited, backoff = Stopwatch(), _MIN_BACKOFF
+        needs_whole, is_first = False, True
+        while True:
+            began = time.monotonic()
+            attempt = partial(self._try, edit, needs_whole, is_first)
+            try:
+                result, draft, outcome = self._once_answered(attempt, max_silence, waited)
+            except _NeedsWhole:
+                needs_whole = True
+                continue
+            if isinstance(outcome, StoreSilent):
+                outcome = self._find_outcome(draft, outcome, max_silence, waited)
+            if outcome:
+                return result
+            if waited.read() > (limit := max(_TIMEOUT, max_silence or self._grace)):
+                raise Timeout(
+                    f"change to {self._name}: others got in first for {limit:g} s; "
+                    "allocate fewer, larger regions"
+                )
+            # Tries collide for as long as they last.
+            backoff = min(max(2 * backoff, time.monotonic() - began), _MAX_BACKOFF)
+            time.sleep(_random.uniform(0, backoff))
+            is_first = False
 
     def mark_lost(self, lender: str, max_silence: float | None = None) -> None:
-        """With `max_silence`, it is left to whoever notices next if the store stays locked."""
+        """With `max_silence`, it is left to whoever notices next if the store stays silent."""
         try:
             self.change(lambda state: state.mark_lost(lender), max_silence)
-        except StoreLocked:
+        except StoreSilent:
             if max_silence is None:
                 raise
 
@@ -71,97 +104,96 @@ class Directory:
         with self._lock:
             self._metadata.close()
 
-    def _once_unlocked(self, attempt: Callable[[], _T], limit: float) -> _T:
-        waited, has_warned = Stopwatch(), False
+    def _once_answered(
+        self,
+        attempt: Callable[[], _T],
+        max_silence: float | None = None,
+        waited: Stopwatch | None = None,
+    ) -> _T:
+        limit, waited, has_warned = max_silence or self._grace, waited or Stopwatch(), False
         while True:
             try:
                 return attempt()
-            except StoreLocked:
+            except StoreSilent as error:
                 if waited.read() > limit:
                     raise
+                is_locked = isinstance(error, StoreLocked)
             if not has_warned and waited.read() > _WARN_AFTER:
                 has_warned = True
                 _log.warning(
-                    "%s is locked, and is waited for up to %g s (SOFTUB_TIMEOUT); resume or end "
-                    "the stopped process that uses it",
+                    "%s is %s, and is waited for up to %g s (SOFTUB_TIMEOUT); resume or %s",
                     self._name,
+                    "locked" if is_locked else "silent",
                     limit,
+                    "end the stopped process that uses it" if is_locked else "reconnect it",
                 )
             # Other threads read meanwhile.
             time.sleep(_RETRY_INTERVAL)
 
     def _read(self) -> State:
         with self._lock:
-            if self._metadata.get("revision") != self._revision:
-                self._load()
+            revision = self._metadata.get(REVISION)
+            if self._state is None or revision != self._state.revision:
+                self._state = self._at(revision, self.snapshot, self._once_answered)
             return self._state
 
-    def _change(self, edit: Callable[[State], _T]) -> _T:
-        waited, backoff = Stopwatch(), 0.002
-        while True:
-            with self._lock:
-                before = self._read()
-                after = before.copy()
-                result = edit(after)
-                changes = {
-                    key: text and self._key.seal(f"pool/{self._pool}/{key}", text)
-                    for key, text in _difference(before, after).items()
-                }
-                if not (changes or self._in_doubt) or self._commit(changes):
-                    return result
-            if waited.read() > _TIMEOUT:
-                raise Timeout(
-                    f"change to {self._name}: others got in first for {_TIMEOUT:g} s; "
-                    "allocate fewer, larger regions"
-                )
-            # Not the module's generator, which is the program's to seed.
-            time.sleep(random.SystemRandom().uniform(0, backoff))
-            backoff = min(2 * backoff, 0.2)
+    def _catch_up(self) -> Snapshot:
+        with self._lock:
+            return self._mirror.catch_up()
 
-    def _commit(self, changes: dict[str, str | None]) -> bool:
-        was_in_doubt, self._in_doubt = self._in_doubt, True
-        stamped = changes | {"revision": f"{VERSION}:{new_id()}"}
-        try:
-            applied = self._metadata.transact({"revision": self._revision}, stamped)
-        except StoreLocked:
-            self._in_doubt = was_in_doubt
-            raise
-        self._in_doubt = False
-        return applied
+    def _at(
+        self, revision: str | None, read_whole: Callable[[], State], ask: Retry
+    ) -> Snapshot | Excerpt:
+        self._entries.check_version(revision)
+        if not (revision and (epoch := epoch_of(revision))):
+            return self._catch_up()
+        if self._members is None or self._members.epoch != epoch:
+            lenders, quotas = (self._entries.list(TABLES[name]) for name in ("lenders", "quotas"))
+            self._members = Members(epoch, lenders, quotas)
+        return Excerpt(self._entries, revision, self._members, read_whole, ask)
 
-    def _decode(self, key: str, text: str) -> Any:
-        sender = f"{key!r:.60} in {self._name}"
-        return json.loads(self._key.unseal(f"pool/{self._pool}/{key}", text, sender))
-
-    def _load(self) -> None:
-        while True:
-            texts = self._metadata.list()
-            texts |= {f"#notes/{key}": text for key, text in self._metadata.list("#notes/").items()}
-            if (revision := texts.pop("revision", None)) == self._metadata.get("revision"):
-                break
-        if revision and (version := revision.partition(":")[0]) != str(VERSION):
-            raise wrong_format(self._name, version, VERSION)
-        state, parsed = State(), {}
-        for key, text in texts.items():
-            kind, _, name = key.partition("/")
+    def _try(
+        self, edit: Callable[[State], _T], needs_whole: bool, is_first: bool
+    ) -> tuple[_T, Draft, bool | StoreSilent]:
+        """The last is whether it was applied, or else why that is not known."""
+        with self._lock:
+            if needs_whole:
+                draft = Draft(self._catch_up())
+            else:
+                revision = self._metadata.get(REVISION)
+                draft = Draft(self._at(revision, _start_again, lambda attempt: attempt()))
+            result = edit(draft)
+            if not (draft.is_changed() or self._in_doubt):
+                return result, draft, True
+            transaction = draft.transaction(
+                self._entries, may_fold=is_first, ends_epoch=self._in_doubt
+            )
+            was_in_doubt, self._in_doubt = self._in_doubt, True
             try:
-                known = self._parsed.get((key, text))
-                parsed[key, text] = known or _READERS[kind](self._decode(key, text))
-            except (KeyError, TypeError, ValueError):
-                raise StoreError(
-                    f"{self._name} has a damaged entry, {key!r}; remove it, or use another pool"
-                ) from None
-            getattr(state, kind.lstrip("#"))[name] = parsed[key, text]
-        self._revision, self._state, self._parsed = revision, state, parsed
+                applied = self._metadata.transact(*transaction)
+            except StoreLocked:
+                self._in_doubt = was_in_doubt
+                raise
+            except StoreSilent as error:
+                return result, draft, error
+            self._in_doubt = was_in_doubt and not applied
+            return result, draft, applied
+
+    def _find_outcome(
+        self, draft: Draft, silence: StoreSilent, max_silence: float | None, waited: Stopwatch
+    ) -> bool:
+        """Whether a commit that got no answer was applied. If not, it never will be."""
+        if (left := (max_silence or self._grace) - waited.read()) <= 0:
+            raise silence
+        if not draft.is_changed():
+            return False  # it was only to end the epoch, which the next try does too
+        if (outcome := self.change(draft.outcome_in, left)) is None:
+            raise StoreError(
+                f"{self._name} did not answer a change, and others have since changed the same "
+                "entries, so it may have been applied; see `softub pool list`"
+            )
+        return outcome
 
 
-def _difference(before: State, after: State) -> dict[str, str | None]:
-    changes: dict[str, str | None] = {}
-    for kind in _READERS:
-        old, new = (getattr(state, kind.lstrip("#")) for state in (before, after))
-        changes |= {f"{kind}/{name}": None for name in old.keys() - new.keys()}
-        for name, record in new.items():
-            if record is not old.get(name) and record != old.get(name):
-                text = json.dumps(record, default=as_written, separators=(",", ":"))
-                changes[f"{kind}/{name}"] = text
-    return changes
+def _start_again() -> NoReturn:
+    raise _NeedsWhole

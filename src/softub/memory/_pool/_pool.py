@@ -117,7 +117,7 @@ class Pool(Resource):
 
         device: the GPU whose memory to lend, as in "cuda:0". The default name ends in "-cuda0".
         """
-        self._state()
+        self._check_open()
         return _lending.lend(self._health, size, name, checked_device(device))
 
     def alloc(
@@ -136,7 +136,7 @@ class Pool(Resource):
         exist_ok: if there is a region of that name, size, copies and kind of memory, open it.
         device: "cuda" borrows the memory of any GPUs, and "cuda:0" only that of this process's GPU.
         """
-        self._state()
+        self._check_open()
         nbytes = checked_size("size", size)
         if operator.index(copies) not in (1, 2):
             raise ValueError(f"copies must be 1 or 2, got {copies}")
@@ -152,7 +152,7 @@ class Pool(Resource):
 
     def delete(self, region: str) -> None:
         """Give a region's memory back, by its name or id. Whoever has it open is locked out."""
-        self._state()
+        self._check_open()
 
         def edit(state: State) -> RegionRecord:
             record = state.regions.pop(self._find("delete", state, region).id)
@@ -162,9 +162,7 @@ class Pool(Resource):
 
         record = self._directory.change(edit)
         lenders = self._state().lenders
-        for key in {
-            replica.lender for s in record.stripes for replica in s.reserved
-        } & lenders.keys():
+        for key in record.lenders & lenders.keys():
             self._health.notify(lenders[key], "tidy")
 
     def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
@@ -176,7 +174,7 @@ class Pool(Resource):
 
     def set_quota(self, tenant: str, size: int | str | None) -> None:
         """Limit what a tenant may hold, second copies included. None lifts the limit."""
-        self._state()
+        self._check_open()
         checked_name("a tenant", tenant)
         nbytes = None if size is None else checked_size("size", size, low=0)
 
@@ -191,9 +189,9 @@ class Pool(Resource):
 
     def describe(self) -> dict[str, Any]:
         """Its lenders, regions and tenants, ready for `json.dumps`."""
-        self._state()
+        self._check_open()
         self._health.check_all()
-        return describe(self._site, self._state(), self._health.moving(), self._health.silent)
+        return describe(self._site, self._snapshot(), self._health.moving(), self._health.silent)
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -210,17 +208,24 @@ class Pool(Resource):
         with suppress(Error):
             self.close()
 
-    def _state(self) -> State:
+    def _check_open(self) -> None:
         self._device._native.check_open()
         if self._closed.is_set():
             raise Closed(f"the pool {self.name!r} is closed; make another Pool")
+
+    def _state(self) -> State:
+        self._check_open()
         return self._directory.read()
+
+    def _snapshot(self) -> State:
+        self._check_open()
+        return self._directory.snapshot()
 
     def _listed_regions(self, max_silence: float) -> list[dict[str, Any]]:
         """Those of `describe`, for a caller that waits less for a silent lender."""
-        self._state()
+        self._check_open()
         self._health.check_all(max_silence)
-        regions: list[dict[str, Any]] = describe(self._site, self._state())["regions"]
+        regions: list[dict[str, Any]] = describe(self._site, self._snapshot())["regions"]
         return regions
 
     def _conditions(self, prefix: str, probe: bool) -> dict[str, _survey.Condition]:
@@ -277,7 +282,7 @@ class Pool(Resource):
 
     def _alloc_auto(self, nbytes: int, name: str) -> Region:
         """`alloc` with two copies if each byte can have one away from this host, or else one."""
-        self._state()
+        self._check_open()
         return self._alloc(nbytes, checked_name("a region's name", name), AUTO_COPIES, False, None)
 
     def _open(self, name: str, access: str, max_silence: float | None) -> Region:

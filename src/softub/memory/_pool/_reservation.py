@@ -42,12 +42,12 @@ def reserve(
             f"{action}: a region is named {wanted.name!r} already; open it, delete it, or pass "
             "exist_ok=True"
         )
-    if len(state.regions) >= MAX_REGIONS:
+    if state.total("count").total() >= MAX_REGIONS:
         raise LimitReached(f"{action}: it has {MAX_REGIONS:,} regions; use fewer, larger ones")
     length = pages(wanted.size, kind)
     needed = length * PAGE * wanted.copies
-    held, quota = state.charged()[wanted.tenant], state.quotas.get(wanted.tenant)
-    if quota is not None and held + needed > quota:
+    quota = state.quotas.get(wanted.tenant)
+    if quota is not None and (held := state.charged(wanted.tenant)[wanted.tenant]) + needed > quota:
         raise QuotaExceeded(
             f"{action}: the tenant {wanted.tenant!r} holds {held:,} bytes, and {needed:,} more "
             f"would pass its quota of {quota:,}; close a region, or see `softub pool quota`"

@@ -6,9 +6,9 @@ its device in its id, and its size is written as a negative number, which to sof
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from softub._core import HOST
 from softub.memory._pool._devices import kind_of
@@ -16,8 +16,12 @@ from softub.memory._pool._devices import kind_of
 # The unit of placement, accounting and access counts: the decoder's granule.
 PAGE = 1 << 20
 MAX_LENDERS = 1024
-MAX_REGIONS = 4096
+MAX_REGIONS = 131_072
 MAX_QUOTAS = 4096
+
+# A lender's pages, the regions that start on it, and a tenant's bytes.
+Measure: TypeAlias = Literal["used", "count", "charged"]
+Totals: TypeAlias = Counter[tuple[Measure, str]]
 
 
 def new_id() -> str:
@@ -157,6 +161,15 @@ class RegionRecord:
         return self.stripes[0].kind
 
     @property
+    def lenders(self) -> set[str]:
+        """Those that have a copy, or are the target of a move."""
+        return {replica.lender for stripe in self.stripes for replica in stripe.reserved}
+
+    @property
+    def is_moving(self) -> bool:
+        return any(stripe.move for stripe in self.stripes)
+
+    @property
     def owner(self) -> Peer | None:
         """Whose lease it ends with. A named region has none once it is made."""
         return None if self.name and self.ready else self.creator
@@ -183,26 +196,50 @@ def as_written(record: object) -> dict[str, Any]:
     return vars(record)
 
 
-@dataclass
+def tally(regions: Iterable[RegionRecord], less: Iterable[RegionRecord] = ()) -> Totals:
+    totals: Totals = Counter()
+    for sign, some in (1, regions), (-1, less):
+        for region in some:
+            kind = region.kind
+            # A copy that is missing is charged, since it will be made again.
+            totals["charged", region.tenant] += (
+                sign * pages(region.size, kind) * PAGE * region.copies
+            )
+            totals["count", region.stripes[0].copies[0].lender] += sign
+            for stripe in region.stripes:
+                for replica in stripe.reserved:
+                    totals["used", replica.lender] += sign * pages(stripe.nbytes, kind)
+    return totals
+
+
 class State:
     """Lenders and regions by id, and quotas in bytes by tenant.
 
     Notes are JSON values other than null, which softub 0.1 neither sees nor changes. Replace one
-    to change it. Look regions and notes up by key: only that costs the same in any pool.
+    to change it. Look regions and notes up by key: only that costs the same in any pool. The
+    directory's own states have indexes for `named`, `names`, `moving` and `total`.
     """
 
-    lenders: dict[str, LenderRecord] = field(default_factory=dict)
-    regions: dict[str, RegionRecord] = field(default_factory=dict)
-    quotas: dict[str, int] = field(default_factory=dict)
-    notes: dict[str, Any] = field(default_factory=dict)
+    lenders: MutableMapping[str, LenderRecord]
+    regions: MutableMapping[str, RegionRecord]
+    quotas: MutableMapping[str, int]
+    notes: MutableMapping[str, Any]
 
-    def copy(self) -> "State":
-        return State(dict(self.lenders), dict(self.regions), dict(self.quotas), dict(self.notes))
+    def __init__(self) -> None:
+        self._set_tables({}, {}, {}, {})
 
-    def stripes(self) -> Iterator[tuple[RegionRecord, int, Stripe]]:
-        for region in self.regions.values():
-            for index, stripe in enumerate(region.stripes):
-                yield region, index, stripe
+    def _set_tables(self, lenders: Any, quotas: Any, regions: Any, notes: Any) -> None:
+        """Those of a state that is only for reading need not be mutable."""
+        self.lenders, self.quotas, self.regions, self.notes = lenders, quotas, regions, notes
+
+    def stripes(
+        self, regions: Iterable[str] | None = None
+    ) -> Iterator[tuple[RegionRecord, int, Stripe]]:
+        """Those of the regions with these ids that there are, or of all."""
+        for key in self.regions if regions is None else regions:
+            if region := self.regions.get(key):
+                for index, stripe in enumerate(region.stripes):
+                    yield region, index, stripe
 
     def stripe(self, region: str, index: int) -> Stripe | None:
         return self.regions[region].stripes[index] if region in self.regions else None
@@ -210,22 +247,27 @@ class State:
     def named(self, name: str) -> RegionRecord | None:
         return next((each for each in self.regions.values() if each.name == name), None)
 
+    def names(self, prefix: str) -> list[str]:
+        """The regions' names that start with `prefix`."""
+        names = (region.name for region in self.regions.values())
+        return [name for name in names if name and name.startswith(prefix)]
+
+    def moving(self) -> Iterable[str]:
+        """Ids, among which are those of all the regions that have a move."""
+        return list(self.regions)
+
+    def total(self, measure: Measure, name: str | None = None) -> Counter[str]:
+        """By lender or tenant. With `name`, the others may be missing."""
+        totals = tally(self.regions.values())
+        return Counter({key: n for (of, key), n in totals.items() if of == measure})
+
     def used(self) -> Counter[str]:
         """The pages of each lender."""
-        used: Counter[str] = Counter()
-        for region in self.regions.values():
-            kind = region.kind
-            for stripe in region.stripes:
-                for replica in stripe.reserved:
-                    used[replica.lender] += pages(stripe.nbytes, kind)
-        return used
+        return self.total("used")
 
-    def charged(self) -> Counter[str]:
-        """The bytes of each tenant. A copy that is missing counts, since it will be made again."""
-        charged: Counter[str] = Counter()
-        for region in self.regions.values():
-            charged[region.tenant] += pages(region.size, region.kind) * PAGE * region.copies
-        return charged
+    def charged(self, tenant: str | None = None) -> Counter[str]:
+        """The bytes of each tenant. Those of one that has a quota are known at little cost."""
+        return self.total("charged", tenant)
 
     def is_lost(self, lender: str) -> bool:
         return lender not in self.lenders or self.lenders[lender].lost
@@ -242,7 +284,7 @@ class State:
         self.regions[region] = replace(self.regions[region], stripes=stripes)
 
     def cancel_move(self, move: Move) -> None:
-        for region, index, stripe in list(self.stripes()):
+        for region, index, stripe in list(self.stripes(self.moving())):
             if stripe.move == move:
                 self.set_stripe(region.id, index, replace(stripe, move=None))
 
@@ -250,7 +292,7 @@ class State:
         if lender not in self.lenders:
             return
         self.lenders[lender] = replace(self.lenders[lender], lost=True)
-        for region, index, stripe in list(self.stripes()):
+        for region, index, stripe in list(self.stripes(self.moving())):
             if stripe.move and any(replica.lender == lender for replica in stripe.move):
                 self.set_stripe(region.id, index, replace(stripe, move=None))
 
@@ -270,8 +312,8 @@ class State:
             del self.regions[region]
 
     def remove_lender(self, lender: str) -> None:
-        for region in list(self.regions):
-            self.withdraw(lender, region)
+        for region in [each for each in self.regions.values() if lender in each.lenders]:
+            self.withdraw(lender, region.id)
         self.lenders.pop(lender, None)
 
     def depends_on(self, lender: str) -> list[RegionRecord]:
