@@ -10,17 +10,18 @@ _PAUSE = 1.0
 class Stopwatch:
     """The seconds since it was made, less those in which this process was itself paused.
 
-    Read it every TICK. A much longer gap is taken for a pause, which is no peer's fault.
+    Read it every TICK. A gap of `pause` or more is taken for a pause, which is no peer's fault.
     """
 
-    __slots__ = ("_last", "_total")
+    __slots__ = ("_last", "_pause", "_total")
 
-    def __init__(self) -> None:
+    def __init__(self, pause: float = _PAUSE) -> None:
+        self._pause = pause
         self._last = time.monotonic()
         self._total = 0.0
 
     def read(self) -> float:
         now = time.monotonic()
         gap, self._last = now - self._last, now
-        self._total += gap if gap < _PAUSE else TICK
+        self._total += gap if gap < self._pause else TICK
         return self._total

@@ -11,7 +11,7 @@ import pytest
 from support.processes import MAX_WAIT, wait_until
 from support.stores import started
 
-from softub._coord import IN_MEMORY, Url
+from softub._coord import IN_MEMORY, StartsWith, Url
 
 SERVERS = ["etcd", "secure-etcd", "redis", "secure-redis"]
 roots = (f"/softub/r{n}*[/" for n in itertools.count())
@@ -54,6 +54,40 @@ def test_a_transaction_applies_only_if_every_key_is_as_expected(keys):
     assert keys.list() == {"a": "1", "empty": ""}
     assert keys.transact({"a": "1", "b": None, "empty": ""}, {"a": None, "b": "2"})
     assert keys.list() == {"b": "2", "empty": ""}
+
+
+def test_a_transaction_may_expect_only_the_start_of_a_text(keys):
+    assert not keys.transact({"a": StartsWith("1:")}, {"b": ""})
+    for text in ("1", "1:", "1;", "19", "2:x", "1:x"):
+        assert keys.transact({}, {"a": text})
+        assert keys.transact({"a": StartsWith("1:")}, {"b": ""}) == (text == "1:x")
+
+
+def test_keys_beside_the_root_are_not_listed_with_it(keys):
+    assert keys.transact({"#a/1": None}, {"#a/1": "x", "#b": "y", "a/1": "z"})
+    assert (keys.list(), keys.list("#a/"), keys.get("#b")) == ({"a/1": "z"}, {"1": "x"}, "y")
+
+
+def test_changes_are_followed_from_any_earlier_moment(keys):
+    assert keys.changes(None, "#n/")[:3] == (None, {}, True)
+    keys.transact({}, {"revision": "0", "a": "1", "b": "1", "#n/a": "1", "#other": "1"})
+    first = keys.changes(None, "#n/")
+    assert first[:3] == ("0", {"revision": "0", "a": "1", "b": "1", "#n/a": "1"}, True)
+    assert keys.changes(first, "#n/")[:3] == ("0", {}, False)
+    keys.transact({}, {"revision": "1", "a": None, "#other": "2"})
+    second = keys.changes(first, "#n/")
+    assert second[:3] == ("1", {"revision": "1", "a": None}, False)
+    keys.transact({}, {"revision": "2", "c": "", "#n/a": None})
+    later = {"revision": "2", "c": "", "#n/a": None}
+    assert keys.changes(second, "#n/")[:3] == ("2", later, False)
+    assert keys.changes(first, "#n/")[:3] == ("2", later | {"a": None}, False)
+
+
+def test_changes_are_whole_once_the_root_has_been_emptied(keys):
+    keys.transact({}, {"revision": "0", "a": "1"})
+    before = keys.changes(None, "#n/")
+    keys.transact({}, {"revision": None, "a": None})
+    assert keys.changes(before, "#n/")[:3] == (None, {}, True)
 
 
 def test_roots_are_kept_apart(url):

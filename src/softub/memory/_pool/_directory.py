@@ -22,6 +22,8 @@ from softub.memory._pool._state import State
 _TIMEOUT = 30.0
 _MIN_BACKOFF, _MAX_BACKOFF = 0.002, 2.0
 _RETRY_INTERVAL, _WARN_AFTER = 0.05, 5.0
+# More than a call to a silent store takes, even to a cluster.
+_LONGEST_TRY = 30.0
 
 _T = TypeVar("_T")
 _log = logging.getLogger("softub.pool")
@@ -36,11 +38,15 @@ class _NeedsWhole(Exception):
 class Directory:
     """Its calls raise StoreSilent at their `max_silence`, or else at the grace."""
 
-    def __init__(self, metadata: Metadata, name: str, key: Key, pool: str, grace: float) -> None:
+    def __init__(
+        self, metadata: Metadata, name: str, key: Key, pool: str, grace: float, resident: bool
+    ) -> None:
         """With a key, each entry is sealed for its place in `pool`.
 
         grace: how long to wait for a silent server, or a stopped process that holds a file's lock.
+        resident: `read` gives snapshots.
         """
+        self._resident = resident
         self._grace = grace
         self._metadata = metadata
         self._name = name
@@ -57,7 +63,7 @@ class Directory:
 
         Regions and notes are read as they are looked up, so they may be of a later moment.
         """
-        return self._once_answered(self._read, max_silence)
+        return self._once_answered(self._catch_up if self._resident else self._read, max_silence)
 
     def snapshot(self, max_silence: float | None = None) -> Snapshot:
         """The whole state at one moment. Each call after the first reads only what has changed."""
@@ -68,7 +74,7 @@ class Directory:
 
         One that goes through all regions or notes has read everything.
         """
-        waited, backoff = Stopwatch(), _MIN_BACKOFF
+        waited, backoff = Stopwatch(_LONGEST_TRY), _MIN_BACKOFF
         needs_whole, is_first = False, True
         while True:
             began = time.monotonic()
@@ -110,7 +116,8 @@ class Directory:
         max_silence: float | None = None,
         waited: Stopwatch | None = None,
     ) -> _T:
-        limit, waited, has_warned = max_silence or self._grace, waited or Stopwatch(), False
+        limit, has_warned = max_silence or self._grace, False
+        waited = waited or Stopwatch(_LONGEST_TRY)
         while True:
             try:
                 return attempt()

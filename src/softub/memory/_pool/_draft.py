@@ -32,10 +32,11 @@ class Draft(State):
     def __init__(self, base: Snapshot | Excerpt) -> None:
         self._base = base
         self._tables = {name: Overlay(getattr(base, name)) for name in TABLES}
+        self._regions: Overlay[RegionRecord] = self._tables["regions"]
         self._set_tables(**self._tables)
 
     def named(self, name: str) -> RegionRecord | None:
-        changes = self._tables["regions"].changes()
+        changes = self._regions.changes()
         for _, new in changes.values():
             if new and new.name == name:
                 return new
@@ -43,7 +44,7 @@ class Draft(State):
         return None if found is None or found.id in changes else found
 
     def moving(self) -> Iterable[str]:
-        keys = {*self._base.moving(), *self._tables["regions"].changes()}
+        keys = {*self._base.moving(), *self._regions.changes()}
         return [key for key in keys if key in self.regions]
 
     def total(self, measure: Measure, name: str | None = None) -> Counter[str]:
@@ -75,7 +76,9 @@ class Draft(State):
         expected = {REVISION: StartsWith(epoch or "")} | base.texts | accounts
         # The ledger guards only the limits that the change leaves as they are.
         needs_all = base.has_listed or (base.has_totalled and alters_members)
-        return unchanged if needs_all or len(expected) > _MAX_EXPECTED else expected, changes | amounts
+        return unchanged if needs_all or len(
+            expected
+        ) > _MAX_EXPECTED else expected, changes | amounts
 
     def outcome_in(self, state: State) -> bool | None:
         """Whether a later state shows that it was applied. None means that it cannot tell."""
@@ -92,13 +95,13 @@ class Draft(State):
                 yield table, name, old, new
 
     def _added(self) -> Totals:
-        pairs = self._tables["regions"].changes().values()
+        pairs = self._regions.changes().values()
         return tally((new for _, new in pairs if new), less=(old for old, _ in pairs if old))
 
     def _index_changes(self, entries: Entries) -> dict[str, str | None]:
-        held, due = {}, {}
+        held, due = dict[str, str](), dict[str, str]()
         if epoch_of(self._base.revision):
-            for old, new in self._tables["regions"].changes().values():
+            for old, new in self._regions.changes().values():
                 held |= index_of(old)
                 due |= index_of(new)
         else:

@@ -78,7 +78,8 @@ class Excerpt(State):
     def whole(self) -> State:
         if self._whole is None:
             whole = self._read_whole()
-            self._add_lenders(whole.lenders)
+            # A region may be on one that has joined since, or have been read before one left.
+            self.lenders = {**self.lenders, **whole.lenders}
             self._whole = whole
         return self._whole
 
@@ -88,13 +89,9 @@ class Excerpt(State):
         if (text := self._text(key := TABLES[table] + name)) is None:
             raise KeyError(name)
         value = self._entries.decode(key, text)
-        if table == "regions" and not all(lender in self.lenders for lender in value.lenders):
-            self._add_lenders(self._ask(lambda: self._entries.list(TABLES["lenders"])))
+        if table == "regions" and not value.lenders <= self.lenders.keys():
+            self.whole()
         return value
-
-    def _add_lenders(self, later: Mapping[str, LenderRecord]) -> None:
-        """A region may be on one that has joined since, or have been read before one left."""
-        self.lenders = {**self.lenders, **later}
 
     def _text(self, key: str) -> str | None:
         if key not in self.texts:
@@ -113,7 +110,7 @@ class _Table(Mapping[str, Any]):
         return self._excerpt.entry(self._name, key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(getattr(self._excerpt.whole(), self._name))
+        yield from (getattr(self._excerpt.whole(), self._name))
 
     def __len__(self) -> int:
         return len(getattr(self._excerpt.whole(), self._name))

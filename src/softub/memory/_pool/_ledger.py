@@ -68,7 +68,8 @@ class Ledger:
         self, totals: Totals, state: State, *, may_fold: bool
     ) -> tuple[dict[str, str | None], dict[str, str | None]]:
         """What a transaction must expect and change, to add these to the accounts of `state`."""
-        expected, changes = {}, {}
+        expected: dict[str, str | None] = {}
+        changes: dict[str, Amounts] = {}
         for account, amounts in _by_account(totals, state).items():
             slots, slot = self._slots(account), secrets.choice(_SLOTS)
             written = {slot: _sum(slots.get(slot, {}), amounts)}

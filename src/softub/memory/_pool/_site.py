@@ -87,7 +87,7 @@ class Site:
         root = f"/softub/{fabric}/pools/{pool}/"
         keys = self.url.open(root, durable=False, resident=resident, waits=False)
         name = f"the pool's store {self.url.shown}"
-        return Directory(keys, name, key, f"{fabric}/{pool}", self.timeout)
+        return Directory(keys, name, key, f"{fabric}/{pool}", self.timeout, resident)
 
     def keeper_of(self, lender: str, running: Iterable[Peer]) -> str:
         """The name of a lender's keeper. `running` has the lender, if it runs on this host.
