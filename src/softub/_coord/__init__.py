@@ -16,8 +16,14 @@ if TYPE_CHECKING:
     )
     from softub._coord._envelope import Envelope, Message, checked, error_in, failure
     from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
-    from softub._coord._keeper_service import Service
-    from softub._coord._log import log_file, logged, logging_to_stderr, make_private_folder
+    from softub._coord._keeper_service import MAX_CLIENTS, Service, StopSignals, serve
+    from softub._coord._log import (
+        log_file,
+        logged,
+        logging_to_stderr,
+        make_private_folder,
+        start_logging,
+    )
     from softub._coord._metadata._interface import (
         REVISION,
         Changes,

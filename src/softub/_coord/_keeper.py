@@ -46,6 +46,20 @@ def address_of(name: str) -> str:
     return f"\0{address}"
 
 
+def name_of(pid: int) -> str | None:
+    """The name of the keeper that a process is, if it is one."""
+    from softub._core import control  # which a keeper with no device need not load
+
+    prefix = address_of("")[1:]
+    names = {f"socket:[{inode}]": name for name, inode in control.listeners(prefix).items()}
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with suppress(FileNotFoundError):
+                if name := names.get(os.readlink(descriptor)):
+                    return name.removeprefix(prefix)
+    return None
+
+
 def find(name: str, timeout: float | None = None) -> PacketConnection | None:
     """Connect to a keeper, if it runs."""
     peer, timeout = f"the keeper {name!r}", answer_timeout() if timeout is None else timeout

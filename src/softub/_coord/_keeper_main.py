@@ -8,14 +8,12 @@ import logging
 import os
 import pkgutil
 import resource
-import signal
 import sys
-import threading
 from contextlib import ExitStack, closing, suppress
 
 from softub._coord import _keeper
 from softub._coord._connection import Disconnected
-from softub._coord._keeper_service import MAX_CLIENTS, serve
+from softub._coord._keeper_service import MAX_CLIENTS, StopSignals, serve
 from softub._coord._log import log_file, logging_to_stderr
 from softub._coord._parent import parent
 from softub._coord._unix import listen
@@ -28,10 +26,7 @@ def main(name: str, service: str) -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: stopping.set())
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signals = StopSignals()
 
     with ExitStack() as stack, parent() as starter:
         arguments = starter.receive()
@@ -46,7 +41,7 @@ def main(name: str, service: str) -> None:
             os.chdir("/")
             with starter, suppress(Disconnected):
                 starter.send({})
-            serve(listener, kept, stopping)
+            serve(listener, kept, signals)
     # Clients' threads may be in the middle of a request.
     os._exit(0)
 

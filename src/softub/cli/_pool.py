@@ -1,7 +1,11 @@
 """`softub pool`."""
 
+import os
+import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,8 +13,9 @@ from typer import Argument, Option
 import softub
 from softub import memory
 from softub._base import SIZE, phrases
+from softub._coord import logged
 from softub._core import Settings
-from softub.cli._failure import BadUsage
+from softub.cli._failure import EXPECTED, BadUsage, Failure
 from softub.cli._options import DEVICE_OPTIONS, JsonOption, command_group, grouped
 from softub.cli._output import section, tell
 from softub.cli._passwords import restore_password
@@ -43,17 +48,14 @@ def _opened(pool: str | None, store: str | None, **settings: Any) -> Iterator["m
 
 
 _OF_THE_DEVICE = ("address", "key", "trusted", "fabric", "node", "partition")
-pool_options = grouped(
-    "pool",
-    _opened,
-    pool=PoolOption,
-    store=StoreOption,
-    **{name: DEVICE_OPTIONS[name] for name in _OF_THE_DEVICE},
-)
+_OPTIONS = {"pool": PoolOption, "store": StoreOption} | {
+    name: DEVICE_OPTIONS[name] for name in _OF_THE_DEVICE
+}
+pool_options = grouped("pool", _opened, **_OPTIONS)
 
 
 @app.command()
-@pool_options
+@grouped("options", lambda **given: nullcontext(given), **_OPTIONS)
 def lend(
     size: Annotated[str, Argument(metavar="SIZE", help="As in 4GiB.")],
     name: Annotated[
@@ -63,13 +65,46 @@ def lend(
     device: Annotated[
         str, Option("--device", metavar="cuda:N", help="The GPU whose memory to lend.")
     ] = "cpu",
+    foreground: Annotated[
+        bool, Option("--foreground", help="Be the lender, and log to stderr, as for a service.")
+    ] = False,
+    ready_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="With --foreground, a file that exists while it lends."),
+    ] = None,
     *,
-    pool: "memory.Pool",
+    options: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
-    """Start a lender and leave it running, or change its size."""
-    name = pool.lend(size, name, device=device)
-    lender = next(each for each in pool.describe()["lenders"] if each["name"] == name)
+    """Start a lender and leave it running, or change its size. SIGTERM drains it."""
+    if ready_file and not foreground:
+        raise BadUsage("--ready-file needs --foreground")
+    # The port is for the lender, so this command's own device must not take it.
+    address = options["address"] or os.environ.get("SOFTUB_ADDRESS", "")
+    port = None
+    if found := re.fullmatch(r"(.+):([0-9]+)", address.strip()):
+        options["address"], port = found[1], int(found[2])
+    if not foreground:
+        with _opened(**options) as pool:
+            _announce(pool, pool.lend(size, name, device=device, port=port), device, as_json)
+        return
+    with ExitStack() as stack:
+        with _opened(**options) as pool:
+            lender = memory.ForegroundLender(pool, size, name, device, port, ready_file)
+            stack.enter_context(lender)
+            # It has joined, and may hold data already.
+            with logged("print the lender's description", *EXPECTED):
+                _announce(pool, lender.name, device, as_json)
+                sys.stdout.flush()
+        status = lender.run()
+    # Its threads may be waiting for a silent peer.
+    os._exit(status)
+
+
+def _announce(pool: "memory.Pool", name: str, device: str, as_json: bool) -> None:
+    # One that is lost comes after its successor.
+    if not (lender := next((e for e in pool.describe()["lenders"] if e["name"] == name), None)):
+        raise Failure(f"the lender {name!r} has started, and has been drained already")
     of_gpu = "" if device == "cpu" else f" of {device}"
     text = f"{name} lends {_size(lender['size'])}{of_gpu} to the pool {pool.name}"
     tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)

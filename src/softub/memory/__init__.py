@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         RegionNotFound,
         Silent,
     )
+    from softub.memory._pool._foreground import ForegroundLender
     from softub.memory._pool._pool import Pool
     from softub.memory._pool._region import Region
     from softub.memory._pool._site import Site

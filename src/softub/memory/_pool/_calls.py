@@ -4,6 +4,7 @@ Each peer publishes the ticket of its Jetty under its id. A device hands that ou
 the interpreter, so fetching it is also how a peer is known to be alive.
 """
 
+import logging
 import os
 import select
 from collections.abc import Callable, Mapping
@@ -11,7 +12,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from softub._base import AccessDenied, Closed, PathUnavailable, PeerLost, ReceiverNotReady, Timeout
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    PathUnavailable,
+    PeerLost,
+    ReceiverNotReady,
+    Timeout,
+)
 from softub._coord import Envelope, Gone, JettyServer, Message, Undelivered, call_over_jetty
 from softub._core import MAX_SEND, Device, OtherUser, Ticket, pidfd_open
 from softub.memory._pool._errors import Later
@@ -22,6 +31,8 @@ MAX_SILENCE = 2.0
 # The seconds that a peer has for its part of a job, beyond the grace of those that it waits for.
 _WORK_TIMEOUT = 60.0
 _POOL = Envelope("pool", version=1, max_request=MAX_SEND, max_answer=MAX_SEND)
+
+_log = logging.getLogger("softub.pool")
 
 
 class RpcEndpoint:
@@ -35,7 +46,9 @@ class RpcEndpoint:
         self.closed = False
         # How long a peer which is alive may take over a job.
         self.timeout = device.timeout + _WORK_TIMEOUT
-        self._server = JettyServer(device, _POOL, handlers)
+        self._server = JettyServer(
+            device, _POOL, {op: partial(_serve, op, each) for op, each in handlers.items()}
+        )
         device.publish(_label(me), self._server.ticket)
 
     def find(self, peer: Peer, max_silence: float | None = None) -> Ticket:
@@ -91,6 +104,16 @@ class RpcEndpoint:
         with suppress(Closed):
             self.device.publish(_label(self.me), None)
         self._server.close()
+
+
+def _serve(op: str, handler: Callable[..., Message | None], /, **fields: Any) -> Message | None:
+    """The caller may do without an answer, or try elsewhere, and so tell nobody of a refusal."""
+    try:
+        return handler(**fields)
+    except Error as error:
+        if not isinstance(error, Later):
+            _log.info("refused a request (%s): %s", op, error)
+        raise
 
 
 def _label(peer: Peer) -> str:

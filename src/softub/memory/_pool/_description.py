@@ -1,5 +1,6 @@
-"""A pool as JSON. docs/guides/pool.md lists the keys."""
+"""A pool as JSON, whose keys docs/guides/pool.md lists, and as a lender's log tells of it."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from softub._base import eid_address
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import PAGE, LenderRecord, RegionRecord, State
+
+_log = logging.getLogger("softub.pool")
 
 
 def describe(
@@ -25,6 +28,27 @@ def describe(
             for name in sorted({*charged, *state.quotas})
         ],
     }
+
+
+def log_changes(before: dict[str, LenderRecord] | None, state: State) -> dict[str, LenderRecord]:
+    """Log what has become of the lenders, and return them for the next call."""
+    after = dict(state.lenders)
+    if before is None or before == after:
+        return after
+    for key in before.keys() | after.keys():
+        old, new = before.get(key), after.get(key)
+        who = f"{(new or before[key]).name!r} ({(new or before[key]).peer.label})"
+        if new is None:
+            _log.info("the lender %s has left the pool", who)
+        elif new.lost:
+            if not (old and old.lost):
+                _log.warning("the lender %s is lost", who)
+        elif new.draining:
+            if not old or old.lost or not old.draining:
+                _log.info("the lender %s is draining", who)
+        elif not old or old.lost or old.draining or old.pages != new.pages:
+            _log.info("the lender %s lends %d MiB", who, new.pages)
+    return after
 
 
 def _lender(lender: LenderRecord, used: int, silent: bool) -> dict[str, Any]:

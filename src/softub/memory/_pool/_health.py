@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from softub._base import Error, PeerLost, Timeout
-from softub._coord import Message, in_background
+from softub._base import Closed, Error, PeerLost, Timeout
+from softub._coord import Message, in_background, logged
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Silent
@@ -90,7 +90,7 @@ class HealthCheck:
         """A request that has no result. A silent lender gets it when it answers again."""
         if not self._is_reachable(lender):
             return
-        with suppress(Error):
+        with logged("notify a lender", Error):
             try:
                 self._call(lender.peer, op, max_silence or MAX_SILENCE, **fields)
             except Silent:
@@ -120,7 +120,7 @@ class HealthCheck:
             return self.rpc.call(peer, op, max_silence=max_silence, **fields)
 
     def _await_answer(self, peer: Peer) -> None:
-        with suppress(Error):
+        with suppress(Closed), logged("reach a silent peer", Error):
             try:
                 self.rpc.find(peer)
                 self.given_up.discard(peer.id)

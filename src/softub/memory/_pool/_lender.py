@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +20,10 @@ from softub._base import (
 from softub._coord import Gone, Message, in_background, logged
 from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
+from softub.memory._pool._descriptors import shortage
 from softub.memory._pool._devices import on_host
 from softub.memory._pool._errors import Later, LeaseExpired
+from softub.memory._pool._handover import Handover
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import Mover
@@ -54,12 +55,18 @@ class Lender:
         """memory: what it lends, as in "cpu" or "cuda:0"."""
         self.ended = threading.Event()
         self.site = site
+        self.has_failed = False
         self._name = name
         self._memory = memory
         self._replicas = ReplicaTable()
         self._check_free(pages)
         self._directory = site.directory(Key.read(site.key), resident=True)
-        self._device = site.open_device()
+        try:
+            self._device = site.open_device()
+        except InvalidSetting as error:
+            self._directory.close()
+            raise InvalidSetting(f"lend at {site.node or site.address}: {error}") from None
+        self.address = self._device.address
         self._me = site.peer(self._device)._replace(id=new_lender_id(on_host(memory)))
         self._seen: State | None = None
         self._reconciled: State | None = None
@@ -76,13 +83,18 @@ class Lender:
         }
         self._rpc = RpcEndpoint(self._device, self._me, handlers)
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
-        self._mover = Mover(HealthCheck(site, self._directory, self._rpc), self._replicas)
+        self._health = HealthCheck(site, self._directory, self._rpc)
+        self._mover = Mover(self._health, self._replicas)
         try:
             self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
             self._rpc.close()
             self._device.close()
             raise
+        _log.info(
+            "%r lends %d MiB of %s to the pool %r in %s, at %s",
+            *(name, pages, memory, site.pool, site.url.shown, site.node or self.address),
+        )
         in_background(self._run)
         in_background(self._mover.run, self.ended, self._wakeup.set)
 
@@ -109,14 +121,17 @@ class Lender:
             self._check_free(pages)
         return self._directory.change(edit)
 
+    def hand_over(self) -> Handover:
+        return Handover(self._health, self._mover, self._replicas, self.ended)
+
     def close(self) -> None:
         self.ended.set()
         self._wakeup.set()
         self._mover.wakeup.set()
-        with suppress(Error):
+        with logged("tell the directory that this lender has ended", Error):
             self._directory.mark_lost(self._me.id, MAX_SILENCE)
         self._directory.close()
-        with suppress(Error):
+        with logged("close the device", Error):
             self._device.close()
 
     def _check_free(self, pages: int) -> None:
@@ -171,9 +186,11 @@ class Lender:
                     return
                 if self._fabric_has_ended():
                     _log.warning("the lender %r has lost its fabric, and ends", self._name)
+                    self.has_failed = True
                     return
                 if failure := self._gpu_failure():
                     _log.warning("the lender %r ends with its GPU: %s", self._name, failure)
+                    self.has_failed = True
                     return
                 try:
                     state = self._reconcile()
@@ -181,6 +198,8 @@ class Lender:
                         return
                     self._end_leases(state)
                     self._notice_losses(state)
+                    if problem:
+                        _log.info("the lender %r has recovered", self._name)
                     problem = ""
                 except (Error, RuntimeError) as error:
                     # Nothing is freed while the directory is unreachable or threads have run out.
@@ -190,6 +209,7 @@ class Lender:
         except Exception:
             # At once, since the keeper exits as soon as this lender has closed.
             _log.exception("the lender %r has failed", self._name)
+            self.has_failed = True
         finally:
             self.close()
 
@@ -265,6 +285,9 @@ class Lender:
                     del state.regions[key]
 
         self._directory.change(reclaim)
+        for peer in overdue:
+            _log.info("the lease of %s has ended: it has exited, or been silent", peer.label)
+        self._mover.counters["expired_leases"] += len(overdue)
         self._replicas.revoke(lambda holder: holder.borrower in overdue)
 
     def _notice_losses(self, state: State) -> None:
@@ -280,6 +303,8 @@ class Lender:
     def _local(self, state: State, region: str, stripe: Stripe, replica: Replica) -> LocalReplica:
         """Memory is taken only for a replica that the directory lists, and so has counted."""
         if replica.id not in self._replicas.by_id:
+            if problem := shortage(len(self._replicas.by_id)):
+                raise LimitReached(f"the lender {self._name!r} is full: {problem}")
             if self._memory != HOST:
                 self._check_room(state, stripe)
             segment = self._device.alloc(stripe.nbytes, device=self._memory)
@@ -357,7 +382,11 @@ class Lender:
     def _status(self) -> Message:
         regions = list(set(self._mover.sources.values()))
         # softub 0.1 knows only "moving".
-        return {"moving": next(iter(regions), None), "regions": regions}
+        return {
+            "moving": next(iter(regions), None),
+            "regions": regions,
+            "counters": dict(self._mover.counters),
+        }
 
     def _touched(self, counts: list[tuple[str, int, int]]) -> None:
         with self._replicas.lock:

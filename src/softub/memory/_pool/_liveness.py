@@ -1,5 +1,6 @@
 """How long peers have been silent, by this process's own clock."""
 
+import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from softub.memory._pool._state import Peer
 # A longer gap between two polls means that this process was stopped, which is not the peer's fault.
 _MAX_STEP = 1.5
 _MAX_PROBE_INTERVAL = 5.0
+
+_log = logging.getLogger("softub.pool")
 
 
 @dataclass
@@ -44,7 +47,8 @@ class FailureDetector:
                 status.probing, status.answered, status.probed_at = True, False, now
                 try:
                     in_background(self._probe, peer, status)
-                except RuntimeError:  # no thread to probe with, which is not the peer's fault
+                except RuntimeError as error:  # no thread, which is not the peer's fault
+                    _log.warning("could not probe %s: %s", peer.label, error)
                     status.probing, status.answered = False, True
         return {p for p, each in self._peers.items() if each.ended or each.silence > allowed[p]}
 
@@ -54,7 +58,8 @@ class FailureDetector:
             status.answered, status.silence = True, 0.0
         except Gone:
             status.ended = True
-        except Error:
-            pass
+        except Error as error:
+            if not self._rpc.closed:
+                _log.info("a probe has failed: %s", error)
         finally:
             status.probing = False

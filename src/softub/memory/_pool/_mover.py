@@ -22,6 +22,8 @@ from softub._coord import logged
 from softub._core import RemoteSegment, execute, opcodes, plan_of
 from softub.memory._pool import _access_counts
 from softub.memory._pool._calls import MAX_SILENCE
+from softub.memory._pool._description import log_changes
+from softub.memory._pool._descriptors import shortage
 from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination, plan_moves
@@ -72,7 +74,7 @@ class Mover:
         # The regions of the replicas that are being copied, which stay until their holders have
         # left them. It is replaced and never changed.
         self.sources: dict[str, str] = {}
-        self.counters = Counter(moves=0, moved_bytes=0, failed_moves=0)
+        self.counters = Counter(moves=0, moved_bytes=0, failed_moves=0, expired_leases=0)
         # What holds up a move, until a round of moves succeeds.
         self.problem = ""
         # Set when the directory has changed, or the lender has ended.
@@ -83,6 +85,7 @@ class Mover:
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
+        self._lenders: dict[str, LenderRecord] | None = None
         # Of this round, by the region's id; and the borrowers that have not answered in it.
         self._problems: dict[str, str] = {}
         self._absent: dict[Peer, Error] = {}
@@ -111,6 +114,7 @@ class Mover:
     def _round(self) -> bool:
         """Return whether everything that was tried succeeded."""
         state, now = self._directory.read(), time.monotonic()
+        self._lenders = log_changes(self._lenders, state)
         self._lost_since = {
             key: -math.inf if self._rpc.has_exited(lender.peer) else self._lost_since.get(key, now)
             for key, lender in state.lenders.items()
@@ -127,8 +131,12 @@ class Mover:
             self._short.clear()
             if (me := state.lenders.get(self._me.id)) and me.draining:
                 problem = self._replicas.kept_by_view(state)
+            else:
+                problem = shortage(len(self._replicas.by_id))
         if problem and problem != self.problem:
-            _log.warning("%s", problem)
+            _log.warning("a problem: %s", problem)
+        elif self.problem and not problem:
+            _log.info("the problem is over")
         self.problem = problem
 
         def note(state: State) -> None:

@@ -109,16 +109,26 @@ class Pool(Resource):
     def device(self) -> Device:
         return self._device
 
-    def lend(self, size: int | str, name: str | None = None, *, device: object = HOST) -> str:
+    def lend(
+        self,
+        size: int | str,
+        name: str | None = None,
+        *,
+        device: object = HOST,
+        port: int | None = None,
+    ) -> str:
         """Start a lender of `size` bytes where this pool's device is, and return its name.
 
         It outlives this process, and takes memory only as that is borrowed. To lend under the same
         name again changes the size, and stops a drain. The default name is the node's or host's.
 
         device: the GPU whose memory to lend, as in "cuda:0". The default name ends in "-cuda0".
+        port: the UDP port for it to listen on. The default is a free one.
         """
         self._check_open()
-        return _lending.lend(self._health, size, name, checked_device(device))
+        order = _lending.order(self._health, size, name, checked_device(device), port)
+        order.place(self._health)
+        return order.name
 
     def alloc(
         self,

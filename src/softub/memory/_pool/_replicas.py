@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from softub._base import Closed, Timeout
-from softub._coord import in_background
+from softub._coord import in_background, logged
 from softub._core import Segment, Ticket
 from softub.memory._pool._devices import kind_of
 from softub.memory._pool._state import Peer, State, pages
@@ -100,7 +100,7 @@ class ReplicaTable:
 
 
 def _revoke(segment: Segment, ticket: Ticket) -> None:
-    with suppress(Closed, Timeout):
+    with suppress(Closed), logged("lock a borrower out", Timeout):
         segment.revoke(ticket)
 
 
@@ -109,10 +109,9 @@ def _free(segment: Segment) -> None:
         memory = segment._memory()
         while True:
             try:
-                segment.close()
-                return
-            except Timeout:
-                pass
+                with logged("free a stripe yet", Timeout):
+                    segment.close()
+                    return
             finally:
                 # A borrower's mapping would keep the pages, which are now to be lent again.
                 if not memory.on_accelerator:

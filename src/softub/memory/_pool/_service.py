@@ -1,52 +1,90 @@
 """The keeper that a lender runs in."""
 
+import logging
 import threading
+from collections.abc import Callable
 
 from softub._base import InvalidSetting
-from softub._coord import Client, Message, Service
+from softub._coord import Client, Message, Service, in_background
 from softub._core import HOST, accelerator_memory
 from softub.memory._pool._devices import on_host
 from softub.memory._pool._errors import Later
+from softub.memory._pool._handover import Handover
 from softub.memory._pool._lender import Lender
 from softub.memory._pool._lending import lends_other_memory
 from softub.memory._pool._site import Site
+
+# The seconds that an exit waits for the directory, and for a borrower that is stopped in mid-copy.
+_CLOSE_TIMEOUT = 5.0
+
+_log = logging.getLogger("softub.pool")
 
 
 class Lending(Service):
     """It lends one memory for life, since its environment says which GPU and driver it has."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, on_stop: Callable[[], None] = lambda: None) -> None:
         self._device = device
+        self._on_stop = on_stop
+        self._handover: Handover | None = None
         self._lock = threading.Lock()
         self._lender: Lender | None = None
         if device != HOST:
             # Here, a failure ends the keeper, and paths are still relative to the starter's folder.
             accelerator_memory(device)
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._lender and self._lender.has_failed)
+
+    @property
+    def abandoned(self) -> set[str]:
+        """The regions that it could not hand over after a signal, and that are lost with it."""
+        return self._handover.abandoned if self._handover else set()
+
     def handle(self, client: Client, request: Message) -> Message:
+        self.start(request)
+        return {}
+
+    def start(self, request: Message) -> None:
+        """Start the lender, or change its size."""
         site = Site(**request["site"], trusted=request.get("trusted", False))
         name = request["name"]
         memory, pages = request.get("gpu") or (HOST, request["pages"])
         with self._lock:
+            if self._handover:
+                raise Later("a lender of that name is handing over its data after a signal")
             lender = None if self.is_empty() else self._lender
             if memory != on_host(self._device):
                 if lender and lender.is_listed():
                     raise lends_other_memory(name, on_host(self._device))
                 raise Later("a lender of other memory had that name, and is still ending")
             if lender:
-                if (site.node, site.address) != (lender.site.node, lender.site.address):
+                host = lender.address.partition(":")[0]
+                if site.node != lender.site.node or site.address not in ("", host, lender.address):
                     raise InvalidSetting(
                         f"lend as {name!r}: a lender at "
-                        f"{lender.site.node or lender.site.address} has that name; choose another"
+                        f"{lender.site.node or lender.address} has that name; choose another"
                     )
                 if lender.resize(pages):
-                    return {}
+                    return
             self._lender = Lender(site, name, pages, self._device)
-        return {}
 
     def is_empty(self) -> bool:
         return self._lender is None or self._lender.ended.is_set()
 
+    def wind_down(self, hurry: bool) -> bool:
+        if self._lender is None:
+            return True
+        if self._handover is None:
+            _log.info(
+                "draining after a signal; a second one cuts short the wait for what cannot move"
+            )
+            self._on_stop()
+            self._handover = self._lender.hand_over()
+        return self._handover.is_over(hurry)
+
     def close(self) -> None:
         if self._lender is not None:
-            self._lender.close()
+            in_background(self._lender.close).join(_CLOSE_TIMEOUT)
+            _log.info("the lender has ended")

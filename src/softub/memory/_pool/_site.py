@@ -2,11 +2,9 @@
 
 import hashlib
 import os
-import re
 import socket
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import IPv6Address
@@ -14,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from softub._base import InvalidSetting, eid_host, is_flat
-from softub._coord import Url
+from softub._coord import Url, keepers
 from softub._core import Device, Key
 from softub._core import open as open_device
 from softub.memory._pool._default_store import default_store
@@ -35,7 +33,7 @@ class Site:
     timeout: float
     # The absolute path of the fabric's key, if it has one.
     key: str = ""
-    # On the flat fabric.
+    # On the flat fabric. A lender's may have a port.
     address: str = ""
     # On a managed one.
     fabric: str = ""
@@ -95,10 +93,8 @@ class Site:
         One store has many URLs, so a keeper that runs is found by its process.
         """
         for peer in running:
-            with suppress(OSError):
-                command = Path(f"/proc/{peer.pid}/cmdline").read_bytes()
-                if found := re.search(rb"lender-[0-9a-f]{24}", command):
-                    return found[0].decode()
+            if name := keepers.name_of(peer.pid):
+                return name
         whole = (self.url.shown, self.fabric.partition("@")[0], self.partition, self.pool, lender)
         return f"lender-{hashlib.sha256(repr(whole).encode()).hexdigest()[:24]}"
 
