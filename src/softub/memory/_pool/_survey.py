@@ -76,7 +76,7 @@ def room(health: HealthCheck, state: State, prefix: str, tenant: str) -> Room:
     }
     taken: Counter[str] = Counter()
     missing = 0
-    for region, stripe in ((region, stripe) for region in family for stripe in region.stripes):
+    for region, stripe in ((each, stripe) for each in family for stripe in each.stripes):
         for replica in (live := state.live_copies(stripe)):
             taken[replica.lender] += stripe.footprint * PAGE
         if live:
