@@ -75,7 +75,7 @@ class Draft(State):
         accounts, amounts = base.ledger.add(self._added(), self, may_fold=may_fold)
         expected = {REVISION: StartsWith(epoch or "")} | base.texts | accounts
         # The ledger guards only the limits that the change leaves as they are.
-        needs_all = base.has_listed or (base.has_totalled and alters_members)
+        needs_all = base.has_totalled and alters_members
         return unchanged if needs_all or len(
             expected
         ) > _MAX_EXPECTED else expected, changes | amounts

@@ -42,8 +42,7 @@ class Excerpt(State):
         self.ledger = Ledger(entries)
         # The keys that have been read.
         self.texts: dict[str, str | None] = {}
-        # Whether anything was read that neither those keys nor the epoch would show a change in.
-        self.has_totalled = self.has_listed = False
+        self.has_totalled = False
         self._entries, self._read_whole, self._ask = entries, read_whole, ask
         self._whole: State | None = None
         regions, notes = _Table(self, "regions"), _Table(self, "notes")
@@ -56,17 +55,11 @@ class Excerpt(State):
         region = self.regions.get(key) if key else None
         return region if region and region.name == name else None
 
-    def names(self, prefix: str) -> list[str]:
-        if self._whole:
-            return self._whole.names(prefix)
-        self.has_listed = True
-        return [prefix + rest for rest in self._list(NAMES + prefix)]
-
     def moving(self) -> Iterable[str]:
         if self._whole:
             return self._whole.moving()
         self._text(MOVED)
-        return self._list(MOVES)
+        return self._ask(lambda: self._entries.metadata.list(MOVES))
 
     def total(self, measure: Measure, name: str | None = None) -> Counter[str]:
         # Only a tenant that has a quota has an account.
@@ -97,9 +90,6 @@ class Excerpt(State):
         if key not in self.texts:
             self.texts.setdefault(key, self._ask(lambda: self._entries.metadata.get(key)))
         return self.texts[key]
-
-    def _list(self, prefix: str) -> list[str]:
-        return list(self._ask(lambda: self._entries.metadata.list(prefix)))
 
 
 class _Table(Mapping[str, Any]):

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from softub._base import (
@@ -26,14 +27,16 @@ from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._handover import Handover
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
-from softub.memory._pool._mover import Mover
+from softub.memory._pool._mover import GATHER_INTERVAL, Mover
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
 from softub.memory._pool._site import Site
+from softub.memory._pool._snapshot import Selection, Snapshot
 from softub.memory._pool._state import (
     MAX_LENDERS,
     PAGE,
     LenderRecord,
     Peer,
+    RegionRecord,
     Replica,
     State,
     Stripe,
@@ -46,6 +49,8 @@ _POLL_INTERVAL, _IDLE_INTERVAL, _IDLE_AFTER = 0.2, 1.0, 3.0
 # Each lender monitors this many successors in a ring, so that the total work grows linearly.
 _NEIGHBOURS = 2
 _MAX_HOLDERS = 4096
+# The regions of one transaction, few enough that others' changes to the pool do not fail it.
+_RECLAIM_BATCH = 32
 
 _log = logging.getLogger("softub.pool")
 
@@ -68,8 +73,10 @@ class Lender:
             raise InvalidSetting(f"lend at {site.node or site.address}: {error}") from None
         self.address = self._device.address
         self._me = site.peer(self._device)._replace(id=new_lender_id(on_host(memory)))
-        self._seen: State | None = None
-        self._reconciled: State | None = None
+        self._reconciled = Snapshot()
+        # The replicas that are to be freed, once no move or view needs them.
+        self._unlisted: set[str] = set()
+        self._owned = Selection(self._lease_of)
         self._wakeup = threading.Event()
         handlers: dict[str, Any] = {
             "attach": self._attach,
@@ -182,7 +189,7 @@ class Lender:
                 if self._wakeup.wait(wait):
                     self._wakeup.clear()
                     idle_from = time.monotonic() + _IDLE_AFTER
-                if self.ended.is_set():
+                if self.ended.wait(GATHER_INTERVAL):
                     return
                 if self._fabric_has_ended():
                     _log.warning("the lender %r has lost its fabric, and ends", self._name)
@@ -225,20 +232,22 @@ class Lender:
             return error
         return None
 
-    def _reconcile(self) -> State:
+    def _reconcile(self) -> Snapshot:
         """Free what the directory no longer lists."""
         with self._replicas.lock:
             # Read under the lock, or it might be older than the newest replica.
-            state = self._directory.read()
-            if state is not self._seen:
-                self._seen = state
+            state = self._directory.snapshot()
+            if state is not self._reconciled:
                 self._wakeup.set()
                 self._mover.wakeup.set()
-            if state is not self._reconciled:
-                listed = {each.id for _, _, stripe in state.stripes() for each in stripe.reserved}
-                unlisted = self._replicas.by_id.keys() - listed
-                freeing = [self._replicas.discard(p) for p in unlisted - self._mover.sources.keys()]
-                self._reconciled = state if unlisted.isdisjoint(self._replicas.by_id) else None
+            for region in state.changed_since(self._reconciled):
+                listed = {each.id for *_, s in state.stripes([region]) for each in s.reserved}
+                self._unlisted |= self._replicas.of_region(region).keys() - listed
+            self._reconciled = state
+            if self._unlisted:
+                due = (self._replicas.by_id.keys() & self._unlisted) - self._mover.sources.keys()
+                freeing = [self._replicas.discard(replica) for replica in due]
+                self._unlisted = {each for each in self._unlisted if each in self._replicas.by_id}
                 # Wait briefly, so that the pages are freed before they are lent again.
                 deadline = time.monotonic() + 0.5
                 for thread in filter(None, freeing):
@@ -260,22 +269,25 @@ class Lender:
             self._directory.change(edit)
         return key in state.lenders
 
-    def _end_leases(self, state: State) -> None:
+    def _lease_of(self, state: State, region: RegionRecord) -> tuple[Peer, float] | None:
+        """The owner and its lease, if it is for this lender to reclaim the region."""
+        if not (owner := region.owner) or self.site.distance(self._me, owner) is None:
+            return None
         # The first lender also reclaims the regions that only lost lenders have.
-        first = min((key for key, each in state.lenders.items() if not each.lost), default=None)
-        owned = {}
-        for region in state.regions.values():
-            if (owner := region.owner) and self.site.distance(self._me, owner) is not None:
-                lenders = state.live_lenders(region)
-                if self._me.id in lenders or (not lenders and first == self._me.id):
-                    owned[region.id] = owner, region.lease
-        holders = [(holder.borrower, holder.lease) for holder in self._replicas.holders()]
-        if not (overdue := self._borrowers.overdue([*owned.values(), *holders])):
-            return
+        lenders = state.live_lenders(region) or {
+            min((key for key, each in state.lenders.items() if not each.lost), default="")
+        }
+        return (owner, region.lease) if self._me.id in lenders else None
 
-        def reclaim(state: State) -> None:
-            for key in owned.keys() & state.regions.keys():
-                if state.regions[key].owner not in overdue:
+    def _end_leases(self, state: Snapshot) -> None:
+        owned = self._owned.of(state)
+        if not (overdue := self._borrowers.overdue([*owned, *self._replicas.leases()])):
+            return
+        due = [key for (owner, _), keys in owned.items() if owner in overdue for key in keys]
+
+        def reclaim(keys: list[str], state: State) -> None:
+            for key in keys:
+                if key not in state.regions or state.regions[key].owner not in overdue:
                     continue
                 # It may be this lender that is cut off, so a whole copy elsewhere stays.
                 if state.regions[key].ready:
@@ -284,11 +296,12 @@ class Lender:
                 if region and not (region.ready and all(map(state.live_copies, region.stripes))):
                     del state.regions[key]
 
-        self._directory.change(reclaim)
+        for start in range(0, len(due), _RECLAIM_BATCH):
+            self._directory.change(partial(reclaim, due[start : start + _RECLAIM_BATCH]))
         for peer in overdue:
             _log.info("the lease of %s has ended: it has exited, or been silent", peer.label)
         self._mover.counters["expired_leases"] += len(overdue)
-        self._replicas.revoke(lambda holder: holder.borrower in overdue)
+        self._replicas.end_leases(overdue)
 
     def _notice_losses(self, state: State) -> None:
         ring = sorted(state.lenders, key=lambda key: (key < self._me.id, key))
@@ -308,7 +321,7 @@ class Lender:
             if self._memory != HOST:
                 self._check_room(state, stripe)
             segment = self._device.alloc(stripe.nbytes, device=self._memory)
-            self._replicas.by_id[replica.id] = LocalReplica(segment, region, stripe.pages)
+            self._replicas.add(replica.id, LocalReplica(segment, region, stripe.pages))
         return self._replicas.by_id[replica.id]
 
     def _check_room(self, state: State, stripe: Stripe) -> None:
@@ -344,13 +357,13 @@ class Lender:
                 if who not in local.tickets:
                     if len(local.tickets) >= _MAX_HOLDERS:
                         raise LimitReached(f"a region is open at most {_MAX_HOLDERS:,} times")
-                    local.tickets[who] = local.segment.grant(access)
+                    self._replicas.grant(replica.id, who, access)
                 tickets.append(str(local.tickets[who]))
         return {"tickets": tickets}
 
     def _detach(self, holder: str) -> None:
         self._reconcile()
-        self._replicas.revoke(lambda each: each.id == holder)
+        self._replicas.revoke(holder)
 
     def _view(self, region: str, index: int, replica: str, holder: str) -> Message:
         """Give a holder a ticket to make views with."""
@@ -396,7 +409,7 @@ class Lender:
 
     def _hottest(self, region: str, count: int) -> Message:
         with self._replicas.lock:
-            replicas = [local for local in self._replicas.by_id.values() if local.region == region]
+            replicas = self._replicas.of_region(region).values()
             holders = {holder for local in replicas for holder in local.tickets}
         with logged("collect a borrower's access counts", Error):
             self._mover.call_holders(holders, "report")

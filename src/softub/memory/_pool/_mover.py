@@ -15,7 +15,7 @@ from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from softub._base import AcceleratorError, Error, LimitReached, OutOfMemory
 from softub._coord import logged
@@ -28,6 +28,7 @@ from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination, plan_moves
 from softub.memory._pool._replicas import Holder, ReplicaTable
+from softub.memory._pool._snapshot import Selection
 from softub.memory._pool._state import (
     LenderRecord,
     Move,
@@ -39,6 +40,8 @@ from softub.memory._pool._state import (
     new_id,
 )
 
+# The seconds between a change and the round of work that it causes, which later changes share.
+GATHER_INTERVAL = 0.01
 _POLL_INTERVAL = 0.05
 _MAX_BACKOFF = 1.6
 # The seconds for which a lender must stay lost before its copies are replaced. One that is alive
@@ -51,6 +54,8 @@ _MAX_THREADS = 32
 _BATCH_STRIPES, _BATCH_BYTES, _BATCH_THREADS = 128, 128 << 20, 4
 # The seconds for which a stripe that has been copied waits for others to share its transaction.
 _COMMIT_INTERVAL = 0.05
+
+_Stripes: TypeAlias = list[tuple[RegionRecord, int, Stripe]]
 
 _log = logging.getLogger("softub.pool")
 
@@ -85,6 +90,7 @@ class Mover:
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
+        self._unsettled = Selection(self._is_unsettled)
         self._lenders: dict[str, LenderRecord] | None = None
         # Of this round, by the region's id; and the borrowers that have not answered in it.
         self._problems: dict[str, str] = {}
@@ -106,6 +112,7 @@ class Mover:
             if succeeded:
                 wait = _POLL_INTERVAL
                 self.wakeup.wait(wait if self._repair_pending else None)
+                ended.wait(GATHER_INTERVAL)
             else:
                 # Not on `wakeup`, which a failed move sets by changing the directory.
                 wait = min(2 * wait, _MAX_BACKOFF)
@@ -113,7 +120,7 @@ class Mover:
 
     def _round(self) -> bool:
         """Return whether everything that was tried succeeded."""
-        state, now = self._directory.read(), time.monotonic()
+        state, now = self._directory.snapshot(), time.monotonic()
         self._lenders = log_changes(self._lenders, state)
         self._lost_since = {
             key: -math.inf if self._rpc.has_exited(lender.peer) else self._lost_since.get(key, now)
@@ -123,9 +130,10 @@ class Mover:
         self._repair_pending = any(
             now - since <= _REPAIR_DELAY for since in self._lost_since.values()
         )
-        notified = self._announce_drops(state)
+        stripes = list(state.stripes(self._unsettled.of(state).get(True, ())))
+        notified = self._announce_drops(stripes)
         self._problems, self._absent = {}, {}
-        self._move_all(state)
+        self._move_all(state, stripes)
         problem = next(iter(self._problems.values()), "")
         if not problem:
             self._short.clear()
@@ -147,11 +155,19 @@ class Mover:
             self._directory.change(note)
         return notified and not problem
 
-    def _announce_drops(self, state: State) -> bool:
+    def _is_unsettled(self, state: State, region: RegionRecord) -> bool:
+        """Whether a round may have work on it."""
+        me = state.lenders.get(self._me.id)
+        return self._me.id in region.lenders and any(
+            (me and me.draining) or stripe.move or len(state.live_copies(stripe)) < region.copies
+            for stripe in region.stripes
+        )
+
+    def _announce_drops(self, stripes: _Stripes) -> bool:
         """Announce dropped copies, whose lenders may be cut off and still serve some holders."""
         affected = {
             (replica, holder)
-            for region, _, stripe in state.stripes()
+            for region, _, stripe in stripes
             if region.name and region.ready and len(stripe.copies) < region.copies
             for replica in stripe.copies
             if replica.lender == self._me.id
@@ -175,8 +191,8 @@ class Mover:
         limit = time.monotonic() - _REPAIR_DELAY
         return [p for p in stripe.copies if self._lost_since.get(p.lender, limit) >= limit]
 
-    def _move_all(self, state: State) -> None:
-        due = [each for each in state.stripes() if self._is_due(state, each[0], each[2])]
+    def _move_all(self, state: State, stripes: _Stripes) -> None:
+        due = [each for each in stripes if self._is_due(state, each[0], each[2])]
         if left_over := [(region.id, index, s.move) for region, index, s in due if s.move]:
             self._directory.change(partial(_cancel, left_over))
             return
@@ -378,7 +394,7 @@ class Mover:
                 raise Later(f"in process {holder.borrower.pid}, {error}") from None
             except LeaseExpired:
                 # The handle has been closed, and its detach did not arrive.
-                self._replicas.revoke(lambda each: each == holder)
+                self._replicas.revoke(holder.id)
 
         with ThreadPoolExecutor(_MAX_THREADS) as threads:
             calls = [threads.submit(call, holder) for holder in holders]

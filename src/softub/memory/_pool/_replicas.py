@@ -4,10 +4,10 @@ import ctypes
 import mmap
 import threading
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from softub._base import Closed, Timeout
 from softub._coord import in_background, logged
@@ -16,6 +16,8 @@ from softub.memory._pool._devices import kind_of
 from softub.memory._pool._state import Peer, State, pages
 
 _libc = ctypes.CDLL(None)
+
+_K = TypeVar("_K")
 
 
 class Holder(NamedTuple):
@@ -54,10 +56,32 @@ class ReplicaTable:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.by_id: dict[str, LocalReplica] = {}
+        # Indexes, so that no request goes through all replicas: their ids by region, the handles
+        # that have tickets with the ids of those replicas, and the handles of each lease.
+        self._of_region: dict[str, set[str]] = {}
+        self._of_holder: dict[str, tuple[Holder, set[str]]] = {}
+        self._of_lease: dict[tuple[Peer, float], set[str]] = {}
 
-    def holders(self) -> set[Holder]:
+    def add(self, replica: str, local: LocalReplica) -> None:
         with self.lock:
-            return {holder for local in self.by_id.values() for holder in local.tickets}
+            self.by_id[replica] = local
+            self._of_region.setdefault(local.region, set()).add(replica)
+
+    def of_region(self, region: str) -> dict[str, LocalReplica]:
+        with self.lock:
+            return {key: self.by_id[key] for key in self._of_region.get(region, ())}
+
+    def grant(self, replica: str, holder: Holder, access: str) -> None:
+        with self.lock:
+            local = self.by_id[replica]
+            local.tickets[holder] = local.segment.grant(access)
+            self._of_holder.setdefault(holder.id, (holder, set()))[1].add(replica)
+            self._of_lease.setdefault((holder.borrower, holder.lease), set()).add(holder.id)
+
+    def leases(self) -> list[tuple[Peer, float]]:
+        """The borrowers that have tickets, and how long each may be silent."""
+        with self.lock:
+            return list(self._of_lease)
 
     def pages_held(self) -> int:
         with self.lock:
@@ -81,22 +105,49 @@ class ReplicaTable:
             viewer = next(filter(None, map(self.viewer, deleted)), None)
         return f"{viewer.label} has a view of a deleted region" if viewer else ""
 
-    def revoke(self, unwanted: Callable[[Holder], bool]) -> None:
+    def revoke(self, holder: str) -> None:
+        """End the tickets of the handle that has this id."""
         with self.lock:
-            for local in self.by_id.values():
-                for holder in list(filter(unwanted, local.tickets)):
-                    in_background(_revoke, local.segment, local.tickets.pop(holder))
+            if holder not in self._of_holder:
+                return
+            who, replicas = self._of_holder[holder]
+            for replica in list(replicas):
+                local = self.by_id[replica]
+                in_background(_revoke, local.segment, self._take_ticket(replica, who))
                 local.end_views(local.tickets)
+
+    def end_leases(self, borrowers: Container[Peer]) -> None:
+        with self.lock:
+            for lease in [each for each in self._of_lease if each[0] in borrowers]:
+                for holder in list(self._of_lease[lease]):
+                    self.revoke(holder)
 
     def discard(self, replica: str) -> threading.Thread | None:
         """Start to free it. One that has a view stays, with no holder, until a later call."""
         with self.lock:
-            if self.viewer(replica) is None:
-                return in_background(_free, self.by_id.pop(replica).segment)
             local = self.by_id[replica]
-            while local.tickets:
-                local.segment._try_revoke(local.tickets.popitem()[1])
+            tickets = [self._take_ticket(replica, holder) for holder in list(local.tickets)]
+            if self.viewer(replica) is None:
+                del self.by_id[replica]
+                _remove(self._of_region, local.region, replica)
+                return in_background(_free, local.segment)
+            for ticket in tickets:
+                local.segment._try_revoke(ticket)
             return None
+
+    def _take_ticket(self, replica: str, holder: Holder) -> Ticket:
+        replicas = self._of_holder[holder.id][1]
+        replicas.remove(replica)
+        if not replicas:
+            del self._of_holder[holder.id]
+            _remove(self._of_lease, (holder.borrower, holder.lease), holder.id)
+        return self.by_id[replica].tickets.pop(holder)
+
+
+def _remove(index: dict[_K, set[str]], key: _K, member: str) -> None:
+    index[key].remove(member)
+    if not index[key]:
+        del index[key]
 
 
 def _revoke(segment: Segment, ticket: Ticket) -> None:

@@ -27,9 +27,6 @@ class Snapshot(State):
     def named(self, name: str) -> RegionRecord | None:
         return self.regions[self._names[name]] if name in self._names else None
 
-    def names(self, prefix: str) -> list[str]:
-        return [name for name in self._names if name.startswith(prefix)]
-
     def moving(self) -> Iterable[str]:
         return self._moving
 
@@ -96,7 +93,7 @@ class Selection(Generic[_G]):
     """The regions that somebody has work on, in groups. One thread at a time may use it."""
 
     def __init__(self, group: Callable[[State, RegionRecord], _G | None]) -> None:
-        """`group` gives None to leave a region out. It may depend on that and on the lenders."""
+        """`group` may depend on the region and on the lenders. None or False leaves it out."""
         self._group = group
         self._state = Snapshot()
         self._group_of: dict[str, _G] = {}
@@ -113,7 +110,7 @@ class Selection(Generic[_G]):
                 if not self._groups[group]:
                     del self._groups[group]
             region = state.regions.get(key)
-            if region and (group := self._group(state, region)) is not None:
+            if region and (group := self._group(state, region)):
                 self._group_of[key] = group
                 self._groups.setdefault(group, set()).add(key)
         self._state = state

@@ -217,7 +217,7 @@ class State:
 
     Notes are JSON values other than null, which softub 0.1 neither sees nor changes. Replace one
     to change it. Look regions and notes up by key: only that costs the same in any pool. The
-    directory's own states have indexes for `named`, `names`, `moving` and `total`.
+    directory's own states have indexes for `named`, `moving` and `total`.
     """
 
     lenders: MutableMapping[str, LenderRecord]
@@ -246,11 +246,6 @@ class State:
 
     def named(self, name: str) -> RegionRecord | None:
         return next((each for each in self.regions.values() if each.name == name), None)
-
-    def names(self, prefix: str) -> list[str]:
-        """The regions' names that start with `prefix`."""
-        names = (region.name for region in self.regions.values())
-        return [name for name in names if name and name.startswith(prefix)]
 
     def moving(self) -> Iterable[str]:
         """Ids, among which are those of all the regions that have a move."""
