@@ -1,5 +1,6 @@
 """The far end: a process that lends tensors, and sleeps between the initiator's calls."""
 
+import ctypes
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import softub
 from benchmarks.cuda import calls, memory
 from benchmarks.cuda.memory import Memory
+from benchmarks.cuda.rows import PAGE
 from softub.transfer import TransferEngine
 
 
@@ -35,6 +37,18 @@ class Home:
     def lend_by_engine(self, size: int, device: str) -> dict[str, Any]:
         lent = Memory(size, device, paged=True)
         engine = self._stack.enter_context(open_engine(lent))
+        name = f"127.0.0.1:{engine.get_rpc_port()}"
+        return self._keep(lent) | {"name": name, "addresses": lent.addresses}
+
+    def lend_managed(self, size: int) -> dict[str, Any]:
+        """Pages in an engine's managed buffer, which is host memory that peers map."""
+        lent = Memory(size, "cpu", paged=True)
+        offsets, (words,) = lent.offsets, lent.tensors
+        engine = self._stack.enter_context(open_engine(lent))
+        start = engine.allocate_managed_buffer(words.nbytes)
+        managed = _words_of(memoryview((ctypes.c_char * words.nbytes).from_address(start)))
+        lent.tensors = [managed.copy_(words)]
+        lent.parts = [managed.view(torch.uint8)[at : at + PAGE] for at in offsets]
         name = f"127.0.0.1:{engine.get_rpc_port()}"
         return self._keep(lent) | {"name": name, "addresses": lent.addresses}
 

@@ -16,10 +16,10 @@ _ONE_HOST = (
     "those in 64 tensors at the caller, and in one at the Home."
 )
 _POOL = (
-    "Between a lender's host memory on the same host and a random half of the pages of 64 GPU "
-    "tensors, whose views are made beforehand. The peer is one `copy_` of 64 MiB to or from "
-    "pinned memory, or a `non_blocking` one for each page, and then a wait for the stream. The KV "
-    "cache is full, so each put evicts."
+    "Between a lender's or an engine's host memory on the same host and a random half of the pages "
+    "of 64 GPU tensors, whose views are made beforehand. The peer is one `copy_` of 64 MiB to or "
+    "from pinned memory, or a `non_blocking` one for each page, and then a wait for the stream. "
+    "The KV cache is full, so each put evicts."
 )
 _WIRE = (
     "Blocking calls on the wire with a key, between registered GPU tensors, against the same "
@@ -74,6 +74,7 @@ def table(sample: Callable[..., float], *, divisor: int = 1, two_hosts: bool = T
 
     for op, verb in ("read", "get"), ("write", "put"):
         for work, options in (
+            (f"engine: {op} {_PAGES} in a managed buffer", {"trial": "managed"}),
             (f"pool: {op}_many of {_PAGES}", {"trial": "region"}),
             (f"KV cache: {verb} 32 blocks of 64 pages", {"trial": "cache", "pages": 64}),
             (f"KV cache: {verb} 2,048 blocks of one page", {"trial": "cache", "pages": 1}),

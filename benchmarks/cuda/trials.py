@@ -103,6 +103,20 @@ def engine(setting: Setting, size: int) -> Trial:
     )
 
 
+def managed(setting: Setting, size: int, op: str) -> Trial:
+    """As `engine`, but the Home's pages are in host memory."""
+    home = setting.places["near"].home
+    setting.stack.callback(home.call, "end_row")
+    lent, local = home.call("lend_managed", size=size), _pages(size, setting.device)
+    move = getattr(setting.stack.enter_context(open_engine(local)), f"batch_transfer_sync_{op}")
+    batch = lent["name"], local.addresses, lent["addresses"], [PAGE] * len(local.parts)
+    return Trial(
+        lambda: succeed(move(*batch)),
+        partial(home.call, "renew", number=lent["number"]) if op == "read" else local.renew,
+        lambda: verify(local.checksum(), home.call("checksum", number=lent["number"])),
+    )
+
+
 def region(setting: Setting, size: int, op: str) -> Trial:
     borrowed = setting.stack.enter_context(Pool()).alloc(2 * size)
     local, mirror = _pages(size, setting.device), Memory(size, "cpu", paged=True)

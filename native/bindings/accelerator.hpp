@@ -34,6 +34,9 @@ extern PyTypeObject* tensor_type;
 struct FoundTensor {
   ByteSpan bytes;
   std::uintptr_t stream = 0;
+  // Its element type, as one number, and its shape, which lasts as long as the tensor keeps it.
+  std::uint32_t element = 0;
+  std::span<const std::int64_t> shape;
 };
 // For an object of that type, with no Python code. Empty unless it is plainly a GPU's memory.
 std::optional<FoundTensor> find_tensor(PyObject* object, Placements& placements);

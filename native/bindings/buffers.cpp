@@ -1,3 +1,6 @@
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings/common.hpp"
 
 namespace softub::python {
@@ -30,6 +33,54 @@ Buffer borrow(nb::handle object, bool writable, bool lasting = false, bool anywh
           .bytes = bytes,
           .writable = writable,
           .stream = accelerated.last_stream};
+}
+
+// Numbers the element types and shapes that it meets, up to a few.
+class LayoutNumbers {
+ public:
+  static constexpr int unknown = -1;
+
+  int of(const FoundTensor& tensor) {
+    constexpr std::size_t most = 32;
+    const auto found = std::ranges::find_if(known_, [&](const auto& each) {
+      return each.first == tensor.element && std::ranges::equal(each.second, tensor.shape);
+    });
+    const auto number = static_cast<int>(found - known_.begin());
+    if (found != known_.end()) return number;
+    if (known_.size() == most) return unknown;
+    known_.emplace_back(tensor.element, std::vector(tensor.shape.begin(), tensor.shape.end()));
+    return number;
+  }
+
+ private:
+  std::vector<std::pair<std::uint32_t, std::vector<std::int64_t>>> known_;
+};
+
+// For thousands of buffers anywhere. With each come its address, its size and a number that CUDA
+// tensors share if they have one element type and shape.
+auto borrow_many(Typed<"list[typing.Any]", nb::list> given, bool writable) {
+  std::tuple<std::vector<Buffer>, std::vector<std::uintptr_t>, std::vector<std::size_t>,
+             std::vector<int>>
+      all;
+  auto& [buffers, addresses, sizes, layouts] = all;
+  // A copy, since converting a buffer runs Python code, which could change the list.
+  const nb::tuple objects(given);
+  buffers.reserve(objects.size());
+  Placements placements;
+  LayoutNumbers numbers;
+  for (const nb::handle object : objects) {
+    const bool is_tensor = Py_IS_TYPE(object.ptr(), tensor_type);
+    const auto found = is_tensor ? find_tensor(object.ptr(), placements) : std::nullopt;
+    buffers.push_back(found ? Buffer{.pin = Pin::at(object, found->bytes),
+                                     .bytes = found->bytes,
+                                     .writable = writable,
+                                     .stream = found->stream}
+                            : borrow(object, writable, false, true));
+    addresses.push_back(reinterpret_cast<std::uintptr_t>(buffers.back().bytes.data()));
+    sizes.push_back(buffers.back().bytes.size());
+    layouts.push_back(found ? numbers.of(*found) : LayoutNumbers::unknown);
+  }
+  return all;
 }
 
 // The caller must know that the range is mapped.
@@ -109,6 +160,7 @@ void bind_buffers(nb::module_& m) {
   buffer
       .def_static("borrow", borrow, "object"_a.none(), "writable"_a, "lasting"_a = false,
                   "anywhere"_a = false)
+      .def_static("borrow_many", borrow_many, "objects"_a, "writable"_a)
       .def_static("at", at_address, "address"_a, "size"_a, "writable"_a = true)
       .def_static("allocate", allocate)
       .def_static("blank_bytes", blank_bytes)

@@ -126,6 +126,9 @@ class Pin {
   static Pin view(nb::handle object, bool writable, bool lasting = false,
                   Accelerated* accelerated = nullptr);
 
+  // Of memory that `owner` keeps allocated.
+  static Pin at(nb::handle owner, ByteSpan bytes);
+
   std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
   std::size_t size() const { return view_.len; }
 
@@ -138,9 +141,6 @@ class Pin {
     }
     return false;
   }
-
-  // Of memory that `owner` keeps allocated.
-  static Pin at(nb::handle owner, ByteSpan bytes);
 
   bool try_view(PyObject* object, bool writable) {
     if (Py_IS_TYPE(object, tensor_type)) return false;

@@ -76,15 +76,17 @@ std::optional<FoundTensor> find_tensor(PyObject* object, Placements& placements)
     return {};
   }
   // DLPack does not show a lazy conjugate, or the lazy negation of its imaginary part.
-  const std::uint64_t count =
-      contiguous_count({tensor.shape, std::size_t(tensor.ndim)}, tensor.strides).value_or(0);
+  const std::span<const std::int64_t> shape(tensor.shape, tensor.ndim);
+  const std::uint64_t count = contiguous_count(shape, tensor.strides).value_or(0);
   if (count < 2 || tensor.dtype.code == std::uint8_t(nb::dlpack::dtype_code::Complex)) return {};
   const std::uint64_t size = count * tensor.dtype.bits * tensor.dtype.lanes / 8;
   const std::uint64_t address = reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
   // It is not, if its storage has been freed.
   if (placements.find(address, size).kind != Placement::accelerator) return {};
   return FoundTensor{{tagged(tensor.device.device_id, address), size},
-                     reinterpret_cast<std::uintptr_t>(stream)};
+                     reinterpret_cast<std::uintptr_t>(stream),
+                     std::bit_cast<std::uint32_t>(tensor.dtype),
+                     shape};
 }
 
 void bind_dlpack(nb::module_& m) {

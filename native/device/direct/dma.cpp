@@ -9,14 +9,14 @@ PinnedBlocks::PinnedBlocks(std::shared_ptr<Mapping> mapping, ByteSpan used, bool
   const auto page = static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
   const std::uint64_t before = reinterpret_cast<std::uintptr_t>(used.data()) % page;
   pages_ = {used.data() - before, (before + used.size() + page - 1) / page * page};
-  blocks_.resize((pages_.size() + block_size - 1) / block_size);
+  blocks_ = std::vector<std::atomic<State>>((pages_.size() + block_size - 1) / block_size);
 }
 
 PinnedBlocks::~PinnedBlocks() {
   if (pinner_ == nullptr) return;
   // It keeps the mapping, so that nothing else has these addresses while they are pinned.
   release_later([&pinner = *pinner_, mapping = std::move(mapping_), start = pages_.data(),
-                 blocks = std::move(blocks_)] {
+                 blocks = std::vector<State>(blocks_.begin(), blocks_.end())] {
     for (std::size_t n = 0; n < blocks.size(); ++n) {
       if (blocks[n] == State::pinned) pinner.unpin(start + n * block_size);
     }
@@ -26,12 +26,14 @@ PinnedBlocks::~PinnedBlocks() {
 PinnedBlocks::Block PinnedBlocks::pin(Accelerator& accelerator, const std::byte* memory) {
   const std::uint64_t at = memory - pages_.data();
   const std::uint64_t start = at - at % block_size;
-  const std::lock_guard lock(mutex_);
-  State& state = blocks_[at / block_size];
+  std::atomic<State>& state = blocks_[at / block_size];
   if (state == State::untried) {
+    const std::lock_guard lock(mutex_);
     const ByteSpan block = pages_.subspan(start, std::min(block_size, pages_.size() - start));
-    state = accelerator.pin(block, writable_) ? State::pinned : State::refused;
     pinner_ = &accelerator;
+    if (state == State::untried) {
+      state = accelerator.pin(block, writable_) ? State::pinned : State::refused;
+    }
   }
   return {state == State::pinned, at == start, start + block_size - at};
 }

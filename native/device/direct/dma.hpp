@@ -44,7 +44,7 @@ class PinnedBlocks {
   ByteSpan pages_;
   bool writable_;
   std::mutex mutex_;
-  std::vector<State> blocks_;
+  std::vector<std::atomic<State>> blocks_;
   Accelerator* pinner_ = nullptr;
 };
 

@@ -1,7 +1,7 @@
 """The caller's buffers, and moving those in host memory to and from a shard."""
 
 from collections.abc import Callable, Iterable, Sized
-from itertools import accumulate, islice, pairwise, repeat
+from itertools import accumulate, islice, pairwise
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -38,8 +38,7 @@ class Blocks:
         self, digests: Digests, data: Iterable[Data], nbytes: int, *, writable: bool
     ) -> None:
         parts, self._bounds = _flattened(data, len(digests))
-        self._parts = [*map(Buffer.borrow, parts, repeat(writable), repeat(False), repeat(True))]
-        sizes = self._each("size")
+        self._parts, addresses, sizes, layouts = Buffer.borrow_many(parts, writable)
         before = [0, *accumulate(sizes)]
         for number, (start, end) in enumerate(pairwise(self._bounds)):
             if (length := before[end] - before[start]) != nbytes:
@@ -48,8 +47,8 @@ class Blocks:
                 )
         # An iterator may have refilled one buffer, which would give every key its last block.
         if len(parts) > 1 and (writable or not isinstance(data, Sized)):
-            _check_apart(self._each("address"), sizes)
-        self.codes = _types.codes_of(parts, self._bounds)
+            _check_apart(addresses, sizes)
+        self.codes = _types.codes_of(parts, self._bounds, layouts)
         self.writable = writable
         self.first_on_accelerator = next(filter(attrgetter("on_accelerator"), self._parts), None)
         self._digests: list[bytes] = digests.view("V16").ravel().tolist()
@@ -77,9 +76,6 @@ class Blocks:
                 state.update(part)
             hashes.append(state.intdigest())
         return np.array(hashes, np.uint64)
-
-    def _each(self, field: str) -> list[int]:
-        return [*map(attrgetter(field), self._parts)]
 
 
 def _flattened(blocks: Iterable[Data], count: int) -> tuple[list[Data], list[int]]:

@@ -36,10 +36,14 @@ _DLPACK_NAMES |= {code: f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)
 _DLPACK_NAMES[17] = "float4_e2m1fn"
 
 
-def codes_of(parts: Sequence[Data], bounds: Sequence[int]) -> Words:
-    """A code for each block, whose parts are those between two of `bounds`."""
+def codes_of(parts: Sequence[Data], bounds: Sequence[int], layouts: list[int]) -> Words:
+    """A code for each block, whose parts are those between two of `bounds`.
+
+    layouts: for each part, a number that those of one type and shape share, or -1.
+    """
+    types: list[Any]
     try:
-        types = [*map(_type_of_array, parts)]
+        types = [*map(_type_of_array, parts)] if -1 in layouts else layouts
     except AttributeError:
         types = [*map(_type_of, parts)]
     # Blocks are usually alike, and comparing types is quicker than hashing them.
