@@ -31,6 +31,7 @@ test: setup
 	$(PYTEST) -m "not slow"
 
 test-slow: setup
+	APT_OPTIONS=--no-install-recommends scripts/install-system-packages systemd
 	$(PYTEST) -m slow
 
 # Apart, because torch takes longer to install than the other tests take to run.

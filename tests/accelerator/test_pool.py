@@ -11,6 +11,7 @@ import pytest
 from support import cuda, gpu, keepers, manual, standin
 from support.cli import cli  # noqa: F401
 from support.homes import pattern
+from support.lenders import Foreground
 from support.live import has_ended
 from support.pools import MIB, Borrower, kill, lenders, listing, used
 from support.processes import wait_until
@@ -438,6 +439,20 @@ def test_no_store_through_a_view_is_lost_to_a_drain(pool, spawn, holder):
     other.drop_view()
     wait_for_drain(pool, "a")
     assert region.read(len(DATA)) == DATA
+
+
+@pytest.mark.slow
+def test_a_foreground_lender_drains_at_sigterm_once_a_view_is_dropped(pool, cli, tmp_path):  # noqa: F811
+    a = Foreground.starter(cli, tmp_path)("a", "6MiB", "--device", "cuda:0")
+    region = pool.alloc(len(DATA), "weights", device="cuda")
+    view = region.view()
+    lend(pool, b=6)
+    a.process.terminate()
+    a.await_entry("has a view of it; drop that and its tensors. It has the only copy of: weights")
+    gpu.write(view, DATA)
+    del view
+    assert a.wait() == 0
+    assert (where(pool, "weights"), region.read(len(DATA))) == ({"b": 6}, DATA)
 
 
 def test_the_view_of_a_dead_process_holds_nothing_up(pool, spawn):

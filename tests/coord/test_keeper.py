@@ -1,5 +1,6 @@
 """A daemon's start, its race to start, its failures and its log."""
 
+import logging
 import os
 import signal
 import socket
@@ -144,6 +145,29 @@ def test_failures_leave_a_trace_in_a_private_log_of_bounded_size(log):
     wait_until(lambda: "IndexError" in log.read_text())
     assert "ZeroDivisionError" in log.read_text()
     assert [stat.S_IMODE(each.stat().st_mode) for each in (log.parent, log)] == [0o700, 0o600]
+
+
+def test_a_flood_of_one_entry_is_cut_short_and_hides_no_other(caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    caplog.handler.addFilter(limit := _log.RateLimit())
+
+    def fail(action, times):
+        for number in range(times):
+            with _log.logged(action, ValueError):
+                raise ValueError(number)
+
+    try:
+        fail("flood", 100)
+        fail("differ", 1)
+        monkeypatch.setattr(_log, "_REFILL", 1e-9)
+        fail("flood", 1)
+    finally:
+        caplog.handler.removeFilter(limit)
+    assert caplog.messages == [
+        *(f"could not flood: {number}" for number in range(20)),
+        "could not differ: 0",
+        "could not flood: 0 (after 80 like it that were not logged)",
+    ]
 
 
 def test_logs_of_daemons_that_have_ended_go_once_they_are_empty_or_old(logs):

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from softub._observe._doctor._diagnosis import diagnose
     from softub._observe._metrics import metrics_server, metrics_text
     from softub._observe._page import fabric_page
+    from softub._observe._pools import PoolWatcher
     from softub._observe._status import Watcher, port_name, stalled
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -1,12 +1,14 @@
-"""The samples of a `Watcher`, for Prometheus."""
+"""The samples of a `Watcher` and a `PoolWatcher`, for Prometheus."""
 
+import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from ipaddress import ip_address
 
 from softub._base import Error, InvalidSetting
 from softub._observe._http import Server
+from softub._observe._pools import PoolWatcher, Series
 from softub._observe._status import GAUGES, Record, Sample, Watcher, counters_of
 
 try:
@@ -22,18 +24,20 @@ _MANUALS = {
     "fabric": "docs/guides/operations.md",
     "node": "docs/reference/switches.md",
     "port": "docs/reference/switches.md",
+    **dict.fromkeys(("pool", "pool_lender", "pool_tenant"), "docs/guides/lenders.md"),
 }
 _JETTY_GAUGES = ("outstanding", "depth", "receives", "receive_depth", "completions")
-_GAUGES = GAUGES | {*_JETTY_GAUGES, "up", "jetties", "peers"}
-
-_Series = tuple[str, Mapping[str, object], Mapping[str, float]]
-
-
-def metrics_text(watcher: Watcher) -> bytes:
-    return generate_latest(_registry(watcher))
+_POOL_GAUGES = ("lenders", "regions", "region_bytes", "size_bytes", "used_bytes", "quota_bytes")
+_GAUGES = GAUGES | {*_JETTY_GAUGES, *_POOL_GAUGES, "problem", "up", "jetties", "peers"}
 
 
-def metrics_server(watcher: Watcher, host: str, port: int, *, trusted: bool) -> Server:
+def metrics_text(watcher: Watcher, pool: PoolWatcher | None) -> bytes:
+    return generate_latest(_registry(watcher, pool))
+
+
+def metrics_server(
+    watcher: Watcher, pool: PoolWatcher | None, host: str, port: int, *, trusted: bool
+) -> Server:
     try:
         # Resolved once, so that the address that is checked is the one that listens.
         address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
@@ -43,44 +47,52 @@ def metrics_server(watcher: Watcher, host: str, port: int, *, trusted: bool) -> 
                 "metrics, and a fabric key does not protect them. If you trust them all, add "
                 "--trusted; otherwise put a proxy that authenticates in front of 127.0.0.1"
             )
-        return Server(address, port, make_wsgi_app(_registry(watcher)), trusted)
+        return Server(address, port, make_wsgi_app(_registry(watcher, pool)), trusted)
     except (OSError, UnicodeError) as error:
         raise Error(
             f"cannot listen on {host!r:.60}, port {port}: {error}; give another --host or --port"
         ) from None
 
 
-def _registry(watcher: Watcher) -> CollectorRegistry:
+def _registry(watcher: Watcher, pool: PoolWatcher | None) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(watcher))
+    registry.register(_Collector(watcher, pool))
     return registry
 
 
 class _Collector(Collector):
     """Devices are asked only when there is a scrape."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, pool: PoolWatcher | None) -> None:
         self._watcher = watcher
+        self._pool = pool
         self._lock = threading.Lock()
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            sample = self._watcher.sample()
+            series = [
+                *_series(self._watcher.sample()),
+                *(self._pool.series() if self._pool else ()),
+            ]
         families: dict[str, Metric] = {}
-        for subject, labels, values in _series(sample):
+        for subject, labels, values in series:
             texts = {key: "" if value is None else str(value) for key, value in labels.items()}
             for key, value in values.items():
                 name, gauge = f"softub_{subject}_{key}", key in _GAUGES
                 if name not in families:
-                    meaning = f"The {key} of a {subject}: see {_MANUALS[subject]}."
+                    meaning = (
+                        f"The {key} of a {subject.replace('_', ' ')}: see {_MANUALS[subject]}."
+                    )
                     families[name] = Metric(name, meaning, "gauge" if gauge else "counter")
                 families[name].add_sample(name if gauge else f"{name}_total", texts, float(value))
         yield from families.values()
 
 
-def _series(sample: Sample) -> Iterator[_Series]:
+def _series(sample: Sample) -> Iterator[Series]:
     for device in sample.devices.values():
-        yield from _of_device(device)
+        # Its own is only for asking the pool's lenders.
+        if device["pid"] != os.getpid():
+            yield from _of_device(device)
     for fabric in sample.fabrics.values():
         yield "fabric", {"fabric": fabric["name"]}, {"up": fabric["state"] == "running"}
         for name, node in fabric["nodes"].items():
@@ -91,7 +103,7 @@ def _series(sample: Sample) -> Iterator[_Series]:
                 yield "port", way, counters_of(port) | {"up": port["up"]}
 
 
-def _of_device(device: Record) -> Iterator[_Series]:
+def _of_device(device: Record) -> Iterator[Series]:
     labels = {key: device[key] for key in ("pid", "program", "eid", "fabric", "node", "name")}
     yield "device", labels, {"up": device["state"] == "running"}
     if "counters" not in device:

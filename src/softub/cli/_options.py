@@ -10,6 +10,7 @@ from typer import Option, Typer
 
 from softub._core import Settings
 from softub.cli._failure import BadUsage
+from softub.cli._passwords import restore_password
 
 _Command = Callable[..., None]
 
@@ -37,6 +38,17 @@ NodeOption = Annotated[
 ]
 NameOption = Annotated[
     str | None, Option("--name", metavar="NAME", help="Its endpoint's name, which keeps its EID.")
+]
+PoolOption = Annotated[
+    str | None, Option("--pool", metavar="NAME", help="The pool's name.  [default: default]")
+]
+StoreOption = Annotated[
+    str | None,
+    Option(
+        metavar="URL|FILE",
+        callback=restore_password,
+        help="Its directory's etcd, Redis or SQLite file.  [default: the fabric's, or this host's]",
+    ),
 ]
 PidsOption = Annotated[
     list[int] | None,

@@ -16,23 +16,18 @@ from softub._base import SIZE, phrases
 from softub._coord import logged
 from softub._core import Settings
 from softub.cli._failure import EXPECTED, BadUsage, Failure
-from softub.cli._options import DEVICE_OPTIONS, JsonOption, command_group, grouped
+from softub.cli._options import (
+    DEVICE_OPTIONS,
+    JsonOption,
+    PoolOption,
+    StoreOption,
+    command_group,
+    grouped,
+)
 from softub.cli._output import section, tell
-from softub.cli._passwords import restore_password
 
 app = command_group("Lend memory to a pool, and look after it.")
 
-PoolOption = Annotated[
-    str | None, Option("--pool", metavar="NAME", help="The pool's name.  [default: default]")
-]
-StoreOption = Annotated[
-    str | None,
-    Option(
-        metavar="URL|FILE",
-        callback=restore_password,
-        help="Its directory's etcd, Redis or SQLite file.  [default: the fabric's, or this host's]",
-    ),
-]
 RegionArgument = Annotated[str, Argument(metavar="REGION", help="Its name or id.")]
 
 

@@ -391,6 +391,12 @@ class Pool(Resource):
             f"{action}: the pool {self.name!r} has no region {name!r}; see `softub pool list`"
         )
 
+    def _counters(self) -> dict[str, dict[str, int]]:
+        """Those of each lender that answers, by its name. One of softub 0.1 has none."""
+        statuses, lenders = self._health.statuses(), self._state().lenders
+        known = statuses.keys() & lenders.keys()
+        return {lenders[key].name: statuses[key].get("counters", {}) for key in known}
+
     def _hot_pages(self, region: str, count: int) -> list[tuple[int, int]]:
         state = self._state()
         return _access_counts.hottest(self._rpc, state, self._find("hot", state, region), count)
