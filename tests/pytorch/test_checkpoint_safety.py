@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -179,6 +180,44 @@ def choose_apart():
 def test_ranks_that_choose_different_saves_load_nothing(split, trio):
     with trio.group():
         trio.run(choose_apart)
+
+
+def resume_and_save(step):
+    """Returns whether this rank was given a listing of the series, and its count of look-ups."""
+    with Pool() as pool, ExitStack() as stack:
+        store, listed = pool._directory._metadata, []
+
+        def spy(name):
+            def call(*arguments):
+                listed.append(found := original(*arguments))
+                return found
+
+            original = getattr(store, name)
+            stack.enter_context(mock.patch.object(store, name, call))
+
+        spy("list")
+        spy("changes")
+        get = stack.enter_context(mock.patch.object(store, "get", wraps=store.get))
+        if (series := Checkpoints("job", pool)).list():
+            assert loaded_step(series.reader()) == step - 1
+        save(series, step)
+        return "job@" in repr(listed), get.call_count
+
+
+def test_only_the_coordinator_lists_the_regions(pool, trio):
+    with trio.group():
+        for step in range(1, 6):
+            (listed, _), *others = trio.run(resume_and_save, step)
+            assert listed
+            assert not any(listed or calls > 200 for listed, calls in others), others
+
+
+def test_a_region_that_is_deleted_by_hand_is_missed(pool):
+    save(series := Checkpoints("job", pool), 1)
+    assert ids(series) == ["1"]
+    pool.delete(*data_regions(pool))
+    with pytest.raises(CheckpointLost):
+        series.list()
 
 
 def test_by_default_a_save_has_a_second_copy_if_there_is_a_lender_for_it(pool):

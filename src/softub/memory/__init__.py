@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from softub.memory._pool._pool import Pool
     from softub.memory._pool._region import Region
     from softub.memory._pool._site import Site
-    from softub.memory._pool._state import State, note_of
-    from softub.memory._pool._survey import Condition, Room, footprint
+    from softub.memory._pool._state import State
+    from softub.memory._pool._survey import Condition, family_note_of, footprint, note_of
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

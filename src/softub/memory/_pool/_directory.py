@@ -12,7 +12,7 @@ from softub._base import Stopwatch, Timeout
 from softub._coord import REVISION, Metadata, StoreError, StoreLocked, StoreSilent
 from softub._core import Key
 from softub.memory._pool._draft import Draft
-from softub.memory._pool._entries import TABLES, Entries, epoch_of
+from softub.memory._pool._entries import NAMES, TABLES, Entries, epoch_of
 from softub.memory._pool._excerpt import Excerpt, Members, Retry
 from softub.memory._pool._snapshot import Mirror, Snapshot
 from softub.memory._pool._state import State
@@ -68,6 +68,14 @@ class Directory:
     def snapshot(self, max_silence: float | None = None) -> Snapshot:
         """The whole state at one moment. Each call after the first reads only what has changed."""
         return self._once_answered(self._catch_up, max_silence)
+
+    def epoch(self) -> str | None:
+        """It changes whenever the lenders do. There is none after a change by softub 0.1."""
+        return epoch_of(self._once_answered(self._read).revision)
+
+    def has_names(self, prefix: str) -> bool:
+        """Whether a region's name starts with `prefix`. It is sure only while there is an epoch."""
+        return bool(self._once_answered(lambda: self._metadata.list(NAMES + prefix)))
 
     def change(self, edit: Callable[[State], _T], max_silence: float | None = None) -> _T:
         """Apply `edit` atomically. It runs again if another has changed what it read.
@@ -137,7 +145,7 @@ class Directory:
             # Other threads read meanwhile.
             time.sleep(_RETRY_INTERVAL)
 
-    def _read(self) -> State:
+    def _read(self) -> Snapshot | Excerpt:
         with self._lock:
             revision = self._metadata.get(REVISION)
             if self._state is None or revision != self._state.revision:

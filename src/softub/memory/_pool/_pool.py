@@ -26,7 +26,7 @@ from softub._base import (
 from softub._coord import in_background
 from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
-from softub.memory._pool import _access_counts, _drain, _lending, _survey
+from softub.memory._pool import _access_counts, _drain, _lending
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
@@ -36,7 +36,8 @@ from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import AUTO_COPIES, reserve
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_QUOTAS, RegionRecord, State, new_id, note_of
+from softub.memory._pool._state import MAX_QUOTAS, RegionRecord, State, new_id
+from softub.memory._pool._survey import Survey, drop_notes
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
@@ -166,8 +167,7 @@ class Pool(Resource):
 
         def edit(state: State) -> RegionRecord:
             record = state.regions.pop(self._find("delete", state, region).id)
-            if record.name:
-                state.notes.pop(note_of(record.name), None)
+            drop_notes(state, record)
             return record
 
         record = self._directory.change(edit)
@@ -238,18 +238,8 @@ class Pool(Resource):
         regions: list[dict[str, Any]] = describe(self._site, self._snapshot())["regions"]
         return regions
 
-    def _conditions(self, prefix: str, probe: bool) -> dict[str, _survey.Condition]:
-        """probe: first find out which lenders have died or fallen silent."""
-        if probe:
-            self._state()
-            self._health.check_all()
-        return _survey.conditions(self._health, self._state(), prefix)
-
-    def _room(self, prefix: str) -> _survey.Room:
-        return _survey.room(self._health, self._state(), prefix, self._tenant)
-
-    def _drop_second_copy(self, region: str) -> None:
-        _survey.drop_second_copy(self._health, region)
+    def _survey(self, prefix: str) -> Survey:
+        return Survey(self._health, self._state, prefix, self._tenant)
 
     def _alloc(
         self,

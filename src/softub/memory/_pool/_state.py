@@ -32,11 +32,6 @@ def new_lender_id(device: str) -> str:
     return new_id() if device == HOST else f"{device}-{new_id()}"
 
 
-def note_of(name: str) -> str:
-    """The key of a note that outlasts the loss of the region of that name, but not its `delete`."""
-    return f"named/{name}"
-
-
 def device_of(lender: str) -> str:
     """What the lender with this id lends, as in "cpu" or "cuda:0"."""
     return lender.rpartition("-")[0] or HOST

@@ -77,7 +77,7 @@ class Catalogue:
         """The newest with that id or key, or of all, once it can be loaded; and all the saves."""
         warned = False
         while True:
-            saves = self._saves(self.memory.scan(), self._on_disk())
+            saves = self._saves(self.memory.overview(), self._on_disk())
             named = [each for each in saves if wanted in (None, each.checkpoint.id, str(each.key))]
             # One whose head is out of reach may have any id.
             if not (named := named or [each for each in saves if not each.summary]):
@@ -162,6 +162,7 @@ class Catalogue:
         held = {*begun.held, *_held(saves), *self._loads.passed} & _recoverable(saves)
         for key in self._outdated(in_pool, (key for key in in_pool if in_pool[key].copies), held):
             self.memory.remove(key, in_pool[key], recycle=True)
+        self.memory.take_census(listing)
         if self.disk:
             for key in self._outdated(on_disk, filter(on_disk.get, on_disk), held):
                 self.disk.remove(key)
@@ -245,7 +246,7 @@ class Catalogue:
         self, sizes: Sequence[int], nbytes: int, saves: list[Save], held: int
     ) -> tuple[int, str]:
         """How many copies the next save gets, and its layout."""
-        room = self.memory.room()
+        room = self.memory.survey.room()
         if (copies := self.memory.copies) is None:
             count = 1 + max(self.keep + held, sum(each.checkpoint.in_pool for each in saves))
             copies = 2 if room.fits(count * nbytes, 2, instead=True) else 1
@@ -255,11 +256,11 @@ class Catalogue:
     def _make_room(self, nbytes: int, saves: list[Save]) -> None:
         """Second copies that nobody asked for give way to a new save, the oldest first."""
         for found in (each.in_pool for each in saves):
-            room = self.memory.room()
+            room = self.memory.survey.room()
             if room.fits(nbytes, 1) or not room.fits(nbytes, 1, instead=True):
                 return
             for region in filter(None, (found.head, *found.parts.values())):
-                self.memory.pool._drop_second_copy(region.id)
+                self.memory.survey.drop_second_copy(region.id)
 
     def _outdated(self, keys: Iterable[Key], whole: Iterable[Key], held: set[str]) -> list[Key]:
         kept = sorted(whole)[-self.keep :]

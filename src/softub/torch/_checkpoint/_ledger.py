@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
-from softub.memory import Pool, State, note_of
+from softub.memory import Pool, State, family_note_of, note_of
 from softub.torch._checkpoint._records import VERSION, Key, Placement, Summary, check_version
 
 _T = TypeVar("_T")
@@ -31,6 +31,7 @@ class Ledger:
         self._pool = pool
         self._series = series
         self._note = f"checkpoints/{series}"
+        self._census = family_note_of(f"{series}@")
 
     def entries(self, state: State) -> Entries:
         if (note := state.notes.get(self._note)) is None:
@@ -43,6 +44,19 @@ class Ledger:
     def summary(self, state: State, key: Key) -> Summary | None:
         text = state.notes.get(note_of(str(key)))
         return Summary.decode(key, text.encode()) if text else None
+
+    def census(self, epoch: str) -> dict[str, int] | None:
+        """The copies of each committed save, if they were counted in this epoch of the pool."""
+        counted_in, copies = self._pool._state().notes.get(self._census, (None, None))
+        return copies if counted_in == epoch else None
+
+    def note_census(self, epoch: str, copies: dict[str, int]) -> None:
+        def edit(entries: Entries, state: State) -> None:
+            # It may be of a save that has been removed since, or lack one that is newer.
+            counted = {key: count for key, count in copies.items() if key in entries.saves}
+            state.notes[self._census] = [epoch, counted]
+
+        self._change(edit)
 
     def begin(self, key: Key, placement: Placement, spare: Placement | None) -> Placement:
         """Note a save as unfinished. It takes `spare` instead, if no other has."""
@@ -123,6 +137,7 @@ class Ledger:
             result = edit(entries := self.entries(state), state)
             if entries == Entries():
                 state.notes.pop(self._note, None)
+                state.notes.pop(self._census, None)
             elif entries != self.entries(state):
                 state.notes[self._note] = {"version": VERSION, **asdict(entries)}
             return result

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from softub._base import Error, PeerLost
-from softub.memory import Condition, LeaseExpired, Pool, RegionNotFound, Room, Site
+from softub.memory import Condition, LeaseExpired, Pool, RegionNotFound, Site
 from softub.torch._checkpoint._ledger import Entries, Ledger
 from softub.torch._checkpoint._records import VERSION, Key, Placement, Summary, check_version
 from softub.torch._checkpoint._slots import Slots
@@ -45,6 +45,8 @@ class PoolSave:
     unfinished: bool = False
     # Its removal has begun.
     ended: bool = False
+    # Its copies according to the census, in place of `parts`.
+    counted: int | None = None
 
     @property
     def complete(self) -> bool:
@@ -53,11 +55,13 @@ class PoolSave:
 
     @property
     def copies(self) -> int:
+        if self.counted is not None:
+            return self.counted
         return min(each.copies for each in self.parts.values()) if self.complete else 0
 
     @property
     def answers(self) -> bool:
-        return self.complete and all(each.answering for each in self.parts.values())
+        return self.copies > 0 and all(each.answering for each in self.parts.values())
 
     @property
     def silence(self) -> threading.Event | None:
@@ -73,6 +77,8 @@ class Listing:
     unowned: dict[str, dict[str, Condition]]
     spare: Placement | None
     passed: list[str]
+    # The pool's, if a census can be taken from this.
+    epoch: str | None
 
 
 class Memory:
@@ -81,53 +87,44 @@ class Memory:
         self.series = series
         self.copies = copies
         self.ledger = Ledger(pool, series)
+        self.survey = pool._survey(f"{series}@")
         self.slots = Slots(pool, copies)
         self.has_committed = False
 
     def scan(self, *, probe: bool = True) -> Listing:
         """probe: first find out which lenders have died or fallen silent."""
+        if probe:
+            self.survey.probe()
         while True:
-            noted = self._noted()
-            listing = self._scan(*noted, probe)
+            epoch, noted = self.survey.epoch(), self._noted()
+            listing = self._listing(*noted, self.survey.conditions(), epoch)
             # A save that was committed or pruned meanwhile would seem to be lost.
             if noted == self._noted():
                 return listing
-            probe = False
 
-    def _noted(self) -> tuple[Entries, dict[Key, Summary | None]]:
-        entries = self.ledger.entries(state := self.pool._state())
-        return entries, {key: self.ledger.summary(state, key) for key in self._keys(entries.saves)}
+    def overview(self) -> Listing:
+        """A `scan` that may lack the saves' parts. Every rank of a job can afford one at once."""
+        self.survey.probe()
+        epoch, (entries, summaries) = self.survey.epoch(), self._noted()
+        counted = self.ledger.census(epoch) if epoch else None
+        if counted is not None or (epoch and not summaries and self.survey.is_empty()):
+            heads = self.survey.conditions(str(key) for key in summaries if not summaries[key])
+            listing = self._listing(entries, summaries, heads, None)
+            for key, found in listing.saves.items():
+                found.counted = (counted or {}).get(str(key))
+            known = all(s.unfinished or s.counted is not None for s in listing.saves.values())
+            if known and (epoch, (entries, summaries)) == (self.survey.epoch(), self._noted()):
+                return listing
+        self.take_census(listing := self.scan(probe=False))
+        return listing
 
-    def _scan(self, entries: Entries, summaries: dict[Key, Summary | None], probe: bool) -> Listing:
-        heads: dict[Key, Condition] = {}
-        slots: dict[str, dict[str, Condition]] = defaultdict(dict)
-        for name, condition in self.pool._conditions(f"{self.series}@", probe).items():
-            stem, _, part = name.partition("@")[2].partition(".")
-            if key := Key.parse(self.series, f"{self.series}@{stem}"):
-                if part:
-                    slots[str(key)][part] = condition
-                else:
-                    heads[key] = condition
-        saves = {}
-        for key in sorted({*heads, *summaries}):
-            placement = entries.saves.get(str(key))
-            found = saves[key] = PoolSave(heads.get(key), {}, placement, summaries.get(key))
-            if str(key) in entries.ended:
-                found.unfinished = found.ended = True
-            elif not (found.summary or self._read_head(key, found)):
-                found.unfinished = key in summaries or not heads[key].ready
-        # The ledger of a restored directory may give a slot to a save that has since lost it.
-        for found in reversed(saves.values()):
-            if found.placement:
-                found.parts = slots.pop(found.placement.slot, {})
-        for key, found in saves.items():
-            if not (found.placement or (entries.spare and entries.spare.slot == str(key))):
-                found.parts = slots.pop(str(key), {})
-        spare = entries.spare if entries.spare and entries.spare.slot in slots else None
-        return Listing(saves, dict(slots), spare, entries.passed)
-
-    def room(self) -> Room:
-        return self.pool._room(f"{self.series}@")
+    def take_census(self, listing: Listing) -> None:
+        """Spare later overviews the scan, unless its outcome may change within the epoch."""
+        saves = listing.saves.items()
+        degraded = any(part.degraded for _, found in saves for part in found.parts.values())
+        if listing.epoch and saves and not degraded:
+            copies = {str(key): found.copies for key, found in saves if found.summary}
+            self.ledger.note_census(listing.epoch, copies)
 
     def newest(self) -> tuple[Key, Placement] | None:
         """The save that was last begun."""
@@ -215,6 +212,45 @@ class Memory:
         # async_save may hand its writer to a process of its own.
         site = json.dumps(asdict(self.pool._site))
         return _reopen, (site, self.pool._tenant, self.series, self.copies)
+
+    def _noted(self) -> tuple[Entries, dict[Key, Summary | None]]:
+        entries = self.ledger.entries(state := self.pool._state())
+        return entries, {key: self.ledger.summary(state, key) for key in self._keys(entries.saves)}
+
+    def _listing(
+        self,
+        entries: Entries,
+        summaries: dict[Key, Summary | None],
+        regions: dict[str, Condition],
+        epoch: str | None,
+    ) -> Listing:
+        heads: dict[Key, Condition] = {}
+        slots: dict[str, dict[str, Condition]] = defaultdict(dict)
+        for name, condition in regions.items():
+            stem, _, part = name.partition("@")[2].partition(".")
+            if key := Key.parse(self.series, f"{self.series}@{stem}"):
+                if part:
+                    slots[str(key)][part] = condition
+                else:
+                    heads[key] = condition
+        saves = {}
+        for key in sorted({*heads, *summaries}):
+            placement = entries.saves.get(str(key))
+            found = saves[key] = PoolSave(heads.get(key), {}, placement, summaries.get(key))
+            if str(key) in entries.ended:
+                found.unfinished = found.ended = True
+            elif not (found.summary or self._read_head(key, found)):
+                found.unfinished = key in summaries or not heads[key].ready
+        # The ledger of a restored directory may give a slot to a save that has since lost it.
+        for found in reversed(saves.values()):
+            if found.placement:
+                found.parts = slots.pop(found.placement.slot, {})
+        for key, found in saves.items():
+            if not (found.placement or (entries.spare and entries.spare.slot == str(key))):
+                found.parts = slots.pop(str(key), {})
+        spare = entries.spare if entries.spare and entries.spare.slot in slots else None
+        is_noted = saves.keys() == summaries.keys()
+        return Listing(saves, dict(slots), spare, entries.passed, epoch if is_noted else None)
 
     def _keys(self, texts: Collection[str]) -> list[Key]:
         return [key for text in texts if (key := Key.parse(self.series, text))]
