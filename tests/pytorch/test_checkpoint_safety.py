@@ -331,3 +331,19 @@ def test_a_planner_may_use_one_buffer_for_every_tensor(pool):
 
     save(series := Checkpoints("job", pool), 1)
     assert loaded_step(series.reader(), planner=Staging()) == 1
+
+
+def test_a_default_save_outlives_the_lenders_of_its_trainers_node(pool):
+    with softub.fabric.start("star:hosts=2") as fabric, ExitStack() as stack:
+        near, far = (stack.enter_context(Pool(fabric.open(f"host{n}"))) for n in range(2))
+        for name in "xy":
+            near.lend("32MiB", name)
+        series = Checkpoints("job", near)
+        for step in 1, 2, 3:
+            save(series, step, 1000)
+        # The memory of the pruned save is all on one node, so it will not do.
+        far.lend("16MiB", "z")
+        save(series, 4, 1000)
+        for name in "xy":
+            pools.kill(near, name)
+        assert loaded_step(Checkpoints("job", far).reader(), 1000) == 4

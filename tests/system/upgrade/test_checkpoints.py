@@ -1,4 +1,5 @@
 import pytest
+from support import pools
 from support.homes import pattern
 
 from softub.memory import Pool
@@ -56,3 +57,56 @@ def test_checkpoints_load_from_the_pool_and_from_a_folder(release, tmp_path):
             assert [each.id for each in series.list()] == ["200", "300"]
             assert load(series) == (300, bytes(1 << 20))
             assert load(series, 200) == (200, weights[200])
+
+
+SAVE = """
+import torch, torch.distributed.checkpoint as dcp, softub.torch
+
+pool = softub.memory.Pool(store=store)
+series = softub.torch.Checkpoints("job", pool, folder=folder)
+for step, size in (100, "32MiB"), (200, "64MiB"):
+    pool.lend(size, f"has-{step}")
+    dcp.save({"step": step}, storage_writer=series.writer(step))
+"""
+
+
+def test_a_save_of_the_release_is_missed_when_its_lender_dies(release, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    from softub.torch import CheckpointLost, Checkpoints
+
+    release(SAVE, store=(store := str(tmp_path / "pool.db")), folder=None)
+    with Pool(store=store) as pool, Checkpoints("job", pool) as series:
+        pools.kill(pool, "has-200")
+        with pytest.raises(CheckpointLost, match=r"'job@2-.* one of '100'"):
+            series.list()
+        dcp.load(state := {"step": 0}, storage_reader=series.reader(100))
+        assert state == {"step": 100}
+
+
+def test_the_release_refuses_a_newer_series_in_the_pool_and_loads_its_folder(release, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    from softub.torch import Checkpoints
+
+    store, folder = str(tmp_path / "pool.db"), str(tmp_path / "saves")
+    release(SAVE, store=store, folder=folder)
+    with Pool(store=store) as pool, Checkpoints("job", pool, folder=folder) as series:
+        for step in range(300, 800, 100):
+            dcp.save({"step": step}, storage_writer=series.writer(step))
+        for call in "series.list()", "dcp.save({'step': 0}, storage_writer=series.writer())":
+            source = (
+                f"try:\n    {call}\nexcept BaseException as error:\n    said = str(error)\nsaid"
+            )
+            assert "format is version 2" in release(source)
+            release("del said")
+        dcp.load(state := {"step": 0}, storage_reader=series.reader(600))
+        assert state == {"step": 600}
+    assert release(
+        """
+        apart = softub.torch.Checkpoints("job", softub.memory.Pool(store=empty), folder=folder)
+        dcp.load(state := {"step": 0}, storage_reader=apart.reader())
+        state
+        """,
+        empty=str(tmp_path / "empty.db"),
+    ) == {"step": 700}
