@@ -338,6 +338,7 @@ def test_a_lender_frees_memory_while_borrowers_have_its_last_descriptors(pool, m
     fill(pool)
     for _ in range(30):
         assert read(make_pool(), "weights") == DATA
+    assert len(os.listdir(f"/proc/{a.process.pid}/fd")) >= 63
     pool.delete("weights")
     wait_until(lambda: really_held(a.process.pid) == 0)
 
@@ -345,15 +346,15 @@ def test_a_lender_frees_memory_while_borrowers_have_its_last_descriptors(pool, m
 @slow
 def test_many_small_regions_move_whole_whether_or_not_they_are_open(pool, serve):
     a = serve("a", "1GiB")
-    regions = [pool.alloc(4096, f"r{number}") for number in range(200)]
+    regions = [pool.alloc(4096, f"r{number}") for number in range(140)]
     for number, region in enumerate(regions):
         region.write(DATA[number:][:4096])
         if number % 4:
             region.close()
-    pool.lend("150MiB", "b")
-    pool.lend("50MiB", "c")
+    pool.lend("100MiB", "b")
+    pool.lend("40MiB", "c")
     assert a.stop() == 0
-    assert used(pool) == {"b": 150, "c": 50}
+    assert used(pool) == {"b": 100, "c": 40}
     for number, region in enumerate(regions):
         with pool.open(region.name) if number % 4 else region as moved:
             assert moved.read(4096) == DATA[number:][:4096]

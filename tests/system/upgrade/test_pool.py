@@ -394,3 +394,24 @@ def test_a_gpu_lender_stays_one_when_the_release_rewrites_its_record(
 class Holder:
     def __init__(self, options):
         self.held = Lock(Pool(**options).open("sync"), lease=0.2).acquire()
+
+
+def test_a_new_lender_hands_its_regions_to_the_releases_at_sigterm(release, options):
+    pieces = {f"small{number}": bytes(pattern(4096, number)) for number in range(5)}
+    with Pool(**options) as pool:
+        pool.lend("8MiB", "new")
+        for name, data in pieces.items():
+            with pool.alloc(len(data), name) as region:
+                region.write(data)
+        release(
+            """
+            pool = softub.memory.Pool(**options)
+            pool.lend("8MiB", "old")
+            held = pool.open("small0")
+            """,
+            options=options,
+        )
+        os.kill(by_name(pool.describe(), "lenders")["new"]["pid"], signal.SIGTERM)
+        wait_until(lambda: list(by_name(pool.describe(), "lenders")) == ["old"])
+        assert {name: pool.open(name).read(4096) for name in pieces} == pieces
+    assert release("held.read(4096)") == pieces["small0"]

@@ -73,10 +73,12 @@ class Handover:
             _log.error("these regions could not move, and are lost: %s", _listed(self.abandoned))
 
     def _run(self) -> None:
-        interval = _FIRST_INTERVAL
+        interval, moves = _FIRST_INTERVAL, self._mover.counters["moves"]
         while not (self._is_hopeless or self._ended.is_set()):
             try:
-                self._step()
+                # A step goes through every region, and decides nothing while stripes are moving.
+                if moves == (moves := self._mover.counters["moves"]):
+                    self._step()
             except (Error, RuntimeError) as error:
                 self._obstacle = str(error)
             self._ended.wait(interval)

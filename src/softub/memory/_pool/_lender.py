@@ -83,6 +83,7 @@ class Lender:
             "detach": self._detach,
             "view": self._view,
             "receive": self._receive,
+            "receive_many": self._receive_many,
             "tidy": self._reconcile_now,
             "status": self._status,
             "touched": self._touched,
@@ -388,6 +389,14 @@ class Lender:
                 raise Later("the move has been called off")
             local = self._local(state, region, stripe, stripe.move.target)
             return {"ticket": str(local.segment.grant())}
+
+    def _receive_many(self, pieces: list[tuple[str, int, str]]) -> Message:
+        """`receive` for each, up to the first that fails."""
+        tickets = {}
+        with logged("take all the stripes of a batch", Error):
+            for region, index, piece in pieces:
+                tickets[piece] = self._receive(region, index, piece)["ticket"]
+        return {"tickets": tickets}
 
     def _reconcile_now(self) -> None:
         self._reconcile()

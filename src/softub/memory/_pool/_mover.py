@@ -9,10 +9,11 @@ import logging
 import math
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -30,6 +31,7 @@ from softub.memory._pool._placement import destination, plan_moves
 from softub.memory._pool._replicas import Holder, ReplicaTable
 from softub.memory._pool._snapshot import Selection
 from softub.memory._pool._state import (
+    PAGE,
     LenderRecord,
     Move,
     Peer,
@@ -98,6 +100,8 @@ class Mover:
         # The lenders that have lately had less memory than the directory says. They come last.
         self._short: set[str] = set()
         self._refused: set[str] = set()
+        # To the targets of this batch, by the replica's id.
+        self._tickets: dict[str, str] = {}
         # The holders of replicas here that have been told that the other copy was dropped.
         self._notified: set[tuple[Replica, Holder]] = set()
 
@@ -260,6 +264,7 @@ class Mover:
         copying: dict[futures.Future[None], _Job] = {}
         try:
             lenders, regions = self._directory.read().lenders, set()
+            self._prepare_targets(moves, lenders)
             for job, move in moves.items():
                 # A region that has just been opened has its other stripes moved in the next round.
                 if not (job.region.id in regions and self._holders(job.source)):
@@ -276,6 +281,26 @@ class Mover:
                     self._directory.change(partial(_cancel, left))
                 self._resume(unsettled)
             self.sources = {}
+
+    def _prepare_targets(
+        self, moves: dict[_Job, Move], lenders: Mapping[str, LenderRecord]
+    ) -> None:
+        """Ask each target once for all its small stripes, since a request costs more than a copy.
+
+        Those that get no ticket ask again by themselves, which gives the reason, and is the only
+        way that a lender of softub 0.1 knows.
+        """
+        small = defaultdict(list)
+        for job, move in moves.items():
+            if job.nbytes <= PAGE:
+                small[move.target.lender].append((job.region.id, job.index, move.target.id))
+        self._tickets = {}
+        for key in small.keys() & lenders.keys():
+            if len(pieces := small[key]) > 1:
+                peer = lenders[key].peer
+                with suppress(Error), self._health.watching(peer, MAX_SILENCE):
+                    answer = self._rpc.call(peer, "receive_many", None, MAX_SILENCE, pieces=pieces)
+                    self._tickets |= answer["tickets"]
 
     def _copy(self, job: _Job, move: Move, target: LenderRecord | None) -> None:
         self._check_no_view(job.source)
@@ -340,11 +365,12 @@ class Mover:
         where: dict[str, Any] = {"region": region, "index": index, "piece": move.target.id}
         with self._health.watching(lender, MAX_SILENCE):
             try:
-                answer = self._rpc.call(lender, "receive", max_silence=MAX_SILENCE, **where)
+                if (ticket := self._tickets.pop(move.target.id, None)) is None:
+                    ticket = self._rpc.call(lender, "receive", None, MAX_SILENCE, **where)["ticket"]
             except (OutOfMemory, LimitReached, AcceleratorError):
                 self._refused.add(lender.id)
                 raise
-            return self._rpc.device.import_segment(answer["ticket"], timeout=MAX_SILENCE)
+            return self._rpc.device.import_segment(ticket, timeout=MAX_SILENCE)
 
     def _plan(self, batch: list[_Job], state: State) -> dict[_Job, Move]:
         moves, used = {}, Counter(state.used())
