@@ -186,6 +186,18 @@ std::pair<std::int64_t, std::uint64_t> piece_to_check(const Plan& plan, std::uin
   return {piece.offset, piece.length};
 }
 
+// The lowest offset of its pieces, and the end of the one that reaches furthest.
+std::pair<std::uint64_t, std::uint64_t> span_of(const Plan& plan) {
+  if (plan.pieces.empty()) return {};
+  std::uint64_t start = UINT64_MAX;
+  std::uint64_t end = 0;
+  for (const Plan::Piece& piece : plan.pieces) {
+    start = std::min(start, piece.offset);
+    end = std::max(end, piece.offset + piece.length);
+  }
+  return {start, end};
+}
+
 // Removes the first `most` bytes of a piece, or all, and returns them.
 Plan::Piece cut_front(Plan::Piece& piece, std::uint64_t most) {
   Plan::Piece head = piece;
@@ -361,6 +373,7 @@ void bind_plan(nb::module_& m) {
       .def("strays", strays, "ranges"_a, "remote"_a)
       .def("locate", locate, "host"_a, "stream_of"_a)
       .def("piece_to_check", piece_to_check, "size"_a)
+      .def("span", span_of)
       .def("place", place, "ranges"_a)
       .def("deal", deal, "count"_a, "max_slices"_a, "slice_size"_a)
       .def(

@@ -155,6 +155,13 @@ void bind_cached(nb::module_& m) {
                                               {paged, strict, max_resident});
                   })
       .def("flush", on_range<&CachedWindow::flush>, Unlocked())
+      .def(
+          "unflushed",
+          [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
+            const Range found = self.unflushed(range_in(self, offset, size), heeding_signals());
+            return std::pair(found.begin - self.bytes().begin, found.size());
+          },
+          Unlocked())
       .def("invalidate", on_range<&CachedWindow::invalidate>, Unlocked())
       .def("evict", on_range<&CachedWindow::evict>, Unlocked())
       .def(

@@ -99,6 +99,21 @@ void CachedWindow::flush(Range range, const Pause& pause) {
   });
 }
 
+Range CachedWindow::unflushed(Range range, const Pause& pause) {
+  Range found{bytes().begin, bytes().begin};
+  in_steps(range, options_.paged, pause, [&](Range part) {
+    find_strays(part.outer());
+    for (const Range pages : table_.runs(part.outer(), {twinned})) {
+      const Range run = pages & part;
+      // Without faults, every page has a twin.
+      if (!faults_ && std::memcmp(area()[run].data(), twins_[run].data(), run.size()) == 0)
+        continue;
+      found = {found.empty() ? run.begin : found.begin, run.end};
+    }
+  });
+  return found;
+}
+
 void CachedWindow::invalidate(Range range, const Pause& pause) {
   in_steps(range.outer(), true, pause, [&](Range pages) { refresh(pages); });
 }

@@ -60,6 +60,8 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
 
   // Sends the bytes that were stored to, and no others.
   void flush(Range range, const Pause& pause);
+  // A part of the range that has every store that a flush would send. Empty if there are none.
+  Range unflushed(Range range, const Pause& pause);
   // Later loads see the Home's bytes, except where they were stored to and not yet flushed.
   void invalidate(Range range, const Pause& pause);
   // Gives back the memory of a range that has been flushed.

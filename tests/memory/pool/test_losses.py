@@ -156,10 +156,9 @@ def test_other_holders_leave_a_struck_copy_whose_lender_is_stopped(make_pool):
     region.write(b"new", 8)
     assert region.fetch_add(0, 100) == 0
 
-    with pytest.raises(softub.PeerLost, match="once or not at all"):
-        adder.fetch_add(0, 1)
-    assert adder.fetch_add(0, 0) == 100
-    wait_until(lambda: reader.read(3, 8) == b"new")
+    assert adder.fetch_add(0, 1) == 100
+    assert adder.fetch_add(0, 0) == 101
+    assert reader.read(3, 8) == b"new"
     window.invalidate()
     assert window.buffer[8:11] == b"new"
     os.kill(pid, signal.SIGCONT)

@@ -25,12 +25,11 @@ class _CopyFailed(Exception):
 def run(
     client: RegionClient, index: int, offset: int, width: int, apply: Callable[[RemoteSegment], int]
 ) -> int:
-    """A region with no name has no other client, so the caller need only serialise its atomics."""
+    """In its turn. A region with no name has no other client, and gives each atomic its own."""
     while True:
-        with client.using([index]):
-            client.check()
-            if (old := _Attempt(client, index, offset, width).make(apply)) is not None:
-                return old
+        client.check()
+        if (old := _Attempt(client, index, offset, width).make(apply)) is not None:
+            return old
 
 
 class _Attempt:

@@ -24,8 +24,9 @@ from softub._core import HOST, RemoteSegment
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
+from softub.memory._pool._intents import HEADER
 from softub.memory._pool._replicas import Holder
-from softub.memory._pool._state import Peer, RegionRecord, Replica, State, new_id
+from softub.memory._pool._state import Peer, RegionRecord, Replica, State, Stripe, new_id
 
 # As many tickets as are sure to fit in a message.
 _BATCH = 256
@@ -43,6 +44,20 @@ class AttachedStripe:
     copies: dict[Replica, RemoteSegment] = field(default_factory=dict)
     users: int = 0
     paused: bool = False
+    # The `copies` of which its other readers have been told, once one was dropped.
+    announced: object = None
+
+
+class AttachedTable:
+    """A lender's table of write intents."""
+
+    def __init__(self, lender: str, ticket: str, remote: RemoteSegment, slots: list[int]) -> None:
+        self.lender, self.ticket, self.remote = lender, ticket, remote
+        self.imports = {0: remote}
+        # This handle's slots: that of its windows, and those that no write has now.
+        self.standing, *self.free = slots or [0]
+        # The header as it was last read.
+        self.notice, self.used = 0, max(slots, default=HEADER - 1) + 1
 
 
 class RegionClient:
@@ -71,6 +86,7 @@ class RegionClient:
         self.changed = threading.Condition(self._lock)
         # Those that have been asked for tickets.
         self.lenders: dict[str, Peer] = {}
+        self.tables: dict[str, AttachedTable] = {}
         # Those that have failed a call, and have not answered since.
         self._given_up: set[str] = set()
 
@@ -164,9 +180,19 @@ class RegionClient:
                     access=self.access,
                     **gpu,
                 )
+                if "intents" in answer:
+                    self._import_table(lender, max_silence, *answer["intents"])
                 for (index, replica), ticket in zip(batch, answer["tickets"], strict=True):
                     copy = self.rpc.device.import_segment(ticket, timeout=max_silence)
                     self.stripes[index].copies = self.stripes[index].copies | {replica: copy}
+
+    def _import_table(
+        self, lender: str, max_silence: float | None, ticket: str, slots: list[int]
+    ) -> None:
+        remote = self.rpc.device.import_segment(ticket, timeout=max_silence)
+        with self._lock:
+            if lender not in self.tables or self.tables[lender].ticket != ticket:
+                self.tables[lender] = AttachedTable(lender, ticket, remote, slots)
 
     @contextmanager
     def using(self, indexes: Sequence[int]) -> Iterator[None]:
@@ -221,7 +247,6 @@ class RegionClient:
 
     def fail_over(self, index: int, failed: dict[Replica, Error], working: set[Replica]) -> None:
         """Drop a stripe's failed copies and continue with the rest, or raise if none is left."""
-        imported = [set(stripe.copies) for stripe in self.stripes]
         state = self.directory.read()
         listed = self.listed(state).stripes[index].copies
         lost: dict[str, Error] = {}
@@ -245,12 +270,7 @@ class RegionClient:
                 if replica.lender in lost and (number == index or state.live_copies(stripe))
             )
 
-        stripes = self.listed(self.directory.read()).stripes
-        with self.changed:
-            for stripe, before, now in zip(self.stripes, imported, stripes, strict=True):
-                gone = before - set(now.copies)
-                if kept := {p: copy for p, copy in stripe.copies.items() if p not in gone}:
-                    stripe.copies = kept
+        stripes = self.follow_drops()
         if not working.intersection(stripes[index].copies) and lost:
             raise self._lost(state, *lost.popitem())
         # The stripe has moved without waiting for this handle.
@@ -258,6 +278,33 @@ class RegionClient:
             raise self.expire()
         if not working:
             raise self.expire()
+
+    def drop_lost_lenders(self, index: int) -> None:
+        """For a stripe whose mover answers, so that its pause does not wait the grace again."""
+        state, copies = self.directory.read(), self.stripes[index].copies
+        failed: dict[Replica, Error] = {
+            p: PeerLost("it has been given up") for p in copies if state.is_lost(p.lender)
+        }
+        if 0 < len(failed) < len(copies):
+            self.fail_over(index, failed, copies.keys() - failed.keys())
+
+    def follow_drops(self, needed: Iterable[int] = ()) -> tuple[Stripe, ...]:
+        """Stop using the copies that are not listed, and return what is.
+
+        needed: stripes that are in use, and must have a copy left.
+        """
+        imported = [set(stripe.copies) for stripe in self.stripes]
+        stripes = self.listed(self.directory.read()).stripes
+        with self.changed:
+            for stripe, before, now in zip(self.stripes, imported, stripes, strict=True):
+                gone = before - set(now.copies)
+                if gone and (kept := {p: c for p, c in stripe.copies.items() if p not in gone}):
+                    stripe.copies = kept
+        if any(
+            self.stripes[index].copies.keys().isdisjoint(stripes[index].copies) for index in needed
+        ):
+            raise self.expire()
+        return stripes
 
     def _drop_replicas(self, replicas: Iterable[Replica]) -> None:
         unwanted = list(replicas)
@@ -358,3 +405,5 @@ class RegionClient:
         for stripe in self.stripes:
             for copy in stripe.copies.values():
                 copy.close()
+        for table in list(self.tables.values()):
+            table.remote.close()

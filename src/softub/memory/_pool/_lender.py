@@ -29,6 +29,7 @@ from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import GATHER_INTERVAL, Mover
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
+from softub.memory._pool._resync import IntentTables
 from softub.memory._pool._site import Site
 from softub.memory._pool._snapshot import Selection, Snapshot
 from softub.memory._pool._state import (
@@ -88,11 +89,13 @@ class Lender:
             "status": self._status,
             "touched": self._touched,
             "hottest": self._hottest,
+            "ask_intent": lambda **fields: self._intents.ask_intent(**fields),
         }
         self._rpc = RpcEndpoint(self._device, self._me, handlers)
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
         self._health = HealthCheck(site, self._directory, self._rpc)
-        self._mover = Mover(self._health, self._replicas)
+        self._intents: IntentTables = IntentTables(self._health, self._replicas)
+        self._mover = Mover(self._health, self._replicas, self._intents)
         try:
             self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
@@ -344,7 +347,7 @@ class Lender:
         if self._memory != HOST and not gpu:
             raise Unsupported("that region is in GPU memory; upgrade softub to open it")
         who = Holder(holder[0], Peer(*holder[1]), holder[2])
-        tickets = []
+        tickets = {}
         with self._replicas.lock:
             state = self._reconcile()
             for index, copies in stripes:
@@ -359,8 +362,9 @@ class Lender:
                     if len(local.tickets) >= _MAX_HOLDERS:
                         raise LimitReached(f"a region is open at most {_MAX_HOLDERS:,} times")
                     self._replicas.grant(replica.id, who, access)
-                tickets.append(str(local.tickets[who]))
-        return {"tickets": tickets}
+                tickets[replica.id] = str(local.tickets[who])
+            seat = self._intents.seat(state.regions[region], who, access, list(tickets))
+        return {"tickets": list(tickets.values()), **seat}
 
     def _detach(self, holder: str) -> None:
         self._reconcile()

@@ -29,6 +29,7 @@ from softub.memory._pool._errors import Later, LeaseExpired
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination, plan_moves
 from softub.memory._pool._replicas import Holder, ReplicaTable
+from softub.memory._pool._resync import IntentTables
 from softub.memory._pool._snapshot import Selection
 from softub.memory._pool._state import (
     PAGE,
@@ -77,7 +78,7 @@ class _Job:
 class Mover:
     """A party that falls silent calls its move off, since the others would be waiting for it."""
 
-    def __init__(self, health: HealthCheck, replicas: ReplicaTable) -> None:
+    def __init__(self, health: HealthCheck, replicas: ReplicaTable, intents: IntentTables) -> None:
         # The regions of the replicas that are being copied, which stay until their holders have
         # left them. It is replaced and never changed.
         self.sources: dict[str, str] = {}
@@ -89,6 +90,7 @@ class Mover:
         self._health = health
         self._site, self._directory, self._rpc = health.site, health.directory, health.rpc
         self._replicas = replicas
+        self._intents = intents
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
@@ -309,6 +311,7 @@ class Mover:
         with self._import_target(target.peer, job.region.id, job.index, move) as remote:
             job.holders = self._holders(job.source)
             self.call_holders(job.holders, "pause", index=job.index, target=move.target.id)
+            self._intents.await_settled(job.region.id, job.region.stripes[job.index])
             copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
             if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
                 raise failures.pop(0).error

@@ -10,6 +10,7 @@ from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._errors import Later
 from softub.memory._pool._mapping import Mappings
+from softub.memory._pool._ordering import LocalOrder, Order
 from softub.memory._pool._state import State
 
 _POLL_INTERVAL = 0.25
@@ -21,18 +22,16 @@ _SLOWEST_MOVE = 50e6
 
 class Pause:
     def __init__(
-        self, client: RegionClient, index: int, target: str | None, windows: Mappings
+        self, client: RegionClient, index: int, target: str, windows: Mappings, order: Order | None
     ) -> None:
-        """Returns once all that this handle has stored in the stripe is at its lenders.
-
-        With no `target` nothing moves, and the handle only switches to the copies that are listed.
-        """
+        """Returns once all that this handle has stored in the stripe is at its lenders."""
         self._client = client
         self._index = index
+        self._order = order
         self._target = target
         self._wakeup = threading.Event()
         # A handle that agreed to a move that it cannot follow would lose its memory.
-        self._direct = target is None or self._path_to_target() == "direct"
+        self._direct = self._path_to_target() == "direct"
         windows.check_flushable()
         with client.changed:
             if not client.ready or client.stripes[index].paused:
@@ -63,6 +62,8 @@ class Pause:
             with client.changed:
                 if not client.changed.wait_for(lambda: not stripe.users, _BUSY_TIMEOUT):
                     raise Later("the borrower is busy")
+            if isinstance(self._order, LocalOrder):
+                self._order.settle(self._index)
             with windows.moving(self._index, self._direct) as switch:
                 paused.set_result(None)
                 self._follow()

@@ -5,7 +5,8 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, Literal
 
 from softub._base import AccessDenied, Error, Opcode, Resource, Unsupported, public
@@ -28,8 +29,11 @@ from softub._core import (
 )
 from softub.memory._pool import _access_counts, _atomics, _batch
 from softub.memory._pool._client import RegionClient
-from softub.memory._pool._mapping import Mappings
+from softub.memory._pool._mapping import Mappings, RegionWindow
+from softub.memory._pool._ordering import LocalOrder, Order
 from softub.memory._pool._pause import Pause
+from softub.memory._pool._replicated_window import ReplicatedWindow
+from softub.memory._pool._shared_order import SharedOrder
 from softub.memory._pool._state import PAGE
 from softub.memory._pool._views import Views
 
@@ -53,10 +57,12 @@ class Region(Resource):
         self._stripes = AddressRanges([(stripe.offset, stripe.nbytes) for stripe in client.stripes])
         self._lock = threading.Lock()
         self._reporting = threading.Lock()
-        self._atomic_lock = threading.Lock()
         self._touches = PageCounts(PAGE)
         self._closed = False
         self._pauses: dict[int, Pause] = {}
+        self._order: Order | None = None
+        if client.record.copies > 1:
+            self._order = SharedOrder(client) if self.name else LocalOrder(client)
         self._mappings = Mappings(client, self._touches)
         self._views = Views(client)
         self._writers = self._mappings.writers
@@ -142,10 +148,12 @@ class Region(Resource):
         def apply(copy: RemoteSegment) -> int:
             return copy.atomic(op, start, value, expected=expected, width=width)
 
-        if self._client.record.copies == 1:
+        if self._order is None:
             return self._client.run(index, apply)
-        with nullcontext() if self.name else self._atomic_lock:
-            return _atomics.run(self._client, index, start, width, apply)
+        encode_atomic(op, 0, offset, value, expected, width)  # a mistake must not cost a resync
+        work = partial(_atomics.run, self._client, index, start, width, apply)
+        with self._client.using([index]):
+            return self._order.write([index], offset, offset + width, work, atomic=True)
 
     def map(
         self,
@@ -161,7 +169,8 @@ class Region(Resource):
         options = {"max_resident": max_resident, "kind": kind, "strict": strict}
         nbytes = self._size - offset if nbytes is None else nbytes
         offset = self._check("map", "r", offset, nbytes)
-        return self._mappings.open(list(self._parts(offset, nbytes)), offset, options)
+        make = partial(ReplicatedWindow, self._order) if self._order else RegionWindow
+        return self._mappings.open(make, list(self._parts(offset, nbytes)), offset, options)
 
     def share(
         self,
@@ -271,8 +280,15 @@ class Region(Resource):
         self._check(action, action[0], *plan.piece_to_check(self._size))
         self._touches.add_plan(plan)
         placed = plan.place(self._stripes)
-        run = _batch.run_in_turn if by_stripe else _batch.run
-        run(self._client, placed, placed.targets())
+        groups = [indexes := placed.targets()]
+        if by_stripe and len(indexes) > 1:
+            _batch.check_overlap(self._client, placed, indexes)
+            groups = [[index] for index in indexes]
+        for group in groups:
+            if self._order is None:
+                _batch.run(self._client, placed, group)
+            elif group:
+                self._order.run(placed, group, *plan.span())
 
     def _check_answering(self) -> None:
         """Raise if it is known, with no request, that some of its bytes cannot be had."""
@@ -310,14 +326,12 @@ class Region(Resource):
                 _access_counts.report(client.health, lenders[key], counts, client.max_silence)
 
     def _pause(self, index: int, target: str) -> None:
-        self._pauses[index] = Pause(self._client, index, target, self._mappings)
+        self._pauses[index] = Pause(self._client, index, target, self._mappings, self._order)
 
     def _refresh(self) -> None:
         """Stop using the copies that other handles have dropped."""
-        listed = self._client.listed(self._client.directory.read()).stripes
-        for index, stripe in enumerate(self._client.stripes):
-            if {*stripe.copies, *self._mappings.given(index)}.difference(listed[index].copies):
-                Pause(self._client, index, None, self._mappings).finish()
+        self._client.follow_drops()
+        self._mappings.leave_dropped()
 
     def _resume(self, index: int) -> None:
         if pause := self._pauses.pop(index, None):
