@@ -2,7 +2,7 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from unittest import mock
 
@@ -67,7 +67,21 @@ def test_a_lost_newest_save_is_an_error_until_it_is_given_up(pool, split, fate):
     assert (ids(series), loaded_step(series.reader())) == (["1"], 1)
     series.clear()
     assert regions(pool) == []
-    assert not [key for key in pool._state().notes if "job" in key]
+    assert not [key for key in pool._state().notes if "job" in key and not key.startswith("edits/")]
+
+
+@pytest.mark.slow
+def test_the_newest_save_is_waited_for_when_the_directory_is_lost(pool, split, tmp_path):
+    with ThreadPoolExecutor(1) as threads, ExitStack() as stack:
+        with pools.paused(pool, "b"):
+            for file in sorted(tmp_path.glob("pool.db*"), reverse=True):
+                file.unlink()
+            series = Checkpoints("job", stack.enter_context(Pool()))
+            listing = threads.submit(ids, series)
+            assert not wait([listing], 2).done
+        assert (listing.result(), loaded_step(series.reader())) == (["1", "2"], 2)
+        save(series, 3)
+        assert loaded_step(split.reader()) == 3
 
 
 def die_before_the_commit():

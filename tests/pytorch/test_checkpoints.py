@@ -195,7 +195,8 @@ def test_bad_arguments_are_refused(series, pool):
 def test_a_later_format_is_refused_and_left_alone(pool, tmp_path):
     save(series := Checkpoints("job", pool, folder=tmp_path), 1)
     summary, before = series.list()[0].path / "softub.json", regions(pool)
-    notes = dict(pool._state().notes)
+    own = "checkpoints/", "family/", "named/"
+    notes = {key: note for key, note in pool._state().notes.items() if key.startswith(own)}
     later = {"checkpoints/job": notes["checkpoints/job"] | {"version": 3}}
     pool._directory.change(lambda state: state.notes.update(later))
     with pytest.raises(dcp.CheckpointException, match="format is version 3"):

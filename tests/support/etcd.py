@@ -78,10 +78,11 @@ class Etcd:
         peer_urls = [f"http://127.0.0.1:{each}" for each in peer_ports]
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._log = Path(folder, "etcd.log")
+        self._data = Path(folder, "etcd")
         self._command = [
             "etcd",
             f"--name=m{me}",
-            f"--data-dir={Path(folder, 'etcd')}",
+            f"--data-dir={self._data}",
             f"--listen-client-urls={urls}",
             f"--advertise-client-urls={urls}",
             f"--listen-peer-urls={peer_urls[me]}",
@@ -137,6 +138,19 @@ class Etcd:
         call(self.url, "maintenance/defragment")
         alarm = {"action": "DEACTIVATE", "memberID": deleted["member_id"], "alarm": "NOSPACE"}
         call(self.url, "maintenance/alarm", **alarm)
+
+    def back_up(self, folder):
+        self.kill()
+        shutil.copytree(self._data, folder)
+        self.start()
+
+    def restore(self, folder=None):
+        """It comes back with the data of a `back_up`, or with none."""
+        self.kill()
+        shutil.rmtree(self._data)
+        if folder:
+            shutil.copytree(folder, self._data)
+        self.start()
 
     def stop(self):
         """SIGSTOP it, so that it takes connections and never answers."""

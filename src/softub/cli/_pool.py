@@ -136,6 +136,7 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
         ),
         section("Tenants", ["name", "used", "quota"], tenants),
         *(f"{each['name']}: {each['problem']}" for each in found["lenders"] if each["problem"]),
+        *(f"{name} has yet to report what it holds" for name in found["unreported"]),
     ]
     tell(found, "\n\n".join(sections), as_json)
 

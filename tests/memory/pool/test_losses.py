@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import keepers
 from support.homes import pattern
-from support.pools import MIB, Borrower, kill, lenders, listing, really_held, used
+from support.pools import MIB, Borrower, kill, lenders, listing, paused, really_held, used
 from support.processes import stop, wait_until
 
 import softub
-from softub.memory import LeaseExpired, PoolExhausted, RegionNotFound
+from softub.memory import LeaseExpired, PoolExhausted, RegionExists, RegionNotFound
 from softub.memory._pool._directory import Directory
 
 
@@ -315,11 +315,23 @@ def test_lending_again_stops_a_drain_that_is_waited_for(pool, spawn):
     assert lenders(pool)["a"]["state"] == "lending"
 
 
-@pytest.mark.slow
-def test_lenders_end_with_their_directory(pool, tmp_path):
+def test_exist_ok_replaces_a_region_only_when_all_its_lenders_have_died(make_pool):
+    pool = make_pool()
     pool.lend("1MiB", "a")
-    region = pool.alloc("1MiB")
-    (tmp_path / "pool.db").unlink()
-    wait_until(lambda: not keepers.names())
-    with pytest.raises(LeaseExpired):
-        region.read(1)
+    pool.lend("1MiB", "b")
+    first = pool.alloc("2MiB", "weights", exist_ok=True)
+    first.write(b"first")
+    assert first.created
+    assert not pool.alloc("2MiB", "weights", exist_ok=True).created
+    pool.lend("2MiB", "c")
+
+    kill(pool, "a")
+    with paused(pool, "b"), pytest.raises(softub.PeerLost):
+        make_pool(timeout=0.3).alloc("2MiB", "weights", exist_ok=True)
+    assert listing(pool, "weights")["id"] == first.id
+
+    kill(pool, "b")
+    with pytest.raises(RegionExists):
+        pool.alloc("2MiB", "weights")
+    second = pool.alloc("2MiB", "weights", exist_ok=True)
+    assert (second.created, second.read(5)) == (True, bytes(5))

@@ -33,6 +33,7 @@ from softub._coord._metadata._interface import (
     new_id,
     wrong_format,
 )
+from softub._coord._metadata._sqlite_file import File, create_file, drop_log, identify, set_aside
 
 # That of a fabric on one host, which owns its state whatever its name.
 LOCAL_FABRIC = "@local"
@@ -52,8 +53,8 @@ class _Idle(NamedTuple):
     """A connection that is kept for the next call, since a new one costs ten times a read."""
 
     database: sqlite3.Connection
-    # The file's inode and time of change. The pages that it has cached may be those of no other.
-    file: tuple[int, int]
+    # The pages that it has cached may be those of no other.
+    file: File
 
 
 _stores: "weakref.WeakSet[Sqlite]" = weakref.WeakSet()
@@ -76,8 +77,9 @@ class Sqlite:
     def __init__(self, path: str, root: str, *, durable: bool, resident: bool, waits: bool) -> None:
         """Unless `durable`, a write outlasts its process but perhaps not the host.
 
-        `resident` is for a process that reads all the time and never forks. Unless it `waits`,
-        a call soon raises StoreLocked, for the caller to try again: SQLite's wait ignores Ctrl-C.
+        `resident` is for a process that reads all the time, never forks, and can write all of it
+        again: if the file is damaged while it runs, it sets that aside. Unless it `waits`, a call
+        soon raises StoreLocked, for the caller to try again: SQLite's wait ignores Ctrl-C.
         """
         self._path = "" if path == ":memory:" else os.path.realpath(path)
         self._uri = f"file://{quote(os.fsencode(self._path))}?mode=rw"
@@ -87,6 +89,8 @@ class Sqlite:
         self._timeout = _TIMEOUT
         self._leases: dict[int, ExitStack] = {}
         self._lasting = ExitStack()
+        # The file whose write-ahead log a resident keeps.
+        self._logging: File | None = None
         self._idle: list[_Idle] = []
         weakref.finalize(self, _close_all, self._idle)
         with _forking:
@@ -97,13 +101,7 @@ class Sqlite:
             self._memory_lock = threading.Lock()
             weakref.finalize(self, self._memory.close)
         elif resident:
-            # With a write-ahead log, a reader that is stopped holds nobody up. The log is kept for
-            # as long as some connection is open.
-            with ExitStack() as stack:
-                database = stack.enter_context(self._connected(create=True))
-                keep_trying(lambda: _start_log(database), _TIMEOUT, 0.01)
-                self._is_set_up(database)
-                self._lasting = stack.pop_all()
+            self._keep_log()
         if not waits:
             self._timeout = _BRIEF_TIMEOUT
 
@@ -117,6 +115,9 @@ class Sqlite:
         return {key.removeprefix(prefix): text for key, text in found.items()}
 
     def changes(self, since: Changes | None, beside: str) -> Changes:
+        file, kept = identify(self._path) if self._logging else None, self._logging
+        if file and kept and (file.inode, file.log) != (kept.inode, kept.log):
+            self._keep_log()
         with self._connected() as database, database:
             database.execute("BEGIN")
             revision = self._get(database, REVISION)
@@ -177,8 +178,21 @@ class Sqlite:
             time.sleep(_POLL_INTERVAL)
 
     def close(self) -> None:
+        self._logging = None
         self._lasting.close()
         _close_all(self._idle)
+
+    def _keep_log(self) -> None:
+        """With a write-ahead log, a reader that is stopped holds nobody up.
+
+        The log is kept for as long as some connection is open.
+        """
+        with ExitStack() as stack:
+            database = stack.enter_context(self._connected(create=True))
+            keep_trying(lambda: _start_log(database), self._timeout, 0.01)
+            self._is_set_up(database)
+            self._lasting.close()
+            self._lasting, self._logging = stack.pop_all(), identify(self._path)
 
     def _log(self, database: sqlite3.Connection, before: str, changes: Values) -> None:
         log, entry = f"{self._folder}#log", json.dumps([changes[REVISION], list(changes)])
@@ -231,17 +245,17 @@ class Sqlite:
 
     @contextmanager
     def _connected(self, create: bool = False) -> Iterator[sqlite3.Connection]:
+        file = None
         try:
             if not self._path:
                 with self._memory_lock:
                     yield self._memory
                 return
-            file = _identify(self._path)
+            file = identify(self._path)
             with _forking:
-                idle = self._idle.pop() if self._idle else None
-            if idle and idle.file != file:
-                idle.database.close()
-                idle = None
+                idle = self._idle.pop() if self._idle and self._idle[-1].file == file else None
+            if idle is None:
+                file = self._leave_earlier(file)
             database, is_set_up = (idle.database, True) if idle else self._connect(file, create)
             try:
                 yield database
@@ -254,16 +268,30 @@ class Sqlite:
                 else:
                     database.close()
         except (OSError, sqlite3.Error) as error:
+            if self._logging and _is_damage(error):
+                set_aside(self._path, file)
             raise (StoreLocked if _is_busy(error) else StoreError)(
                 f"cannot use {self._name}: {error}; check the file and its folder, and that no "
                 "process that uses it is stopped"
             ) from error
 
+    def _leave_earlier(self, file: File | None) -> File | None:
+        """Close this process's connections to what was at the path, and return what is there."""
+        with _forking:
+            stores = [each for each in _stores if each._path == self._path]
+            earlier = {idle.file for each in stores for idle in each._idle} | {self._logging}
+            if file and not self._durable and any(map(file.has_log_of, earlier)):
+                file = drop_log(self._path, file)
+            # Those of one process share the log's index, so one would mislead the others.
+            for each in stores:
+                if any(idle.file != file for idle in each._idle):
+                    _close_all(each._idle)
+        return file
+
     def _connect(self, file: object, create: bool) -> tuple[sqlite3.Connection, bool]:
         """A new connection, and whether the file had its table."""
-        # Closing any descriptor of a file drops every lock that this process has on it.
         if create and not file:
-            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+            create_file(self._path)
         uri = self._uri if file or create else ":memory:"
         database = sqlite3.connect(uri, timeout=self._timeout, uri=True, check_same_thread=False)
         with ExitStack() as on_failure:
@@ -306,14 +334,6 @@ def _meets(found: str | None, expected: str | StartsWith | None) -> bool:
     return found == expected
 
 
-def _identify(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
 def _close_all(idle: list[_Idle]) -> None:
     with _forking:
         while idle:
@@ -331,6 +351,11 @@ def _lock_on(byte: int) -> bytes:
 def _is_busy(error: Exception) -> bool:
     # The upper bits say why.
     return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def _start_log(database: sqlite3.Connection) -> bool:

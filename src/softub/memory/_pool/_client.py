@@ -318,6 +318,7 @@ class RegionClient:
 
     def listed(self, state: State) -> RegionRecord:
         if self.record.id not in state.regions:
+            self.health.reports.check_ended(state, self.record, self.lenders)
             raise self.expire()
         return state.regions[self.record.id]
 
@@ -387,7 +388,8 @@ class RegionClient:
     def follow(self, state: State) -> None:
         """End it if its region is deleted or lost, which a silent lender cannot tell it."""
         if (record := state.regions.get(self.record.id)) is None:
-            self.expire()
+            with suppress(Error):
+                self.listed(state)
             return
         for lender in {s.copies[0].lender for s in record.stripes if not state.live_copies(s)}:
             with suppress(Silent):

@@ -12,10 +12,11 @@ from softub._base import Stopwatch, Timeout
 from softub._coord import REVISION, Metadata, StoreError, StoreLocked, StoreSilent
 from softub._core import Key
 from softub.memory._pool._draft import Draft
-from softub.memory._pool._entries import NAMES, TABLES, Entries, epoch_of
+from softub.memory._pool._entries import IDENTITY, NAMES, NOTES, TABLES, Entries, epoch_of
 from softub.memory._pool._excerpt import Excerpt, Members, Retry
+from softub.memory._pool._loss_watch import LossWatch
 from softub.memory._pool._snapshot import Mirror, Snapshot
-from softub.memory._pool._state import State
+from softub.memory._pool._state import Identity, State
 
 # Seconds: the least for which a change is tried again while others get in first, and the bounds of
 # the pause between two tries.
@@ -52,6 +53,7 @@ class Directory:
         self._name = name
         self._entries = Entries(metadata, name, key, pool)
         self._mirror = Mirror(self._entries)
+        self.losses = LossWatch()
         self._lock = threading.RLock()
         self._members: Members | None = None
         self._state: Snapshot | Excerpt | None = None
@@ -154,7 +156,11 @@ class Directory:
 
     def _catch_up(self) -> Snapshot:
         with self._lock:
-            return self._mirror.catch_up()
+            state = self._mirror.catch_up()
+            while not self._resident and self.losses.is_worth_waiting(state):
+                time.sleep(_RETRY_INTERVAL)
+                state = self._mirror.catch_up()
+            return state
 
     def _at(
         self, revision: str | None, read_whole: Callable[[], State], ask: Retry
@@ -163,9 +169,14 @@ class Directory:
         if not (revision and (epoch := epoch_of(revision))):
             return self._catch_up()
         if self._members is None or self._members.epoch != epoch:
+            note = self._metadata.get(key := NOTES + IDENTITY)
+            identity = Identity.read(self._entries.decode(key, note) if note else None)
             lenders, quotas = (self._entries.list(TABLES[name]) for name in ("lenders", "quotas"))
-            self._members = Members(epoch, lenders, quotas)
-        return Excerpt(self._entries, revision, self._members, read_whole, ask)
+            self._members = Members(epoch, lenders, quotas, identity)
+        excerpt = Excerpt(self._entries, revision, self._members, read_whole, ask)
+        if not self._resident and self.losses.is_worth_waiting(excerpt):
+            return self._catch_up()
+        return excerpt
 
     def _try(
         self, edit: Callable[[State], _T], needs_whole: bool, is_first: bool
@@ -178,6 +189,7 @@ class Directory:
                 revision = self._metadata.get(REVISION)
                 draft = Draft(self._at(revision, _start_again, lambda attempt: attempt()))
             result = edit(draft)
+            draft.finish()
             if not (draft.is_changed() or self._in_doubt):
                 return result, draft, True
             transaction = draft.transaction(

@@ -6,9 +6,11 @@ from typing import Any
 
 from softub._coord import REVISION, StartsWith
 from softub.memory._pool._entries import (
+    IDENTITY,
     MOVED,
     MOVES,
     NAMES,
+    NOTES,
     TABLES,
     Entries,
     as_text,
@@ -17,6 +19,7 @@ from softub.memory._pool._entries import (
     new_revision,
 )
 from softub.memory._pool._excerpt import Excerpt
+from softub.memory._pool._history import note_change
 from softub.memory._pool._ledger import Ledger
 from softub.memory._pool._snapshot import Snapshot
 from softub.memory._pool._state import Measure, RegionRecord, State, Totals, new_id, tally
@@ -34,6 +37,18 @@ class Draft(State):
         self._tables = {name: Overlay(getattr(base, name)) for name in TABLES}
         self._regions: Overlay[RegionRecord] = self._tables["regions"]
         self._set_tables(**self._tables)
+        self.identity = base.identity
+        self._unread_notes: dict[str, object] = {}
+
+    def put_note(self, key: str, value: object) -> None:
+        self._unread_notes[key] = value
+
+    def finish(self) -> None:
+        """Add the notes that go with the edit."""
+        for table, name, _, _ in list(self._changes()):
+            note_change(self._base, self, table, name)
+        if self.identity != self._base.identity:
+            self.notes[IDENTITY] = self.identity.as_note()
 
     def named(self, name: str) -> RegionRecord | None:
         changes = self._regions.changes()
@@ -53,7 +68,7 @@ class Draft(State):
         return total
 
     def is_changed(self) -> bool:
-        return any(table.changes() for table in self._tables.values())
+        return bool(self._unread_notes) or any(each.changes() for each in self._tables.values())
 
     def transaction(
         self, entries: Entries, *, may_fold: bool, ends_epoch: bool
@@ -62,9 +77,12 @@ class Draft(State):
         changes = {}
         for table, name, _, new in self._changes():
             changes[TABLES[table] + name] = entries.encode(TABLES[table] + name, new)
+        for name, note in self._unread_notes.items():
+            changes[NOTES + name] = entries.encode(NOTES + name, note)
         changes |= self._index_changes(entries)
         base, epoch = self._base, epoch_of(self._base.revision)
         alters_members = bool(self._tables["lenders"].changes() or self._tables["quotas"].changes())
+        alters_members |= self.identity != base.identity
         changes[REVISION] = new_revision(None if ends_epoch or alters_members else epoch)
         unchanged: dict[str, str | StartsWith | None] = {REVISION: base.revision}
         if isinstance(base, Snapshot):

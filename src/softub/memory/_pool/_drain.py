@@ -9,7 +9,7 @@ from functools import partial
 
 from softub._base import Error, InvalidSetting, PeerLost, Timeout
 from softub._core import HOST, deadline_after
-from softub.memory._pool import _placement
+from softub.memory._pool import _history, _placement
 from softub.memory._pool._errors import PoolExhausted
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._state import LenderRecord, State
@@ -77,6 +77,8 @@ def _step(
         health.notify(lender, "tidy")
         if key in health.silent:
             _log.warning("drain of %r waits, since %s", lender.name, _problem(health, lender))
+    if left:
+        health.announce()
     begun.add(key)
     return left
 
@@ -95,7 +97,10 @@ def _edit(distance: _placement.Distance, key: str, force: bool, begun: bool, sta
     if (lender := state.lenders.get(key)) is None:
         return True
     action = f"drain of {lender.name!r}"
-    if force or (lender.lost and not state.depends_on(key)):
+    if force:
+        _history.dismiss(state, key)
+        return True
+    if lender.lost and not state.depends_on(key):
         state.remove_lender(key)
         return True
     if lender.lost:

@@ -3,7 +3,7 @@
 softub 0.1 knows `revision`, `lenders/ID`, `regions/ID` and `quotas/TENANT`, and does not see the
 keys that start with "#". It commits only if `revision` is as it read it, so every change gives that
 key new text. This version's text is "1:EPOCH:RANDOM". A change keeps the epoch unless it alters the
-lenders or quotas, and needs only the epoch and the keys that it read to be as they were.
+lenders, quotas or identity, and needs only the epoch and the keys that it read to be as they were.
 
 A revision with no epoch is of softub 0.1, which does not keep the ledger and these indexes:
 
@@ -22,6 +22,8 @@ from softub._core import Key
 from softub.memory._pool._state import LenderRecord, RegionRecord, as_written, new_id
 
 VERSION = 1
+# The note that has the `Identity`.
+IDENTITY = "identity"
 NOTES, NAMES, MOVES, MOVED = "#notes/", "#names/", "#moves/", "#moved"
 # The start of the keys of each of a `State`'s tables.
 TABLES = {"lenders": "lenders/", "regions": "regions/", "quotas": "quotas/", "notes": NOTES}

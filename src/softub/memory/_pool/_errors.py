@@ -3,6 +3,7 @@
 import threading
 
 from softub._base import AccessDenied, Error, LimitReached, OutOfMemory, Timeout, public
+from softub._coord import StoreError
 
 
 @public("softub.memory")
@@ -32,6 +33,10 @@ class RegionNotFound(Error, LookupError):
 
 class Later(Error):
     """The directory has changed, or is about to. Read it again, and repeat the request."""
+
+
+class Forgotten(Later, StoreError):
+    """The directory has lost a region that may not have ended."""
 
 
 class Silent(Timeout):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from softub.memory._pool._entries import MOVED, MOVES, NAMES, TABLES, Entries
 from softub.memory._pool._ledger import Ledger
-from softub.memory._pool._state import LenderRecord, Measure, RegionRecord, State
+from softub.memory._pool._state import Identity, LenderRecord, Measure, RegionRecord, State
 
 _T = TypeVar("_T")
 
@@ -17,6 +17,7 @@ class Members(NamedTuple):
     epoch: str
     lenders: Mapping[str, LenderRecord]
     quotas: Mapping[str, int]
+    identity: Identity
 
 
 class Retry(Protocol):
@@ -38,7 +39,7 @@ class Excerpt(State):
         read_whole: Callable[[], State],
         ask: Retry,
     ) -> None:
-        self.revision = revision
+        self.revision, self.identity = revision, members.identity
         self.ledger = Ledger(entries)
         # The keys that have been read.
         self.texts: dict[str, str | None] = {}

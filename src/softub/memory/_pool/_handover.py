@@ -6,7 +6,7 @@ nothing would be lost, or no lender stays that could ever take what is left.
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from softub._base import Error, Stopwatch
@@ -28,8 +28,15 @@ _log = logging.getLogger("softub.pool")
 
 class Handover:
     def __init__(
-        self, health: HealthCheck, mover: Mover, replicas: ReplicaTable, ended: threading.Event
+        self,
+        health: HealthCheck,
+        mover: Mover,
+        replicas: ReplicaTable,
+        ended: threading.Event,
+        read: Callable[[], State],
     ) -> None:
+        """read: as for a `Mover`."""
+        self._read = read
         self._health, self._mover, self._replicas, self._ended = health, mover, replicas, ended
         self._directory, self._me = health.directory, health.rpc.me
         # The regions that would lose bytes if it ended, once it has given up.
@@ -85,7 +92,7 @@ class Handover:
             interval = min(2 * interval, _MAX_INTERVAL)
 
     def _step(self) -> None:
-        state = self._directory.read()
+        state = self._read()
         if (record := state.lenders.get(self._me.id)) is None:
             return
         if not record.draining:

@@ -17,8 +17,9 @@ from softub._coord import Message, in_background, logged
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._directory import Directory
 from softub.memory._pool._errors import Silent
+from softub.memory._pool._reports import Reports
 from softub.memory._pool._site import Site
-from softub.memory._pool._state import LenderRecord, Peer
+from softub.memory._pool._state import LenderRecord, Peer, remembers
 
 _MAX_THREADS = 32
 _MAX_BACKLOG = 4096
@@ -40,6 +41,7 @@ class HealthCheck:
         self.silent: dict[str, _Silence] = {}
         # Those that this process has itself found dead, or waited the grace for, until they answer.
         self.given_up: set[str] = set()
+        self.reports = Reports(site, directory, rpc, self.silent)
         self._lock = threading.Lock()
 
     def raise_if_silent(self, peer: Peer) -> None:
@@ -99,6 +101,13 @@ class HealthCheck:
                         silence.backlog.append((op, fields))
                         return
                 self._call(lender.peer, op, MAX_SILENCE, **fields)
+
+    def announce(self) -> None:
+        """Have one lender read a change that none holds, so that a rebuild brings it back."""
+        for key, lender in self.directory.read().lenders.items():
+            if remembers(key) and self._is_reachable(lender) and key not in self.silent:
+                self.notify(lender, "tidy")
+                return
 
     def moving(self) -> set[str]:
         """The regions whose borrowers are following a move, which the directory does not say."""

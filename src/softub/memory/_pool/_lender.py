@@ -20,6 +20,7 @@ from softub._base import (
 )
 from softub._coord import Gone, Message, in_background, logged
 from softub._core import HOST, Key, accelerator_memory
+from softub.memory._pool import _history
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._descriptors import shortage
 from softub.memory._pool._devices import on_host
@@ -43,6 +44,7 @@ from softub.memory._pool._state import (
     Stripe,
     new_lender_id,
 )
+from softub.memory._pool._witness import Witness
 
 # The seconds between polls of the directory and the peers. One change is often followed by more, so
 # the shorter interval applies for a while after each.
@@ -95,22 +97,24 @@ class Lender:
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
         self._health = HealthCheck(site, self._directory, self._rpc)
         self._intents: IntentTables = IntentTables(self._health, self._replicas)
-        self._mover = Mover(self._health, self._replicas, self._intents)
+        self._mover = Mover(self._health, self._replicas, self._intents, self._reconcile)
         try:
-            self._directory.change(lambda state: self._join(state, pages))
+            joined = self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
             self._rpc.close()
             self._device.close()
             raise
+        self._witness = Witness(site, self._directory, self._me.id, self._replicas, joined)
         _log.info(
             "%r lends %d MiB of %s to the pool %r in %s, at %s",
             *(name, pages, memory, site.pool, site.url.shown, site.node or self.address),
         )
         in_background(self._run)
+        in_background(self._introduce, joined)
         in_background(self._mover.run, self.ended, self._wakeup.set)
 
     def is_listed(self) -> bool:
-        return self._me.id in self._directory.read().lenders
+        return self._me.id in self._reconcile().lenders
 
     def resize(self, pages: int) -> bool:
         """It also stops a drain. False means that this lender has left the pool."""
@@ -128,12 +132,12 @@ class Lender:
 
         if self.ended.is_set():
             return False
-        if (record := self._directory.read().lenders.get(self._me.id)) and pages > record.pages:
+        if (record := self._reconcile().lenders.get(self._me.id)) and pages > record.pages:
             self._check_free(pages)
         return self._directory.change(edit)
 
     def hand_over(self) -> Handover:
-        return Handover(self._health, self._mover, self._replicas, self.ended)
+        return Handover(self._health, self._mover, self._replicas, self.ended, self._reconcile)
 
     def close(self) -> None:
         self.ended.set()
@@ -141,6 +145,7 @@ class Lender:
         self._mover.wakeup.set()
         with logged("tell the directory that this lender has ended", Error):
             self._directory.mark_lost(self._me.id, MAX_SILENCE)
+        self._witness.close()
         self._directory.close()
         with logged("close the device", Error):
             self._device.close()
@@ -155,7 +160,7 @@ class Lender:
                 f"{most:,} of its {total:,}; lend less, or end a program that uses it"
             )
 
-    def _join(self, state: State, pages: int) -> None:
+    def _join(self, state: State, pages: int) -> State:
         for key, other in list(state.lenders.items()):
             if other.name != self._name:
                 continue
@@ -172,6 +177,13 @@ class Lender:
         if len(state.lenders) >= MAX_LENDERS:
             raise LimitReached(f"lend: a pool has at most {MAX_LENDERS:,} lenders; drain one")
         state.lenders[self._me.id] = LenderRecord(self._name, self._me, pages)
+        _history.admit(state, self._me.id)
+        return state
+
+    def _introduce(self, state: State) -> None:
+        """So that a rebuild waits for this lender, even if the directory is lost at once."""
+        for peer in self._neighbours(state):
+            self._health.notify(state.lenders[peer.id], "tidy")
 
     def _check_ended(self, namesake: Peer) -> None:
         """It may run in another keeper, which was started with another URL of this store."""
@@ -209,6 +221,8 @@ class Lender:
                         return
                     self._end_leases(state)
                     self._notice_losses(state)
+                    with self._replicas.lock:
+                        self._witness.stamp_if_due()
                     if problem:
                         _log.info("the lender %r has recovered", self._name)
                     problem = ""
@@ -237,10 +251,10 @@ class Lender:
         return None
 
     def _reconcile(self) -> Snapshot:
-        """Free what the directory no longer lists."""
+        """Free what has been deleted, moved or dropped."""
         with self._replicas.lock:
             # Read under the lock, or it might be older than the newest replica.
-            state = self._directory.snapshot()
+            state = self._witness.read()
             if state is not self._reconciled:
                 self._wakeup.set()
                 self._mover.wakeup.set()
@@ -259,7 +273,7 @@ class Lender:
             return state
 
     def _update_membership(self, state: State) -> bool:
-        """Clear a false `lost` mark or finish a drain. Return whether `state` lists it."""
+        """Clear a false `lost` mark or finish a drain. Return whether it is in the pool."""
         key = self._me.id
 
         def edit(state: State) -> None:
@@ -267,11 +281,11 @@ class Lender:
                 return
             state.lenders[key] = replace(record, lost=False)
             if record.draining and not state.used()[key] and not self._replicas.by_id:
-                del state.lenders[key]
+                _history.dismiss(state, key)
 
         if key in state.lenders and (state.lenders[key].lost or state.lenders[key].draining):
             self._directory.change(edit)
-        return key in state.lenders
+        return not self._witness.has_left
 
     def _lease_of(self, state: State, region: RegionRecord) -> tuple[Peer, float] | None:
         """The owner and its lease, if it is for this lender to reclaim the region."""
@@ -308,22 +322,30 @@ class Lender:
         self._replicas.end_leases(overdue)
 
     def _notice_losses(self, state: State) -> None:
+        for peer in self._lenders.overdue((p, self.site.timeout) for p in self._neighbours(state)):
+            self._directory.mark_lost(peer.id)
+
+    def _neighbours(self, state: State) -> list[Peer]:
         ring = sorted(state.lenders, key=lambda key: (key < self._me.id, key))
         peers = [
             each.peer
             for each in (state.lenders[key] for key in ring if key != self._me.id)
             if not each.lost and self.site.distance(self._me, each.peer) is not None
         ]
-        for peer in self._lenders.overdue((p, self.site.timeout) for p in peers[:_NEIGHBOURS]):
-            self._directory.mark_lost(peer.id)
+        return peers[:_NEIGHBOURS]
 
     def _local(self, state: State, region: str, stripe: Stripe, replica: Replica) -> LocalReplica:
         """Memory is taken only for a replica that the directory lists, and so has counted."""
         if replica.id not in self._replicas.by_id:
             if problem := shortage(len(self._replicas.by_id)):
                 raise LimitReached(f"the lender {self._name!r} is full: {problem}")
-            if self._memory != HOST:
+            if state.regions[region].ready and replica in stripe.copies:
+                self._witness.report()  # which takes it out, since it would be zeros
+                raise Later("that copy is gone")
+            # A rebuild may have brought back regions whose room was promised to others.
+            if self._memory != HOST or state.used()[self._me.id] > state.lenders[self._me.id].pages:
                 self._check_room(state, stripe)
+            self._witness.claim(region)
             segment = self._device.alloc(stripe.nbytes, device=self._memory)
             self._replicas.add(replica.id, LocalReplica(segment, region, stripe.pages))
         return self._replicas.by_id[replica.id]

@@ -30,7 +30,7 @@ from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._placement import destination, plan_moves
 from softub.memory._pool._replicas import Holder, ReplicaTable
 from softub.memory._pool._resync import IntentTables
-from softub.memory._pool._snapshot import Selection
+from softub.memory._pool._snapshot import Selection, Snapshot
 from softub.memory._pool._state import (
     PAGE,
     LenderRecord,
@@ -71,6 +71,8 @@ class _Job:
     index: int
     source: Replica
     nbytes: int
+    # That of the directory in which it was planned. Holders may have resumed in a rebuilt one.
+    identity: str
     # Those that have been asked to pause.
     holders: list[Holder] = field(default_factory=list)
 
@@ -78,7 +80,15 @@ class _Job:
 class Mover:
     """A party that falls silent calls its move off, since the others would be waiting for it."""
 
-    def __init__(self, health: HealthCheck, replicas: ReplicaTable, intents: IntentTables) -> None:
+    def __init__(
+        self,
+        health: HealthCheck,
+        replicas: ReplicaTable,
+        intents: IntentTables,
+        read: Callable[[], Snapshot],
+    ) -> None:
+        """read: gives the state, once the directory has all that this lender knows."""
+        self._read = read
         # The regions of the replicas that are being copied, which stay until their holders have
         # left them. It is replaced and never changed.
         self.sources: dict[str, str] = {}
@@ -126,7 +136,7 @@ class Mover:
 
     def _round(self) -> bool:
         """Return whether everything that was tried succeeded."""
-        state, now = self._directory.snapshot(), time.monotonic()
+        state, now = self._read(), time.monotonic()
         self._lenders = log_changes(self._lenders, state)
         self._lost_since = {
             key: -math.inf if self._rpc.has_exited(lender.peer) else self._lost_since.get(key, now)
@@ -203,7 +213,7 @@ class Mover:
             self._directory.change(partial(_cancel, left_over))
             return
         queue = deque(
-            _Job(region, index, self._own_copy(stripe), stripe.nbytes)
+            _Job(region, index, self._own_copy(stripe), stripe.nbytes, state.identity.id)
             for region, index, stripe, fits in plan_moves(
                 state, self._me.id, due, self._site.distance
             )
@@ -340,6 +350,8 @@ class Mover:
         self._resume(outcomes)
         lenders = self._directory.read().lenders
         for key in counts.keys() & lenders.keys():
+            # It must know of its copies before these are freed, in case the directory is lost.
+            self._health.notify(lenders[key], "tidy")
             _access_counts.report(self._health, lenders[key], counts[key])
 
     def _resume(self, jobs: Iterable[_Job]) -> None:
@@ -394,6 +406,9 @@ class Mover:
         """Return the stripe's copies, or None if the move has been called off."""
         key, index = job.region.id, job.index
         if (stripe := state.stripe(key, index)) is None or stripe.move != move:
+            return None
+        if state.identity.id != job.identity:
+            state.set_stripe(key, index, replace(stripe, move=None))
             return None
         kept = [p for p in stripe.copies if p == move.source or p in self._kept(stripe)]
         if len(kept) < state.regions[key].copies:

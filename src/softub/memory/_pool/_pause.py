@@ -90,6 +90,7 @@ class Pause:
                 state = client.directory.read()
                 stripe = state.stripe(client.record.id, self._index)
                 if not (stripe and stripe.move and stripe.move.target.id == self._target):
+                    client.health.reports.check_reported(state, client.record, client.lenders)
                     client.attach([self._index])
                     return
                 if waited > limit:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,12 +26,19 @@ from softub._base import (
 from softub._coord import in_background
 from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
-from softub.memory._pool import _access_counts, _drain, _lending
+from softub.memory._pool import _access_counts, _drain, _history, _lending
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
 from softub.memory._pool._devices import GPU, checked_device, kind_of, on_host
-from softub.memory._pool._errors import LeaseExpired, RegionExists, RegionNotFound, Silent, Unusable
+from softub.memory._pool._errors import (
+    Forgotten,
+    LeaseExpired,
+    RegionExists,
+    RegionNotFound,
+    Silent,
+    Unusable,
+)
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
 from softub.memory._pool._reservation import AUTO_COPIES, reserve
@@ -77,8 +84,8 @@ class Pool(Resource):
         if lease is not None and not _MIN_LEASE <= lease <= _MAX_LEASE:
             raise ValueError(f"lease must be from 0.5 to 86,400 seconds, got {lease}")
         self._regions: dict[str, Region] = {}
-        # Regions to take out of the directory, once it can be reached.
-        self._abandoned: deque[str] = deque()
+        # Regions to take out of the directory once it can be reached, with their lenders.
+        self._abandoned: deque[tuple[str, Collection[str]]] = deque()
         self._closing = threading.Lock()
         self._closed = threading.Event()
         with ExitStack() as stack:
@@ -145,6 +152,7 @@ class Pool(Resource):
         name: others may `open` it, and it stays until `delete`. Otherwise closing it frees it.
         copies: 2 keeps each byte on two lenders.
         exist_ok: if there is a region of that name, size, copies and kind of memory, open it.
+            One whose lenders have all died is replaced. See `Region.created`.
         device: "cuda" borrows the memory of any GPUs, and "cuda:0" only that of this process's GPU.
         """
         self._check_open()
@@ -170,7 +178,11 @@ class Pool(Resource):
             drop_notes(state, record)
             return record
 
-        record = self._directory.change(edit)
+        try:
+            record = self._directory.change(edit)
+        except RegionNotFound:
+            self._health.reports.wait(f"delete of {region!r}")
+            record = self._directory.change(edit)
         lenders = self._state().lenders
         for key in record.lenders & lenders.keys():
             self._health.notify(lenders[key], "tidy")
@@ -196,12 +208,16 @@ class Pool(Resource):
                 state.quotas[tenant] = nbytes
 
         self._directory.change(edit)
+        self._health.announce()
 
     def describe(self) -> dict[str, Any]:
         """Its lenders, regions and tenants, ready for `json.dumps`."""
         self._check_open()
         self._health.check_all()
-        return describe(self._site, self._snapshot(), self._health.moving(), self._health.silent)
+        # A lender that answers this has reported.
+        moving, unreported = self._health.moving(), self._health.reports.names()
+        found = describe(self._site, self._snapshot(), moving, self._health.silent)
+        return found | {"unreported": unreported}
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -254,6 +270,9 @@ class Pool(Resource):
         # The lenders that have failed it, and how.
         avoid: dict[str, str] = {}
         silent = set(self._health.silent.copy())
+        if name:
+            self._health.reports.look(max_silence)
+        identity = self._directory.losses.identity.id
         while True:
             wanted = RegionRecord(
                 new_id(), name, self._tenant, nbytes, copies, self._me, self._lease, ()
@@ -266,13 +285,23 @@ class Pool(Resource):
                     continue
                 if not exist_ok:
                     raise
+                if max_silence is None and self._delete_if_dead(found):
+                    continue
                 if (found.size, found.copies, found.kind) != (nbytes, copies, kind_of(device)):
                     raise RegionExists(
                         f"alloc of {name!r}: it exists with {found.size:,} bytes and "
                         f"copies={found.copies}, on {found.kind!r}; ask for the same, or delete "
                         "it first"
                     ) from None
-                return self._attach(found, "rwa", max_silence)
+                if region := self._attach_unless_ended(found, "rwa", max_silence):
+                    return region
+            except LeaseExpired:
+                # A directory that is lost meanwhile takes the reservation with it.
+                if self._state().identity.id == identity:
+                    raise
+                identity = self._state().identity.id
+            except Forgotten:
+                self._health.reports.wait(f"alloc of {wanted.label!r}", max_silence)
             except Unusable as error:
                 avoid[error.lender] = str(error)
             except Silent as error:
@@ -287,9 +316,39 @@ class Pool(Resource):
 
     def _open(self, name: str, access: str, max_silence: float | None) -> Region:
         """`max_silence` is as for `_alloc`."""
-        if (record := self._await(name, max_silence)) is None:
-            raise self._no_region("open", name)
-        return self._attach(record, access, max_silence)
+        while True:
+            if (record := self._await(name, max_silence)) is None:
+                self._health.reports.wait(f"open of {name!r}", max_silence)
+                if (record := self._await(name, max_silence)) is None:
+                    raise self._no_region("open", name)
+            if region := self._attach_unless_ended(record, access, max_silence):
+                return region
+
+    def _attach_unless_ended(
+        self, record: RegionRecord, access: str, max_silence: float | None
+    ) -> Region | None:
+        """A backup lists regions that have ended, and whose names others may have."""
+        try:
+            return self._attach(record, access, max_silence)
+        except LeaseExpired:
+            if record.id in self._state().regions:
+                raise
+        return None
+
+    def _delete_if_dead(self, region: RegionRecord) -> bool:
+        """Only if none of its bytes can come back."""
+        reports, lenders = self._health.reports, self._state().lenders
+        if not all(key in lenders and reports.is_dead(lenders[key].peer) for key in region.lenders):
+            return False
+        # It may have moved to one that has yet to say so.
+        reports.wait(f"alloc of {region.label!r}")
+
+        def edit(state: State) -> None:
+            if state.regions.get(region.id) == region:
+                del state.regions[region.id]
+
+        self._directory.change(edit)
+        return True
 
     def _make(
         self,
@@ -301,15 +360,19 @@ class Pool(Resource):
     ) -> Region:
         def start(state: State) -> RegionRecord:
             for abandoned in self._abandoned.copy():
-                state.regions.pop(abandoned, None)
+                _history.end_region(state, *abandoned)
+            if wanted.name and not state.named(wanted.name):
+                self._health.reports.check_complete(state, wanted)
             return reserve(self._site, wanted, device, avoid, silent, state)
 
         def finish(state: State) -> None:
             state.regions[wanted.id] = replace(region._client.listed(state), ready=True)
 
         with ExitStack() as on_failure:
-            on_failure.callback(self._abandon, wanted.id)
+            lenders: set[str] = set()
+            on_failure.callback(self._abandon, wanted.id, lenders)
             record = self._directory.change(start)
+            lenders |= record.lenders
             # Silent lenders come last, so a region that has one cannot do without it.
             has_choice = all(p.lender not in silent for s in record.stripes for p in s.copies)
             region = self._attach(record, "rwa", max_silence, has_choice=has_choice)
@@ -343,15 +406,15 @@ class Pool(Resource):
     def _release(self, region: Region) -> None:
         self._regions.pop(region._client.holder.id, None)
         if region.name is None:
-            self._abandon(region.id)
+            self._abandon(region.id, list(region._client.lenders))
         region._client.release()
 
-    def _abandon(self, region: str) -> None:
+    def _abandon(self, region: str, lenders: Collection[str] = ()) -> None:
         limit = _POLL_INTERVAL if self._abandoned else MAX_SILENCE
         try:
-            self._directory.change(lambda state: state.regions.pop(region, None), limit)
+            self._directory.change(lambda state: _history.end_region(state, region, lenders), limit)
         except Error:
-            self._abandoned.append(region)
+            self._abandoned.append((region, lenders))
 
     def _await(self, name: str, max_silence: float | None) -> RegionRecord | None:
         """The region of that name, once it is made."""
@@ -411,7 +474,7 @@ class Pool(Resource):
                 continue
             report_at = time.monotonic() + _REPORT_INTERVAL
             for _ in range(len(self._abandoned)):
-                self._abandon(self._abandoned.popleft())
+                self._abandon(*self._abandoned.popleft())
             for region in regions:
                 with suppress(Error):
                     region._report()

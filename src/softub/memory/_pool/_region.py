@@ -86,6 +86,11 @@ class Region(Resource):
         return self._client.record.copies
 
     @property
+    def created(self) -> bool:
+        """Whether the call that gave this handle made the region, which then was all zeros."""
+        return not self._client.record.ready
+
+    @property
     def access(self) -> str:
         return self._client.access
 

@@ -121,6 +121,10 @@ class Site:
         self.distance(me, me)  # reads the topology now, while the fabric is sure to answer
         return me
 
+    def is_of_another_boot(self, peer: Peer) -> bool:
+        """It ran on a host of this one's name, and that has been started again since."""
+        return peer.hostname == socket.gethostname() and not peer.host.startswith(_boot())
+
     def distance(self, a: Peer, b: Peer) -> int | None:
         """The hops between two peers, or None if they cannot meet."""
         if self.fabric:

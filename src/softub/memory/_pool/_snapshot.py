@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from softub._coord import REVISION, Changes
-from softub.memory._pool._entries import NOTES, Entries
-from softub.memory._pool._state import Measure, RegionRecord, State, Totals, tally
+from softub.memory._pool._entries import IDENTITY, NOTES, Entries
+from softub.memory._pool._state import Identity, Measure, RegionRecord, State, Totals, tally
 from softub.memory._pool._tables import Frozen
 
 _G = TypeVar("_G", bound=Hashable)
@@ -17,6 +17,8 @@ class Snapshot(State):
 
     def __init__(self) -> None:
         self.revision: str | None = None
+        # The same for snapshots between which the store has given every change.
+        self._lineage = object()
         self.totals: Totals = Counter()
         self._regions: Frozen[RegionRecord] = Frozen()
         self._notes: Frozen[Any] = Frozen()
@@ -37,7 +39,13 @@ class Snapshot(State):
         """The regions that have been added, changed or removed."""
         return self._regions.differing(earlier._regions)
 
-    def updated(self, revision: str | None, values: Mapping[str, dict[str, Any]]) -> "Snapshot":
+    def follows(self, earlier: State) -> bool:
+        """False unless the store is known to have lost nothing between the two."""
+        return isinstance(earlier, Snapshot) and earlier._lineage is self._lineage
+
+    def updated(
+        self, revision: str | None, values: Mapping[str, dict[str, Any]], *, follows: bool
+    ) -> "Snapshot":
         """`values` has the new entries of each table, and None for those that are gone."""
         after, regions = Snapshot(), values["regions"]
         before = [self._regions[key] for key in regions if key in self._regions]
@@ -46,6 +54,9 @@ class Snapshot(State):
         after.totals = self.totals + tally(listed, less=before) if regions else self.totals
         after._regions = self._regions.updated(regions)
         after._notes = self._notes.updated(values["#notes"])
+        is_renewed = IDENTITY in values["#notes"]
+        after.identity = Identity.read(values["#notes"][IDENTITY]) if is_renewed else self.identity
+        after._lineage = self._lineage if follows else object()
         after._names = self._names.updated(
             {each.name: None for each in before if each.name}
             | {each.name: each.id for each in listed if each.name}
@@ -79,7 +90,9 @@ class Mirror:
                 table, _, name = key.partition("/")
                 text = texts[key]
                 values[table][name] = None if text is None else self._entries.decode(key, text)
-            self._snapshot = self._snapshot.updated(changes.revision, values)
+            self._snapshot = self._snapshot.updated(
+                changes.revision, values, follows=not changes.is_whole
+            )
             for key, text in texts.items():
                 if text is None:
                     del self._texts[key]

@@ -29,7 +29,12 @@ def new_id() -> str:
 
 
 def new_lender_id(device: str) -> str:
-    return new_id() if device == HOST else f"{device}-{new_id()}"
+    return f"{new_id()}r" if device == HOST else f"{device}-{new_id()}r"
+
+
+def remembers(lender: str) -> bool:
+    """Whether the lender with this id rebuilds a directory, unlike one of softub 0.1."""
+    return lender.endswith("r")
 
 
 def device_of(lender: str) -> str:
@@ -184,6 +189,34 @@ class RegionRecord:
         return cls(**written | parsed)
 
 
+class Identity(NamedTuple):
+    """A directory's. It is new with every rebuild."""
+
+    id: str = ""
+    # How many rebuilds there have been.
+    generation: int = 0
+    # It was rebuilt by a lender that had followed it until the loss, so it lacks a second at most.
+    is_recent: bool = True
+    # The lenders that have yet to report since.
+    awaited: frozenset[str] = frozenset()
+    # Pairs of lenders. Only the second knows whether the first's copies have missed writes.
+    doubts: frozenset[tuple[str, str]] = frozenset()
+
+    @classmethod
+    def read(cls, note: list[Any] | None) -> Self:
+        if note is None:
+            return cls()
+        key, generation, is_recent, awaited, doubts = note
+        return cls(key, generation, is_recent, frozenset(awaited), frozenset(map(tuple, doubts)))
+
+    def as_note(self) -> list[Any]:
+        return [*self[:3], sorted(self.awaited), sorted(map(list, self.doubts))]
+
+    def precedes(self, seen: "Identity") -> bool:
+        """Whether a directory that has this cannot have followed from one that had `seen`."""
+        return bool(seen.id) and self.id != seen.id and self.generation <= seen.generation
+
+
 def as_written(record: object) -> dict[str, Any]:
     """The fields of a record, for `json.dumps`."""
     if isinstance(record, LenderRecord) and record.kind != HOST:
@@ -219,6 +252,7 @@ class State:
     regions: MutableMapping[str, RegionRecord]
     quotas: MutableMapping[str, int]
     notes: MutableMapping[str, Any]
+    identity = Identity()
 
     def __init__(self) -> None:
         self._set_tables({}, {}, {}, {})
@@ -226,6 +260,12 @@ class State:
     def _set_tables(self, lenders: Any, quotas: Any, regions: Any, notes: Any) -> None:
         """Those of a state that is only for reading need not be mutable."""
         self.lenders, self.quotas, self.regions, self.notes = lenders, quotas, regions, notes
+
+    def put_note(self, key: str, value: object) -> None:
+        """Set one, or remove it with None. In an edit this reads nothing, and is not seen."""
+        self.notes.pop(key, None)
+        if value is not None:
+            self.notes[key] = value
 
     def stripes(
         self, regions: Iterable[str] | None = None
@@ -263,7 +303,13 @@ class State:
         return lender not in self.lenders or self.lenders[lender].lost
 
     def live_copies(self, stripe: Stripe) -> list[Replica]:
-        return [replica for replica in stripe.copies if not self.is_lost(replica.lender)]
+        live = (replica for replica in stripe.copies if not self.is_lost(replica.lender))
+        return [replica for replica in live if not self.is_in_doubt(stripe, replica)]
+
+    def is_in_doubt(self, stripe: Stripe, replica: Replica) -> bool:
+        """It may have missed writes, and the other copy's lender has yet to say."""
+        doubts = self.identity.doubts
+        return bool(doubts) and any((replica.lender, p.lender) in doubts for p in stripe.copies)
 
     def live_lenders(self, region: RegionRecord) -> set[str]:
         return {each.lender for stripe in region.stripes for each in self.live_copies(stripe)}
@@ -296,7 +342,8 @@ class State:
         """Take a lender's replicas out of a region, which ends if that leaves a hole in it."""
         old = self.regions[region]
         stripes = tuple(s.without(lambda replica: replica.lender == lender) for s in old.stripes)
-        if all(stripe.copies for stripe in stripes):
+        changed = ((was, now) for was, now in zip(old.stripes, stripes, strict=True) if was != now)
+        if all(any(not self.is_in_doubt(was, p) for p in now.copies) for was, now in changed):
             self.regions[region] = replace(old, stripes=stripes)
         else:
             del self.regions[region]

@@ -78,8 +78,9 @@ class Survey:
         self._health, self._read, self._prefix, self._tenant = health, read, prefix, tenant
 
     def probe(self) -> None:
-        """Find out which lenders have died or fallen silent."""
+        """Find out which lenders have died or fallen silent, once the directory is whole."""
         self._read()
+        self._health.reports.wait(f"list of {self._prefix}*", even_if_dead=True)
         self._health.check_all()
 
     def epoch(self) -> str | None:
