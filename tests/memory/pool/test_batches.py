@@ -1,9 +1,12 @@
 """Many reads or writes in one call."""
 
+import gc
 import os
 import random
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.homes import pattern
@@ -95,3 +98,24 @@ def test_the_pieces_of_a_batch_are_all_posted_before_any_is_answered(make_pool):
     run_with_the_lender_stopped(region.write_many, pieces)
     run_with_the_lender_stopped(region.read_many, outs)
     assert outs == pieces
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("call", ["write", "read_into"])
+def test_a_call_that_meets_a_dead_lender_keeps_no_reference_to_its_buffer(pool, copies, call):
+    for name in "ab"[:copies]:
+        pool.lend("1MiB", name)
+    region = pool.alloc("1MiB", copies=copies)
+    gc.disable()
+    try:
+        for name in "ab"[:copies]:
+            kill(pool, name)
+            buffer = bytearray(4096)
+            with suppress(softub.PeerLost):
+                getattr(region, call)(buffer)
+            buffer.clear()  # which raises BufferError while anything has a view of it
+            assert sys.getrefcount(buffer) == 2
+    finally:
+        gc.enable()
+    with pytest.raises(softub.PeerLost):
+        region.read(1)

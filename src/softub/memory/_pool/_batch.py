@@ -6,6 +6,7 @@ Except for `run`, the caller keeps the stripes from moving.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from typing import TypeAlias
 
 from softub._base import AccessDenied, Closed, Error, PeerLost, Timeout
@@ -124,7 +125,8 @@ def _read_both(
 def _checked(error: Error) -> Error:
     """Raise it, unless it shows a fault of its copy."""
     if not isinstance(error, PeerLost | AccessDenied):
-        raise error
+        # A copy, since frames that hold the original would make a cycle with its traceback.
+        raise shallow_copy(error)
     return error
 
 
@@ -145,5 +147,9 @@ def _fail_over(client: RegionClient, copies: _Copies, failures: list[Failure]) -
             client.fail_over(index, errors, copies[index].keys() - errors.keys())
         except Error as error:
             raised.append(error)
-    if raised:
-        raise raised[0]
+    try:
+        if raised:
+            raise raised[0]
+    finally:
+        # Their tracebacks have this frame, and that cycle would keep the caller's buffers alive.
+        raised.clear()
