@@ -276,6 +276,24 @@ def test_second_copies_give_way_when_the_room_shrinks(pool, cause):
         assert [loaded_step(series.reader(each)) for each in (step - 1, step)] == [step - 1, step]
 
 
+@pytest.mark.parametrize("step", ["write_data", "finish"])
+@pytest.mark.parametrize("victim", "ab")
+def test_a_save_with_two_copies_outlives_a_lender_that_dies_in_it(pool, step, victim):
+    pool.lend("32MiB", "b")
+    series = Checkpoints("job", pool, keep=1)
+    save(series, 1)
+    save(series, 2)
+    original, pid = getattr(writer := series.writer(3), step), pools.lenders(pool)[victim]["pid"]
+
+    def without_the_lender(*arguments, **options):
+        keepers.end(pid, signal.SIGKILL)
+        return original(*arguments, **options)
+
+    setattr(writer, step, without_the_lender)
+    dcp.save(state(3), storage_writer=writer)
+    assert (ids(series), loaded_step(series.reader())) == (["3"], 3)
+
+
 def test_a_save_takes_over_the_memory_of_a_pruned_one(pool):
     series = Checkpoints("job", pool)
     for step in 1, 2, 3:

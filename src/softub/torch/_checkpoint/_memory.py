@@ -16,10 +16,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from softub._base import Error, PeerLost
-from softub.memory import Condition, LeaseExpired, Pool, RegionNotFound, Site
+from softub.memory import Condition, LeaseExpired, Pool, Region, RegionNotFound, Site
 from softub.torch._checkpoint._ledger import Entries, Ledger
 from softub.torch._checkpoint._records import VERSION, Key, Placement, Summary, check_version
-from softub.torch._checkpoint._slots import Slots
+from softub.torch._checkpoint._slots import Slots, repeat_if_in_doubt
 
 INDEX = "index"
 
@@ -162,7 +162,7 @@ class Memory:
         with suppress(RegionNotFound, LeaseExpired), self.pool.open(str(key)) as head:
             length = struct.pack("<Q", len(text))
             head.write_many([(_SUMMARY_AT[VERSION], text), (_LENGTH_AT, length)])
-            if head.compare_swap(_STATE_AT, _OPEN, _COMMITTED) != _ABANDONED:
+            if _decide(head, _COMMITTED) != _ABANDONED:
                 return
         raise _ended(key)
 
@@ -175,7 +175,7 @@ class Memory:
         """Remove it, unless it has been committed. Return whether it is gone."""
         if not found.ended and found.head and found.head.ready and found.head.answering:
             with suppress(RegionNotFound, LeaseExpired), self.pool.open(str(key)) as head:
-                if head.compare_swap(_STATE_AT, _OPEN, _ABANDONED) == _COMMITTED:
+                if _decide(head, _ABANDONED) == _COMMITTED:
                     return False
         if is_ended := self.ledger.end(key, found.placement, even_if_committed=False):
             self._finish_removal(key, found.parts.values())
@@ -294,6 +294,11 @@ class Memory:
                 found.summary = summary
         found.unfinished = found.summary is None
         return True
+
+
+def _decide(head: Region, state: int) -> int:
+    """Give it that state if it is open, and return the one that it had."""
+    return repeat_if_in_doubt(lambda: head.compare_swap(_STATE_AT, _OPEN, state))
 
 
 def _ended(key: Key) -> Error:

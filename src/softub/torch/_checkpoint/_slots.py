@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from softub._base import Error
+from softub._base import Error, PeerLost
 from softub._coord import in_background
 from softub.memory import (
     LeaseExpired,
@@ -65,7 +65,7 @@ class Slots:
                 yield region
             return
         with self._pool.open(f"{placement.slot}.{part}", "ra") as region:
-            word = region.fetch_add(0, 1)
+            word = repeat_if_in_doubt(lambda: region.fetch_add(0, 1))
             try:
                 if word >> _COUNT_BITS != _stamp(key) >> _COUNT_BITS:
                     raise RegionNotFound(f"a later save has taken the region {region.name!r}")
@@ -107,7 +107,7 @@ class Slots:
         is_near = record.creator.host == self._pool._me.host
         is_sound = all(len(state.live_copies(stripe)) == copies for stripe in record.stripes)
         if is_near and is_sound and nbytes <= record.size <= footprint(nbytes + nbytes // 8):
-            with suppress(LeaseExpired, RegionNotFound):
+            with suppress(LeaseExpired, RegionNotFound, PeerLost):
                 region = region or self._pool.open(name)
                 if not region.atomic("swap", 0, _stamp(key)) % (1 << _COUNT_BITS):
                     return region
@@ -116,6 +116,13 @@ class Slots:
         with suppress(RegionNotFound):
             self._pool.delete(record.id)
         return None
+
+
+def repeat_if_in_doubt(atomic: Callable[[], int]) -> int:
+    """For one that does no harm twice. It raises if one of two copies is lost while it runs."""
+    with suppress(PeerLost):
+        return atomic()
+    return atomic()
 
 
 def _stamp(key: Key) -> int:
