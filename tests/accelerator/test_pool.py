@@ -17,6 +17,7 @@ from support.pools import MIB, Borrower, kill, lenders, listing, used
 from support.processes import wait_until
 
 import softub
+from softub._core import execute
 from softub.memory import (
     Barrier,
     Counter,
@@ -316,6 +317,23 @@ def test_a_lost_copy_is_made_again_on_a_gpu(pool):
     wait_until(lambda: where(pool, "weights") == {"b": 6, "c": 6})
     kill(pool, "b")
     assert region.read(len(DATA)) == DATA
+
+
+@pytest.mark.parametrize("name", ["weights", None])
+def test_gpu_copies_are_made_alike_after_a_write_that_reached_one(pool, monkeypatch, name):
+    def to_the_first(client, plan, indexes):
+        execute([(plan, {i: next(iter(client.stripes[i].copies.values())) for i in indexes})])
+        raise KeyboardInterrupt
+
+    lend(pool, a=8, b=6)
+    region = pool.alloc(len(DATA), name, copies=2, device="cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr("softub.memory._pool._batch.write", to_the_first)
+        with pytest.raises(KeyboardInterrupt):
+            region.write(DATA[100:], 100)
+    assert region.read(len(DATA)) == bytes(100) + DATA[100:]
+    kill(pool, "a")
+    assert region.read(len(DATA)) == bytes(100) + DATA[100:]
 
 
 class LenderInProcess:

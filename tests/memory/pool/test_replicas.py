@@ -12,7 +12,7 @@ from support.processes import wait_until
 
 import softub
 from softub._core import execute
-from softub.memory import Counter
+from softub.memory import Counter, Lock
 from softub.memory._pool import _batch
 
 pytestmark = pytest.mark.slow
@@ -242,3 +242,30 @@ def test_a_read_does_not_trust_a_dropped_copy_while_the_other_is_silent(pool, ma
         with paused(pool, "b"):
             reader._client.health.note_silence(reader._client.lenders[survivor.lender])
             assert reader.read(3) == b"new"
+
+
+@pytest.mark.parametrize("silent", "ab")
+def test_a_region_opens_and_is_read_while_one_lender_is_silent(pool, silent):
+    with pool.alloc(MIB, "shared", copies=2) as region:
+        region.write(OLD)
+    with ThreadPoolExecutor(1) as thread, paused(pool, silent):
+        pool.open("shared").close()
+        region = pool.open("shared")
+        assert region.read(len(OLD)) == OLD
+        write = thread.submit(region.write, NEW)
+        time.sleep(0.2)
+        assert not write.done()
+    write.result()
+    assert [copy[: len(NEW)] for copy in copies_of(region)] == [NEW] * 2
+    pool.lend("1MiB", "c")
+    pool.drain(silent)
+
+
+@pytest.mark.parametrize(("name", "copies"), [(None, 1), (None, 2), ("shared", 2)])
+def test_a_lock_keeps_its_timeout_while_a_lender_is_silent(pool, make_pool, name, copies):
+    region = make_pool(path="wire").alloc(MIB, name, copies=copies)
+    lock = Lock(region, lease=1)
+    with paused(pool, "a"), pytest.raises(softub.Timeout, match="is silent"):
+        lock.acquire(0.1)
+    with lock:
+        assert listing(pool, region.id)["state"] == "ready"

@@ -45,7 +45,7 @@ def test_calls_that_need_a_silent_lender_wait_and_lose_nothing(make_pool):
         with paused(pool, "a"):
             calls = [
                 threads.submit(region.write, DATA),
-                threads.submit(pool.open, "kept"),
+                threads.submit(lambda: (opened := pool.open("kept")).write(DATA) or opened),
                 threads.submit(pool.alloc, "2MiB"),
                 threads.submit(pool.lend, "4MiB", "a"),
             ]

@@ -49,6 +49,9 @@ class Striped(Protocol):
     def _copies(self, offset: int, nbytes: int | None) -> AbstractContextManager[list[Copy]]:
         """Those that have any of a range. They do not move during the block."""
 
+    def _impatient(self, seconds: float) -> AbstractContextManager[None]:
+        """Have this thread's calls raise Timeout where they would wait longer for a Home."""
+
 
 class Homes:
     """The Homes of the memory that has a lock's or barrier's `size` bytes at `offset`."""

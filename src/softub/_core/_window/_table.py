@@ -99,8 +99,7 @@ class Place:
         self.grace = self.device.timeout
         self.longest_sleep = _LONGEST_SLEEP
         self._deadline = _Deadline()
-        is_virtual = isinstance(self.clock, VirtualClock)
-        self._can_be_limited = isinstance(self.memory, RemoteSegment) and not is_virtual
+        self._can_be_limited = not isinstance(self.clock, VirtualClock)
 
     def seconds(self, timeout: Wait) -> float | None:
         return seconds_of(timeout, self.grace)
@@ -121,14 +120,33 @@ class Place:
             yield
 
     def read(self, nbytes: int, position: int = 0) -> bytes:
-        if self._deadline.at == math.inf:
-            return self.memory.read(nbytes, self.offset + position)
+        if not self._is_posted_in_time():
+            return self._access(self.memory.read, nbytes, self.offset + position)
         out = bytearray(nbytes)
         self._in_time(_opcodes.READ, out, self.offset + position)
         return bytes(out)
 
+    def _is_posted_in_time(self) -> bool:
+        return self._deadline.at != math.inf and isinstance(self.memory, RemoteSegment)
+
+    def _access(self, call: Callable[..., _T], *arguments: object) -> _T:
+        """A call of the memory's own, which a Striped keeps to the deadline by itself."""
+        if self._deadline.at == math.inf or isinstance(self.memory, RemoteSegment):
+            return call(*arguments)
+        try:
+            with cast("Striped", self.memory)._impatient(self._seconds_left()):
+                return call(*arguments)
+        except Timeout:
+            raise self._silent() from None
+
+    def _seconds_left(self) -> float:
+        return max(self._deadline.at - self.clock.now(), ANSWER_TIME)
+
+    def _silent(self) -> Silent:
+        return Silent(f"the Home of {self.name} is silent, and the timeout has passed")
+
     def _in_time(self, opcode: int, data: Data, offset: int, function: int = 0) -> int:
-        seconds = max(self._deadline.at - self.clock.now(), ANSWER_TIME)
+        seconds = self._seconds_left()
         jetty, remote = self.device._private_jetty(), cast("RemoteSegment", self.memory)
         try:
             jetty._post(remote, opcode, data, offset, None, 0, False, True, function)
@@ -136,7 +154,7 @@ class Place:
         finally:
             jetty._close()
         if not done:
-            raise Silent(f"the Home of {self.name} is silent, and the timeout has passed")
+            raise self._silent()
         if done[0].error is not None:
             raise take_error(done[0])
         return done[0].value or 0
@@ -196,17 +214,17 @@ class Table(Place):
         self._watches_lock = threading.Lock()
 
     def write(self, data: bytes, position: int) -> None:
-        is_limited = self._deadline.at != math.inf
+        is_limited = self._is_posted_in_time()
         write = partial(self._in_time, _opcodes.WRITE) if is_limited else self.memory.write
         self._unbarred(write, data, self.offset + position)
 
     def add(self, position: int, amount: int) -> int:
-        if self._deadline.at != math.inf:
+        if self._is_posted_in_time():
             return self._atomic_in_time("add", position, amount)
         return self._unbarred(self.memory.fetch_add, self.offset + position, amount)
 
     def swap(self, position: int, expected: int, desired: int) -> int:
-        if self._deadline.at != math.inf:
+        if self._is_posted_in_time():
             return self._atomic_in_time("compare_swap", position, desired, expected)
         return self._unbarred(self.memory.compare_swap, self.offset + position, expected, desired)
 
@@ -265,10 +283,10 @@ class Table(Place):
         # Each time, the bar may be a new one.
         for _ in range(3):
             try:
-                return change(*arguments)
+                return self._access(change, *arguments)
             except LockLost:
                 self.homes.exempt()
-        return change(*arguments)
+        return self._access(change, *arguments)
 
     def _sign(self, kind: str, shape: int) -> None:
         wanted = _MAGIC << 32 | _VERSION << 24 | _KINDS.index(kind) << 16 | shape

@@ -5,12 +5,14 @@ the second gets the first's value and not the operation. Another client may ther
 one's effect, and an atomic that loses the first copy halfway cannot simply be repeated.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from softub._base import AccessDenied, Error, PeerLost
 from softub._coord import StoreError
-from softub._core import RemoteSegment
+from softub._core import Atomic, Plan, RemoteSegment, encode_atomic, execute
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._state import Replica
 
@@ -20,6 +22,33 @@ _ROUNDS = 4
 
 class _CopyFailed(Exception):
     pass
+
+
+def on_copy(
+    client: RegionClient,
+    op: Atomic,
+    offset: int,
+    value: int,
+    expected: int | None,
+    width: int,
+    copy: RemoteSegment,
+) -> int:
+    """Only a plan can stop waiting for a lender without giving it up."""
+    if (limit := client.patience.seconds) == math.inf:
+        return copy.atomic(op, offset, value, expected=expected, width=width)
+    plan, row = as_plan(op, offset, value, expected, width)
+    if failures := execute([(plan, {0: copy})], max_silence=limit):
+        raise failures.pop().error
+    return int.from_bytes(row[-width:], "little")
+
+
+def as_plan(
+    op: Atomic, offset: int, value: int, expected: int | None, width: int
+) -> tuple[Plan, bytearray]:
+    """The plan leaves the old value in the last `width` of those bytes."""
+    opcode, operands, _, function = encode_atomic(op, 0, offset, value, expected, width)
+    row = bytearray(operands) + bytes(width)
+    return Plan.of_rows(opcode, offset.to_bytes(8, "little"), row, function), row
 
 
 def run(
@@ -95,14 +124,14 @@ class _Attempt:
                 raise _CopyFailed
 
     def _load(self, replica: Replica) -> int:
-        return self._on(replica, lambda copy: copy.atomic("or", self._offset, 0, width=self._width))
+        return self._atomic(replica, "or", 0, None)
 
     def _swap(self, replica: Replica, expected: int, desired: int) -> bool:
-        def swap(copy: RemoteSegment) -> int:
-            at, width = self._offset, self._width
-            return copy.atomic("compare_swap", at, desired, expected=expected, width=width)
+        return self._atomic(replica, "compare_swap", desired, expected) == expected
 
-        return self._on(replica, swap) == expected
+    def _atomic(self, replica: Replica, op: Atomic, value: int, expected: int | None) -> int:
+        work = partial(on_copy, self._client, op, self._offset, value, expected, self._width)
+        return self._on(replica, work)
 
     def _on(self, replica: Replica, work: Callable[[RemoteSegment], int]) -> int:
         try:

@@ -3,7 +3,6 @@
 Except for `run`, the caller keeps the stripes from moving.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
@@ -43,7 +42,7 @@ def write(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> None:
             ranks[rank][index] = copy
     first, second = ranks
     steps = [(plan, first), (plan, second)] if second else [(plan, first)]
-    if failures := execute(steps, max_silence=client.max_silence or math.inf):
+    if failures := execute(steps, max_silence=client.max_silence or client.patience.seconds):
         _fail_over(client, copies, failures)
 
 
@@ -53,19 +52,22 @@ def read(client: RegionClient, plan: Plan, indexes: Sequence[int]) -> dict[int, 
     sources: dict[int, Replica] = {}
     failed: dict[int, dict[Replica, Error]] = {}
     while left:
-        imports, limit = {}, math.inf
+        imports, has_choice = {}, False
         for index, copies in left.items():
             sources[index] = next(iter(copies))
             for replica in copies if len(copies) > 1 else ():
                 if replica.lender not in client.health.silent:
-                    sources[index], limit = replica, MAX_SILENCE
+                    sources[index], has_choice = replica, True
                     break
             imports[index] = copies[sources[index]]
         tried, left = left, {}
+        limit = MAX_SILENCE if has_choice else client.patience.seconds
         for _, index, error, _ in execute([(plan, imports)], max_silence=limit):
             source, others = sources.pop(index), dict(tried[index])
             if isinstance(error, Timeout):
-                client.health.note_silence(client.lenders[source.lender])
+                silence = client.health.note_silence(client.lenders[source.lender])
+                if not has_choice:
+                    raise silence
             else:
                 failed.setdefault(index, {})[source] = _checked(error)
                 del others[source]
@@ -95,15 +97,18 @@ def are_alike(client: RegionClient, index: int, start: int, end: int) -> bool:
 
 def resync(client: RegionClient, index: int, start: int, end: int) -> None:
     """Give a stripe's second copy the bytes of its first, in a range of the region."""
+    limit = client.patience.seconds
     for offset, nbytes in _chunks(client, index, start, end):
         # Until they are seen alike, since a window may be evicting there.
         while len(copies := client.stripes[index].copies) > 1:
-            (first, second), failures = _read_both(copies, offset, nbytes, math.inf)
+            (first, second), failures = _read_both(copies, offset, nbytes, limit)
             if not failures:
                 if first == second:
                     break
                 plan = plan_of(opcodes.WRITE, [(offset, first)])
-                failures = execute([(plan, {}), (plan, {0: [*copies.values()][1]})])
+                failures = execute(
+                    [(plan, {}), (plan, {0: [*copies.values()][1]})], max_silence=limit
+                )
             _fail_over(client, {index: copies}, [f._replace(target=index) for f in failures])
 
 

@@ -1,5 +1,6 @@
 """One handle's imports of a region's replicas, kept in step with the directory."""
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -20,6 +21,7 @@ from softub._base import (
     Stopwatch,
     Timeout,
 )
+from softub._coord import in_background
 from softub._core import HOST, RemoteSegment
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
@@ -46,6 +48,12 @@ class AttachedStripe:
     paused: bool = False
     # The `copies` of which its other readers have been told, once one was dropped.
     announced: object = None
+
+
+class _Patience(threading.local):
+    """For how long this thread's calls wait for a silent lender, before they raise Timeout."""
+
+    seconds = math.inf
 
 
 class AttachedTable:
@@ -78,7 +86,8 @@ class RegionClient:
         self.max_silence = max_silence if record.copies == 1 else None
         self.holder = Holder(new_id(), self.rpc.me, lease)
         self.stripes = [AttachedStripe(stripe.offset, stripe.nbytes) for stripe in record.stripes]
-        self.ready = False
+        self.ready = self.is_opening = False
+        self.patience = _Patience()
         # Why it can no longer be used.
         self.ended: Error | None = None
         self.on_failure: Callable[[Error], None] = lambda error: None
@@ -105,6 +114,38 @@ class RegionClient:
                 )
             time.sleep(_POLL_INTERVAL)
 
+    def open(self) -> None:
+        """`attach` every stripe, but leave it to a thread to wait for a second copy's lender.
+
+        Until that ends the stripes are paused, and only reads can do without it.
+        """
+        indexes = range(len(self.stripes))
+        try:
+            self.attach(indexes, MAX_SILENCE)
+        except Silent:
+            if not all(any(p.lender in self.tables for p in s.copies) for s in self.stripes):
+                self.attach(indexes)
+                return
+            self._set_opening(True)
+            in_background(self._finish_opening)
+
+    def _finish_opening(self) -> None:
+        try:
+            self.attach(range(len(self.stripes)))
+        except Error as error:
+            self.fail(error)
+        finally:
+            self._set_opening(False)
+        if isinstance(self.ended, Closed):
+            self.release()
+
+    def _set_opening(self, is_opening: bool) -> None:
+        with self.changed:
+            self.is_opening = is_opening
+            for stripe in self.stripes:
+                stripe.paused = is_opening
+            self.changed.notify_all()
+
     def _try_to_attach(self, indexes: set[int], max_silence: float | None) -> set[int]:
         state = self.directory.read()
         stripes = self.listed(state).stripes
@@ -119,20 +160,25 @@ class RegionClient:
                     wanted[replica.lender].append((index, replica))
 
         making = not (self.record.ready or self.ready)
-        lost = {}
+        lost, silence = {}, None
         for lender, replicas in wanted.items():
             given_up = self._is_lost(state, lender)
             try:
                 limit = max_silence or (MAX_SILENCE if given_up else None)
                 self._get_tickets(state, lender, replicas, limit)
             except (PeerLost, Silent) as error:
-                if isinstance(error, Silent) and not given_up:
+                if given_up or not isinstance(error, Silent):
+                    lost[lender] = error
+                elif making or self.record.copies == 1:
                     raise
-                lost[lender] = error
+                else:
+                    silence = error
             except (OutOfMemory, LimitReached, AcceleratorError) as error:
                 if making:
                     raise Unusable(lender, error) from None
                 raise
+        if silence:
+            raise silence
         for lender, cause in lost.items():
             self.directory.mark_lost(lender)
             if making:
@@ -222,6 +268,8 @@ class RegionClient:
 
     def _await_moves(self, indexes: Sequence[int]) -> None:
         """It needs no limit, since every `Pause` has one."""
+        if self.is_opening and self.patience.seconds < math.inf:
+            raise Timeout(f"region {self.record.label!r}: one of its lenders does not answer")
         interval = self.max_silence and _POLL_INTERVAL
         while not self.changed.wait_for(
             lambda: not any(self.stripes[index].paused for index in indexes), interval
@@ -230,6 +278,11 @@ class RegionClient:
             stripes = self.listed(state).stripes
             for key in {replica.lender for index in indexes for replica in stripes[index].reserved}:
                 self.health.probe(state.lenders[key].peer, self.max_silence)
+
+    def wait_for_others(self, condition: threading.Condition) -> None:
+        """Wait for this handle's other writes, which may be waiting for a lender."""
+        if not condition.wait(min(self.patience.seconds, threading.TIMEOUT_MAX)):
+            raise Timeout(f"region {self.record.label!r}: an earlier write has not finished")
 
     def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
         """Do `work` on a stripe that has one copy."""

@@ -122,7 +122,7 @@ class LocalOrder(Order):
                 if not any(a < high and low < b for a, b in self._held.values()):
                     self._held[key] = low, high
                     return {index: self._torn.pop(index) for index in torn}
-                self._released.wait()
+                self.client.wait_for_others(self._released)
             self._held[key] = start, end
             return {}
 

@@ -394,7 +394,10 @@ class Pool(Resource):
         region = self._regions[client.holder.id] = Region(client, self._release)
         try:
             limit = max_silence or (MAX_SILENCE if has_choice else None)
-            client.attach(range(len(record.stripes)), limit)
+            if record.ready and record.copies > 1 and not limit:
+                client.open()
+            else:
+                client.attach(range(len(record.stripes)), limit)
         except BaseException:
             if not record.ready:
                 self._abandon(record.id)  # first, so that the lenders free it on detach

@@ -141,18 +141,13 @@ class Region(Resource):
         self._refuse_on_gpu("atomic")
         offset = self._check("atomic", "a", offset, width)
         if self._client.max_silence is not None:
-            # Only a plan can stop waiting for a lender without giving it up.
-            opcode, operands, _, function = encode_atomic(op, 0, offset, value, expected, width)
-            row = bytearray(operands) + bytes(width)
-            self._run(Plan.of_rows(opcode, offset.to_bytes(8, "little"), row, function))
+            plan, row = _atomics.as_plan(op, offset, value, expected, width)
+            self._run(plan)
             return int.from_bytes(row[-width:], "little")
         index = bisect_right(self._starts, offset) - 1
         start = offset - self._starts[index]
         self._touches.add(offset // PAGE, 1)
-
-        def apply(copy: RemoteSegment) -> int:
-            return copy.atomic(op, start, value, expected=expected, width=width)
-
+        apply = partial(_atomics.on_copy, self._client, op, start, value, expected, width)
         if self._order is None:
             return self._client.run(index, apply)
         encode_atomic(op, 0, offset, value, expected, width)  # a mistake must not cost a resync
@@ -274,6 +269,16 @@ class Region(Resource):
             self._client.check()
             stripes = [self._client.stripes[index] for index in indexes]
             yield [(stripe.offset, copy) for stripe in stripes for copy in stripe.copies.values()]
+
+    @contextmanager
+    def _impatient(self, seconds: float) -> Iterator[None]:
+        """Have this thread's calls raise Timeout where they would wait longer for a lender."""
+        patience = self._client.patience
+        before, patience.seconds = patience.seconds, seconds
+        try:
+            yield
+        finally:
+            patience.seconds = before
 
     def _run(self, plan: Plan, *, by_stripe: bool = False) -> None:
         """Check every piece, and only then count and run them.

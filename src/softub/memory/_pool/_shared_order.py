@@ -5,7 +5,6 @@ other. A stripe with a copy on a lender of softub 0.1, which has no table, is wr
 """
 
 import itertools
-import math
 import secrets
 import struct
 import threading
@@ -63,6 +62,27 @@ class SharedOrder(Order):
         self._standing_lock = threading.Lock()
         # How many notices it has followed.
         self._notices = 0
+
+    def run(self, plan: Plan, indexes: Sequence[int], start: int, end: int) -> None:
+        is_early = self.client.is_opening and plan.opcode == opcodes.READ
+        if not (is_early and self._read_early(plan, indexes, start, end)):
+            super().run(plan, indexes, start, end)
+
+    def _read_early(self, plan: Plan, indexes: Sequence[int], start: int, end: int) -> bool:
+        """Read the copies that it has so far. False if the others are needed after all."""
+        client = self.client
+        sources = {index: next(iter(client.stripes[index].copies.items())) for index in indexes}
+        lenders = {replica.lender for replica, _ in sources.values()}
+        imports = {index: copy for index, (_, copy) in sources.items()}
+        if not lenders <= client.tables.keys() or execute(
+            [(plan, imports)], max_silence=MAX_SILENCE
+        ):
+            return False
+        tables, wanted = [client.tables[key] for key in lenders], self._ranges.encode(start, end)
+        while (outcome := self._read(tables, [], wanted, {}, MAX_SILENCE)) == (None, []):
+            pass
+        listed = client.listed(client.directory.read()).stripes
+        return outcome == ({}, []) and all(p in listed[i].copies for i, (p, _) in sources.items())
 
     def write(
         self,
@@ -145,7 +165,7 @@ class SharedOrder(Order):
     def _take_slots(self, tables: list[AttachedTable], slots: _Slots) -> None:
         with self._lock:
             while not all(table.free for table in tables):
-                self._freed.wait(_LONGEST_SLEEP)
+                self.client.wait_for_others(self._freed)
                 self.client.check()
             for table in tables:
                 slots[table] = table.free.pop()
@@ -203,7 +223,9 @@ class SharedOrder(Order):
         self, indexes: Sequence[int], stores: list[tuple[AttachedTable, int, int]]
     ) -> Collection[AttachedTable]:
         """Set words of tables. Returns those that have failed, whose copies it has dropped."""
-        if failures := execute([_swap(*store) for store in stores]):
+        if failures := execute(
+            [_swap(*each) for each in stores], max_silence=self.client.patience.seconds
+        ):
             return self._fail_over(indexes, [table for table, _, _ in stores], failures)
         return ()
 
@@ -215,7 +237,7 @@ class SharedOrder(Order):
             tables = self._tables(indexes)
             stored = [table for table in tables if table in slots] if store else []
             steps = [_swap(table, slots[table], intent) for table in stored]
-            found, failures = self._read(tables, steps, intent, slots)
+            found, failures = self._read(tables, steps, intent, slots, self.client.patience.seconds)
             if failures:
                 self._fail_over(indexes, stored + tables, failures)
             elif found is not None:
@@ -260,7 +282,7 @@ class SharedOrder(Order):
         steps: list[_Step],
         intent: int,
         own: _Slots,
-        max_silence: float = math.inf,
+        max_silence: float,
     ) -> tuple[_Found | None, list[Failure]]:
         """Read the tables after `steps`. With None, they must be read again."""
         buffers = [bytearray(8 * table.used) for table in tables]
@@ -314,7 +336,7 @@ class SharedOrder(Order):
     def _waits(self, offset: int) -> Iterator[float]:
         """Each step sleeps, and gives the seconds so far."""
         client, stopwatch = self.client, Stopwatch()
-        limit = max(client.rpc.timeout, 2 * client.holder.lease)
+        limit = min(max(client.rpc.timeout, 2 * client.holder.lease), client.patience.seconds)
         while (waited := stopwatch.read()) < limit:
             time.sleep(min(max(waited / 8, _SHORTEST_SLEEP), _LONGEST_SLEEP))
             client.check()
