@@ -269,3 +269,17 @@ def test_a_lock_keeps_its_timeout_while_a_lender_is_silent(pool, make_pool, name
         lock.acquire(0.1)
     with lock:
         assert listing(pool, region.id)["state"] == "ready"
+
+
+def test_writes_that_gave_up_on_a_silent_lender_do_not_keep_it_from_being_dropped(pool, make_pool):
+    region = make_pool(path="wire", timeout=2).alloc(MIB, "shared", copies=2)
+    with paused(pool, "a"), ThreadPoolExecutor(4) as threads:
+
+        def give_up(offset):
+            with region._impatient(0.1), pytest.raises(softub.Timeout):
+                region.write(OLD, offset)
+
+        list(threads.map(give_up, range(0, 4 * BLOCK, BLOCK)))
+        region.write(NEW)
+        assert listing(pool, "shared")["lenders"] == {"b": MIB}
+    assert region.read(len(NEW)) == NEW

@@ -241,6 +241,20 @@ def test_a_current_lender_drains_onto_them(pool):
     assert_whole(pool)
 
 
+def test_two_copies_are_shared_with_the_release_as_their_lenders_are_replaced(release, pool):
+    release("theirs = pool.open('mirrored')")
+    with pool.open("mirrored") as region:
+        for turn, (old, new) in enumerate(("ac", "bd")):
+            pool.lend("32MiB", new)
+            pool.drain(old)
+            region.write(new.encode() * 8, 8)
+            assert release("theirs.read(8, 8)") == new.encode() * 8
+            release("theirs.write(data)", data=turn.to_bytes(8, "little"))
+            assert region.fetch_add(0, 1) == turn
+            assert release("theirs.fetch_add(0, 0)") == turn + 1
+        assert region.read(region.size - 16, 16) == MIRRORED[16:]
+
+
 def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
     blocks = [bytes(pattern(4096, seed)) for seed in range(8)]
     sizes = {"size": "4MiB", "block_bytes": 4096}

@@ -279,11 +279,6 @@ class RegionClient:
             for key in {replica.lender for index in indexes for replica in stripes[index].reserved}:
                 self.health.probe(state.lenders[key].peer, self.max_silence)
 
-    def wait_for_others(self, condition: threading.Condition) -> None:
-        """Wait for this handle's other writes, which may be waiting for a lender."""
-        if not condition.wait(min(self.patience.seconds, threading.TIMEOUT_MAX)):
-            raise Timeout(f"region {self.record.label!r}: an earlier write has not finished")
-
     def run(self, index: int, work: Callable[[RemoteSegment], _T]) -> _T:
         """Do `work` on a stripe that has one copy."""
         self.enter([index])

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from softub._base import Timeout
 from softub._core import Plan, opcodes
 from softub.memory._pool import _batch
 from softub.memory._pool._client import RegionClient
@@ -98,7 +99,8 @@ class LocalOrder(Order):
         self, indexes: Sequence[int], start: int, end: int, sources: Mapping[int, Replica]
     ) -> bool:
         with self._lock:
-            if not any(a < end and start < b for a, b in (self._held | self._torn).values()):
+            torn = (each for index, each in self._torn.items() if index in indexes)
+            if not any(a < end and start < b for a, b in (*self._held.values(), *torn)):
                 return True
         self.write(indexes, start, end, lambda: None)
         stripes = self.client.stripes
@@ -122,7 +124,11 @@ class LocalOrder(Order):
                 if not any(a < high and low < b for a, b in self._held.values()):
                     self._held[key] = low, high
                     return {index: self._torn.pop(index) for index in torn}
-                self.client.wait_for_others(self._released)
+                if not self._released.wait(
+                    min(self.client.patience.seconds, threading.TIMEOUT_MAX)
+                ):
+                    label = self.client.record.label
+                    raise Timeout(f"region {label!r}: another thread's write has not finished")
             self._held[key] = start, end
             return {}
 

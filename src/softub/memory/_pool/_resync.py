@@ -16,7 +16,7 @@ from itertools import permutations
 from typing import Any
 
 from softub._base import Closed, Error, LimitReached
-from softub._coord import Message, in_background
+from softub._coord import Message, in_background, logged
 from softub._core import Plan, Segment, Ticket, execute, opcodes
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._errors import Later
@@ -157,16 +157,12 @@ class IntentTables:
                     segment._try_revoke(ticket)
                 table.segment._close(wait=False)
             slots = [(seat.holder, slot) for seat in table.seats for slot in seat.slots]
-        settled = True
         for holder, slot in slots:
             if table.words[slot] & ABANDONED:
-                try:
+                with logged("make a region's copies alike", Error, RuntimeError), suppress(Later):
                     self._settle(region, table, holder, slot)
-                except (Error, RuntimeError) as error:
-                    self._rpc.device._native.check_open()
-                    _log.debug("a write by %s is not settled yet: %s", holder.borrower.label, error)
-                    settled = False
-        return settled
+        self._rpc.device._native.check_open()
+        return not any(table.words[slot] & ABANDONED for _, slot in slots)
 
     def _fence_the_gone(self, table: _Table) -> None:
         """Abandon the intents of handles that have lost their tickets, and free their seats."""
@@ -191,13 +187,13 @@ class IntentTables:
                 table.free += [seat.slots] if seat.slots else []
 
     def _settle(self, region: str, table: _Table, holder: Holder, slot: int) -> None:
-        intent, state = table.words[slot], self._directory.read()
+        intent = table.words[slot]
         start, end = table.ranges.decode(intent)
         # The intent may never have had its turn, and then the write that has it goes on.
         if any(not other & ABANDONED for _, other in table.in_the_way(intent)):
             raise Later("another write is under way")
         question = {"region": region, "holder": holder.id, "intent": intent}
-        is_read = False
+        state, is_read = self._directory.read(), False
         for lender, pairs in self._shared_with(state, region, start, end).items():
             if state.is_lost(lender):
                 self._directory.change(partial(_drop_partners, region, pairs))
@@ -217,6 +213,7 @@ class IntentTables:
             table.words[NOTICE] = secrets.randbits(64)
             table.words[slot] = 0
             table.resynced.discard(slot)
+        _log.info("settled a write that %s left unfinished in %s", holder.borrower.label, region)
 
     def _shared_with(
         self, state: State, region: str, start: int, end: int

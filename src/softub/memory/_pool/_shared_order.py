@@ -55,7 +55,6 @@ class SharedOrder(Order):
         self._ranges = Ranges(client.record.size)
         self._serials = itertools.count(secrets.randbelow(SERIALS))
         self._lock = threading.Lock()
-        self._freed = threading.Condition(self._lock)
         # The windows that may evict stores, and the tables that say so.
         self._evicting: set[object] = set()
         self._standing: set[AttachedTable] = set()
@@ -74,9 +73,8 @@ class SharedOrder(Order):
         sources = {index: next(iter(client.stripes[index].copies.items())) for index in indexes}
         lenders = {replica.lender for replica, _ in sources.values()}
         imports = {index: copy for index, (_, copy) in sources.items()}
-        if not lenders <= client.tables.keys() or execute(
-            [(plan, imports)], max_silence=MAX_SILENCE
-        ):
+        failures = execute([(plan, imports)], max_silence=MAX_SILENCE)
+        if failures or not lenders <= client.tables.keys():
             return False
         tables, wanted = [client.tables[key] for key in lenders], self._ranges.encode(start, end)
         while (outcome := self._read(tables, [], wanted, {}, MAX_SILENCE)) == (None, []):
@@ -97,10 +95,11 @@ class SharedOrder(Order):
         intent = self._ranges.encode(start, end) | serial | (ATOMIC if atomic else 0)
         slots: _Slots = {}
         try:
-            self._take_slots(self._tables(indexes), slots)
-            waits, age = None, 0
+            waits, age = self._waits(start), 0
+            while not self._take_slots(self._tables(indexes), slots):
+                next(waits)
+                self._scan(indexes, 0, {})  # which drops a lost lender that keeps the slots
             while found := self._scan(indexes, intent, slots, store=True):
-                waits = waits or self._waits(start)
                 if self._outwait(indexes, intent, slots, found, waits):
                     break
                 if age < MAX_AGE:
@@ -117,16 +116,15 @@ class SharedOrder(Order):
         self, indexes: Sequence[int], start: int, end: int, sources: Mapping[int, Replica]
     ) -> bool:
         wanted, stripes = self._ranges.encode(start, end), self.client.stripes
-        notices, waits, compare_at = self._notices, None, _COMPARE_AFTER
+        notices, waits, compare_at = self._notices, self._waits(start), _COMPARE_AFTER
         pending: _Found | None = None
         while (found := self._scan_for_read(indexes, wanted, sources)) is not None:
-            if notices != self._notices or any(
-                p not in stripes[i].copies for i, p in sources.items()
-            ):
+            is_dropped = any(source not in stripes[i].copies for i, source in sources.items())
+            # A notice may follow a resync, which changes the second copy.
+            if is_dropped or notices != self._notices:
                 break
             if not (pending := found if pending is None else _still(pending, found)):
                 return True
-            waits = waits or self._waits(start)
             if (waited := next(waits)) > compare_at:
                 compare_at = 2 * waited
                 if self._are_alike(indexes, start, end, pending.values()):
@@ -162,13 +160,13 @@ class SharedOrder(Order):
                 found |= {p.lender: tables[p.lender] for p in self.client.stripes[index].copies}
         return list(found.values())
 
-    def _take_slots(self, tables: list[AttachedTable], slots: _Slots) -> None:
+    def _take_slots(self, tables: list[AttachedTable], slots: _Slots) -> bool:
         with self._lock:
-            while not all(table.free for table in tables):
-                self.client.wait_for_others(self._freed)
-                self.client.check()
+            if not all(table.free for table in tables):
+                return False
             for table in tables:
                 slots[table] = table.free.pop()
+            return True
 
     def _outwait(
         self,
@@ -207,7 +205,6 @@ class SharedOrder(Order):
             for table in tables:
                 if table not in failed:
                     table.free.append(slots.pop(table))
-            self._freed.notify_all()
 
     def _abandon(self, table: AttachedTable, slot: int, intent: int) -> None:
         """Leave an intent to its lender, and have the slot back once that has settled it."""
@@ -215,17 +212,14 @@ class SharedOrder(Order):
             _insist(lambda: table.remote.atomic("swap", 8 * slot, intent | ABANDONED))
             while _insist(lambda: table.remote.atomic("or", 8 * slot, 0)):
                 time.sleep(_LONGEST_SLEEP)
-        with self._lock:
-            table.free.append(slot)
-            self._freed.notify_all()
+        table.free.append(slot)
 
     def _store(
         self, indexes: Sequence[int], stores: list[tuple[AttachedTable, int, int]]
     ) -> Collection[AttachedTable]:
         """Set words of tables. Returns those that have failed, whose copies it has dropped."""
-        if failures := execute(
-            [_swap(*each) for each in stores], max_silence=self.client.patience.seconds
-        ):
+        steps = [_swap(*each) for each in stores]
+        if failures := execute(steps, max_silence=self.client.patience.seconds):
             return self._fail_over(indexes, [table for table, _, _ in stores], failures)
         return ()
 
