@@ -26,7 +26,7 @@ from softub.memory._pool import _history
 pytestmark = pytest.mark.slow
 
 DATA = bytes(pattern(3 * MIB, 1))
-# Longer than a lender may go without reading the directory and still vouch for it.
+# Longer than a lender may be stopped and still vouch for the directory.
 LONG_PAUSE = 2.7
 
 
@@ -333,10 +333,14 @@ def test_a_lender_that_was_stopped_does_not_vouch_for_its_own_copy(store, make_p
         assert (states(patient), patient.describe()["unreported"]) == ({}, [])
 
 
+@pytest.mark.parametrize("store", ["sqlite", "etcd"], indirect=True)
 def test_a_second_copy_takes_over_from_a_lender_that_is_lost_with_the_store(store, pool):
     pids = lend(pool, a=3, b=3)
     region = pool.alloc(len(DATA), "shared", copies=2)
     region.write(DATA)
+    if isinstance(store, Etcd):
+        store.stop()
+        time.sleep(LONG_PAUSE)
     keepers.end(pids["a"], signal.SIGKILL)
     store.restore()
     region.write(b"later")

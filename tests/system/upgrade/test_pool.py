@@ -429,3 +429,35 @@ def test_a_new_lender_hands_its_regions_to_the_releases_at_sigterm(release, opti
         wait_until(lambda: list(by_name(pool.describe(), "lenders")) == ["old"])
         assert {name: pool.open(name).read(4096) for name in pieces} == pieces
     assert release("held.read(4096)") == pieces["small0"]
+
+
+def test_a_lost_directory_comes_back_without_what_the_releases_lenders_freed(
+    release, options, tmp_path
+):
+    with Pool(**options) as pool:
+        pool.lend("4MiB", "new")
+        release(
+            """
+            pool = softub.memory.Pool(**options)
+            for name in "kept", "deleted":
+                with pool.alloc(len(data), name) as region:
+                    region.write(data)
+            pool.delete("deleted")
+            pool.lend("3MiB", "old")
+            """,
+            options=options,
+            data=MIRRORED,
+        )
+        pool.alloc("4MiB", "striped").write(b"striped")
+        old = by_name(pool.describe(), "lenders")["old"]
+        for file in sorted(tmp_path.glob("pool.db*"), reverse=True):
+            file.unlink()
+        wait_until(lambda: has_ended(old["pid"]))
+        assert pool.open("kept").read(len(MIRRORED)) == MIRRORED
+        regions = by_name(pool.describe(), "regions")
+        assert {name: each["state"] for name, each in regions.items()} == {
+            "kept": "ready",
+            "striped": "lost",
+        }
+        with pytest.raises(softub.PeerLost):
+            pool.open("striped")

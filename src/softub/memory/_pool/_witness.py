@@ -5,11 +5,12 @@ rebuilds it before it acts. So a replica that is not listed has been deleted, mo
 """
 
 import logging
+import threading
 import time
 from contextlib import suppress
 from itertools import islice
 
-from softub._coord import StoreSilent
+from softub._coord import StoreSilent, in_background
 from softub.memory._pool import _history
 from softub.memory._pool._beacon import Beacon
 from softub.memory._pool._default_store import restore_folder
@@ -22,8 +23,8 @@ from softub.memory._pool._site import Site
 from softub.memory._pool._snapshot import Snapshot
 from softub.memory._pool._state import RegionRecord, State
 
-# The seconds between two reads of the directory that show this process to have been stopped.
-_MAX_GAP = 2.5
+# The seconds between two ticks, and the gap that shows this process to have been stopped.
+_TICK, _MAX_GAP = 0.5, 2.5
 # A lender stamps once it has its share of this many marks. Stamps are kept rare, since a process
 # that is stopped while it changes an SQLite file holds up all the others.
 _MAX_MARKS, _MIN_SHARE = 1024, 16
@@ -49,10 +50,13 @@ class Witness:
         self._counted: State | None = None
         # None is used twice, since a commit that raised may have been applied.
         self._number = 1
-        self._read_at = self._tried_at = self._counted_at = time.monotonic()
+        self._read_at = self._ticked_at = self._counted_at = time.monotonic()
+        # Since its last read it has not been stopped, nor been cut off for the grace.
         self._in_touch = True
+        self._closed = threading.Event()
         self._beacon = Beacon(site)
         self._show()
+        in_background(self._tick)
 
     @property
     def has_left(self) -> bool:
@@ -61,19 +65,17 @@ class Witness:
 
     def read(self) -> Snapshot:
         """The state now, with all that this lender has known."""
-        try:
-            self._note_gap()
+        state = self._directory.snapshot()
+        now = time.monotonic()
+        if now - self._ticked_at > _MAX_GAP or now - self._read_at > self._site.timeout + _MAX_GAP:
+            self._in_touch = False
+        while not self.has_left and self._needs_report(state):
+            self.report()
             state = self._directory.snapshot()
-            self._note_gap()
-            while not self.has_left and self._needs_report(state):
-                self.report()
-                state = self._directory.snapshot()
-            if not self.has_left:
-                self._known = state
-            self._read_at, self._in_touch = time.monotonic(), True
-            return state
-        finally:
-            self._tried_at = time.monotonic()
+        if not self.has_left:
+            self._known = state
+        self._read_at, self._in_touch = time.monotonic(), True
+        return state
 
     def claim(self, region: str) -> None:
         """Call this before taking memory for a region that `read` has just listed."""
@@ -116,6 +118,7 @@ class Witness:
             _log.warning("the pool's directory had lost entries, which this lender has restored")
 
     def close(self) -> None:
+        self._closed.set()
         self._beacon.close()
 
     def _needs_report(self, state: Snapshot) -> bool:
@@ -154,10 +157,12 @@ class Witness:
         self.read()
         self._show()
 
-    def _note_gap(self) -> None:
-        now = time.monotonic()
-        if now - self._tried_at > _MAX_GAP or now - self._read_at > self._site.timeout + _MAX_GAP:
-            self._in_touch = False
+    def _tick(self) -> None:
+        """A long read does not show a pause, since the store may be what is silent."""
+        while not self._closed.wait(_TICK):
+            if (now := time.monotonic()) - self._ticked_at > _MAX_GAP:
+                self._in_touch = False
+            self._ticked_at = now
 
     def _show(self, region: str | None = None) -> None:
         self._beacon.show(Claim(self._me, _history.number_of(self._known, self._me), region))
