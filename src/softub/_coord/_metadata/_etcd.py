@@ -95,7 +95,9 @@ class Etcd:
             if "lease not found" in str(error):
                 if self.renew(receipts):
                     return False
+                # As after etcd has lost its data. The outcome is unknown, and a new try will work.
                 self._receipts = 0, 0.0
+                raise StoreSilent(*error.args) from None
             raise
         if (revision := int(reply["header"]["revision"])) % _HISTORY == 0:
             self._compact(revision - _HISTORY)
