@@ -6,7 +6,7 @@ from softub._base._headers import FLAT_PREFIX
 
 
 def eid_text(eid: int) -> str:
-    return IPv6Address(eid).exploded
+    return eid.to_bytes(16).hex(":", 2)
 
 
 def is_flat(eid: int) -> bool:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         in_background,
     )
     from softub._coord._envelope import Envelope, Message, checked, error_in, failure
-    from softub._coord._jetty import JettyServer, Undelivered, call_over_jetty
+    from softub._coord._jetty import FRESH, JettyServer, Undelivered, call_over_jetty
     from softub._coord._keeper_service import MAX_CLIENTS, Service, StopSignals, serve
     from softub._coord._log import (
         log_file,

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -17,6 +18,8 @@ _RECEIVES = 8
 _MAX_HANDLERS = 256
 # Seconds between two checks that a callee is alive.
 _CHECK_INTERVAL = 0.5
+# The seconds after an answer in which the path that it took needs no probe.
+FRESH = 0.05
 
 
 class Undelivered(Error):
@@ -31,29 +34,33 @@ def call_over_jetty(
     request: Message,
     timeout: float,
     max_silence: float | None = None,
+    fresh: Ticket | None = None,
 ) -> Message:
     """Call a `JettyServer`.
 
     find: gives the ticket of its Jetty. It raises if the callee is lost, or silent for too long.
     timeout: the callee's time to answer, in which neither its silence nor a pause here counts.
+    fresh: the ticket, if the callee has answered in the last `FRESH` seconds.
     """
     waited, interval = 0.0, min(_CHECK_INTERVAL, max_silence or _CHECK_INTERVAL)
     buffer = bytearray(envelope.max_answer)
     done: Completion | None = None
-    with (
-        device.import_jetty(find(), timeout=max_silence) as remote,
-        device.create_jetty(depth=1) as jetty,
-    ):
+    remote = (
+        device._import_again(fresh) if fresh else device.import_jetty(find(), timeout=max_silence)
+    )
+    wait = min(FRESH, interval) if fresh else interval
+    with remote, device.create_jetty(depth=1) as jetty:
         jetty.post_recv(buffer)
         text = envelope.encode(request | {"to": str(jetty.grant())})
         # Unsignalled, so that the first completion is the answer or why there is none.
         jetty.post_send(remote, text.encode(), signalled=False)
         while done is None:
             try:
-                done = jetty.wait(timeout=interval)[0]
+                done = jetty.wait(timeout=wait)[0]
             except Timeout:
                 find()
-                if (waited := waited + interval) > timeout:
+                waited, wait = waited + wait, interval
+                if waited > timeout:
                     raise Timeout(
                         f"{request['op']} at {peer}: it is alive, but gave no answer in "
                         f"{timeout:g} s; check the load on its host"
@@ -76,6 +83,8 @@ class JettyServer:
     ) -> None:
         self._device, self._envelope, self._handlers = device, envelope, handlers
         self._slots = threading.Semaphore(_MAX_HANDLERS)
+        # The EID of the last caller that took its answer, and when.
+        self._answered = "", 0.0
         self._jetty = device.create_jetty(depth=_RECEIVES)
         for _ in range(_RECEIVES):
             buffer = bytearray(envelope.max_request)
@@ -117,12 +126,13 @@ class JettyServer:
         try:
             with logged("answer a call", Error, ValueError, KeyError, TypeError, RecursionError):
                 caller = Ticket.parse(json.loads(data)["to"])
-                with (
-                    self._device.import_jetty(caller) as remote,
-                    self._device.create_jetty(depth=1) as jetty,
-                ):
+                eid, answered_at = self._answered
+                is_fresh = eid == caller.eid and time.monotonic() - answered_at < FRESH
+                connect = self._device._import_again if is_fresh else self._device.import_jetty
+                with connect(caller) as remote, self._device.create_jetty(depth=1) as jetty:
                     jetty.post_send(remote, self._handle(data, caller).encode())
-                    jetty.wait()
+                    if jetty.wait()[0].ok:
+                        self._answered = caller.eid, time.monotonic()
         finally:
             self._slots.release()
 

@@ -324,6 +324,10 @@ class Device(Resource):
             )
         return ticket
 
+    def _import_again(self, ticket: Ticket) -> RemoteJetty:
+        """`import_jetty` with no round trip, for a device that has just answered."""
+        return RemoteJetty(self, ticket, None, connect=False)
+
     def _check_trusts(self, eid: str) -> None:
         """Raise unless the device `eid` is this user's, or this one has a key or is trusted."""
         number = int(IPv6Address(str(eid)))

@@ -1,7 +1,9 @@
 """What every back end must do."""
 
 import itertools
+import os
 import queue
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from support.processes import MAX_WAIT, wait_until
 from support.stores import started
 
 from softub._coord import IN_MEMORY, StartsWith, Url
+from softub._coord._metadata import _sqlite
 
 SERVERS = ["etcd", "secure-etcd", "redis", "secure-redis"]
 roots = (f"/softub/r{n}*[/" for n in itertools.count())
@@ -88,6 +91,30 @@ def test_changes_are_whole_once_the_root_has_been_emptied(keys):
     before = keys.changes(None, "#n/")
     keys.transact({}, {"revision": None, "a": None})
     assert keys.changes(before, "#n/")[:3] == (None, {}, True)
+
+
+def test_a_forked_child_has_connections_of_its_own(tmp_path):
+    with closing(Url.parse(str(tmp_path / "db")).open("/softub/pod/")) as keys:
+        keys.transact({}, {"a": "1"})
+        assert keys.get("a") == "1"
+        assert keys._idle
+        if not (child := os.fork()):
+            os._exit(bool(keys._idle) or not keys.transact({"a": "1"}, {"a": "2"}))
+        assert os.waitpid(child, 0)[1] == 0
+        assert keys.get("a") == "2"
+
+
+def test_the_log_of_a_file_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(_sqlite, "_LOG_ROWS", 20)
+    monkeypatch.setattr(_sqlite, "_TRIM_EVERY", 1)
+    with closing(Url.parse(str(tmp_path / "db")).open("/softub/pod/", durable=False)) as keys:
+        keys.transact({}, {"revision": "start"})
+        start = keys.changes(None, "#n/")
+        for n in range(100):
+            keys.transact({}, {"revision": str(n)})
+        assert keys.changes(start, "#n/")[:3] == ("99", {"revision": "99"}, True)
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        assert database.execute("SELECT count(*) FROM pools").fetchone()[0] <= 21
 
 
 def test_roots_are_kept_apart(url):

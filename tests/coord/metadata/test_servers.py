@@ -1,6 +1,7 @@
 """Servers that fail, refuse and lose requests."""
 
 import select
+import shutil
 import socket
 import threading
 import time
@@ -8,11 +9,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
-from support.etcd import Etcd, call, free_ports, three_members
+from support.etcd import Etcd, call, encoded, free_ports, three_members
 from support.processes import MAX_WAIT
 from support.stores import PASSWORD, Certificates, redis_server, started
 
 from softub._coord import StoreError, Url
+from softub._coord._metadata import _etcd
 
 pytestmark = pytest.mark.slow
 
@@ -192,3 +194,46 @@ def test_a_full_redis_is_read_and_not_written(tmp_path):
         with pytest.raises(StoreError, match="maxmemory"):
             keys.transact({}, {"a": None, "b": "2"})
         assert (keys.get("a"), keys.list()) == ("1", {"a": "1"})
+
+
+@pytest.mark.parametrize("other", [None, "/registry/pod", "mooncake/x", "zone"])
+def test_history_is_compacted_unless_others_use_the_etcd(tmp_path, monkeypatch, other):
+    monkeypatch.setattr(_etcd, "_HISTORY", 10)
+    with Etcd(tmp_path) as etcd, opened(etcd.url) as keys:
+        call(etcd.url, "kv/put", key=encoded(other or "softub-transfer/name"), value="")
+        keys.transact({}, {"revision": "start"})
+        start = keys.changes(None, "#n/")
+        for n in range(30):
+            keys.transact({}, {"revision": str(n)})
+        # It is whole if a watch cannot go back that far.
+        assert keys.changes(start, "#n/")[:3] == ("29", {"revision": "29"}, other is None)
+
+
+def test_a_long_listing_comes_in_pages(etcd, monkeypatch):
+    monkeypatch.setattr(_etcd, "_PAGE", 3)
+    values = {f"page/{n}": str(n) for n in range(10)}
+    with opened(etcd.url) as keys:
+        keys.transact({}, values)
+        assert keys.list("page/") == {str(n): str(n) for n in range(10)}
+
+
+def test_a_watch_goes_on_after_a_restart_but_not_in_another_etcd(tmp_path):
+    with (
+        Etcd(tmp_path) as etcd,
+        closing(Url.parse(etcd.url).open("/softub/test/", resident=True)) as keys,
+    ):
+        seen = None
+        for n in "012":
+            keys.transact({}, {"revision": n, n: ""})
+            seen = keys.changes(seen, "#n/")
+        etcd.kill()
+        etcd.start()
+        keys.transact({}, {"revision": "3", "3": ""})
+        assert (seen := keys.changes(seen, "#n/"))[:3] == ("3", {"revision": "3", "3": ""}, False)
+        etcd.kill()
+        shutil.rmtree(tmp_path / "etcd")
+        etcd.start()
+        with opened(etcd.url) as other:
+            for n in "abcdefgh":
+                other.transact({}, {"revision": n})
+        assert keys.changes(seen, "#n/")[:3] == ("h", {"revision": "h"}, True)

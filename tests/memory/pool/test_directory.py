@@ -1,4 +1,13 @@
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from support.etcd import Etcd
+from support.pools import MIB
+from support.processes import stop, wait_until
+from support.stores import redis_server
 
 from softub._coord import StoreError
 
@@ -25,3 +34,37 @@ def test_notes_are_shared_and_lie_outside_the_root(pool, make_pool):
     assert list(pool._directory._metadata.list()) == ["revision"]
     pool._directory.change(lambda state: state.notes.pop("a/b"))
     assert "a/b" not in make_pool()._state().notes
+
+
+@pytest.fixture(params=["etcd", "redis"])
+def server(request, tmp_path):
+    """A store's URL and pid."""
+    if request.param == "etcd":
+        with Etcd(tmp_path) as etcd:
+            yield etcd.url, etcd._process.pid
+    else:
+        with redis_server(tmp_path, "--pidfile", file := tmp_path / "pid") as url:
+            wait_until(lambda: file.exists() and file.read_text())
+            yield url, int(file.read_text())
+
+
+@pytest.mark.slow
+def test_a_paused_server_is_waited_for_until_the_grace(server, make_pool):
+    url, pid = server
+    pool, hasty = make_pool(store=url), make_pool(store=url, timeout=1)
+    pool.lend("2MiB", "a")
+    region = pool.alloc("1MiB")
+    with ThreadPoolExecutor(1) as thread:
+        stop(pid)
+        try:
+            alloc = thread.submit(pool.alloc, "1MiB", "named")
+            with pytest.raises(StoreError, match="timed out|Timeout"):
+                hasty.alloc(1)
+            time.sleep(1)
+            assert not alloc.done()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        alloc.result().write(b"kept")
+    region.close()
+    assert pool.alloc("1MiB").size == MIB
+    assert hasty.open("named").read(4) == b"kept"

@@ -15,8 +15,9 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import groupby, islice
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -41,6 +42,7 @@ _TIMEOUT, _BRIEF_TIMEOUT = 10.0, 0.1
 _POLL_INTERVAL = 0.02
 _TABLE = "TABLE IF NOT EXISTS pools (pool, key, value, PRIMARY KEY (pool, key))"
 _PUT = "INSERT OR REPLACE INTO pools VALUES (?, ?, ?)"
+_MAX_VARIABLES = 512
 _LAST = chr(0x10FFFF)
 _FLOCK = struct.Struct("hhqqi4x")
 # The log keeps the changes that wrote this many of the file's last rows.
@@ -125,17 +127,19 @@ class Sqlite:
             if keys is None:
                 whole = self._list(database, "") | self._list(database, beside)
                 return Changes(revision, whole, True)
-            texts = {key: self._get(database, key) for key in keys if is_followed(key, beside)}
+            followed = [key for key in keys if is_followed(key, beside)]
+            texts = dict.fromkeys(followed) | self._get_many(database, followed)
             return Changes(revision, texts, False)
 
     def transact(self, expected: Expected, changes: Values, lease: int = 0) -> bool:
         with self._connected(create=True) as database, database:
             database.execute("BEGIN IMMEDIATE")
-            if not all(_meets(self._get(database, key), text) for key, text in expected.items()):
+            found = self._get_many(database, [*expected, REVISION])
+            if not all(_meets(found.get(key), text) for key, text in expected.items()):
                 return False
             if lease and not self._is_held(lease):
                 return False
-            before = changes.get(REVISION) and self._get(database, REVISION)
+            before = changes.get(REVISION) and found.get(REVISION)
             delete = "DELETE FROM pools WHERE pool = ? AND"
             if lease:
                 database.create_function("held", 1, self._is_held)
@@ -218,6 +222,13 @@ class Sqlite:
 
     def _get(self, database: sqlite3.Connection, key: str) -> str | None:
         return self._select(database, "key = ?", key).get(key)
+
+    def _get_many(self, database: sqlite3.Connection, keys: Sequence[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for _, group in groupby(sorted(keys), self._folder_of):
+            while some := tuple(islice(group, _MAX_VARIABLES)):
+                found |= self._select(database, f"key IN ({','.join('?' * len(some))})", *some)
+        return found
 
     def _list(self, database: sqlite3.Connection, prefix: str) -> dict[str, str]:
         return self._select(database, "key >= ? AND key < ?", prefix, prefix + _LAST)

@@ -7,6 +7,7 @@ the interpreter, so fetching it is also how a peer is known to be alive.
 import logging
 import os
 import select
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,7 @@ from softub._base import (
     ReceiverNotReady,
     Timeout,
 )
-from softub._coord import Envelope, Gone, JettyServer, Message, Undelivered, call_over_jetty
+from softub._coord import FRESH, Envelope, Gone, JettyServer, Message, Undelivered, call_over_jetty
 from softub._core import MAX_SEND, Device, OtherUser, Ticket, pidfd_open
 from softub.memory._pool._errors import Later
 from softub.memory._pool._state import Peer
@@ -44,6 +45,8 @@ class RpcEndpoint:
         self.device = device
         self.me = me
         self.closed = False
+        # The last peer that answered a call, its ticket, and when.
+        self._answered: tuple[Peer, Ticket, float] | None = None
         # How long a peer which is alive may take over a job.
         self.timeout = device.timeout + _WORK_TIMEOUT
         self._server = JettyServer(
@@ -91,13 +94,24 @@ class RpcEndpoint:
         **fields: Any,
     ) -> Message:
         """Raises as `find` does, and what the peer's handler raised."""
-        request, find = {"op": op, "fields": fields}, partial(self.find, peer, max_silence)
+        request, timeout = {"op": op, "fields": fields}, timeout or self.timeout
+        last = self._answered
+        is_fresh = last and last[0] == peer and time.monotonic() - last[2] < FRESH
+        ticket = last[1] if last and is_fresh and not self.has_exited(peer) else None
+
+        def find() -> Ticket:
+            nonlocal ticket
+            ticket = self.find(peer, max_silence)
+            return ticket
+
         try:
-            return call_over_jetty(
-                self.device, find, _POOL, peer.label, request, timeout or self.timeout, max_silence
+            answer = call_over_jetty(
+                self.device, find, _POOL, peer.label, request, timeout, max_silence, ticket
             )
         except Undelivered as error:
             raise Later(str(error)) from None
+        self._answered = ticket and (peer, ticket, time.monotonic())
+        return answer
 
     def close(self) -> None:
         self.closed = True
