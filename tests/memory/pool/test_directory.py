@@ -58,7 +58,7 @@ def test_a_paused_server_is_waited_for_until_the_grace(server, make_pool):
         stop(pid)
         try:
             alloc = thread.submit(pool.alloc, "1MiB", "named")
-            with pytest.raises(StoreError, match="timed out|Timeout"):
+            with pytest.raises(StoreError, match=r"timed out|Timeout"):
                 hasty.alloc(1)
             time.sleep(1)
             assert not alloc.done()

@@ -110,7 +110,7 @@ class RpcEndpoint:
             )
         except Undelivered as error:
             raise Later(str(error)) from None
-        self._answered = ticket and (peer, ticket, time.monotonic())
+        self._answered = (peer, ticket, time.monotonic()) if ticket else None
         return answer
 
     def close(self) -> None:

@@ -51,7 +51,7 @@ from softub.memory._pool._witness import Witness
 _POLL_INTERVAL, _IDLE_INTERVAL, _IDLE_AFTER = 0.2, 1.0, 3.0
 # Each lender monitors this many successors in a ring, so that the total work grows linearly.
 _NEIGHBOURS = 2
-_MAX_HOLDERS = 4096
+_MAX_HOLDERS = 16_384
 # The regions of one transaction, few enough that others' changes to the pool do not fail it.
 _RECLAIM_BATCH = 32
 

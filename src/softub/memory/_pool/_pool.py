@@ -470,7 +470,7 @@ class Pool(Resource):
             # These never wait out the grace, so they would not learn that a lender is given up.
             if clients := [r._client for r in regions if r._client.max_silence is not None]:
                 with suppress(Error):
-                    state = self._directory.read()
+                    state = self._directory.read(MAX_SILENCE)
                     for client in clients:
                         client.follow(state)
             if time.monotonic() < report_at:
