@@ -60,11 +60,11 @@ def test_a_paused_server_is_waited_for_until_the_grace(server, make_pool):
             alloc = thread.submit(pool.alloc, "1MiB", "named")
             with pytest.raises(StoreError, match=r"timed out|Timeout"):
                 hasty.alloc(1)
+            region.close()
             time.sleep(1)
             assert not alloc.done()
         finally:
             os.kill(pid, signal.SIGCONT)
         alloc.result().write(b"kept")
-    region.close()
     assert pool.alloc("1MiB").size == MIB
     assert hasty.open("named").read(4) == b"kept"

@@ -147,7 +147,7 @@ class RegionClient:
             self.changed.notify_all()
 
     def _try_to_attach(self, indexes: set[int], max_silence: float | None) -> set[int]:
-        state = self.directory.read()
+        state = self.directory.read(self.max_silence)
         stripes = self.listed(state).stripes
         moves = {index: move for index in indexes if (move := stripes[index].move)}
         for mover in {move.source.lender for move in moves.values()}:
@@ -274,7 +274,7 @@ class RegionClient:
         while not self.changed.wait_for(
             lambda: not any(self.stripes[index].paused for index in indexes), interval
         ):
-            state = self.directory.read()
+            state = self.directory.read(self.max_silence)
             stripes = self.listed(state).stripes
             for key in {replica.lender for index in indexes for replica in stripes[index].reserved}:
                 self.health.probe(state.lenders[key].peer, self.max_silence)
@@ -295,7 +295,7 @@ class RegionClient:
 
     def fail_over(self, index: int, failed: dict[Replica, Error], working: set[Replica]) -> None:
         """Drop a stripe's failed copies and continue with the rest, or raise if none is left."""
-        state = self.directory.read()
+        state = self.directory.read(self.max_silence)
         listed = self.listed(state).stripes[index].copies
         lost: dict[str, Error] = {}
         for replica in failed.keys() & listed:
@@ -310,7 +310,7 @@ class RegionClient:
             self._given_up.add(lender)
         if lost and working:
             # In every stripe at once, since each would otherwise wait for the same timeout.
-            state = self.directory.read()
+            state = self.directory.read(self.max_silence)
             self._drop_replicas(
                 replica
                 for number, stripe in enumerate(self.listed(state).stripes)
@@ -329,7 +329,7 @@ class RegionClient:
 
     def drop_lost_lenders(self, index: int) -> None:
         """For a stripe whose mover answers, so that its pause does not wait the grace again."""
-        state, copies = self.directory.read(), self.stripes[index].copies
+        state, copies = self.directory.read(self.max_silence), self.stripes[index].copies
         failed: dict[Replica, Error] = {
             p: PeerLost("it has been given up") for p in copies if state.is_lost(p.lender)
         }
@@ -342,7 +342,7 @@ class RegionClient:
         needed: stripes that are in use, and must have a copy left.
         """
         imported = [set(stripe.copies) for stripe in self.stripes]
-        stripes = self.listed(self.directory.read()).stripes
+        stripes = self.listed(self.directory.read(self.max_silence)).stripes
         with self.changed:
             for stripe, before, now in zip(self.stripes, imported, stripes, strict=True):
                 gone = before - set(now.copies)
@@ -429,7 +429,7 @@ class RegionClient:
         try:
             self.health.probe(self.lenders[lender], self.max_silence or MAX_SILENCE)
         except Silent as silence:
-            if self._is_lost(state := self.directory.read(), lender):
+            if self._is_lost(state := self.directory.read(self.max_silence), lender):
                 raise self._lost(state, lender, silence) from None
         self._given_up.discard(lender)
 
@@ -449,7 +449,7 @@ class RegionClient:
         """Give the tickets back. A lender that misses this ends them with the lease."""
         self.ended = Closed(f"region {self.record.label!r} is closed")
         with suppress(Error):
-            lenders = self.directory.read().lenders
+            lenders = self.directory.read(MAX_SILENCE).lenders
             for key in self.lenders.keys() & lenders.keys():
                 self.health.notify(lenders[key], "detach", self.max_silence, holder=self.holder.id)
         for stripe in self.stripes:

@@ -28,6 +28,7 @@ from softub._core import (
     plan_of,
 )
 from softub.memory._pool import _access_counts, _atomics, _batch
+from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._mapping import Mappings, RegionWindow
 from softub.memory._pool._ordering import LocalOrder, Order
@@ -330,7 +331,7 @@ class Region(Resource):
             by_lender[replica.lender].append((replica.id, page, count))
         client = self._client
         with suppress(Error):
-            lenders = client.directory.read().lenders
+            lenders = client.directory.read(MAX_SILENCE).lenders
             for key in by_lender.keys() & lenders.keys():
                 counts = by_lender[key]
                 _access_counts.report(client.health, lenders[key], counts, client.max_silence)

@@ -25,8 +25,8 @@ from softub.memory._pool._intents import ABANDONED, HEADER, NOTICE, SLOTS, USED,
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
 from softub.memory._pool._state import LenderRecord, RegionRecord, Replica, State, Stripe
 
-# Twice the handles that a region may have, since one that has gone keeps its seat for a while.
-_MAX_SEATS = 8192
+# Twice the ranks of a large job, since a handle that has gone keeps its seat for a while.
+_MAX_SEATS = 16_384
 _POLL_INTERVAL, _RETRY_INTERVAL = 0.25, 0.02
 # The seconds for which a move waits for the intents that overlap its stripe.
 _MOVE_WAIT = 1.0
