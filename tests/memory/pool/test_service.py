@@ -163,6 +163,21 @@ def test_lenders_that_are_all_stopped_at_once_do_not_wait_for_each_other(pool, s
 
 
 @slow
+def test_a_lender_drains_although_the_directory_is_lost_as_it_waits(pool, serve, tmp_path):
+    a = serve("a", "2MiB")
+    stored(pool, "weights")
+    pool.lend("1MiB", "b")
+    a.process.terminate()
+    a.await_entry("is draining")
+    for file in sorted(tmp_path.glob("pool.db*"), reverse=True):
+        file.unlink(missing_ok=True)
+    a.await_entry("waiting up to")
+    pool.lend("2MiB", "c")
+    assert a.wait() == 0
+    assert read(pool, "weights") == DATA
+
+
+@slow
 def test_a_stopped_borrower_holds_up_only_its_own_region(pool, serve, spawn):
     a = serve("a", "4MiB")
     stored(pool, "held")

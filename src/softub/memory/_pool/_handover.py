@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from softub._base import Error, Stopwatch
 from softub._coord import in_background
+from softub.memory._pool import _history
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._mover import Mover
 from softub.memory._pool._placement import is_exposed, plan_moves
@@ -125,9 +126,12 @@ class Handover:
 
     def _leave_if_safe(self, state: State) -> set[str]:
         """Return the regions whose second copies that drops."""
-        if self._exposed(state, own := self._own(state)):
+        own = self._own(state)
+        listed = {replica.id for _, _, stripe in own for replica in stripe.copies}
+        # A replica that is not listed may be one that the directory has just lost.
+        if self._exposed(state, own) or not listed.issuperset(self._replicas.by_id.copy()):
             return set()
-        state.remove_lender(self._me.id)
+        _history.dismiss(state, self._me.id)
         return {region.label for region, _, _ in own}
 
     def _own(self, state: State) -> list[tuple[RegionRecord, int, Stripe]]:
