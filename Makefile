@@ -36,6 +36,7 @@ test-slow: setup
 
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
+	scripts/install-etcd
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
 	$(BIN)/pytest -q tests/core/test_buffers.py tests/system/test_documented_names.py
 	$(BIN)/pytest -q tests/core/window -k torch
@@ -95,9 +96,11 @@ storms: setup
 CHAOS = PYTHONPATH=tests $(BIN)/python -m system.chaos $(if $(WORKLOAD),--workload $(WORKLOAD)) $(ARGS)
 
 chaos: setup
+	scripts/install-etcd
 	$(CHAOS) $(if $(SEED),--seed $(SEED),--runs $(RUNS))
 
 pause-matrix: setup
+	scripts/install-etcd
 	$(CHAOS) --matrix $(PAUSE)
 
 soak: setup

@@ -140,17 +140,17 @@ class Etcd:
         call(self.url, "maintenance/alarm", **alarm)
 
     def back_up(self, folder):
-        self.kill()
-        shutil.copytree(self._data, folder)
-        self.start()
+        self.stop()
+        shutil.copytree(self._data, folder, ignore=shutil.ignore_patterns("*.tmp"))
+        self.resume()
 
-    def restore(self, folder=None):
+    def restore(self, folder=None, wait=True):
         """It comes back with the data of a `back_up`, or with none."""
         self.kill()
         shutil.rmtree(self._data)
         if folder:
             shutil.copytree(folder, self._data)
-        self.start()
+        self.start(wait)
 
     def stop(self):
         """SIGSTOP it, so that it takes connections and never answers."""
