@@ -51,6 +51,11 @@ def key(request, key_file):
 
 
 @pytest.fixture
-def etcd(tmp_path):
+def etcd_server(tmp_path):
     with Etcd(tmp_path / "etcd") as server:
-        yield server.url
+        yield server
+
+
+@pytest.fixture
+def etcd(etcd_server):
+    return etcd_server.url

@@ -1,6 +1,7 @@
 import pytest
 from support import pools
 from support.homes import pattern
+from system.upgrade.saves import DEFINE_SAVE, NBYTES, load
 
 from softub.memory import Pool
 
@@ -14,25 +15,17 @@ def test_checkpoints_load_from_the_pool_and_from_a_folder(release, tmp_path):
 
     from softub.torch import Checkpoints
 
-    def load(series, id=None):
-        state = {"weights": torch.zeros(256, 1024, dtype=torch.int32), "step": 0}
-        dcp.load(state, storage_reader=series.reader(id))
-        return state["step"], state["weights"].numpy().tobytes()
-
     store, folder = str(tmp_path / "pool.db"), str(tmp_path / "saves")
-    weights = {step: bytes(pattern(1 << 20, step)) for step in (100, 200)}
+    weights = {step: bytes(pattern(NBYTES, step)) for step in (100, 200)}
+    release(DEFINE_SAVE)
     listed = release(
         """
-        import torch, torch.distributed.checkpoint as dcp, softub.torch
-
         with softub.memory.Pool(store=store) as pool:
             pool.lend("64MiB", "a")
             in_pool = softub.torch.Checkpoints("in-pool", pool)
             on_disk = softub.torch.Checkpoints("on-disk", pool, folder=folder)
-            for step, data in weights.items():
-                tensor = torch.frombuffer(bytearray(data), dtype=torch.int32).reshape(256, 1024)
-                for series in in_pool, on_disk:
-                    dcp.save({"weights": tensor, "step": step}, storage_writer=series.writer(step))
+            for series in in_pool, on_disk:
+                save(series, weights)
             listed = [[(c.id, c.nbytes, c.time) for c in s.list()] for s in (in_pool, on_disk)]
         listed
         """,
@@ -52,10 +45,10 @@ def test_checkpoints_load_from_the_pool_and_from_a_folder(release, tmp_path):
 
         # A series goes on where the release left it, and the oldest save makes room.
         for series in in_pool, Checkpoints("on-disk", pool, folder=folder):
-            state = {"weights": torch.zeros(256, 1024, dtype=torch.int32), "step": 300}
+            state = {"weights": torch.zeros(NBYTES // 4096, 1024, dtype=torch.int32), "step": 300}
             dcp.save(state, storage_writer=series.writer(300))
             assert [each.id for each in series.list()] == ["200", "300"]
-            assert load(series) == (300, bytes(1 << 20))
+            assert load(series) == (300, bytes(NBYTES))
             assert load(series, 200) == (200, weights[200])
 
 

@@ -3,6 +3,11 @@
 import json
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +16,7 @@ from support.homes import pattern
 from support.live import has_ended
 from support.processes import wait_until
 from support.release import current_command, release_command
+from system.upgrade.saves import DEFINE_SAVE, NBYTES, load
 
 import softub
 from softub.kv import KVCache, block_keys
@@ -21,11 +27,8 @@ MIB = 1 << 20
 STRIPED = bytes(pattern(20 * MIB, 1))
 MIRRORED = bytes(pattern(2 * MIB, 2))
 
-every_store = pytest.mark.parametrize(
-    "options",
-    ["default", "sqlite", "sqlite-keyed", "etcd", "etcd-keyed"],
-    indirect=True,
-)
+NAMED_STORES = ["sqlite", "sqlite-keyed", "etcd", "etcd-keyed"]
+every_store = pytest.mark.parametrize("options", ["default", *NAMED_STORES], indirect=True)
 both_stores = pytest.mark.parametrize("options", ["sqlite", "etcd-keyed"], indirect=True)
 
 
@@ -214,19 +217,87 @@ def test_lending_under_the_same_name_resizes_the_running_lender(pool, before):
     assert_whole(pool)
 
 
-@both_stores
-def test_the_lenders_drain_onto_current_ones(release, pool, before):
-    release("theirs = pool.open('striped')")
+@contextmanager
+def writing(pool):
+    """Counts in every MiB of both regions, and reads each count back. Gives a wait for a round."""
+    contents = {"striped": bytearray(STRIPED), "mirrored": bytearray(MIRRORED)}
+    done, rounds = threading.Event(), 0
+
+    def write():
+        nonlocal rounds
+        with pool.open("striped") as striped, pool.open("mirrored") as mirrored:
+            while not done.wait(0.005):
+                for region in striped, mirrored:
+                    data = contents[region.name]
+                    for at in range(0, region.size, MIB):
+                        assert region.read(8, at) == data[at : at + 8]
+                        data[at : at + 8] = rounds.to_bytes(8)
+                        region.write(data[at : at + 8], at)
+                rounds += 1
+
+    def await_round():
+        wanted = rounds + 2
+        wait_until(lambda: rounds >= wanted or writer.done())
+
+    with ThreadPoolExecutor() as threads:
+        writer = threads.submit(write)
+        try:
+            await_round()
+            yield contents, await_round
+        finally:
+            done.set()
+        writer.result()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("options", NAMED_STORES, indirect=True)
+def test_a_rolling_upgrade_loses_nothing(release, pool, before, options, request):
+    # Here, since collecting the quick tests must not need torch.
+    from softub.torch import Checkpoints
+
+    weights = {step: bytes(pattern(NBYTES, step)) for step in (100, 200)}
+    release("pool.set_quota('lab', None); theirs = pool.open('striped')")
+    release(DEFINE_SAVE)
+    release("save(softub.torch.Checkpoints('job', pool), weights)", weights=weights)
+
+    def assert_nothing_is_lost(pool):
+        for name, data in contents.items():
+            with pool.open(name) as region:
+                assert region.read(region.size) == data
+        series = Checkpoints("job", pool)
+        assert [each.id for each in series.list()] == ["100", "200"]
+        assert load(series) == (200, weights[200])
+        assert load(series, 100) == (100, weights[100])
+
+    contents = {"striped": STRIPED, "mirrored": MIRRORED}
+    assert_nothing_is_lost(pool)
     with pool.open("striped") as region, region.map() as window:
-        for name in "c", "d":
-            pool.lend("32MiB", name)
-        for name in "a", "b":
-            pool.drain(name)
-        wait_until(lambda: all(has_ended(lender["pid"]) for lender in before["lenders"]))
-        assert by_name(pool.describe(), "lenders").keys() == {"c", "d"}
-        assert bytes(window.buffer) == STRIPED
-    assert_whole(pool)
-    assert release("theirs.read(theirs.size)") == STRIPED
+        with writing(pool) as (contents, await_round):
+            for old, new in zip(before["lenders"], "cd", strict=True):
+                pool.lend("64MiB", new)
+                pool.drain(old["name"])
+                wait_until(partial(has_ended, old["pid"]))
+                await_round()
+        assert bytes(window.buffer) == contents["striped"]
+    upgraded = pool.describe()
+    assert by_name(upgraded, "lenders").keys() == {"c", "d"}
+    assert_nothing_is_lost(pool)
+    assert release("theirs.read(theirs.size)") == contents["striped"]
+
+    # What the release made has the guarantees of the lenders that it is on.
+    release.exit()
+    pool.close()
+    if options["store"].startswith("http:"):
+        request.getfixturevalue("etcd_server").restore()
+    else:
+        for file in sorted(Path(options["store"]).parent.glob("pool.db*")):
+            file.unlink()
+    with Pool(**options) as rebuilt:
+        wait_until(lambda: rebuilt.describe()["regions"] == upgraded["regions"])
+        assert rebuilt.describe()["lenders"] == upgraded["lenders"]
+        assert_nothing_is_lost(rebuilt)
+        kill(upgraded["lenders"][0])
+        assert rebuilt.open("mirrored").read(len(MIRRORED)) == contents["mirrored"]
 
 
 @both_stores
