@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import pytest
+from memory.pool.test_rebuild import File
 from support import keepers, pools
 from support.processes import wait_until
 from support.torch_ranks import import_torch
@@ -152,6 +153,60 @@ def test_a_save_whose_lender_dies_before_the_commit_fails(pool):
     with pytest.raises(dcp.CheckpointException, match="is lost"):
         dcp.save(state(2), storage_writer=writer)
     assert ids(series) == ["1"]
+
+
+@pytest.mark.parametrize("step", ["prepare_global_plan", "write_data", "finish"])
+def test_a_save_and_a_hold_outlast_the_directory(pool, tmp_path, step):
+    pool.lend("32MiB", "b")
+    series, wipe = Checkpoints("job", pool), File(tmp_path).restore
+    save(series, 1)
+    save(series, 2)
+    loaded_step(series.reader(1))
+    save(series, 3)
+    original = getattr(writer := series.writer(4), step)
+    setattr(writer, step, lambda *given, **named: (wipe(), original(*given, **named))[1])
+    dcp.save(state(4), storage_writer=writer)
+    wipe()
+    with Pool() as restarted, Checkpoints("job", restarted) as series:
+        assert loaded_step(series.reader()) == 4
+        for later in 5, 6:
+            save(series, later)
+        assert (ids(series), loaded_step(series.reader(2))) == (["2", "5", "6"], 2)
+    assert len(regions(pool)) == 9
+
+
+def test_a_save_with_no_note_is_missed_even_after_a_forced_drain(pool, split):
+    notes = [key for key in pool._state().notes if key.startswith(("checkpoints/", "named/"))]
+    pool._directory.change(lambda state: [state.notes.pop(key) for key in notes])
+    pools.kill(pool, "b")
+    with pytest.raises(CheckpointLost):
+        split.list()
+    pool.drain("b", force=True)
+    with pytest.raises(CheckpointLost, match=r"'job@2-.*one of '1'") as lost:
+        split.list()
+    split.delete(str(lost.value).split("'")[1])
+    assert ids(split) == ["1"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_backup_of_the_directory_does_not_bring_an_older_save_back(pool, tmp_path, dies):
+    series, file = Checkpoints("job", pool, copies=1), File(tmp_path)
+    for step in 1, 2, 3:
+        save(series, step)
+    pool.lend("64MiB", "b")
+    finish = (writer := series.writer(4)).finish
+    writer.finish = lambda **named: (file.back_up(tmp_path / "backup"), finish(**named))
+    dcp.save(state(4), storage_writer=writer)
+    save(series, 5)
+    if dies:
+        pools.kill(pool, "b")
+    file.restore(tmp_path / "backup")
+    with Pool() as restarted, Checkpoints("job", restarted) as series:
+        if dies:
+            with pytest.raises(CheckpointLost):
+                series.list()
+        else:
+            assert (ids(series), loaded_step(series.reader())) == (["4", "5"], 5)
 
 
 def resume(id, steps, folder=None):

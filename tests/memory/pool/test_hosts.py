@@ -42,19 +42,16 @@ def test_the_fewest_hops_win_on_a_managed_fabric():
     wait_until(lambda: not keepers.names())
 
 
-def test_copies_stay_on_different_nodes_and_a_spare_one_is_taken_only_away():
+def test_copies_stay_on_different_nodes():
     with softub.fabric.start("star:hosts=2") as fabric, ExitStack() as stack:
         near, far = (stack.enter_context(Pool(fabric.open(f"host{n}"))) for n in range(2))
         near.lend("8MiB", "a")
         near.lend("7MiB", "b")
-        assert near._alloc_auto(MIB, "alone").copies == 1
-
         far.lend("3MiB", "c")
-        region = near._alloc_auto(2 * MIB, "spare")
+        region = near.alloc(2 * MIB, "spare", copies=2)
         region.write(DATA[: 2 * MIB])
         assert region.copies == 2
         assert listing(near, "spare")["lenders"] == {"a": 2 * MIB, "c": 2 * MIB}
-        assert near._alloc_auto(2 * MIB, "no-room").copies == 1
 
         far.lend("2MiB", "d")
         near.drain("c")

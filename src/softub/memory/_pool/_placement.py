@@ -33,12 +33,6 @@ def failure_domains(peer: Peer) -> tuple[str, ...]:
     return machine, peer.host, f"{peer.host}/{peer.node}", peer.id
 
 
-def is_away(state: State, stripes: Sequence[Stripe], peer: Peer) -> bool:
-    """Whether each stripe has a copy that is off `peer`'s host, or off its node of a fabric."""
-    places = ([state.lenders[p.lender].peer for p in stripe.copies] for stripe in stripes)
-    return all(any((p.host, p.node) != (peer.host, peer.node) for p in each) for each in places)
-
-
 def candidates(
     state: State,
     kind: str,

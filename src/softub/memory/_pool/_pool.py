@@ -41,7 +41,7 @@ from softub.memory._pool._errors import (
 )
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._region import Region
-from softub.memory._pool._reservation import AUTO_COPIES, reserve
+from softub.memory._pool._reservation import reserve
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_QUOTAS, RegionRecord, State, new_id
 from softub.memory._pool._survey import Survey, drop_notes
@@ -308,11 +308,6 @@ class Pool(Resource):
                 if error.peer in silent:
                     raise
                 silent.add(error.peer)
-
-    def _alloc_auto(self, nbytes: int, name: str) -> Region:
-        """`alloc` with two copies if each byte can have one away from this host, or else one."""
-        self._check_open()
-        return self._alloc(nbytes, checked_name("a region's name", name), AUTO_COPIES, False, None)
 
     def _open(self, name: str, access: str, max_silence: float | None) -> Region:
         """`max_silence` is as for `_alloc`."""

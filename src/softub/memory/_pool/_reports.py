@@ -72,14 +72,10 @@ class Reports:
         if self._scanned_at is None or time.monotonic() - self._scanned_at > _ROUND:
             self._scan(max_silence)
 
-    def wait(
-        self, action: str, max_silence: float | None = None, *, even_if_dead: bool = False
-    ) -> None:
+    def wait(self, action: str, max_silence: float | None = None) -> None:
         """Return once a name that is not listed is held by no lender that lives.
 
         It raises `Silent` at `max_silence`, and PeerLost for a lender that has been given up.
-
-        even_if_dead: also raise for one that has died, whose regions may not be listed.
         """
         self._prompt(max_silence or MAX_SILENCE)
         waited = Stopwatch()
@@ -96,7 +92,7 @@ class Reports:
             time.sleep(_POLL_INTERVAL)
         for each in pending:
             limit = max_silence or MAX_SILENCE
-            if even_if_dead or not (each.peer and self.is_dead(each.peer, limit)):
+            if not (each.peer and self.is_dead(each.peer, limit)):
                 raise _unreported(action, each)
 
     def names(self, max_silence: float = MAX_SILENCE) -> list[str]:

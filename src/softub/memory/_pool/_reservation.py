@@ -1,6 +1,5 @@
 """Reserving memory for a new region."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from softub._base import LimitReached
@@ -11,9 +10,6 @@ from softub.memory._pool._errors import PoolExhausted, QuotaExceeded, RegionExis
 from softub.memory._pool._site import Site
 from softub.memory._pool._state import MAX_REGIONS, PAGE, Peer, RegionRecord, State, pages
 
-# Two if each byte can have one away from the creator's host, with no wait, and otherwise one.
-AUTO_COPIES = 0
-
 
 def reserve(
     site: Site,
@@ -22,18 +18,11 @@ def reserve(
     avoid: dict[str, str],
     silent: set[str],
     state: State,
-    away: bool = False,
 ) -> RegionRecord:
     """Every check and the reservation are one transaction, so nothing is promised twice.
 
     device: a kind of memory, or one GPU of the creator's host.
-    away: each byte must have a copy away from the creator's host.
     """
-    if wanted.copies == AUTO_COPIES:
-        with suppress(PoolExhausted, QuotaExceeded):
-            unusable = avoid | dict.fromkeys(silent, "it is silent")
-            return reserve(site, replace(wanted, copies=2), device, unusable, silent, state, True)
-        wanted = replace(wanted, copies=1)
     kind = kind_of(device)
     of_device = {HOST: "", GPU: " of GPU memory"}.get(device, f" of this host's {device}")
     action = f"alloc of {wanted.size:,} bytes{of_device} in the pool {site.pool!r}"
@@ -63,7 +52,7 @@ def reserve(
     )
     shares = _placement.spread(state, offers, length, wanted.copies, silent)
     stripes = _placement.lay_out(wanted.size, wanted.copies, shares, kind)
-    if stripes is None or (away and not _placement.is_away(state, stripes, wanted.creator)):
+    if stripes is None:
         free = sum(free for _, free in offers) * PAGE
         room = f"the lenders in reach that have room ({len(offers)}) have {free:,} bytes free"
         if unfit == state.lenders.keys():

@@ -79,9 +79,25 @@ class Survey:
 
     def probe(self) -> None:
         """Find out which lenders have died or fallen silent, once the directory is whole."""
-        self._read()
-        self._health.reports.wait(f"list of {self._prefix}*", even_if_dead=True)
-        self._health.check_all()
+        while True:
+            identity = self._read().identity.id
+            self._health.check_all()
+            # A backup that was restored just now looks whole until a lender reads it.
+            self._health.announce()
+            self.await_rebuild()
+            if self._read().identity.id == identity:
+                return
+
+    def await_rebuild(self) -> None:
+        """Return once every lender that lives has told a directory that was lost what it holds."""
+        self._health.reports.wait(f"list of {self._prefix}*")
+
+    def is_rebuilding(self) -> bool:
+        return not all(each.lost for each in self._health.reports.pending(self._read()).values())
+
+    def unreported(self) -> list[str]:
+        """The names of the lenders that may have held regions that the directory does not list."""
+        return sorted(each.name for each in self._health.reports.pending(self._read()).values())
 
     def epoch(self) -> str | None:
         """It stays the same until a lender joins, leaves or is lost. None if one is silent."""

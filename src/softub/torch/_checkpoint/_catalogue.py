@@ -78,6 +78,8 @@ class Catalogue:
         warned = False
         while True:
             saves = self._saves(self.memory.overview(), self._on_disk())
+            if wanted is None and not (saves and saves[-1].in_pool.is_recent):
+                self._check_reported(saves)
             named = [each for each in saves if wanted in (None, each.checkpoint.id, str(each.key))]
             # One whose head is out of reach may have any id.
             if not (named := named or [each for each in saves if not each.summary]):
@@ -87,7 +89,13 @@ class Catalogue:
                 return save, saves
             silence = save.in_pool.silence
             if not silence or (save.summary and not save.is_available):
-                raise self._lost(save, saves)
+                id = save.checkpoint.id
+                raise _lost(
+                    f"checkpoint {id!r} of {self.name!r} cannot be reached: a lender that held "
+                    "part of it is lost (see `softub pool list`). Bring that back, or give the "
+                    f"checkpoint up with delete({id!r})",
+                    saves,
+                )
             if not warned:
                 warned = True
                 _log.warning(
@@ -205,15 +213,14 @@ class Catalogue:
             save.checkpoint = replace(save.checkpoint, held=str(save.key) in held)
         return saves
 
-    def _lost(self, save: Save, saves: list[Save]) -> CheckpointLost:
-        id, ids = save.checkpoint.id, _ids(saves)
-        error = CheckpointLost(
-            f"checkpoint {id!r} of {self.name!r} cannot be reached: a lender that held part of it "
-            "is lost (see `softub pool list`). Bring that back, or give the checkpoint up with "
-            f"delete({id!r})" + (f", or go back with reader(id) to one of {ids}" if ids else "")
-        )
-        error.available = [each.checkpoint for each in saves if each.is_available]
-        return error
+    def _check_reported(self, saves: list[Save]) -> None:
+        if lenders := self.memory.survey.unreported():
+            raise _lost(
+                f"the newest checkpoint of {self.name!r} is not known: the pool's directory has "
+                f"lost entries, and the lender {lenders[0]!r} died before it said what it held. "
+                "Force its drain to give that up",
+                saves,
+            )
 
     def _clear_unfinished(self, listing: Listing, on_disk: dict[Key, Summary | None]) -> None:
         gone = {
@@ -269,6 +276,13 @@ class Catalogue:
         return [key for key in keys if key < kept[0] and str(key) not in held]
 
 
+def _lost(message: str, saves: list[Save]) -> CheckpointLost:
+    back = f", or go back with reader(id) to one of {ids}" if (ids := _ids(saves)) else ""
+    error = CheckpointLost(message + back)
+    error.available = [each.checkpoint for each in saves if each.is_available]
+    return error
+
+
 def _footprint(sizes: Sequence[int], saves: list[Save]) -> int:
     """About what one copy of a save takes, or of the largest in the pool if that is more."""
     # Only earlier saves tell how large the values are that are not tensors.
@@ -285,7 +299,11 @@ def _held(saves: list[Save]) -> set[str]:
 
 def _recoverable(saves: list[Save]) -> set[str]:
     """A lost lender may come back, but a deleted region does not."""
-    return {str(s.key) for s in saves if s.is_available or s.in_pool.complete or not s.summary}
+    return {
+        str(each.key)
+        for each in saves
+        if each.is_available or (each.in_pool.complete if each.summary else each.in_pool.head)
+    }
 
 
 def _ids(saves: list[Save]) -> str:

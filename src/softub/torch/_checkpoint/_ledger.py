@@ -18,6 +18,10 @@ class Entries:
     saves: dict[str, Placement | None] = field(default_factory=dict)
     # Those whose removal has begun. They can never be committed.
     ended: list[str] = field(default_factory=list)
+    # The directory's identity when each began. After a rebuild, a commit may be missing here.
+    begun_in: dict[str, str] = field(default_factory=dict)
+    # Those that were found with their heads out of reach, and may be committed.
+    doubted: list[str] = field(default_factory=list)
     # The regions of a pruned save, for the next to take.
     spare: Placement | None = None
     # Those that a load has passed over since the last commit.
@@ -39,7 +43,8 @@ class Ledger:
         check_version(f"series {self._series!r}", note["version"])
         saves = {key: each and Placement(*each) for key, each in note["saves"].items()}
         spare = note["spare"] and Placement(*note["spare"])
-        return Entries(saves, [*note["ended"]], spare, [*note["passed"]])
+        lists = {name: [*note[name]] for name in ("ended", "doubted", "passed")}
+        return Entries(saves, begun_in={**note["begun_in"]}, spare=spare, **lists)
 
     def summary(self, state: State, key: Key) -> Summary | None:
         text = state.notes.get(note_of(str(key)))
@@ -66,6 +71,7 @@ class Ledger:
             if spare and spare == entries.spare:
                 taken, entries.spare = spare, None
             entries.saves[str(key)] = taken
+            entries.begun_in[str(key)] = state.identity.id
             return taken
 
         return self._change(edit)
@@ -81,6 +87,16 @@ class Ledger:
             return True
 
         return self._change(edit)
+
+    def doubt(self, key: Key) -> None:
+        """So that it is still missed after a forced drain has deleted its head."""
+
+        def edit(entries: Entries, state: State) -> None:
+            if state.named(str(key)) and str(key) not in entries.doubted:
+                entries.saves.setdefault(str(key), None)
+                entries.doubted.append(str(key))
+
+        self._change(edit)
 
     def end(self, key: Key, placement: Placement | None, *, even_if_committed: bool) -> bool:
         """Begin a removal, and return whether it may go on."""
@@ -108,8 +124,9 @@ class Ledger:
     def forget(self, key: Key) -> None:
         def edit(entries: Entries, state: State) -> None:
             entries.saves.pop(str(key), None)
-            entries.ended = [each for each in entries.ended if each != str(key)]
-            entries.passed = [each for each in entries.passed if each != str(key)]
+            entries.begun_in.pop(str(key), None)
+            for keys in entries.ended, entries.doubted, entries.passed:
+                keys[:] = [each for each in keys if each != str(key)]
 
         self._change(edit)
 

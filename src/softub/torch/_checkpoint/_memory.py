@@ -10,10 +10,10 @@ import json
 import struct
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from softub._base import Error, PeerLost
 from softub.memory import Condition, LeaseExpired, Pool, Region, RegionNotFound, Site
@@ -45,6 +45,8 @@ class PoolSave:
     unfinished: bool = False
     # Its removal has begun.
     ended: bool = False
+    # It began after the directory was last rebuilt.
+    is_recent: bool = False
     # Its copies according to the census, in place of `parts`.
     counted: int | None = None
 
@@ -81,6 +83,13 @@ class Listing:
     epoch: str | None
 
 
+class _Noted(NamedTuple):
+    entries: Entries
+    summaries: dict[Key, Summary | None]
+    # The directory's.
+    identity: str
+
+
 class Memory:
     def __init__(self, pool: Pool, series: str, copies: int | None) -> None:
         self.pool = pool
@@ -97,23 +106,28 @@ class Memory:
             self.survey.probe()
         while True:
             epoch, noted = self.survey.epoch(), self._noted()
-            listing = self._listing(*noted, self.survey.conditions(), epoch)
+            listing = self._listing(noted, self.survey.conditions(), epoch)
             # A save that was committed or pruned meanwhile would seem to be lost.
-            if noted == self._noted():
+            is_steady = noted == self._noted()
+            if self.survey.is_rebuilding():
+                self.survey.await_rebuild()
+            elif is_steady:
                 return listing
 
     def overview(self) -> Listing:
         """A `scan` that may lack the saves' parts. Every rank of a job can afford one at once."""
         self.survey.probe()
-        epoch, (entries, summaries) = self.survey.epoch(), self._noted()
+        epoch, noted = self.survey.epoch(), self._noted()
+        summaries = noted.summaries
         counted = self.ledger.census(epoch) if epoch else None
         if counted is not None or (epoch and not summaries and self.survey.is_empty()):
             heads = self.survey.conditions(str(key) for key in summaries if not summaries[key])
-            listing = self._listing(entries, summaries, heads, None)
+            listing = self._listing(noted, heads, None)
             for key, found in listing.saves.items():
                 found.counted = (counted or {}).get(str(key))
             known = all(s.unfinished or s.counted is not None for s in listing.saves.values())
-            if known and (epoch, (entries, summaries)) == (self.survey.epoch(), self._noted()):
+            is_steady = (epoch, noted) == (self.survey.epoch(), self._noted())
+            if known and is_steady and not self.survey.is_rebuilding():
                 return listing
         self.take_census(listing := self.scan(probe=False))
         return listing
@@ -128,14 +142,16 @@ class Memory:
 
     def newest(self) -> tuple[Key, Placement] | None:
         """The save that was last begun."""
-        saves = self.ledger.entries(self.pool._state()).saves or {
-            str(key): each.placement for key, each in self.scan(probe=False).saves.items()
-        }
+        entries, _, identity = self._noted()
+        saves = entries.saves
+        # A directory that has been rebuilt may have forgotten the last.
+        if identity not in entries.begun_in.values():
+            saves = {str(key): each.placement for key, each in self.scan().saves.items()}
         key = max(self._keys(saves), default=None)
         return (key, placement) if key and (placement := saves[str(key)]) else None
 
     def has(self, key: Key) -> bool:
-        return self.pool._state().named(str(key)) is not None
+        return self._once_rebuilt(lambda: self.pool._state().named(str(key)) is not None)
 
     def begin(self, key: Key, copies: int, layout: str, spare: Placement | None) -> Placement:
         placement = self.ledger.begin(key, Placement(str(key), copies, layout), spare)
@@ -167,7 +183,7 @@ class Memory:
         raise _ended(key)
 
     def commit(self, key: Key, placement: Placement, summary: Summary) -> None:
-        if not self.ledger.commit(key, placement, summary):
+        if not self._once_rebuilt(lambda: self.ledger.commit(key, placement, summary)):
             raise _ended(key)
         self.has_committed = True
 
@@ -213,17 +229,13 @@ class Memory:
         site = json.dumps(asdict(self.pool._site))
         return _reopen, (site, self.pool._tenant, self.series, self.copies)
 
-    def _noted(self) -> tuple[Entries, dict[Key, Summary | None]]:
+    def _noted(self) -> _Noted:
         entries = self.ledger.entries(state := self.pool._state())
-        return entries, {key: self.ledger.summary(state, key) for key in self._keys(entries.saves)}
+        summaries = {key: self.ledger.summary(state, key) for key in self._keys(entries.saves)}
+        return _Noted(entries, summaries, state.identity.id)
 
-    def _listing(
-        self,
-        entries: Entries,
-        summaries: dict[Key, Summary | None],
-        regions: dict[str, Condition],
-        epoch: str | None,
-    ) -> Listing:
+    def _listing(self, noted: _Noted, regions: dict[str, Condition], epoch: str | None) -> Listing:
+        entries, summaries, identity = noted
         heads: dict[Key, Condition] = {}
         slots: dict[str, dict[str, Condition]] = defaultdict(dict)
         for name, condition in regions.items():
@@ -237,10 +249,14 @@ class Memory:
         for key in sorted({*heads, *summaries}):
             placement = entries.saves.get(str(key))
             found = saves[key] = PoolSave(heads.get(key), {}, placement, summaries.get(key))
+            found.is_recent = entries.begun_in.get(str(key)) == identity
             if str(key) in entries.ended:
                 found.unfinished = found.ended = True
             elif not (found.summary or self._read_head(key, found)):
-                found.unfinished = key in summaries or not heads[key].ready
+                in_doubt = found.head.ready if found.head else str(key) in entries.doubted
+                found.unfinished = found.is_recent or not in_doubt
+                if not found.unfinished:
+                    self.ledger.doubt(key)
         # The ledger of a restored directory may give a slot to a save that has since lost it.
         for found in reversed(saves.values()):
             if found.placement:
@@ -251,6 +267,13 @@ class Memory:
         spare = entries.spare if entries.spare and entries.spare.slot in slots else None
         is_noted = saves.keys() == summaries.keys()
         return Listing(saves, dict(slots), spare, entries.passed, epoch if is_noted else None)
+
+    def _once_rebuilt(self, attempt: Callable[[], bool]) -> bool:
+        """`attempt` fails if the directory lacks a region, which it may only have forgotten."""
+        if attempt():
+            return True
+        self.survey.await_rebuild()
+        return attempt()
 
     def _keys(self, texts: Collection[str]) -> list[Key]:
         return [key for text in texts if (key := Key.parse(self.series, text))]

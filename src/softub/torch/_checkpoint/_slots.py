@@ -17,6 +17,7 @@ from softub.memory import (
     PoolExhausted,
     QuotaExceeded,
     Region,
+    RegionExists,
     RegionNotFound,
     footprint,
 )
@@ -43,10 +44,12 @@ class Slots:
         self, key: Key, placement: Placement, part: int | str, nbytes: int
     ) -> Iterator[Region]:
         """A region of `nbytes` or more, which counts the header."""
-        name = f"{placement.slot}.{part}"
-        region = self._take_over(key, name, nbytes, placement.copies)
-        if is_new := region is None:
-            region = self.alloc(footprint(nbytes), name, placement.copies)
+        name, is_new = f"{placement.slot}.{part}", False
+        while not (region := self._take_over(key, name, nbytes, placement.copies)):
+            # A directory that is being rebuilt shows the name as free, and then as taken.
+            with suppress(RegionExists):
+                region, is_new = self.alloc(footprint(nbytes), name, placement.copies), True
+                break
         try:
             if is_new:
                 region.write(_stamp(key).to_bytes(8, "little"))
