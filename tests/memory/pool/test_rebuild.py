@@ -371,6 +371,25 @@ def test_a_name_is_not_given_away_in_the_moment_after_a_restore(store, pool, bac
     assert (read(pool, "name"), states(pool)) == (b"first", {"name": "ready"})
 
 
+@pytest.mark.parametrize("name", [None, "name"])
+def test_a_deletion_holds_although_the_directory_loses_it_at_once(store, pool, backup, name):
+    lend(pool, a=1)
+    region = pool.alloc(1, name)
+    store.back_up(backup)
+    change = pool._directory.change
+
+    def change_unseen(*arguments):
+        del pool._directory.change
+        with paused(pool, "a"):
+            result = change(*arguments)
+            store.restore(backup)
+        return result
+
+    pool._directory.change = change_unseen
+    pool.delete(name) if name else region.close()
+    assert (states(pool), used(pool)) == ({}, {"a": 0})
+
+
 class Counter(Borrower):
     def count(self, stop_file):
         count = 0

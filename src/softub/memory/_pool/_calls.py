@@ -25,7 +25,7 @@ from softub._base import (
 from softub._coord import FRESH, Envelope, Gone, JettyServer, Message, Undelivered, call_over_jetty
 from softub._core import MAX_SEND, Device, OtherUser, Ticket, pidfd_open
 from softub.memory._pool._errors import Later
-from softub.memory._pool._state import Peer
+from softub.memory._pool._state import Peer, remembers
 
 # The seconds for which a call that can do without a silent peer waits for it.
 MAX_SILENCE = 2.0
@@ -128,6 +128,11 @@ def _serve(op: str, handler: Callable[..., Message | None], /, **fields: Any) ->
         if not isinstance(error, Later):
             _log.info("refused a request (%s): %s", op, error)
         raise
+
+
+def ending(lender: str, region: str) -> dict[str, Any]:
+    """The field that says that a region has been deleted. A lender of softub 0.1 takes none."""
+    return {"ended": region} if remembers(lender) else {}
 
 
 def _label(peer: Peer) -> str:

@@ -23,7 +23,7 @@ from softub._base import (
 )
 from softub._coord import in_background
 from softub._core import HOST, RemoteSegment
-from softub.memory._pool._calls import MAX_SILENCE
+from softub.memory._pool._calls import MAX_SILENCE, ending
 from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._intents import HEADER
@@ -451,7 +451,10 @@ class RegionClient:
         with suppress(Error):
             lenders = self.directory.read(MAX_SILENCE).lenders
             for key in self.lenders.keys() & lenders.keys():
-                self.health.notify(lenders[key], "detach", self.max_silence, holder=self.holder.id)
+                ended = {} if self.record.name else ending(key, self.record.id)
+                self.health.notify(
+                    lenders[key], "detach", self.max_silence, holder=self.holder.id, **ended
+                )
         for stripe in self.stripes:
             for copy in stripe.copies.values():
                 copy.close()

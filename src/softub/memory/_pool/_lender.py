@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from softub._base import (
     Timeout,
     Unsupported,
 )
-from softub._coord import Gone, Message, in_background, logged
+from softub._coord import Gone, Message, StoreSilent, in_background, logged
 from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool import _history
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
@@ -29,6 +30,7 @@ from softub.memory._pool._handover import Handover
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._liveness import FailureDetector
 from softub.memory._pool._mover import GATHER_INTERVAL, Mover
+from softub.memory._pool._rebuild import remove_stand_ins, unused_stand_ins
 from softub.memory._pool._replicas import Holder, LocalReplica, ReplicaTable
 from softub.memory._pool._resync import IntentTables
 from softub.memory._pool._site import Site
@@ -54,6 +56,8 @@ _NEIGHBOURS = 2
 _MAX_HOLDERS = 16_384
 # The regions of one transaction, few enough that others' changes to the pool do not fail it.
 _RECLAIM_BATCH = 32
+# The seconds for which a borrower's notification waits for a silent directory.
+_BRIEF_WAIT = 0.05
 
 _log = logging.getLogger("softub.pool")
 
@@ -285,6 +289,8 @@ class Lender:
 
         if key in state.lenders and (state.lenders[key].lost or state.lenders[key].draining):
             self._directory.change(edit)
+        if unused_stand_ins(state):
+            self._directory.change(remove_stand_ins)
         return not self._witness.has_left
 
     def _lease_of(self, state: State, region: RegionRecord) -> tuple[Peer, float] | None:
@@ -388,8 +394,8 @@ class Lender:
             seat = self._intents.seat(state.regions[region], who, access, list(tickets))
         return {"tickets": list(tickets.values()), **seat}
 
-    def _detach(self, holder: str) -> None:
-        self._reconcile()
+    def _detach(self, holder: str, ended: str = "") -> None:
+        self._reconcile_now(ended)
         self._replicas.revoke(holder)
 
     def _view(self, region: str, index: int, replica: str, holder: str) -> Message:
@@ -424,8 +430,12 @@ class Lender:
                 tickets[piece] = self._receive(region, index, piece)["ticket"]
         return {"tickets": tickets}
 
-    def _reconcile_now(self) -> None:
-        self._reconcile()
+    def _reconcile_now(self, ended: str = "") -> None:
+        """ended: a region that the caller has deleted, which the directory may since have lost."""
+        if ended in self._reconcile().regions:
+            with suppress(StoreSilent):
+                self._directory.change(lambda state: state.regions.pop(ended, None), _BRIEF_WAIT)
+            self._reconcile()
 
     def _status(self) -> Message:
         regions = list(set(self._mover.sources.values()))

@@ -27,7 +27,7 @@ from softub._coord import in_background
 from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _access_counts, _drain, _history, _lending
-from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
+from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint, ending
 from softub.memory._pool._client import RegionClient
 from softub.memory._pool._description import describe
 from softub.memory._pool._devices import GPU, checked_device, kind_of, on_host
@@ -185,7 +185,7 @@ class Pool(Resource):
             record = self._directory.change(edit)
         lenders = self._state().lenders
         for key in record.lenders & lenders.keys():
-            self._health.notify(lenders[key], "tidy")
+            self._health.notify(lenders[key], "tidy", **ending(key, record.id))
 
     def drain(self, lender: str, *, force: bool = False, timeout: float | None = 600.0) -> None:
         """Move a lender's data to the others, and end it. Borrowers go on meanwhile.

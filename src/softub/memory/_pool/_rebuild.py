@@ -161,7 +161,12 @@ class Rebuild:
         for region in self._known.regions.values():
             if not self.is_complete:
                 return
-            if listed := self.state.regions.get(region.id):
+            if not region.ready and any(map(self._is_missing, _copies(region))):
+                # It cannot have been finished, whatever another lender took it for.
+                if (made := self.state.regions.get(region.id)) and made.ready:
+                    del self.state.regions[region.id]
+                    self._changes += len(region.stripes)
+            elif listed := self.state.regions.get(region.id):
                 self._update(region, listed)
             elif self._is_forgotten(region):
                 self._add(region, names.get(region.name or ""))
@@ -215,7 +220,7 @@ class Rebuild:
         record = self._known.lenders.get(last.lender) or self.state.lenders[last.lender]
         peer = record.peer._replace(id=last.lender.removesuffix(_GONE) + _GONE)
         self.state.lenders[peer.id] = replace(record, peer=peer, lost=True)
-        return replace(rest, copies=(Replica(last.id, peer.id),))
+        return replace(rest, copies=(Replica(new_id(), peer.id),))
 
     def _restore_marks(self) -> None:
         """They tell a lender that was silent what has been deleted meanwhile."""
@@ -283,6 +288,16 @@ class Rebuild:
     def _partners(self) -> set[str]:
         pairs = ({each.lender for each in stripe.copies} for _, _, stripe in self.state.stripes())
         return {key for pair in pairs if self._me in pair for key in pair} - {self._me}
+
+
+def unused_stand_ins(state: State) -> list[str]:
+    """The lenders that stood in for copies that were gone, and whose regions have ended."""
+    return [key for key in state.lenders if key.endswith(_GONE) and not state.used()[key]]
+
+
+def remove_stand_ins(state: State) -> None:
+    for key in unused_stand_ins(state):
+        del state.lenders[key]
 
 
 def _copies(region: RegionRecord) -> Iterator[Replica]:
