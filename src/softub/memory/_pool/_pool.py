@@ -472,7 +472,9 @@ class Pool(Resource):
                 continue
             report_at = time.monotonic() + _REPORT_INTERVAL
             for _ in range(len(self._abandoned)):
-                self._abandon(*self._abandoned.popleft())
+                # It stays meanwhile, so that an `alloc` can have its room.
+                self._abandon(*self._abandoned[0])
+                self._abandoned.popleft()
             for region in regions:
                 with suppress(Error):
                     region._report()
