@@ -1,6 +1,7 @@
 """Runs the chaos suite's command, which forks and so needs a process of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ def require():
 
 def chaos(folder, *arguments):
     require()
+    if not shutil.which("etcd"):
+        pytest.skip("needs etcd; run scripts/install-etcd")
     return subprocess.run(
         [sys.executable, "-m", "system.chaos", "--folder", folder, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},

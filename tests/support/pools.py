@@ -6,7 +6,6 @@ import sqlite3
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from support import keepers
 from support.processes import stop
 
 import softub
@@ -31,6 +30,9 @@ def listing(pool, region):
 
 
 def kill(pool, lender):
+    # Here, since the chaos suite imports this module under the first release too.
+    from support import keepers
+
     keepers.end(lenders(pool)[lender]["pid"], signal.SIGKILL)
 
 

@@ -8,10 +8,14 @@ hide a violation but not make one.
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
+from .blocks import MAX_RUNS
 from .history import FAILED, OK, Op
+from .plan import DIRECTORY_FAULTS
+
+LOST = "data was lost although a copy survived"
 
 
 class Violation(NamedTuple):
@@ -52,8 +56,9 @@ def registers(ops):
         writes = {0: initial} | {op.value: op for op in block if hasattr(op, "value")}
         finished = [op for op in block if op.outcome == OK]
         for read in finished:
-            for run in getattr(read, "saw", ()):
-                yield from _explain(read, run, writes, finished)
+            # One is enough, and garbage has hundreds, each of them slow to find.
+            runs = getattr(read, "saw", ())
+            yield from islice(chain(*(_explain(read, run, writes, finished) for run in runs)), 1)
 
 
 def _explain(read, run, writes, finished):
@@ -85,12 +90,14 @@ def _gone(write, read, run, finished):
 def _torn(read, run, writes, finished):
     """Whether it is one word, each of whose bytes some write explains: copies are not atomic."""
     first, end, value = run
+    if end - first > 1 or len(read.saw) >= MAX_RUNS - 1:
+        return False
     possible = [
         other.to_bytes(8)
         for other, write in writes.items()
         if write.start < read.end and not _gone(write, read, (first, end, other), finished)
     ]
-    return end - first == 1 and all(
+    return all(
         any(other[place] == byte for other in possible)
         for place, byte in enumerate(value.to_bytes(8))
     )
@@ -175,3 +182,77 @@ def caches(ops):
             put = puts.get((key, runs[0][2]))
             if len(runs) > 1 or put is None or put.start > op.end:
                 yield violation("a hit is not the bytes that were put", key, runs, op)
+
+
+def audits(ops):
+    for op in ops:
+        if getattr(op, "complaint", None):
+            yield violation(op.otherwise, op)
+
+
+def owed(ops):
+    """For each `region` that must still be whole, the last call that told its `copies`."""
+    found = []
+    for calls in grouped(ops, "region"):
+        made = [op for op in calls if op.outcome == OK and hasattr(op, "copies")]
+        if made and not any(op.kind == "delete" for op in calls) and _survives(made[-1], ops):
+            found.append(made[-1])
+    return found
+
+
+def _survives(made, ops):
+    """Whether fewer lenders were killed than it has copies, and nobody chose to "give up" data.
+
+    In a run that is `hasty`, a silent lender may lose its copy too, and a drain may be given up.
+    """
+    if any(op.kind == "give up" for op in ops):
+        return False
+    fatal = ("kill", "terminate") if made.hasty else ("kill",)
+    ends = (op for op in ops if op.kind in fatal and getattr(op, "role", "").startswith("lender"))
+    begun = min(op.start for op in ops if getattr(op, "region", None) == made.region)
+    return sum(op.end > begun for op in ends) < (1 if made.hasty else max(made.copies, 1))
+
+
+def regions(ops):
+    """An "open" has `found` a `region` from its "make" until its "delete", and not afterwards.
+
+    It may miss one after a wipe or a restore, until the lenders have listed it again. Whether they
+    do is for the audit to find out. Memory that is borrowed is not `dirty`.
+    """
+    lost = min((op.start for op in ops if op.kind in DIRECTORY_FAULTS), default=math.inf)
+    for calls in grouped(ops, "region"):
+        made = next((op for op in calls if op.kind == "make" and op.outcome == OK), None)
+        delete = next((op for op in calls if op.kind == "delete"), None)
+        until = min(lost, delete.start) if delete else lost
+        for op in (op for op in calls if op.kind == "open" and op.outcome == OK):
+            if op.found and delete and delete.outcome == OK and delete.end < op.start:
+                yield violation("a deleted region came back", delete, op)
+            is_due = made and made.end < op.start and op.end < until
+            if is_due and not op.found and _survives(made, ops):
+                yield violation(LOST, made, op)
+    for op in ops:
+        if getattr(op, "dirty", False):
+            yield violation("a new region was not zeros", op)
+
+
+def restarts(ops):
+    """A "resume" has `loaded` the `value` of the last "save" that returned, or of a later one.
+
+    With no save it has 0. One process at a time uses a series, which is their `region`.
+    A "give up" is the choice to do without what a dead lender had.
+    """
+    given_up = min((op.start for op in ops if op.kind == "give up"), default=math.inf)
+    for calls in grouped(ops, "region"):
+        last, values, allowed = None, {0}, {0}
+        for op in calls:
+            if op.kind == "save":
+                values.add(op.value)
+                allowed.add(op.value)
+                if op.outcome == OK:
+                    last, allowed = op, {op.value}
+            elif op.kind == "resume" and op.outcome == OK:
+                value = op.loaded[0][2]
+                if len(op.loaded) > 1 or value not in values:
+                    yield violation("a restart loaded bytes that no save had", op)
+                elif value not in allowed and op.end < given_up:
+                    yield violation("a restart silently loaded an older save, or none", last, op)

@@ -9,19 +9,22 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 from support.namespaces import MOUNT, NETWORK, PIDS, mount_proc, unshare
 
 from . import history
+from .directory import STORES
 from .network import Network, address
-from .plan import NETWORK_FAULTS, workload
+from .plan import DIRECTORY_FAULTS, NETWORK_FAULTS, workload
 from .worker import Status, Worker
 
 # Only a run that is failing waits this long for its workers to begin, or to recover.
 MAX_WAIT = 60
 POLL = 0.02
+AUDITOR = "auditor"
 
 
 class Broken(Exception):
@@ -79,11 +82,14 @@ class Conductor:
 
     def __init__(self, plan, folder, key):
         self._plan, self._folder, self._key = plan, folder, key
-        self._roles = workload(plan.workload).ROLES
+        self._roles = dict(workload(plan.workload).ROLES)
+        self._audit = getattr(workload(plan.workload), "audit", None)
         self._journal = history.Journal(folder, "conductor")
         self._network = Network(max(plan.hosts.values()) + 1)
+        self._directory = STORES[plan.variant.get("store", "sqlite")](folder)
+        self._directory_is_whole = True
         self._status = {role: multiprocessing.RawValue(Status) for role in self._roles}
-        self._lives = dict.fromkeys(self._roles, -1)
+        self._lives = defaultdict(lambda: -1)
         self._workers = {}
 
     def conduct(self, *, restart=True):
@@ -100,6 +106,8 @@ class Conductor:
                 # Packets that were held get time to land, and to be seen.
                 self._sleep(0.2)
                 self._await_success("recover")
+                if self._audit:
+                    self._run_audit()
         except Broken as error:
             self._journal.end(run, history.FAILED, error=str(error))
         else:
@@ -115,6 +123,8 @@ class Conductor:
         for number, fault in enumerate(self._plan.faults):
             if fault.kind in NETWORK_FAULTS:
                 steps = self._disturb_network(number, fault)
+            elif fault.kind in DIRECTORY_FAULTS:
+                steps = self._disturb_directory(fault)
             else:
                 steps = self._disturb_process(fault, restart)
             schedule.enter(fault.at, 0, advance, [steps])
@@ -133,14 +143,30 @@ class Conductor:
             self._network.restore(number)
         self._journal.end(entry, packets=packets)
 
+    def _disturb_directory(self, fault):
+        while not self._directory_is_whole:
+            yield POLL
+        self._directory_is_whole = False
+        if fault.kind == "restore":
+            yield from self._directory.back_up()
+            yield fault.seconds
+        entry = self._journal.begin(fault.kind)
+        if fault.kind == "outage":
+            yield from self._directory.go_away(fault.seconds)
+        else:
+            yield from self._directory.replace(from_backup=fault.kind == "restore")
+        self._journal.end(entry)
+        self._directory_is_whole = True
+
     def _disturb_process(self, fault, restart):
         role, status = fault.target.role, self._status[fault.target.role]
         caught = self._stop(*fault.target)
         entry = self._journal.begin(fault.kind, role=role, caught=caught)
-        if fault.kind == "kill":
+        if fault.kind != "pause":
             for pid in {status.pid, *(pid for pid, its in self._workers.items() if its == role)}:
                 self._workers.pop(pid, None)
-                _signal(pid, signal.SIGKILL)
+                _signal(pid, signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
+                _signal(pid, signal.SIGCONT)
         yield fault.seconds
         if fault.kind == "pause":
             _signal(status.pid, signal.SIGCONT)
@@ -166,37 +192,53 @@ class Conductor:
 
     def _start(self, role):
         self._lives[role] += 1
+        status = self._status[role]
 
         def work():
-            self._status[role].pid = os.getpid()
-            self._network.enter(self._plan.hosts[role])
-            os.environ.update(self._settings(role))
-            worker = Worker(self._plan, self._folder, role, self._lives[role], self._status[role])
+            status.pid = os.getpid()
+            worker = Worker(self._plan, self._folder, role, self._lives[role], status)
+            self._network.enter(worker.host)
+            os.environ.update(self._settings(worker))
             self._roles[role](worker)
 
         self._workers[_fork(work, self._folder / f"{self._name(role)}.log")] = role
 
+    def _run_audit(self):
+        for status in self._status.values():
+            status.dismissed = True
+        self._await("stop", lambda status: status.idle)
+
+        def audit(worker):
+            self._audit(worker)
+            worker.rest()
+
+        self._roles[AUDITOR], self._status[AUDITOR] = audit, multiprocessing.RawValue(Status)
+        self._start(AUDITOR)
+        self._await("finish", lambda status: status.idle)
+
     def _name(self, role):
         return f"{role}.{self._lives[role]}"
 
-    def _settings(self, role):
+    def _settings(self, worker):
         plan = self._plan
-        settings = {"SOFTUB_LOG_DIR": self._folder, "SOFTUB_POOL_STORE": self._folder / "pool.db"}
+        settings = {"SOFTUB_LOG_DIR": self._folder, "SOFTUB_POOL_STORE": self._directory.url}
         if plan.keyed:
             settings["SOFTUB_KEY"] = self._key
         if any(plan.hosts.values()):
-            settings["SOFTUB_ADDRESS"] = address(plan.hosts[role])
+            settings["SOFTUB_ADDRESS"] = address(worker.host)
             if not plan.keyed:
                 settings["SOFTUB_TRUSTED"] = 1
-        if plan.deadline and plan.deadline.name.isupper():
+        if plan.deadline and plan.deadline.name.isupper() and worker.role != AUDITOR:
             settings[plan.deadline.name] = plan.deadline.seconds
         return {name: str(value) for name, value in settings.items()}
 
     def _await_success(self, verb):
         since = time.monotonic()
+        self._await(verb, lambda status: status.succeeded >= since)
 
+    def _await(self, verb, has_done):
         def late():
-            return [role for role, status in self._status.items() if status.succeeded < since]
+            return [role for role, status in self._status.items() if not has_done(status)]
 
         self._wait(lambda: not late(), lambda: f"{', '.join(late())} did not {verb}", POLL)
 
@@ -223,7 +265,7 @@ class Conductor:
         if role := self._workers.get(pid):
             last = (self._folder / f"{self._name(role)}.log").read_text().splitlines()[-1:]
             raise Broken(f"{self._name(role)} ended with status {code}: {''.join(last)}")
-        if code != -signal.SIGKILL and code != 0:
+        if code not in (0, -signal.SIGKILL, -signal.SIGTERM):
             for role, status in self._status.items():
                 if status.pid == pid:
                     raise Broken(f"the daemon of {role} ended with status {code}")

@@ -11,6 +11,8 @@ import time
 from types import SimpleNamespace
 
 OK, FAILED, CANCELLED, IN_DOUBT = "ok", "failed", "cancelled", "in doubt"
+# It raised an error that no fault is needed to explain.
+REFUSED = "refused"
 
 
 class Op(SimpleNamespace):

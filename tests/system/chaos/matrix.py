@@ -12,11 +12,14 @@ WATCH = 4
 
 
 def workloads():
-    return [*dict.fromkeys(ROTATION), *["pytorch"] * bool(find_spec("torch"))]
+    return [*dict.fromkeys(ROTATION), *["pytorch", "checkpoints"] * bool(find_spec("torch"))]
 
 
 def plans(names, kind, seconds):
-    """On the direct path all share a host and have no key. On the wire each has a host."""
+    """On the direct path all share a host and have no key.
+
+    On the wire each has a host, and a pool's directory is in etcd.
+    """
     made = {}
     for name in names:
         module = workload(name)
@@ -24,7 +27,8 @@ def plans(names, kind, seconds):
         for case, target in module.CASES.items():
             for path in ("direct", "wire"):
                 hosts, faults = placed(module.ROLES, path), [Fault(kind, 0.3, seconds, target)]
-                plan = Plan(name, 0, hosts, path == "wire", variant, faults=faults)
+                store = {"store": "etcd"} if path == "wire" and "store" in variant else {}
+                plan = Plan(name, 0, hosts, path == "wire", variant | store, faults=faults)
                 made[f"{kind} {name} {case} {path}".replace(" ", "-")] = plan
     return made
 
@@ -38,7 +42,8 @@ def run(plan, folder, key):
         return report, "it never began"
     if fault.target.during and not faults[0].caught:
         report.violations.append(checks.violation(f"it was never in a call: {fault.target}"))
-    peers = [op for op in ops if op.end > faults[0].start and _role(op) != fault.target.role]
+    others = plan.hosts.keys() - {fault.target.role}
+    peers = [op for op in ops if op.end > faults[0].start and _role(op) in others]
     longest = max((min(op.end, whole.end) - op.start for op in peers), default=0)
     if fault.kind == "kill" and (reported := _reported(peers, faults[0].start, whole.end)):
         return report, reported

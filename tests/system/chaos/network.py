@@ -12,6 +12,7 @@ RAILS = 2
 # With one address on every link, nothing needs ARP, which a fault would hold up too.
 LINK = "address 02:00:00:00:00:01 mtu 1500"
 FRAME = 1514
+ROUTER = "192.0.2.254"
 
 
 def address(host, rail=0):
@@ -39,6 +40,7 @@ class Network:
         _batch(
             "ip",
             "link set lo up",
+            f"address add {ROUTER}/32 dev lo",
             *(f"link set port{host} arp off up" for host in range(hosts)),
             *(
                 f"route add {address(host, rail)} dev port{host}"

@@ -6,11 +6,16 @@ from importlib import import_module
 from itertools import product
 from typing import NamedTuple
 
-from .network import address
+from .network import ROUTER, address
 
 # Seeds take these in turn.
-ROTATION = ("devices", "engine", "locks", "collectives", "kv") * 3 + ("counters", "barriers")
+ROTATION = (
+    *("devices", "engine", "locks", "collectives", "kv") * 3,
+    *("counters", "barriers"),
+    *("regions", "replicas", "drains") * 3,
+)
 NETWORK_FAULTS = ("delay", "partition")
+DIRECTORY_FAULTS = ("wipe", "outage", "restore")
 
 
 def workload(name):
@@ -20,7 +25,8 @@ def workload(name):
     CASES: by name, each `Target` that the pause matrix stops. Runs stop the first most often.
     VARIANTS: choices for a run to draw from. The first of each is the default.
     DEADLINES: the `Deadline`s that a run may shorten. With none, nothing is killed either.
-    check(ops): yields violations.
+    check(ops): yields violations, given the calls and the faults.
+    audit(worker), if it tests a pool: runs in a new process, once the roles have stopped.
     """
     return import_module(f"{__package__}.workloads.{name}")
 
@@ -44,7 +50,10 @@ TIMEOUTS = (Deadline("SOFTUB_TIMEOUT", 0.4), Deadline("SOFTUB_TIMEOUT", 0.8))
 
 
 class Fault(NamedTuple):
-    """A killed process restarts after `seconds`. Held packets arrive `linger` after that."""
+    """An ended process restarts after `seconds`. Held packets arrive `linger` after that.
+
+    A restore brings back the directory as it was `seconds` earlier.
+    """
 
     kind: str
     at: float
@@ -67,7 +76,8 @@ class Plan:
     @property
     def gentle(self):
         """Whether its faults may cost nothing but time."""
-        return not self.deadline and all(fault.kind != "kill" for fault in self.faults)
+        harsh = ("kill", *DIRECTORY_FAULTS)
+        return not self.deadline and all(fault.kind not in harsh for fault in self.faults)
 
     def seconds(self, name):
         """That deadline, if this run shortens it."""
@@ -95,6 +105,9 @@ def draw(seed, name=None):
         if rng.random() < 0.8:
             plan.deadline = rng.choice(module.DEADLINES)
 
+    if is_pool := hasattr(module, "audit"):
+        weights["terminate"] = 2
+
     kinds = rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 6))
     aimed = list(module.CASES.values())
     targets = aimed + [Target(role) for role in module.ROLES if all(role != t.role for t in aimed)]
@@ -111,12 +124,29 @@ def draw(seed, name=None):
             linger = rng.choice([0, rng.uniform(0, 1.5)]) if kind == "delay" else 0
             plan.faults.append(Fault(kind, at, seconds, None, _routes(rng, plan), linger))
         elif targets:
-            plan.faults.append(Fault(kind, at, seconds, targets.pop()))
+            fault = Fault(kind, at, seconds, targets.pop())
+            # A lender that is told to leave needs others that stay, and an operator may drain one.
+            is_spared = _terminates_a_lender(fault) and any(map(_terminates_a_lender, plan.faults))
+            plan.faults.append(fault._replace(kind="pause") if is_spared else fault)
+    if is_pool and rng.random() < 0.7:
+        plan.faults += _directory_faults(rng, plan)
     return plan
 
 
+def _terminates_a_lender(fault):
+    return fault.kind == "terminate" and fault.target.role.startswith("lender")
+
+
+def _directory_faults(rng, plan):
+    for kind in rng.choices(DIRECTORY_FAULTS, k=rng.choice([1, 1, 2])):
+        yield Fault(kind, rng.uniform(0.1, 2), 0 if kind == "wipe" else rng.uniform(0.5, 3))
+    if plan.variant["store"] == "etcd" and rng.random() < 0.3:
+        route = ROUTER, address(rng.choice(list(plan.hosts.values())))
+        yield Fault("partition", rng.uniform(0.1, 2.5), rng.uniform(0.5, 4), None, (route,))
+
+
 def _seconds(rng, kind, deadline):
-    if kind == "kill":
+    if kind in ("kill", "terminate"):
         return rng.uniform(0.2, 1)
     if deadline:
         # Most outlast the deadline, and then the second or so that a failure waits for its fence.

@@ -59,7 +59,8 @@ def run(plan, folder, key):
 
 
 def judge(plan, whole, faults, ops):
-    report = Report(plan, violations=list(workload(plan.workload).check(ops)))
+    events = sorted([*ops, *faults], key=lambda op: op.start)
+    report = Report(plan, violations=list(workload(plan.workload).check(events)))
     if plan.gentle:
         report.violations += checks.no_errors(ops)
     if whole.outcome == FAILED:
@@ -75,6 +76,9 @@ def judge(plan, whole, faults, ops):
     report.tally.update(f"errors: {op.error.split(':')[0]}" for op in ops if op.outcome == FAILED)
     report.tally["packets held or dropped"] = sum(getattr(fault, "packets", 0) for fault in faults)
     report.tally.update([f"runs: {plan.workload}"] + ["runs with no error allowed"] * plan.gentle)
+    report.tally.update({"runs that gave up a dead lender" for op in ops if op.kind == "give up"})
+    if store := plan.variant.get("store"):
+        report.tally[f"runs with {store}"] = 1
     return report
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support.chaos import chaos
-from system.chaos.plan import ROTATION
+from system.chaos.plan import DIRECTORY_FAULTS, NETWORK_FAULTS, ROTATION
 
 pytestmark = pytest.mark.slow
 
@@ -14,9 +14,11 @@ def test_every_workload_keeps_its_promises(tmp_path):
     assert done.returncode == 0, done.stdout
 
     tally = dict(re.findall(r"^(.+): ([\d,]+)$", done.stdout, re.MULTILINE))
-    faults = [f"faults: {kind}" for kind in ("pause", "kill", "delay", "partition")]
+    kinds = "pause", "kill", "terminate", *NETWORK_FAULTS, *DIRECTORY_FAULTS
+    faults = [f"faults: {kind}" for kind in kinds]
     effects = ["operations failed", "operations cancelled", "packets held or dropped"]
     runs = [*(f"runs: {name}" for name in ROTATION), "runs with no error allowed"]
+    runs += ["runs with sqlite", "runs with etcd"]
     assert [name for name in faults + effects + runs if name not in tally] == []
 
 

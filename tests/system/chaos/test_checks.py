@@ -161,6 +161,74 @@ def test_caches(rule, ops):
     expect(checks.caches, ops, rule)
 
 
+def make(start, end, copies=1, hasty=False):
+    return op("make", start, end, region="x", copies=copies, hasty=hasty)
+
+
+def opened(start, end, found):
+    return op("open", start, end, region="x", found=found)
+
+
+def delete(start, end, outcome=OK):
+    return op("delete", start, end, outcome, region="x")
+
+
+def kill(start, role="lender-0", how="kill"):
+    return op(how, start, start + 0.5, role=role)
+
+
+@cases(
+    in_turn=(None, [make(0, 1), opened(2, 3, True), delete(4, 5), opened(6, 7, False)]),
+    during_a_delete=(None, [make(0, 1), delete(2, 7), opened(3, 4, False), opened(5, 6, True)]),
+    failed_delete=(None, [make(0, 1), delete(2, 3, FAILED), opened(4, 5, True)]),
+    lender_died=(None, [make(0, 1), kill(2), opened(3, 4, False)]),
+    vanished=("was lost", [make(0, 1), kill(2, "user-0"), opened(3, 4, False)]),
+    came_back=("came back", [make(0, 1), delete(2, 3), op("restore", 4, 5), opened(6, 7, True)]),
+    dirty=("not zeros", [op("borrow", 0, 1, dirty=True)]),
+)
+def test_regions(rule, ops):
+    expect(checks.regions, ops, rule)
+
+
+@pytest.mark.parametrize(
+    ("is_owed", "ops"),
+    [
+        (True, [make(0, 1), op("wipe", 2, 3), kill(4, "user-0"), kill(5, how="terminate")]),
+        (True, [kill(0), make(1, 2)]),
+        (True, [make(0, 1, copies=2), kill(2)]),
+        (False, [make(0, 1), kill(2)]),
+        (False, [make(0, 1, copies=2), kill(2), kill(3, "lender-1")]),
+        (False, [make(0, 1, copies=2, hasty=True), kill(2)]),
+        (False, [make(0, 1, copies=2), kill(2), op("give up", 3, 4)]),
+        (False, [make(0, 1), delete(2, 3, FAILED)]),
+    ],
+)
+def test_a_region_is_owed_while_a_copy_must_have_survived(is_owed, ops):
+    assert bool(checks.owed(ops)) == is_owed
+
+
+def save(start, end, value, outcome=OK):
+    return op("save", start, end, outcome, region="x", value=value)
+
+
+def resume(start, end, *values):
+    return op("resume", start, end, region="x", loaded=read(start, end, *values).saw)
+
+
+@cases(
+    in_turn=(None, [resume(0, 1, 0), save(2, 3, A), save(4, 5, B), resume(6, 7, B)]),
+    cut_short=(None, [save(0, 1, A), save(2, math.inf, B), resume(3, 4, A)]),
+    committed=(None, [save(0, 1, A), save(2, 3, B, FAILED), resume(4, 5, B)]),
+    raised=(None, [save(0, 1, A), op("resume", 2, 3, FAILED, region="x")]),
+    chosen=(None, [save(0, 1, A), save(2, 3, B), op("give up", 4, 5), resume(6, 7, A)]),
+    older=("an older save", [save(0, 1, A), save(2, 3, B), resume(4, 5, A)]),
+    from_nothing=("an older save", [save(0, 1, A), resume(2, 3, 0)]),
+    mixed=("no save had", [save(0, 1, A), save(2, 3, B), resume(4, 5, B, A)]),
+)
+def test_restarts(rule, ops):
+    expect(checks.restarts, ops, rule)
+
+
 def judged(fault, ops, deadline=None, outcome=OK):
     made = plan.Plan("devices", 0, {}, False, {}, deadline, [plan.Fault(fault, 2, 1)])
     report = run.judge(made, op("run", 0, 9, outcome, error="hung"), [op(fault, 2, 3)], ops)
@@ -208,5 +276,5 @@ def test_a_seed_gives_one_plan_and_seeds_cover_the_faults():
     plans = [plan.draw(seed) for seed in range(100)]
     assert plans == [plan.draw(seed) for seed in range(100)]
     kinds = {fault.kind for each in plans for fault in each.faults}
-    assert kinds == {"pause", "kill", "delay", "partition"}
+    assert kinds == {"pause", "kill", "terminate", *plan.NETWORK_FAULTS, *plan.DIRECTORY_FAULTS}
     assert len({(each.keyed, each.gentle) for each in plans}) == 4

@@ -2,13 +2,14 @@
 
 import pickle
 import random
+import signal
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from ctypes import Structure, c_bool, c_double, c_int
 
 import softub
 
-from .history import FAILED, OK, Journal
+from .history import FAILED, OK, REFUSED, Journal
 
 PACE = 0.03
 
@@ -28,6 +29,8 @@ class Status(Structure):
         ("succeeded", c_double),  # the start of its last turn that had no error
         ("hurry", c_bool),  # go unpaced, so as to be caught in a call
         ("healed", c_bool),  # the faults are over
+        ("dismissed", c_bool),  # take no more turns
+        ("idle", c_bool),  # it has seen that
     )
 
 
@@ -35,10 +38,11 @@ class Worker:
     def __init__(self, plan, folder, role, life, status):
         self.plan, self.folder, self.role, self.life, self.status = plan, folder, role, life, status
         self.name = f"{role}.{life}"
-        self.host = plan.hosts[role]
+        self.host = plan.hosts.get(role, 0)
         self.rng = random.Random(f"{plan.seed} {self.name}")
         self._journal = Journal(folder, self.name)
         self._recorded = None
+        self._expected = ()
 
     def value(self):
         """One that no other write has. No mixture of the bytes of two is a third."""
@@ -52,10 +56,21 @@ class Worker:
         try:
             yield results
         except FAILURES as error:
-            self._journal.end(number, FAILED, error=f"{type(error).__name__}: {error}")
+            outcome = REFUSED if isinstance(error, self._expected) else FAILED
+            self._journal.end(number, outcome, error=f"{type(error).__name__}: {error}")
             self._recorded = error
             raise
         self._journal.end(number, **results)
+
+    @contextmanager
+    def expecting(self, *errors):
+        """These end the block, and are no failure of its calls."""
+        self._expected = errors
+        try:
+            with suppress(*errors):
+                yield
+        finally:
+            self._expected = ()
 
     def repeat(self, turn, connect=nullcontext):
         """Call `turn` for ever, on what the context manager `connect()` gives.
@@ -68,7 +83,15 @@ class Worker:
                 while self._take(turn, handle) or self.rng.random() < 0.5:
                     pass
 
+    def rest(self):
+        """Do nothing more, and keep what it has open."""
+        self.status.idle = True
+        while True:
+            signal.pause()
+
     def _take(self, turn, handle):
+        if self.status.dismissed:
+            self.rest()
         if not self.status.hurry:
             time.sleep(self.rng.uniform(0, 2 * PACE))
         start = time.monotonic()
@@ -93,9 +116,12 @@ class Worker:
         draft.write_bytes(pickle.dumps(news))
         draft.rename(self._news(topic))
 
+    def has_news(self, topic):
+        return self._news(topic).exists()
+
     def lookup(self, topic, while_waiting=lambda: None):
         """The latest news on that topic, once there is any."""
-        while not self._news(topic).exists():
+        while not self.has_news(topic):
             while_waiting()
             time.sleep(PACE)
         return pickle.loads(self._news(topic).read_bytes())
