@@ -186,11 +186,13 @@ class Gpu final : public Accelerator {
 
   void check(Result result, const char* action) const {
     if (result == success) return;
-    const bool is_shortage = result == out_of_memory;
-    throw AcceleratorError(name() + " failed while " + action + " (" + name_of(result) + "); " +
-                               (is_shortage ? "free some of its memory"
-                                            : "if a kernel has faulted, restart the process"),
-                           is_shortage);
+    const char* advice = result == out_of_memory ? "free some of its memory"
+                         : result == invalid_handle
+                             ? "check that the stream is this GPU's"
+                             : "if a kernel has faulted, restart the process";
+    throw AcceleratorError(
+        name() + " failed while " + action + " (" + name_of(result) + "); " + advice,
+        result == out_of_memory);
   }
 
   // It fails only where the context has gone, and with it whatever this would give back.

@@ -14,6 +14,7 @@ using Handle = void*;
 inline constexpr Result success = 0;
 inline constexpr Result invalid_value = 1;
 inline constexpr Result out_of_memory = 2;
+inline constexpr Result invalid_handle = 400;
 inline constexpr Result not_ready = 600;
 inline constexpr Result capture_implicit = 906;
 

@@ -179,3 +179,13 @@ def test_registering_with_no_pinned_memory_fails_and_can_be_repeated(gpu, caplog
             assert engine.register_memory(array.address, SIZE) == -1
         assert "cannot pin" in cause(caplog)
         assert engine.register_memory(array.address, SIZE) == 0
+
+
+@pytest.mark.standin_only
+def test_a_transfer_follows_a_stream_of_another_gpu(pair, gpu):
+    ours, theirs = pair()
+    (name, bases), source = theirs.where(), gpu.empty(SIZE, 1)
+    with gpu.Stream(1) as stream:
+        source.fill_late(data := random.randbytes(SIZE))
+    ours.engine.transfer_write_on_cuda(name, source.address, bases[0], SIZE, stream.handle)
+    assert theirs.bytes()[0] == data

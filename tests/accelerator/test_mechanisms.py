@@ -79,13 +79,13 @@ def test_many_pages_make_few_calls(connect, settings, memory):
 @pytest.mark.standin_only
 @pytest.mark.parametrize("memory", ["register", "gpu-unexportable"])
 def test_staging_is_bounded(connect, memory):
-    size = 48 * MIB
+    size = 96 * MIB
     home, remote = connect(memory, size)
     array = gpu.empty(size)
     with standin.counting() as done:
         remote.write(array)
         remote.read_into(array)
-    assert done["peak_locked_bytes"] <= 16 * MIB
+    assert done["peak_locked_bytes"] <= (33 + 2) * MIB
     assert home.process.call(standin.counters)["locked_bytes"] < size
 
 
@@ -210,3 +210,24 @@ def test_a_program_may_exit_with_everything_open(connect, settings):
     home, _ = connect("gpu-alloc")
     done = run_script(script, settings["path"], home.grant())
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def read_together(ticket, count, size):
+    users = [softub.open(path="wire") for _ in range(count)]
+    posted = [(each.create_jetty(), each.import_segment(ticket), bytearray(size)) for each in users]
+    for jetty, remote, out in posted:
+        jetty.post_read(remote, out)
+    for (jetty, _, out), user in zip(posted, users, strict=True):
+        assert jetty.wait()[0].ok
+        assert_same(out, pattern(size))
+        user.close()
+
+
+@pytest.mark.standin_only
+def test_many_readers_do_not_take_each_others_places_in_the_ring(spawn):
+    home, readers = GpuHome("gpu-alloc", 8 * MIB, path="wire"), 16
+    home.poke(pattern(8 * MIB))
+    with standin.counting() as done:
+        spawn().call(read_together, home.grant(), readers, 8 * MIB)
+    home.discard()
+    assert done["device_to_pinned_bytes"] < 1.5 * readers * 8 * MIB

@@ -1,5 +1,9 @@
 """Segments from alloc on a GPU, and a user's views of them."""
 
+import os
+import socket
+from contextlib import suppress
+
 import pytest
 from support import gpu
 from support.gpu_homes import GpuHome, assert_same
@@ -153,6 +157,22 @@ class Viewer:
 
     def write_through_the_import(self):
         self.remote.write(b"x")
+
+    def hang_up(self):
+        """As a killed process's link does, before the driver has stopped its work."""
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError), socket.socket(fileno=os.dup(number)) as link:
+                if link.family == socket.AF_UNIX and b"softub/" in bytes(link.getpeername() or b""):
+                    link.shutdown(socket.SHUT_RDWR)
+
+
+def test_revoke_waits_until_a_user_that_has_hung_up_has_exited(home_process, spawn):
+    home, user = home_process.make(GpuHome, "gpu-alloc", SIZE, timeout=0.2), spawn()
+    user.make(Viewer, ticket := home.grant()).hang_up()
+    assert not is_revoked(home, ticket)
+    user.kill()
+    wait_until(lambda: is_revoked(home, ticket))
+    home.discard()
 
 
 def test_a_dead_viewer_holds_nothing_up(connect, spawn):

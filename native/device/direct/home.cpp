@@ -2,6 +2,8 @@
 
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <system_error>
 
@@ -9,6 +11,8 @@
 
 namespace softub {
 namespace {
+
+constexpr Duration longest_exit = 3s;
 
 // Empty if the memory cannot be exported. Its users then send packets.
 Fd export_of(const Segments::Grant& grant) {
@@ -47,6 +51,7 @@ struct DirectHome::HomeLink final : DirectLink {
 
   // A user closes its socket only when it has stopped copying, or by dying.
   void on_close() override {
+    home.note_orphans(*this);
     while (!leases.empty()) home.forget(*this, leases.begin()->first);
     home.users_.erase({user, this});
   }
@@ -102,7 +107,15 @@ void DirectHome::accept(Instant now) {
   }
 }
 
+void DirectHome::forget_exited() {
+  std::erase_if(orphans_, [](const Orphan& orphan) {
+    pollfd exited{orphan.process->get(), POLLIN, 0};
+    return orphan.until <= monotonic_now() || poll(&exited, 1, 0) != 0;
+  });
+}
+
 void DirectHome::tick(Instant now) {
+  forget_exited();
   if (!is_due(resume_accepting_, now)) return;
   resume_accepting_.reset();
   links_.watch_listener(listener_, true);
@@ -163,6 +176,20 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
   return link.send(reply);
 }
 
+// A killed process's GPU goes on with its copies until the driver's descriptors are closed, which
+// may be after the socket. That is over once the process has exited. After exec() it never does.
+void DirectHome::note_orphans(HomeLink& link) {
+  std::shared_ptr<Fd> process;
+  for (const auto& [slot, lease] : link.leases) {
+    if ((link.memory().leases[slot].load() & LinkMemory::in_use) == 0) continue;
+    if (!process) {
+      const pid_t pid = same_user_peer(link.socket).value_or(0);
+      process = std::make_shared<Fd>(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+    }
+    if (*process) orphans_.push_back({lease.token_id, process, monotonic_now() + longest_exit});
+  }
+}
+
 void DirectHome::forget(HomeLink& link, std::uint32_t slot) {
   const auto lease = link.leases.extract(slot);
   if (!lease) return;
@@ -207,7 +234,9 @@ bool DirectHome::busy(std::optional<std::uint32_t> token_id) {
   std::erase_if(ending_, [](const Key& key) {
     return (std::get<1>(key)->memory().leases[std::get<2>(key)].load() & LinkMemory::in_use) == 0;
   });
-  if (!token_id) return !ending_.empty();
+  forget_exited();
+  if (!token_id) return !ending_.empty() || !orphans_.empty();
+  if (std::ranges::find(orphans_, *token_id, &Orphan::token_id) != orphans_.end()) return true;
   const auto first = ending_.lower_bound({*token_id, nullptr, 0});
   return first != ending_.end() && std::get<0>(*first) == *token_id;
 }

@@ -21,7 +21,9 @@ class DirectHome {
 
   void accept(Instant now);
   void tick(Instant now);
-  Deadline deadline() const { return resume_accepting_; }
+  Deadline deadline() const {
+    return earliest(resume_accepting_, orphans_.empty() ? Deadline{} : orphans_.front().until);
+  }
 
   void recheck(std::uint32_t token_id);
   bool busy(std::optional<std::uint32_t> token_id);
@@ -33,6 +35,15 @@ class DirectHome {
   // A lease by TokenID, link and slot.
   using Key = std::tuple<std::uint32_t, HomeLink*, std::uint32_t>;
 
+  // A lease that was in use when its user's socket closed.
+  struct Orphan {
+    std::uint32_t token_id;
+    std::shared_ptr<Fd> process;
+    Instant until;
+  };
+
+  void note_orphans(HomeLink& link);
+  void forget_exited();
   bool greet(HomeLink& link, const LinkMessage& hello, const Fd& memory);
   bool attach(HomeLink& link, const LinkMessage& request);
   void forget(HomeLink& link, std::uint32_t slot);
@@ -51,6 +62,7 @@ class DirectHome {
   std::set<Key> granted_;
   // Ended, but perhaps with a copy still in progress.
   std::set<Key> ending_;
+  std::vector<Orphan> orphans_;
 };
 
 }  // namespace softub

@@ -9,8 +9,8 @@ namespace softub {
 // loads and another for stores. Every call needs the device's lock.
 class PinnedRings final : public Staging {
  public:
-  // More than a channel's window, so that a resend seldom has to load its bytes again.
-  static constexpr std::uint64_t load_capacity = 8 << 20;
+  // Room for about 30 channels to load ahead. With more, some bytes are loaded twice.
+  static constexpr std::uint64_t load_capacity = 32 << 20;
   static constexpr std::uint64_t store_capacity = 1 << 20;
 
   // Makes the rings for that memory's accelerator, or throws. No packet could report that.

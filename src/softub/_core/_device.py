@@ -301,8 +301,8 @@ class Device(Resource):
         self._spare_bypass_jetties.clear()
         if first and not released:
             raise Timeout(
-                "close: a process on this host is stopped in mid-copy. The device is closed, but "
-                "its memory stays alive until this process ends, for that copy to finish in"
+                "close: a process on this host is stopped in mid-copy, or still has a view of GPU "
+                "memory. The device is closed, but its memory stays alive until this process ends"
             )
 
     def _usable(self, ticket: Ticket | str, kind: str) -> Ticket:

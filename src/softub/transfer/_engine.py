@@ -454,9 +454,11 @@ class TransferEngine(Resource):
         _check_text(peer)
         (stream,) = _unsigned([stream])
         requests, node = _plan(writing, local, remote, lengths), self._node()
-        # Even for host memory, which the stream may be filling.
-        wait_for_stream("cuda", stream)
-        node.move(node.prepare(peer, requests, lambda number: stream))
+        transfer = node.prepare(peer, requests, lambda number: stream)
+        if not requests.on_accelerator:
+            # The stream may be filling host memory too.
+            wait_for_stream("cuda", stream)
+        node.move(transfer)
 
     def _collect(self, batch_id: int) -> int:
         try:
