@@ -470,3 +470,39 @@ def test_marks_give_way_to_a_stamp_that_is_as_good(store, pool, backup):
     store.restore(backup)
     assert read(pool, "kept") == b"kept"
     assert states(pool) == {"kept": "ready"}
+
+
+@pytest.mark.parametrize("loss", ["emptied", "restored", "unmounted"])
+def test_a_file_that_namespaces_share_is_not_taken_at_its_word(hosts, spawn, tmp_path, loss):
+    (folder := tmp_path / "shared").mkdir()
+    store, backup = File(folder), tmp_path / "backup"
+
+    def borrower(host, process):
+        settings = {"address": host.address, "trusted": True}
+        return host.adopt(process).make(Borrower, settings, store=store.url)
+
+    with ExitStack() as stack:
+        first, process = borrower(hosts[0], spawn()), spawn()
+        first.on_pool("lend", "8MiB", "a")
+        (pid,) = (each["pid"] for each in first.on_pool("describe")["lenders"])
+        stack.callback(keepers.end, pid, signal.SIGKILL)
+        store.back_up(backup)
+        first.alloc(len(DATA), "kept")
+        first.write(DATA)
+
+        stop(pid)
+        if loss == "unmounted":
+            away = folder.rename(tmp_path / "away")
+        else:
+            store.restore(backup if loss == "restored" else None)
+        newcomer = borrower(hosts[1], process)
+        newcomer.start("open", "kept")
+        time.sleep(0.1)
+        resume(pid)
+        if loss == "unmounted":
+            with pytest.raises(StoreError, match="its folder is missing"):
+                process.result()
+            away.rename(folder)
+            newcomer.start("open", "kept")
+        process.result()
+        assert newcomer.read(len(DATA)) == DATA

@@ -9,10 +9,12 @@ import threading
 import time
 from collections.abc import Collection, Container, Mapping
 from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
 from typing import NamedTuple
 
 from softub._base import Error, PeerLost, Stopwatch, Timeout
-from softub._coord import Gone, in_background
+from softub._coord import Gone, StoreError, in_background
 from softub.memory._pool import _history
 from softub.memory._pool._beacon import beacons
 from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint
@@ -147,11 +149,18 @@ class Reports:
 
     def _prompt(self, max_silence: float) -> None:
         """A store that has only just been emptied or restored looks whole, except to a lender."""
-        # Those of a file are all on this host, and have beacons.
-        if self._site.url.kind == "SQLite":
+        url, address = self._site.url, self._site.address
+        is_file = url.kind == "SQLite"
+        # The lenders of a file have beacons here, unless they are in another network namespace.
+        if is_file and (not address or ip_address(address).is_loopback):
             return
         if self._directory.losses.was_blank:
             time.sleep(min(max(0, self._started_at + _ROUND - time.monotonic()), max_silence))
+            if is_file and not Path(url.text).parent.is_dir():
+                raise StoreError(
+                    f"cannot use the pool's store {url.shown}: its folder is missing, so no "
+                    "lender can say what it holds; mount or make the folder"
+                )
         peers = [
             each.peer
             for key, each in self._directory.read().lenders.items()
