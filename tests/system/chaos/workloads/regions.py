@@ -12,7 +12,7 @@ DEADLINES = TIMEOUTS
 CASES = {
     "lender": Target("lender-0"),
     "maker": Target("user-0", "make"),
-    "deleter": Target("user-1", "delete"),
+    "user": Target("user-1"),
 }
 USERS = ("user-0", "user-1")
 BLOCKS = 2
