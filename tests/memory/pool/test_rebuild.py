@@ -371,6 +371,62 @@ def test_a_name_is_not_given_away_in_the_moment_after_a_restore(store, pool, bac
     assert (read(pool, "name"), states(pool)) == (b"first", {"name": "ready"})
 
 
+def just_after_a_restore(store, backup, pids, call):
+    """The lender "a" is dead, and "b" has yet to read the directory when `call` begins."""
+    stop(pids["b"])
+    with suppress(ProcessLookupError):
+        keepers.end(pids["a"], signal.SIGKILL)
+    store.restore(backup)
+    with ThreadPoolExecutor(1) as threads:
+        result = threads.submit(call)
+        wait([result], 0.7)
+        resume(pids["b"])
+        return result.result()
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("how", ["replaced", "moved"])
+def test_open_looks_past_a_backups_dead_lender(store, pool, backup, how):
+    lend(pool, a=1)
+    keep(pool, "name", b"old")
+    pids = lend(pool, b=8)
+    store.back_up(backup)
+    if how == "replaced":
+        pool.delete("name")
+        keep(pool, "name", b"new")
+    else:
+        pool.drain("a")
+        with pool.open("name") as region:
+            region.write(b"new")
+    assert listing(pool, "name")["lenders"] == {"b": 3}
+    assert just_after_a_restore(store, backup, pids, lambda: read(pool, "name")) == b"new"
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+def test_a_second_copy_takes_over_in_a_region_that_the_backup_lacks(store, make_pool, backup):
+    pool = make_pool(path="wire")
+    pids = lend(pool, a=1, b=1)
+    store.back_up(backup)
+    region = pool.alloc(3, "shared", copies=2)
+    region.write(b"old")
+    just_after_a_restore(store, backup, pids, lambda: region.write(b"new"))
+    assert read(pool, "shared") == b"new"
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_dead_lenders_do_not_make_a_name_look_free(store, pool, backup, monkeypatch):
+    # As from another host.
+    monkeypatch.setattr("softub.memory._pool._reports.beacons", lambda site: {})
+    pids = lend(pool, a=1, b=8)
+    store.back_up(backup)
+    keep(pool, "name", b"new")
+    monkeypatch.setattr(
+        "random.SystemRandom.shuffle",
+        lambda _, peers: peers.sort(key=lambda peer: peer.pid != pids["a"]),
+    )
+    assert just_after_a_restore(store, backup, pids, lambda: read(pool, "name")) == b"new"
+
+
 @pytest.mark.parametrize("name", [None, "name"])
 def test_a_deletion_holds_although_the_directory_loses_it_at_once(store, pool, backup, name):
     lend(pool, a=1)

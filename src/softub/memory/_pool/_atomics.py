@@ -118,7 +118,7 @@ class _Attempt:
     def _check_listed(self, first: Replica) -> None:
         """If another client has dropped this copy, its stale value would undo later atomics."""
         with suppress(StoreError):  # then no copy has been dropped lately
-            listed = self._client.listed(self._client.directory.read()).stripes[self._index].copies
+            listed = self._client.listed(self._client.read_directory()).stripes[self._index].copies
             if first not in listed:
                 self._failed[first] = PeerLost("another borrower got no answer from it")
                 raise _CopyFailed

@@ -24,7 +24,7 @@ from softub._base import (
 from softub._coord import in_background
 from softub._core import HOST, RemoteSegment
 from softub.memory._pool._calls import MAX_SILENCE, ending
-from softub.memory._pool._errors import Later, LeaseExpired, Silent, Unusable
+from softub.memory._pool._errors import Forgotten, Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._health import HealthCheck
 from softub.memory._pool._intents import HEADER
 from softub.memory._pool._replicas import Holder
@@ -295,7 +295,7 @@ class RegionClient:
 
     def fail_over(self, index: int, failed: dict[Replica, Error], working: set[Replica]) -> None:
         """Drop a stripe's failed copies and continue with the rest, or raise if none is left."""
-        state = self.directory.read(self.max_silence)
+        state = self.read_directory()
         listed = self.listed(state).stripes[index].copies
         lost: dict[str, Error] = {}
         for replica in failed.keys() & listed:
@@ -310,7 +310,7 @@ class RegionClient:
             self._given_up.add(lender)
         if lost and working:
             # In every stripe at once, since each would otherwise wait for the same timeout.
-            state = self.directory.read(self.max_silence)
+            state = self.read_directory()
             self._drop_replicas(
                 replica
                 for number, stripe in enumerate(self.listed(state).stripes)
@@ -342,7 +342,7 @@ class RegionClient:
         needed: stripes that are in use, and must have a copy left.
         """
         imported = [set(stripe.copies) for stripe in self.stripes]
-        stripes = self.listed(self.directory.read(self.max_silence)).stripes
+        stripes = self.listed(self.read_directory()).stripes
         with self.changed:
             for stripe, before, now in zip(self.stripes, imported, stripes, strict=True):
                 gone = before - set(now.copies)
@@ -363,6 +363,14 @@ class RegionClient:
                 state.drop_replica(self.record.id, replica)
 
         self.directory.change(edit)
+
+    def read_directory(self) -> State:
+        """The state now. If that lacks the region, the one after its lenders have been asked."""
+        try:
+            self.listed(state := self.directory.read(self.max_silence))
+        except Forgotten:
+            return self.directory.read(self.max_silence)
+        return state
 
     def listed(self, state: State) -> RegionRecord:
         if self.record.id not in state.regions:

@@ -16,6 +16,7 @@ from softub._base import (
     Closed,
     Error,
     LimitReached,
+    PeerLost,
     Resource,
     Stopwatch,
     Timeout,
@@ -327,6 +328,14 @@ class Pool(Resource):
             return self._attach(record, access, max_silence)
         except LeaseExpired:
             if record.id in self._state().regions:
+                raise
+        except PeerLost:
+            if max_silence is not None:
+                raise
+            # A dead lender cannot say that the region has ended or moved, but the others can.
+            with suppress(PeerLost, Silent):
+                self._health.reports.wait(f"open of {record.label!r}", MAX_SILENCE)
+            if (now := self._state().regions.get(record.id)) and now.stripes == record.stripes:
                 raise
         return None
 

@@ -167,8 +167,11 @@ class Reports:
             if remembers(key) and not (each.lost or key in self._quiet or key in self._silent)
             if self._site.distance(self._rpc.me, each.peer) is not None
         ]
-        if peers:
-            self._tidy(random.SystemRandom().choice(peers), max_silence)
+        random.SystemRandom().shuffle(peers)
+        for peer in peers:
+            # A dead one costs no wait, so the next is asked in its place.
+            if self._tidy(peer, max_silence) or peer.id not in self._dead:
+                return
 
     def _tidy(self, lender: Peer, max_silence: float | None = MAX_SILENCE) -> bool:
         """Return whether it has answered, which it does after it has reported."""

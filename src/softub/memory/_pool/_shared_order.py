@@ -79,7 +79,7 @@ class SharedOrder(Order):
         tables, wanted = [client.tables[key] for key in lenders], self._ranges.encode(start, end)
         while (outcome := self._read(tables, [], wanted, {}, MAX_SILENCE)) == (None, []):
             pass
-        listed = client.listed(client.directory.read()).stripes
+        listed = client.listed(client.read_directory()).stripes
         return outcome == ({}, []) and all(p in listed[i].copies for i, (p, _) in sources.items())
 
     def write(
