@@ -68,7 +68,8 @@ def test_no_pinned_memory(connect, spawn, settings, memory):
 def test_a_segment_too_large_to_pin_is_staged(connect):
     home, remote = connect("alloc", 64 << 20)
     source, out = gpu.array(DATA), gpu.empty(SIZE)
-    with standin.configured(pinned_bytes=standin.counters()["locked_bytes"] + (16 << 20)):
+    # Room for the rings, and not for a block of 32 MiB as well.
+    with standin.configured(pinned_bytes=standin.counters()["locked_bytes"] + (40 << 20)):
         remote.write(source, 31 << 20)
         remote.read_into(out, 31 << 20)
     assert_same(home.peek(SIZE, 31 << 20), DATA)

@@ -124,6 +124,14 @@ def test_a_tensor_that_was_saved_or_loaded_can_still_be_freed(pool, tmp_path, pl
         assert tensor.untyped_storage().nbytes() == 0
 
 
+def test_a_directory_that_knows_no_lender_is_not_taken_for_a_new_series(tmp_path):
+    with Pool(store=tmp_path / "emptied.db") as pool:
+        with Checkpoints("run", pool) as series, pytest.raises(CheckpointLost, match="no lender"):
+            series.list()
+        with Checkpoints("run", pool, folder=tmp_path) as series:
+            assert series.list() == []
+
+
 def test_the_example_in_the_manual(lent):
     exec(examples("docs/guides/checkpoints.md")[0], names := {})
     assert names["state"].keys() == {"weight", "bias"}

@@ -26,9 +26,11 @@ def available_memory(root: Path = Path("/")) -> int | None:
 
 
 def _allowances(root: Path) -> Iterator[int]:
+    machine_room = 1 << 64
     with suppress(OSError, KeyError):
         machine = _table(root / "proc/meminfo")
-        yield (machine["MemAvailable:"] + machine["SwapFree:"]) * 1024
+        machine_room = (machine["MemAvailable:"] + machine["SwapFree:"]) * 1024
+        yield machine_room
 
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -42,6 +44,9 @@ def _allowances(root: Path) -> Iterator[int]:
                 # A level may be hidden from a container, or have "max" for its limit.
                 with suppress(OSError, ValueError, KeyError):
                     room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    # Reading the statistics takes the kernel longer than all the rest.
+                    if room >= machine_room:
+                        continue
                     statistics = _table(folder / "memory.stat")
                     yield max(0, room + sum(statistics[name] for name in cache))
 

@@ -99,6 +99,11 @@ class Survey:
         """The names of the lenders that may have held regions that the directory does not list."""
         return sorted(each.name for each in self._health.reports.pending(self._read()).values())
 
+    def is_blank(self) -> bool:
+        """No lender is known ever to have joined, as in a directory that has been emptied."""
+        state = self._read()
+        return not (state.identity.id or state.lenders)
+
     def epoch(self) -> str | None:
         """It stays the same until a lender joins, leaves or is lost. None if one is silent."""
         return None if self._health.silent else self._health.directory.epoch()

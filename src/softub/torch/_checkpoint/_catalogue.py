@@ -221,6 +221,14 @@ class Catalogue:
                 "Force its drain to give that up",
                 saves,
             )
+        # A folder has every committed save.
+        if not self.disk and self.memory.survey.is_blank():
+            raise _lost(
+                f"the newest checkpoint of {self.name!r} is not known: the pool's directory lists "
+                "no lender, so it is new, or it was emptied and its lenders are silent. Start or "
+                "resume them, and check SOFTUB_POOL_STORE",
+                saves,
+            )
 
     def _clear_unfinished(self, listing: Listing, on_disk: dict[Key, Summary | None]) -> None:
         gone = {
