@@ -403,6 +403,17 @@ def test_open_looks_past_a_backups_dead_lender(store, pool, backup, how):
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+def test_delete_looks_past_a_backups_region_of_that_name(store, pool, backup):
+    pids = lend(pool, a=1, b=8)
+    keep(pool, "name", b"old")
+    store.back_up(backup)
+    pool.delete("name")
+    keep(pool, "name", b"new")
+    just_after_a_restore(store, backup, pids, lambda: pool.delete("name"))
+    assert states(pool) == {}
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 def test_a_second_copy_takes_over_in_a_region_that_the_backup_lacks(store, make_pool, backup):
     pool = make_pool(path="wire")
     pids = lend(pool, a=1, b=1)

@@ -179,6 +179,9 @@ class Pool(Resource):
             drop_notes(state, record)
             return record
 
+        # In a backup that has just been restored, the name may still be an earlier region's.
+        if self._state().named(region):
+            self._health.reports.names()
         try:
             record = self._directory.change(edit)
         except RegionNotFound:
