@@ -61,7 +61,7 @@ Typed<"Buffer | str | None", nb::object> view_remote(const Remote& remote, std::
   return memory ? nb::cast(buffer_of(std::move(memory), size)) : nb::object(nb::none());
 }
 
-void copy_many(Typed<"typing.Iterable[tuple[typing.Any, typing.Any]]", nb::iterable> pairs) {
+void copy_many(const Typed<"typing.Iterable[tuple[typing.Any, typing.Any]]", nb::iterable>& pairs) {
   Accelerated accelerated;
   std::vector<Pin> pins;
   const auto take = [&](nb::handle data, bool writable, std::vector<ByteSpan>& spans) {
@@ -85,8 +85,10 @@ void copy_many(Typed<"typing.Iterable[tuple[typing.Any, typing.Any]]", nb::itera
   for (auto to = targets.begin(), from = sources.begin(); to != targets.end();) {
     const std::size_t size = std::min(to->size(), from->size());
     append_joined(copies, {to->data(), from->data(), size});
-    if ((*to = to->subspan(size)).empty()) ++to;
-    if ((*from = from->subspan(size)).empty()) ++from;
+    *to = to->subspan(size);
+    *from = from->subspan(size);
+    if (to->empty()) ++to;
+    if (from->empty()) ++from;
   }
   accelerated.wait();
   const ReleaseGil unlocked;

@@ -58,7 +58,7 @@ class LayoutNumbers {
 
 // For thousands of buffers anywhere. With each come its address, its size and a number that CUDA
 // tensors share if they have one element type and shape.
-auto borrow_many(Typed<"list[typing.Any]", nb::list> given, bool writable) {
+auto borrow_many(const Typed<"list[typing.Any]", nb::list>& given, bool writable) {
   std::tuple<std::vector<Buffer>, std::vector<std::uintptr_t>, std::vector<std::size_t>,
              std::vector<int>>
       all;

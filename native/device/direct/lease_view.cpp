@@ -48,13 +48,14 @@ std::shared_ptr<std::byte> Lease::view(std::uint64_t address, std::uint64_t size
     ~View() {
       if (memory.empty()) return;
       // A framework drops a tensor while kernels that use it are still to run.
-      accelerator_at(memory.data()).wait_until_idle();
+      mapper->wait_until_idle();
       unlist_aliases(memory);
       lease->link_->count_view(lease->slot_, -1);
       lease->leave();
     }
 
     std::shared_ptr<Lease> lease;
+    Accelerator* mapper = nullptr;
     std::shared_ptr<std::byte> start;
     Fd socket;
     ByteSpan memory;
@@ -62,7 +63,8 @@ std::shared_ptr<std::byte> Lease::view(std::uint64_t address, std::uint64_t size
   if (!stands() || !covers(address, size, may_read) || !covers(address, size, may_write)) return {};
   const auto view = make_fork_safe<View>();
   view->lease = shared_from_this();
-  view->start = exported_->map(*exported_->find_accelerator(true));
+  view->mapper = exported_->find_accelerator(true);
+  view->start = exported_->map(*view->mapper);
   view->socket = Fd(checked(fcntl(link_->socket.get(), F_DUPFD_CLOEXEC, 0), "keeping a link open"));
   if (!view->start || !enter()) return {};
   link_->count_view(slot_, 1);

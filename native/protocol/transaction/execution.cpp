@@ -46,11 +46,6 @@ Response store(Context& context, const Access& access, const std::byte* data, bo
   return refusal == Refusal::none ? response : aborted;
 }
 
-// Whatever is more than a copy needs the CPU to load from the memory.
-bool needs_host_memory(const TransactionHeader& header) {
-  return is_masked(header.opcode) || (is_write(header.opcode) && header.element != 0);
-}
-
 }  // namespace
 
 bool is_barred(const Context& context, Eid source, const Packet& packet) {
@@ -98,8 +93,6 @@ void Execution::run(Context& context, const Packet& packet, bool placed, bool la
     ++context.counters.access_denied;
   } else if (op != Opcode::write && !context.land()) {
     response = accelerator_failed;
-  } else if (on_accelerator(packet.transaction.address) && needs_host_memory(packet.transaction)) {
-    response = unsupported;
   } else if (is_send(op)) {
     send(context, packet, last);
   } else if (is_write(op) && !is_masked(op)) {
@@ -144,7 +137,9 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
   const bool has_extra = header.opcode == Opcode::write_immediate || has_notify(header.opcode);
   // An immediate that finds no receive makes its whole segment come again.
   const bool may_repeat = header.element != 0 && header.opcode == Opcode::write_immediate;
-  if ((has_extra && !last) || may_repeat) {
+  // A reduction, like a masked write, needs the CPU to load from the memory.
+  const bool reduces_on_accelerator = header.element != 0 && on_accelerator(header.address);
+  if ((has_extra && !last) || may_repeat || reduces_on_accelerator) {
     response = unsupported;
     return;
   }
@@ -214,7 +209,7 @@ void Execution::write_masked(Context& context, const Packet& packet) {
   const std::uint32_t length = packet.transaction.length;
   if (length != 8 * mask_size || packet.payload.size != 9 * mask_size ||
       !std::has_single_bit(length) || length < 64 || length > 1024 ||
-      packet.transaction.element != 0) {
+      packet.transaction.element != 0 || on_accelerator(packet.transaction.address)) {
     response = unsupported;
     return;
   }
