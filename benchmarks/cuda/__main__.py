@@ -7,6 +7,7 @@ work runs on loopback in their place.
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -45,11 +46,13 @@ def _lender(folder: str) -> Iterator[dict[str, str]]:
 
     name, store = f"benchmark-{os.getpid()}", f"{folder}/pool"
     with Pool(name=name, store=store) as pool:
-        lender = pool.lend("16GiB")
+        pool.lend("16GiB")
+        (lender,) = pool.describe()["lenders"]
         try:
             yield {"SOFTUB_POOL": name, "SOFTUB_POOL_STORE": store}
         finally:
-            pool.drain(lender, force=True)
+            # A drained lender that lost its directory before it had looked would rebuild it.
+            os.kill(lender["pid"], signal.SIGKILL)
 
 
 def _progress(result: Result, remarks: list[str]) -> str:
