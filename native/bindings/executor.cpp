@@ -589,13 +589,9 @@ std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_p
 // One read or write, which raises as a blocking call does.
 void execute_one(nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
                  nb::handle offset) {
-  const Plan plan =
-      Plan::of_pairs(static_cast<Opcode>(opcode), nb::make_tuple(nb::make_tuple(offset, data)), 1);
-  Executor executor(true);
-  executor.add(plan, {{0, remote}});
-  executor.run(INFINITY);
-  for (const auto& [step, target, completion, failed] : executor.failures()) {
-    raise_exception(call_python("softub._core._executor", "take_error", completion));
+  const nb::tuple pairs = nb::make_tuple(nb::make_tuple(offset, data));
+  if (const auto failure = execute_pairs(remote, opcode, pairs, 1)) {
+    raise_exception(call_python("softub._core._executor", "take_error", failure->first));
   }
 }
 

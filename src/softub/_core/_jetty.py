@@ -252,10 +252,10 @@ class Jetty(_native.Jetty):
         _expect(RemoteJetty, remote, "remote")
         message: _native.Buffer | list[_native.Buffer]
         if isinstance(data, list):
-            message = [_native.Buffer.borrow(piece, False, True, True) for piece in data]
+            message = [_native.Buffer.borrow(p, False, lasting=True, anywhere=True) for p in data]
             size = sum(piece.size for piece in message)
         else:
-            message = _native.Buffer.borrow(data, False, True, True)
+            message = _native.Buffer.borrow(data, False, lasting=True, anywhere=True)
             size = message.size
         if size > MAX_SEND:
             raise ValueError(
