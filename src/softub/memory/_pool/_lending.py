@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar
 
 from softub._base import InvalidSetting, PeerLost, Stopwatch, Timeout, checked_name, checked_size
-from softub._coord import MAX_CLIENTS, Gone, Message, keepers, listen
+from softub._coord import MAX_CLIENTS, Disconnected, Gone, Message, keepers, listen
 from softub._core import HOST
 from softub.memory._pool._calls import MAX_SILENCE
 from softub.memory._pool._devices import kind_of, on_host
@@ -42,7 +42,11 @@ class Order:
             with keepers.connect(keeper_name, _SERVICE, device=self.device) as keeper:
                 keeper.call(self.request)
 
-        self._once_free(health, ask)
+        try:
+            self._once_free(health, ask)
+        except Disconnected:
+            # A keeper that has had a signal exits whatever its clients are asking.
+            self._once_free(health, ask)
 
     def claim_keeper(self, health: HealthCheck) -> socket.socket:
         """Make this process the lender's keeper. It waits for a predecessor that is leaving."""
