@@ -28,7 +28,7 @@ from softub.memory import (
     QuotaExceeded,
     RegionExists,
 )
-from softub.memory._pool._lender import Lender
+from softub.memory._pool._lender._lender import Lender
 
 DATA = bytes(pattern(6 * MIB, 1))
 OTHER = bytes(pattern(6 * MIB, 2))
@@ -328,7 +328,7 @@ def test_gpu_copies_are_made_alike_after_a_write_that_reached_one(pool, monkeypa
     lend(pool, a=8, b=6)
     region = pool.alloc(len(DATA), name, copies=2, device="cuda")
     with monkeypatch.context() as patch:
-        patch.setattr("softub.memory._pool._batch.write", to_the_first)
+        patch.setattr("softub.memory._pool._borrower._batch.write", to_the_first)
         with pytest.raises(KeyboardInterrupt):
             region.write(DATA[100:], 100)
     assert region.read(len(DATA)) == bytes(100) + DATA[100:]

@@ -5,7 +5,7 @@ import pytest
 import softub
 from softub._coord import Envelope, checked, failure
 from softub.memory import QuotaExceeded
-from softub.memory._pool._errors import Unusable
+from softub.memory._pool._records._errors import Unusable
 
 TOY = Envelope("toy", version=3, max_request=40, max_answer=80)
 

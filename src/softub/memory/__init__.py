@@ -27,7 +27,12 @@ if TYPE_CHECKING:
     from softub.memory._barrier import Barrier
     from softub.memory._counter import Counter
     from softub.memory._lock import Lock
-    from softub.memory._pool._errors import (
+    from softub.memory._pool._borrower._region import Region
+    from softub.memory._pool._borrower._survey import Condition, family_note_of, footprint, note_of
+    from softub.memory._pool._foreground import ForegroundLender
+    from softub.memory._pool._peers._site import Site
+    from softub.memory._pool._pool import Pool
+    from softub.memory._pool._records._errors import (
         LeaseExpired,
         PoolExhausted,
         QuotaExceeded,
@@ -35,11 +40,6 @@ if TYPE_CHECKING:
         RegionNotFound,
         Silent,
     )
-    from softub.memory._pool._foreground import ForegroundLender
-    from softub.memory._pool._pool import Pool
-    from softub.memory._pool._region import Region
-    from softub.memory._pool._site import Site
-    from softub.memory._pool._state import State
-    from softub.memory._pool._survey import Condition, family_note_of, footprint, note_of
+    from softub.memory._pool._records._state import State
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

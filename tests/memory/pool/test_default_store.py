@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import softub
-from softub.memory._pool import _default_store
+from softub.memory._pool._directory import _default_store
 
 FOLDER = f"softub-{os.geteuid()}"
 

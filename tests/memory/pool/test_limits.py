@@ -8,7 +8,9 @@ from support.pools import MIB
 import softub
 from softub._coord import _jetty
 from softub._core import _executor
-from softub.memory._pool import _access_counts, _pool, _reservation
+from softub.memory._pool import _pool
+from softub.memory._pool._borrower import _reservation
+from softub.memory._pool._peers import _access_counts
 
 
 def test_a_batch_has_a_limit_and_past_it_writes_nothing(pool, monkeypatch):

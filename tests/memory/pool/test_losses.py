@@ -15,7 +15,7 @@ from support.processes import stop, wait_until
 
 import softub
 from softub.memory import LeaseExpired, PoolExhausted, RegionExists, RegionNotFound
-from softub.memory._pool._directory import Directory
+from softub.memory._pool._directory._directory import Directory
 
 
 def test_a_dead_borrowers_memory_comes_back_zeroed_without_waiting_for_its_lease(pool, spawn):

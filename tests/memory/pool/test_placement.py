@@ -6,8 +6,15 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from softub.memory._pool._placement import candidates, destination, lay_out, spread
-from softub.memory._pool._state import PAGE, LenderRecord, Peer, State, new_lender_id, pages
+from softub.memory._pool._peers._placement import candidates, destination, lay_out, spread
+from softub.memory._pool._records._state import (
+    PAGE,
+    LenderRecord,
+    Peer,
+    State,
+    new_lender_id,
+    pages,
+)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)

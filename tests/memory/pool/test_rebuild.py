@@ -21,7 +21,7 @@ import softub
 from softub._coord import StoreError
 from softub.kv import KVCache
 from softub.memory import LeaseExpired, QuotaExceeded, RegionExists, RegionNotFound
-from softub.memory._pool import _history
+from softub.memory._pool._directory import _history
 
 pytestmark = pytest.mark.slow
 
@@ -351,7 +351,7 @@ def test_two_regions_of_one_name_are_both_kept(store, pool, make_pool, monkeypat
     lend(pool, a=1)
     first = keep(pool, "name", b"first")
     # As from another host.
-    monkeypatch.setattr("softub.memory._pool._reports.beacons", lambda site: {})
+    monkeypatch.setattr("softub.memory._pool._peers._reports.beacons", lambda site: {})
     with paused(pool, "a"):
         store.restore()
         newcomer = make_pool()
@@ -427,7 +427,7 @@ def test_a_second_copy_takes_over_in_a_region_that_the_backup_lacks(store, make_
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 def test_dead_lenders_do_not_make_a_name_look_free(store, pool, backup, monkeypatch):
     # As from another host.
-    monkeypatch.setattr("softub.memory._pool._reports.beacons", lambda site: {})
+    monkeypatch.setattr("softub.memory._pool._peers._reports.beacons", lambda site: {})
     pids = lend(pool, a=1, b=8)
     store.back_up(backup)
     keep(pool, "name", b"new")

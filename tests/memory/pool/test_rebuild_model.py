@@ -9,11 +9,13 @@ import pytest
 
 from softub._coord import IN_MEMORY
 from softub._core import Key
-from softub.memory._pool import _history, _rebuild
-from softub.memory._pool._directory import Directory
-from softub.memory._pool._errors import Later
-from softub.memory._pool._site import Site
-from softub.memory._pool._state import (
+from softub.memory._pool._directory import _history
+from softub.memory._pool._directory._directory import Directory
+from softub.memory._pool._lender import _rebuild
+from softub.memory._pool._lender._witness import Witness
+from softub.memory._pool._peers._site import Site
+from softub.memory._pool._records._errors import Later
+from softub.memory._pool._records._state import (
     PAGE,
     LenderRecord,
     Move,
@@ -24,7 +26,6 @@ from softub.memory._pool._state import (
     new_id,
     new_lender_id,
 )
-from softub.memory._pool._witness import Witness
 
 
 class Lender:

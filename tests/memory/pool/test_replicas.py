@@ -13,7 +13,7 @@ from support.processes import wait_until
 import softub
 from softub._core import execute
 from softub.memory import Counter, Lock
-from softub.memory._pool import _batch
+from softub.memory._pool._borrower import _batch
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from support.processes import MAX_WAIT, wait_until
 
 import softub
 from softub._coord import StoreError
-from softub.memory._pool import _client
+from softub.memory._pool._borrower import _client
 
 DATA = bytes(pattern(MIB, 1))
 

@@ -13,9 +13,9 @@ from support.stores import started
 from softub._coord import StoreSilent
 from softub._core import Key, create_key
 from softub.memory import PoolExhausted, QuotaExceeded, RegionExists
-from softub.memory._pool._reservation import reserve
-from softub.memory._pool._site import Site
-from softub.memory._pool._state import (
+from softub.memory._pool._borrower._reservation import reserve
+from softub.memory._pool._peers._site import Site
+from softub.memory._pool._records._state import (
     PAGE,
     LenderRecord,
     Move,

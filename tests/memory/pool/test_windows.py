@@ -250,7 +250,7 @@ def test_owners_take_turns_in_a_region_that_moves_and_loses_a_copy(pool, make_po
 
 def kill_in_the_next_move(pid):
     """Have this borrower kill a process just when it has paused for a move."""
-    from softub.memory._pool._pause import Pause
+    from softub.memory._pool._borrower._pause import Pause
 
     follow = Pause._follow
 

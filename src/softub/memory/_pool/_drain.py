@@ -9,10 +9,11 @@ from functools import partial
 
 from softub._base import Error, InvalidSetting, PeerLost, Timeout
 from softub._core import HOST, deadline_after
-from softub.memory._pool import _history, _placement
-from softub.memory._pool._errors import PoolExhausted
-from softub.memory._pool._health import HealthCheck
-from softub.memory._pool._state import LenderRecord, State
+from softub.memory._pool._directory import _history
+from softub.memory._pool._peers import _placement
+from softub.memory._pool._peers._health import HealthCheck
+from softub.memory._pool._records._errors import PoolExhausted
+from softub.memory._pool._records._state import LenderRecord, State
 
 _FIRST_INTERVAL, _MAX_INTERVAL = 0.01, 0.1
 # The seconds after which a drain that is held up says why.

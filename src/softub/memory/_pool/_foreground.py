@@ -9,8 +9,8 @@ from pathlib import Path
 from softub._base import InvalidSetting, Resource
 from softub._coord import StopSignals, logged, serve, start_logging
 from softub.memory._pool import _lending
-from softub.memory._pool._devices import checked_device
 from softub.memory._pool._pool import Pool
+from softub.memory._pool._records._devices import checked_device
 from softub.memory._pool._service import Lending
 
 # Exit statuses. 2 is the command line's.

@@ -12,11 +12,11 @@ from typing import TypeVar
 from softub._base import InvalidSetting, PeerLost, Stopwatch, Timeout, checked_name, checked_size
 from softub._coord import MAX_CLIENTS, Disconnected, Gone, Message, keepers, listen
 from softub._core import HOST
-from softub.memory._pool._calls import MAX_SILENCE
-from softub.memory._pool._devices import kind_of, on_host
-from softub.memory._pool._errors import Later
-from softub.memory._pool._health import HealthCheck
-from softub.memory._pool._state import PAGE, LenderRecord, granule
+from softub.memory._pool._peers._calls import MAX_SILENCE
+from softub.memory._pool._peers._health import HealthCheck
+from softub.memory._pool._records._devices import kind_of, on_host
+from softub.memory._pool._records._errors import Later
+from softub.memory._pool._records._state import PAGE, LenderRecord, granule
 
 _SERVICE = "softub.memory._pool._service:Lending"
 _MAX_NAME = 48

@@ -27,12 +27,19 @@ from softub._base import (
 from softub._coord import in_background
 from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
-from softub.memory._pool import _access_counts, _drain, _history, _lending
-from softub.memory._pool._calls import MAX_SILENCE, RpcEndpoint, ending
-from softub.memory._pool._client import RegionClient
-from softub.memory._pool._description import describe
-from softub.memory._pool._devices import GPU, checked_device, kind_of, on_host
-from softub.memory._pool._errors import (
+from softub.memory._pool import _drain, _lending
+from softub.memory._pool._borrower._client import RegionClient
+from softub.memory._pool._borrower._region import Region
+from softub.memory._pool._borrower._reservation import reserve
+from softub.memory._pool._borrower._survey import Survey, drop_notes
+from softub.memory._pool._directory import _history
+from softub.memory._pool._peers import _access_counts
+from softub.memory._pool._peers._calls import MAX_SILENCE, RpcEndpoint, ending
+from softub.memory._pool._peers._description import describe
+from softub.memory._pool._peers._health import HealthCheck
+from softub.memory._pool._peers._site import Site
+from softub.memory._pool._records._devices import GPU, checked_device, kind_of, on_host
+from softub.memory._pool._records._errors import (
     Forgotten,
     LeaseExpired,
     RegionExists,
@@ -40,12 +47,7 @@ from softub.memory._pool._errors import (
     Silent,
     Unusable,
 )
-from softub.memory._pool._health import HealthCheck
-from softub.memory._pool._region import Region
-from softub.memory._pool._reservation import reserve
-from softub.memory._pool._site import Site
-from softub.memory._pool._state import MAX_QUOTAS, RegionRecord, State, new_id
-from softub.memory._pool._survey import Survey, drop_notes
+from softub.memory._pool._records._state import MAX_QUOTAS, RegionRecord, State, new_id
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0

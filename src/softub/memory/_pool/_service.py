@@ -7,12 +7,12 @@ from collections.abc import Callable
 from softub._base import InvalidSetting
 from softub._coord import Client, Message, Service, in_background
 from softub._core import HOST, accelerator_memory
-from softub.memory._pool._devices import on_host
-from softub.memory._pool._errors import Later
-from softub.memory._pool._handover import Handover
-from softub.memory._pool._lender import Lender
+from softub.memory._pool._lender._handover import Handover
+from softub.memory._pool._lender._lender import Lender
 from softub.memory._pool._lending import lends_other_memory
-from softub.memory._pool._site import Site
+from softub.memory._pool._peers._site import Site
+from softub.memory._pool._records._devices import on_host
+from softub.memory._pool._records._errors import Later
 
 # The seconds that an exit waits for the directory, and for a borrower that is stopped in mid-copy.
 _CLOSE_TIMEOUT = 5.0

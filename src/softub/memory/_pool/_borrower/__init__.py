@@ -1,0 +1,1 @@
+"""A borrower: reserving and finding regions, and their reads, writes, atomics and windows."""

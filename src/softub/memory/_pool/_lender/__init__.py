@@ -1,0 +1,1 @@
+"""A lender: its memory, moves and repairs, and the rebuilding of a lost directory."""

@@ -1,0 +1,1 @@
+"""What lenders and borrowers both do: calls, health checks, placement and descriptions."""

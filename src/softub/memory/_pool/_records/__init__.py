@@ -1,0 +1,1 @@
+"""What every part of the pool speaks of: the directory's records, formats and errors."""
