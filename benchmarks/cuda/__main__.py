@@ -7,7 +7,6 @@ work runs on loopback in their place.
 
 import argparse
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -46,13 +45,11 @@ def _lender(folder: str) -> Iterator[dict[str, str]]:
 
     name, store = f"benchmark-{os.getpid()}", f"{folder}/pool"
     with Pool(name=name, store=store) as pool:
-        pool.lend("16GiB")
-        (lender,) = pool.describe()["lenders"]
+        lender = pool.lend("16GiB")
         try:
             yield {"SOFTUB_POOL": name, "SOFTUB_POOL_STORE": store}
         finally:
-            # A drained lender that lost its directory before it had looked would rebuild it.
-            os.kill(lender["pid"], signal.SIGKILL)
+            pool.drain(lender, force=True)
 
 
 def _progress(result: Result, remarks: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -16,7 +17,9 @@ from support.pools import MIB, Borrower, kill, lenders, listing, locked, paused,
 from support.processes import MAX_WAIT, wait_until
 
 import softub
+from softub._coord import _keeper
 from softub.memory import PoolExhausted
+from softub.memory._pool._directory import _history
 
 DATA = bytes(pattern(2 * MIB, 1))
 LOST_DATA = 3
@@ -226,6 +229,45 @@ def test_a_successor_waits_for_its_name_and_its_port(pool, serve, successor):
     assert (started["address"], started["state"]) == (address, "lending")
     assert started["pid"] != old.process.pid
     assert read(pool, "weights") == DATA
+
+
+def test_lend_asks_a_new_keeper_if_the_last_exits_after_its_greeting(pool, monkeypatch):
+    pool.lend("1MiB", "a")
+    old, connect = lenders(pool)["a"]["pid"], _keeper.connect
+
+    def connect_and_end(*arguments, **options):
+        keeper = connect(*arguments, **options)
+        if keeper.pid == old:
+            keepers.end(old)
+        return keeper
+
+    monkeypatch.setattr(_keeper, "connect", connect_and_end)
+    pool.lend("2MiB", "a")
+    (new,) = pool.describe()["lenders"]
+    assert (new["state"], new["size"]) == ("lending", 2 * MIB)
+    assert new["pid"] != old
+
+
+@pytest.mark.parametrize("port", ["same", "other"])
+def test_lend_succeeds_a_lender_that_has_yet_to_see_that_it_was_drained(pool, port):
+    pool.lend("1MiB", "a", port=(first := free_port()))
+    (key,) = pool._state().lenders
+    pool._directory.change(lambda state: _history.dismiss(state, key))
+    pool.lend("2MiB", "a", port=(second := first if port == "same" else free_port()))
+    assert lenders(pool)["a"]["address"] == f"127.0.0.1:{second}"
+    stored(pool, "weights")
+    assert read(pool, "weights") == DATA
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_drained_lender_ends_although_its_directory_is_deleted_at_once(
+    make_pool, serve, tmp_path, force
+):
+    (folder := tmp_path / "store").mkdir()
+    a = serve("a", "2MiB", "--store", folder / "pool.db")
+    make_pool(store=folder / "pool.db").drain("a", force=force)
+    shutil.rmtree(folder)
+    assert a.wait() == 0
 
 
 @slow

@@ -13,11 +13,13 @@ from softub.memory._pool._directory import _history
 from softub.memory._pool._peers import _placement
 from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._errors import PoolExhausted
-from softub.memory._pool._records._state import LenderRecord, State
+from softub.memory._pool._records._state import LenderRecord, State, remembers
 
 _FIRST_INTERVAL, _MAX_INTERVAL = 0.01, 0.1
 # The seconds after which a drain that is held up says why.
 _WARN_AFTER = 2.0
+# The seconds for which a forced drain waits for the lender, which is often silent.
+_BRIEF_WAIT = 0.2
 
 _log = logging.getLogger("softub.pool")
 
@@ -79,6 +81,8 @@ def _step(
         if key in health.silent:
             _log.warning("drain of %r waits, since %s", lender.name, _problem(health, lender))
     if left:
+        if force and remembers(key):
+            health.notify(lender, "leave", _BRIEF_WAIT)
         health.announce()
     begun.add(key)
     return left

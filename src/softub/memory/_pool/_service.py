@@ -54,9 +54,10 @@ class Lending(Service):
         with self._lock:
             if self._handover:
                 raise Later("a lender of that name is handing over its data after a signal")
-            lender = None if self.is_empty() else self._lender
+            last = self._lender
+            lender = last if last and last.is_listed() else None
             if memory != on_host(self._device):
-                if lender and lender.is_listed():
+                if lender:
                     raise lends_other_memory(name, on_host(self._device))
                 raise Later("a lender of other memory had that name, and is still ending")
             if lender:
@@ -68,6 +69,8 @@ class Lending(Service):
                     )
                 if lender.resize(pages):
                     return
+            if last and last.has_port and site.address == last.address:
+                raise Later("a lender of that name is still ending, and has that port")
             self._lender = Lender(site, name, pages, self._device)
 
     def is_empty(self) -> bool:

@@ -66,8 +66,11 @@ class Lender:
     def __init__(self, site: Site, name: str, pages: int, memory: str) -> None:
         """memory: what it lends, as in "cpu" or "cuda:0"."""
         self.ended = threading.Event()
+        # It keeps its port for a moment after it has ended.
+        self.has_port = True
         self.site = site
         self.has_failed = False
+        self._is_dismissed = False
         self._name = name
         self._memory = memory
         self._replicas = ReplicaTable()
@@ -92,6 +95,7 @@ class Lender:
             "receive": self._receive,
             "receive_many": self._receive_many,
             "tidy": self._reconcile_now,
+            "leave": self._leave,
             "status": self._status,
             "touched": self._touched,
             "hottest": self._hottest,
@@ -118,6 +122,8 @@ class Lender:
         in_background(self._mover.run, self.ended, self._wakeup.set)
 
     def is_listed(self) -> bool:
+        if self._is_dismissed or self.ended.is_set():
+            return False
         return self._me.id in self._reconcile().lenders
 
     def resize(self, pages: int) -> bool:
@@ -134,8 +140,6 @@ class Lender:
             state.lenders[self._me.id] = replace(record, pages=pages, draining=False, lost=False)
             return True
 
-        if self.ended.is_set():
-            return False
         if (record := self._reconcile().lenders.get(self._me.id)) and pages > record.pages:
             self._check_free(pages)
         return self._directory.change(edit)
@@ -153,6 +157,7 @@ class Lender:
         self._directory.close()
         with logged("close the device", Error):
             self._device.close()
+        self.has_port = False
 
     def _check_free(self, pages: int) -> None:
         if self._memory == HOST:
@@ -209,7 +214,7 @@ class Lender:
                 if self._wakeup.wait(wait):
                     self._wakeup.clear()
                     idle_from = time.monotonic() + _IDLE_AFTER
-                if self.ended.wait(GATHER_INTERVAL):
+                if self.ended.wait(GATHER_INTERVAL) or self._is_dismissed:
                     return
                 if self._fabric_has_ended():
                     _log.warning("the lender %r has lost its fabric, and ends", self._name)
@@ -280,15 +285,17 @@ class Lender:
         """Clear a false `lost` mark or finish a drain. Return whether it is in the pool."""
         key = self._me.id
 
-        def edit(state: State) -> None:
+        def dismiss_if_drained(state: State) -> bool:
             if (record := state.lenders.get(key)) is None:
-                return
+                return False
             state.lenders[key] = replace(record, lost=False)
-            if record.draining and not state.used()[key] and not self._replicas.by_id:
+            if is_drained := record.draining and not (state.used()[key] or self._replicas.by_id):
                 _history.dismiss(state, key)
+            return is_drained
 
-        if key in state.lenders and (state.lenders[key].lost or state.lenders[key].draining):
-            self._directory.change(edit)
+        me = state.lenders.get(key)
+        if me and (me.lost or me.draining) and self._directory.change(dismiss_if_drained):
+            return False
         if unused_stand_ins(state):
             self._directory.change(remove_stand_ins)
         return not self._witness.has_left
@@ -436,6 +443,11 @@ class Lender:
             with suppress(StoreSilent):
                 self._directory.change(lambda state: state.regions.pop(ended, None), _BRIEF_WAIT)
             self._reconcile()
+
+    def _leave(self) -> None:
+        """Its drain has been forced, which the directory may lose before this lender reads it."""
+        self._is_dismissed = True
+        self._wakeup.set()
 
     def _status(self) -> Message:
         regions = list(set(self._mover.sources.values()))
