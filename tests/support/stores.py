@@ -57,10 +57,10 @@ class Certificates:
 
 
 @contextmanager
-def redis_server(folder, *options, port_option="--port"):
+def redis_server(folder, *options, port_option="--port", port=None):
     if shutil.which("redis-server") is None:
         pytest.skip("needs Redis; run scripts/install-redis")
-    (port,) = free_ports(1)
+    port = port or free_ports(1)[0]
     where = ["--bind", "127.0.0.1", "--port", "0", port_option, str(port)]
     command = ["redis-server", *where, "--save", "", *map(str, options)]
 

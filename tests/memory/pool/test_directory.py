@@ -2,6 +2,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from support.etcd import Etcd
@@ -68,3 +69,44 @@ def test_a_paused_server_is_waited_for_until_the_grace(server, make_pool):
         alloc.result().write(b"kept")
     assert pool.alloc("1MiB").size == MIB
     assert hasty.open("named").read(4) == b"kept"
+
+
+@contextmanager
+def restarting_etcd(folder):
+    with Etcd(folder) as etcd:
+        yield etcd.url, etcd.kill, etcd.start
+
+
+@contextmanager
+def restarting_redis(folder):
+    options = "--appendonly", "yes", "--appendfsync", "always"
+    with ExitStack() as stack:
+        url = stack.enter_context(redis_server(folder, *options))
+        port = int(url.rpartition(":")[2])
+        yield (
+            url,
+            stack.close,
+            lambda: stack.enter_context(redis_server(folder, *options, port=port)),
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarting", [restarting_etcd, restarting_redis])
+def test_a_server_that_restarts_is_waited_for_until_the_grace(restarting, tmp_path, make_pool):
+    with restarting(tmp_path) as (url, kill, start), ThreadPoolExecutor(2) as threads:
+        pool, hasty = make_pool(store=url), make_pool(store=url, timeout=1)
+        pool.lend("2MiB", "a")
+        pool.alloc("1MiB", "old").write(b"kept")
+        kill()
+        calls = threads.submit(pool.alloc, "1MiB", "new"), threads.submit(pool.open, "old")
+        with pytest.raises(StoreError, match=r"(?i)connection refused"):
+            hasty.alloc(1)
+        # To a process that has never reached it, it is a wrong URL.
+        with pytest.raises(StoreError, match=r"(?i)connection refused"):
+            make_pool(store=url)
+        assert not any(each.done() for each in calls)
+        start()
+        with calls[0].result() as new, calls[1].result() as old:
+            assert (new.read(4), old.read(4)) == (bytes(4), b"kept")
+        assert [each["name"] for each in hasty.describe()["regions"]] == ["new", "old"]
+        pool.close()

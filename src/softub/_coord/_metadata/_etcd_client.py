@@ -45,6 +45,8 @@ class Client:
             key_file=url.tls_files.get("key"),
         )
         self._members = url.members
+        # Once it has, a refused connection means a restart, and not a wrong URL.
+        self._has_answered = False
         self._token = None if url.user else ""
 
     def call(self, path: str, request: Any, timeout: float = _FIRST_TIMEOUT) -> Any:
@@ -53,19 +55,22 @@ class Client:
         deadline = time.monotonic() + (_CLUSTER_TIMEOUT if is_cluster else TIMEOUT)
         timeout = timeout if is_cluster else TIMEOUT
         while True:
-            members, problems, may_recover = self._members, [], False
+            members, problems = self._members, []
+            may_recover = is_restarting = False
             for n, member in enumerate(members):
                 try:
                     reply = self._as_user(partial(self._send, member, timeout), path, request)
                 except HTTPError as error:
                     problems.append(_cause(error))
                     may_recover |= not isinstance(error, NewConnectionError | SSLError)
+                    is_restarting |= self._has_answered and isinstance(error, NewConnectionError)
                 else:
+                    self._has_answered = True
                     self._members = members[n:] + members[:n]
                     return reply
             if not may_recover or time.monotonic() > deadline:
                 failure = self._failure(", ".join(dict.fromkeys(problems)))
-                raise StoreSilent(*failure.args) if may_recover else failure
+                raise StoreSilent(*failure.args) if may_recover or is_restarting else failure
             time.sleep(_ROUND_INTERVAL)
             timeout = min(2 * timeout, TIMEOUT)
 

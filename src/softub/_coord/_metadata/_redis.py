@@ -104,6 +104,8 @@ class Redis:
         ((host, port, has_tls),) = url.members
         self._name = url.shown
         self._root = root
+        # Once it has, a refused connection means a restart, and not a wrong URL.
+        self._has_answered = False
         self._client: Any = redis.Redis(
             host,
             port,
@@ -170,7 +172,9 @@ class Redis:
 
     def _run(self, script: str, request: object) -> Any:
         with self._reporting():
-            return self._client.eval(_PRELUDE + script, 1, self._root, json.dumps(request))
+            answer = self._client.eval(_PRELUDE + script, 1, self._root, json.dumps(request))
+        self._has_answered = True
+        return answer
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -178,6 +182,8 @@ class Redis:
             yield
         except (redis.RedisError, OSError) as error:
             may_answer = isinstance(error, redis.TimeoutError | redis.BusyLoadingError)
+            # Not its subclasses, such as that for a wrong password.
+            may_answer |= self._has_answered and type(error) is redis.ConnectionError
             raise (StoreSilent if may_answer else StoreError)(
                 f"cannot use {self._name}: {error!s:.300}; check that Redis serves clients there, "
                 "with this user, password and certificate, and has memory to spare"
