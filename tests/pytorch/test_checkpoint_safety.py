@@ -71,6 +71,24 @@ def test_a_lost_newest_save_is_an_error_until_it_is_given_up(pool, split, fate):
     assert not [key for key in pool._state().notes if "job" in key and not key.startswith("edits/")]
 
 
+def test_a_lender_that_dies_before_the_load_is_reported_as_lost(pool, split):
+    reader = split.reader()
+    pools.kill(pool, "b")
+    with pytest.raises(dcp.CheckpointException) as failed:
+        loaded_step(reader)
+    ((error, _),) = failed.value.failures.values()
+    assert isinstance(error, softub.PeerLost)
+
+
+def test_a_lender_that_dies_as_the_index_is_fetched_is_reported_as_lost(pool, split):
+    def kill_and_open(*arguments):
+        pools.kill(pool, "b")
+        return Pool.open(pool, *arguments)
+
+    with mock.patch.object(pool, "open", kill_and_open), pytest.raises(softub.PeerLost):
+        split.reader()
+
+
 @pytest.mark.slow
 def test_the_newest_save_is_waited_for_when_the_directory_is_lost(pool, split, tmp_path):
     with ThreadPoolExecutor(1) as threads, ExitStack() as stack:

@@ -34,7 +34,6 @@ _STAGING = 16 << 20
 class Reader(StorageReader):
     def __init__(self, catalogue: Catalogue, id: str | None) -> None:
         self._catalogue = catalogue
-        # Now, since torch turns whatever read_metadata raises into an AssertionError.
         self._choose(id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -47,12 +46,7 @@ class Reader(StorageReader):
         return False
 
     def read_metadata(self) -> Metadata:
-        if not self._files:
-            with self._disk_fallback(), self._open(INDEX) as index:
-                start = HEADER if self._save.in_pool.placement else 0
-                return pickle.loads(index.read(index.size - start, start))
-        assert self._files
-        return self._files.read_metadata()
+        return self._files.read_metadata() if self._files else pickle.loads(self._index)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool) -> None:
         self._entries = metadata.storage_data
@@ -84,11 +78,16 @@ class Reader(StorageReader):
         return future
 
     def _choose(self, id: str | None) -> None:
+        """Fetch its index too, since torch makes any error of read_metadata an AssertionError."""
         self._save, self._saves = self._catalogue.find(id)
         self._key, self._path = self._save.key, self._save.checkpoint.path
         in_pool = self._save.in_pool
         from_disk = self._path and (in_pool.silence or not in_pool.answers)
         self._files = FileSystemReader(self._path) if from_disk else None
+        if not from_disk:
+            with self._disk_fallback(), self._open(INDEX) as index:
+                start = HEADER if in_pool.placement else 0
+                self._index = index.read(index.size - start, start)
 
     def _open(self, part: int | str) -> AbstractContextManager[Region]:
         return self._catalogue.memory.slots.reading(self._key, self._save.in_pool.placement, part)
