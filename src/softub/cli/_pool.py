@@ -137,6 +137,10 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
         section("Tenants", ["name", "used", "quota"], tenants),
         *(f"{each['name']}: {each['problem']}" for each in found["lenders"] if each["problem"]),
         *(f"{name} has yet to report what it holds" for name in found["unreported"]),
+        *(
+            f"{each['name']} is the name of {' and '.join(each['regions'])}; delete all but one"
+            for each in found["conflicts"]
+        ),
     ]
     tell(found, "\n\n".join(sections), as_json)
 

@@ -10,6 +10,7 @@ __all__ = [
     "Counter",
     "LeaseExpired",
     "Lock",
+    "NameConflict",
     "Ownership",
     "Pool",
     "PoolExhausted",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from softub.memory._pool._pool import Pool
     from softub.memory._pool._records._errors import (
         LeaseExpired,
+        NameConflict,
         PoolExhausted,
         QuotaExceeded,
         RegionExists,

@@ -8,6 +8,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from support.processes import stop, wait_until
 import softub
 from softub._coord import StoreError
 from softub.kv import KVCache
-from softub.memory import LeaseExpired, QuotaExceeded, RegionExists, RegionNotFound
+from softub.memory import LeaseExpired, NameConflict, QuotaExceeded, RegionExists, RegionNotFound
 from softub.memory._pool._directory import _history
 
 pytestmark = pytest.mark.slow
@@ -347,7 +348,10 @@ def test_a_second_copy_takes_over_from_a_lender_that_is_lost_with_the_store(stor
     assert read(pool, "shared") == b"later" + DATA[5:]
 
 
-def test_two_regions_of_one_name_are_both_kept(store, pool, make_pool, monkeypatch):
+@pytest.mark.parametrize(("kept", "call"), [(0, "open"), (0, "alloc"), (1, "open")])
+def test_two_regions_of_one_name_are_both_kept_and_reported(
+    store, pool, make_pool, monkeypatch, kept, call
+):
     lend(pool, a=1)
     first = keep(pool, "name", b"first")
     # As from another host.
@@ -355,10 +359,34 @@ def test_two_regions_of_one_name_are_both_kept(store, pool, make_pool, monkeypat
     with paused(pool, "a"):
         store.restore()
         newcomer = make_pool()
-        newcomer.lend(MIB, "b")
-        keep(newcomer, "name", b"second")
+        newcomer.lend(2 * MIB, "b")
+        second = keep(newcomer, "name", b"later")
     assert read(pool, f"{first}.name") == b"first"
-    assert read(pool, "name") == b"second"
+
+    def check_reported():
+        assert pool.describe()["conflicts"] == [{"name": "name", "regions": [first, second]}]
+        for each in pool, newcomer:
+            for use in (
+                each.open,
+                each.delete,
+                partial(each.alloc, 5),
+                partial(each.alloc, 5, exist_ok=True),
+            ):
+                with pytest.raises(NameConflict, match=f"{first}, {second}"):
+                    use("name")
+        assert (read(pool, first), read(pool, second)) == (b"first", b"later")
+
+    check_reported()
+    store.restore()
+    check_reported()
+
+    pool.delete([second, first][kept])
+    with pool.open("name") if call == "open" else pool.alloc(5, "name", exist_ok=True) as region:
+        assert (region.id, region.name) == ([first, second][kept], "name")
+        assert region.read(5) == [b"first", b"later"][kept]
+    assert pool.describe()["conflicts"] == []
+    pool.delete("name")
+    assert pool.alloc(5, "name").created
 
 
 def test_a_name_is_not_given_away_in_the_moment_after_a_restore(store, pool, backup):

@@ -32,7 +32,7 @@ from softub.memory._pool._borrower._client import RegionClient
 from softub.memory._pool._borrower._region import Region
 from softub.memory._pool._borrower._reservation import reserve
 from softub.memory._pool._borrower._survey import Survey, drop_notes
-from softub.memory._pool._directory import _history
+from softub.memory._pool._directory import _conflicts, _history
 from softub.memory._pool._peers import _access_counts
 from softub.memory._pool._peers._calls import MAX_SILENCE, RpcEndpoint, ending
 from softub.memory._pool._peers._description import describe
@@ -168,7 +168,7 @@ class Pool(Resource):
         return self._alloc(nbytes, name, int(copies), exist_ok, None, where)
 
     def open(self, name: str, access: str = "rwa") -> Region:
-        """Return a handle on a named region."""
+        """Return a handle on a named region, by its name or id."""
         access = access_of(rights_of(access))
         return self._open(checked_name("a region's name", name), access, None)
 
@@ -177,6 +177,7 @@ class Pool(Resource):
         self._check_open()
 
         def edit(state: State) -> RegionRecord:
+            _conflicts.settle(region, state)
             record = state.regions.pop(self._find("delete", state, region).id)
             drop_notes(state, record)
             return record
@@ -222,8 +223,8 @@ class Pool(Resource):
         self._health.check_all()
         # A lender that answers this has reported.
         moving, unreported = self._health.moving(), self._health.reports.names()
-        found = describe(self._site, self._snapshot(), moving, self._health.silent)
-        return found | {"unreported": unreported}
+        found = describe(self._site, state := self._snapshot(), moving, self._health.silent)
+        return found | {"unreported": unreported, "conflicts": _conflicts.describe(state)}
 
     def close(self) -> None:
         """Close its regions, and its device if it opened that. Lenders and named regions stay."""
@@ -320,7 +321,8 @@ class Pool(Resource):
         while True:
             if (record := self._await(name, max_silence)) is None:
                 self._health.reports.wait(f"open of {name!r}", max_silence)
-                if (record := self._await(name, max_silence)) is None:
+                record = self._await(name, max_silence) or self._state().regions.get(name)
+                if record is None or record.owner:
                     raise self._no_region("open", name)
             if region := self._attach_unless_ended(record, access, max_silence):
                 return region
@@ -371,6 +373,8 @@ class Pool(Resource):
             for abandoned in self._abandoned.copy():
                 _history.end_region(state, *abandoned)
             if wanted.name and not state.named(wanted.name):
+                if max_silence is None and _conflicts.displaced(state, wanted.name):
+                    raise RegionExists(f"alloc of {wanted.name!r}: a region has that name")
                 self._health.reports.check_complete(state, wanted)
             return reserve(self._site, wanted, device, avoid, silent, state)
 
@@ -431,6 +435,11 @@ class Pool(Resource):
     def _await(self, name: str, max_silence: float | None) -> RegionRecord | None:
         """The region of that name, once it is made."""
         waited = Stopwatch()
+        # A cache, which is what gives `max_silence`, can use either region.
+        if max_silence is None and _conflicts.displaced(self._state(), name):
+            # A lender may have yet to say that one of them was deleted.
+            self._health.reports.names()
+            self._directory.change(partial(_conflicts.settle, name))
         while (record := (state := self._state()).named(name)) and not record.ready:
             if max_silence is not None:
                 # It is its lenders that free the name if its creator has died.

@@ -7,6 +7,7 @@ however it has been copied since, and if it does not list the region, that has e
     stamps/LENDER          stays after the lender has left. Those of softub 0.1 have none
     marks/LENDER/REGION    CHANGED or ENDED. REGION is "" for the lender's own record
     versions/REGION        by stripe, how often its copies have changed
+    conflicts/NAME         the regions that came back to find their name taken
     clock                  counts the changes to settings: quotas, and the notes of other modules
     edits/TABLE/KEY        the clock at a setting's last change
 """
@@ -146,6 +147,8 @@ def spent_notes(state: State, lender: str) -> list[str]:
             is_spent = entry not in table
         elif kind == "versions":
             is_spent = name not in state.regions
+        elif kind == "conflicts":
+            is_spent = not any(region in state.regions for region in state.notes[key])
         elif kind == "marks":
             owner = name.partition("/")[0]
             is_spent = owner == lender or (

@@ -7,7 +7,8 @@ the directory has never known, and removes what it has itself seen end. Nothing 
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from softub.memory._pool._directory import _history
+from softub.memory._pool._directory import _conflicts, _history
+from softub.memory._pool._directory._conflicts import displaced_name
 from softub.memory._pool._directory._history import (
     mark_of,
     notes_under,
@@ -27,7 +28,6 @@ from softub.memory._pool._records._state import (
 
 # The stripes and other entries in one transaction, which keeps it within etcd's 1.5 MiB.
 _BATCH = 512
-_MAX_NAME = 48
 # It ends the id of a lender that stands in for copies that are gone.
 _GONE = "_gone"
 
@@ -145,7 +145,7 @@ class Rebuild:
                 self._changes += len(region.stripes)
         renamed = [r for r in state.regions.values() if (r.name or "").startswith(f"{r.id}.")]
         for name in filter(None, names):
-            if heir := next((r for r in renamed if r.name == _displaced(r, name)), None):
+            if heir := next((r for r in renamed if r.name == displaced_name(r.id, name)), None):
                 state.regions[heir.id] = replace(heir, name=name)
                 renamed.remove(heir)
 
@@ -183,7 +183,8 @@ class Rebuild:
             # It has no data yet, and its creator tries again.
             self.state.regions.pop(namesake.id, None)
         elif name and namesake:
-            self.displaced[region.id], name = name, _displaced(region, name)
+            _conflicts.record(self.state, name, region.id)
+            self.displaced[region.id], name = name, displaced_name(region.id, name)
         # Its creator may have finished it unseen, and its lease would then free a named region.
         stripes = tuple(self._checked(stripe, (), ready=True) for stripe in region.stripes)
         self.state.regions[region.id] = replace(region, name=name, stripes=stripes, ready=True)
@@ -308,8 +309,3 @@ def remove_stand_ins(state: State) -> None:
 
 def _copies(region: RegionRecord) -> Iterator[Replica]:
     return (replica for stripe in region.stripes for replica in stripe.copies)
-
-
-def _displaced(region: RegionRecord, name: str) -> str:
-    """The name of a region that has come back to find its own taken."""
-    return f"{region.id}.{name}"[:_MAX_NAME]

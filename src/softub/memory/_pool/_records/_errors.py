@@ -31,6 +31,11 @@ class RegionNotFound(Error, LookupError):
     """No region has that name."""
 
 
+@public("softub.memory")
+class NameConflict(Error):
+    """Several regions were made under that name, since the directory had lost the first."""
+
+
 class Later(Error):
     """The directory has changed, or is about to. Read it again, and repeat the request."""
 
