@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Changes,
         Metadata,
         StartsWith,
+        StoreDown,
         StoreError,
         StoreLocked,
         StoreSilent,

@@ -200,6 +200,7 @@ class Regions:
         return self._directory.run(self._open_or_make, name, size)
 
     def _open_or_make(self, name: str, size: int | None) -> Region:
+        self._pool._directory.check_up()
         try:
             return self._pool._open(name, "rwa", MAX_SILENCE)
         except RegionNotFound:

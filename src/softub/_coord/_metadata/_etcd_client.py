@@ -10,7 +10,7 @@ from typing import Any
 import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
 
-from softub._coord._metadata._interface import TIMEOUT, StoreError, StoreSilent
+from softub._coord._metadata._interface import TIMEOUT, StoreDown, StoreError, StoreSilent
 from softub._coord._metadata._url import Member, Url
 
 # Seconds. A cluster gets time for an election, and a member's timeout doubles with each round.
@@ -45,7 +45,6 @@ class Client:
             key_file=url.tls_files.get("key"),
         )
         self._members = url.members
-        # Once it has, a refused connection means a restart, and not a wrong URL.
         self._has_answered = False
         self._token = None if url.user else ""
 
@@ -56,21 +55,21 @@ class Client:
         timeout = timeout if is_cluster else TIMEOUT
         while True:
             members, problems = self._members, []
-            may_recover = is_restarting = False
+            may_recover = is_down = False
             for n, member in enumerate(members):
                 try:
                     reply = self._as_user(partial(self._send, member, timeout), path, request)
                 except HTTPError as error:
                     problems.append(_cause(error))
                     may_recover |= not isinstance(error, NewConnectionError | SSLError)
-                    is_restarting |= self._has_answered and isinstance(error, NewConnectionError)
+                    is_down |= self._has_answered and isinstance(error, NewConnectionError)
                 else:
                     self._has_answered = True
                     self._members = members[n:] + members[:n]
                     return reply
             if not may_recover or time.monotonic() > deadline:
-                failure = self._failure(", ".join(dict.fromkeys(problems)))
-                raise StoreSilent(*failure.args) if may_recover or is_restarting else failure
+                kind = StoreSilent if may_recover else StoreDown if is_down else StoreError
+                raise kind(*self._failure(", ".join(dict.fromkeys(problems))).args)
             time.sleep(_ROUND_INTERVAL)
             timeout = min(2 * timeout, TIMEOUT)
 

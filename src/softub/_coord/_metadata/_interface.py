@@ -45,6 +45,10 @@ class StoreSilent(StoreError):
     """The store does not answer, but may yet."""
 
 
+class StoreDown(StoreSilent):
+    """The store has answered before, and refuses connections. It may be restarting."""
+
+
 class StoreLocked(StoreSilent):
     """Another process holds the store's lock. Nothing was applied."""
 

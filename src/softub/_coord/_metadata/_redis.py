@@ -19,6 +19,7 @@ from softub._coord._metadata._interface import (
     TIMEOUT,
     Changes,
     Expected,
+    StoreDown,
     StoreError,
     StoreSilent,
     Values,
@@ -104,7 +105,6 @@ class Redis:
         ((host, port, has_tls),) = url.members
         self._name = url.shown
         self._root = root
-        # Once it has, a refused connection means a restart, and not a wrong URL.
         self._has_answered = False
         self._client: Any = redis.Redis(
             host,
@@ -183,8 +183,8 @@ class Redis:
         except (redis.RedisError, OSError) as error:
             may_answer = isinstance(error, redis.TimeoutError | redis.BusyLoadingError)
             # Not its subclasses, such as that for a wrong password.
-            may_answer |= self._has_answered and type(error) is redis.ConnectionError
-            raise (StoreSilent if may_answer else StoreError)(
+            is_down = self._has_answered and type(error) is redis.ConnectionError
+            raise (StoreSilent if may_answer else StoreDown if is_down else StoreError)(
                 f"cannot use {self._name}: {error!s:.300}; check that Redis serves clients there, "
                 "with this user, password and certificate, and has memory to spare"
             ) from None

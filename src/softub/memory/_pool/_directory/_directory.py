@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from softub._base import Stopwatch, Timeout
-from softub._coord import REVISION, Metadata, StoreError, StoreLocked, StoreSilent
+from softub._coord import REVISION, Metadata, StoreDown, StoreError, StoreLocked, StoreSilent
 from softub._core import Key
 from softub.memory._pool._directory._draft import Draft
 from softub.memory._pool._directory._entries import (
@@ -77,6 +77,14 @@ class Directory:
     def snapshot(self, max_silence: float | None = None) -> Snapshot:
         """The whole state at one moment. Each call after the first reads only what has changed."""
         return self._once_answered(self._catch_up, max_silence)
+
+    def check_up(self) -> None:
+        """Raise if its server refuses connections, for a caller that can do without it."""
+        try:
+            self._read()
+        except StoreSilent as error:
+            if isinstance(error, StoreDown):
+                raise
 
     def epoch(self) -> str | None:
         """It changes whenever the lenders do. There is none after a change by softub 0.1."""
