@@ -19,9 +19,8 @@ CachedWindow::CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> e
       twins_(bytes().end),
       transfers_(*device_, layout_) {
   if (!options.paged) return;
-  faults_.emplace(area()[bytes().outer()], Userfault::Use::cache);
-  stop_.emplace();
-  thread_ = start_thread("softub-window", [this] { serve_faults(); });
+  faults_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
+  faults_->arm();
 }
 
 void CachedWindow::close() {
@@ -30,20 +29,13 @@ void CachedWindow::close() {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
     transfers_.close();
-    // In this order, so that a thread that waits for a page wakes to ordinary memory.
-    area().blank(area().all());
-    if (faults_) faults_->forget(area()[bytes().outer()]);
     twins_.blank(twins_.all());
     table_.clear();
     layout_.clear();
   }
   unlist_cache(area().data());
-  if (thread_.joinable()) {
-    stop_->set();
-    thread_.join();
-  }
   faults_.reset();
-  stop_.reset();
+  area().blank(area().all());
 }
 
 bool CachedWindow::locked(const std::function<void()>& action) {
@@ -72,7 +64,6 @@ bool CachedWindow::locked(const std::function<void()>& action) {
 void CachedWindow::fail(const WindowFailure& failure) {
   failure_ = failure;
   transfers_.close();
-  if (faults_) faults_->forget(area()[bytes().outer()]);
   twins_.blank(twins_.all());
   table_.clear();
 }

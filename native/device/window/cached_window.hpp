@@ -3,6 +3,7 @@
 #include <set>
 
 #include "device/window/page_table.hpp"
+#include "device/window/pager.hpp"
 #include "device/window/transfers.hpp"
 #include "device/window/window.hpp"
 
@@ -104,7 +105,7 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   void check_fits(Range pages, bool writing) const;
 
   // Faults: cached_window_faults.cpp.
-  void serve_faults();
+  void serve(const Pager::Fault& fault);
   void on_fault(std::uint64_t page, bool writing);
   Range look_ahead(std::uint64_t page, Kind done, Kind wanted, Range within) const;
   Range allowed_around(std::uint64_t page, bool writing);
@@ -140,9 +141,7 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   std::vector<Range> unpinned_;
 
   std::mutex close_mutex_;
-  std::optional<Userfault> faults_;
-  std::optional<Signal> stop_;
-  std::thread thread_;
+  std::unique_ptr<Pager> faults_;
 };
 
 }  // namespace softub

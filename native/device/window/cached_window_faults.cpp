@@ -3,27 +3,22 @@
 
 namespace softub {
 
-void CachedWindow::serve_faults() {
-  while (true) {
-    std::array<pollfd, 2> fds{{{faults_->fd(), POLLIN, 0}, {stop_->fd(), POLLIN, 0}}};
-    poll_until(fds, {});
-    if (fds[1].revents != 0) return;
-    while (const auto fault = faults_->next()) {
-      try {
-        locked([&] { on_fault(fault->page - area().data(), fault->writing); });
-      } catch (const std::bad_alloc&) {
-        return;  // the window has failed, and will have no more faults
-      }
-      mutex_.let_others_in();
-    }
+void CachedWindow::serve(const Pager::Fault& fault) {
+  if (!locked([&] { on_fault(fault.page, fault.writing); })) {
+    const std::lock_guard lock(mutex_);
+    if (closed_) return;
+    const Range one{fault.page, fault.page + page_size};
+    if (!area().backed(one)[0]) faults_->fill(one, twins_.data(), true);
+    faults_->protect(one, false);
   }
+  mutex_.let_others_in();
 }
 
 void CachedWindow::on_fault(std::uint64_t page, bool writing) {
   ++counters_.faults;
   const Range one{page, page + page_size};
   if (table_.is(page, {writing ? twinned : present})) {
-    faults_->wake(area()[one]);
+    faults_->wake(one);
     return;
   }
   const Range within = options_.strict ? allowed_around(page, writing) : bytes().outer();

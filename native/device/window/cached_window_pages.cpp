@@ -44,7 +44,7 @@ void CachedWindow::load(Range pages, bool writing, Range keep) {
     install(run, data, writing);
     ++arrived;
     const bool due = arrived % pieces_per_wake == 0 || arrived == missing.size();
-    if (faults_ && due) faults_->wake(area()[pages]);
+    if (faults_ && due) faults_->wake(pages);
   });
   counters_.peak_resident = std::max(counters_.peak_resident, table_.resident());
 }
@@ -56,7 +56,7 @@ void CachedWindow::install(Range pages, const std::byte* data, bool writing) {
     table_.set(pages, twinned, true);
   }
   if (faults_) {
-    faults_->fill(area()[pages], data, writing);
+    faults_->fill(pages, data, writing);
   } else {
     area().populate(pages, true);
     std::memcpy(area().data() + pages.begin, data, pages.size());
@@ -70,7 +70,7 @@ void CachedWindow::make_twins(Range pages) {
   twins_.populate(pages, true);
   std::memcpy(twins_.data() + pages.begin, area().data() + pages.begin, pages.size());
   table_.set(pages, twinned, true);
-  faults_->protect(area()[pages], false);
+  faults_->protect(pages, false);
 }
 
 void CachedWindow::write_back(std::span<const Range> ranges) {
@@ -86,7 +86,7 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
   }
   // From here on a store to one of these waits for the lock, and then gets a new twin.
   sealed = joined(sealed);
-  for (const Range run : sealed) faults_->protect(area()[run], true);
+  for (const Range run : sealed) faults_->protect(run, true);
 
   std::vector<Change> changes;
   for (const Range range : stored_to) collect_changes(area().data(), twins_.data(), range, changes);
@@ -104,7 +104,7 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
   const auto keeps_twin = [&](std::uint64_t page) {
     const Range part = Range{page, page + page_size} & bytes();
     if (std::memcmp(area()[part].data(), twins_[part].data(), part.size()) == 0) return false;
-    faults_->protect(area()[part.outer()], false);
+    faults_->protect(part.outer(), false);
     return true;
   };
   for (Range run : sealed) {
@@ -130,9 +130,9 @@ void CachedWindow::refresh(Range pages) {
 }
 
 void CachedWindow::drop(Range pages) {
-  area().drop(pages);
   table_.set(pages, present, false);
-  if (faults_) return;
+  if (faults_) return faults_->drop(pages);
+  area().drop(pages);
   twins_.drop(pages);
   table_.set(pages, twinned, false);
 }

@@ -65,8 +65,8 @@ void Layout::check(std::size_t index, const Extent& extent) const {
   require(!extent.copies.empty() && extent.copies.size() <= max_copies,
           "an extent has one copy or two");
   for (const Extent::Copy& copy : extent.copies) {
-    require((copy.address - range.begin) % page_size == 0,
-            "extents must meet at page boundaries of their Homes' memory");
+    require((copy.address - range.begin) % Decoder::alignment == 0,
+            "extents must meet at multiples of 4,096 in their Homes' memory");
   }
 }
 

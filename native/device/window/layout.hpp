@@ -37,7 +37,7 @@ struct WindowFailure : std::exception {
 
 // Where a window's bytes are. Places in its Area are the physical addresses of a decoder, and of
 // a second one for second copies. The first extent starts wherever makes the others start on
-// granules, and keeps every byte's place in its page.
+// granules, and keeps every byte's place in its 4 KiB page, whatever the size of this host's.
 class Layout {
  public:
   static constexpr std::uint32_t max_copies = 2;

@@ -18,12 +18,14 @@ constexpr std::uint64_t feature_protect_shared = 1 << 12;
 constexpr int populate_read = 22;
 constexpr int populate_write = 23;
 
+constexpr int read_write = PROT_READ | PROT_WRITE;
+
 // The kernel's units of work, such as page tables, then start where the window's do.
 constexpr std::uint64_t alignment = 2 << 20;
 
-void* map_private(void* at, std::size_t size) {
+void* map_private(void* at, std::size_t size, int protection) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at != nullptr ? MAP_FIXED : 0);
-  void* data = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  void* data = mmap(at, size, protection, flags, -1, 0);
   if (data == MAP_FAILED) return nullptr;
   madvise(data, size, MADV_DONTFORK);
   // A huge page would make 511 others present that nobody asked for.
@@ -33,8 +35,8 @@ void* map_private(void* at, std::size_t size) {
 
 // After mlockall(MCL_FUTURE), a new mapping has all its pages at once. One that grows from an
 // unlocked page has none.
-void* map_blank(void* at, std::size_t size) {
-  void* seed = map_private(nullptr, page_size);
+void* map_blank(void* at, std::size_t size, int protection) {
+  void* seed = map_private(nullptr, page_size, protection);
   if (seed == nullptr) return nullptr;
   munlock(seed, page_size);
   madvise(seed, page_size, MADV_DONTNEED);
@@ -43,6 +45,12 @@ void* map_blank(void* at, std::size_t size) {
   if (data != MAP_FAILED) return data;
   munmap(seed, page_size);
   return nullptr;
+}
+
+// The second needs no spare mapping, and so works in a process that has run out of them.
+bool replace_pages(ByteSpan pages, int protection) {
+  return map_blank(pages.data(), pages.size(), protection) != nullptr ||
+         map_private(pages.data(), pages.size(), protection) != nullptr;
 }
 
 uffdio_range range_of(ByteSpan pages) {
@@ -55,7 +63,7 @@ const std::uint64_t page_size = sysconf(_SC_PAGESIZE);
 
 Area::Area(std::uint64_t size) {
   size = page_ceil(size);
-  auto* data = static_cast<std::byte*>(map_blank(nullptr, size + alignment));
+  auto* data = static_cast<std::byte*>(map_blank(nullptr, size + alignment, read_write));
   checked(data != nullptr ? 0 : -1, "reserving addresses for a window");
   const std::uint64_t lead = -reinterpret_cast<std::uintptr_t>(data) % alignment;
   bytes_ = {data + lead, size};
@@ -107,10 +115,29 @@ void Area::populate(Range pages, bool writing) const {
   madvise(data() + pages.begin, pages.size(), writing ? populate_write : populate_read);
 }
 
-bool Area::blank(Range pages) const noexcept {
-  // The second needs no spare mapping, and so works in a process that has run out of them.
-  return map_blank(data() + pages.begin, pages.size()) != nullptr ||
-         map_private(data() + pages.begin, pages.size()) != nullptr;
+bool Area::blank(Range pages) const noexcept { return replace_pages((*this)[pages], read_write); }
+
+bool Area::forbid(Range pages) const noexcept { return replace_pages((*this)[pages], PROT_NONE); }
+
+// It maps what lies past the end of a page of shared memory, which takes no descriptor.
+bool Area::poison(Range pages) const noexcept {
+  void* seed =
+      mmap(nullptr, page_size, read_write, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (seed == MAP_FAILED) return false;
+  munlock(seed, page_size);
+  void* grown = mremap(seed, page_size, 2 * page_size, MREMAP_MAYMOVE);
+  if (grown == MAP_FAILED) {
+    munmap(seed, page_size);
+    return false;
+  }
+  void* to = mremap(static_cast<std::byte*>(grown) + page_size, 0, pages.size(),
+                    MREMAP_MAYMOVE | MREMAP_FIXED, data() + pages.begin);
+  munmap(grown, 2 * page_size);
+  return to != MAP_FAILED;
+}
+
+bool Area::allow(Range pages, int protection) const noexcept {
+  return mprotect(data() + pages.begin, pages.size(), protection) == 0;
 }
 
 // An old size of 0 asks for a second mapping of the same pages, so no descriptor has to be kept.

@@ -55,6 +55,12 @@ class Area {
   void populate(Range pages, bool writing) const;
   // Puts zeroed private memory in place of whatever was there. False if the kernel refuses.
   bool blank(Range pages) const noexcept;
+  // The same, but any access gets SIGSEGV.
+  bool forbid(Range pages) const noexcept;
+  // The same, but any access gets SIGBUS.
+  bool poison(Range pages) const noexcept;
+  // Takes PROT_ flags. False if the kernel refuses.
+  bool allow(Range pages, int protection) const noexcept;
   // Maps here what is mapped, shared, at `source`.
   void alias(Range pages, std::byte* source, bool writable) const;
   // Moves all of `source` here, which leaves that empty.
