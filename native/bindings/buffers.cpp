@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/common.hpp"
+#include "device/window/window.hpp"
 
 namespace softub::python {
 namespace {
@@ -28,6 +29,7 @@ PyTypeObject* buffer_type = nullptr;
 Buffer borrow(nb::handle object, bool writable, bool lasting = false, bool anywhere = false) {
   Accelerated accelerated;
   Pin pin = Pin::view(object, writable, lasting, anywhere ? &accelerated : nullptr);
+  if (lasting) pin.keep_shared();
   const ByteSpan bytes(pin.data(), pin.size());
   return {.pin = std::move(pin),
           .bytes = bytes,
@@ -111,9 +113,15 @@ Typed<"tuple[bytes, Buffer]", nb::tuple> blank_bytes(std::size_t size) {
 
 Pin Pin::take(nb::handle object, bool writable, bool lasting, Accelerated* accelerated) {
   Pin pin = view(object, writable, lasting, accelerated);
-  const ByteView bytes(pin.data(), pin.size());
-  if (is_cached(bytes)) pin.pages_ = pin_cached(bytes, writable);
+  const ByteSpan bytes(pin.data(), pin.size());
+  if (is_in_window(bytes)) pin.loan_ = borrow_from_window(bytes, writable, pin.pages_);
   return pin;
+}
+
+void Pin::keep_shared() {
+  if (!is_in_window({data(), size()})) return;
+  const WindowPart part = find_window({data(), size()});
+  if (part.window) pages_ = part.window->keep_shared(part.range);
 }
 
 Pin Pin::at(nb::handle owner, ByteSpan bytes) {
@@ -181,7 +189,7 @@ void bind_buffers(nb::module_& m) {
                    [](const Buffer& self) { return nb::str(device_of(self.bytes.data()).c_str()); })
       .def_ro("stream", &Buffer::stream)
       .def_ro("writable", &Buffer::writable)
-      .def_prop_ro("is_cached", [](const Buffer& self) { return is_cached(self.bytes); })
+      .def_prop_ro("is_cached", [](const Buffer& self) { return can_fault(self.bytes); })
       .def_prop_ro("size", [](const Buffer& self) { return self.bytes.size(); })
       .def_prop_ro("fileno",
                    [](const Buffer& self) { return self.shared ? self.shared->file.get() : -1; })

@@ -96,8 +96,8 @@ bool wait_interruptibly(Device& device, std::optional<double> seconds,
                         const std::function<bool(Guard&, Instant)>& attempt,
                         const std::function<bool()>& confirm = {});
 
-// If `memory` is in a cached window: fetches it, and keeps it from faulting while the result lives.
-std::shared_ptr<void> pin_cached(ByteView memory, bool writable);
+// For `memory` that is in a window: where a device can use it, while `keep` lives.
+std::byte* borrow_from_window(ByteSpan memory, bool writable, std::shared_ptr<void>& keep);
 
 // Keeps a Python buffer in place, if it is contiguous in C order. It must be destroyed with the
 // GIL.
@@ -105,31 +105,40 @@ class Pin {
  public:
   Pin() = default;
   Pin(Pin&& other) noexcept
-      : view_(std::exchange(other.view_, {})), pages_(std::move(other.pages_)) {}
+      : view_(std::exchange(other.view_, {})),
+        pages_(std::move(other.pages_)),
+        loan_(std::exchange(other.loan_, {})) {}
   Pin& operator=(Pin other) noexcept {
     std::swap(view_, other.view_);
     std::swap(pages_, other.pages_);
+    std::swap(loan_, other.loan_);
     return *this;
   }
-  ~Pin() { PyBuffer_Release(&view_); }
+  ~Pin() {
+    pages_.reset();
+    PyBuffer_Release(&view_);
+  }
 
   // False, with no Python error left set, unless the object has such a buffer ready for use.
   bool try_take(PyObject* object, bool writable) {
-    return try_view(object, writable) && !is_cached({data(), size()});
+    return try_view(object, writable) && !is_in_window({data(), size()});
   }
-  // Also takes a cached window, and what softub._core._buffers can locate. That raises for the
+  // Also takes a window, and what softub._core._buffers can locate. That raises for the
   // rest. `lasting` is for memory that stays in use after the call returns. Only a call that gives
   // `accelerated` takes an accelerator's memory.
   static Pin take(nb::handle object, bool writable, bool lasting = false,
                   Accelerated* accelerated = nullptr);
-  // The same, but a cached window's pages are left as they are.
+  // The same, but a window's pages are left as they are.
   static Pin view(nb::handle object, bool writable, bool lasting = false,
                   Accelerated* accelerated = nullptr);
+
+  // If it is in a window that shows its Home's own pages, keeps that so.
+  void keep_shared();
 
   // Of memory that `owner` keeps allocated.
   static Pin at(nb::handle owner, ByteSpan bytes);
 
-  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  std::byte* data() const { return loan_ != nullptr ? loan_ : static_cast<std::byte*>(view_.buf); }
   std::size_t size() const { return view_.len; }
 
  private:
@@ -157,6 +166,7 @@ class Pin {
 
   Py_buffer view_{};
   std::shared_ptr<void> pages_;
+  std::byte* loan_ = nullptr;
 };
 
 // Flat bytes that stay in place: someone else's buffer, or new memory.

@@ -118,6 +118,12 @@ void bind_device(nb::module_& m) {
       .def("set_token_values", set_token_values)
       .def("free_token_id", free_token_id)
       .def("wait_until_unused", wait_until_unused)
+      .def("forget",
+           [](DeviceHandle& self, const Buffer& memory) {
+             const Guard guard = self.device->lock();
+             self.device->coherence().forget(
+                 {reinterpret_cast<std::uintptr_t>(memory.bytes.data()), memory.bytes.size()});
+           })
       .def("extend_timeout", extend_timeout)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
       .def_prop_ro("timeout", timeout)

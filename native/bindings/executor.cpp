@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <list>
 
 #include "bindings/completion.hpp"
@@ -92,7 +93,7 @@ class Executor {
     Remote remote;
     PeerQueue& queue;
     std::optional<Fault> fault;
-    std::vector<Plan::Piece> failed;
+    std::vector<const Plan::Piece*> failed;
   };
   struct Job {
     bool is_accelerated() const {
@@ -137,6 +138,7 @@ class Executor {
     std::uint64_t direct_bytes = 0;
   };
 
+  const Plan::Piece& lend(const Plan::Piece& given, ByteSpan local, bool writable);
   PeerQueue& queue_for(const Remote& remote);
   static void check(const Binding& binding, const Plan::Piece& piece);
   static nb::object explain(const Binding& binding, const Fault& fault);
@@ -160,7 +162,10 @@ class Executor {
   std::uint64_t work_ = 0;
   std::list<Binding> bindings_;
   std::list<PeerQueue> queues_;
-  std::vector<std::shared_ptr<void>> cached_pages_;
+  // The pieces whose buffers are in windows, as they are run, and as they were given.
+  std::deque<Plan::Piece> lent_pieces_;
+  std::map<const Plan::Piece*, Plan::Piece> given_pieces_;
+  std::vector<std::shared_ptr<void>> loans_;
   std::vector<Lease::Piece> copies_;
   std::vector<StreamOrder*> after_streams_;
 };
@@ -203,17 +208,17 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
   // The job that ends with the piece before, if there is one.
   Job* job = nullptr;
   bool may_overlap = false;
-  for (const Plan::Piece& piece : plan.pieces) {
-    if (binding == nullptr || binding->target != piece.target) {
-      const auto found = bound.find(piece.target);
+  for (const Plan::Piece& given : plan.pieces) {
+    if (binding == nullptr || binding->target != given.target) {
+      const auto found = bound.find(given.target);
       binding = found != bound.end() ? found->second : nullptr;
       job = nullptr;
       if (binding == nullptr) continue;
     }
-    check(*binding, piece);
-    // Nothing may fault while it holds a device's lock.
-    const ByteView local(piece.local, piece.length * (is_atomic(plan.opcode) ? 3 : 1));
-    if (is_cached(local)) cached_pages_.push_back(pin_cached(local, plan.opcode != Opcode::write));
+    check(*binding, given);
+    const ByteSpan local(given.local, given.length * (is_atomic(plan.opcode) ? 3 : 1));
+    const Plan::Piece& piece =
+        is_in_window(local) ? lend(given, local, plan.opcode != Opcode::write) : given;
     may_overlap = may_overlap || binding->remote.may_hold(local);
 
     if (on_accelerator(piece.local) && binding->queue.prepared_tag != tag_of(piece.local)) {
@@ -227,7 +232,8 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
     work_ += lease == nullptr || piece.length >= long_copy || lease->is_accelerated(piece.local)
                  ? brief
                  : piece.length + (lease->mapped() ? mapped_overhead : syscall_overhead);
-    if (job != nullptr && job->pieces.front().offset + job->length == piece.offset &&
+    if (job != nullptr && std::to_address(job->pieces.end()) == &piece &&
+        job->pieces.front().offset + job->length == piece.offset &&
         job->pieces.size() < max_gathered && job->length + piece.length <= max_gathered_bytes &&
         !is_atomic(plan.opcode) && tag_of(job->pieces.front().local) == tag_of(piece.local)) {
       job->pieces = {job->pieces.data(), job->pieces.size() + 1};
@@ -237,6 +243,16 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
     }
   }
   if (may_overlap && !is_atomic(plan.opcode)) refuse_overlap(plan, imports);
+}
+
+// Nothing may fault while it holds a device's lock.
+const Plan::Piece& Executor::lend(const Plan::Piece& given, ByteSpan local, bool writable) {
+  std::byte* lent = borrow_from_window(local, writable, loans_.emplace_back());
+  if (lent == given.local) return given;
+  Plan::Piece& piece = lent_pieces_.emplace_back(given);
+  piece.local = lent;
+  given_pieces_[&piece] = given;
+  return piece;
 }
 
 Executor::PeerQueue& Executor::queue_for(const Remote& remote) {
@@ -532,7 +548,7 @@ void Executor::fail(const Job& job, const Fault& fault) {
     // The fault may be that of another step's request to the same peer.
     binding.fault->completion.opcode = binding.plan.opcode;
   }
-  binding.failed.insert(binding.failed.end(), job.pieces.begin(), job.pieces.end());
+  for (const Plan::Piece& piece : job.pieces) binding.failed.push_back(&piece);
 }
 
 // Drives one device. The others have their own threads, but only this one can refill their queues.
@@ -559,7 +575,10 @@ std::vector<PlanFailure> Executor::failures() {
   for (Binding& binding : bindings_) {
     if (!binding.fault) continue;
     Plan failed = binding.plan.blank();
-    failed.pieces = std::move(binding.failed);
+    for (const Plan::Piece* piece : binding.failed) {
+      const auto given = given_pieces_.find(piece);
+      failed.pieces.push_back(given != given_pieces_.end() ? given->second : *piece);
+    }
     all.emplace_back(binding.step, binding.target, explain(binding, *binding.fault),
                      std::move(failed));
   }

@@ -23,6 +23,8 @@ const char* exception_name(Error::Kind kind) {
       return "LimitReached";
     case Error::unsupported:
       return "Unsupported";
+    case Error::failed:
+      return "RequestFailed";
     case Error::in_use:
     case Error::invalid:
       break;

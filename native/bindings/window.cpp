@@ -8,7 +8,7 @@
 #include "bindings/gil.hpp"
 #include "device/drivers/live_driver.hpp"
 #include "device/window/cached_window.hpp"
-#include "device/window/shared_window.hpp"
+#include "device/window/coherent_window.hpp"
 
 namespace softub::python {
 namespace {
@@ -67,8 +67,8 @@ Window::Pause heeding_signals() {
 // Any call may wait for the window's lock, which is held across requests.
 using Unlocked = nb::call_guard<ReleaseGil>;
 
-template <void (CachedWindow::*call)(Range, const Window::Pause&)>
-void on_range(CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
+template <void (Window::*call)(Range, const Window::Pause&)>
+void on_range(Window& self, std::uint64_t offset, std::uint64_t size) {
   (self.*call)(range_in(self, offset, size), heeding_signals());
 }
 
@@ -105,17 +105,22 @@ void bind_common(nb::module_& m) {
             self.prefetch(range_in(self, offset, size), writing, heeding_signals());
           },
           Unlocked())
-      .def(
-          "is_touched", [](Window& self) { return self.area().is_touched(); }, Unlocked())
+      .def("flush", on_range<&Window::flush>, Unlocked())
+      .def("invalidate", on_range<&Window::invalidate>, Unlocked())
+      .def("evict", on_range<&Window::evict>, Unlocked())
+      .def("has_lost_stores", &Window::has_lost_stores, Unlocked())
       .def("mark", &Window::mark)
       .def(
           "confirm",
           [](Window& self, std::uint64_t offset, std::uint64_t size, std::uint64_t mark) {
-            self.confirm(range_in(self, offset, size), mark);
+            self.confirm(range_in(self, offset, size), mark, heeding_signals());
           },
           Unlocked())
       .def("failure", failure)
-      .def("begin_move", &Window::begin_move, Unlocked())
+      .def(
+          "begin_move",
+          [](Window& self, std::size_t index) { self.begin_move(index, heeding_signals()); },
+          Unlocked())
       .def(
           "end_move",
           [](Window& self, std::size_t index, const std::optional<GivenExtent>& given) {
@@ -125,20 +130,39 @@ void bind_common(nb::module_& m) {
           },
           "index"_a, "moved"_a.none())
       .def("take_touches", &Window::take_touches, Unlocked())
-      .def("close", &Window::close, Unlocked());
+      .def("counters",
+           [](Window& self) {
+             Window::Counters copy;
+             {
+               const ReleaseGil unlocked;
+               copy = self.counters();
+             }
+             return to_dict(copy);
+           })
+      .def(
+          "close", [](Window& self) { self.close(heeding_signals()); }, Unlocked())
+      .def(
+          "retire", [](Window& self, bool writable) { self.retire(writable, heeding_signals()); },
+          Unlocked())
+      .def(
+          "close_heir", [](Window& self) { return self.close_heir(heeding_signals()); },
+          Unlocked());
 }
 
-void bind_shared(nb::module_& m) {
-  nb::class_<SharedWindow, Window>(m, "SharedWindow")
+void bind_coherent(nb::module_& m) {
+  nb::class_<CoherentWindow, Window>(m, "CoherentWindow")
       .def_static("obstacle",
                   [](DeviceHandle& device, const GivenExtent& extent) {
-                    const char* found = SharedWindow::obstacle(*device.device, to_extent(extent));
+                    const char* found = CoherentWindow::obstacle(*device.device, to_extent(extent));
                     return found != nullptr ? std::optional(found) : std::nullopt;
                   })
       .def_static("open",
-                  [](DeviceHandle& device, const std::vector<GivenExtent>& extents, bool writable) {
-                    return SharedWindow::open(device.device, to_extents(extents), writable);
-                  });
+                  [](DeviceHandle& device, const std::vector<GivenExtent>& extents, bool writable,
+                     bool shares, std::uint64_t max_resident) {
+                    return CoherentWindow::open(device.device, to_extents(extents),
+                                                {writable, shares, max_resident});
+                  })
+      .def("is_shared", &CoherentWindow::is_shared);
 }
 
 void bind_cached(nb::module_& m) {
@@ -154,7 +178,6 @@ void bind_cached(nb::module_& m) {
                     return CachedWindow::open(device.device, to_extents(extents),
                                               {paged, strict, max_resident});
                   })
-      .def("flush", on_range<&CachedWindow::flush>, Unlocked())
       .def(
           "unflushed",
           [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
@@ -162,8 +185,6 @@ void bind_cached(nb::module_& m) {
             return std::pair(found.begin - self.bytes().begin, found.size());
           },
           Unlocked())
-      .def("invalidate", on_range<&CachedWindow::invalidate>, Unlocked())
-      .def("evict", on_range<&CachedWindow::evict>, Unlocked())
       .def(
           "revert",
           [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
@@ -196,39 +217,31 @@ void bind_cached(nb::module_& m) {
             return std::pair<std::int64_t, bool>(found->at - self.bytes().begin, found->writing);
           },
           Unlocked())
-      .def("lost", &CachedWindow::lost, Unlocked())
-      .def("counters", [](CachedWindow& self) {
-        CachedWindow::Counters copy;
-        {
-          const ReleaseGil unlocked;
-          copy = self.counters();
-        }
-        return to_dict(copy);
-      });
+      .def("lost", &CachedWindow::lost, Unlocked());
 }
 
 }  // namespace
 
-std::shared_ptr<void> pin_cached(ByteView memory, bool writable) {
-  const std::shared_ptr<CachedWindow> window = find_cache(memory).lock();
-  if (!window) return {};
-  const ReleaseGil unlocked;
-  const std::byte* start = window->area().data();
-  const Range range{static_cast<std::uint64_t>(std::max(memory.data(), start) - start),
-                    static_cast<std::uint64_t>(memory.data() + memory.size() - start)};
-  std::shared_ptr<void> pin = window->pin(range, writable, heeding_signals());
-  if (window->failure()) {
-    throw Error(Error::closed,
-                "the buffer is in a window that has failed, so it may hold zeros in place of the "
-                "Home's bytes; the window's flush() says why");
+std::byte* borrow_from_window(ByteSpan memory, bool writable, std::shared_ptr<void>& keep) {
+  const WindowPart part = find_window(memory);
+  if (!part.window) return memory.data();
+  if (part.range.size() != memory.size()) {
+    throw Error(Error::invalid, "a buffer reaches past the end of the window that it is in");
   }
-  return pin;
+  const ReleaseGil unlocked;
+  Window::Loan loan = part.window->lend(part.range, writable, heeding_signals());
+  if (loan.data == nullptr) {
+    throw Error(Error::closed,
+                "the buffer is in a window that has failed; the window's flush() says why");
+  }
+  keep = std::move(loan.keep);
+  return loan.data;
 }
 
 void bind_window(nb::module_& m) {
   const nb::exception<NoUserfaultfd> no_userfaultfd(m, "NoUserfaultfd");
   bind_common(m);
-  bind_shared(m);
+  bind_coherent(m);
   bind_cached(m);
 }
 

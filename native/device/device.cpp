@@ -41,6 +41,13 @@ bool Device::close() {
   const std::lock_guard one_at_a_time(close_mutex_);
   Guard guard = lock_anyway();
   if (closed_) return memory_released_;
+  // While its Jetties still work, so that stores made before this arrive.
+  coherence_.dismiss_all();
+  const auto written_back = [&] { return !coherence_.is_busy({}); };
+  const Duration timeout = std::min(endpoint_.profile.timeout, longest_close);
+  driver_->wait(guard, written_back, driver_->now() + timeout);
+  if (!sessions_.empty()) driver_->poll(guard);
+  sessions_.close_all(guard);
   closed_ = true;
   unlist_device(endpoint_.eid);
   driver_->notify();
@@ -59,7 +66,6 @@ bool Device::close() {
 
   // A peer whose request has executed should hear so, even if the first answer was lost.
   const auto answered = [&] { return !endpoint_.owes_replies(); };
-  const Duration timeout = std::min(endpoint_.profile.timeout, longest_close);
   driver_->wait(guard, answered, driver_->now() + std::min<Duration>(timeout, 200ms));
   segments_.clear();
   memory_released_ = segments_.wait_until_unused(guard, {}, driver_->now() + timeout);
@@ -206,11 +212,10 @@ void Device::on_silence(Eid peer, Duration length) {
   const Instant now = driver_->now();
   if (next_notice_ && now < *next_notice_) return;
   next_notice_ = now + 1min;
-  const std::string name = is_flat(peer) ? address_text(flat_address(peer)) : hex_of(peer);
   std::fprintf(stderr,
                "softub: %s has not answered for %.0f s; it is given up after %g s "
                "(SOFTUB_TIMEOUT). Check that it is running and that packets reach it\n",
-               name.c_str(), std::chrono::duration<double>(length).count(),
+               name_of(peer).c_str(), std::chrono::duration<double>(length).count(),
                std::chrono::duration<double>(endpoint_.profile.timeout).count());
 }
 
@@ -221,12 +226,40 @@ void Device::on_complete(Request& request) {
 
 Response Device::take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                               const Arrival& arrival, Receive& receive) {
+  if (header.target_id == Sessions::target_id && token && sessions_.has(arrival.source, *token)) {
+    return sessions_.take_receive(arrival.source, *token, receive);
+  }
   if (header.target_id == ServiceJetty::ping && !ping_ && !closed_ &&
       jetties_.size() < max_queues) {
     ping_ = std::make_unique<ServiceJetty>(
         *this, ServiceJetty::ping, [](Eid, ByteSpan, std::size_t length) { return length; });
   }
   return inboxes_.take_receive(header, token, arrival, receive);
+}
+
+bool Device::on_receive(Receive& receive, const Arrival& arrival) {
+  if (receive.inbox == Sessions::inbox) return sessions_.on_receive(receive, arrival);
+  inboxes_.on_receive(receive, arrival);
+  return true;
+}
+
+void Device::return_receive(Receive& receive) {
+  if (receive.inbox == Sessions::inbox) return sessions_.return_receive(receive);
+  inboxes_.return_receive(receive);
+}
+
+Response Device::answer(Eid source, const TransactionHeader& header, ByteView operands,
+                        Bytes& result) {
+  CoherenceQuestion question;
+  if (operands.size() != sizeof question) return unsupported;
+  std::memcpy(&question, operands.data(), sizeof question);
+  return question.request >= CoherenceQuestion::join
+             ? coherence_.answer(source, header, question, result)
+             : holds_.answer(source, header, operands, result);
+}
+
+std::string name_of(Eid peer) {
+  return is_flat(peer) ? address_text(flat_address(peer)) : hex_of(peer);
 }
 
 }  // namespace softub

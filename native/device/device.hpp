@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "device/coherence/coherent_home.hpp"
 #include "device/drivers/driver.hpp"
 #include "device/error.hpp"
 #include "device/memory/atomic_gate.hpp"
@@ -27,6 +28,9 @@ inline constexpr Duration longest_close = 5s;
 inline constexpr Duration silence_notice_after = 5s;
 
 class ServiceJetty;
+
+// As a message to the user calls a peer.
+std::string name_of(Eid peer);
 
 // A UB controller: one endpoint, its memory and its queues, under one lock.
 class Device final : Host {
@@ -73,6 +77,8 @@ class Device final : Host {
   Driver& driver() { return *driver_; }
   Segments& segments() { return segments_; }
   Holds& holds() { return holds_; }
+  Sessions& sessions() { return sessions_; }
+  CoherentHome& coherence() { return coherence_; }
   Inboxes& inboxes() { return inboxes_; }
   Scheduler& tasks() { return tasks_; }
   Injector& injector() { return injector_; }
@@ -114,19 +120,21 @@ class Device final : Host {
   void on_silence(Eid peer, Duration length) override;
 
   const Tunables tunables;
+  // Opens another like it. Empty in virtual time.
+  std::function<std::shared_ptr<Device>()> open_sibling;
 
  private:
   void on_complete(Request& request) override;
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                         const Arrival& arrival, Receive& receive) override;
-  void on_receive(Receive& receive, const Arrival& arrival) override {
-    inboxes_.on_receive(receive, arrival);
-  }
-  void return_receive(Receive& receive) override { inboxes_.return_receive(receive); }
+  bool on_receive(Receive& receive, const Arrival& arrival) override;
+  void return_receive(Receive& receive) override;
   Response answer(Eid source, const TransactionHeader& header, ByteView operands,
-                  Bytes& result) override {
-    return holds_.answer(source, header, operands, result);
+                  Bytes& result) override;
+  Response admit(Eid source, std::span<const Use> uses, bool end) override {
+    return coherence_.admit(source, uses, end);
   }
+  bool is_cached(Span span) override { return coherence_.is_cached(span); }
   void on_new_channel(Eid source, Address address) override {
     holds_.on_new_channel(source, address);
   }
@@ -156,6 +164,8 @@ class Device final : Host {
   Scheduler tasks_;
   Injector injector_{*this};
   Holds holds_{*this};
+  Sessions sessions_{*this};
+  CoherentHome coherence_{*this};
 
   std::map<std::uint32_t, Jetty*> jetties_;
   std::vector<std::shared_ptr<Jetty>> spare_jetties_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "protocol/base/counters.hpp"
+#include "protocol/coherence/use.hpp"
 #include "protocol/transaction/atomics.hpp"
 #include "protocol/transaction/reductions.hpp"
 #include "protocol/transaction/request.hpp"
@@ -25,7 +26,8 @@ class Host {
   // the source that `arrival` names.
   virtual Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                                 const Arrival& arrival, Receive& receive) = 0;
-  virtual void on_receive(Receive& receive, const Arrival& arrival) = 0;
+  // False if the message is refused after all.
+  virtual bool on_receive(Receive& receive, const Arrival& arrival) = 0;
   // The sender gave up in mid-message.
   virtual void return_receive(Receive& receive) = 0;
 
@@ -34,6 +36,9 @@ class Host {
                           ByteView /*operands*/, Bytes& /*result*/) {
     return {Response::error, Response::unsupported};
   }
+  // See CacheDirectory::admit. Unless a use is pinned, it is asked only while Context::has_caches.
+  virtual Response admit(Eid /*source*/, std::span<const Use> /*uses*/, bool /*end*/) { return {}; }
+  virtual bool is_cached(Span /*span*/) { return false; }
   virtual void on_new_channel(Eid /*source*/, Address /*address*/) {}
   // Requests are waiting for a peer that has been silent for that long.
   virtual void on_silence(Eid /*peer*/, Duration /*length*/) {}
@@ -87,6 +92,8 @@ class Context {
   Counters counters;
   Ummu ummu;
   Bars bars;
+  // Whether the host's CacheDirectory has a say in some of its memory.
+  bool has_caches = false;
   // Set before any accelerator's memory is granted or posted.
   Staging* staging = nullptr;
   // Holds the payload of the packet last pulled, when that is not contiguous in memory.

@@ -54,7 +54,7 @@ class Station : Entity, Host {
   void on_complete(Request& request) override { completed_.push_back(&request); }
   Response take_receive(const TransactionHeader& header, std::optional<std::uint32_t> token,
                         const Arrival& arrival, Receive& receive) override;
-  void on_receive(Receive& /*receive*/, const Arrival& /*arrival*/) override {}
+  bool on_receive(Receive& /*receive*/, const Arrival& /*arrival*/) override { return true; }
   void return_receive(Receive& /*receive*/) override {}
   RouteLimits limits(const Route& /*route*/) override { return limits_; }
 

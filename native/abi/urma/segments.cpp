@@ -185,8 +185,10 @@ SOFTUB_EXPORT urma_status_t urma_unregister_seg(urma_target_seg_t* pointer) {
       auto range = entity.ranges.lower_bound(start);
       while (range->second != start + segment.seg.len) ++range;
       entity.ranges.erase(range);
-      for (const ByteSpan part : unregistered_parts(entity, memory_of(segment.seg)))
+      for (const ByteSpan part : unregistered_parts(entity, memory_of(segment.seg))) {
+        device.coherence().forget({reinterpret_cast<std::uintptr_t>(part.data()), part.size()});
         device.withdraw(guard, part);
+      }
     }
     --static_cast<TokenId*>(segment.token_id)->users;
     if (segment.own_token_id) free_token_id(*segment.own_token_id);

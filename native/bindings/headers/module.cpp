@@ -118,6 +118,7 @@ void bind_holds(nb::module_& m) {
                       {"RELEASED", Answer::released},
                       {"BARRED", Answer::barred}});
   m.attr("ASK_FUNCTION") = ask_function;
+  m.attr("HEAL_REQUEST") = static_cast<int>(CoherenceQuestion::heal);
 }
 
 void bind_outcomes(nb::module_& m) {

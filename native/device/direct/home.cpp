@@ -157,7 +157,9 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
   const std::map<Eid, Bar>& bars = device_.endpoint().bars.by_eid;
   const auto bar = bars.find(link.user);
   const bool barred = bar != bars.end() && bar->second.covers({grant->base, grant->size});
-  link.memory().leases[request.slot].store(barred ? LinkMemory::barred : 0);
+  const bool diverted = device_.coherence().is_cached({grant->base, grant->size});
+  link.memory().leases[request.slot].store((barred ? LinkMemory::barred : 0) |
+                                           (diverted ? LinkMemory::diverted : 0));
   reply.rights = grant->rights;
   reply.address = grant->base;
   reply.size = grant->size;
@@ -225,6 +227,26 @@ bool DirectHome::apply(Eid user, const Bar& bar) {
       } else if ((word.fetch_or(LinkMemory::barred) & LinkMemory::in_use) != 0) {
         is_idle = false;
       }
+    }
+  }
+  return is_idle;
+}
+
+bool DirectHome::divert(Span span) {
+  bool is_idle = true;
+  for (const auto& [user, link] : users_) {
+    for (const auto& [slot, lease] : link->leases) {
+      const Span leased{lease.address, lease.size};
+      if (!leased.overlaps(span)) continue;
+      std::atomic<std::uint32_t>& word = link->memory().leases[slot];
+      if (!device_.coherence().is_cached(leased)) {
+        word.fetch_and(~LinkMemory::diverted);
+        continue;
+      }
+      const std::uint32_t before = word.fetch_or(LinkMemory::diverted);
+      if ((before & LinkMemory::in_use) == 0) continue;
+      is_idle = false;
+      if ((before & LinkMemory::diverted) == 0) link->recall();
     }
   }
   return is_idle;

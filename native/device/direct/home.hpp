@@ -29,6 +29,8 @@ class DirectHome {
   bool busy(std::optional<std::uint32_t> token_id);
   // See Driver::bar_leases.
   bool apply(Eid user, const Bar& bar);
+  // See Driver::divert_leases.
+  bool divert(Span span);
 
  private:
   struct HomeLink;

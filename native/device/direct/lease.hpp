@@ -58,6 +58,10 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // From an enter() that succeeds until leave(), the Home's revocation waits.
   bool enter();
   void leave() { word_.fetch_sub(1, std::memory_order_release); }
+  // A use that outlasts the link, which then does not wait for it to leave.
+  void count_lasting(int change) { link_->count_view(slot_, change); }
+  bool is_diverted() const { return (word_.load() & LinkMemory::diverted) != 0; }
+  bool is_barred() const { return (word_.load() & LinkMemory::barred) != 0; }
   bool home_is_alive() const { return beacon_.lit(); }
   bool stands() const { return (word_.load() & LinkMemory::ended) == 0 && home_is_alive(); }
 

@@ -16,7 +16,7 @@
 namespace softub {
 
 // Covers LinkMessage, LinkMemory and Beacon. Devices that differ in it use the wire.
-inline constexpr std::uint32_t link_version = 2;
+inline constexpr std::uint32_t link_version = 3;
 
 struct LinkMessage {
   enum Kind : std::uint32_t {
@@ -38,8 +38,8 @@ struct LinkMessage {
   // user that leaves those 0 knows nothing of `barred` or `gate_closed`. With a `slot` of 1 it asks
   // for the Home's stall_guard, whose descriptor then comes before the welcome. welcome gives the
   // address and value of a word in the Home's private memory. recall says that some lease has
-  // ended. A lease on an accelerator's memory goes only to an attach with `rights` of 1, and its
-  // descriptor has an ExportedMemory::Record.
+  // ended or been diverted. A lease on an accelerator's memory goes only to an attach with `rights`
+  // of 1, and its descriptor has an ExportedMemory::Record.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;
@@ -59,12 +59,14 @@ struct LinkMemory {
   static constexpr std::uint32_t ended = 1U << 31;
   // The same for as long as the user is barred, except that its windows stay.
   static constexpr std::uint32_t barred = 1U << 30;
-  static constexpr std::uint32_t refused = ended | barred;
+  // The same for as long as the memory has coherent caches. Its windows become caches too.
+  static constexpr std::uint32_t diverted = 1U << 28;
+  static constexpr std::uint32_t refused = ended | barred | diverted;
   // While the Home has this bit set, atomics must go to it as packets. One that does not counts
   // `one_atomic`, so that the Home can tell it from a copy. See atomic_gate.hpp.
   static constexpr std::uint32_t gate_closed = 1U << 29;
   static constexpr std::uint32_t one_atomic = 1U << 18;
-  static constexpr std::uint32_t in_use = gate_closed - 1;
+  static constexpr std::uint32_t in_use = diverted - 1;
 
   Ring to_home;
   Ring to_user;

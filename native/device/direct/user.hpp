@@ -15,7 +15,7 @@ class DirectUser;
 class Recallable {
  public:
   virtual ~Recallable() = default;
-  // Must leave every lease that has ended.
+  // Must leave every lease that has ended or been diverted.
   virtual void recall() = 0;
 };
 

@@ -60,6 +60,9 @@ class Driver {
   // Suspends that user's leases on what `bar` covers, and resumes the rest. False while it may
   // still be using a suspended one.
   virtual bool bar_leases(Eid /*user*/, const Bar& /*bar*/) { return true; }
+  // Diverts the leases on `span` that CoherentHome::is_cached names, and resumes the rest. False
+  // while a diverted one is still in use.
+  virtual bool divert_leases(Span /*span*/) { return true; }
 
   // The Homes to which it has a direct link, and so perhaps no channel.
   virtual std::vector<Eid> linked() const { return {}; }

@@ -20,6 +20,7 @@ class FlatDriver final : public LiveDriver {
   Owner owner_of(Eid peer) override;
   void doorbell(bool urgent) override;
   void recheck_leases(std::uint32_t token_id) override;
+  bool divert_leases(Span span) override { return !io_ || io_->home.divert(span); }
   bool leases_busy(std::optional<std::uint32_t> token_id) override;
   bool bar_leases(Eid user, const Bar& bar) override;
   std::vector<Eid> linked() const override;

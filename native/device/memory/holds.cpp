@@ -132,7 +132,8 @@ bool Holds::enforce(Eid holder) {
     bar.spans.insert(bar.spans.end(), record.barred.begin(), record.barred.end());
     if (record.cna != 0 && !record.barred.empty()) bar.cna = record.cna;
   }
-  const bool is_idle = device_.driver().bar_leases(holder, bar);
+  const bool is_idle =
+      device_.driver().bar_leases(holder, bar) && !device_.coherence().has_writer(holder, bar);
   if (bar.spans.empty()) bars.erase(holder);
   return is_idle;
 }

@@ -41,13 +41,13 @@ void Segments::free_token_id(std::uint32_t token_id) {
   if (tct_.erase(token_id) == 0) return;
   shared_.erase(token_id);
   viewable_.erase(token_id);
-  device_.driver().recheck_leases(token_id);
+  recheck(token_id);
 }
 
 void Segments::grant(std::uint32_t token_id, ByteSpan memory, const Permission& permission,
                      std::shared_ptr<SharedMemory> shared) {
   // Serving a peer would fault on it, with the lock that serving the fault needs.
-  if (is_cached(memory)) throw Error(Error::invalid, "a cached window cannot be registered");
+  if (can_fault(memory)) throw Error(Error::invalid, "a cached window cannot be registered");
   TctEntry& entry = tct_.at(token_id);
   const auto base = reinterpret_cast<std::uintptr_t>(memory.data());
   if (!entry.mapt.insert(base, memory.size(), permission)) {
@@ -63,14 +63,14 @@ void Segments::set_token_values(std::uint32_t token_id, std::uint64_t base, std:
   if (range == nullptr) return;  // a peer has invalidated the TokenID
   range->value.primary = primary;
   range->value.backup = backup;
-  device_.driver().recheck_leases(token_id);
+  recheck(token_id);
 }
 
 void Segments::withdraw(std::uint32_t token_id, std::uint64_t base) {
   TctEntry& entry = tct_.at(token_id);
   entry.mapt.erase(base);
   entry.matt.erase(base);
-  device_.driver().recheck_leases(token_id);
+  recheck(token_id);
 }
 
 void Segments::invalidate(std::uint32_t token_id, std::uint32_t token_value) {
@@ -80,11 +80,16 @@ void Segments::invalidate(std::uint32_t token_id, std::uint32_t token_value) {
   };
   if (entry == tct_.end() || !entry->second.mapt.any_of(accepts)) return;
   entry->second = {};
+  recheck(token_id);
+}
+
+void Segments::recheck(std::uint32_t token_id) {
   device_.driver().recheck_leases(token_id);
+  device_.coherence().recheck(token_id);
 }
 
 void Segments::recheck_all() {
-  for (const auto& [token_id, entry] : tct_) device_.driver().recheck_leases(token_id);
+  for (const auto& [token_id, entry] : tct_) recheck(token_id);
 }
 
 void Segments::clear() {
@@ -95,7 +100,9 @@ bool Segments::wait_until_unused(Guard& guard, std::optional<std::uint32_t> toke
                                  Instant deadline) {
   if (Staging* staging = device_.endpoint().staging) staging->wait_for_loads();
   Driver& driver = device_.driver();
-  const auto unused = [&] { return !driver.leases_busy(token_id); };
+  const auto unused = [&] {
+    return !driver.leases_busy(token_id) && !device_.coherence().is_busy(token_id);
+  };
   // Nothing announces the end of another process's copy, so look again at intervals.
   while (!driver.wait(guard, unused, std::min(deadline, driver.now() + 2ms))) {
     if (deadline <= driver.now()) return false;
@@ -109,9 +116,13 @@ std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint3
   const Mapt::Range* range = entry != tct_.end() ? entry->second.mapt.find(address) : nullptr;
   if (range == nullptr || !range->value.accepts(token_value) || !device_.endpoint().plugged)
     return {};
+  return Grant{range->base, range->size, range->value.rights, shared_under(token_id),
+               viewable_.contains(token_id)};
+}
+
+std::shared_ptr<SharedMemory> Segments::shared_under(std::uint32_t token_id) const {
   const auto shared = shared_.find(token_id);
-  return Grant{range->base, range->size, range->value.rights,
-               shared != shared_.end() ? shared->second : nullptr, viewable_.contains(token_id)};
+  return shared != shared_.end() ? shared->second : nullptr;
 }
 
 }  // namespace softub

@@ -51,14 +51,18 @@ class Segments {
   // Ends the direct access that is no longer allowed, whatever its TokenID.
   void recheck_all();
 
-  // Packets are refused as soon as access is withdrawn, but a direct user may be in mid-copy. This
-  // waits for those under one TokenID, or under all.
+  // Packets are refused as soon as access is withdrawn, but a direct user may be in mid-copy, and
+  // a coherent cache may have stores to write back. This waits for those under one TokenID, or
+  // under all.
   bool wait_until_unused(Guard& guard, std::optional<std::uint32_t> token_id, Instant deadline);
 
   std::optional<Grant> find(std::uint32_t token_id, std::uint32_t token_value,
                             std::uint64_t address);
+  std::shared_ptr<SharedMemory> shared_under(std::uint32_t token_id) const;
 
  private:
+  void recheck(std::uint32_t token_id);
+
   Device& device_;
   std::unordered_map<std::uint32_t, TctEntry>& tct_;
   std::unordered_map<std::uint32_t, std::shared_ptr<SharedMemory>> shared_;

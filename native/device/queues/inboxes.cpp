@@ -57,8 +57,10 @@ JettyGroup* Inboxes::group_of(std::uint32_t member) {
 }
 
 void Inboxes::drop_partial_messages(const ReceiveQueue& queue) {
-  device_.endpoint().drop_receives(
-      [&](const Receive& receive) { return inboxes_.at(receive.inbox).receives.get() == &queue; });
+  device_.endpoint().drop_receives([&](const Receive& receive) {
+    const Inbox* inbox = find(receive.inbox);
+    return inbox != nullptr && inbox->receives.get() == &queue;
+  });
 }
 
 bool Inboxes::set_state(std::uint32_t id, ReceiveQueue::State state) {

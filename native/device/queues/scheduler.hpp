@@ -43,9 +43,14 @@ class Scheduler {
     }
   }
 
+  void unschedule(Task& task) {
+    if (!std::exchange(task.runnable_, false)) return;
+    if (runnable_.back() == &task) return runnable_.pop_back();
+    runnable_.erase_if([&](const Task* t) { return t == &task; });
+  }
+
   void cancel(Task& task) {
-    if (std::exchange(task.runnable_, false))
-      runnable_.erase_if([&](const Task* t) { return t == &task; });
+    unschedule(task);
     if (std::exchange(task.parked_, false)) std::erase(parked_, &task);
   }
 

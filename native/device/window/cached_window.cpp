@@ -8,7 +8,7 @@ std::shared_ptr<CachedWindow> CachedWindow::open(std::shared_ptr<Device> device,
                                                  std::vector<Extent> extents,
                                                  const Options& options) {
   auto window = make_fork_safe<CachedWindow>(std::move(device), std::move(extents), options);
-  list_cache(window->area()[window->area().all()], window);
+  list_window(window->area()[window->area().all()], window);
   return window;
 }
 
@@ -18,12 +18,20 @@ CachedWindow::CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> e
       options_(options),
       twins_(bytes().end),
       transfers_(*device_, layout_) {
-  if (!options.paged) return;
-  faults_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
+  if (!options.paged) {
+    area().blank(area().all());
+    return;
+  }
+  faults_ = &pager();
   faults_->arm();
 }
 
-void CachedWindow::close() {
+CachedWindow::~CachedWindow() {
+  stop_serving();
+  close([] {});
+}
+
+void CachedWindow::close(const Pause& /*pause*/) {
   const std::lock_guard one_at_a_time(close_mutex_);
   {
     const std::lock_guard lock(mutex_);
@@ -31,11 +39,8 @@ void CachedWindow::close() {
     transfers_.close();
     twins_.blank(twins_.all());
     table_.clear();
-    layout_.clear();
+    pager().drop(area().all());
   }
-  unlist_cache(area().data());
-  faults_.reset();
-  area().blank(area().all());
 }
 
 bool CachedWindow::locked(const std::function<void()>& action) {
@@ -63,6 +68,7 @@ bool CachedWindow::locked(const std::function<void()>& action) {
 // What is here stays, so that the program can still save its stores. The rest becomes zeros.
 void CachedWindow::fail(const WindowFailure& failure) {
   failure_ = failure;
+  has_lost_stores_ = failure.writing || !table_.runs(bytes().outer(), {twinned}).empty();
   transfers_.close();
   twins_.blank(twins_.all());
   table_.clear();
@@ -130,25 +136,22 @@ void CachedWindow::revert(Range range) {
   });
 }
 
-void CachedWindow::check_fits(Range pages, bool writing) const {
-  const bool has_twins = writing || !options_.paged;
-  if (pages.size() * (has_twins ? 2 : 1) <= options_.max_resident) return;
-  throw Error(Error::limit,
-              "cannot hold " + std::to_string(pages.size()) + " bytes of a window" +
-                  (has_twins ? ", and their twins," : "") + " at once: max_resident is " +
-                  std::to_string(options_.max_resident) + "; work in smaller ranges, or raise it");
+Window::Loan CachedWindow::lend_own(Range range, bool writing, const Pause& pause) {
+  std::shared_ptr<void> pinned = pin(range, writing, pause);
+  return failure() ? Loan{} : Loan{area()[range].data(), std::move(pinned)};
 }
 
 void CachedWindow::prefetch(Range range, bool writing, const Pause& pause) {
   const Range pages = range.outer();
-  check_fits(pages, writing);
+  check_fits(pages, writing || !options_.paged, options_.max_resident);
   in_steps(pages, false, pause, [&](Range part) { load(part, writing, pages); });
 }
 
 std::shared_ptr<void> CachedWindow::pin(Range range, bool writing, const Pause& pause) {
   const Range pages = (range & bytes()).outer();
-  check_fits(pages, writing);
-  const auto unpin = [self = shared_from_this(), pages](void* /*window*/) {
+  check_fits(pages, writing || !options_.paged, options_.max_resident);
+  const auto unpin = [self = std::static_pointer_cast<CachedWindow>(shared_from_this()),
+                      pages](void* /*window*/) {
     if (self->inherited()) return;
     const std::lock_guard lock(self->unpinned_mutex_);
     self->unpinned_.push_back(pages);
@@ -159,7 +162,7 @@ std::shared_ptr<void> CachedWindow::pin(Range range, bool writing, const Pause& 
   return held;
 }
 
-void CachedWindow::confirm(Range range, std::uint64_t mark) {
+void CachedWindow::confirm(Range range, std::uint64_t mark, const Pause& /*pause*/) {
   locked([&] { transfers_.confirm(range, mark); });
 }
 
@@ -178,15 +181,20 @@ std::optional<CachedWindow::Trespass> CachedWindow::take_trespass() {
   return std::exchange(trespass_, {});
 }
 
+bool CachedWindow::has_lost_stores() {
+  const std::lock_guard lock(mutex_);
+  return has_lost_stores_;
+}
+
 CachedWindow::Counters CachedWindow::counters() {
   const std::lock_guard lock(mutex_);
   counters_.resident = table_.resident();
   return counters_;
 }
 
-void CachedWindow::begin_move(std::size_t index, bool /*quiet*/) {
+void CachedWindow::begin_move(std::size_t index, const Pause& pause) {
   const Range range = layout_.range_of(index);
-  flush(range, [] {});
+  flush(range, pause);
   // Again, since a flush that is under way must find its stores written, whenever they came.
   locked([&] {
     write_back({&range, 1});
@@ -203,7 +211,7 @@ void CachedWindow::end_move(std::size_t index, std::optional<Extent> moved) {
   });
 }
 
-std::vector<std::uint64_t> CachedWindow::take_touches() {
+std::vector<std::uint64_t> CachedWindow::take_touches(bool /*sample_shared*/) {
   std::vector<std::uint64_t> counts(granules());
   const std::lock_guard lock(mutex_);
   for (const auto& [granule, count] : std::exchange(touches_, {})) counts[granule] = count;

@@ -17,7 +17,7 @@ namespace softub {
 //
 // Its lock is taken before the device's. So no thread may fault here while it holds either: whoever
 // gives the device some of these pages must pin them.
-class CachedWindow final : public Window, public std::enable_shared_from_this<CachedWindow> {
+class CachedWindow final : public Window {
  public:
   struct Options {
     bool paged = true;
@@ -34,39 +34,18 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
     std::uint64_t at = 0;
     bool writing = false;
   };
-  struct Counters {
-    template <typename Visit>
-    void for_each(Visit visit) const {
-      visit("faults", faults);
-      visit("bytes_fetched", bytes_fetched);
-      visit("bytes_written", bytes_written);
-      visit("bytes_evicted", bytes_evicted);
-      visit("resident", resident);
-      visit("peak_resident", peak_resident);
-    }
-
-    std::uint64_t faults = 0;
-    std::uint64_t bytes_fetched = 0;
-    std::uint64_t bytes_written = 0;
-    std::uint64_t bytes_evicted = 0;
-    std::uint64_t resident = 0;
-    std::uint64_t peak_resident = 0;
-  };
 
   // Throws NoUserfaultfd if it is to be paged and cannot be.
   static std::shared_ptr<CachedWindow> open(std::shared_ptr<Device> device,
                                             std::vector<Extent> extents, const Options& options);
   CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> extents, const Options& options);
-  ~CachedWindow() override { close(); }
+  ~CachedWindow() override;
 
-  // Sends the bytes that were stored to, and no others.
-  void flush(Range range, const Pause& pause);
+  void flush(Range range, const Pause& pause) override;
   // A part of the range that has every store that a flush would send. Empty if there are none.
   Range unflushed(Range range, const Pause& pause);
-  // Later loads see the Home's bytes, except where they were stored to and not yet flushed.
-  void invalidate(Range range, const Pause& pause);
-  // Gives back the memory of a range that has been flushed.
-  void evict(Range range, const Pause& pause);
+  void invalidate(Range range, const Pause& pause) override;
+  void evict(Range range, const Pause& pause) override;
   // Undoes the stores that were not flushed.
   void revert(Range range);
   // Throws Error::limit if the range does not fit under the cap, as pin() does.
@@ -75,20 +54,21 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   std::shared_ptr<void> pin(Range range, bool writing, const Pause& pause);
 
   std::uint64_t mark() override { return transfers_.mark(); }
-  void confirm(Range range, std::uint64_t mark) override;
+  void confirm(Range range, std::uint64_t mark, const Pause& pause) override;
   std::optional<WindowFailure> failure() override;
   void set_rights(std::vector<Right> rights);
   // An access without the right in a strict window, or to a page that was not fetched in one that
   // is not paged.
   std::optional<Trespass> take_trespass();
-  Counters counters();
+  bool has_lost_stores() override;
+  Counters counters() override;
 
-  void begin_move(std::size_t index, bool quiet) override;
+  void begin_move(std::size_t index, const Pause& pause) override;
   void end_move(std::size_t index, std::optional<Extent> moved) override;
-  std::vector<std::uint64_t> take_touches() override;
+  std::vector<std::uint64_t> take_touches(bool sample_shared) override;
   // The TPG numbers of the copies that it has given up on.
   std::vector<std::uint32_t> lost();
-  void close() override;
+  void close(const Pause& pause) override;
 
  private:
   using Kind = PageTable::Kind;
@@ -102,10 +82,10 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   void in_steps(Range range, bool only_resident, const Pause& pause,
                 const std::function<void(Range)>& action);
   void fail(const WindowFailure& failure);
-  void check_fits(Range pages, bool writing) const;
+  Loan lend_own(Range range, bool writing, const Pause& pause) override;
 
   // Faults: cached_window_faults.cpp.
-  void serve(const Pager::Fault& fault);
+  void on_fault(const Pager::Fault& fault) override;
   void on_fault(std::uint64_t page, bool writing);
   Range look_ahead(std::uint64_t page, Kind done, Kind wanted, Range within) const;
   Range allowed_around(std::uint64_t page, bool writing);
@@ -132,6 +112,7 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   std::vector<Right> rights_;
   std::optional<Trespass> trespass_;
   std::optional<WindowFailure> failure_;
+  bool has_lost_stores_ = false;
   bool closed_ = false;
   Counters counters_;
   std::map<std::uint64_t, std::uint64_t> touches_;
@@ -141,7 +122,7 @@ class CachedWindow final : public Window, public std::enable_shared_from_this<Ca
   std::vector<Range> unpinned_;
 
   std::mutex close_mutex_;
-  std::unique_ptr<Pager> faults_;
+  Pager* faults_ = nullptr;
 };
 
 }  // namespace softub

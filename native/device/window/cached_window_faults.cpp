@@ -3,13 +3,10 @@
 
 namespace softub {
 
-void CachedWindow::serve(const Pager::Fault& fault) {
+void CachedWindow::on_fault(const Pager::Fault& fault) {
   if (!locked([&] { on_fault(fault.page, fault.writing); })) {
     const std::lock_guard lock(mutex_);
-    if (closed_) return;
-    const Range one{fault.page, fault.page + page_size};
-    if (!area().backed(one)[0]) faults_->fill(one, twins_.data(), true);
-    faults_->protect(one, false);
+    refuse(fault, failure_);
   }
   mutex_.let_others_in();
 }

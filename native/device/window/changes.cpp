@@ -98,16 +98,4 @@ void merge_fresh(ByteSpan memory, std::byte* twin, const std::byte* fresh) {
   }
 }
 
-void apply_changes(ByteView memory, const std::byte* twin, std::byte* target) {
-  for (std::size_t at = 0; at < memory.size(); at += 8) {
-    const Octets now = load(memory.data() + at);
-    const Octets mine = as_byte_mask(nonzero_bytes(now ^ load(twin + at)));
-    if (mine == 0) continue;
-    const std::atomic_ref word(*reinterpret_cast<Octets*>(target + at));
-    Octets seen = word.load(std::memory_order_relaxed);
-    while (!word.compare_exchange_weak(seen, (now & mine) | (seen & ~mine))) {
-    }
-  }
-}
-
 }  // namespace softub

@@ -29,7 +29,4 @@ void collect_changes(const std::byte* memory, std::byte* twin, Range range,
 // aligned to words.
 void merge_fresh(ByteSpan memory, std::byte* twin, const std::byte* fresh);
 
-// Stores to `target` those bytes of `memory` that differ from the twin, and touches no other.
-void apply_changes(ByteView memory, const std::byte* twin, std::byte* target);
-
 }  // namespace softub

@@ -5,51 +5,75 @@
 #include <map>
 #include <mutex>
 
+#include "device/window/window.hpp"
+
 namespace softub {
 
-std::atomic<std::size_t> listed_caches{0};
+std::atomic<const std::byte*> windows_begin{nullptr};
+std::atomic<const std::byte*> windows_end{nullptr};
 
 namespace {
 
-struct Directory {
+struct WindowList {
+  struct Entry {
+    const std::byte* end = nullptr;
+    std::weak_ptr<Window> window;
+  };
+
+  void publish_bounds() const {
+    windows_begin = by_start.empty() ? nullptr : by_start.begin()->first;
+    windows_end = by_start.empty() ? nullptr : by_start.rbegin()->second.end;
+  }
+  std::weak_ptr<Window> find(ByteView memory) {
+    const std::lock_guard lock(mutex);
+    const auto after = by_start.lower_bound(memory.data() + memory.size());
+    if (memory.empty() || after == by_start.begin()) return {};
+    const Entry& entry = std::prev(after)->second;
+    return memory.data() < entry.end ? entry.window : std::weak_ptr<Window>();
+  }
+
   std::mutex mutex;
-  // By start, with their ends.
-  std::map<const std::byte*, std::pair<const std::byte*, std::weak_ptr<CachedWindow>>> windows;
+  std::map<const std::byte*, Entry> by_start;
 };
 
-// Never destroyed. A forked child has none of these addresses, and may use them for something else.
-Directory& directory() {
-  static Directory* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] {
-      new (&directory()) Directory;
-      listed_caches = 0;
-    });
-    return new Directory;
+// Never destroyed. A window is listed without a gap, so that a forked child keeps them all.
+WindowList& window_list() {
+  static WindowList* instance = [] {
+    const auto unlock = [] { window_list().mutex.unlock(); };
+    pthread_atfork([] { window_list().mutex.lock(); }, unlock, unlock);
+    return new WindowList;
   }();
   return *instance;
 }
 
 }  // namespace
 
-void list_cache(ByteSpan addresses, const std::shared_ptr<CachedWindow>& window) {
-  const std::lock_guard lock(directory().mutex);
-  directory().windows[addresses.data()] = {addresses.data() + addresses.size(), window};
-  listed_caches = directory().windows.size();
+void list_window(ByteSpan addresses, const std::shared_ptr<Window>& window) {
+  const std::lock_guard lock(window_list().mutex);
+  window_list().by_start[addresses.data()] = {addresses.data() + addresses.size(), window};
+  window_list().publish_bounds();
 }
 
-void unlist_cache(const std::byte* start) {
-  const std::lock_guard lock(directory().mutex);
-  directory().windows.erase(start);
-  listed_caches = directory().windows.size();
+void unlist_window(const std::byte* start) {
+  const std::lock_guard lock(window_list().mutex);
+  window_list().by_start.erase(start);
+  window_list().publish_bounds();
 }
 
-std::weak_ptr<CachedWindow> find_cache(ByteView memory) {
-  if (memory.empty()) return {};
-  const std::lock_guard lock(directory().mutex);
-  const auto after = directory().windows.lower_bound(memory.data() + memory.size());
-  if (after == directory().windows.begin()) return {};
-  const auto& [end, window] = std::prev(after)->second;
-  return memory.data() < end ? window : std::weak_ptr<CachedWindow>();
+WindowPart find_window(ByteView memory) {
+  const std::shared_ptr<Window> window = window_list().find(memory).lock();
+  if (!window) return {};
+  const std::byte* start = window->area().data();
+  const Range range{static_cast<std::uint64_t>(std::max(memory.data(), start) - start),
+                    static_cast<std::uint64_t>(memory.data() + memory.size() - start)};
+  return {window, range & window->area().all()};
+}
+
+bool is_listed(ByteView memory) { return !window_list().find(memory).expired(); }
+
+bool can_fault(ByteView memory) {
+  const WindowPart part = is_in_window(memory) ? find_window(memory) : WindowPart{};
+  return part.window && (part.window->inherited() || part.window->can_fault(part.range));
 }
 
 }  // namespace softub

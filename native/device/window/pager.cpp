@@ -142,7 +142,7 @@ Pager::Pager(std::shared_ptr<Area> area, Serve serve)
   checked(core_->area->forbid(core_->area->all()) ? 0 : -1, "reserving addresses for a window");
 }
 
-Pager::~Pager() {
+void Pager::stop() {
   if (core_->thread.joinable()) {
     core_->mechanism->stop();
     if (core_->thread.get_id() == std::this_thread::get_id()) {
@@ -151,6 +151,10 @@ Pager::~Pager() {
       core_->thread.join();
     }
   }
+}
+
+Pager::~Pager() {
+  stop();
   const Area& area = *core_->area;
   if (!area.poison(area.all())) area.forbid(area.all());
   wake(area.all());

@@ -30,8 +30,10 @@ class Pager {
   Pager(std::shared_ptr<Area> area, Serve serve);
   Pager(const Pager&) = delete;
   Pager& operator=(const Pager&) = delete;
-  // Waits for a call of `serve` that is under way. Any later access to the area gets SIGBUS.
+  // Any later access to the area gets SIGBUS.
   ~Pager();
+  // Waits for a call of `serve` that is under way, and makes no more.
+  void stop();
 
   // Before anything can touch a page that is missing.
   void arm();

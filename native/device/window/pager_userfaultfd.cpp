@@ -50,7 +50,8 @@ class UserfaultPaging final : public PagingMechanism {
   }
 
   // A mapping that is watched already moves into place. That waits until its event has been read,
-  // which the pager's thread cannot be relied on to do, since `serve` may be waiting for the caller.
+  // which the pager's thread cannot be relied on to do, since `serve` may be waiting for the
+  // caller.
   void take_back(Range pages) override {
     Area blank(pages.size());
     checked(watch_pages(faults_, blank[blank.all()]), "watching a window's pages");

@@ -58,6 +58,11 @@ class Fifo {
     return item;
   }
 
+  void pop_back() {
+    back() = T();
+    --size_;
+  }
+
   template <typename Predicate>
   void erase_if(Predicate unwanted) {
     for (std::uint32_t left = size_; left > 0; --left) {

@@ -68,12 +68,14 @@ enum class TpOpcode : std::uint8_t {
 // RSPST and RSPINFO together, as transport and transaction responses carry them.
 struct Response {
   enum Status : std::uint8_t { ok = 0, not_ready = 1, page_fault = 2, error = 3, accepted = 5 };
-  // The last three are softub's own: see transport/stamp.hpp, Staging and Bars.
+  // The last five are softub's own: see transport/stamp.hpp, CacheDirectory, Staging and Bars.
   enum Error : std::uint8_t {
     sequence = 0,
     unsupported = 1,
     aborted = 2,
     expired = 3,
+    interrupted = 28,
+    poisoned = 29,
     accelerator = 30,
     barred = 31
   };

@@ -25,6 +25,32 @@ Access access_of(const Context& context, const TransactionHeader& header, std::u
           header.exclusive};
 }
 
+Access notify_access_of(const Context& context, const TransactionHeader& header) {
+  return {context.eid,
+          header.notify_token_id,
+          token_of(header, header.extra_token_value),
+          header.notify_address,
+          sizeof header.extra,
+          header.opcode == Opcode::write_add ? may_atomic : may_write,
+          header.exclusive};
+}
+
+// The memory of a masked write. TP bypass has to name a whole line, of which a ticket may cover
+// only a part, so there it is from the first byte that is enabled to the last.
+Span enabled_part(const Packet& packet, std::uint64_t* bits = nullptr) {
+  const TransactionHeader& header = packet.transaction;
+  if (packet.transport.mode != Transport::bypass || header.length != line_size ||
+      packet.payload.view().size() < line_size / 8) {
+    return {header.address, header.length};
+  }
+  std::uint64_t enabled = 0;
+  BitReader reader(packet.payload.view().first(line_size / 8));
+  whole<8>(reader, enabled);
+  if (bits != nullptr) *bits = enabled;
+  const int first = enabled != 0 ? std::countr_zero(enabled) : 0;
+  return {header.address + first, static_cast<std::uint64_t>(std::bit_width(enabled >> first))};
+}
+
 Response store(Context& context, const Access& access, const std::byte* data, bool last) {
   Response response;
   const Refusal refusal =
@@ -86,11 +112,22 @@ void Execution::begin(Eid source, std::uint32_t source_id) {
 void Execution::run(Context& context, const Packet& packet, bool placed, bool last) {
   const Opcode op = packet.transaction.opcode;
   if (!response.succeeded()) return;
+  if (first_) {
+    const bool is_whole = last && is_write(op) && !is_masked(op);
+    span_ = {packet.transaction.address,
+             is_whole ? packet.payload.size : packet.transaction.length};
+  }
+  const bool may_wait =
+      context.has_caches || (packet.transaction.element != 0 && !(first_ && last));
   if (packet.transaction.poison) {
     response = aborted;
   } else if (is_barred(context, arrival_.source, packet)) {
     response = {Response::error, Response::barred};
     ++context.counters.access_denied;
+  } else if (may_wait && !is_admitted(context, packet, last)) {
+    // The part of a reduction that has been done would be done again.
+    if (!first_ && packet.transaction.element != 0)
+      response = {Response::error, Response::interrupted};
   } else if (op != Opcode::write && !context.land()) {
     response = accelerator_failed;
   } else if (is_send(op)) {
@@ -126,6 +163,37 @@ void Execution::drop_receive(Context& context) {
   response = aborted;
 }
 
+bool Execution::is_admitted(Context& context, const Packet& packet, bool last) {
+  const TransactionHeader& header = packet.transaction;
+  const Opcode op = header.opcode;
+  if (!(is_write(op) || fetches(op)) || is_question(header)) return true;
+  const bool reduces = is_write(op) && header.element != 0;
+  const Use::Kind kind = op == Opcode::read         ? Use::read
+                         : is_atomic(op) || reduces ? Use::update
+                         : is_masked(op)            ? Use::write_some
+                                                    : Use::overwrite;
+  std::array<Use, 2> uses;
+  std::size_t count = 0;
+  // What the UMMU is about to refuse must recall nothing.
+  const auto add = [&](const Use& use, Access access) {
+    access.address = use.span.address;
+    access.length = use.span.size;
+    if (!use.span.empty() && context.ummu.translate(access).refusal == Refusal::none) {
+      uses[count++] = use;
+    }
+  };
+  const Rights right = op == Opcode::read ? may_read : is_atomic(op) ? may_atomic : may_write;
+  add({is_masked(op) ? enabled_part(packet) : span_, kind, reduces},
+      access_of(context, header, 0, right));
+  if (has_notify(op)) {
+    add({{header.notify_address, sizeof header.extra},
+         op == Opcode::write_add ? Use::update : Use::overwrite},
+        notify_access_of(context, header));
+  }
+  response = context.host.admit(arrival_.source, std::span(uses).first(count), last);
+  return response.succeeded();
+}
+
 bool Execution::allowed(Context& context, const Access& access) {
   if (context.ummu.translate(access).refusal != Refusal::none) response = aborted;
   return response.succeeded();
@@ -147,14 +215,11 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
     return;
   }
 
-  Access notify = access_of(context, header, sizeof header.extra, may_write);
+  Access notify;
   ByteSpan counter;
   if (has_notify(header.opcode)) {
-    notify.token_id = header.notify_token_id;
-    notify.token_value = token_of(header, header.extra_token_value);
-    notify.address = header.notify_address;
+    notify = notify_access_of(context, header);
     if (header.opcode == Opcode::write_add) {
-      notify.right = may_atomic;
       counter = atomic_cell(context, notify);
     } else {
       allowed(context, notify);
@@ -214,21 +279,15 @@ void Execution::write_masked(Context& context, const Packet& packet) {
     return;
   }
   const std::byte* mask = packet.payload.data;
-  std::uint32_t first = 0;
-  Access access = access_of(context, packet.transaction, length, may_write);
-  // TP bypass has to name a whole line, of which a ticket may cover only a part.
-  if (packet.transport.mode == Transport::bypass && length == line_size && mask != nullptr) {
-    std::uint64_t enabled = 0;
-    BitReader reader({mask, mask_size});
-    whole<8>(reader, enabled);
-    first = enabled != 0 ? std::countr_zero(enabled) : 0;
-    access.address += first;
-    access.length = std::bit_width(enabled >> first);
-    // One run is a CPU's store, which must not be seen torn.
-    if (std::cmp_equal(std::popcount(enabled), access.length)) {
-      response = store(context, access, mask + mask_size + first, true);
-      return;
-    }
+  std::uint64_t enabled = 0;
+  const Span part = enabled_part(packet, &enabled);
+  const std::uint64_t first = part.address - packet.transaction.address;
+  Access access = access_of(context, packet.transaction, part.size, may_write);
+  access.address = part.address;
+  // One run is a CPU's store, which must not be seen torn.
+  if (std::cmp_equal(std::popcount(enabled), part.size)) {
+    response = store(context, access, mask + mask_size + first, true);
+    return;
   }
   const Refusal refusal = context.ummu.for_each_piece(access, [&](ByteSpan piece,
                                                                   std::uint64_t done) {
@@ -329,7 +388,7 @@ void Execution::deliver(Context& context, const TransactionHeader& header) {
   arrival_.opcode = header.opcode;
   arrival_.solicited = header.solicited;
   arrival_.immediate = has_immediate(header.opcode) ? header.extra : 0;
-  if (receive_) context.host.on_receive(*receive_, arrival_);
+  if (receive_ && !context.host.on_receive(*receive_, arrival_)) response = aborted;
   receive_.reset();
 }
 

@@ -36,6 +36,8 @@ class Execution {
   void atomic(Context& context, const Packet& packet);
   void send(Context& context, const Packet& packet, bool last);
 
+  // False if a cache has the memory, or had it and was lost.
+  bool is_admitted(Context& context, const Packet& packet, bool last);
   bool allowed(Context& context, const Access& access);
   // The memory for an atomic. If it is empty, the request has failed.
   ByteSpan atomic_cell(Context& context, const Access& access);
@@ -44,6 +46,8 @@ class Execution {
 
   std::optional<Receive> receive_;
   Arrival arrival_;
+  // All the memory of the segment.
+  Span span_;
   bool first_ = true;
 };
 

@@ -29,6 +29,7 @@ Status status_of(Response response) {
   if (response == Response{Response::error, Response::unsupported}) {
     return Status::remote_unsupported;
   }
+  if (response == Response{Response::error, Response::poisoned}) return Status::remote_poison;
   return Status::remote_operation;
 }
 

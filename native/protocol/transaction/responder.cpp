@@ -213,6 +213,9 @@ bool Responder::place_early(const Packet& packet) {
   if (request.opcode != Opcode::write || request.order == Order::strong) return false;
   // Unlike a store, a reduction cannot be repeated if its segment is refused and comes again.
   if (request.element != 0) return false;
+  if (context_.has_caches && context_.host.is_cached({request.address, packet.payload.size})) {
+    return false;
+  }
   return !packet.transport.last && write_payload(context_, packet, false).succeeded();
 }
 

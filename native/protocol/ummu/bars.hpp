@@ -5,22 +5,10 @@
 #include <map>
 #include <vector>
 
+#include "protocol/base/span.hpp"
 #include "protocol/packet/packet.hpp"
 
 namespace softub {
-
-struct Span {
-  std::uint64_t address = 0;
-  std::uint64_t size = 0;
-
-  bool overlaps(Span other) const {
-    return other.address - address < size || address - other.address < other.size;
-  }
-  bool contains(Span other) const {
-    return other.address - address <= size && other.size <= size - (other.address - address);
-  }
-  friend bool operator==(Span, Span) = default;
-};
 
 struct Bar {
   bool covers(Span span) const {

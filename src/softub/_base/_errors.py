@@ -111,6 +111,7 @@ _REFUSALS: dict[str, type[Exception]] = {
         Closed,
         InvalidSetting,
         LimitReached,
+        RequestFailed,
         OutOfMemory,
         Unsupported,
         ValueError,

@@ -89,6 +89,6 @@ if TYPE_CHECKING:
     from softub._core._window._ownership import Ownership, SharedWindow
     from softub._core._window._table import HEADER, Memory, Place, Table
     from softub._core._window._uncached import Uncached
-    from softub._core._window._window import CannotHoldStores, Window
+    from softub._core._window._window import Window
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -121,7 +121,11 @@ _MEANINGS: dict[str, tuple[type[Error], str]] = {
     ),
     "wr_unhandled": (Flushed, "it never started; post it again once the Jetty is ready"),
     "loc_data_poison": (RequestFailed, "the local memory holds poisoned data"),
-    "rem_data_poison": (RequestFailed, "the peer's memory holds poisoned data"),
+    "rem_data_poison": (
+        RequestFailed,
+        "the memory is poisoned, as when a window that could store there is lost before it writes "
+        "back; overwrite it, or call heal() to accept what the Home has",
+    ),
 }
 
 _START_AGAIN = "get a new ticket once it is running again"

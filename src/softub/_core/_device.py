@@ -126,7 +126,7 @@ class Device(Resource):
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
         # Windows, models and claims, which still send packets as they close.
-        self._close_first: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self._close_first: weakref.WeakSet[Any] = weakref.WeakSet()
         # Idle Jetties for blocking calls. Each call takes one, and puts it back.
         self._spare_jetties: list[_native.Jetty] = []
         self._spare_bypass_jetties: list[_native.Jetty] = []

@@ -3,7 +3,7 @@
 import operator
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from softub._base import (
     AccessDenied,
@@ -25,6 +25,7 @@ from softub._core._ticket import Ticket, rights_of
 
 if TYPE_CHECKING:
     from softub._core._device import Device
+    from softub._core._window._opening import Coherence
     from softub._core._window._ownership import SharedWindow
     from softub._core._window._uncached import Uncached
     from softub._core._window._window import Window
@@ -229,13 +230,27 @@ class RemoteSegment(_Import):
 
         max_resident: the most local memory that it takes if it is a cache.
         kind: insists on one kind of window. By default it is the first that can be had.
-        strict: makes it a cache that reports accesses made outside `Window.own`.
+        strict: makes it a cache that is not coherent, and reports accesses outside `Window.own`.
         """
+        return self._map(
+            offset, nbytes, "always", max_resident=max_resident, kind=kind, strict=strict
+        )
+
+    def _map(
+        self, offset: int, nbytes: int | None, coherence: "Coherence", **options: Any
+    ) -> "Window":
         from softub._core._window._opening import Extent
         from softub._core._window._window import Window
 
         extent = Extent((self,), offset, self.size - offset if nbytes is None else nbytes)
-        return Window(self._device, [extent], max_resident=max_resident, kind=kind, strict=strict)
+        return Window(self._device, [extent], coherence=coherence, **options)
+
+    def heal(self, offset: int = 0, nbytes: int | None = None) -> None:
+        """Accept what the Home has for bytes that were poisoned when a window was lost."""
+        from softub._core._window._poison import heal
+
+        offset = operator.index(offset)
+        heal(self, offset, self.size - offset if nbytes is None else operator.index(nbytes))
 
     def view(self, offset: int = 0, nbytes: int | None = None) -> AcceleratorBuffer:
         """The Home's own GPU memory, from `alloc` on this host, for kernels to load and store.

@@ -13,6 +13,7 @@ from softub._core._ticket import Ticket, access_of, rights_of
 
 if TYPE_CHECKING:
     from softub._core._device import Device
+    from softub._core._window._window import Window
 
 
 @public("softub")
@@ -33,6 +34,7 @@ class Segment(Resource):
         self._tickets: dict[int, tuple[Ticket, ...]] = {}
         # TokenIDs under which a locked-out user may still be copying.
         self._draining: set[int] = set()
+        self._own_ticket: Ticket | None = None
         device._native.charge(self._size)
         device._lent[self._key] = memory
 
@@ -91,6 +93,13 @@ class Segment(Resource):
             self._device._granted_by[ticket.id] = self._key
         return ticket
 
+    def map(self, offset: int = 0, nbytes: int | None = None, **options: Any) -> "Window":
+        """The Home's own coherent window, which `buffer` is not. See `RemoteSegment.map`."""
+        with self._lock:
+            self._own_ticket = self._own_ticket or self.grant()
+        with self._device.import_segment(self._own_ticket) as remote:
+            return remote.map(offset, nbytes, **options)
+
     def rotate(self, ticket: Ticket | str) -> Ticket:
         """Return a successor to `ticket`: the same TokenID with a new TokenValue.
 
@@ -140,7 +149,8 @@ class Segment(Resource):
                     # Asking also lets the device forget the leases that have ended.
                     if not self._device._native.wait_until_unused(token_id, 0) and wait:
                         self._drain("close", token_id)
-                if self._device._lent.pop(self._key, None) is not None:
+                if (memory := self._device._lent.pop(self._key, None)) is not None:
+                    self._device._native.forget(memory)
                     self._device._native.refund(self._size)
         except Closed:
             pass  # the device is closing, which does the same for all its segments

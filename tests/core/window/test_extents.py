@@ -11,7 +11,7 @@ from support.windows import MIB, PAGE, as_array
 
 import softub
 from softub._core._window._opening import Extent
-from softub._core._window._window import CannotHoldStores, Window
+from softub._core._window._window import Window
 
 
 @pytest.fixture
@@ -136,23 +136,12 @@ def test_what_others_publish_during_a_move_is_seen(new_home, device, kind, call)
     assert seen.result() == b"other"
 
 
-@pytest.mark.parametrize("kind", ["shared"])
-def test_without_userfaultfd_a_shared_window_moves_only_when_quiet(new_home, device, monkeypatch):
-    monkeypatch.setenv("SOFTUB_USERFAULTFD", "0")
-    window = Window(device, [whole(device, new_home())])
-    with pytest.raises(CannotHoldStores), window._moving(0):
-        pass
-    with window._moving(0, quiet=True) as switch:
-        switch(whole(device, new_home(seed=1)))
-    assert window.buffer == pattern(MIB, 1)
-
-
 def test_touches_show_the_granules_in_use(new_home, device, kind):
     window = Window(device, [whole(device, new_home(3 * MIB))], kind=kind)
     for granule in (2, 0):
         with window.own("read", granule * MIB, 32 * PAGE):
             as_array(window)[granule * MIB :][: 32 * PAGE].sum()
-        counts = window._touches()
+        counts = window._touches(True)
         assert counts.pop(granule) >= 32
         assert counts == [0, 0]
 

@@ -2,13 +2,11 @@
 
 import mmap
 import operator
-import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from softub._base import AccessDenied, InvalidSetting, PathUnavailable, Unsupported
+from softub._base import AccessDenied, PathUnavailable, Unsupported
 from softub._core import _native
 from softub._core._remote import RemoteSegment
 
@@ -16,6 +14,8 @@ if TYPE_CHECKING:
     from softub._core._device import Device
 
 Kind = Literal["shared", "paged", "explicit"]
+# "shared" asks for the Home's own pages, or else for a cache that is not coherent.
+Coherence = Literal["always", "shared", "never"]
 
 # One instruction may need several pages, each with its twin, and other threads need theirs.
 _LEAST_RESIDENT = 32 * mmap.PAGESIZE
@@ -59,27 +59,20 @@ class Extent:
         return self.copies, offset, nbytes
 
 
-def userfaultfd_allowed() -> bool:
-    setting = os.environ.get("SOFTUB_USERFAULTFD") or "1"
-    if setting not in ("0", "1"):
-        raise InvalidSetting(f"SOFTUB_USERFAULTFD must be 0 or 1, got {setting!r}")
-    return setting == "1"
-
-
 def open_native(
     device: "Device",
     extents: Sequence[Extent],
     *,
     writable: bool,
     max_resident: int | None,
-    cached: bool,
+    coherence: Coherence,
     kind: Kind | None,
     strict: bool,
 ) -> tuple[_native.Window, Kind, str]:
-    """The best window that can be had, its kind, and why it is of that kind."""
+    """The best window that can be had, and its kind and the reason while it is not shared."""
     if kind not in (None, "shared", "paged", "explicit"):
         raise ValueError(f"kind must be one of shared, paged, explicit, got {kind!r}")
-    if kind == "shared" and (strict or cached):
+    if kind == "shared" and (strict or coherence == "never"):
         raise ValueError("a strict window is a cache, so it cannot have kind='shared'")
     cap = _NO_CAP if max_resident is None else min(operator.index(max_resident), _NO_CAP)
     if cap < _LEAST_RESIDENT:
@@ -95,37 +88,24 @@ def open_native(
 
     if kind in ("paged", "explicit"):
         reason = f"it was mapped with kind={kind!r}"
-    elif strict or cached:
-        reason = "it is strict" if strict else "a cache was asked for"
+    elif strict or coherence == "never":
+        reason = "it is strict" if strict else "its Home keeps no directory of caches for it"
     else:
-        obstacles = (_native.SharedWindow.obstacle(native, extent) for extent in given)
+        obstacles = (_native.CoherentWindow.obstacle(native, extent) for extent in given)
         reason = next(filter(None, obstacles), "")
-        if not reason:
-            shared = _native.SharedWindow.open(native, given, writable)
-            return shared, "shared", "same host and user; these are the Home's own pages"
-        if kind == "shared":
+        if reason and kind == "shared":
             raise refuse(reason)
 
-    if kind != "explicit":
-        surprising = False
-        if not _native.CachedWindow.can_page(native):
-            reason = "time is virtual, and passes only in softub's calls"
-        elif not userfaultfd_allowed():
-            reason = "SOFTUB_USERFAULTFD is 0"
-        else:
-            try:
-                paged = _native.CachedWindow.open(native, given, True, strict, cap)
-                return paged, "paged", f"{reason}, so it is a cache whose pages come on first touch"
-            except _native.NoUserfaultfd as error:
-                reason, surprising = str(error), True
+    if not _native.CachedWindow.can_page(native):
+        reason = "time is virtual, and passes only in softub's calls"
         if kind == "paged":
             raise refuse(reason)
-        if surprising:
-            warnings.warn(
-                f"{reason}, so this window reads as zeros until own() or prefetch() fetches it; "
-                "map it with kind='explicit' if the program does that",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    elif kind != "explicit":
+        paged = "so it is a cache whose pages come on first touch"
+        if strict or coherence == "never" or (coherence == "shared" and reason):
+            window = _native.CachedWindow.open(native, given, True, strict, cap)
+            return window, "paged", f"{reason}, {paged}, and is not coherent"
+        coherent = _native.CoherentWindow.open(native, given, writable, kind != "paged", cap)
+        return coherent, "paged", f"{reason or 'some other window on it is a cache'}, {paged}"
     explicit = _native.CachedWindow.open(native, given, False, strict, cap)
     return explicit, "explicit", f"{reason}, so it holds only what own() or prefetch() has fetched"

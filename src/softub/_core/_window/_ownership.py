@@ -25,7 +25,7 @@ _MAX_RANGES = 32
 
 class Mappable(Memory, Protocol):
     @property
-    def map(self) -> Callable[..., Window]: ...
+    def _map(self) -> Callable[..., Window]: ...
 
 
 @public("softub.memory")
@@ -132,8 +132,9 @@ class SharedWindow(Resource):
                 "queue of claims; allocate SharedWindow.RESERVED more than the data needs"
             )
         self._queue = ClaimQueue("SharedWindow", memory, size, self.RESERVED, lease, span=size)
+        # A coherent cache could not undo the stores of a claim that is lost.
         self._map = partial(
-            memory.map, 0, size, max_resident=max_resident, kind=kind, strict=strict
+            memory._map, 0, size, "shared", max_resident=max_resident, kind=kind, strict=strict
         )
         self._window = self._map()
         self._mapping = threading.Lock()

@@ -7,15 +7,26 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, Closed, Error, Loss, RequestFailed, Resource, public
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    Loss,
+    RequestFailed,
+    Resource,
+    Unsupported,
+    public,
+)
 from softub._core import _native, _opcodes
-from softub._core._completion import Completion, _explain
+from softub._core._completion import _STATUSES, Completion, _explain
 from softub._core._executor import take_error
 from softub._core._remote import RemoteSegment
-from softub._core._window._opening import Extent, Kind, open_native, userfaultfd_allowed
+from softub._core._window._ending import Ending
+from softub._core._window._opening import Coherence, Extent, Kind, open_native
 from softub._core._window._rights import Change, OwnedRange, Right, Rights
 from softub._core._window._uncached import Uncached, UncachedWindow
 
@@ -23,27 +34,23 @@ if TYPE_CHECKING:
     from softub._core._device import Device
     from softub._core._window._ownership import Ownership
 
-_COUNTERS = (
-    "faults",
-    "bytes_fetched",
-    "bytes_written",
-    "bytes_evicted",
-    "resident",
-    "peak_resident",
-)
+
+_UNSUPPORTED = _STATUSES.index("rem_unsupported_req")
 
 
-class CannotHoldStores(Error):
-    """An extent of a shared window cannot move while the program may be storing to it."""
+class _NoDirectory(Unsupported):
+    """The Home is of softub 0.1."""
 
 
 @public("softub.memory")
 class Window(Resource):
     """Another device's memory, to load from and store to. Get one from `RemoteSegment.map`.
 
-    A load or store cannot raise. If the memory is lost, they go on in local memory, and `flush`,
-    `invalidate`, `prefetch` and `own` raise from then on.
+    A load or store cannot raise. It waits for a silent Home, and gets SIGBUS if the memory is gone.
     """
+
+    # Whether the arrays of a closed one can be stored to.
+    _outlives_writable = True
 
     def __init__(
         self,
@@ -51,7 +58,7 @@ class Window(Resource):
         extents: Sequence[Extent],
         *,
         max_resident: int | None = None,
-        cached: bool = False,
+        coherence: Coherence = "always",
         kind: Kind | None = None,
         strict: bool = False,
     ) -> None:
@@ -60,16 +67,6 @@ class Window(Resource):
         self._extents = list(extents)
         self._writable = all("w" in copy.access for each in extents for copy in each.copies)
         self._strict = bool(strict)
-        self._native, self._kind, self._reason = open_native(
-            device,
-            self._extents,
-            writable=self._writable,
-            max_resident=max_resident,
-            cached=cached,
-            kind=kind,
-            strict=self._strict,
-        )
-        self._cache = self._native if isinstance(self._native, _native.CachedWindow) else None
         self._starts = [0, *accumulate(operator.index(each.nbytes) for each in self._extents)]
         self._rights = Rights()
         self._rights_lock = threading.RLock()
@@ -81,13 +78,29 @@ class Window(Resource):
         self._movers: dict[int, int] = {}
         self._moved = threading.Condition()
         self._imposed: BaseException | None = None
-        self._reported = False
-        # Virtual time must not pass whenever the collector happens to run.
-        live = self._cache is not None and self._cache.can_page(device._native)
-        self._finalizer = weakref.finalize(
-            self, _abandon, device, self._native, self.size if live else 0
+        opening = partial(
+            open_native,
+            device,
+            self._extents,
+            writable=self._writable,
+            max_resident=max_resident,
+            kind=kind,
+            strict=self._strict,
         )
-        device._close_first.add(self)
+        try:
+            self._open(*opening(coherence=coherence))
+        except _NoDirectory:
+            self._open(*opening(coherence="never"))
+        self._closer = _Closer(self)
+        device._close_first.add(self._closer)
+
+    def _open(self, native: _native.Window, kind: Kind, reason: str) -> None:
+        self._native, self._kind, self._reason = native, kind, reason
+        self._cache = native if isinstance(native, _native.CachedWindow) else None
+        name = f"a window on {self._extents[0].copies[0]._peer}"
+        self._ending = Ending(self._device, native, name, self.size)
+        self._ending.stays_writable = self._writable and self._outlives_writable
+        self._finalizer = weakref.finalize(self, self._ending.abandon)
         try:
             with self._synchronising(0, self.size):
                 pass
@@ -97,9 +110,9 @@ class Window(Resource):
 
     @property
     def buffer(self) -> memoryview:
-        """The memory, as bytes. A view keeps the window open, and holds zeros once it is closed."""
+        """The memory, as bytes. A view goes on showing it even after `close`."""
         self._check_open()
-        return memoryview(self._native.view(self, self._writable))
+        return memoryview(self._native.view(self._ending.viewed(self), self._writable))
 
     @property
     def size(self) -> int:
@@ -113,12 +126,24 @@ class Window(Resource):
 
     @property
     def kind(self) -> Kind:
-        """The Home's own pages, a cache that faults fill, or one that calls fill."""
-        return self._kind
+        """The Home's own pages, a cache that faults fill, or one that calls fill.
+
+        A shared window is paged for as long as some other window on that memory is a cache.
+        """
+        native = self._native
+        is_shared = isinstance(native, _native.CoherentWindow) and native.is_shared()
+        return "shared" if is_shared else self._kind
+
+    @property
+    def coherent(self) -> bool:
+        """Whether it sees one memory with other coherent windows and with requests, unflushed."""
+        return self._cache is None
 
     @property
     def reason(self) -> str:
         """Why it is of that kind."""
+        if self.kind == "shared":
+            return "same host and user; these are the Home's own pages"
         return self._reason
 
     @property
@@ -127,13 +152,13 @@ class Window(Resource):
         return UncachedWindow(self)
 
     def flush(self, offset: int = 0, nbytes: int | None = None) -> None:
-        """Publish this node's stores. It writes the bytes that changed, and no others."""
+        """Send the Home this node's stores. It writes the bytes that changed, and no others."""
         offset, nbytes = self._range("flush", offset, nbytes)
         with self._synchronising(offset, nbytes):
             self._write_back(offset, nbytes)
 
     def invalidate(self, offset: int = 0, nbytes: int | None = None) -> None:
-        """Make later loads see other nodes' stores. This node's unflushed ones are kept."""
+        """Make later loads see what the Home's memory holds. This node's stores are kept."""
         offset, nbytes = self._range("invalidate", offset, nbytes)
         with self._synchronising(offset, nbytes):
             self._refresh(offset, nbytes)
@@ -172,55 +197,46 @@ class Window(Resource):
     def counters(self) -> dict[str, int]:
         """Totals since it was mapped, and the bytes that it holds. All are 0 if it is shared."""
         self._check_open()
-        return self._cache.counters() if self._cache else dict.fromkeys(_COUNTERS, 0)
+        return self._native.counters()
 
     def close(self) -> None:
         """Flush it, and let go of the memory.
 
-        It raises if loads or stores have missed the Home, and no call has said so yet.
+        It raises if stores have missed the Home, and no call has said so yet.
         """
         if not self._finalizer.alive or self._device._native.inherited:
             return
         try:
-            if not self._reported:
+            if self._cache and not self._ending.is_reported:
                 self._forfeit(self._provisional)
                 self._write_back(0, self.size)
-                # A Home that leaves first is no mistake, unless its memory was used afterwards.
-                if self._cache or self._native.is_touched():
-                    self._raise_if_wrong()
+                self._raise_if_wrong()
         finally:
             self._finalizer.detach()
-            self._native.close()
+            self._ending.let_go()
+        # A Home that leaves first is no mistake.
+        if self._native.has_lost_stores() and not self._ending.is_reported:
+            self._raise_if_failed()
 
     @contextmanager
-    def _moving(self, index: int, *, quiet: bool = False) -> Iterator[Callable[[Extent], None]]:
+    def _moving(self, index: int) -> Iterator[Callable[[Extent], None]]:
         """Leave an extent's memory unchanged while the caller copies it elsewhere.
 
-        Stores go on locally, and follow to the extent that is given to the yielded function, or
-        to the old one if none is. With `quiet`, the caller knows that there will be none.
+        Stores go to the extent that is given to the yielded function, or to the old one if none is.
         """
         offset, nbytes = self._starts[index], self._extents[index].nbytes
 
         def switch(extent: Extent) -> None:
-            given = extent.checked(self._device)
-            if not self._cache and (why := _native.SharedWindow.obstacle(device, given)):
-                raise CannotHoldStores(f"a shared window cannot move there, because {why}")
-            self._native.end_move(index, given)
+            self._native.end_move(index, extent.checked(self._device))
             self._extents[index] = extent
             self._raise_if_failed()
 
         self._check_open()
-        device = self._device._native
-        if not (self._cache or quiet or not self._writable or userfaultfd_allowed()):
-            raise CannotHoldStores("SOFTUB_USERFAULTFD is 0")
         with self._moved:
             self._moved.wait_for(lambda: self._is_not_moving(offset, nbytes))
             self._movers[index] = threading.get_ident()
         try:
-            try:
-                self._native.begin_move(index, quiet)
-            except _native.NoUserfaultfd as error:
-                raise CannotHoldStores(str(error)) from None
+            self._native.begin_move(index)
             self._raise_if_failed()
             yield switch
         finally:
@@ -229,13 +245,13 @@ class Window(Resource):
                 del self._movers[index]
                 self._moved.notify_all()
 
-    def _touches(self) -> list[int]:
+    def _touches(self, sample_shared: bool = False) -> list[int]:
         """For each MiB, the pages that were fetched or written back since the last call.
 
-        For a shared window it is the pages that were used, which must then be mapped again.
+        With `sample_shared`, also the shared pages that were used, which must then be mapped again.
         """
         self._check_open()
-        return self._native.take_touches()
+        return self._native.take_touches(sample_shared)
 
     def _lost(self) -> list[RemoteSegment]:
         """The replicas that have failed, and may have missed stores."""
@@ -248,7 +264,7 @@ class Window(Resource):
         return isinstance(failure, tuple) and failure[1] == Loss.BARRED
 
     def _fail(self, error: BaseException) -> None:
-        """Put zeros in place of the memory, and have synchronising calls raise `error`."""
+        """Let go of the memory, and have synchronising calls raise `error`."""
         self._imposed = self._imposed or error
         self._native.close()
 
@@ -268,7 +284,11 @@ class Window(Resource):
         with self._rights_lock:
             changes = self._rights.end(claim)
             # A failure that is already propagating from the block is not raised twice.
-            if changes and self._finalizer.alive and not (error is not None and self._reported):
+            if (
+                changes
+                and self._finalizer.alive
+                and not (error is not None and self._ending.is_reported)
+            ):
                 with self._synchronising(offset, nbytes):
                     # Flush even if other threads' blocks keep a right to the range.
                     if claim.right == "write" and any(each.new != "none" for each in changes):
@@ -301,23 +321,21 @@ class Window(Resource):
         for offset, nbytes, old, new in changes:
             if new == "none" or (old, new) == ("write", "read"):
                 self._write_back(offset, nbytes)
-            if cache and new == "none":
-                cache.evict(offset, nbytes)
-            elif old == "none" != new:
+            if new == "none":
+                self._native.evict(offset, nbytes)
+            elif old == "none":
                 # Hardware has nothing cached there. This may have read ahead, or been used anyway.
                 self._refresh(offset, nbytes)
 
     def _refresh(self, offset: int, nbytes: int) -> None:
         # Other nodes may have followed a move already, and published at its new place.
         self._await_moves(offset, nbytes)
-        if self._cache:
-            self._cache.invalidate(offset, nbytes)
+        self._native.invalidate(offset, nbytes)
 
     def _write_back(self, offset: int, nbytes: int) -> None:
         # A move holds stores back, but not those from before it began, which it flushes itself.
         self._await_moves(offset, nbytes)
-        if self._cache:
-            self._cache.flush(offset, nbytes)
+        self._native.flush(offset, nbytes)
 
     def _await_moves(self, offset: int, nbytes: int) -> None:
         with self._moved:
@@ -342,7 +360,7 @@ class Window(Resource):
         try:
             self._raise_if_wrong()
         except BaseException:
-            self._reported = bool(self._imposed or self._native.failure())
+            self._ending.is_reported = bool(self._imposed or self._native.failure())
             raise
 
     def _raise_if_wrong(self) -> None:
@@ -375,6 +393,8 @@ class Window(Resource):
         status, loss, writing, index, copy, offset, nbytes = failure
         extent = self._extents[index]
         offset += extent.offset - self._starts[index]
+        if status == _UNSUPPORTED and not self._cache:
+            raise _NoDirectory(f"{extent.copies[copy]._peer} cannot keep a window coherent")
         completion = Completion(_opcode=_opcodes.WRITE if writing else _opcodes.READ)
         _explain(completion, status, loss, extent.copies[copy], offset, nbytes)
         cause = take_error(completion)
@@ -402,13 +422,21 @@ class Window(Resource):
             )
 
     def __repr__(self) -> str:
-        return f"<Window of {self.size:,} bytes, {self._kind}>"
+        return (
+            f"<Window of {self.size:,} bytes, {self.kind if self._finalizer.alive else 'closed'}>"
+        )
 
 
-def _abandon(device: "Device", native: _native.Window, to_flush: int) -> None:
-    """Like a file, a window that is dropped or left open at exit still delivers its stores."""
-    if device._native.inherited:
-        return
-    if isinstance(native, _native.CachedWindow):
-        native.flush(0, to_flush)
-    native.close()
+class _Closer:
+    """Closes a window for its device, whose own close() raises for none."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = weakref.ref(window)
+
+    def close(self) -> None:
+        if window := self._window():
+            try:
+                window.close()
+            except Error as error:
+                if window._native.has_lost_stores():
+                    window._ending.report(error)

@@ -31,7 +31,7 @@ class Pause:
         self._target = target
         self._wakeup = threading.Event()
         # A handle that agreed to a move that it cannot follow would lose its memory.
-        self._direct = self._path_to_target() == "direct"
+        self._check_reachable()
         windows.check_flushable()
         with client.changed:
             if not client.ready or client.stripes[index].paused:
@@ -45,7 +45,7 @@ class Pause:
         self._wakeup.set()
         self._thread.join(_MOVE_TIMEOUT)
 
-    def _path_to_target(self) -> str:
+    def _check_reachable(self) -> None:
         client, rpc, state = self._client, self._client.rpc, self._client.directory.read()
         if (move := client.listed(state).stripes[self._index].move) is None:
             raise Later("the move has been called off")
@@ -53,8 +53,7 @@ class Pause:
         if client.site.distance(rpc.me, target.peer) is None:
             raise Later(f"a device on loopback cannot follow it to {target.name!r}")
         ticket = rpc.find(target.peer, MAX_SILENCE)
-        with rpc.device.import_jetty(ticket, timeout=MAX_SILENCE) as remote:
-            return remote.path
+        rpc.device.import_jetty(ticket, timeout=MAX_SILENCE).close()
 
     def _stay_paused(self, windows: Mappings, paused: Future[None]) -> None:
         client, stripe = self._client, self._client.stripes[self._index]
@@ -64,7 +63,7 @@ class Pause:
                     raise Later("the borrower is busy")
             if isinstance(self._order, LocalOrder):
                 self._order.settle(self._index)
-            with windows.moving(self._index, self._direct) as switch:
+            with windows.moving(self._index) as switch:
                 paused.set_result(None)
                 self._follow()
                 switch()

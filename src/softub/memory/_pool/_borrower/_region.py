@@ -167,8 +167,13 @@ class Region(Resource):
         strict: bool = False,
     ) -> Window:
         """As `RemoteSegment.map`. The window stays open until it or the region is closed."""
+        return self._map(
+            offset, nbytes, "always", max_resident=max_resident, kind=kind, strict=strict
+        )
+
+    def _map(self, offset: int, nbytes: int | None, coherence: str, **options: Any) -> Window:
         self._refuse_on_gpu("map")
-        options = {"max_resident": max_resident, "kind": kind, "strict": strict}
+        options["coherence"] = coherence
         nbytes = self._size - offset if nbytes is None else nbytes
         offset = self._check("map", "r", offset, nbytes)
         make = partial(ReplicatedWindow, self._order) if self._order else RegionWindow

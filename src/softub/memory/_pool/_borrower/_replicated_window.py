@@ -48,7 +48,7 @@ class ReplicatedWindow(RegionWindow):
         # What `order.writes` is unless others have written through this handle.
         self._writes = order.writes
         self._evicts = options["max_resident"] is not None and "w" in order.client.access
-        super().__init__(mappings, parts, offset, {**options, "cached": True})
+        super().__init__(mappings, parts, offset, {**options, "coherence": "never"})
         try:
             self._confirm(0, self.size)
             self._announce_evictions(list(self._parts))
@@ -67,7 +67,7 @@ class ReplicatedWindow(RegionWindow):
         self._user = threading.get_ident()
         with ExitStack() as stack:
             stack.callback(super()._close)
-            if not (self._reported or self._imposed):
+            if not (self._ending.is_reported or self._imposed):
                 self._forfeit(self._provisional)
                 self._write_back(0, self.size)
                 self._drop_lost(list(self._parts))
@@ -140,10 +140,10 @@ class ReplicatedWindow(RegionWindow):
             self._writes += 1
 
     @contextmanager
-    def _moving(self, index: int, *, quiet: bool = False) -> Iterator[Callable[[Extent], None]]:
+    def _moving(self, index: int) -> Iterator[Callable[[Extent], None]]:
         stripes, switches = [list(self._parts)[index]], []
         with ExitStack() as stack:
-            moving = super()._moving(index, quiet=quiet)
+            moving = super()._moving(index)
 
             def begin() -> None:
                 switches.append(stack.enter_context(moving))
@@ -179,7 +179,7 @@ class ReplicatedWindow(RegionWindow):
             if not self._has_failed():
                 raise
 
-    def _touches(self) -> list[int]:
+    def _touches(self, sample_shared: bool = False) -> list[int]:
         if not (self._evicts and self._cache):
             return super()._touches()
         with self._lock:

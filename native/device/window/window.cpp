@@ -1,0 +1,103 @@
+#include "device/window/window.hpp"
+
+#include "device/window/coherent_window.hpp"
+#include "device/window/directory.hpp"
+
+namespace softub {
+
+Window::Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Window* predecessor)
+    : device_(std::move(device)),
+      layout_(std::move(extents)),
+      area_(predecessor != nullptr ? predecessor->area_
+                                   : std::make_shared<Area>(layout_.bytes().end)),
+      pager_(predecessor != nullptr ? predecessor->pager_ : nullptr) {
+  if (pager_ != nullptr) return;
+  own_pager_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
+  pager_ = own_pager_.get();
+}
+
+Window::~Window() {
+  if (own_pager_) unlist_window(area().data());
+}
+
+void Window::stop_serving() {
+  is_retired_ = false;
+  std::unique_lock lock(heir_mutex_);
+  const std::shared_ptr<Window> heir = std::move(heir_);
+  lock.unlock();
+  if (own_pager_) own_pager_->stop();
+}
+
+void Window::check_fits(Range pages, bool has_twins, std::uint64_t max_resident) {
+  if (pages.size() * (has_twins ? 2 : 1) <= max_resident) return;
+  throw Error(Error::limit, "cannot hold " + std::to_string(pages.size()) + " bytes of a window" +
+                                (has_twins ? ", and their twins," : "") +
+                                " at once: max_resident is " + std::to_string(max_resident) +
+                                "; work in smaller ranges, or raise it");
+}
+
+void Window::serve(const Pager::Fault& fault) {
+  if (!inherited() && !is_retired_) return on_fault(fault);
+  std::unique_lock lock(heir_mutex_, std::defer_lock);
+  if (!inherited()) lock.lock();
+  if (!inherited() && !is_retired_) return pager().wake({fault.page, fault.page + page_size});
+  if (!heir_) open_heir();
+  heir_->serve(fault);
+}
+
+// A forked child may end with no chance to write back, so it only reads.
+void Window::open_heir() {
+  if (!device_->open_sibling) {
+    throw std::runtime_error("an access to a window in virtual time, after a fork or its close()");
+  }
+  std::vector<Extent> extents;
+  for (std::size_t index = 0; index < layout_.count(); ++index) {
+    const Extent& extent = layout_.extent(index);
+    const auto copy = std::ranges::find(extent.copies, false, &Extent::Copy::lost);
+    const auto target = std::make_shared<Target>(copy->target->eid, copy->target->segment);
+    extents.push_back({{{target, copy->address}}, extent.size});
+  }
+  const CoherentWindow::Options options{
+      .writable = heir_writes_ && !inherited(),
+      .why_read_only = inherited() ? "a forked child can only read it; map it again there"
+                                   : "it is closed, and its arrays can only be read"};
+  heir_ = CoherentWindow::open(device_->open_sibling(), std::move(extents), options, this);
+}
+
+void Window::retire(bool stays_writable, const Pause& pause) {
+  const std::lock_guard lock(heir_mutex_);
+  heir_writes_ = stays_writable;
+  is_retired_ = !failure();
+  close(pause);
+  if (is_retired_ && device_->open_sibling) pager().drop(area().all());
+}
+
+bool Window::close_heir(const Pause& pause) {
+  const std::lock_guard lock(heir_mutex_);
+  is_retired_ = false;
+  const std::shared_ptr<Window> heir = std::move(heir_);
+  if (!heir) return false;
+  heir->close(pause);
+  return heir->has_lost_stores();
+}
+
+void Window::refuse(const Pager::Fault& fault, const std::optional<WindowFailure>& failure) {
+  if (is_retired_) return pager().wake({fault.page, fault.page + page_size});
+  std::string cause = "it has been closed";
+  if (failure && !failure->message.empty()) {
+    cause = failure->message;
+  } else if (failure) {
+    cause = "its Home at " + name_of(layout_.copy(failure->tpg).target->eid);
+    cause += failure->loss == Loss::barred ? " bars this process, which has lost a lock"
+             : failure->status == Status::access_denied
+                 ? " has revoked its ticket, freed the memory or given this process up"
+             : failure->loss == Loss::silent ? " has been silent for the device's timeout"
+                                             : " has gone";
+  }
+  const std::uint64_t offset = std::max(fault.page, bytes().begin) - bytes().begin;
+  pager().refuse(fault, std::string(fault.writing ? "a store to" : "a load from") +
+                            " the page at offset " + std::to_string(offset) +
+                            " of a window cannot go on: " + cause);
+}
+
+}  // namespace softub
