@@ -4,7 +4,8 @@ The exit status is 1 if a row could not be measured or its bytes were wrong. A m
 is only reported, since it depends on the machine.
 
 The rows for the stock urma_perftest are added when SOFTUB_TEST_STOCK names the folder whose bin/
-holds it, and those against ns-3-UB when its cases are in ../shared.
+holds it, those against softub 0.1 when SOFTUB_TEST_RELEASE names its Python, and those against
+ns-3-UB when its cases are in ../shared.
 """
 
 import argparse

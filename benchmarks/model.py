@@ -24,6 +24,8 @@ class Work:
         "fetch-add",
         "scan",
         "update",
+        "handover",
+        "share",
         "idle",
         "start",
         "simulate",
@@ -36,13 +38,15 @@ class Work:
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.
-    A `scan` loads every word, and an `update` also stores it."""
+    A `scan` loads every word, and an `update` also stores it.
+    A `handover` moves a page between two writers, and `share` has two nodes read the same pages."""
     size: int = 8
 
 
 Sampler = Callable[[Work, Path], float]
 """Takes the work and the peers' directory. Returns a cost, so lower is better: seconds per
-operation, for `idle` the share of one core, and for `memory` the peak in MiB."""
+operation, for `idle` the share of one core, for `memory` the peak in MiB, and for `share` a count
+of packets."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ MICROSECONDS = Unit("µs", lambda cost, work: cost * 1e6)
 MILLISECONDS = Unit("ms", lambda cost, work: cost * 1e3)
 SECONDS = Unit("s", lambda cost, work: cost)
 MEBIBYTES = Unit("MiB", lambda cost, work: cost)
+PACKETS = Unit("packets", lambda cost, work: cost)
 GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
 MILLIONS_PER_SECOND = Unit("M/s", lambda cost, work: 1e-6 / cost)
 PERCENT_OF_CORE = Unit("% of a core", lambda cost, work: cost * 100)

@@ -50,6 +50,13 @@ def inside(pid: int) -> list[str]:
     return ["nsenter", f"--net=/proc/{pid}/ns/net"]
 
 
+def move_to(pid: int) -> None:
+    """Move the calling thread, and all that it starts later, to the namespace of `pid`."""
+    with open(f"/proc/{pid}/ns/net") as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def join(addresses: Mapping[int, str], mtu: int) -> None:
     """Join the namespaces of two processes by a veth pair, and give each end its address."""
     try:
@@ -84,9 +91,7 @@ def _add_veth(first: int, second: int, *, mtu: int) -> None:
 
 
 def _configure(pid: int, address: str) -> None:
-    with open(f"/proc/{pid}/ns/net") as file:
-        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    move_to(pid)
     for request, value in (_SIOCSIFADDR, address), (_SIOCSIFNETMASK, "255.255.255.0"):
         _set(request, _LINK, struct.pack("H2x4s", socket.AF_INET, socket.inet_aton(value)))
     _bring_up(_LINK)

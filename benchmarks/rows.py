@@ -1,5 +1,6 @@
 """The comparisons, and how each is made like for like."""
 
+from benchmarks import coherence_rows
 from benchmarks.contenders import (
     all_reduce,
     c_programs,
@@ -254,6 +255,7 @@ _WITH_TUN = (
 
 ROWS = (
     *_ALWAYS,
+    *coherence_rows.ROWS,
     *(_WITH_TORCH if all_reduce.HAS_TORCH else ()),
     *(_WITH_TUN if ip_streams.AVAILABLE else ()),
     *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),

@@ -2,11 +2,12 @@
 
 import contextlib
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 
 from benchmarks import timing
-from benchmarks.processes import Child, Command
+from benchmarks.processes import Child, Command, run
 
 
 class Home:
@@ -33,6 +34,14 @@ def start(
     with Child(command, cpu=cpu, env=env) as child:
         yield Home(child)
         child.finish()
+
+
+@contextlib.contextmanager
+def new_key() -> Iterator[str]:
+    """The path of a key file, for a Home and its initiators."""
+    with tempfile.TemporaryDirectory() as folder:
+        run([sys.executable, "-m", "softub", "keygen", f"{folder}/key"])
+        yield f"{folder}/key"
 
 
 def _serve(path: str, size: int, faults: str | None) -> None:

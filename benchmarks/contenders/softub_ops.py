@@ -7,9 +7,7 @@ The process that is started is the initiator, and the Home is its child.
 
 import argparse
 import contextlib
-import subprocess
 import sys
-import tempfile
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -204,9 +202,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         name, key = None, ""
         if arguments.keyed:
-            key = f"{stack.enter_context(tempfile.TemporaryDirectory())}/key"
-            keygen = [sys.executable, "-m", "softub", "keygen", key]
-            subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
+            key = stack.enter_context(softub_home.new_key())
         if arguments.fabric:
             import softub.fabric
 
