@@ -43,6 +43,12 @@ add_library(softub SHARED ${core_sources})
 target_include_directories(softub PUBLIC native)
 target_compile_options(softub PRIVATE ${SOFTUB_WARNINGS} -fno-semantic-interposition)
 target_link_options(softub PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
+# See native/os/kernel_memory.cpp. ThreadSanitizer has to see these calls.
+if(NOT SOFTUB_SANITIZE MATCHES thread)
+  foreach(call IN ITEMS mmap munmap mprotect madvise mremap)
+    target_link_options(softub PRIVATE LINKER:--wrap=${call})
+  endforeach()
+endif()
 target_link_libraries(softub PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
 
 find_library(ISAL_LIBRARY isal)

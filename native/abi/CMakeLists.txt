@@ -51,6 +51,14 @@ set_target_properties(obmm PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH 
 target_link_libraries(obmm PRIVATE softub_preload)
 softub_install_with_soname(obmm 1)
 
+add_library(softub_obmm MODULE obmm/window_library.cpp)
+set_target_properties(softub_obmm PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+target_compile_options(softub_obmm PRIVATE ${SOFTUB_WARNINGS})
+target_link_libraries(softub_obmm PRIVATE softub)
+install(TARGETS softub_obmm LIBRARY DESTINATION softub/lib)
+
 foreach(name IN ITEMS urma obmm)
   configure_file(packaging/${name}.pc.in ${name}.pc @ONLY)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${name}.pc DESTINATION softub/lib/pkgconfig)

@@ -124,6 +124,12 @@ void bind_device(nb::module_& m) {
              self.device->coherence().forget(
                  {reinterpret_cast<std::uintptr_t>(memory.bytes.data()), memory.bytes.size()});
            })
+      .def("is_cached",
+           [](DeviceHandle& self, const Buffer& memory) {
+             const Guard guard = self.device->lock();
+             return self.device->coherence().is_cached(
+                 {reinterpret_cast<std::uintptr_t>(memory.bytes.data()), memory.bytes.size()});
+           })
       .def("extend_timeout", extend_timeout)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
       .def_prop_ro("timeout", timeout)

@@ -144,6 +144,8 @@ void bind_remote(nb::module_& m) {
            "size"_a, "rights"_a = 0)
       .def("_settle", settle)
       .def("_has_lapsed", [](const Remote& self) { return self.lease && !self.lease->stands(); })
+      .def("_is_diverted",
+           [](const Remote& self) { return self.lease && self.lease->is_diverted(); })
       .def("_drain_writes", drain_writes)
       .def("_release", release);
   nb::class_<HoldHandle>(m, "Hold")

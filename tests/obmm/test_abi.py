@@ -79,7 +79,7 @@ def test_the_library_has_its_name_and_its_functions_only():
 )
 def test_calls_and_devices(conformance, path, strict):
     env = obmm.environment(path=path, obmm_strict=strict)
-    result = obmm.run(conformance, path, env=env)
+    result = obmm.run(conformance, env=env)
     assert result.stdout == "passed\n", result.stderr
 
 
@@ -90,7 +90,7 @@ def test_calls_and_devices(conformance, path, strict):
 )
 def test_other_builds_of_a_program(tmp_path, flags):
     program = obmm.build(obmm.PROGRAMS / "conformance.c", tmp_path, *flags.split())
-    result = obmm.run(*obmm.SOFTUB_RUN, "--path", "wire", "--", program, "wire")
+    result = obmm.run(*obmm.SOFTUB_RUN, "--path", "wire", "--", program)
     assert result.stdout == "passed\n", result.stderr
 
 

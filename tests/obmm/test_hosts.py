@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 from support import keepers, obmm
 from support.live import PAUSE
-from support.obmm import NONE, PAGE, READ, UNIT, WRITE
+from support.obmm import NONE, PAGE, READ, UNIT, WRITE, keeper_of
 from support.processes import stop, wait_until
 from support.urma_programs import on_both_paths
 
@@ -26,11 +26,6 @@ slow = pytest.mark.slow
 def fails(error):
     with pytest.raises(OSError, match=os.strerror(error)):
         yield
-
-
-def keeper_of(host):
-    with _keeper.find(f"obmm-{host}") as keeper:
-        return keeper.pid
 
 
 def take_turns(a, b):

@@ -12,6 +12,7 @@ import pytest
 from support.processes import MAX_WAIT
 from support.urma_programs import LIB, PREFIX
 
+from softub._coord import _keeper
 from softub._core import Settings, program_environment
 
 PROGRAMS = Path(__file__).parents[1] / "obmm/programs"
@@ -42,6 +43,11 @@ def run(*command, env=None, **options):
     return subprocess.run(
         command, env=env, capture_output=True, text=True, timeout=MAX_WAIT, check=False, **options
     )
+
+
+def keeper_of(host):
+    with _keeper.find(f"obmm-{host}") as keeper:
+        return keeper.pid
 
 
 class Descriptor(NamedTuple):

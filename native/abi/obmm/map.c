@@ -12,6 +12,7 @@
 #include "keeper.h"
 #include "mappings.h"
 #include "messages.h"
+#include "windows.h"
 
 struct wish {
   const struct obmm_descriptor* device;
@@ -64,17 +65,21 @@ static int ask_keeper(const struct wish* wish, uint64_t key, struct obmm_answer*
   return softub_obmm_ask((struct obmm_request){"mmap", fields, wish->length, EIO}, answer);
 }
 
+// With an `fd` of -1, it only reserves the addresses.
 static void* place(const struct wish* wish, int fd, off_t offset) {
-  const int prot = obmm_prot_for(wish->right);
+  const int prot = fd >= 0 ? obmm_prot_for(wish->right) : PROT_NONE;
+  const int kind = fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  if (wish->fixed == MAP_FIXED && obmm_vacate("mmap", wish->address, wish->length, true) != 0) {
+    return MAP_FAILED;
+  }
   if (wish->fixed != 0 || wish->granule != kUnit) {
-    return obmm_next_mmap(wish->address, wish->length, prot, MAP_SHARED | wish->fixed, fd, offset);
+    return obmm_next_mmap(wish->address, wish->length, prot, kind | wish->fixed, fd, offset);
   }
   const size_t room = wish->length + kUnit;
   char* area = obmm_next_mmap(wish->address, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (area == MAP_FAILED) return area;
   const size_t lead = -(uintptr_t)area % kUnit;
-  void* placed =
-      obmm_next_mmap(area + lead, wish->length, prot, MAP_SHARED | MAP_FIXED, fd, offset);
+  void* placed = obmm_next_mmap(area + lead, wish->length, prot, kind | MAP_FIXED, fd, offset);
   if (placed == MAP_FAILED) {
     obmm_next_munmap(area, room);
   } else {
@@ -84,6 +89,30 @@ static void* place(const struct wish* wish, int fd, off_t offset) {
   return placed;
 }
 
+// The keeper's answer has a file to map, or else a ticket for a window.
+static void* map_answer(struct obmm_mapping* mapping, const struct wish* wish,
+                        const struct obmm_answer* answer) {
+  const bool has_ticket = softub_obmm_number(answer, "address") != 0;
+  if (!has_ticket && answer->fd < 0) {
+    errno = EMFILE;
+    return MAP_FAILED;
+  }
+  const uint64_t offset = has_ticket ? 0 : softub_obmm_number(answer, "offset") + wish->offset;
+  void* placed = place(wish, answer->fd, (off_t)offset);
+  if (placed == MAP_FAILED) return placed;
+  // As on hardware, a child does not inherit it.
+  obmm_next_madvise(placed, wish->length, MADV_DONTFORK);
+  obmm_release(placed, wish->length);
+  if (!has_ticket || wish->right == kNone ||
+      obmm_open_window(mapping, placed, wish->length, wish->right == kWrite, answer) == 0) {
+    return placed;
+  }
+  const int error = errno;
+  obmm_next_munmap(placed, wish->length);
+  errno = error;
+  return MAP_FAILED;
+}
+
 static void* map_into(struct obmm_mapping* mapping, const struct wish* wish) {
   mapping->id = wish->device->id;
   mapping->offset = wish->offset;
@@ -91,21 +120,14 @@ static void* map_into(struct obmm_mapping* mapping, const struct wish* wish) {
   struct obmm_answer answer;
   if (ask_keeper(wish, mapping->key, &answer) != 0) return MAP_FAILED;
 
-  void* placed = MAP_FAILED;
-  int error = EMFILE;
-  if (answer.fd >= 0) {
-    placed = place(wish, answer.fd, (off_t)(softub_obmm_number(&answer, "offset") + wish->offset));
-    error = errno;
-    close(answer.fd);
-  }
+  void* placed = map_answer(mapping, wish, &answer);
+  const int error = errno;
+  if (answer.fd >= 0) close(answer.fd);
   if (placed == MAP_FAILED) {
     obmm_hold("mmap", mapping, wish->offset, wish->length, kUnmapped);
     errno = error;
     return placed;
   }
-  // As on hardware, a child does not inherit it.
-  madvise(placed, wish->length, MADV_DONTFORK);
-  obmm_release(placed, wish->length);
   memset(mapping->rights, wish->right, mapping->mapped_pages);
   mapping->start = (uintptr_t)placed;
   mapping->end = (uintptr_t)placed + wish->length;

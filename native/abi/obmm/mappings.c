@@ -35,14 +35,9 @@ int obmm_prot_for(enum obmm_right right) {
   return right == kRead ? PROT_READ : PROT_NONE;
 }
 
-struct range {
-  uintptr_t start;
-  uintptr_t end;
-};
-
-// The whole pages that a mapping's extent shares with the range, which may be none.
-static struct range shared(const struct obmm_mapping* mapping, const void* address, size_t length) {
-  struct range range = {mapping->start, mapping->end};
+struct obmm_range obmm_shared_range(const struct obmm_mapping* mapping, const void* address,
+                                    size_t length) {
+  struct obmm_range range = {mapping->start, mapping->end};
   const uintptr_t start = (uintptr_t)address & ~(page_size() - 1);
   const uintptr_t end = obmm_whole_pages((uintptr_t)address + length);
   if (range.start < start) range.start = start;
@@ -79,6 +74,7 @@ void obmm_discard(struct obmm_mapping* mapping, size_t length) {
   mapping->end = 0;
   obmm_next_munmap(mapping->rights, length / page_size());
   mapping->rights = NULL;
+  mapping->window = NULL;
   while (used > 0 && table[used - 1].rights == NULL) --used;
   errno = earlier;
 }
@@ -106,11 +102,28 @@ uintptr_t obmm_run_end(const struct obmm_mapping* mapping, uintptr_t start, uint
   return start + count * page_size();
 }
 
+size_t obmm_pages_in(const struct obmm_mapping* mapping, struct obmm_range range) {
+  const uint8_t* rights = obmm_right_at(mapping, range.start);
+  size_t count = 0;
+  for (size_t page = 0; page < (range.end - range.start) / page_size(); ++page) {
+    count += rights[page] != kUnmapped;
+  }
+  return count;
+}
+
+struct obmm_mapping* obmm_next_window(struct obmm_mapping* after) {
+  for (size_t i = after == NULL ? 0 : (size_t)(after - table) + 1; i < used; ++i) {
+    if (table[i].window != NULL) return &table[i];
+  }
+  return NULL;
+}
+
 bool obmm_overlaps(const void* address, size_t length) {
   for (size_t i = 0; i < used; ++i) {
-    const struct range range = shared(&table[i], address, length);
-    if (range.start < range.end && (*obmm_right_at(&table[i], range.start) != kUnmapped ||
-                                    obmm_run_end(&table[i], range.start, range.end) < range.end)) {
+    const struct obmm_range range = obmm_shared_range(&table[i], address, length);
+    if (range.start >= range.end) continue;
+    if (table[i].window != NULL || *obmm_right_at(&table[i], range.start) != kUnmapped ||
+        obmm_run_end(&table[i], range.start, range.end) < range.end) {
       return true;
     }
   }
@@ -141,14 +154,12 @@ void obmm_release(const void* address, size_t length) {
   const int earlier = errno;
   for (size_t i = 0; i < used; ++i) {
     struct obmm_mapping* mapping = &table[i];
-    const struct range range = shared(mapping, address, length);
+    const struct obmm_range range = obmm_shared_range(mapping, address, length);
     if (range.start >= range.end) continue;
     const size_t size = range.end - range.start;
-    uint8_t* rights = obmm_right_at(mapping, range.start);
-    size_t released = 0;
-    for (size_t page = 0; page < size / page_size(); ++page) released += rights[page] != kUnmapped;
+    const size_t released = obmm_pages_in(mapping, range);
     if (released == 0) continue;
-    memset(rights, kUnmapped, size / page_size());
+    memset(obmm_right_at(mapping, range.start), kUnmapped, size / page_size());
     // As on hardware, unmapping succeeds even if the write-back does not.
     obmm_hold("munmap", mapping, mapping->offset + (range.start - mapping->start), size, kUnmapped);
     mapping->mapped_pages -= released;

@@ -19,12 +19,20 @@ struct obmm_mapping {
   size_t granule;
   size_t mapped_pages;
   uint8_t* rights;
+  // With O_SYNC, unless it has PROT_NONE.
+  struct obmm_window* window;
+};
+
+struct obmm_range {
+  uintptr_t start;
+  uintptr_t end;
 };
 
 // libc's calls, past the shim's.
 void* obmm_next_mmap(void* address, size_t length, int prot, int flags, int fd, off_t offset);
 int obmm_next_munmap(void* address, size_t length);
 int obmm_next_mprotect(void* address, size_t length, int prot);
+int obmm_next_madvise(void* address, size_t length, int advice);
 
 // False means that the range has no mapping. It takes no lock, and costs one load in a process that
 // has never mapped a device.
@@ -40,6 +48,13 @@ struct obmm_mapping* obmm_mapping_at(uintptr_t address);
 uint8_t* obmm_right_at(const struct obmm_mapping* mapping, uintptr_t address);
 // The end of the pages from `start`, and before `end`, that have one right.
 uintptr_t obmm_run_end(const struct obmm_mapping* mapping, uintptr_t start, uintptr_t end);
+// The whole pages that a mapping's extent shares with the range, which may be none.
+struct obmm_range obmm_shared_range(const struct obmm_mapping* mapping, const void* address,
+                                    size_t length);
+// How many pages of such a range are still mapped.
+size_t obmm_pages_in(const struct obmm_mapping* mapping, struct obmm_range range);
+// The next mapping that has a window, or NULL. NULL asks for the first.
+struct obmm_mapping* obmm_next_window(struct obmm_mapping* after);
 bool obmm_overlaps(const void* address, size_t length);
 // Whether unmapping the range would cut through a huge page.
 bool obmm_splits(const void* address, size_t length);

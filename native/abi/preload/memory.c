@@ -9,6 +9,7 @@
 #include "../obmm/keeper.h"
 #include "../obmm/map.h"
 #include "../obmm/mappings.h"
+#include "../obmm/windows.h"
 #include "override.h"
 
 // An allocator calls these as it starts, when dlsym, which may allocate, is not safe.
@@ -35,7 +36,7 @@ static void* map_over(void* address, size_t length, int prot, int flags, int fd,
   obmm_lock();
   if (obmm_splits(address, length)) {
     refuse_to_split("mmap");
-  } else {
+  } else if (obmm_vacate("mmap", address, length, true) == 0) {
     placed = obmm_next_mmap(address, length, prot, flags, fd, offset);
   }
   if (placed != MAP_FAILED) obmm_release(placed, length);
@@ -67,8 +68,9 @@ void* obmm_next_mmap(void* address, size_t length, int prot, int flags, int fd, 
 OVERRIDE(int, munmap, void* address, size_t length) {
   if (!obmm_may_overlap(address, length)) return obmm_next_munmap(address, length);
   obmm_lock();
-  const int result =
-      obmm_splits(address, length) ? refuse_to_split("munmap") : obmm_next_munmap(address, length);
+  int result = obmm_splits(address, length) ? refuse_to_split("munmap")
+                                            : obmm_vacate("munmap", address, length, false);
+  if (result == 0) result = obmm_unmap_around_windows(address, length);
   if (result == 0) obmm_release(address, length);
   obmm_unlock();
   return result;
@@ -119,5 +121,9 @@ OVERRIDE(int, madvise, void* address, size_t length, int advice) {
   if ((drops || advice == MADV_DOFORK) && is_device_memory(address, length)) {
     return softub_obmm_refuse("madvise", EINVAL, "OBMM memory is pinned, and is not inherited");
   }
+  return obmm_next_madvise(address, length, advice);
+}
+
+int obmm_next_madvise(void* address, size_t length, int advice) {
   return NEXT_OR_KERNEL(int, madvise, address, length, (long)advice);
 }

@@ -38,7 +38,7 @@ std::shared_ptr<CoherentWindow> CoherentWindow::open(std::shared_ptr<Device> dev
 
 CoherentWindow::CoherentWindow(std::shared_ptr<Device> device, std::vector<Extent> extents,
                                const Options& options, Window* predecessor)
-    : Window(std::move(device), std::move(extents), predecessor),
+    : Window(std::move(device), std::move(extents), predecessor, options.address),
       options_(options),
       reach_(std::max(page_size, page_floor(std::min(longest_reach, options.max_resident / 16)))),
       read_ahead_(reach_),

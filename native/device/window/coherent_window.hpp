@@ -23,6 +23,8 @@ class CoherentWindow final : public Window, Recallable, Task {
     std::uint64_t max_resident = UINT64_MAX;
     // What a store is told, unless it is writable.
     const char* why_read_only = "its ticket is read-only";
+    // Where to put it, as for an Area.
+    std::byte* address = nullptr;
   };
 
   // Why the extent's own pages cannot be mapped, or null.

@@ -61,8 +61,13 @@ uffdio_range range_of(ByteSpan pages) {
 
 const std::uint64_t page_size = sysconf(_SC_PAGESIZE);
 
-Area::Area(std::uint64_t size) {
+Area::Area(std::uint64_t size, std::byte* address) : is_borrowed_(address != nullptr) {
   size = page_ceil(size);
+  if (is_borrowed_) {
+    bytes_ = {address, size};
+    checked(blank(all()) ? 0 : -1, "reserving addresses for a window");
+    return;
+  }
   auto* data = static_cast<std::byte*>(map_blank(nullptr, size + alignment, read_write));
   checked(data != nullptr ? 0 : -1, "reserving addresses for a window");
   const std::uint64_t lead = -reinterpret_cast<std::uintptr_t>(data) % alignment;
@@ -72,7 +77,7 @@ Area::Area(std::uint64_t size) {
 }
 
 Area::~Area() {
-  if (!bytes_.empty()) munmap(data(), bytes_.size());
+  if (!bytes_.empty() && !is_borrowed_) munmap(data(), bytes_.size());
 }
 
 void Area::drop(Range pages) const {

@@ -33,7 +33,8 @@ struct Range {
 // child does not get them.
 class Area {
  public:
-  explicit Area(std::uint64_t size);
+  // With `address`, it takes over addresses that the caller has mapped, and is to unmap after it.
+  explicit Area(std::uint64_t size, std::byte* address = nullptr);
   Area(const Area&) = delete;
   Area& operator=(const Area&) = delete;
   ~Area();
@@ -68,6 +69,7 @@ class Area {
 
  private:
   ByteSpan bytes_;
+  const bool is_borrowed_;
 };
 
 struct NoUserfaultfd : std::runtime_error {

@@ -5,11 +5,12 @@
 
 namespace softub {
 
-Window::Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Window* predecessor)
+Window::Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Window* predecessor,
+               std::byte* address)
     : device_(std::move(device)),
       layout_(std::move(extents)),
       area_(predecessor != nullptr ? predecessor->area_
-                                   : std::make_shared<Area>(layout_.bytes().end)),
+                                   : std::make_shared<Area>(layout_.bytes().end, address)),
       pager_(predecessor != nullptr ? predecessor->pager_ : nullptr) {
   if (pager_ != nullptr) return;
   own_pager_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
@@ -37,6 +38,7 @@ void Window::check_fits(Range pages, bool has_twins, std::uint64_t max_resident)
 }
 
 void Window::serve(const Pager::Fault& fault) {
+  if (holds_accesses_) return;
   if (!inherited() && !is_retired_) return on_fault(fault);
   std::unique_lock lock(heir_mutex_, std::defer_lock);
   if (!inherited()) lock.lock();
@@ -81,19 +83,20 @@ bool Window::close_heir(const Pause& pause) {
   return heir->has_lost_stores();
 }
 
+std::string Window::describe(const WindowFailure& failure) {
+  if (!failure.message.empty()) return failure.message;
+  return "its Home at " + name_of(layout_.copy(failure.tpg).target->eid) +
+         (failure.loss == Loss::barred ? " bars this process, which has lost a lock"
+          : failure.status == Status::access_denied
+              ? " has revoked its ticket, freed the memory or given this process up"
+          : failure.loss == Loss::silent ? " has been silent for the device's timeout"
+                                         : " has gone");
+}
+
 void Window::refuse(const Pager::Fault& fault, const std::optional<WindowFailure>& failure) {
+  if (holds_accesses_) return;
   if (is_retired_) return pager().wake({fault.page, fault.page + page_size});
-  std::string cause = "it has been closed";
-  if (failure && !failure->message.empty()) {
-    cause = failure->message;
-  } else if (failure) {
-    cause = "its Home at " + name_of(layout_.copy(failure->tpg).target->eid);
-    cause += failure->loss == Loss::barred ? " bars this process, which has lost a lock"
-             : failure->status == Status::access_denied
-                 ? " has revoked its ticket, freed the memory or given this process up"
-             : failure->loss == Loss::silent ? " has been silent for the device's timeout"
-                                             : " has gone";
-  }
+  const std::string cause = failure ? describe(*failure) : "it has been closed";
   const std::uint64_t offset = std::max(fault.page, bytes().begin) - bytes().begin;
   pager().refuse(fault, std::string(fault.writing ? "a store to" : "a load from") +
                             " the page at offset " + std::to_string(offset) +

@@ -65,6 +65,7 @@ class Window : public std::enable_shared_from_this<Window> {
   // Whether it failed or was closed with stores that may not have reached the Home.
   virtual bool has_lost_stores() = 0;
   virtual Counters counters() = 0;
+  std::string describe(const WindowFailure& failure);
 
   // Serving a fault takes the device's lock, so a device must be given no memory that can fault.
   // It has no data if the window has failed.
@@ -87,11 +88,13 @@ class Window : public std::enable_shared_from_this<Window> {
   void retire(bool stays_writable, const Pause& pause);
   // Ends that, and returns whether stores made since were lost.
   bool close_heir(const Pause& pause);
+  // For a process that is exiting. Later faults wait, where they would be served or refused.
+  void hold_accesses() { holds_accesses_ = true; }
 
  protected:
-  // With `predecessor`, it takes over that one's area and pager.
-  Window(std::shared_ptr<Device> device, std::vector<Extent> extents,
-         Window* predecessor = nullptr);
+  // With `predecessor`, it takes over that one's area and pager. `address` is as for an Area.
+  Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Window* predecessor = nullptr,
+         std::byte* address = nullptr);
 
   std::size_t granules() const { return (bytes().end - 1) / Decoder::granule + 1; }
   static void check_fits(Range pages, bool has_twins, std::uint64_t max_resident);
@@ -121,6 +124,7 @@ class Window : public std::enable_shared_from_this<Window> {
   Pager* pager_;
   std::unique_ptr<Pager> own_pager_;
   std::atomic<bool> is_retired_ = false;
+  std::atomic<bool> holds_accesses_ = false;
   // Not taken in a forked child, whose pager's thread alone uses what it guards.
   std::mutex heir_mutex_;
   bool heir_writes_ = false;

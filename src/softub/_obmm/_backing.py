@@ -3,21 +3,27 @@
 import errno
 import mmap
 import os
+from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from ipaddress import IPv6Address
 
 from softub._base import Error, Timeout
 from softub._coord import keepers
-from softub._core import Device, RemoteSegment
+from softub._core import Device, RemoteSegment, Ticket
 from softub._obmm import _addresses, _rights_table
 from softub._obmm._types import Refusal
 
+# The smallest page that another host may have.
+_LEAST_PAGE = 4096
+_READ_STEP = 1 << 20
 
-class Backing:
+
+class Backing(ABC):
     """`size` bytes from `skip` into the export that the device `eid` has at `start`."""
 
     kind: str
+    ticket: Ticket
     home: RemoteSegment
     # The export's own memory, if this host can map it.
     fd: int | None = None
@@ -34,8 +40,21 @@ class Backing:
     def address(self) -> int:
         return self.start + self.skip
 
-    def check(self) -> None:
-        """Raise if the export is gone, which only an import's can be."""
+    @abstractmethod
+    def is_cached(self) -> bool:
+        """Whether some O_SYNC mapping is a cache, which loads and stores through `fd` bypass."""
+
+    def fetch(self, start: int, end: int) -> None:
+        """Bring home what such caches have stored to these pages, as any read does."""
+        if self.is_cached():
+            for at in range(start, end, _READ_STEP):
+                self.home.read(min(_READ_STEP, end - at), self.skip + at)
+
+    def write_back(self, start: int, end: int) -> None:
+        """Take these pages from such caches, by an atomic that changes nothing in each."""
+        if self.is_cached():
+            for at in range(start, end, _LEAST_PAGE):
+                self.home.fetch_add(self.skip + at, 0)
 
     def import_rights_table(self) -> RemoteSegment:
         ticket = self.device.fetch(self.eid, _addresses.rights_label(self.start))
@@ -54,6 +73,7 @@ class Export(Backing):
         with ExitStack() as stack:
             memory = stack.enter_context(device.alloc(size))
             super().__init__(device, device.eid, addresses.take(size), 0, size)
+            self._memory = memory
             self.fd = memory._memory().fileno
             self.ticket = memory.grant()
             # Its pages are untouched, and so cost nothing, outside strict mode.
@@ -67,6 +87,9 @@ class Export(Backing):
                 device.publish(label, ticket)
                 stack.callback(device.publish, label, None)
             self._resources = stack.pop_all()
+
+    def is_cached(self) -> bool:
+        return self.device._native.is_cached(self._memory._memory())
 
     @cached_property
     def home(self) -> RemoteSegment:  # type: ignore[override]
@@ -93,15 +116,24 @@ class Import(Backing):
                 if address + size > start + ticket.size:
                     raise Refusal(errno.EINVAL, f"{what} pass the end of their export")
                 super().__init__(device, eid, start, address - start, size)
+                self.ticket = ticket
                 self.home = stack.enter_context(device.import_segment(ticket))
-                self.check()
+                self._check()
                 self.fd = fd if self.home.path == "direct" else None
                 self._resources = stack.pop_all()
         except Error as error:
             raise _unknown(what, str(error)) from None
 
-    def check(self) -> None:
-        self.home.read(1, self.skip)
+    def is_cached(self) -> bool:
+        return self.home._is_diverted()
+
+    def fetch(self, start: int, end: int) -> None:
+        self._check(start)
+        super().fetch(start, end)
+
+    def _check(self, offset: int = 0) -> None:
+        """Raise if the export is gone."""
+        self.home.read(1, self.skip + offset)
 
 
 def _locate_locally(address: int) -> tuple[str | None, int | None]:

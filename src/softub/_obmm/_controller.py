@@ -12,6 +12,8 @@ from softub._obmm._types import Refusal
 
 # The settings that a later program cannot change.
 _FIXED = ("PATH", "ADDRESS", "FAULTS", "FABRIC", "NODE", "PARTITION")
+# Those that the devices of its processes take from it.
+_SHARED = (*_FIXED, "KEY", "TRUSTED", "TIMEOUT")
 
 
 class Controller:
@@ -26,6 +28,11 @@ class Controller:
             return self._open(_for_keeper(variables), pid)
         except Error as error:
             raise Refusal(errno.ENODEV, str(error), loud=True) from None
+
+    def shared_settings(self) -> list[tuple[str, str]]:
+        """By the names that `softub.open` gives them."""
+        values = ((name.lower(), self._settings.get(f"SOFTUB_{name}")) for name in _SHARED)
+        return [(name, value) for name, value in values if value is not None]
 
     def close(self) -> None:
         device, self._device = self._device, None

@@ -150,10 +150,11 @@ class Host(Service):
         return {"root": os.fsencode(self._files.root).hex()}
 
     def _do_open(self, client: Client, request: Message) -> None:
-        self._region(request).open(request["descriptor"], bool(request["cacheable"]))
+        self._region(request).open(request["descriptor"])
 
     def _do_map(self, client: Client, request: Message) -> Message:
-        fd, offset, reports = self._mapped_region(request).map(
+        region = self._mapped_region(request)
+        file, reports = region.map(
             client,
             request["key"],
             _pages(request),
@@ -163,6 +164,9 @@ class Host(Service):
             huge=bool(request["huge"]),
             strict=bool(request["strict"]),
         )
+        if file is None:
+            return self._window_source(region.backing)
+        fd, offset = file
         return {"offset": offset, "fds": [fd], **_reported(reports)}
 
     def _do_hold(self, client: Client, request: Message) -> Message:
@@ -174,6 +178,22 @@ class Host(Service):
         with ExitStack() as each:
             for region in self._mapped_by(client):
                 each.callback(region.prepare_exit, client)
+
+    def _window_source(self, backing: Backing) -> Message:
+        """What a process needs to open a device of its own, and a window on the region."""
+        ticket = backing.ticket
+        high, low = divmod(int(IPv6Address(ticket.eid)), 1 << 64)
+        settings = "".join(
+            f"{name}={value}\0" for name, value in self._controller.shared_settings()
+        )
+        return {
+            "eid_high": high,
+            "eid_low": low,
+            "token_id": ticket.id,
+            "token_value": ticket.token_value,
+            "address": ticket.address + backing.skip,
+            "settings": os.fsencode(settings).hex(),
+        }
 
     def _add(
         self,

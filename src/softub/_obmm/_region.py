@@ -51,14 +51,7 @@ class Region:
         self._cache: Cache | None = None
         self._rights_table: RightsTable | None = None
 
-    def open(self, descriptor: str, cacheable: bool) -> None:
-        if not cacheable and self.backing.fd is None:
-            raise Refusal(
-                errno.EPERM,
-                f"{self._name} is reached over the wire, where plain loads and stores need a "
-                "cache; open it without O_SYNC and use obmm_set_ownership, or use the direct path",
-                loud=True,
-            )
+    def open(self, descriptor: str) -> None:
         with self._lock:
             if self._removed:
                 raise Refusal(errno.ENOENT, f"{self._name} has been removed")
@@ -77,8 +70,11 @@ class Region:
         cacheable: bool,
         huge: bool,
         strict: bool,
-    ) -> tuple[int, int, list[str]]:
-        """Return a descriptor to map, where the region starts in it, and strict mode's reports."""
+    ) -> tuple[tuple[int, int] | None, list[str]]:
+        """Return a descriptor to map with the region's place in it, and strict mode's reports.
+
+        A mapping that is not cacheable gets no descriptor, since it is a coherent window.
+        """
         with self._lock:
             self._release_exited()
             self._check_mapping(pages, descriptor, cacheable, huge)
@@ -94,10 +90,12 @@ class Region:
             finally:
                 self._drop_unused(client, key)
             self._huge = huge
+            if not cacheable:
+                return None, reports
             if self._cache is not None:
-                return os.dup(self._cache.fileno()), 0, reports
+                return (os.dup(self._cache.fileno()), 0), reports
             assert self.backing.fd is not None
-            return os.dup(self.backing.fd), self.backing.skip, reports
+            return (os.dup(self.backing.fd), self.backing.skip), reports
 
     def set_rights(self, client: Client, key: int, pages: range, right: Right) -> list[str]:
         """A failure leaves the rights as they were, unless the pages are being unmapped."""
@@ -121,7 +119,7 @@ class Region:
         with self._lock:
             for mapping in self._mappings.get(client, {}).values():
                 mapping.exiting = True
-                if self._cache is None:
+                if not self._cacheable:
                     continue
                 self._write_back(mapping.pages.start, mapping.rights == Right.WRITE)
                 if self._rights_table is not None:
@@ -202,22 +200,20 @@ class Region:
 
     def _synchronise(self, first: int, before: Rights, after: Rights) -> None:
         """Write back, fetch and twin the pages whose rights on this host have changed."""
-        gained = (before <= Right.NONE) & (after > Right.NONE)
-        if self._cache is None:
-            if gained.any():
-                self.backing.check()
+        if not self._cacheable:
             return
         self._write_back(first, (before == Right.WRITE) & (after < Right.WRITE))
-        for start, end in runs(gained):
-            self._cache.fetch((first + start) * PAGE, (first + end) * PAGE)
-        for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
-            self._cache.make_twin((first + start) * PAGE, (first + end) * PAGE)
+        for start, end in runs((before <= Right.NONE) & (after > Right.NONE)):
+            (self._cache or self.backing).fetch((first + start) * PAGE, (first + end) * PAGE)
+        if self._cache is not None:
+            for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
+                self._cache.make_twin((first + start) * PAGE, (first + end) * PAGE)
 
     def _write_back(self, first: int, chosen: NDArray[np.bool_]) -> None:
-        assert self._cache is not None
+        memory = self._cache or self.backing
         try:
             for start, end in runs(chosen):
-                self._cache.write_back((first + start) * PAGE, (first + end) * PAGE)
+                memory.write_back((first + start) * PAGE, (first + end) * PAGE)
         except Error as error:
             raise Refusal(
                 errno.ENOTRECOVERABLE,

@@ -27,7 +27,6 @@ enum { kMappable = 1, kBoth = PROT_READ | PROT_WRITE };
 static const size_t kUnit = 2 << 20;
 static const off_t kHuge = (off_t)OBMM_MMAP_FLAG_HUGETLB_PMD;
 static size_t page;
-static bool on_wire;
 
 static void check(bool holds, const char* text, int line) {
   if (holds) return;
@@ -262,6 +261,54 @@ static void uncached(mem_id id) {
   CHECK(munmap(memory, page) == 0 && close(fd) + close(cached) == 0);
 }
 
+static int is_mapped(char* memory) { return msync(memory, page, MS_ASYNC) == 0; }
+
+static void uncached_placement(mem_id id) {
+  const int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+  const int fd = open(path_of(id), O_RDWR | O_SYNC);
+  char* room = mmap(NULL, 6 * page, kBoth, anonymous, -1, 0);
+  char* memory = room + page;
+  FAILS(EEXIST, mmap(memory, 4 * page, kBoth, MAP_SHARED | MAP_FIXED_NOREPLACE, fd, 8 * page));
+  CHECK(mmap(memory, 4 * page, kBoth, MAP_SHARED | MAP_FIXED, fd, 8 * page) == memory);
+  volatile char* twin = map(fd, 4 * page, PROT_READ, 8 * page);
+  for (int i = 0; i < 4; ++i) {
+    CHECK(twin[i * page] == 0);
+    *(volatile char*)(memory + i * page) = (char)(i + 1);
+    CHECK(twin[i * page] == i + 1);
+  }
+  FAILS(EOPNOTSUPP, mprotect(memory, page, PROT_READ));
+  FAILS(EOPNOTSUPP, mremap(memory, page, 2 * page, MREMAP_MAYMOVE));
+  FAILS(EINVAL, madvise(memory, page, MADV_DONTNEED));
+  FAILS(EINVAL, mmap(memory, page, kBoth, anonymous | MAP_FIXED, -1, 0));
+  FAILS(EINVAL, mmap(memory, page, kBoth, MAP_SHARED | MAP_FIXED, fd, 0));
+  FAILS(EINVAL, munmap(memory + 1, 4 * page));
+
+  const pid_t child = fork();
+  if (child == 0) {
+    CHECK(!is_mapped(memory));
+    CHECK(mmap(memory, page, kBoth, MAP_SHARED | MAP_FIXED, fd, 9 * page) == memory);
+    CHECK(*memory == 2);
+    *(volatile char*)memory = 7;
+    _exit(0);
+  }
+  int status = 1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0 && memory[page] == 7);
+
+  // Its ends go first, with their neighbours.
+  CHECK(munmap(room, 2 * page) == 0 && munmap(memory + 3 * page, 2 * page) == 0);
+  CHECK(!is_mapped(room) && !is_mapped(room + 5 * page));
+  *(volatile char*)(memory + 2 * page) = 8;
+  CHECK(twin[0] == 1 && twin[page] == 7 && twin[2 * page] == 8 && twin[3 * page] == 4);
+  *(volatile char*)(memory + page) = 9;
+  CHECK(mmap(memory + page, 2 * page, kBoth, anonymous | MAP_FIXED, -1, 0) == memory + page);
+  CHECK(memory[page] == 0 && twin[page] == 9);
+  CHECK(!is_mapped(memory) && !is_mapped(memory + 3 * page));
+  CHECK(munmap(memory + page, 2 * page) == 0 && munmap((char*)twin, 4 * page) == 0);
+
+  CHECK((memory = map(fd, page, PROT_NONE, 0)) != MAP_FAILED);
+  CHECK(munmap(memory, page) == 0 && close(fd) == 0);
+}
+
 static void* count(void* argument) {
   const mem_id id = *(mem_id*)argument;
   const int fd = open(path_of(id), O_RDWR);
@@ -315,11 +362,8 @@ static void devices(void) {
   spellings(id);
   mapping_rules(id);
   uncached(home);
-  if (on_wire) {
-    FAILS(EPERM, open(path_of(id), O_RDWR | O_SYNC));
-  } else {
-    uncached(id);
-  }
+  uncached(id);
+  uncached_placement(id);
   holders_of_one_host_write_together(id, home);
   removal(id);
   CHECK(obmm_unexport(home, 0) == 0);
@@ -412,9 +456,8 @@ static void calls_from_a_signal_handler(void) {
   CHECK(obmm_unexport(asked_about, 0) == 0);
 }
 
-int main(int argc, char** argv) {
+int main(void) {
   page = (size_t)getpagesize();
-  on_wire = argc > 1 && strcmp(argv[1], "wire") == 0;
   signal(SIGSEGV, on_fault);
   without_regions();
   exports();

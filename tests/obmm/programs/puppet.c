@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libobmm.h>
+#include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +15,26 @@ typedef unsigned long number;
 
 static unsigned char pattern(number index, number seed) {
   return (unsigned char)((index + seed) * 2654435761U >> 13);
+}
+
+// A ticket lock guards a plain counter. An atomic one lies on the next page.
+static void contend(unsigned char* memory, number rounds, number players) {
+  _Atomic number* words = (_Atomic number*)memory;
+  _Atomic number* total = (_Atomic number*)(memory + getpagesize());
+  ++words[0];
+  while (words[0] < players) sched_yield();
+  for (number i = 0; i < rounds; ++i) {
+    const number ticket = words[1]++;
+    while (words[2] != ticket) sched_yield();
+    ++((number*)total)[1];
+    words[2] = ticket + 1;
+    ++*total;
+  }
+}
+
+static void* keep_adding(void* word) {
+  for (;;) ++*(_Atomic number*)word;
+  return NULL;
 }
 
 static int run(const char* word, const number* in, number* out) {
@@ -53,6 +75,17 @@ static int run(const char* word, const number* in, number* out) {
 
   if (strcmp(word, "load") == 0) {
     out[0] = *memory;
+  } else if (strcmp(word, "word") == 0) {
+    out[0] = *(_Atomic number*)memory;
+  } else if (strcmp(word, "contend") == 0) {
+    contend(memory, in[1], in[2]);
+  } else if (strcmp(word, "keep_adding") == 0) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, keep_adding, memory);
+  } else if (strcmp(word, "exit") == 0) {
+    exit(0);
+  } else if (strcmp(word, "exit_at_once") == 0) {
+    _exit(0);
   } else if (strcmp(word, "store") == 0) {
     *memory = (unsigned char)in[1];
   } else if (strcmp(word, "fill") == 0) {
