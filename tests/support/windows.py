@@ -1,9 +1,11 @@
 """Homes and users of windows."""
 
 import ctypes
+import signal
 import zlib
 
 import numpy as np
+import pytest
 from support.homes import Home, pattern
 
 import softub
@@ -23,9 +25,12 @@ def as_array(window, dtype=np.uint8):
     return np.frombuffer(window.buffer, dtype)
 
 
-def mapped(remote, *args, **options):
+def mapped(remote, offset=0, nbytes=None, *, coherent=True, **options):
     """A window that is ready for loads and stores, whatever its kind."""
-    window = remote.map(*args, **options)
+    if coherent:
+        window = remote.map(offset, nbytes, **options)
+    else:
+        window = remote._map(offset, nbytes, "never", **options)
     if window.kind == "explicit":
         window.prefetch()
     return window
@@ -47,8 +52,14 @@ class Mapper:
     def store(self, data, offset=0):
         self.window.buffer[offset : offset + len(data)] = data
 
-    def flush(self):
-        self.window.flush()
+    def load(self, nbytes, offset=0):
+        return bytes(self.window.buffer[offset : offset + nbytes])
+
+    def prefetch(self, *args, **options):
+        self.window.prefetch(*args, **options)
+
+    def flush(self, *args):
+        self.window.flush(*args)
 
     def with_numpy(self):
         """Like the next two: replace each 32-bit x with 3x + 1, and return the sum from before."""
@@ -74,3 +85,9 @@ class Mapper:
         before = function(self.window.address, self.window.size // 4)
         self.window.flush()
         return before
+
+
+def assert_bus_error(mapper, method, *args):
+    """The call ends the mapper's process."""
+    with pytest.raises(AssertionError, match=f"died: -{signal.SIGBUS.value}"):
+        getattr(mapper, method)(*args)

@@ -139,6 +139,7 @@ void CoherentWindow::fetch(Range pages, bool writing, bool keeps, const Pause& p
         throw Error(Error::failed, describe_poison());
       }
     }
+    if (session->cache().is_leaving()) left.begin = part.begin;
     if (keeps) session->keep_writable(span);
   }
 }

@@ -24,8 +24,11 @@ def test_a_shared_window_is_the_homes_memory(home, connect):
     assert set(window.counters().values()) == {0}
 
 
-def test_a_cache_changes_only_at_flush_and_invalidate(home, connect, cache_kind):
-    window = mapped(connect(home.grant()), kind=cache_kind)
+def test_a_cache_that_is_not_coherent_changes_only_at_flush_and_invalidate(
+    home, connect, cache_kind
+):
+    window = mapped(connect(home.grant()), kind=cache_kind, coherent=False)
+    assert not window.coherent
     expected = bytearray(pattern(MIB))
     assert window.buffer == expected
     window.buffer[5:7] = b"hi"
@@ -57,11 +60,14 @@ def test_two_nodes_keep_their_changes_to_alternate_bytes(home, spawn, connect, k
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_programs_match_a_model(new_home, connect, cache_kind, seed):
-    """Each byte belongs to the window or to the Home, so every result is determined."""
+@pytest.mark.parametrize(
+    ("kind", "coherent"), [("paged", True), ("paged", False), ("explicit", False)]
+)
+def test_random_programs_match_a_model(new_home, connect, kind, coherent, seed):
+    """Each byte belongs to the window or to the Home's own buffer."""
     rng, size, start = random.Random(seed), MIB + 12_345, 1001
     home = new_home(size + 2 * start)
-    window = mapped(connect(home.grant(offset=start, nbytes=size)), kind=cache_kind)
+    window = mapped(connect(home.grant(offset=start, nbytes=size)), kind=kind, coherent=coherent)
     whole = np.frombuffer(home.buffer, np.uint8)
     theirs, mine = whole[start:-start], as_array(window)
     stored, published = theirs.copy(), theirs.copy()
@@ -81,7 +87,10 @@ def test_random_programs_match_a_model(new_home, connect, cache_kind, seed):
         elif step == 2:
             window.flush(a, b - a)
             published[a:b][own] = stored[a:b][own]
-            assert np.array_equal(theirs, published)
+            assert np.array_equal(theirs[a:b], published[a:b])
+            # A coherent window may send its other stores at any time.
+            assert np.array_equal(theirs[~is_mine], published[~is_mine])
+            assert coherent or np.array_equal(theirs, published)
         else:
             window.invalidate(a, b - a)
             assert np.array_equal(mine[a:b], np.where(own, stored[a:b], published[a:b]))
@@ -116,7 +125,7 @@ def test_no_store_is_lost_to_a_flush_or_invalidate_in_another_thread(home, conne
 
 
 def test_ownership_takes_the_cache_actions_of_the_specification(home, connect, cache_kind):
-    window = connect(home.grant()).map(kind=cache_kind)
+    window = connect(home.grant())._map(0, None, "never", kind=cache_kind)
     buffer = window.buffer
     window.prefetch()
     home.poke(b"new")

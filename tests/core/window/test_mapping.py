@@ -64,10 +64,23 @@ def test_a_read_only_ticket(home, connect, kind, access):
         with open("/proc/self/maps") as maps:
             assert any(line.startswith(f"{window.address:x}-") and "r--s" in line for line in maps)
         return
+    if kind == "paged":
+        return
     window.prefetch()
     ctypes.memset(window.address, 0, 8)
     with pytest.raises(softub.AccessDenied, match="allows only"):
         window.flush()
+    assert home.peek() == pattern(MIB)
+
+
+def store_by_pointer(ticket):
+    window = softub.open(path="wire", timeout=30).import_segment(ticket).map()
+    ctypes.memset(window.address, window.buffer[0], 8)
+
+
+def test_a_store_without_the_right_to_write_gets_sigbus(home, spawn):
+    with pytest.raises(AssertionError, match=f"died: -{signal.SIGBUS.value}"):
+        spawn().call(store_by_pointer, home.grant("r"))
     assert home.peek() == pattern(MIB)
 
 
@@ -169,7 +182,7 @@ def test_a_process_that_locks_its_memory_has_caches_too(home, spawn, cache_kind)
 
 
 @pytest.mark.parametrize("closing", ["window", "device"])
-def test_closing_flushes_and_leaves_arrays_with_zeros(home, connect, kind, closing):
+def test_closing_flushes_and_arrays_go_on_showing_the_memory(home, connect, kind, closing):
     remote = connect(home.grant(), kind)
     window = mapped(remote, kind=kind)
     remote.close()
@@ -178,15 +191,17 @@ def test_closing_flushes_and_leaves_arrays_with_zeros(home, connect, kind, closi
     for _ in range(2):
         (window if closing == "window" else remote._device).close()
     assert home.peek(2) == b"\7\7"
-    assert not array.any()
+    home.poke(b"new", 2)
+    assert array.data == home.peek()
     array[:] = 9
-    assert home.peek(2) == b"\7\7"
     for use in (window.flush, window.counters, lambda: window.buffer):
         with pytest.raises(softub.Closed):
             use()
     window = None
     gc.collect()
     assert array.min() == 9
+    del array
+    assert home.peek() == b"\x09" * MIB
 
 
 def test_an_array_keeps_its_window_and_dropping_both_flushes(home, kind):

@@ -158,9 +158,11 @@ def test_requests_use_a_cache_of_their_own_device(
     assert home.peek(7, 3 * MIB // 4 + 1) == b"message"
 
 
-def test_a_posted_buffer_outlasts_eviction_flush_and_invalidate(home, connect):
+@pytest.mark.parametrize("coherent", [True, False])
+def test_a_posted_buffer_outlasts_eviction_flush_and_invalidate(home, connect, coherent):
     remote = connect(home.grant())
-    window, jetty = remote.map(max_resident=MIB // 8), remote._device.create_jetty()
+    window = mapped(remote, max_resident=MIB // 8, coherent=coherent)
+    jetty = remote._device.create_jetty()
     jetty.post_recv(window.buffer[:7])
     assert window.buffer == pattern(MIB)
     window.flush()
@@ -170,8 +172,13 @@ def test_a_posted_buffer_outlasts_eviction_flush_and_invalidate(home, connect):
     assert jetty.wait()[0].ok
     window.flush()
     assert home.peek(8) == window.buffer[:8] == b"message!"
-    with pytest.raises(softub.LimitReached, match="max_resident"):
-        remote.write(window.buffer)
+    if coherent:
+        remote.write(window.buffer[: MIB // 2], MIB // 2)
+        assert home.peek(offset=MIB // 2) == home.peek(MIB // 2)
+        assert window.counters()["peak_resident"] <= MIB // 8
+    else:
+        with pytest.raises(softub.LimitReached, match="max_resident"):
+            remote.write(window.buffer)
 
 
 def test_a_cache_cannot_be_registered(home, connect, cache_kind):
