@@ -11,7 +11,9 @@ namespace {
 // The Python object has `send(message)` and `room`.
 struct TestOutlet final : Outlet {
   explicit TestOutlet(nb::object object) : link(std::move(object)) {}
-  void send(Bytes message) override { link.attr("send")(nb::bytes(message.data(), message.size())); }
+  void send(Bytes message) override {
+    link.attr("send")(nb::bytes(message.data(), message.size()));
+  }
   bool has_room() const override { return nb::cast<bool>(link.attr("room")); }
 
   nb::object link;
@@ -49,10 +51,12 @@ struct TestCache final : Cache::Pages {
 };
 
 struct TestMember {
-  TestMember(nb::bytearray all, nb::object link, std::uint64_t address, std::uint64_t size, bool writes)
+  TestMember(nb::bytearray all, nb::object link, std::uint64_t address, std::uint64_t size,
+             bool writes)
       : memory(std::move(all)),
         outlet(std::move(link)),
-        member({address, size}, {address, size}, writes, static_cast<std::byte*>(memory.data()) + address, outlet) {}
+        member({address, size}, {address, size}, writes,
+               static_cast<std::byte*>(memory.data()) + address, outlet) {}
 
   nb::bytearray memory;
   TestOutlet outlet;
@@ -65,10 +69,8 @@ void bind_cache(nb::module_& m) {
   using Number = std::uint64_t;
   nb::class_<TestCache>(m, "Cache")
       .def(nb::init<nb::handle, nb::object, Number, Number, Number, Number>())
-      .def("receive",
-           [](TestCache& self, const nb::bytes& message) {
-             return self.cache.receive(view_of(message));
-           })
+      .def("receive", [](TestCache& self,
+                         const nb::bytes& message) { return self.cache.receive(view_of(message)); })
       .def("proceed", [](TestCache& self) { return self.cache.proceed(); })
       .def("want", [](TestCache& self, Number address, Number size, bool writing,
                       bool backward) { self.cache.want({address, size}, writing, backward); })
@@ -102,9 +104,10 @@ void bind_directory(nb::module_& m) {
       .def("remove", on_member(&CacheDirectory::remove))
       .def("dismiss", [](CacheDirectory& self,
                          TestMember& member) { self.dismiss(member.member, Notice::revoked); })
-      .def("receive", [](CacheDirectory& self, TestMember& member, const nb::bytes& message) {
-        return self.receive(member.member, view_of(message));
-      })
+      .def("receive",
+           [](CacheDirectory& self, TestMember& member, const nb::bytes& message) {
+             return self.receive(member.member, view_of(message));
+           })
       .def("admit",
            [](CacheDirectory& self, Number source, Number address, Number size, int kind, bool end,
               std::int64_t now) {

@@ -186,11 +186,13 @@ void CoherentHome::settle(Span zone) {
   device_.driver().divert_leases(zone);
 }
 
+// A port that is down may come back, and meanwhile nothing reaches the Home anyway.
 void CoherentHome::recheck(std::uint32_t token_id) {
   auto next = by_token_.lower_bound({token_id, nullptr});
   while (next != by_token_.end() && next->first == token_id) {
     Client& client = *(next++)->second;
-    if (device_.segments().find(token_id, client.token_value, client.member.span.address)) continue;
+    if (device_.segments().accepts(token_id, client.token_value, client.member.span.address))
+      continue;
     client.revoke();
     device_.driver().hand_over();
   }

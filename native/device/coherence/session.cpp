@@ -10,6 +10,7 @@ namespace {
 // seldom.
 constexpr Duration waiting_ping_interval = 200ms;
 constexpr Duration idle_ping_interval = 10s;
+constexpr Duration port_check_interval = 10ms;
 
 }  // namespace
 
@@ -76,7 +77,7 @@ void Session::advance(Guard& guard) {
     keep_alive(now);
     // What it has just sent is posted here, so it need not run again for that.
     device_.tasks().unschedule(*this);
-    post_queued();
+    if (may_post(now)) post_queued();
     jetty_->advance(guard);
   } else {
     close(guard);
@@ -96,6 +97,14 @@ bool Session::collect() {
     if (done.opcode == Opcode::atomic_load && answer_[0] != CoherenceQuestion::joined) return false;
   }
   return true;
+}
+
+// A Jetty fails at once while its own port is down, but that is silence like any other.
+bool Session::may_post(Instant now) {
+  const Endpoint& endpoint = device_.endpoint();
+  if (endpoint.plugged || now - heard_ >= endpoint.profile.timeout) return true;
+  wake_at(now + port_check_interval);
+  return false;
 }
 
 void Session::post_queued() {

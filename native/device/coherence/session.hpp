@@ -78,6 +78,7 @@ class Session : public Outlet, public Task, public std::enable_shared_from_this<
   static constexpr std::uint64_t room = 1 << 20;
 
   bool collect();
+  bool may_post(Instant now);
   void post_queued();
   void keep_alive(Instant now);
   void close(Guard& guard);

@@ -110,12 +110,17 @@ bool Segments::wait_until_unused(Guard& guard, std::optional<std::uint32_t> toke
   return true;
 }
 
-std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint32_t token_value,
-                                              std::uint64_t address) {
+const Mapt::Range* Segments::range_for(std::uint32_t token_id, std::uint32_t token_value,
+                                       std::uint64_t address) {
   const auto entry = tct_.find(token_id);
   const Mapt::Range* range = entry != tct_.end() ? entry->second.mapt.find(address) : nullptr;
-  if (range == nullptr || !range->value.accepts(token_value) || !device_.endpoint().plugged)
-    return {};
+  return range != nullptr && range->value.accepts(token_value) ? range : nullptr;
+}
+
+std::optional<Segments::Grant> Segments::find(std::uint32_t token_id, std::uint32_t token_value,
+                                              std::uint64_t address) {
+  const Mapt::Range* range = range_for(token_id, token_value, address);
+  if (range == nullptr || !device_.endpoint().plugged) return {};
   return Grant{range->base, range->size, range->value.rights, shared_under(token_id),
                viewable_.contains(token_id)};
 }

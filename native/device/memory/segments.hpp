@@ -58,9 +58,15 @@ class Segments {
 
   std::optional<Grant> find(std::uint32_t token_id, std::uint32_t token_value,
                             std::uint64_t address);
+  // The same question, even while the port is down.
+  bool accepts(std::uint32_t token_id, std::uint32_t token_value, std::uint64_t address) {
+    return range_for(token_id, token_value, address) != nullptr;
+  }
   std::shared_ptr<SharedMemory> shared_under(std::uint32_t token_id) const;
 
  private:
+  const Mapt::Range* range_for(std::uint32_t token_id, std::uint32_t token_value,
+                               std::uint64_t address);
   void recheck(std::uint32_t token_id);
 
   Device& device_;

@@ -1,5 +1,7 @@
 """Coherent windows beside each other, beside requests, and beside nodes that stop or die."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 from support.homes import pattern
@@ -123,6 +125,20 @@ def test_a_stopped_writer_holds_up_only_its_own_pages_and_loses_nothing(home, co
         with pytest.raises(AssertionError, match="no result"):
             reader.process.result(0.3)
     assert reader.process.result() == remote.read(4) == b"late"
+
+
+@pytest.mark.parametrize("end", ["home", "user"])
+def test_a_port_that_goes_down_and_comes_back_loses_nothing(home, connect, end):
+    remote = connect(home.grant())
+    window, device = remote.map(), home.device if end == "home" else remote._device
+    window.buffer[:4] = b"kept"
+    device.inject("event=port_down")
+    with ThreadPoolExecutor(1) as thread:
+        flushed = thread.submit(window.flush)
+        assert not wait([flushed], 0.1).done
+        device.inject("event=port_active")
+    flushed.result()
+    assert home.peek(4) == b"kept"
 
 
 def test_revocation_does_not_wait_for_a_stopped_reader(new_home, connect, spawn):

@@ -15,6 +15,7 @@ from support.keys import KeyFile
 from support.managed import CLOS
 from support.processes import wait_until
 from support.relay import Relay
+from support.windows import mapped
 
 import softub
 import softub.fabric
@@ -78,12 +79,16 @@ class StaleWriter(Contender):
                 with remote.map(kind="explicit") as window, window.own("write", 0, 8):
                     window.buffer[:8] = STALE
             case "eviction":
-                with remote.map(kind="paged", max_resident=1 << 18) as window:
+                with mapped(remote, kind="paged", max_resident=1 << 18, coherent=False) as window:
                     for offset in range(0, LOCK, 4096):
                         window.buffer[offset] = 1
 
     def store(self, data):
         self.claim.buffer[:] = data
+
+    def map_and_store(self, data):
+        self.window = self.remote.map(0, 4096, kind="paged")
+        self.window.buffer[: len(data)] = data
 
     def leave_work_unfinished(self):
         self.window = self.remote.map(kind="explicit")
@@ -248,6 +253,16 @@ def test_what_was_begun_under_a_lost_lock_does_not_land_after_its_release(conten
     with pytest.raises(softub.LockLost):
         holder.finish_work()
     assert home.peek(16) == bytes(16)
+
+
+@pytest.mark.slow
+def test_a_holder_with_a_coherent_window_keeps_its_lock_and_its_stores(contender, remote):
+    holder = contender(LEASE)
+    holder.acquire()
+    holder.map_and_store(STALE)
+    with holder.process.stopped(), pytest.raises(softub.Timeout, match="cannot be fenced"):
+        Lock(remote, LOCK).acquire(timeout=4 * LEASE)
+    assert remote.read(8) == STALE
 
 
 @pytest.mark.slow
