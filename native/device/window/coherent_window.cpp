@@ -60,7 +60,7 @@ void CoherentWindow::close(const Pause& pause) {
   std::vector<Stripe*> writers;
   for (Stripe& stripe : stripes_) {
     const std::shared_ptr<CacheSession>& session = stripe.session();
-    if (session && (!session->cache().writable().empty() || session->has_stores_in_flight())) {
+    if (session && (session->cache().may_have_stores() || session->has_stores_in_flight())) {
       writers.push_back(&stripe);
     }
     stripe.leave();

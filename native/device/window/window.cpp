@@ -71,6 +71,7 @@ void Window::retire(bool stays_writable, const Pause& pause) {
   heir_writes_ = stays_writable;
   is_retired_ = !failure();
   close(pause);
+  if (has_lost_stores()) is_retired_ = false;
   if (is_retired_ && device_->open_sibling) pager().drop(area().all());
 }
 

@@ -120,6 +120,7 @@ class Window : public std::enable_shared_from_this<Window> {
  private:
   void serve(const Pager::Fault& fault);
   void open_heir();
+  bool is_being_filled(Range range);
 
   Pager* pager_;
   std::unique_ptr<Pager> own_pager_;
@@ -129,6 +130,11 @@ class Window : public std::enable_shared_from_this<Window> {
   std::mutex heir_mutex_;
   bool heir_writes_ = false;
   std::shared_ptr<Window> heir_;
+
+  // The starts and ends of the copies that the device may be filling, and the longest ever.
+  std::mutex filling_mutex_;
+  std::multimap<std::uint64_t, std::uint64_t> filling_;
+  std::uint64_t longest_filling_ = 0;
 };
 
 }  // namespace softub

@@ -53,6 +53,8 @@ class Cache {
   }
   bool awaits(Span span) const { return asked_.overlaps(span); }
   bool is_giving_up(Span span) const { return to_clean_.overlaps(span) || to_drop_.overlaps(span); }
+  // As far as the Home can tell.
+  bool may_have_stores() const { return !writable_.empty() || !asked_to_write_.empty(); }
   const SpanSet& writable() const { return writable_; }
   // The most that the pages on their way will take, with their twins.
   std::uint64_t expected() const { return asked_.size() + asked_to_write_.size(); }

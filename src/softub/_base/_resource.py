@@ -2,6 +2,8 @@ from contextlib import suppress
 from typing import Any, Self
 from weakref import WeakSet
 
+from softub._base._errors import Error
+
 
 class Resource:
     """Something with a repeatable close(), which `with` calls.
@@ -13,6 +15,9 @@ class Resource:
 
     def close(self) -> None:
         """Release it. Closing again does nothing."""
+
+    def _report(self, error: Error) -> None:
+        """Its owner has closed it, and has no way to raise what that raised."""
 
     def __enter__(self) -> Self:
         return self

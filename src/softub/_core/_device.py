@@ -126,7 +126,7 @@ class Device(Resource):
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
         # Windows, models and claims, which still send packets as they close.
-        self._close_first: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._close_first: weakref.WeakSet[Resource] = weakref.WeakSet()
         # Idle Jetties for blocking calls. Each call takes one, and puts it back.
         self._spare_jetties: list[_native.Jetty] = []
         self._spare_bypass_jetties: list[_native.Jetty] = []
@@ -290,9 +290,13 @@ class Device(Resource):
     def close(self) -> None:
         """Close the device and everything made from it."""
         # First, while they can still be flushed. To see their errors, close them directly.
-        while self._close_first:
-            with suppress(Error):
-                close_all(self._close_first)
+        with suppress(KeyError):
+            while True:
+                resource = self._close_first.pop()
+                try:
+                    resource.close()
+                except Error as error:
+                    resource._report(error)
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
         for children in (self._imports, self._jetties, self._queues):

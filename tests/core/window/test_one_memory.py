@@ -75,6 +75,17 @@ def test_a_request_may_name_the_very_page_that_its_buffer_is_in(home, connect):
     assert buffer[:16] == b"abcd" * 4
 
 
+def test_a_request_cannot_send_what_an_earlier_one_has_yet_to_bring(home, connect):
+    remote = connect(home.grant())
+    buffer, jetty = remote.map().buffer, remote._device.create_jetty()
+    jetty.post_read(remote, buffer[:8], PAGE)
+    with pytest.raises(ValueError, match="collect that first"):
+        jetty.post_write(remote, buffer[4:12], 2 * PAGE, fence=True)
+    assert jetty.wait()[0].ok
+    remote.write(buffer[:8], 2 * PAGE)
+    assert remote.read(8, 2 * PAGE) == pattern(MIB)[PAGE : PAGE + 8]
+
+
 def test_one_host_shares_the_homes_pages_before_and_after_another_has_a_window(home, connect):
     remote = connect(home.grant(), "shared")
     near = remote.map()

@@ -91,8 +91,7 @@ class Window(Resource):
             self._open(*opening(coherence=coherence))
         except _NoDirectory:
             self._open(*opening(coherence="never"))
-        self._closer = _Closer(self)
-        device._close_first.add(self._closer)
+        device._close_first.add(self)
 
     def _open(self, native: _native.Window, kind: Kind, reason: str) -> None:
         self._native, self._kind, self._reason = native, kind, reason
@@ -111,7 +110,7 @@ class Window(Resource):
     @property
     def buffer(self) -> memoryview:
         """The memory, as bytes. A view goes on showing it even after `close`."""
-        self._check_open()
+        self._check_mapped()
         return memoryview(self._native.view(self._ending.viewed(self), self._writable))
 
     @property
@@ -121,7 +120,7 @@ class Window(Resource):
     @property
     def address(self) -> int:
         """Where `buffer` starts, for C code. It is valid while this or a view of it is kept."""
-        self._check_open()
+        self._check_mapped()
         return self._native.address
 
     @property
@@ -217,6 +216,10 @@ class Window(Resource):
         # A Home that leaves first is no mistake.
         if self._native.has_lost_stores() and not self._ending.is_reported:
             self._raise_if_failed()
+
+    def _report(self, error: Error) -> None:
+        if self._native.has_lost_stores():
+            self._ending.report(error)
 
     @contextmanager
     def _moving(self, index: int) -> Iterator[Callable[[Extent], None]]:
@@ -415,6 +418,11 @@ class Window(Resource):
         if not self._finalizer.alive:
             raise Closed("the window is closed")
 
+    def _check_mapped(self) -> None:
+        """A forked child has the addresses, and no other use of the window."""
+        if not (self._device._native.inherited and self._finalizer.alive):
+            self._check_open()
+
     def _check_writable(self, action: str) -> None:
         if not self._writable:
             raise AccessDenied(
@@ -425,18 +433,3 @@ class Window(Resource):
         return (
             f"<Window of {self.size:,} bytes, {self.kind if self._finalizer.alive else 'closed'}>"
         )
-
-
-class _Closer:
-    """Closes a window for its device, whose own close() raises for none."""
-
-    def __init__(self, window: Window) -> None:
-        self._window = weakref.ref(window)
-
-    def close(self) -> None:
-        if window := self._window():
-            try:
-                window.close()
-            except Error as error:
-                if window._native.has_lost_stores():
-                    window._ending.report(error)
