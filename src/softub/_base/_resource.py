@@ -16,7 +16,7 @@ class Resource:
     def close(self) -> None:
         """Release it. Closing again does nothing."""
 
-    def _report(self, error: Error) -> None:
+    def _report_closing(self, error: Error) -> None:
         """Its owner has closed it, and has no way to raise what that raised."""
 
     def __enter__(self) -> Self:

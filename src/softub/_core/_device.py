@@ -296,7 +296,7 @@ class Device(Resource):
                 try:
                     resource.close()
                 except Error as error:
-                    resource._report(error)
+                    resource._report_closing(error)
         released = _shut_down(self._native, self._lent)
         first = self._finalizer.detach() is not None
         for children in (self._imports, self._jetties, self._queues):

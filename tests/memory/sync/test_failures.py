@@ -15,7 +15,7 @@ from support.keys import KeyFile
 from support.managed import CLOS
 from support.processes import wait_until
 from support.relay import Relay
-from support.windows import mapped
+from support.windows import assert_bus_error, mapped
 
 import softub
 import softub.fabric
@@ -78,6 +78,8 @@ class StaleWriter(Contender):
             case "flush":
                 with remote.map(kind="explicit") as window, window.own("write", 0, 8):
                     window.buffer[:8] = STALE
+            case "coherent window":
+                remote.map(kind="paged")
             case "eviction":
                 with mapped(remote, kind="paged", max_resident=1 << 18, coherent=False) as window:
                     for offset in range(0, LOCK, 4096):
@@ -225,7 +227,7 @@ def test_the_home_refuses_a_holder_that_has_lost_its_lock(contender, home, remot
     fence = holder.acquire()
     rob(holder, remote)
     ways = ["write", "long write", "write_many", "atomic", "reduce", "new import", "posted"]
-    for how in (*ways, "flush", "eviction"):
+    for how in (*ways, "flush", "coherent window"):
         with pytest.raises(softub.LockLost, match="lost a lock"):
             holder.attempt(how)
     # Being told is not enough: its block may go on.
@@ -240,6 +242,15 @@ def test_the_home_refuses_a_holder_that_has_lost_its_lock(contender, home, remot
     holder.write(b"in time")
     holder.release()
     assert home.peek(7) == b"in time"
+
+
+@pytest.mark.slow
+def test_a_store_that_needs_a_refused_eviction_gets_sigbus(contender, home, remote):
+    holder = contender(LEASE)
+    holder.acquire()
+    rob(holder, remote)
+    assert_bus_error(holder, "attempt", "eviction")
+    assert home.peek(LOCK) == bytes(LOCK)
 
 
 @pytest.mark.slow

@@ -217,7 +217,7 @@ class Window(Resource):
         if self._native.has_lost_stores() and not self._ending.is_reported:
             self._raise_if_failed()
 
-    def _report(self, error: Error) -> None:
+    def _report_closing(self, error: Error) -> None:
         if self._native.has_lost_stores():
             self._ending.report(error)
 
