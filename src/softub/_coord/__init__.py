@@ -27,12 +27,14 @@ if TYPE_CHECKING:
     from softub._coord._metadata._interface import (
         REVISION,
         Changes,
+        Expected,
         Metadata,
         StartsWith,
         StoreDown,
         StoreError,
         StoreLocked,
         StoreSilent,
+        Values,
         keep_trying,
         wrong_format,
     )

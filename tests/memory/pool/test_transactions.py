@@ -115,6 +115,56 @@ def test_a_new_process_reads_the_same_few_keys_in_a_pool_of_any_size(site, conne
     assert texts_read() == few
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_an_allocation_among_many_lenders_reads_the_totals_of_a_few(site, connect, copies):
+    def peer(n):
+        return ME._replace(id=f"l{n}", eid=f"::ffff:192.0.2.{n + 1}", host=f"machine{n}-net-pid")
+
+    def join(state):
+        state.lenders.update({f"l{n}": LenderRecord(f"l{n}", peer(n), 4) for n in range(40)})
+
+    def take(directory, host, pages, copies):
+        wanted = RegionRecord(new_id(), None, "tenant", pages * PAGE, copies, peer(host), 60, ())
+        return directory.change(partial(reserve, site, wanted, "cpu", {}, set()))
+
+    (first := connect()).change(join)
+    for host in range(40):
+        assert take(first, host, 1, 1).lenders == {f"l{host}"}
+    directory, accounts = connect(), []
+    directory.read()
+    listing = directory._metadata.list
+    directory._metadata.list = lambda prefix: accounts.extend(found := listing(prefix)) or found
+    region = take(directory, 7, 2, copies)
+    assert (region.stripes[0].copies[0].lender, len(region.lenders)) == ("l7", copies)
+    assert 1 <= len(accounts) <= 3
+
+    # What the few cannot hold goes to any, down to the last page.
+    take(directory, 7, 120 - 2 * copies, 1)
+    with pytest.raises(PoolExhausted):
+        take(directory, 7, 1, 1)
+    assert set(directory.snapshot().used().values()) == {4}
+
+
+def test_a_process_that_has_the_directory_to_itself_reads_nothing_twice(site, connect):
+    directory, other, asked = connect(), connect(), []
+    directory.change(partial(lend, 64, "a"))
+    for name in "ab":
+        directory.change(taking(site, 1, name))
+    get = directory._metadata.get
+    directory._metadata.get = lambda key: asked.append(key) or get(key)
+    region = directory.read().named("a")
+    directory.change(lambda state: state.regions.pop(region.id))
+    assert directory.read().named("a") is None
+    assert set(asked) == {"revision"}
+
+    # Another's change, although it does not get in the way, ends what was known.
+    second = directory.read().named("b")
+    delete = partial(other.change, lambda state: state.regions.pop(second.id))
+    assert interrupted(directory, lambda state: state.notes.update(note=1), delete) == 1
+    assert directory.read().named("b") is None
+    assert_indexes_agree(directory)
+
+
 def test_a_change_is_not_repeated_for_one_to_another_region(site, connect):
     one, other = connect(), connect()
     one.change(partial(lend, 64, "a"))

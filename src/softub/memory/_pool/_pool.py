@@ -184,13 +184,13 @@ class Pool(Resource):
 
         # In a backup that has just been restored, the name may still be an earlier region's.
         if self._state().named(region):
-            self._health.reports.names()
+            self._health.reports.settle()
         try:
             record = self._directory.change(edit)
         except RegionNotFound:
             self._health.reports.wait(f"delete of {region!r}")
             record = self._directory.change(edit)
-        lenders = self._state().lenders
+        lenders = self._directory.recent().lenders
         for key in record.lenders & lenders.keys():
             self._health.notify(lenders[key], "tidy", **ending(key, record.id))
 
@@ -222,7 +222,9 @@ class Pool(Resource):
         self._check_open()
         self._health.check_all()
         # A lender that answers this has reported.
-        moving, unreported = self._health.moving(), self._health.reports.names()
+        moving = self._health.moving()
+        self._health.reports.settle()
+        unreported = self._health.reports.names()
         found = describe(self._site, state := self._snapshot(), moving, self._health.silent)
         return found | {"unreported": unreported, "conflicts": _conflicts.describe(state)}
 
@@ -340,8 +342,7 @@ class Pool(Resource):
             if max_silence is not None:
                 raise
             # A dead lender cannot say that the region has ended or moved, but the others can.
-            with suppress(PeerLost, Silent):
-                self._health.reports.wait(f"open of {record.label!r}", MAX_SILENCE)
+            self._health.reports.settle()
             if (now := self._state().regions.get(record.id)) and now.stripes == record.stripes:
                 raise
         return None
@@ -434,13 +435,14 @@ class Pool(Resource):
 
     def _await(self, name: str, max_silence: float | None) -> RegionRecord | None:
         """The region of that name, once it is made."""
-        waited = Stopwatch()
+        waited, state = Stopwatch(), self._state()
         # A cache, which is what gives `max_silence`, can use either region.
-        if max_silence is None and _conflicts.displaced(self._state(), name):
+        if max_silence is None and _conflicts.displaced(state, name):
             # A lender may have yet to say that one of them was deleted.
-            self._health.reports.names()
+            self._health.reports.settle()
             self._directory.change(partial(_conflicts.settle, name))
-        while (record := (state := self._state()).named(name)) and not record.ready:
+            state = self._state()
+        while (record := state.named(name)) and not record.ready:
             if max_silence is not None:
                 # It is its lenders that free the name if its creator has died.
                 lenders = [state.lenders[key].peer for key in state.live_lenders(record)]
@@ -452,6 +454,7 @@ class Pool(Resource):
                     f"{self._rpc.timeout:g} s; resume or end that, or delete it"
                 )
             time.sleep(_POLL_INTERVAL)
+            state = self._state()
         return record
 
     def _find(self, action: str, state: State, region: str) -> RegionRecord:

@@ -88,6 +88,8 @@ class _Noted(NamedTuple):
     summaries: dict[Key, Summary | None]
     # The directory's.
     identity: str
+    epoch: str | None
+    is_rebuilding: bool
 
 
 class Memory:
@@ -105,20 +107,19 @@ class Memory:
         if probe:
             self.survey.probe()
         while True:
-            epoch, noted = self.survey.epoch(), self._noted()
-            listing = self._listing(noted, self.survey.conditions(), epoch)
+            noted = self._noted()
+            listing = self._listing(noted, self.survey.conditions(), noted.epoch)
             # A save that was committed or pruned meanwhile would seem to be lost.
-            is_steady = noted == self._noted()
-            if self.survey.is_rebuilding():
+            if (after := self._noted()).is_rebuilding:
                 self.survey.await_rebuild()
-            elif is_steady:
+            elif after._replace(epoch=noted.epoch) == noted:
                 return listing
 
     def overview(self) -> Listing:
         """A `scan` that may lack the saves' parts. Every rank of a job can afford one at once."""
         self.survey.probe()
-        epoch, noted = self.survey.epoch(), self._noted()
-        summaries = noted.summaries
+        noted = self._noted()
+        epoch, summaries = noted.epoch, noted.summaries
         counted = self.ledger.census(epoch) if epoch else None
         if counted is not None or (epoch and not summaries and self.survey.is_empty()):
             heads = self.survey.conditions(str(key) for key in summaries if not summaries[key])
@@ -126,8 +127,7 @@ class Memory:
             for key, found in listing.saves.items():
                 found.counted = (counted or {}).get(str(key))
             known = all(s.unfinished or s.counted is not None for s in listing.saves.values())
-            is_steady = (epoch, noted) == (self.survey.epoch(), self._noted())
-            if known and is_steady and not self.survey.is_rebuilding():
+            if known and noted == self._noted() and not noted.is_rebuilding:
                 return listing
         self.take_census(listing := self.scan(probe=False))
         return listing
@@ -142,7 +142,7 @@ class Memory:
 
     def newest(self) -> tuple[Key, Placement] | None:
         """The save that was last begun."""
-        entries, _, identity = self._noted()
+        entries, _, identity, *_ = self._noted()
         saves = entries.saves
         # A directory that has been rebuilt may have forgotten the last.
         if identity not in entries.begun_in.values():
@@ -230,12 +230,15 @@ class Memory:
         return _reopen, (site, self.pool._tenant, self.series, self.copies)
 
     def _noted(self) -> _Noted:
-        entries = self.ledger.entries(state := self.pool._state())
+        state = self.pool._state()
+        epoch, entries = self.survey.epoch(state), self.ledger.entries(state)
         summaries = {key: self.ledger.summary(state, key) for key in self._keys(entries.saves)}
-        return _Noted(entries, summaries, state.identity.id)
+        return _Noted(
+            entries, summaries, state.identity.id, epoch, self.survey.is_rebuilding(state)
+        )
 
     def _listing(self, noted: _Noted, regions: dict[str, Condition], epoch: str | None) -> Listing:
-        entries, summaries, identity = noted
+        entries, summaries, identity, *_ = noted
         heads: dict[Key, Condition] = {}
         slots: dict[str, dict[str, Condition]] = defaultdict(dict)
         for name, condition in regions.items():

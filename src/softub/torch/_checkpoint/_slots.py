@@ -19,6 +19,7 @@ from softub.memory import (
     Region,
     RegionExists,
     RegionNotFound,
+    State,
     footprint,
 )
 from softub.torch._checkpoint._records import Key, Placement
@@ -59,7 +60,8 @@ class Slots:
             raise
         with self._lock:
             self._open[name] = region
-        self.close_deleted()
+            oldest = [*self._open][:-_MAX_OPEN]
+        self._close(lambda region: region.name in oldest)
 
     @contextmanager
     def reading(self, key: Key, placement: Placement | None, part: int | str) -> Iterator[Region]:
@@ -85,12 +87,13 @@ class Slots:
         return self._pool.alloc(nbytes, name, copies=self._copies or 1)
 
     def close_deleted(self) -> None:
-        state = self._pool._state()
-        oldest = [*self._open.copy()][:-_MAX_OPEN]
-        self._close(lambda region: region.name in oldest or region.id not in state.regions)
+        self._close_unlisted(self._pool._state())
 
     def close(self) -> None:
         self._close(lambda region: True)
+
+    def _close_unlisted(self, state: State) -> None:
+        self._close(lambda region: region.id not in state.regions)
 
     def _close(self, unwanted: Callable[[Region], bool]) -> None:
         with self._lock:
@@ -101,8 +104,8 @@ class Slots:
 
     def _take_over(self, key: Key, name: str, nbytes: int, copies: int) -> Region | None:
         """With None, there is no region of that name any more."""
-        self.close_deleted()
-        if (record := (state := self._pool._state()).named(name)) is None:
+        self._close_unlisted(state := self._pool._state())
+        if (record := state.named(name)) is None:
             return None
         with self._lock:
             region = self._open.pop(name, None)

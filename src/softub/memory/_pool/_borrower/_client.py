@@ -95,6 +95,8 @@ class RegionClient:
         # Those that have been asked for tickets.
         self.lenders: dict[str, Peer] = {}
         self.tables: dict[str, AttachedTable] = {}
+        # The record has just been read or written, so the first `attach` need not read it.
+        self._is_fresh = True
         # Those that have failed a call, and have not answered since.
         self._given_up: set[str] = set()
 
@@ -146,7 +148,8 @@ class RegionClient:
             self.changed.notify_all()
 
     def _try_to_attach(self, indexes: set[int], max_silence: float | None) -> set[int]:
-        state = self.directory.read(self.max_silence)
+        read = self.directory.recent if self._is_fresh else self.directory.read
+        state, self._is_fresh = read(self.max_silence), False
         stripes = self.listed(state).stripes
         moves = {index: move for index in indexes if (move := stripes[index].move)}
         for mover in {move.source.lender for move in moves.values()}:

@@ -8,7 +8,18 @@ from softub.memory._pool._peers import _placement
 from softub.memory._pool._peers._site import Site
 from softub.memory._pool._records._devices import GPU, kind_of
 from softub.memory._pool._records._errors import PoolExhausted, QuotaExceeded, RegionExists
-from softub.memory._pool._records._state import MAX_REGIONS, PAGE, Peer, RegionRecord, State, pages
+from softub.memory._pool._records._state import (
+    MAX_REGIONS,
+    PAGE,
+    Peer,
+    RegionRecord,
+    State,
+    Stripe,
+    pages,
+)
+
+# With more, reading every lender's total would be most of the cost of an allocation.
+_MANY_LENDERS = 32
 
 
 def reserve(
@@ -31,8 +42,6 @@ def reserve(
             f"{action}: a region is named {wanted.name!r} already; open it, delete it, or pass "
             "exist_ok=True"
         )
-    if state.total("count").total() >= MAX_REGIONS:
-        raise LimitReached(f"{action}: it has {MAX_REGIONS:,} regions; use fewer, larger ones")
     length = pages(wanted.size, kind)
     needed = length * PAGE * wanted.copies
     quota = state.quotas.get(wanted.tenant)
@@ -46,6 +55,11 @@ def reserve(
         for key, each in state.lenders.items()
         if device != each.kind and (device, wanted.creator.host) != (each.device, each.peer.host)
     }
+    if kind == HOST and (stripes := _from_a_sample(site, wanted, {*unfit, *avoid, *silent}, state)):
+        state.regions[wanted.id] = replace(wanted, stripes=stripes)
+        return state.regions[wanted.id]
+    if state.total("count").total() >= MAX_REGIONS:
+        raise LimitReached(f"{action}: it has {MAX_REGIONS:,} regions; use fewer, larger ones")
     whole = 0 if kind == HOST else length
     offers = _placement.candidates(
         state, kind, wanted.creator, site.distance, unfit.union(avoid), silent=silent, whole=whole
@@ -66,6 +80,28 @@ def reserve(
         )
     state.regions[wanted.id] = replace(wanted, stripes=stripes)
     return state.regions[wanted.id]
+
+
+def _from_a_sample(
+    site: Site, wanted: RegionRecord, avoid: set[str], state: State
+) -> tuple[Stripe, ...] | None:
+    """In a pool of many lenders, a layout on a few, so that only their totals are read.
+
+    None unless it is as near, and has its copies as far apart, as one chosen from all would be.
+    """
+    if len(state.lenders) <= _MANY_LENDERS:
+        return None
+    chosen = _placement.sample(state, wanted.creator, site.distance, wanted.copies, avoid)
+    length, shares = pages(wanted.size), []
+    for keys in chosen:
+        free = {key: state.lenders[key].pages - state.total("used", key)[key] for key in keys}
+        best = max(keys, key=free.__getitem__)
+        # Beyond its share of the regions, the limit may be near.
+        is_crowded = state.total("count", best)[best] >= MAX_REGIONS // len(state.lenders)
+        if free[best] < length or is_crowded:
+            return None
+        shares.append((best, length))
+    return _placement.lay_out(wanted.size, wanted.copies, shares)
 
 
 def _loopback_advice(site: Site, kind: str, me: Peer, state: State) -> str:

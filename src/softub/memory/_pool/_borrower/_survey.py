@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from softub._core import HOST
+from softub.memory._pool._directory._entries import epoch_of
 from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._state import PAGE, RegionRecord, State, pages
 
@@ -79,34 +80,35 @@ class Survey:
 
     def probe(self) -> None:
         """Find out which lenders have died or fallen silent, once the directory is whole."""
+        recent = self._health.directory.recent
         while True:
             identity = self._read().identity.id
             self._health.check_all()
             # A backup that was restored just now looks whole until a lender reads it.
             self._health.announce()
             self.await_rebuild()
-            if self._read().identity.id == identity:
+            if recent().identity.id == identity:
                 return
 
     def await_rebuild(self) -> None:
         """Return once every lender that lives has told a directory that was lost what it holds."""
         self._health.reports.wait(f"list of {self._prefix}*")
 
-    def is_rebuilding(self) -> bool:
-        return not all(each.lost for each in self._health.reports.pending(self._read()).values())
+    def is_rebuilding(self, state: State) -> bool:
+        return not all(each.lost for each in self._health.reports.pending(state).values())
 
     def unreported(self) -> list[str]:
         """The names of the lenders that may have held regions that the directory does not list."""
-        return sorted(each.name for each in self._health.reports.pending(self._read()).values())
+        return self._health.reports.names()
 
     def is_blank(self) -> bool:
         """No lender is known ever to have joined, as in a directory that has been emptied."""
         state = self._read()
         return not (state.identity.id or state.lenders)
 
-    def epoch(self) -> str | None:
+    def epoch(self, state: State) -> str | None:
         """It stays the same until a lender joins, leaves or is lost. None if one is silent."""
-        return None if self._health.silent else self._health.directory.epoch()
+        return None if self._health.silent else epoch_of(state.revision)
 
     def is_empty(self) -> bool:
         return not self._health.directory.has_names(self._prefix)
@@ -118,6 +120,8 @@ class Survey:
         state: State
         if names is None:
             regions = self._family(state := self._health.directory.snapshot())
+        elif not (names := list(names)):
+            return {}
         else:
             regions = list(filter(None, map((state := self._read()).named, names)))
         found = {}

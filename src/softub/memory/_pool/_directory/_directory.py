@@ -9,8 +9,18 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from softub._base import Stopwatch, Timeout
-from softub._coord import REVISION, Metadata, StoreDown, StoreError, StoreLocked, StoreSilent
+from softub._coord import (
+    REVISION,
+    Expected,
+    Metadata,
+    StoreDown,
+    StoreError,
+    StoreLocked,
+    StoreSilent,
+    Values,
+)
 from softub._core import Key
+from softub.memory._pool._directory._cache import Cache
 from softub.memory._pool._directory._draft import Draft
 from softub.memory._pool._directory._entries import (
     IDENTITY,
@@ -74,6 +84,14 @@ class Directory:
         """
         return self._once_answered(self._catch_up if self._resident else self._read, max_silence)
 
+    def recent(self, max_silence: float | None = None) -> State:
+        """As `read`, but it may be as old as this process's last read or change."""
+        state = self._state
+        # One that was lost may be back.
+        if self._resident or state is None or any(each.lost for each in state.lenders.values()):
+            return self.read(max_silence)
+        return state
+
     def snapshot(self, max_silence: float | None = None) -> Snapshot:
         """The whole state at one moment. Each call after the first reads only what has changed."""
         return self._once_answered(self._catch_up, max_silence)
@@ -85,10 +103,6 @@ class Directory:
         except StoreSilent as error:
             if isinstance(error, StoreDown):
                 raise
-
-    def epoch(self) -> str | None:
-        """It changes whenever the lenders do. There is none after a change by softub 0.1."""
-        return epoch_of(self._once_answered(self._read).revision)
 
     def has_names(self, prefix: str) -> bool:
         """Whether a region's name starts with `prefix`. It is sure only while there is an epoch."""
@@ -188,10 +202,15 @@ class Directory:
             identity = Identity.read(self._entries.decode(key, note) if note else None)
             lenders, quotas = (self._entries.list(TABLES[name]) for name in ("lenders", "quotas"))
             self._members = Members(epoch, lenders, quotas, identity)
-        excerpt = Excerpt(self._entries, revision, self._members, read_whole, ask)
+        cache = self._cache_at(revision) or Cache(self._metadata)
+        excerpt = Excerpt(self._entries, revision, self._members, cache, read_whole, ask)
         if not self._resident and self.losses.is_worth_waiting(excerpt):
             return self._catch_up()
         return excerpt
+
+    def _cache_at(self, revision: str | None) -> Cache | None:
+        state = self._state
+        return state.cache if isinstance(state, Excerpt) and state.revision == revision else None
 
     def _try(
         self, edit: Callable[[State], _T], needs_whole: bool, is_first: bool
@@ -199,11 +218,10 @@ class Directory:
         """The last is whether it was applied, or else why that is not known."""
         with self._lock:
             if needs_whole:
-                draft = Draft(self._catch_up())
+                base: Snapshot | Excerpt = self._catch_up()
             else:
-                revision = self._metadata.get(REVISION)
-                draft = Draft(self._at(revision, _start_again, lambda attempt: attempt()))
-            result = edit(draft)
+                base = self._at(self._metadata.get(REVISION), _start_again, lambda read: read())
+            result = edit(draft := Draft(base))
             draft.finish()
             if not (draft.is_changed() or self._in_doubt):
                 return result, draft, True
@@ -212,7 +230,7 @@ class Directory:
             )
             was_in_doubt, self._in_doubt = self._in_doubt, True
             try:
-                applied = self._metadata.transact(*transaction)
+                applied = self._commit(base, *transaction)
             except StoreLocked:
                 self._in_doubt = was_in_doubt
                 raise
@@ -220,6 +238,23 @@ class Directory:
                 return result, draft, error
             self._in_doubt = was_in_doubt and not applied
             return result, draft, applied
+
+    def _commit(self, base: Snapshot | Excerpt, expected: Expected, changes: Values) -> bool:
+        """If nobody else is changing the store, all that has been read of it stays known."""
+        cache, self._state = self._cache_at(base.revision), None
+        alone = {**expected, REVISION: base.revision}
+        if cache and alone != expected and self._metadata.transact(alone, changes):
+            cache = cache.after(changes)
+        elif self._metadata.transact(expected, changes):
+            cache = Cache(self._metadata, changes)
+        else:
+            return False
+        revision = changes[REVISION] or ""
+        if isinstance(base, Excerpt) and epoch_of(revision) == base.members.epoch:
+            self._state = Excerpt(
+                self._entries, revision, base.members, cache, self.snapshot, self._once_answered
+            )
+        return True
 
     def _find_outcome(
         self, draft: Draft, silence: StoreSilent, max_silence: float | None, waited: Stopwatch

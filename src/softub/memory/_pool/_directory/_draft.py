@@ -20,7 +20,7 @@ from softub.memory._pool._directory._entries import (
 )
 from softub.memory._pool._directory._excerpt import Excerpt
 from softub.memory._pool._directory._history import note_change
-from softub.memory._pool._directory._ledger import Ledger
+from softub.memory._pool._directory._ledger import rewrite
 from softub.memory._pool._directory._snapshot import Snapshot
 from softub.memory._pool._directory._tables import Overlay
 from softub.memory._pool._records._state import Measure, RegionRecord, State, Totals, new_id, tally
@@ -86,17 +86,16 @@ class Draft(State):
         changes[REVISION] = new_revision(None if ends_epoch or alters_members else epoch)
         unchanged: dict[str, str | StartsWith | None] = {REVISION: base.revision}
         if isinstance(base, Snapshot):
-            return unchanged, changes | Ledger(entries).rewrite(base.totals + self._added(), self)
+            return unchanged, changes | rewrite(entries, base.totals + self._added(), self)
 
         if any(None in pair for pair in self._tables["quotas"].changes().values()):
             base.whole()  # to open or close a tenant's account
         accounts, amounts = base.ledger.add(self._added(), self, may_fold=may_fold)
         expected = {REVISION: StartsWith(epoch or "")} | base.texts | accounts
         # The ledger guards only the limits that the change leaves as they are.
-        needs_all = base.has_totalled and alters_members
-        return unchanged if needs_all or len(
-            expected
-        ) > _MAX_EXPECTED else expected, changes | amounts
+        if (base.has_totalled and alters_members) or len(expected) > _MAX_EXPECTED:
+            expected = unchanged
+        return expected, changes | amounts
 
     def outcome_in(self, state: State) -> bool | None:
         """Whether a later state shows that it was applied. None means that it cannot tell."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from softub.memory._pool._directory._cache import Cache
 from softub.memory._pool._directory._entries import MOVED, MOVES, NAMES, TABLES, Entries
 from softub.memory._pool._directory._ledger import Ledger
 from softub.memory._pool._records._state import Identity, LenderRecord, Measure, RegionRecord, State
@@ -36,11 +37,13 @@ class Excerpt(State):
         entries: Entries,
         revision: str,
         members: Members,
+        cache: Cache,
         read_whole: Callable[[], State],
         ask: Retry,
     ) -> None:
         self.revision, self.identity = revision, members.identity
-        self.ledger = Ledger(entries)
+        self.members, self.cache = members, cache
+        self.ledger = Ledger(entries, cache)
         # The keys that have been read.
         self.texts: dict[str, str | None] = {}
         self.has_totalled = False
@@ -60,7 +63,7 @@ class Excerpt(State):
         if self._whole:
             return self._whole.moving()
         self._text(MOVED)
-        return self._ask(lambda: self._entries.metadata.list(MOVES))
+        return self._ask(lambda: self.cache.list(MOVES))
 
     def total(self, measure: Measure, name: str | None = None) -> Counter[str]:
         # Only a tenant that has a quota has an account.
@@ -89,7 +92,7 @@ class Excerpt(State):
 
     def _text(self, key: str) -> str | None:
         if key not in self.texts:
-            self.texts.setdefault(key, self._ask(lambda: self._entries.metadata.get(key)))
+            self.texts.setdefault(key, self._ask(lambda: self.cache.get(key)))
         return self.texts[key]
 
 

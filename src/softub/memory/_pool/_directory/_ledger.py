@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+from softub.memory._pool._directory._cache import Cache
 from softub.memory._pool._directory._entries import Entries
 from softub.memory._pool._records._state import Measure, State, Totals
 
@@ -47,10 +48,10 @@ _LIMITED: dict[str, Measure] = {"lenders": "used", "tenants": "charged"}
 class Ledger:
     """Each account is read once, so a change is checked against the totals that it saw."""
 
-    def __init__(self, entries: Entries) -> None:
-        self._entries = entries
+    def __init__(self, entries: Entries, cache: Cache) -> None:
+        self._entries, self._cache = entries, cache
         # Each account's texts, by slot.
-        self._texts: dict[Account, dict[str, str]] = {}
+        self._texts: dict[Account, Mapping[str, str]] = {}
         self._listed: set[str] = set()
 
     def total(self, measure: Measure, name: str | None) -> Counter[str]:
@@ -81,32 +82,33 @@ class Ledger:
             changes |= {account.key(each): held for each, held in written.items()}
         return expected, {key: self._entries.encode(key, n or None) for key, n in changes.items()}
 
-    def rewrite(self, totals: Totals, state: State) -> dict[str, str | None]:
-        """The changes that make it hold these, in a transaction that no other has preceded."""
-        held = {_ROOT + key: value for key, value in self._entries.list(_ROOT).items()}
-        due = {account.key(_BASE): n for account, n in _by_account(totals, state).items()}
-        return {
-            key: self._entries.encode(key, due.get(key))
-            for key in held | due
-            if held.get(key) != due.get(key)
-        }
-
     def _all(self, kind: str) -> list[Account]:
         if kind not in self._listed:
             found: defaultdict[Account, dict[str, str]] = defaultdict(dict)
-            for key, text in self._entries.metadata.list(f"{_ROOT}{kind}/").items():
+            for key, text in self._cache.list(f"{_ROOT}{kind}/").items():
                 name, _, slot = key.rpartition("/")
                 found[Account(kind, name)][slot] = text
-            self._texts = dict(found) | self._texts
+            self._texts = {**found, **self._texts}
             self._listed.add(kind)
         return [account for account in list(self._texts) if account.kind == kind]
 
     def _slots(self, account: Account) -> dict[str, Amounts]:
         if account not in self._texts:
             is_empty = account.kind in self._listed
-            self._texts[account] = {} if is_empty else self._entries.metadata.list(account.key(""))
+            self._texts[account] = {} if is_empty else self._cache.list(account.key(""))
         texts = self._texts[account]
         return {slot: self._entries.decode(account.key(slot), text) for slot, text in texts.items()}
+
+
+def rewrite(entries: Entries, totals: Totals, state: State) -> dict[str, str | None]:
+    """The changes that make it hold these, in a transaction that no other has preceded."""
+    held = {_ROOT + key: value for key, value in entries.list(_ROOT).items()}
+    due = {account.key(_BASE): n for account, n in _by_account(totals, state).items()}
+    return {
+        key: entries.encode(key, due.get(key))
+        for key in held | due
+        if held.get(key) != due.get(key)
+    }
 
 
 def _by_account(totals: Totals, state: State) -> dict[Account, Amounts]:

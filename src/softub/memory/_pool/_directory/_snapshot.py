@@ -23,7 +23,6 @@ class Snapshot(State):
     """The state at one revision. Its lenders are one object for as long as they do not change."""
 
     def __init__(self) -> None:
-        self.revision: str | None = None
         # The same for snapshots between which the store has given every change.
         self._lineage = object()
         self.totals: Totals = Counter()

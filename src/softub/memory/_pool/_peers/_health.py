@@ -104,10 +104,14 @@ class HealthCheck:
 
     def announce(self) -> None:
         """Have one lender read a change that none holds, so that a rebuild brings it back."""
-        for key, lender in self.directory.read().lenders.items():
-            if remembers(key) and self._is_reachable(lender) and key not in self.silent:
-                self.notify(lender, "tidy")
-                return
+        able = (
+            lender
+            for key, lender in self.directory.recent().lenders.items()
+            if remembers(key) and self._is_reachable(lender) and key not in self.silent
+        )
+        # That of this host, or all the ranks of a job would ask the same.
+        if lender := min(able, key=lambda each: each.peer.host != self.rpc.me.host, default=None):
+            self.notify(lender, "tidy")
 
     def moving(self) -> set[str]:
         """The regions whose borrowers are following a move, which the directory does not say."""

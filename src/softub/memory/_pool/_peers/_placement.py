@@ -1,5 +1,6 @@
 """Which lenders store which bytes. Nothing here does I/O."""
 
+import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import pairwise, product
@@ -25,6 +26,8 @@ _STRIPE_PAGES = 32
 _MAX_STRIPES = 128
 # Of `failure_domains`.
 _LEVELS = 4
+# The emptier of two that are chosen at random keeps lenders nearly even.
+_CHOICES = 2
 
 
 def failure_domains(peer: Peer) -> tuple[str, ...]:
@@ -56,6 +59,30 @@ def candidates(
         if (hops := distance(near, lender.peer)) is not None:
             ranked.append((key in silent, free < whole, hops, -free, lender.name, key))
     return [(key, -free) for *_, free, _, key in sorted(ranked)]
+
+
+def sample(
+    state: State, near: Peer, distance: Distance, copies: int, avoid: Collection[str]
+) -> list[list[str]]:
+    """For each copy in host memory, a few of the nearest lenders. Copies share no machine.
+
+    There are fewer lists than copies if the pool has too few machines.
+    """
+    hops = {
+        key: far
+        for key, each in state.lenders.items()
+        if not (each.lost or each.draining or each.kind != HOST or key in avoid)
+        if (far := distance(near, each.peer)) is not None
+    }
+    chosen: list[list[str]] = []
+    while hops and len(chosen) < copies:
+        least = min(hops.values())
+        nearest = [key for key, far in hops.items() if far == least]
+        chosen.append(keys := random.SystemRandom().sample(nearest, min(_CHOICES, len(nearest))))
+        machines = {key: failure_domains(state.lenders[key].peer)[0] for key in hops}
+        taken = {machines[key] for key in keys}
+        hops = {key: far for key, far in hops.items() if machines[key] not in taken}
+    return chosen
 
 
 def spread(

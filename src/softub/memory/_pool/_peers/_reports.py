@@ -97,10 +97,13 @@ class Reports:
             if not (each.peer and self.is_dead(each.peer, limit)):
                 raise _unreported(action, each)
 
-    def names(self, max_silence: float = MAX_SILENCE) -> list[str]:
-        """Of those that are pending, after a short wait. Read the state after this."""
+    def settle(self) -> None:
+        """`wait` briefly, and go on without the lenders that have not reported by then."""
         with suppress(Silent, PeerLost):
-            self.wait("", max_silence)
+            self.wait("", MAX_SILENCE)
+
+    def names(self) -> list[str]:
+        """Of those that are pending."""
         return sorted(each.name for each in self.pending(self._directory.read()).values())
 
     def check_ended(self, state: State, region: RegionRecord, lenders: Mapping[str, Peer]) -> None:

@@ -253,6 +253,8 @@ class State:
     quotas: MutableMapping[str, int]
     notes: MutableMapping[str, Any]
     identity = Identity()
+    # That of the store, if it was read from one.
+    revision: str | None = None
 
     def __init__(self) -> None:
         self._set_tables({}, {}, {}, {})
