@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from unittest import mock
 
 import pytest
 from support.keys import KeyFile
@@ -226,3 +227,22 @@ def test_a_callers_own_pause_is_not_held_against_the_callee(spawn):
             time.sleep(0.2)
             callee.send({"late": True})
             assert caller.result() == {"late": True}
+
+
+def test_a_one_way_request_is_not_waited_for_and_is_handled_before_a_later_call():
+    handled, returned = [], threading.Event()
+
+    def handle(text):
+        if text == "first":
+            assert returned.wait(MAX_WAIT)
+            time.sleep(0.05)
+        handled.append(text)
+        return {"handled": handled}
+
+    with ExitStack() as stack, mock.patch("softub._coord._jetty._ORDER_WAIT", MAX_WAIT):
+        send = over_jetties(stack, handle)
+        for text in "first", "second":
+            assert send(TOY, {"op": "do", "fields": {"text": text}, "one_way": True}, 1) == {}
+        returned.set()
+        answer = send(TOY, {"op": "do", "fields": {"text": "third"}}, MAX_WAIT)
+    assert answer["handled"] == ["first", "second", "third"]

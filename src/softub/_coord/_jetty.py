@@ -1,4 +1,7 @@
-"""Messages over Jetties. A request has its arguments in "fields", and a Jetty to answer "to"."""
+"""Messages over Jetties. A request has its arguments in "fields", and a Jetty to answer "to".
+
+One that has "one_way" gets no answer.
+"""
 
 import json
 import os
@@ -7,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from softub._base import Closed, Error, InvalidSetting, Timeout
 from softub._coord._connection import in_background
@@ -20,6 +25,11 @@ _MAX_HANDLERS = 256
 _CHECK_INTERVAL = 0.5
 # The seconds after an answer in which the path that it took needs no probe.
 FRESH = 0.05
+# The seconds for which a request waits for the handler of a one-way request that came before it.
+_ORDER_WAIT = 1.0
+# The seconds for which a thread with no work stays.
+_LINGER = 0.1
+_UNANSWERABLE = Error, ValueError, KeyError, TypeError, RecursionError
 
 
 class Undelivered(Error):
@@ -36,24 +46,26 @@ def call_over_jetty(
     max_silence: float | None = None,
     fresh: Ticket | None = None,
 ) -> Message:
-    """Call a `JettyServer`.
+    """Call a `JettyServer`. A one-way request returns once it is in the callee's queue.
 
     find: gives the ticket of its Jetty. It raises if the callee is lost, or silent for too long.
     timeout: the callee's time to answer, in which neither its silence nor a pause here counts.
     fresh: the ticket, if the callee has answered in the last `FRESH` seconds.
     """
     waited, interval = 0.0, min(_CHECK_INTERVAL, max_silence or _CHECK_INTERVAL)
-    buffer = bytearray(envelope.max_answer)
+    is_one_way = "one_way" in request
+    buffer = bytearray(0 if is_one_way else envelope.max_answer)
     done: Completion | None = None
     remote = (
         device._import_again(fresh) if fresh else device.import_jetty(find(), timeout=max_silence)
     )
     wait = min(FRESH, interval) if fresh else interval
     with remote, device.create_jetty(depth=1) as jetty:
-        jetty.post_recv(buffer)
+        if not is_one_way:
+            jetty.post_recv(buffer)
         text = envelope.encode(request | {"to": str(jetty.grant())})
-        # Unsignalled, so that the first completion is the answer or why there is none.
-        jetty.post_send(remote, text.encode(), signalled=False)
+        # A call's is unsignalled, so that the first completion is the answer or why there is none.
+        jetty.post_send(remote, text.encode(), signalled=is_one_way)
         while done is None:
             try:
                 done = jetty.wait(timeout=wait)[0]
@@ -68,12 +80,14 @@ def call_over_jetty(
     if done.error is not None:
         find()
         raise Undelivered(f"{request['op']} at {peer}: {done.error}")
+    if is_one_way:
+        return {}
     # An answer may leave the version out, since the callee has accepted the request's.
     return checked(envelope.decode(bytes(buffer[: done.nbytes]), peer, needs_version=False))
 
 
 class JettyServer:
-    """Runs each request's handler on a thread of its own. Callers need its `ticket`."""
+    """Runs handlers side by side, each on a thread. Callers need its `ticket`."""
 
     def __init__(
         self,
@@ -82,7 +96,10 @@ class JettyServer:
         handlers: Mapping[str, Callable[..., Message | None]],
     ) -> None:
         self._device, self._envelope, self._handlers = device, envelope, handlers
-        self._slots = threading.Semaphore(_MAX_HANDLERS)
+        self._workers = _Workers()
+        # Set once the last one-way request has been handled.
+        self._one_way = threading.Event()
+        self._one_way.set()
         # The EID of the last caller that took its answer, and when.
         self._answered = "", 0.0
         self._jetty = device.create_jetty(depth=_RECEIVES)
@@ -96,6 +113,7 @@ class JettyServer:
     def close(self) -> None:
         os.eventfd_write(self._stop, 1)
         self._thread.join()
+        self._workers.dismiss()
         os.close(self._stop)
         self._jetty.close()
 
@@ -110,31 +128,41 @@ class JettyServer:
                 if any(ready == self._stop for ready, _ in poll.poll()):
                     return
                 for done in self._jetty.poll():
-                    if done.ok:
-                        self._begin(bytes(done.wr_id[: done.nbytes]))
+                    data = bytes(done.wr_id[: done.nbytes]) if done.ok else None
                     self._jetty.post_recv(done.wr_id, wr_id=done.wr_id)
+                    if data is not None:
+                        self._begin(data)
 
     def _begin(self, data: bytes) -> None:
-        self._slots.acquire()
-        try:
-            in_background(self._answer, data)
-        except RuntimeError:  # there is no thread to be had, so later requests wait for this one
-            self._answer(data)
-
-    def _answer(self, data: bytes) -> None:
         # The caller may have gone, and what cannot be read cannot be answered.
+        with logged("read a call", *_UNANSWERABLE):
+            request = json.loads(data)
+            caller, earlier = Ticket.parse(request["to"]), self._one_way
+            if "one_way" in request:
+                self._one_way = threading.Event()
+                self._workers.run(partial(self._take, data, caller, earlier, self._one_way))
+            else:
+                self._workers.run(partial(self._answer, data, caller, earlier))
+
+    def _take(
+        self, data: bytes, caller: Ticket, earlier: threading.Event, done: threading.Event
+    ) -> None:
+        earlier.wait(_ORDER_WAIT)
         try:
-            with logged("answer a call", Error, ValueError, KeyError, TypeError, RecursionError):
-                caller = Ticket.parse(json.loads(data)["to"])
-                eid, answered_at = self._answered
-                is_fresh = eid == caller.eid and time.monotonic() - answered_at < FRESH
-                connect = self._device._import_again if is_fresh else self._device.import_jetty
-                with connect(caller) as remote, self._device.create_jetty(depth=1) as jetty:
-                    jetty.post_send(remote, self._handle(data, caller).encode())
-                    if jetty.wait()[0].ok:
-                        self._answered = caller.eid, time.monotonic()
+            self._handle(data, caller)
         finally:
-            self._slots.release()
+            done.set()
+
+    def _answer(self, data: bytes, caller: Ticket, earlier: threading.Event) -> None:
+        earlier.wait(_ORDER_WAIT)
+        with logged("answer a call", *_UNANSWERABLE):
+            eid, answered_at = self._answered
+            is_fresh = eid == caller.eid and time.monotonic() - answered_at < FRESH
+            connect = self._device._import_again if is_fresh else self._device.import_jetty
+            with connect(caller) as remote, self._device.create_jetty(depth=1) as jetty:
+                jetty.post_send(remote, self._handle(data, caller).encode())
+                if jetty.wait()[0].ok:
+                    self._answered = caller.eid, time.monotonic()
 
     def _handle(self, data: bytes, caller: Ticket) -> str:
         try:
@@ -148,3 +176,45 @@ class JettyServer:
             return self._envelope.encode(handler(**request["fields"]) or {})
         except Exception as error:
             return self._envelope.encode(failure(error))
+
+
+class _Workers:
+    """Threads that are used again while work keeps coming, since starting one takes long."""
+
+    def __init__(self) -> None:
+        self._slots = threading.Semaphore(_MAX_HANDLERS)
+        self._idle = threading.Semaphore(0)
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def run(self, work: Callable[[], None]) -> None:
+        """It waits only while too many are busy."""
+        self._slots.acquire()
+        if self._idle.acquire(blocking=False):
+            self._queue.put(work)
+            return
+        try:
+            in_background(self._loop, work)
+        except RuntimeError:  # there is no thread to be had, so later work waits for this
+            self._do(work)
+
+    def dismiss(self) -> None:
+        while self._idle.acquire(blocking=False):
+            self._queue.put(None)
+
+    def _loop(self, work: Callable[[], None] | None) -> None:
+        while work:
+            self._do(work)
+            self._idle.release()
+            work = self._next()
+
+    def _next(self) -> Callable[[], None] | None:
+        with suppress(Empty):
+            return self._queue.get(timeout=_LINGER)
+        # Unless work has just been promised to it.
+        return None if self._idle.acquire(blocking=False) else self._next()
+
+    def _do(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            self._slots.release()

@@ -41,6 +41,8 @@ from softub._core._ticket import Ticket, rights_of
 from softub._core._trust import Trust, check_owner
 
 _MAX_SEGMENT = 1 << 46
+# Small segments share one check of free memory, which costs more than they do, up to these bytes.
+_SHARED_CHECK = 1 << 20
 
 
 @public("softub")
@@ -122,6 +124,7 @@ class Device(Resource):
         # key, since a reference to one would be a cycle that keeps a dropped device running.
         self._lent: dict[object, _native.Buffer] = {}
         self._granted_by: dict[int, object] = {}
+        self._seen_free = 0
         self._imports: weakref.WeakSet[RemoteSegment | RemoteJetty] = weakref.WeakSet()
         self._jetties: weakref.WeakSet[Jetty] = weakref.WeakSet()
         self._queues: weakref.WeakSet[CompletionQueue | ReceiveQueue] = weakref.WeakSet()
@@ -159,13 +162,16 @@ class Device(Resource):
             return Segment(
                 self, _native.allocate_on_accelerator(number, min(size, _MAX_SEGMENT)), access
             )
-        room = available_memory()
-        room = _MAX_SEGMENT if room is None else room
-        if size > room:
-            raise OutOfMemory(
-                f"cannot allocate {size:,} bytes: only {room:,} are available to this process; "
-                "ask for less, or close other segments"
-            )
+        if size > self._seen_free:
+            room = available_memory()
+            room = _MAX_SEGMENT if room is None else room
+            if size > room:
+                raise OutOfMemory(
+                    f"cannot allocate {size:,} bytes: only {room:,} are available to this process; "
+                    "ask for less, or close other segments"
+                )
+            self._seen_free = min(room, _SHARED_CHECK)
+        self._seen_free -= max(size, 4096)  # it takes a page at least
         return Segment(self, _native.Buffer.allocate(size), access)
 
     def register(self, buffer: Data, access: str = "rwa") -> Segment:

@@ -27,11 +27,21 @@ from softub.memory._pool._peers._calls import MAX_SILENCE, Holder, ending
 from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._errors import Forgotten, Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._records._intents import HEADER
-from softub.memory._pool._records._state import Peer, RegionRecord, Replica, State, Stripe, new_id
+from softub.memory._pool._records._state import (
+    Peer,
+    RegionRecord,
+    Replica,
+    State,
+    Stripe,
+    new_id,
+    remembers,
+)
 
 # As many tickets as are sure to fit in a message.
 _BATCH = 256
 _POLL_INTERVAL = 0.02
+# The most bytes that a lender may still be freeing when `close` returns.
+_SMALL = 16 << 20
 
 _T = TypeVar("_T")
 
@@ -458,12 +468,19 @@ class RegionClient:
     def release(self) -> None:
         """Give the tickets back. A lender that misses this ends them with the lease."""
         self.ended = Closed(f"region {self.record.label!r} is closed")
+        record = self.record
+        # The program may be about to use the memory that this frees.
+        waits = not record.name and (record.kind != HOST or record.size > _SMALL)
+        waits |= not all(map(remembers, self.lenders))
         with suppress(Error):
-            lenders = self.directory.read(MAX_SILENCE).lenders
+            # A lender's answer takes a read of the directory, so that must not be silent.
+            lenders = (self.directory.read if waits else self.directory.recent)(MAX_SILENCE).lenders
             for key in self.lenders.keys() & lenders.keys():
-                ended = {} if self.record.name else ending(key, self.record.id)
+                fields = {"holder": self.holder.id} | (
+                    {} if record.name else ending(key, record.id)
+                )
                 self.health.notify(
-                    lenders[key], "detach", self.max_silence, holder=self.holder.id, **ended
+                    lenders[key], "detach", self.max_silence, one_way=not waits, **fields
                 )
         for stripe in self.stripes:
             for copy in stripe.copies.values():

@@ -53,9 +53,14 @@ class Views:
     def _import(self, index: int, replica: Replica) -> RemoteSegment:
         if (known := self._imports.get(index)) is None or known[0] != replica:
             client = self._client
-            where = {"region": client.record.id, "index": index, "replica": replica.id}
-            lender = client.lenders[replica.lender]
-            answer = client.rpc.call(lender, "view", None, None, holder=client.holder.id, **where)
+            answer = client.rpc.call(
+                client.lenders[replica.lender],
+                "view",
+                region=client.record.id,
+                index=index,
+                replica=replica.id,
+                holder=client.holder.id,
+            )
             known = replica, client.rpc.device.import_segment(answer["ticket"])
             self._imports[index] = known
         return known[1]

@@ -44,7 +44,7 @@ from softub.memory._pool._records._state import (
 )
 
 # The seconds between a change and the round of work that it causes, which later changes share.
-GATHER_INTERVAL = 0.01
+GATHER_INTERVAL = 0.04
 _POLL_INTERVAL = 0.05
 _MAX_BACKOFF = 1.6
 # The seconds for which a lender must stay lost before its copies are replaced. One that is alive

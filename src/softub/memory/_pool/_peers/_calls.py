@@ -99,10 +99,16 @@ class RpcEndpoint:
         /,
         timeout: float | None = None,
         max_silence: float | None = None,
+        *,
+        one_way: bool = False,
         **fields: Any,
     ) -> Message:
-        """Raises as `find` does, and what the peer's handler raised."""
-        request, timeout = {"op": op, "fields": fields}, timeout or self.timeout
+        """Raises as `find` does, and what the peer's handler raised.
+
+        one_way: wait only until it is delivered. The peer handles it before later requests.
+        """
+        request: Message = {"op": op, "fields": fields} | ({"one_way": True} if one_way else {})
+        timeout = timeout or self.timeout
         last = self._answered
         is_fresh = last and last[0] == peer and time.monotonic() - last[2] < FRESH
         ticket = last[1] if last and is_fresh and not self.has_exited(peer) else None
