@@ -289,9 +289,7 @@ class Memory:
         self.ledger.forget(key)
 
     def _delete(self, regions: Iterable[Condition]) -> None:
-        for region in regions:
-            with suppress(RegionNotFound):
-                self.pool.delete(region.id)
+        self.survey.delete([region.id for region in regions])
 
     def _read_head(self, key: Key, found: PoolSave) -> bool:
         """Return whether it could be read. If it shows a commit, the ledger is told."""

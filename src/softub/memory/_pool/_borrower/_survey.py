@@ -5,14 +5,18 @@ A family's names start alike, up to and with their first "@".
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from softub._core import HOST
 from softub.memory._pool._directory._entries import epoch_of
 from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._state import PAGE, RegionRecord, State, pages
+
+# Few enough that their transaction can name every key that it read, so others' do not fail it.
+_DELETE_BATCH = 16
 
 
 class Condition(NamedTuple):
@@ -160,9 +164,24 @@ class Survey:
         charged = sum(footprint(each.size) * each.copies for each in own)
         return Room(free, taken, missing, (quota - state.charged(tenant)[tenant], charged))
 
+    def delete(self, regions: Sequence[str]) -> None:
+        """Those with these ids that there are. A backup that is restored at once may keep some."""
+
+        def edit(keys: Sequence[str], state: State) -> set[str]:
+            records = [state.regions.pop(key) for key in keys if key in state.regions]
+            for record in records:
+                drop_notes(state, record)
+            return {key for record in records for key in record.lenders}
+
+        lenders: set[str] = set()
+        for start in range(0, len(regions), _DELETE_BATCH):
+            batch = regions[start : start + _DELETE_BATCH]
+            lenders |= self._health.directory.change(partial(edit, batch))
+        self._tell(lenders)
+
     def drop_second_copy(self, region: str) -> None:
         """Free it for good, unless some bytes have no copy that answers. Nobody may be writing."""
-        health, silent = self._health, self._health.silent.copy()
+        silent = self._health.silent.copy()
 
         def edit(state: State) -> set[str]:
             if (record := state.regions.get(region)) is None or record.copies == 1:
@@ -177,10 +196,13 @@ class Survey:
             state.notes.pop(family_note_of(self._prefix), None)
             return state.live_lenders(record)
 
-        changed = health.directory.change(edit)
-        lenders = health.directory.read().lenders
+        self._tell(self._health.directory.change(edit))
+
+    def _tell(self, changed: set[str]) -> None:
+        """Have these lenders free what is not listed."""
+        lenders = self._health.directory.recent().lenders
         for key in changed & lenders.keys():
-            health.notify(lenders[key], "tidy")
+            self._health.notify(lenders[key], "tidy")
 
     def _family(self, state: State) -> list[RegionRecord]:
         named = (each for each in state.regions.values() if each.name)
