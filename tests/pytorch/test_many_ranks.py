@@ -24,9 +24,10 @@ torch = import_torch()
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner  # noqa: E402
 
 from softub.torch import Checkpoints  # noqa: E402
+from softub.torch._checkpoint import _slots  # noqa: E402
 
 RANKS = int(os.environ.get("SOFTUB_TEST_RANKS", "96"))
-HOSTS, THREADS, LENDERS, KEEP = 2, 8, 4, 2
+HOSTS, THREADS, LENDERS, KEEP = 2, 8, 4, 1
 TIMEOUT = 60 + RANKS
 
 
@@ -62,7 +63,8 @@ class Host:
         torch.set_num_threads(1)
         self.name, self.ranks, self.device = name, ranks, softub.open()
         self.pool = Pool(self.device)
-        self.series = {rank: Checkpoints(name, self.pool, keep=KEEP) for rank in ranks}
+        # Rounded up to 1 MiB, the regions of 8,192 ranks would take 16 GiB for each save.
+        _slots.footprint = lambda nbytes: nbytes
         self.counts, self.planners = counting(self.pool), {}
 
     def each(self, method, *arguments):
@@ -82,7 +84,9 @@ class Host:
         return planner.create_local_plan()
 
     def write(self, rank, plans):
-        return self.series[rank].writer().write_data(plans[rank], self.planners[rank]).wait()
+        """It keeps no region open, since each would hold 640 KiB at each of its lenders."""
+        with Checkpoints(self.name, self.pool, keep=KEEP) as series:
+            return series.writer().write_data(plans[rank], self.planners[rank]).wait()
 
     def restart(self, rank, step):
         """With a pool of its own, which knows nothing yet."""
@@ -105,9 +109,10 @@ class Host:
 class Coordinator(Host):
     def __init__(self, name):
         super().__init__(name, [0])
+        self.series = Checkpoints(name, self.pool, keep=KEEP)
 
     def begin(self, step, plans):
-        self.writer, planner = self.series[0].writer(step), DefaultSavePlanner()
+        self.writer, planner = self.series.writer(step), DefaultSavePlanner()
         planner.set_up_planner(state(0, step), is_coordinator=True)
         plans, self.metadata = planner.create_global_plan(plans)
         return self.writer.prepare_global_plan(plans)
@@ -116,7 +121,7 @@ class Coordinator(Host):
         self.writer.finish(self.metadata, results)
 
     def clear(self):
-        self.series[0].clear()
+        self.series.clear()
 
 
 class Job:
@@ -136,8 +141,13 @@ class Job:
                 results = self.everywhere("write", plans)
             with self.phase(f"save {step}, commit"):
                 self.at_coordinator("finish", results)
-        with self.phase("restart"):
-            self.everywhere("restart", step)
+            if step == 1:
+                with self.phase("restart"):
+                    self.everywhere("restart", step)
+        # The last save has taken over the regions of the first.
+        for rank in 0, self.ranks - 1:
+            self.at_coordinator("restart", rank, step)
+        self.coordinator.take_counts()
         with self.phase("clear"):
             self.at_coordinator("clear")
         return self.costs

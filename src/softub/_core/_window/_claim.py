@@ -9,7 +9,7 @@ from typing import Self
 from softub._base import Closed, Error, LockLost, Timeout, public
 from softub._core._waiting import Wait
 from softub._core._window._claim_queue import CHOOSING, DEAD, HELD, ClaimQueue, Entry, Range, Slot
-from softub._core._window._table import Silent
+from softub._core._window._table import DeadlinePassed
 
 
 @public("softub.memory")
@@ -130,7 +130,7 @@ class Claim:
                 return self._advance()
             self._dead = [e for e in entries if e.is_dead_writer and e.conflicts(self._ranges)]
             self._gain()
-        except Silent:
+        except DeadlinePassed:
             if not self._ticket:
                 queue.abandon(self._slots)
             raise
@@ -174,7 +174,7 @@ class Claim:
 
     def _abort(self, error: BaseException) -> None:
         """End a claim that its caller will not get. Ctrl-C may come just after it is granted."""
-        if isinstance(error, Silent):
+        if isinstance(error, DeadlinePassed):
             self._queue.abandon(self._slots)
         with suppress(Error), self._queue.table.cleaning_up(error):
             self._end(finished=False)

@@ -55,7 +55,7 @@ class Memory(Protocol):
 Heartbeat: TypeAlias = "_native.Heartbeat | _ThreadHeartbeat"
 
 
-class Silent(Timeout):
+class DeadlinePassed(Timeout):
     """The caller's timeout ended while the Home owed an answer."""
 
 
@@ -105,7 +105,7 @@ class Place:
         return seconds_of(timeout, self.grace)
 
     def limited(self, timeout: Wait) -> AbstractContextManager[None]:
-        """Have this thread's accesses raise Silent, if a timeout that the caller chose ends."""
+        """Have this thread's accesses raise DeadlinePassed when the caller's own timeout ends."""
         if timeout is ... or timeout is None or not self._can_be_limited:
             return nullcontext()
         return self._deadline.lowered_to(deadline_after(timeout, self.clock.now()))
@@ -116,7 +116,7 @@ class Place:
         if not isinstance(cause, KeyboardInterrupt):
             yield
             return
-        with self.limited(0), suppress(Silent):
+        with self.limited(0), suppress(DeadlinePassed):
             yield
 
     def read(self, nbytes: int, position: int = 0) -> bytes:
@@ -142,8 +142,8 @@ class Place:
     def _seconds_left(self) -> float:
         return max(self._deadline.at - self.clock.now(), ANSWER_TIME)
 
-    def _silent(self) -> Silent:
-        return Silent(f"the Home of {self.name} is silent, and the timeout has passed")
+    def _silent(self) -> DeadlinePassed:
+        return DeadlinePassed(f"the Home of {self.name} is silent, and the timeout has passed")
 
     def _in_time(self, opcode: int, data: Data, offset: int, function: int = 0) -> int:
         seconds = self._seconds_left()

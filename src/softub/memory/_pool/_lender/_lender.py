@@ -15,11 +15,9 @@ from softub._base import (
     InvalidSetting,
     LimitReached,
     OutOfMemory,
-    PeerLost,
-    Timeout,
     Unsupported,
 )
-from softub._coord import Gone, Message, StoreSilent, in_background, logged
+from softub._coord import Message, StoreSilent, in_background, logged
 from softub._core import HOST, Key, accelerator_memory
 from softub.memory._pool._directory import _history
 from softub.memory._pool._directory._snapshot import Selection, Snapshot
@@ -196,15 +194,8 @@ class Lender:
 
     def _check_ended(self, namesake: Peer) -> None:
         """It may run in another keeper, which was started with another URL of this store."""
-        if namesake.pid == self._me.pid:
-            return
-        try:
-            self._rpc.find(namesake, MAX_SILENCE)
-        except Gone:
-            return
-        except (Timeout, PeerLost):
-            pass
-        raise Later(f"{namesake.label} has that name")
+        if namesake.pid != self._me.pid and not self._rpc.has_ended(namesake):
+            raise Later(f"{namesake.label} has that name")
 
     def _run(self) -> None:
         try:

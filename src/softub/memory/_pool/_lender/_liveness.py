@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from softub._base import Error
+from softub._base import Error, Stopwatch
 from softub._coord import Gone, in_background
 from softub.memory._pool._peers._calls import RpcEndpoint
 from softub.memory._pool._records._state import Peer
 
-# A longer gap between two polls means that this process was stopped, which is not the peer's fault.
-_MAX_STEP = 1.5
+# A longer gap between two polls means that this process was stopped.
+_MAX_GAP = 1.5
 _MAX_PROBE_INTERVAL = 5.0
 
 _log = logging.getLogger("softub.pool")
@@ -30,12 +30,12 @@ class FailureDetector:
     def __init__(self, rpc: RpcEndpoint) -> None:
         self._rpc = rpc
         self._peers: dict[Peer, _Status] = {}
-        self._polled_at = time.monotonic()
+        self._stopwatch, self._polled_at = Stopwatch(_MAX_GAP), 0.0
 
     def overdue(self, timeouts: Iterable[tuple[Peer, float]]) -> set[Peer]:
         """Those that have ended, or left probes unanswered for their timeout. Call it often."""
-        now = time.monotonic()
-        step, self._polled_at = min(now - self._polled_at, _MAX_STEP), now
+        now, running = time.monotonic(), self._stopwatch.read()
+        step, self._polled_at = running - self._polled_at, running
         allowed = dict(timeouts)
         self._peers = {peer: self._peers.get(peer) or _Status() for peer in allowed}
         for peer, status in self._peers.items():

@@ -78,6 +78,14 @@ class RpcEndpoint:
                 raise PeerLost(f"{peer.label} does not answer ({error})") from None
         raise Gone(f"{peer.label} has ended")
 
+    def has_ended(self, peer: Peer, max_silence: float = MAX_SILENCE) -> bool:
+        """For certain, unlike one that is silent or given up."""
+        try:
+            self.find(peer, max_silence)
+        except (Timeout, PeerLost) as error:
+            return isinstance(error, Gone)
+        return False
+
     def has_exited(self, peer: Peer) -> bool:
         """Known only of a process on this host, which its parent need not have collected."""
         if peer.host != self.me.host:

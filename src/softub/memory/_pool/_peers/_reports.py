@@ -136,12 +136,9 @@ class Reports:
         """For certain, unlike one that is silent, given up or out of reach."""
         if self._site.url.kind == "SQLite" and self._site.is_of_another_boot(peer):
             self._dead.add(peer.id)
-        if peer.id not in self._dead and self._site.distance(self._rpc.me, peer) is not None:
-            with suppress(Timeout, PeerLost):
-                try:
-                    self._rpc.find(peer, max_silence)
-                except Gone:
-                    self._dead.add(peer.id)
+        is_near = self._site.distance(self._rpc.me, peer) is not None
+        if peer.id not in self._dead and is_near and self._rpc.has_ended(peer, max_silence):
+            self._dead.add(peer.id)
         return peer.id in self._dead
 
     def _scan(self, max_silence: float | None) -> State:
