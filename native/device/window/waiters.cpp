@@ -10,9 +10,9 @@ constexpr Duration least_turn = 10us;
 // For a thread that gets no CPU, or that a debugger has stopped.
 constexpr Duration longest_turn = 200ms;
 constexpr Duration longest_batching = 1ms;
-// One instruction can need two pages. A thread that seems to keeps the lower while it waits for the
-// higher, so two such threads do not wait for each other. A request for both could, hence the
-// limit.
+// One instruction can need two pages. A thread that seems to keeps the lower until it has had its
+// turn with the higher, so two such threads do not wait for each other. A request for both could,
+// hence the limit.
 constexpr std::uint32_t stuck_after_alternations = 3;
 constexpr Duration longest_pair = 20ms;
 
@@ -97,10 +97,13 @@ bool Waiters::is_waiting(pid_t thread) const {
 bool Waiters::is_needed(Range pages, Instant now) {
   bool needed = false;
   for (Thread& thread : threads_) {
+    const bool is_lower_of_pair = thread.alternations >= stuck_after_alternations &&
+                                  holds(pages, thread.previous) &&
+                                  thread.previous < thread.fault.page;
     if (thread.state == State::waiting) {
-      needed |= thread.alternations >= stuck_after_alternations && holds(pages, thread.previous) &&
-                thread.previous < thread.fault.page && now - thread.since < longest_pair;
-    } else if (thread.state != State::done && holds(pages, thread.fault.page)) {
+      needed |= is_lower_of_pair && now - thread.since < longest_pair;
+    } else if (thread.state != State::done &&
+               (is_lower_of_pair || holds(pages, thread.fault.page))) {
       if (thread.state == State::served) wake(thread, State::woken, now);
       if (has_run(thread, now)) thread.state = State::done;
       needed |= thread.state != State::done;
