@@ -194,6 +194,32 @@ def test_an_export_that_is_gone_gives_errors_and_no_other_tenants_bytes(on, path
 
 
 @slow
+@pytest.mark.parametrize(("path", "strict"), [("direct", 0), ("direct", 1), ("wire", 0)])
+@pytest.mark.parametrize("how", ["unexported", "killed"])
+def test_an_export_that_is_gone_leaves_its_own_bytes_or_none(on, path, strict, how):
+    a, b = on("a"), on("b", path=path, obmm_strict=strict)
+    number, desc = a.export(2 * UNIT)
+    home = a.view(number, WRITE, 2 * UNIT)
+    home.fill(4)
+    home.close()
+    # None of its pages has been touched.
+    held = b.view(b.import_(*desc), READ)
+    if how == "killed":
+        keepers.end(keeper_of("a"), signal.SIGKILL)
+    else:
+        a.unexport(number)
+    assert held.holds(4)
+    with fails(errno.EIO):
+        b.mmap(held.fd, UNIT, READ, UNIT)
+    held.own(NONE)
+    with fails(errno.EIO):
+        held.own(READ)
+    with pytest.raises(EOFError):
+        held.load()
+    assert b.process.returncode == -signal.SIGSEGV
+
+
+@slow
 def test_a_write_back_that_timed_out_can_be_tried_again(on):
     a, b = on("a", path="wire"), on("b", path="wire", timeout=1)
     number, desc = a.export()

@@ -40,21 +40,22 @@ class Backing(ABC):
     def address(self) -> int:
         return self.start + self.skip
 
+    def check(self) -> None:  # noqa: B027
+        """Raise if the export is gone, which only an import's can be."""
+
     @abstractmethod
     def is_cached(self) -> bool:
         """Whether some O_SYNC mapping is a cache, which loads and stores through `fd` bypass."""
 
     def fetch(self, start: int, end: int) -> None:
         """Bring home what such caches have stored to these pages, as any read does."""
-        if self.is_cached():
-            for at in range(start, end, _READ_STEP):
-                self.home.read(min(_READ_STEP, end - at), self.skip + at)
+        for at in range(start, end, _READ_STEP):
+            self.home.read(min(_READ_STEP, end - at), self.skip + at)
 
     def write_back(self, start: int, end: int) -> None:
         """Take these pages from such caches, by an atomic that changes nothing in each."""
-        if self.is_cached():
-            for at in range(start, end, _LEAST_PAGE):
-                self.home.fetch_add(self.skip + at, 0)
+        for at in range(start, end, _LEAST_PAGE):
+            self.home.fetch_add(self.skip + at, 0)
 
     def import_rights_table(self) -> RemoteSegment:
         ticket = self.device.fetch(self.eid, _addresses.rights_label(self.start))
@@ -73,7 +74,7 @@ class Export(Backing):
         with ExitStack() as stack:
             memory = stack.enter_context(device.alloc(size))
             super().__init__(device, device.eid, addresses.take(size), 0, size)
-            self._memory = memory
+            self._segment = memory
             self.fd = memory._memory().fileno
             self.ticket = memory.grant()
             # Its pages are untouched, and so cost nothing, outside strict mode.
@@ -89,7 +90,7 @@ class Export(Backing):
             self._resources = stack.pop_all()
 
     def is_cached(self) -> bool:
-        return self.device._native.is_cached(self._memory._memory())
+        return self.device._native.is_cached(self._segment._memory())
 
     @cached_property
     def home(self) -> RemoteSegment:  # type: ignore[override]
@@ -118,7 +119,7 @@ class Import(Backing):
                 super().__init__(device, eid, start, address - start, size)
                 self.ticket = ticket
                 self.home = stack.enter_context(device.import_segment(ticket))
-                self._check()
+                self.check()
                 self.fd = fd if self.home.path == "direct" else None
                 self._resources = stack.pop_all()
         except Error as error:
@@ -127,13 +128,8 @@ class Import(Backing):
     def is_cached(self) -> bool:
         return self.home._is_diverted()
 
-    def fetch(self, start: int, end: int) -> None:
-        self._check(start)
-        super().fetch(start, end)
-
-    def _check(self, offset: int = 0) -> None:
-        """Raise if the export is gone."""
-        self.home.read(1, self.skip + offset)
+    def check(self) -> None:
+        self.home.read(1, self.skip)
 
 
 def _locate_locally(address: int) -> tuple[str | None, int | None]:

@@ -1,10 +1,10 @@
 """A memory device: who has it open, who maps it, and the rights that they hold."""
 
 import errno
+import logging
 import os
 import socket
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,8 @@ from softub._obmm._rights_table import RightsTable
 from softub._obmm._types import PAGE, Refusal, Right, Rights, runs
 
 MAX_MAPPINGS = 65_535
+
+_log = logging.getLogger("softub.obmm")
 
 
 @dataclass
@@ -119,9 +121,9 @@ class Region:
         with self._lock:
             for mapping in self._mappings.get(client, {}).values():
                 mapping.exiting = True
-                if not self._cacheable:
+                if (memory := self._unsynchronised()) is None:
                     continue
-                self._write_back(mapping.pages.start, mapping.rights == Right.WRITE)
+                self._write_back(memory, mapping.pages.start, mapping.rights == Right.WRITE)
                 if self._rights_table is not None:
                     rights = self._strongest(mapping.pages, exiting=False)
                     self._rights_table.record(mapping.pages.start, rights, rights)
@@ -200,17 +202,25 @@ class Region:
 
     def _synchronise(self, first: int, before: Rights, after: Rights) -> None:
         """Write back, fetch and twin the pages whose rights on this host have changed."""
-        if not self._cacheable:
+        gained = (before <= Right.NONE) & (after > Right.NONE)
+        if (memory := self._unsynchronised()) is None:
+            if self._cacheable and gained.any():
+                self.backing.check()
             return
-        self._write_back(first, (before == Right.WRITE) & (after < Right.WRITE))
-        for start, end in runs((before <= Right.NONE) & (after > Right.NONE)):
-            (self._cache or self.backing).fetch((first + start) * PAGE, (first + end) * PAGE)
+        self._write_back(memory, first, (before == Right.WRITE) & (after < Right.WRITE))
+        for start, end in runs(gained):
+            memory.fetch((first + start) * PAGE, (first + end) * PAGE)
         if self._cache is not None:
             for start, end in runs((before < Right.WRITE) & (after == Right.WRITE)):
                 self._cache.make_twin((first + start) * PAGE, (first + end) * PAGE)
 
-    def _write_back(self, first: int, chosen: NDArray[np.bool_]) -> None:
-        memory = self._cache or self.backing
+    def _unsynchronised(self) -> Cache | Backing | None:
+        """The memory that is mapped, unless every host sees its bytes with no help."""
+        if self._cache is None and self._cacheable and self.backing.is_cached():
+            return self.backing
+        return self._cache
+
+    def _write_back(self, memory: Cache | Backing, first: int, chosen: NDArray[np.bool_]) -> None:
         try:
             for start, end in runs(chosen):
                 memory.write_back((first + start) * PAGE, (first + end) * PAGE)
@@ -240,9 +250,10 @@ class Region:
 
     def _release(self, client: Client) -> None:
         for key, mapping in list(self._mappings.get(client, {}).items()):
-            # The process has gone, so a failure cannot be reported.
-            with suppress(Refusal):
+            try:
                 self._change(mapping, mapping.pages, Right.UNMAPPED)
+            except Refusal as refusal:
+                _log.warning("process %d has ended, and %s", client.pid, refusal)
             self._drop_unused(client, key)
 
     def _prune(self) -> None:
