@@ -1,5 +1,7 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/common.hpp"
 #include "bindings/gil.hpp"
@@ -129,6 +131,25 @@ void bind_device(nb::module_& m) {
              const Guard guard = self.device->lock();
              return self.device->coherence().is_cached(
                  {reinterpret_cast<std::uintptr_t>(memory.bytes.data()), memory.bytes.size()});
+           })
+      .def("has_stores",
+           [](DeviceHandle& self, std::uint64_t address, std::uint64_t size) {
+             const Guard guard = self.device->lock();
+             return self.device->coherence().has_stores({address, size});
+           })
+      .def("poisoned",
+           [](DeviceHandle& self, std::uint64_t address, std::uint64_t size) {
+             const Guard guard = self.device->lock();
+             std::vector<std::pair<std::uint64_t, std::uint64_t>> runs;
+             for (const Span run : self.device->coherence().poisoned({address, size})) {
+               runs.emplace_back(run.address - address, run.size);
+             }
+             return runs;
+           })
+      .def("poison",
+           [](DeviceHandle& self, std::uint64_t address, std::uint64_t size) {
+             const Guard guard = self.device->lock();
+             self.device->coherence().poison({address, size});
            })
       .def("extend_timeout", extend_timeout)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })

@@ -1,6 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,7 +9,7 @@
 #include "bindings/gil.hpp"
 #include "device/drivers/live_driver.hpp"
 #include "device/window/cached_window.hpp"
-#include "device/window/coherent_window.hpp"
+#include "device/window/follower.hpp"
 
 namespace softub::python {
 namespace {
@@ -117,18 +118,8 @@ void bind_common(nb::module_& m) {
           },
           Unlocked())
       .def("failure", failure)
-      .def(
-          "begin_move",
-          [](Window& self, std::size_t index) { self.begin_move(index, heeding_signals()); },
-          Unlocked())
-      .def(
-          "end_move",
-          [](Window& self, std::size_t index, const std::optional<GivenExtent>& given) {
-            auto moved = given ? std::optional(to_extent(*given)) : std::nullopt;
-            const ReleaseGil unlocked;
-            self.end_move(index, std::move(moved));
-          },
-          "index"_a, "moved"_a.none())
+      .def("explain_refusal", &Window::explain_refusal)
+      .def("explain_closing", &Window::explain_closing)
       .def("take_touches", &Window::take_touches, Unlocked())
       .def("counters",
            [](Window& self) {
@@ -217,7 +208,44 @@ void bind_cached(nb::module_& m) {
             return std::pair<std::int64_t, bool>(found->at - self.bytes().begin, found->writing);
           },
           Unlocked())
+      .def(
+          "begin_move",
+          [](CachedWindow& self, std::size_t index) { self.begin_move(index, heeding_signals()); },
+          Unlocked())
+      .def(
+          "end_move",
+          [](CachedWindow& self, std::size_t index, const std::optional<GivenExtent>& given) {
+            auto moved = given ? std::optional(to_extent(*given)) : std::nullopt;
+            const ReleaseGil unlocked;
+            self.end_move(index, std::move(moved));
+          },
+          "index"_a, "moved"_a.none())
       .def("lost", &CachedWindow::lost, Unlocked());
+}
+
+void bind_follower(nb::module_& m) {
+  using GivenPart = std::tuple<std::shared_ptr<Window>, std::size_t, GivenExtent>;
+  nb::class_<Follower>(m, "Follower")
+      .def_static(
+          "start",
+          [](DeviceHandle& device, const std::vector<GivenPart>& given, const Remote& target,
+             const Remote* source) {
+            std::vector<Follower::Part> parts;
+            for (const auto& [window, index, successor] : given) {
+              auto coherent = std::dynamic_pointer_cast<CoherentWindow>(window->shared_from_this());
+              if (!coherent) throw Error(Error::invalid, "only a coherent window has a follower");
+              parts.push_back({std::move(coherent), index, to_extent(successor)});
+            }
+            const auto place = [](const Remote& signal) {
+              return Extent::Copy{signal.open_target(), signal.address};
+            };
+            return make_fork_safe<Follower>(
+                device.device, std::move(parts), place(target),
+                source != nullptr ? std::optional(place(*source)) : std::nullopt);
+          },
+          "device"_a, "parts"_a, "target"_a, "source"_a.none())
+      .def("has_left", &Follower::has_left)
+      .def("finish", &Follower::finish, Unlocked());
 }
 
 }  // namespace
@@ -243,6 +271,7 @@ void bind_window(nb::module_& m) {
   bind_common(m);
   bind_coherent(m);
   bind_cached(m);
+  bind_follower(m);
 }
 
 }  // namespace softub::python

@@ -154,6 +154,16 @@ bool CoherentHome::is_cached(Span span) const {
   return directory_.poisoned().overlaps(span) || !directory_.members(span).empty();
 }
 
+bool CoherentHome::has_stores(Span span) const {
+  return std::ranges::any_of(directory_.members(span), &CacheDirectory::Member::has_stores);
+}
+
+void CoherentHome::poison(Span span) {
+  directory_.poison(span);
+  device_.endpoint().has_caches = true;
+  device_.driver().divert_leases(span);
+}
+
 std::vector<CoherentHome::Client*> CoherentHome::clients(Span span) const {
   std::vector<Client*> found;
   for (const CacheDirectory::Member* member : directory_.members(span)) {

@@ -23,6 +23,11 @@ class CoherentHome final : Task {
   // Whether a lease on it must be diverted.
   bool is_cached(Span span) const;
 
+  // For copying memory behind the directory. Whether a cache of it may have stores to write back.
+  bool has_stores(Span span) const;
+  std::vector<Span> poisoned(Span span) const { return directory_.poisoned().runs_in(span); }
+  void poison(Span span);
+
   // Dismisses the caches whose tickets under this TokenID are no longer valid.
   void recheck(std::uint32_t token_id);
   void dismiss_all();

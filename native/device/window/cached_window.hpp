@@ -63,8 +63,10 @@ class CachedWindow final : public Window {
   bool has_lost_stores() override;
   Counters counters() override;
 
-  void begin_move(std::size_t index, const Pause& pause) override;
-  void end_move(std::size_t index, std::optional<Extent> moved) override;
+  // Between these, this node changes nothing in the extent's memory, so that it can be copied. The
+  // second points the extent at the copy if there is one.
+  void begin_move(std::size_t index, const Pause& pause);
+  void end_move(std::size_t index, std::optional<Extent> moved);
   std::vector<std::uint64_t> take_touches(bool sample_shared) override;
   // The TPG numbers of the copies that it has given up on.
   std::vector<std::uint32_t> lost();

@@ -53,11 +53,15 @@ class CoherentWindow final : public Window, Recallable, Task {
   bool has_lost_stores() override;
   Counters counters() override;
 
-  // Between these it holds none of the extent's pages, and accesses to them wait.
-  void begin_move(std::size_t index, const Pause& pause) override;
-  void end_move(std::size_t index, std::optional<Extent> moved) override;
+  // Throws unless the extent could move there now.
+  void check_move(std::size_t index, const Extent& successor) const;
+  // Between these it holds none of the extent's pages, and accesses to them wait. See Follower.
+  void begin_move(std::size_t index, const Pause& pause);
+  void end_move(std::size_t index, std::optional<Extent> moved);
   std::vector<std::uint64_t> take_touches(bool sample_shared) override;
   void close(const Pause& pause) override;
+  // Makes it fail.
+  void abort(const char* why);
 
  private:
   friend class Stripe;

@@ -201,12 +201,23 @@ Window::Counters CoherentWindow::counters() {
   return counters_;
 }
 
+void CoherentWindow::abort(const char* why) {
+  Guard guard = device_->lock_anyway();
+  fail(WindowFailure(why));
+  push(guard);
+  if (!device_->closed()) device_->driver().hand_over();
+}
+
+void CoherentWindow::check_move(std::size_t index, const Extent& successor) const {
+  layout_.check(index, successor);
+  if (stripes_.at(index).is_pinned()) {
+    throw Error(Error::in_use, "a buffer in a shared window is registered or posted");
+  }
+}
+
 void CoherentWindow::begin_move(std::size_t index, const Pause& pause) {
   Guard guard = device_->lock();
   Stripe& stripe = stripes_.at(index);
-  if (stripe.is_pinned()) {
-    throw Error(Error::in_use, "a buffer in a shared window is registered or posted");
-  }
   stripe.is_moving = true;
   stripe.leave();
   wait(guard, [&] { return stripe.is_dormant(); }, pause);
@@ -218,6 +229,7 @@ void CoherentWindow::end_move(std::size_t index, std::optional<Extent> moved) {
   Stripe& stripe = stripes_.at(index);
   if (!guard || !std::exchange(stripe.is_moving, false) || has_ended()) return;
   if (moved) layout_.replace(index, std::move(*moved));
+  stripe.stay();
   // System calls get no fault, so what can be shared is shared at once.
   stripe.connect();
   device_->tasks().schedule(*this);

@@ -33,6 +33,8 @@ class Stripe final : CacheSession::Owner {
   const std::shared_ptr<CacheSession>& session() const { return session_; }
   // Begins to make it dormant.
   void leave();
+  // Takes that back, if its pins have kept it shared.
+  void stay() { leaves_when_unpinned_ = lease_ && lease_->is_diverted(); }
   // Follows its lease.
   void recall();
   // While it has pins, it stays shared.

@@ -12,7 +12,12 @@ Window::Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Wind
       area_(predecessor != nullptr ? predecessor->area_
                                    : std::make_shared<Area>(layout_.bytes().end, address)),
       pager_(predecessor != nullptr ? predecessor->pager_ : nullptr) {
-  if (pager_ != nullptr) return;
+  if (predecessor != nullptr) {
+    why_refused_ = predecessor->why_refused_ +
+                   ". The memory may also have moved, which a closed or inherited window does not "
+                   "follow";
+    return;
+  }
   own_pager_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
   pager_ = own_pager_.get();
 }
@@ -86,18 +91,31 @@ bool Window::close_heir(const Pause& pause) {
 
 std::string Window::describe(const WindowFailure& failure) {
   if (!failure.message.empty()) return failure.message;
+  const std::lock_guard lock(causes_mutex_);
   return "its Home at " + name_of(layout_.copy(failure.tpg).target->eid) +
-         (failure.loss == Loss::barred ? " bars this process, which has lost a lock"
-          : failure.status == Status::access_denied
-              ? " has revoked its ticket, freed the memory or given this process up"
-          : failure.loss == Loss::silent ? " has been silent for the device's timeout"
-                                         : " has gone");
+         (failure.loss == Loss::barred              ? " bars this process, which has lost a lock"
+          : failure.status == Status::access_denied ? " " + why_refused_
+          : failure.loss == Loss::silent            ? " has been silent for the device's timeout"
+                                                    : " has gone");
+}
+
+void Window::explain_refusal(std::string cause) {
+  const std::lock_guard lock(causes_mutex_);
+  why_refused_ = std::move(cause);
+}
+
+void Window::explain_closing(std::string cause) {
+  const std::lock_guard lock(causes_mutex_);
+  why_closed_ = std::move(cause);
 }
 
 void Window::refuse(const Pager::Fault& fault, const std::optional<WindowFailure>& failure) {
   if (holds_accesses_) return;
   if (is_retired_) return pager().wake({fault.page, fault.page + page_size});
-  const std::string cause = failure ? describe(*failure) : "it has been closed";
+  std::unique_lock lock(causes_mutex_);
+  std::string cause = why_closed_;
+  lock.unlock();
+  if (failure) cause = describe(*failure);
   const std::uint64_t offset = std::max(fault.page, bytes().begin) - bytes().begin;
   pager().refuse(fault, std::string(fault.writing ? "a store to" : "a load from") +
                             " the page at offset " + std::to_string(offset) +

@@ -74,13 +74,13 @@ class Window : public std::enable_shared_from_this<Window> {
   virtual std::shared_ptr<void> keep_shared(Range /*range*/) { return {}; }
   virtual bool can_fault(Range /*range*/) { return true; }
 
-  // Between these, this node changes nothing in the extent's memory, so that it can be copied. The
-  // second points the extent at the copy if there is one.
-  virtual void begin_move(std::size_t index, const Pause& pause) = 0;
-  virtual void end_move(std::size_t index, std::optional<Extent> moved) = 0;
   // For each granule of the area, how many pages were in use since the last call. Counting the
   // Home's own pages costs the program faults.
   virtual std::vector<std::uint64_t> take_touches(bool sample_shared) = 0;
+
+  // What to tell an access that cannot go on because a Home refuses it, or because of close().
+  void explain_refusal(std::string cause);
+  void explain_closing(std::string cause);
 
   // Lets go of the memory. What has not been flushed may be lost.
   virtual void close(const Pause& pause) = 0;
@@ -135,6 +135,10 @@ class Window : public std::enable_shared_from_this<Window> {
   std::mutex filling_mutex_;
   std::multimap<std::uint64_t, std::uint64_t> filling_;
   std::uint64_t longest_filling_ = 0;
+
+  std::mutex causes_mutex_;
+  std::string why_refused_ = "has revoked its ticket, freed the memory or given this process up";
+  std::string why_closed_ = "it has been closed";
 };
 
 }  // namespace softub

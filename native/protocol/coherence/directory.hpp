@@ -75,6 +75,8 @@ class CacheDirectory {
   // The bytes whose latest stores may have been lost. Overwriting or heal() takes them out.
   const SpanSet& poisoned() const { return poisoned_; }
   void heal(Span span) { poisoned_.remove(span); }
+  // For bytes that were copied from poisoned ones. No cache may hold them.
+  void poison(Span span) { poisoned_.add(span); }
 
  private:
   // An acquire, or with no member, a request that has been told to come again.

@@ -84,9 +84,11 @@ if TYPE_CHECKING:
     )
     from softub._core._window._claim import Claim, ThreadClaim
     from softub._core._window._claim_queue import ClaimQueue, Range
+    from softub._core._window._following import Follower, MoveSignal
     from softub._core._window._holds import Holder
     from softub._core._window._opening import Extent
     from softub._core._window._ownership import Ownership, SharedWindow
+    from softub._core._window._poison import has_stores, poison, poisoned
     from softub._core._window._table import HEADER, Memory, Place, Table
     from softub._core._window._uncached import Uncached
     from softub._core._window._window import Window

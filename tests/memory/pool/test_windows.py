@@ -1,23 +1,45 @@
 """Loads and stores on a region, while its lenders and leases come and go."""
 
+import ctypes
 import os
 import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.homes import pattern
+from support.live import has_ended
 from support.pools import MIB, Borrower, kill, lenders, listing, really_held, used
-from support.processes import stop, wait_until
+from support.processes import is_stopped, stop, wait_until
 
 import softub
 from softub.memory import LeaseExpired, Pool
 
 slow = pytest.mark.slow
 PATHS = ["direct", pytest.param("wire", marks=slow)]
+
+
+@pytest.fixture(params=["userfaultfd", "protection"])
+def pager(request, monkeypatch):
+    """That of the processes which are started from here on."""
+    monkeypatch.setenv("SOFTUB_USERFAULTFD", str(int(request.param == "userfaultfd")))
+
+
+def send_stderr_to(path):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
+
+
+def last_words(borrower, tmp_path, method, *arguments):
+    """The one line with which that call ends its process."""
+    borrower.process.call(send_stderr_to, tmp_path / "stderr")
+    with pytest.raises(AssertionError, match=f"died: {-signal.SIGBUS}"):
+        getattr(borrower, method)(*arguments)
+    (line,) = (tmp_path / "stderr").read_text().splitlines()
+    return line
 
 
 def test_a_buffer_that_overlaps_its_destination_or_is_transposed_is_refused(pool):
@@ -52,18 +74,30 @@ def test_a_window_crosses_lenders_and_its_use_is_counted(pool):
         window.flush()
 
 
+class Viewer(Borrower):
+    def written(self):
+        return self.window.counters()["bytes_written"]
+
+    def has_failed(self):
+        """Without a call that would tell the handle."""
+        native = self.window._native
+        native.confirm(0, self.window.size, native.mark())
+        return self.window._has_failed()
+
+
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("is_told", [False, True])
 @pytest.mark.parametrize(
     "ending",
     ["deleted", pytest.param("stopped", marks=slow), pytest.param("lender killed", marks=slow)],
 )
 def test_a_window_that_loses_its_memory_never_meets_the_next_tenants(
-    make_pool, spawn, path, ending
+    make_pool, spawn, tmp_path, path, ending, is_told
 ):
     pool = make_pool(tenant="second", timeout=0.5)
     pool.lend("4MiB", "a")
     first = spawn().make(
-        Borrower, {"path": path, "timeout": 1}, lease=0.5 if ending == "stopped" else 30
+        Viewer, {"path": path, "timeout": 1}, lease=0.5 if ending == "stopped" else 30
     )
     region = first.alloc("4MiB")
     first.map()
@@ -85,14 +119,14 @@ def test_a_window_that_loses_its_memory_never_meets_the_next_tenants(
         wait_until(lambda: really_held(lenders(pool)["a"]["pid"]) == 4)
         first.process.resume()
 
-    assert set(first.load(4 * MIB)) <= {0, 1}
-    first.store(b"\3" * 4 * MIB)
-    for call in (first.flush, first.flush, lambda: first.read(1)):
+    wait_until(first.has_failed)
+    for call in (first.flush, first.flush, lambda: first.read(1)) * is_told:
         with pytest.raises(softub.PeerLost if ending == "lender killed" else LeaseExpired):
             call()
-    assert set(first.load(4 * MIB)) <= {0, 1, 3}
+    access = ("store", b"\3" * 4 * MIB) if is_told else ("load", 4 * MIB)
+    line = last_words(first, tmp_path, *access)
+    assert re.search("has gone|is lost|silent" if ending == "lender killed" else "deleted", line)
     assert second.read(4 * MIB) == b"\2" * 4 * MIB
-    first.close()
 
 
 @slow
@@ -194,7 +228,7 @@ def assert_nothing_lost(region, storers, deaths=0):
 
 @slow
 @pytest.mark.parametrize("copies", [1, 2])
-def test_drains_under_borrowers_that_keep_storing_lose_nothing(pool, spawn, copies):
+def test_drains_under_borrowers_that_keep_storing_lose_nothing(pool, spawn, pager, copies):
     for name in "ab":
         pool.lend(2 * copies * MIB, name)
     region = pool.alloc("4MiB", "busy", copies=copies)
@@ -212,24 +246,6 @@ def test_drains_under_borrowers_that_keep_storing_lose_nothing(pool, spawn, copi
     go_on(storers)
     assert used(pool).keys() == {"c", "d"}
     assert_nothing_lost(region, storers)
-
-
-@slow
-def test_without_userfaultfd_a_shared_window_moves_when_it_is_flushed(pool, spawn, monkeypatch):
-    pool.lend("1MiB", "a")
-    region = pool.alloc("1MiB", "busy")
-    monkeypatch.setenv("SOFTUB_USERFAULTFD", "0")
-    storer = spawn().make(Storer)
-    storer.open("busy")
-    assert storer.map() == "shared"
-    pool.lend("1MiB", "b")
-    with pytest.raises(softub.Timeout, match="goes on draining"):
-        pool.drain("a", timeout=0)
-    wait_until(lambda: "during its flush" in (lenders(pool)["a"]["problem"] or ""))
-    storer.begin(1, flushing=True)
-    pool.drain("a")
-    go_on([storer])
-    assert_nothing_lost(region, [storer])
 
 
 @slow
@@ -260,6 +276,190 @@ def kill_in_the_next_move(pid):
         follow(pause)
 
     Pause._follow = killing
+
+
+class Adder(Borrower):
+    """Adds with the CPU to a word in each MiB of its windows, and keeps the GIL while it does."""
+
+    def begin(self, *names):
+        self._windows = [self.pool.open(name).map() for name in names]
+        self._rounds, self._done = 0, False
+        self._thread = threading.Thread(target=self._add)
+        self._thread.start()
+
+    def _add(self):
+        add = ctypes.PyDLL("libatomic.so.1")["__atomic_fetch_add_8"]
+        add.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
+        words = [w.address + offset for w in self._windows for offset in range(0, w.size, MIB)]
+        while not self._done:
+            for word in words:
+                add(word, 1, 5)
+            self._rounds += 1
+            time.sleep(0)
+
+    def rounds(self):
+        return self._rounds
+
+    def end(self):
+        self._done = True
+        self._thread.join()
+        return self._rounds
+
+
+def adders(spawn, paths, *names):
+    made = [spawn().make(Adder, {"path": path}) for path in paths]
+    for adder in made:
+        adder.begin(*names)
+    go_on(made)
+    return made
+
+
+def assert_no_add_lost(regions, adders):
+    go_on(adders)
+    total = sum(adder.end() for adder in adders)
+    for region in regions:
+        assert {region.fetch_add(offset, 0) for offset in range(0, region.size, MIB)} == {total}
+
+
+@slow
+@pytest.mark.parametrize("paths", [["direct", "direct"], ["direct", "wire", "wire"]], ids="-".join)
+def test_cpu_atomics_lose_nothing_while_two_lenders_drain_at_once(pool, spawn, pager, paths):
+    for name in "ab":
+        pool.lend("3MiB", name)
+    regions = [pool.alloc(size, name) for size, name in [("4MiB", "x"), ("1MiB", "y"), (8, "z")]]
+    busy = adders(spawn, paths, "x", "y", "z")
+    for old, new in ("ab", "cd"), ("cd", "ef"):
+        for name in new:
+            pool.lend("6MiB", name)
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(pool.drain, old))
+        go_on(busy)
+    assert used(pool).keys() == {"e", "f"}
+    assert_no_add_lost(regions, busy)
+
+
+def signal_once_the_windows_have_left(pid, number):
+    """Have this borrower signal a process when its windows next leave a stripe."""
+    from softub._core import Follower
+
+    init = Follower.__init__
+
+    def watch(follower):
+        follower.await_leaving()
+        os.kill(pid, number)
+
+    def starting(follower, *arguments):
+        Follower.__init__ = init
+        init(follower, *arguments)
+        threading.Thread(target=watch, args=[follower]).start()
+
+    Follower.__init__ = starting
+
+
+@slow
+@pytest.mark.parametrize(
+    ("victim", "fate"),
+    [("a", "stopped"), ("b", "stopped"), ("idler", "stopped"), ("idler", "killed")],
+)
+def test_coherent_windows_outlast_a_party_that_fails_in_their_move(pool, spawn, victim, fate):
+    pool.lend("16MiB", "a")
+    region = pool.alloc("16MiB", "busy")
+    pool.lend("16MiB", "b")
+    busy, idler = adders(spawn, ["direct", "wire"], "busy"), spawn().make(Borrower)
+    idler.open("busy")
+    idler.map()
+    pid = idler.process.pid if victim == "idler" else lenders(pool)[victim]["pid"]
+    number = signal.SIGSTOP if fate == "stopped" else signal.SIGKILL
+    idler.process.call(signal_once_the_windows_have_left, pid, number)
+    with ThreadPoolExecutor(1) as thread:
+        drained = thread.submit(pool.drain, "a")
+        if fate == "stopped":
+            wait_until(lambda: is_stopped(pid))
+            time.sleep(2.5)  # past the silence after which a mover calls off
+            os.kill(pid, signal.SIGCONT)
+        drained.result()
+    assert_no_add_lost([region], busy)
+
+
+@slow
+def test_coherent_windows_outlast_the_death_of_their_moves_target(pool, spawn):
+    pool.lend("2MiB", "a")
+    region = pool.alloc("2MiB", "busy")
+    pool.lend("3MiB", "b")
+    pool.lend("2MiB", "c")
+    busy, killer = adders(spawn, ["direct", "wire"], "busy"), spawn().make(Borrower)
+    killer.open("busy")
+    killer.process.call(kill_in_the_next_move, pid := lenders(pool)["b"]["pid"])
+    pool.drain("a")
+    assert has_ended(pid)
+    assert_no_add_lost([region], busy)
+
+
+@slow
+def test_a_registered_part_of_a_shared_window_holds_its_stripe_up(pool):
+    pool.lend("1MiB", "a")
+    window = pool.alloc("1MiB").map()
+    pool.lend("1MiB", "b")
+    window.buffer[:4] = b"kept"
+    with pool.device.register(window.buffer[:4096]):
+        with pytest.raises(softub.Timeout):
+            pool.drain("a", timeout=0)
+        wait_until(lambda: "registered or posted" in (lenders(pool)["a"]["problem"] or ""))
+    pool.drain("a")
+    assert (window.kind, window.buffer[:4]) == ("shared", b"kept")
+
+
+class Hoarder(Borrower):
+    def hoard(self, offset):
+        """Keep a page for writing, with a store that its lender has not got."""
+        self.window.prefetch(offset, 1, write=True)
+        self.store(b"lost", offset)
+
+
+@slow
+def test_poison_moves_with_a_drain_until_it_is_healed(pool, spawn, tmp_path):
+    pool.lend("2MiB", "a")
+    pool.lend("2MiB", "b")
+    region = pool.alloc("4MiB", "sick")
+    region.write(data := pattern(4 * MIB))
+    writer, reader = spawn().make(Hoarder, {"path": "wire"}), spawn().make(Borrower)
+    for borrower in writer, reader:
+        borrower.open("sick")
+        borrower.map()
+    for offset in (2 * MIB - 4096, 2 * MIB):
+        writer.hoard(offset)
+    writer.process.kill()
+    pool.lend("4MiB", "c")
+    pool.drain("a")
+    pool.drain("b")
+
+    for offset in (2 * MIB - 1, 2 * MIB):
+        with pytest.raises(softub.RequestFailed, match=r"poisoned.*heal\(\)"):
+            region.read(1, offset)
+    assert reader.load(MIB, 3 * MIB) == region.read(MIB, 3 * MIB) == data[3 * MIB :]
+    assert "poisoned" in last_words(reader, tmp_path, "load", 1, 2 * MIB)
+    with pytest.raises(softub.AccessDenied, match="access='r'"):
+        pool.open("sick", "r").heal()
+    with pytest.raises(softub.AccessDenied, match="outside"):
+        region.heal(MIB, 4 * MIB)
+    region.heal(2 * MIB - 4096, 8192)
+    assert region.read(4 * MIB) == data
+    with region.map() as window:
+        assert (window.buffer, window.kind) == (data, "shared")
+
+
+@slow
+def test_a_borrower_that_is_killed_long_after_its_last_store_leaves_no_poison(pool, spawn):
+    pool.lend("4MiB", "a")
+    region = pool.alloc("4MiB", "kept")
+    writer = spawn().make(Viewer, {"path": "wire"})
+    writer.open("kept")
+    writer.map()
+    writer.store(data := bytes(pattern(3 * MIB)))
+    wait_until(lambda: writer.written() >= len(data) * 0.99)
+    time.sleep(1.5)
+    writer.process.kill()
+    assert region.read(4 * MIB) == data + bytes(MIB)
 
 
 @slow

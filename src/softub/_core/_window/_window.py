@@ -226,11 +226,14 @@ class Window(Resource):
         """Leave an extent's memory unchanged while the caller copies it elsewhere.
 
         Stores go to the extent that is given to the yielded function, or to the old one if none is.
+        A coherent window needs a `Follower` instead.
         """
+        cache = self._cache
+        assert cache
         offset, nbytes = self._starts[index], self._extents[index].nbytes
 
         def switch(extent: Extent) -> None:
-            self._native.end_move(index, extent.checked(self._device))
+            cache.end_move(index, extent.checked(self._device))
             self._extents[index] = extent
             self._raise_if_failed()
 
@@ -239,11 +242,11 @@ class Window(Resource):
             self._moved.wait_for(lambda: self._is_not_moving(offset, nbytes))
             self._movers[index] = threading.get_ident()
         try:
-            self._native.begin_move(index)
+            cache.begin_move(index)
             self._raise_if_failed()
             yield switch
         finally:
-            self._native.end_move(index, None)
+            cache.end_move(index, None)
             with self._moved:
                 del self._movers[index]
                 self._moved.notify_all()
@@ -269,6 +272,7 @@ class Window(Resource):
     def _fail(self, error: BaseException) -> None:
         """Let go of the memory, and have synchronising calls raise `error`."""
         self._imposed = self._imposed or error
+        self._native.explain_closing(str(self._imposed))
         self._native.close()
 
     def _take(self, claim: OwnedRange) -> None:

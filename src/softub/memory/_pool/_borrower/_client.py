@@ -408,12 +408,13 @@ class RegionClient:
         )
 
     def expire(self) -> Error:
-        return self.fail(
-            LeaseExpired(
-                f"region {self.record.label!r}: it was deleted, or this process was silent for its "
-                f"lease of {self.holder.lease:g} s; "
-                f"{'open' if self.record.name else 'allocate'} it again"
-            )
+        return self.fail(self.expiry())
+
+    def expiry(self) -> LeaseExpired:
+        return LeaseExpired(
+            f"region {self.record.label!r}: it was deleted, or this process was silent for its "
+            f"lease of {self.holder.lease:g} s; "
+            f"{'open' if self.record.name else 'allocate'} it again"
         )
 
     def fail(self, error: Error) -> Error:

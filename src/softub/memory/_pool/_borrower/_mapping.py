@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from softub._base import AccessDenied, Error
 from softub._core import Claim, Extent, PageCounts, Window
@@ -17,6 +17,8 @@ class Mappings:
         self.client = client
         self.touches = touches
         self.windows: set[RegionWindow] = set()
+        # Those whose program has kept a pause from being answered. See `Pause`.
+        self.too_busy: WeakSet[RegionWindow] = WeakSet()
         self.writers: WeakValueDictionary[int, Claim] = WeakValueDictionary()
         client.on_failure = self._fail
 
@@ -52,16 +54,17 @@ class Mappings:
         if any(claim and not claim._is_intact() for claim in claims):
             raise Later("a lock or a hold on a shared window has been lost, and not yet released")
 
+    def on_stripe(self, index: int, *, coherent: bool) -> list["RegionWindow"]:
+        """Without those that have failed, which have nothing left to move."""
+        found = (w for w in self.windows.copy() if index in w._parts and w.coherent == coherent)
+        return [window for window in found if not window._has_failed()]
+
     @contextmanager
     def moving(self, index: int) -> Iterator[Callable[[], None]]:
-        """Keep the windows off a stripe, and yield what points them at its new copies."""
-        # One that has failed has nothing left to move.
-        windows = [w for w in self.windows.copy() if index in w._parts and not w._has_failed()]
+        """Keep the windows that are not coherent off a stripe, and yield what points them at it."""
+        windows = self.on_stripe(index, coherent=False)
         with ExitStack() as stack:
-            switches = [
-                stack.enter_context(window._moving(list(window._parts).index(index)))
-                for window in windows
-            ]
+            switches = [stack.enter_context(each._moving(each._place(index))) for each in windows]
 
             def follow() -> None:
                 for window, switch in zip(windows, switches, strict=True):
@@ -97,6 +100,7 @@ class RegionWindow(Window):
         self._parts = {index: (start, nbytes) for index, start, nbytes in parts}
         extents = [self._extent(index) for index in self._parts]
         super().__init__(self._client.rpc.device, extents, **options)
+        self._native.explain_refusal(f"refuses it: {self._client.expiry()}")
 
     def close(self) -> None:
         if not self._finalizer.alive or self._device._native.inherited:
@@ -121,6 +125,10 @@ class RegionWindow(Window):
             super()._raise_if_failed()
         except AccessDenied:
             raise self._client.expire() from None
+
+    def _place(self, index: int) -> int:
+        """Which of its extents a stripe is."""
+        return list(self._parts).index(index)
 
     def _extent(self, index: int) -> Extent:
         return Extent(tuple(self._client.stripes[index].copies.values()), *self._parts[index])

@@ -1,17 +1,25 @@
-"""A borrower's part in a move: it stops using the stripe until the directory has the outcome."""
+"""A borrower's part in a move: it stops using the stripe until the directory has the outcome.
+
+Its coherent windows go on until the mover has every answer, since a thread that waits in a fault
+may hold the GIL. A `Follower` takes them through the rest.
+"""
 
 import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 
 from softub._base import Error, Stopwatch, Timeout
 from softub._coord import StoreError, in_background
 from softub.memory._pool._borrower._client import RegionClient
+from softub.memory._pool._borrower._following import follow
 from softub.memory._pool._borrower._mapping import Mappings
 from softub.memory._pool._borrower._ordering import LocalOrder, Order
 from softub.memory._pool._peers._calls import MAX_SILENCE
 from softub.memory._pool._records._errors import Later
-from softub.memory._pool._records._state import State
+from softub.memory._pool._records._state import Move, State, remembers
 
 _POLL_INTERVAL = 0.25
 # The seconds after which a move is called off: for this handle's calls to end, and for the rest.
@@ -24,14 +32,15 @@ class Pause:
     def __init__(
         self, client: RegionClient, index: int, target: str, windows: Mappings, order: Order | None
     ) -> None:
-        """Returns once all that this handle has stored in the stripe is at its lenders."""
+        """Returns once all but its coherent windows' stores to the stripe are at its lenders."""
         self._client = client
         self._index = index
         self._order = order
         self._target = target
         self._wakeup = threading.Event()
         # A handle that agreed to a move that it cannot follow would lose its memory.
-        self._check_reachable()
+        self._state = client.directory.read()
+        self._move = self._reachable_move()
         windows.check_flushable()
         with client.changed:
             if not client.ready or client.stripes[index].paused:
@@ -45,15 +54,17 @@ class Pause:
         self._wakeup.set()
         self._thread.join(_MOVE_TIMEOUT)
 
-    def _check_reachable(self) -> None:
-        client, rpc, state = self._client, self._client.rpc, self._client.directory.read()
-        if (move := client.listed(state).stripes[self._index].move) is None:
+    def _reachable_move(self) -> Move:
+        client, rpc, state = self._client, self._client.rpc, self._state
+        move = client.listed(state).stripes[self._index].move
+        if move is None or move.target.id != self._target:
             raise Later("the move has been called off")
         target = state.lenders[move.target.lender]
         if client.site.distance(rpc.me, target.peer) is None:
             raise Later(f"a device on loopback cannot follow it to {target.name!r}")
         ticket = rpc.find(target.peer, MAX_SILENCE)
         rpc.device.import_jetty(ticket, timeout=MAX_SILENCE).close()
+        return move
 
     def _stay_paused(self, windows: Mappings, paused: Future[None]) -> None:
         client, stripe = self._client, self._client.stripes[self._index]
@@ -63,20 +74,54 @@ class Pause:
                     raise Later("the borrower is busy")
             if isinstance(self._order, LocalOrder):
                 self._order.settle(self._index)
-            with windows.moving(self._index) as switch:
+            with windows.moving(self._index) as switch, self._following(windows):
                 paused.set_result(None)
                 self._follow()
                 switch()
         except Exception as error:
             if paused.done():
                 # The stripe may be elsewhere by now, and stores to the old one would be lost.
-                client.fail(error if isinstance(error, Error) else Error(repr(error)))
+                client.fail(_as_error(error))
             else:
                 paused.set_exception(error)
         finally:
             with client.changed:
                 stripe.paused = False
                 client.changed.notify_all()
+
+    @contextmanager
+    def _following(self, mappings: Mappings) -> Iterator[None]:
+        """The block must attach the stripe where the directory has it."""
+        client, move = self._client, self._move
+        if not (windows := mappings.on_stripe(self._index, coherent=True)):
+            yield
+            return
+        # A mover of softub 0.1 needs its answer after the windows have left, and so needs the GIL.
+        leaves_first = not remembers(move.source.lender)
+        if leaves_first and any(window in mappings.too_busy for window in windows):
+            raise Later(
+                "a window is in constant use, and a lender of softub 0.1 cannot move it; close the "
+                "window"
+            )
+        follower = follow(client, windows, self._index, move, self._state)
+        try:
+            if leaves_first:
+                follower.await_leaving()
+            began = time.monotonic()
+            yield
+        except BaseException as error:
+            # They must not go back to a copy that may have been replaced.
+            client.fail(_as_error(error))
+            follower.finish(False)
+            raise
+        is_committed = move.source not in client.stripes[self._index].copies
+        if follower.finish(is_committed) != is_committed:
+            raise StoreError(
+                f"region {client.record.label!r} was moving, and the directory has changed its "
+                "mind about where to; open it again"
+            )
+        if leaves_first and not is_committed and time.monotonic() - began > _BUSY_TIMEOUT:
+            mappings.too_busy.update(windows)
 
     def _follow(self) -> None:
         client, stopwatch = self._client, Stopwatch()
@@ -102,3 +147,7 @@ class Pause:
                         f"region {client.record.label!r} was moving, and for {waited:.0f} s "
                         f"there has been no telling where to ({error})"
                     ) from None
+
+
+def _as_error(error: BaseException) -> Error:
+    return error if isinstance(error, Error) else Error(repr(error))

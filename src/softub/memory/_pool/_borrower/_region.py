@@ -157,6 +157,15 @@ class Region(Resource):
         with self._client.using([index]):
             return self._order.write([index], offset, offset + width, work, atomic=True)
 
+    def heal(self, offset: int = 0, nbytes: int | None = None) -> None:
+        """Accept what the lenders have for bytes that were poisoned when a window was lost."""
+        nbytes = self._size - offset if nbytes is None else nbytes
+        offset = self._check("heal", "w", offset, nbytes)
+        # No other region has coherent windows.
+        if self._order is None and self._kind == HOST:
+            for index, start, length in self._parts(offset, nbytes):
+                self._client.run(index, partial(RemoteSegment.heal, offset=start, nbytes=length))
+
     def map(
         self,
         offset: int = 0,

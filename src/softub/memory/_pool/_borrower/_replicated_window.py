@@ -220,8 +220,9 @@ class ReplicatedWindow(RegionWindow):
             with self._lock:
                 # The copy that is left must not be one that has missed this window's stores.
                 self._drop_lost([index])
-                place, extent = list(self._parts).index(index), self._extent(index)
-                self._native.end_move(place, extent.checked(self._device))
+                place, extent = self._place(index), self._extent(index)
+                assert self._cache
+                self._cache.end_move(place, extent.checked(self._device))
                 self._extents[place] = extent
 
     def _with_losses(self, indexes: list[int]) -> list[int]:

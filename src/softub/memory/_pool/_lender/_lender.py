@@ -18,7 +18,7 @@ from softub._base import (
     Unsupported,
 )
 from softub._coord import Message, StoreSilent, in_background, logged
-from softub._core import HOST, Key, accelerator_memory
+from softub._core import HOST, Key, accelerator_memory, poison
 from softub.memory._pool._directory import _history
 from softub.memory._pool._directory._snapshot import Selection, Snapshot
 from softub.memory._pool._lender._descriptors import shortage
@@ -28,6 +28,7 @@ from softub.memory._pool._lender._mover import GATHER_INTERVAL, Mover
 from softub.memory._pool._lender._rebuild import remove_stand_ins, unused_stand_ins
 from softub.memory._pool._lender._replicas import LocalReplica, ReplicaTable
 from softub.memory._pool._lender._resync import IntentTables
+from softub.memory._pool._lender._signals import MoveSignals
 from softub.memory._pool._lender._witness import Witness
 from softub.memory._pool._peers._calls import MAX_SILENCE, Holder, RpcEndpoint
 from softub.memory._pool._peers._health import HealthCheck
@@ -86,12 +87,15 @@ class Lender:
         self._unlisted: set[str] = set()
         self._owned = Selection(self._lease_of)
         self._wakeup = threading.Event()
+        self._signals = MoveSignals(self._device)
         handlers: dict[str, Any] = {
             "attach": self._attach,
             "detach": self._detach,
             "view": self._view,
             "receive": self._receive,
             "receive_many": self._receive_many,
+            "poison": self._poison,
+            "follow": self._follow,
             "tidy": self._reconcile_now,
             "leave": self._leave,
             "status": self._status,
@@ -103,7 +107,9 @@ class Lender:
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
         self._health = HealthCheck(site, self._directory, self._rpc)
         self._intents: IntentTables = IntentTables(self._health, self._replicas)
-        self._mover = Mover(self._health, self._replicas, self._intents, self._reconcile)
+        self._mover = Mover(
+            self._health, self._replicas, self._intents, self._signals, self._reconcile
+        )
         try:
             joined = self._directory.change(lambda state: self._join(state, pages))
         except BaseException:
@@ -255,6 +261,7 @@ class Lender:
         with self._replicas.lock:
             # Read under the lock, or it might be older than the newest replica.
             state = self._witness.read()
+            self._signals.update(state)
             if state is not self._reconciled:
                 self._wakeup.set()
                 self._mover.wakeup.set()
@@ -414,11 +421,37 @@ class Lender:
     def _receive(self, region: str, index: int, piece: str) -> Message:
         """Give a mover a ticket to the target of its move."""
         with self._replicas.lock:
-            stripe = (state := self._reconcile()).stripe(region, index)
-            if not (stripe and stripe.move and stripe.move.target == (piece, self._me.id)):
+            return {"ticket": str(self._incoming(region, index, piece).segment.grant())}
+
+    def _incoming(self, region: str, index: int, piece: str) -> LocalReplica:
+        stripe = (state := self._reconcile()).stripe(region, index)
+        if not (stripe and stripe.move and stripe.move.target == (piece, self._me.id)):
+            raise Later("the move has been called off")
+        return self._local(state, region, stripe, stripe.move.target)
+
+    def _poison(self, region: str, index: int, piece: str, runs: list[tuple[int, int]]) -> None:
+        """Mark the bytes of a move's target that were copied from poisoned ones."""
+        with self._replicas.lock:
+            segment = self._incoming(region, index, piece).segment
+            for offset, nbytes in runs:
+                poison(segment, offset, nbytes)
+
+    def _follow(
+        self, region: str, index: int, piece: str, holder: list[Any], access: str
+    ) -> Message:
+        """Give a holder's coherent windows a signal, and at the move's target the copy too."""
+        who, tickets = Holder(holder[0], Peer(*holder[1]), holder[2]), {}
+        with self._replicas.lock:
+            stripe = self._reconcile().stripe(region, index)
+            if not (stripe and stripe.move and stripe.move.target.id == piece):
                 raise Later("the move has been called off")
-            local = self._local(state, region, stripe, stripe.move.target)
-            return {"ticket": str(local.segment.grant())}
+            if stripe.move.target.lender == self._me.id:
+                local = self._incoming(region, index, piece)
+                if who not in local.tickets:
+                    self._replicas.grant(piece, who, access)
+                tickets["copy"] = str(local.tickets[who])
+            tickets["signal"] = str(self._signals.open(who, region, index, stripe.move.target))
+        return {"tickets": tickets}
 
     def _receive_many(self, pieces: list[tuple[str, int, str]]) -> Message:
         """`receive` for each, up to the first that fails."""

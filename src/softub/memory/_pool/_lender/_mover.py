@@ -1,8 +1,11 @@
 """Copying a lender's stripes to others: to drain it, and to replace a copy that was lost.
 
-A move is entered in the directory, which keeps new holders out. The existing holders pause, the
-bytes are copied, and one transaction lists the new copy. Until then anyone may cancel the move.
-Moves go in batches, which share those transactions.
+A move is entered in the directory, which keeps new holders out. The existing holders pause, their
+coherent windows leave, the bytes are copied, and one transaction lists the new copy. Until then
+anyone may cancel the move. Moves go in batches, which share those transactions.
+
+A window that has left may keep its process from running Python. So from then until the verdict,
+nothing here waits for a borrower's answer.
 """
 
 import logging
@@ -16,15 +19,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any, TypeAlias
 
-from softub._base import AcceleratorError, Error, LimitReached, OutOfMemory
-from softub._coord import logged
-from softub._core import RemoteSegment, execute, opcodes, plan_of
+from softub._base import AcceleratorError, Error, LimitReached, OutOfMemory, Stopwatch
+from softub._coord import in_background, logged
+from softub._core import RemoteSegment, Segment, execute, has_stores, opcodes, plan_of, poisoned
 from softub.memory._pool._directory._snapshot import Selection, Snapshot
 from softub.memory._pool._lender._descriptors import shortage
 from softub.memory._pool._lender._replicas import ReplicaTable
 from softub.memory._pool._lender._resync import IntentTables
+from softub.memory._pool._lender._signals import MoveSignals
 from softub.memory._pool._peers import _access_counts
 from softub.memory._pool._peers._calls import MAX_SILENCE, Holder
 from softub.memory._pool._peers._description import log_changes
@@ -41,6 +46,7 @@ from softub.memory._pool._records._state import (
     State,
     Stripe,
     new_id,
+    remembers,
 )
 
 # The seconds between a change and the round of work that it causes, which later changes share.
@@ -52,6 +58,10 @@ _MAX_BACKOFF = 1.6
 _REPAIR_DELAY = 1.0
 # How long a holder has to pause, and so how long it can keep the others waiting.
 _PAUSE_TIMEOUT = 10.0
+# The seconds between two looks at a window that is leaving, and between two probes of its process.
+_LEAVE_INTERVAL, _PROBE_INTERVAL = 0.001, 0.25
+# As many poisoned runs as are sure to fit in a message.
+_POISON_BATCH = 1024
 _MAX_THREADS = 32
 # The most that a batch has: stripes, bytes unless it is one stripe, and copies under way.
 _BATCH_STRIPES, _BATCH_BYTES, _BATCH_THREADS = 128, 128 << 20, 4
@@ -85,6 +95,7 @@ class Mover:
         health: HealthCheck,
         replicas: ReplicaTable,
         intents: IntentTables,
+        signals: MoveSignals,
         read: Callable[[], Snapshot],
     ) -> None:
         """read: gives the state, once the directory has all that this lender knows."""
@@ -101,6 +112,7 @@ class Mover:
         self._site, self._directory, self._rpc = health.site, health.directory, health.rpc
         self._replicas = replicas
         self._intents = intents
+        self._signals = signals
         self._me = health.rpc.me
         self._lost_since: dict[str, float] = {}
         self._repair_pending = False
@@ -114,6 +126,8 @@ class Mover:
         self._refused: set[str] = set()
         # To the targets of this batch, by the replica's id.
         self._tickets: dict[str, str] = {}
+        # They tell the holders of this batch that their moves are over.
+        self._resuming: list[threading.Thread] = []
         # The holders of replicas here that have been told that the other copy was dropped.
         self._notified: set[tuple[Replica, Holder]] = set()
 
@@ -292,6 +306,8 @@ class Mover:
                 with logged("call a move off", Error):
                     self._directory.change(partial(_cancel, left))
                 self._resume(unsettled)
+            while self._resuming:
+                self._resuming.pop().join()
             self.sources = {}
 
     def _prepare_targets(
@@ -322,9 +338,45 @@ class Mover:
             job.holders = self._holders(job.source)
             self.call_holders(job.holders, "pause", index=job.index, target=move.target.id)
             self._intents.await_settled(job.region.id, job.region.stripes[job.index])
+            self._recall_windows(move, local.segment)
             copy = plan_of(opcodes.WRITE, [(0, local.segment.buffer)])
             if failures := execute([(copy, {0: remote})], max_silence=MAX_SILENCE):
                 raise failures.pop(0).error
+        self._copy_poison(job, move, target, poisoned(local.segment))
+
+    def _recall_windows(self, move: Move, source: Segment) -> None:
+        """Return once the source's own buffer has every store, and can get no more."""
+        waited, probed = Stopwatch(), 0.0
+        for holder, signal in self._signals.ask_to_leave(move.target).items():
+            while not signal.has_left:
+                if waited.read() > _PAUSE_TIMEOUT:
+                    raise Later(
+                        f"a window in process {holder.borrower.pid} has not let go of it, as when "
+                        "a buffer there is registered or posted"
+                    )
+                if waited.read() > probed + _PROBE_INTERVAL:
+                    self._rpc.find(holder.borrower, MAX_SILENCE)
+                    probed = waited.read()
+                time.sleep(_LEAVE_INTERVAL)
+        if has_stores(source):
+            raise Later("a window whose handle has ended has yet to write back, or be given up")
+
+    def _copy_poison(
+        self, job: _Job, move: Move, target: LenderRecord, runs: list[tuple[int, int]]
+    ) -> None:
+        if runs and not remembers(move.target.lender):
+            raise Later(
+                f"it has poisoned bytes, which {target.name!r} would take for good ones, since it "
+                "runs softub 0.1; overwrite them, or call the region's heal()"
+            )
+        where: dict[str, Any] = {
+            "region": job.region.id,
+            "index": job.index,
+            "piece": move.target.id,
+        }
+        for start in range(0, len(runs), _POISON_BATCH):
+            batch = runs[start : start + _POISON_BATCH]
+            self._rpc.call(target.peer, "poison", None, MAX_SILENCE, runs=batch, **where)
 
     def _settle(self, outcomes: dict[_Job, BaseException | None], moves: dict[_Job, Move]) -> None:
         """List the new copies, call off the moves that failed, and take all out of `moves`."""
@@ -362,8 +414,10 @@ class Mover:
 
         paused = [job for job in jobs if job.holders]
         self._notified -= {(job.source, holder) for job in paused for holder in job.holders}
-        with ThreadPoolExecutor(_MAX_THREADS) as threads:
-            list(threads.map(resume, paused))
+        if paused:
+            with logged("tell windows that a move is over", Error):
+                self._read()
+        self._resuming += [in_background(resume, job) for job in paused]
 
     def _fail(self, job: _Job, error: BaseException) -> None:
         if not isinstance(error, Error | RuntimeError):
@@ -389,7 +443,8 @@ class Mover:
 
     def _plan(self, batch: list[_Job], state: State) -> dict[_Job, Move]:
         moves, used = {}, Counter(state.used())
-        last = self._short.union(self._health.silent.copy())
+        # Neither a coherent window nor poison can go to a lender of softub 0.1.
+        last = self._short.union(self._health.silent.copy(), filterfalse(remembers, state.lenders))
         for job in batch:
             key, stripe = job.region.id, state.stripe(job.region.id, job.index)
             if stripe is None or stripe.move or job.source not in stripe.copies:
