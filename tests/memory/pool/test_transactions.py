@@ -165,6 +165,18 @@ def test_a_process_that_has_the_directory_to_itself_reads_nothing_twice(site, co
     assert_indexes_agree(directory)
 
 
+@pytest.mark.parametrize(("reads", "writes"), [(85, 1000), (85, 1100), (110, 40)])
+def test_a_change_may_both_read_and_write_many_keys(site, connect, reads, writes):
+    def edit(state):
+        assert not any(f"absent{n}" in state.notes for n in range(reads))
+        for n in range(writes):
+            state.put_note(f"note{n}", n)
+
+    (directory := connect()).change(partial(lend, 64, "a"))
+    directory.change(edit)
+    assert sum(key.startswith("note") for key in directory.snapshot().notes) == writes
+
+
 def test_a_change_is_not_repeated_for_one_to_another_region(site, connect):
     one, other = connect(), connect()
     one.change(partial(lend, 64, "a"))

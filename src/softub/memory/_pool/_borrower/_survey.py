@@ -16,7 +16,7 @@ from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._state import PAGE, RegionRecord, State, pages
 
 # Few enough that their transaction can name every key that it read, so others' do not fail it.
-_DELETE_BATCH = 16
+_DELETE_BATCH = 12
 
 
 class Condition(NamedTuple):

@@ -25,8 +25,9 @@ from softub.memory._pool._directory._snapshot import Snapshot
 from softub.memory._pool._directory._tables import Overlay
 from softub.memory._pool._records._state import Measure, RegionRecord, State, Totals, new_id, tally
 
-# etcd compares 128 times in a transaction, of which the receipt and the epoch take three.
-_MAX_EXPECTED = 120
+# etcd allows 128 operations along each line of nested transactions. The receipt and the epoch take
+# three, and up to this many changes take 32.
+_MAX_EXPECTED, _MAX_CHANGES = 90, 1024
 
 
 class Draft(State):
@@ -93,9 +94,9 @@ class Draft(State):
         accounts, amounts = base.ledger.add(self._added(), self, may_fold=may_fold)
         expected = {REVISION: StartsWith(epoch or "")} | base.texts | accounts
         # The ledger guards only the limits that the change leaves as they are.
-        if (base.has_totalled and alters_members) or len(expected) > _MAX_EXPECTED:
-            expected = unchanged
-        return expected, changes | amounts
+        needs_all = base.has_totalled and alters_members
+        fits = len(expected) <= _MAX_EXPECTED and len(changes) + len(amounts) <= _MAX_CHANGES
+        return expected if fits and not needs_all else unchanged, changes | amounts
 
     def outcome_in(self, state: State) -> bool | None:
         """Whether a later state shows that it was applied. None means that it cannot tell."""
