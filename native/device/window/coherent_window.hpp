@@ -66,7 +66,7 @@ class CoherentWindow final : public Window, Recallable, Task {
  private:
   friend class Stripe;
   // The most that one scan or prefetch has on its way.
-  static constexpr std::uint64_t longest_reach = 2 << 20;
+  static constexpr std::uint64_t longest_reach = 8 << 20;
 
   Loan lend_own(Range range, bool writing, const Pause& pause) override;
   void on_fault(const Pager::Fault& fault) override;

@@ -119,7 +119,7 @@ void CoherentWindow::fetch(Range pages, bool writing, bool keeps, const Pause& p
     Stripe& stripe = stripe_at(left.begin);
     if (!connect(guard, stripe, pause)) return;
     const Range rest = left & stripe.range().outer();
-    const Range part = rest & Range{0, left.begin + (stripe.is_shared() ? 64 : 1) * step};
+    const Range part = rest & Range{0, left.begin + (stripe.is_shared() ? 16 : 1) * step};
     left.begin = part.end;
     if (stripe.is_shared()) {
       guard.unlock();

@@ -4,6 +4,7 @@ namespace softub {
 namespace {
 
 constexpr std::size_t max_scans = 32;
+constexpr std::uint64_t longest_batch = 1 << 20;
 
 }  // namespace
 
@@ -35,7 +36,7 @@ ReadAhead::Advice ReadAhead::on_fault(std::uint64_t page, bool writing) {
   scan.is_reported = false;
   // Two pages in a row are as likely a flag and its data.
   scan.ahead = scan.length < 2 * page_size ? 0 : std::min(2 * scan.length, longest_);
-  const std::uint64_t half = page_floor(scan.ahead / 2);
+  const std::uint64_t half = page_floor(std::min(scan.ahead / 2, longest_batch));
   return {scan.pages_ahead(), scan.backward,
           scan.backward ? page - std::min(page, half) : page + half};
 }

@@ -11,11 +11,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeAlias
 
-from softub._base import AccessDenied, Error, Opcode, PeerLost, RequestFailed, headers
+from softub._base import AccessDenied, Error, PeerLost, RequestFailed, headers
 from softub._core import _native
 from softub._core._completion import Completion
 from softub._core._executor import take_error
 from softub._core._remote import RemoteSegment
+from softub._core._window._questions import await_answer, post_question
 from softub._core._window._window import Window
 
 if TYPE_CHECKING:
@@ -176,19 +177,12 @@ class Homes:
         self, remote: RemoteSegment, request: int, holder: Holder, span: tuple[int, int] = (0, 0)
     ) -> _native.Jetty:
         question = _QUESTION.pack(request, holder.hold, *divmod(holder.eid, 1 << 64), *span)
-        jetty = self._device._private_jetty(injectable=False)
-        ask = headers.ASK_FUNCTION
-        jetty._post(remote, Opcode.ATOMIC_LOAD, question, 0, None, 0, False, True, ask)
-        return jetty
+        return post_question(remote, question)
 
     def _ask(
         self, remote: RemoteSegment, request: int, holder: Holder, span: tuple[int, int] = (0, 0)
     ) -> int:
-        jetty = self._post(remote, request, holder, span)
-        try:
-            return _answer_of(jetty._collector._wait(1, None)[0])
-        finally:
-            jetty._close()
+        return _answer_of(await_answer(self._post(remote, request, holder, span)))
 
 
 def _answer_of(completion: Completion) -> int:
