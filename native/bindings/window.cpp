@@ -184,8 +184,8 @@ void bind_cached(nb::module_& m) {
           Unlocked())
       .def(
           "pin",
-          [](CachedWindow& self, std::uint64_t offset, std::uint64_t size) {
-            return Held{self.pin(range_in(self, offset, size), false, heeding_signals())};
+          [](CachedWindow& self, std::uint64_t offset, std::uint64_t size, bool writing) {
+            return Held{self.pin(range_in(self, offset, size), writing, heeding_signals())};
           },
           Unlocked())
       .def(
@@ -267,7 +267,6 @@ std::byte* borrow_from_window(ByteSpan memory, bool writable, std::shared_ptr<vo
 }
 
 void bind_window(nb::module_& m) {
-  const nb::exception<NoUserfaultfd> no_userfaultfd(m, "NoUserfaultfd");
   bind_common(m);
   bind_coherent(m);
   bind_cached(m);

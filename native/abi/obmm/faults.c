@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "../../os/fault_chain.h"
 #include "keeper.h"
 #include "map.h"
 #include "mappings.h"
@@ -27,20 +28,13 @@ static void explain(uintptr_t address) {
 }
 
 static void on_fault(int number, siginfo_t* info, void* context) {
+  (void)number;
   const int error = errno;
   if (info->si_code == SEGV_ACCERR && obmm_may_overlap(info->si_addr, 1)) {
     explain((uintptr_t)info->si_addr);
   }
   errno = error;
-  if (earlier.sa_handler == SIG_DFL || earlier.sa_handler == SIG_IGN) {
-    // A fault comes again on return, so that a core dump shows it. A signal that was sent does not.
-    sigaction(number, &earlier, NULL);
-    if (info->si_code <= 0) (void)raise(number);
-  } else if ((earlier.sa_flags & SA_SIGINFO) != 0) {
-    earlier.sa_sigaction(number, info, context);
-  } else {
-    earlier.sa_handler(number);
-  }
+  pass_fault_on(&earlier, sigaction, info, context);
 }
 
 // Only once: a handler that the program installs later may pass faults on to this one.
@@ -51,6 +45,6 @@ void obmm_explain_faults(void) {
   sigaction(SIGSEGV, NULL, &earlier);
   struct sigaction action = earlier;
   action.sa_sigaction = on_fault;
-  action.sa_flags |= SA_SIGINFO;
+  action.sa_flags = (action.sa_flags | SA_SIGINFO) & ~SA_RESETHAND;
   sigaction(SIGSEGV, &action, NULL);
 }

@@ -18,12 +18,7 @@ CachedWindow::CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> e
       options_(options),
       twins_(bytes().end),
       transfers_(*device_, layout_) {
-  if (!options.paged) {
-    area().blank(area().all());
-    return;
-  }
-  faults_ = &pager();
-  faults_->arm();
+  pager().arm();
 }
 
 CachedWindow::~CachedWindow() {
@@ -32,15 +27,12 @@ CachedWindow::~CachedWindow() {
 }
 
 void CachedWindow::close(const Pause& /*pause*/) {
-  const std::lock_guard one_at_a_time(close_mutex_);
-  {
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(closed_, true)) return;
-    transfers_.close();
-    twins_.blank(twins_.all());
-    table_.clear();
-    pager().drop(area().all());
-  }
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  transfers_.close();
+  twins_.blank(twins_.all());
+  table_.clear();
+  pager().drop(area().all());
 }
 
 bool CachedWindow::locked(const std::function<void()>& action) {
@@ -52,7 +44,10 @@ bool CachedWindow::locked(const std::function<void()>& action) {
   }
   if (closed_ || failure_) return false;
   try {
-    for (const Range pages : unpinned) table_.pin(pages, false);
+    for (const Range pages : unpinned) {
+      table_.pin(pages, false);
+      pager().hold(pages, false);
+    }
     action();
   } catch (const WindowFailure& failure) {
     fail(failure);
@@ -65,7 +60,7 @@ bool CachedWindow::locked(const std::function<void()>& action) {
   return !failure_;
 }
 
-// What is here stays, so that the program can still save its stores. The rest becomes zeros.
+// What is here stays, so that the program can still save its stores.
 void CachedWindow::fail(const WindowFailure& failure) {
   failure_ = failure;
   has_lost_stores_ = failure.writing || !table_.runs(bytes().outer(), {twinned}).empty();
@@ -90,21 +85,17 @@ void CachedWindow::in_steps(Range range, bool only_resident, const Pause& pause,
 }
 
 void CachedWindow::flush(Range range, const Pause& pause) {
-  in_steps(range, options_.paged, pause, [&](Range part) {
-    find_strays(part.outer());
-    write_back({&part, 1});
-  });
+  in_steps(range, true, pause, [&](Range part) { write_back({&part, 1}); });
+  locked([&] { drop_unused_twins(); });
 }
 
 Range CachedWindow::unflushed(Range range, const Pause& pause) {
   Range found{bytes().begin, bytes().begin};
-  in_steps(range, options_.paged, pause, [&](Range part) {
-    find_strays(part.outer());
+  in_steps(range, true, pause, [&](Range part) {
     for (const Range pages : table_.runs(part.outer(), {twinned})) {
       const Range run = pages & part;
       // Without faults, every page has a twin.
-      if (!faults_ && std::memcmp(area()[run].data(), twins_[run].data(), run.size()) == 0)
-        continue;
+      if (!options_.paged && is_unchanged(run)) continue;
       found = {found.empty() ? run.begin : found.begin, run.end};
     }
   });
@@ -144,7 +135,11 @@ Window::Loan CachedWindow::lend_own(Range range, bool writing, const Pause& paus
 void CachedWindow::prefetch(Range range, bool writing, const Pause& pause) {
   const Range pages = range.outer();
   check_fits(pages, writing || !options_.paged, options_.max_resident);
-  in_steps(pages, false, pause, [&](Range part) { load(part, writing, pages); });
+  in_steps(pages, false, pause, [&](Range part) {
+    load(part, writing, pages);
+    if (writing) twinned_ahead_.set(part, false);
+    pager().restore(part);
+  });
 }
 
 std::shared_ptr<void> CachedWindow::pin(Range range, bool writing, const Pause& pause) {
@@ -156,7 +151,12 @@ std::shared_ptr<void> CachedWindow::pin(Range range, bool writing, const Pause& 
     const std::lock_guard lock(self->unpinned_mutex_);
     self->unpinned_.push_back(pages);
   };
-  locked([&] { table_.pin(pages, true); });
+  locked([&] {
+    // Once they are pinned, they cannot be fetched again.
+    if (writing) drop_stale(pages);
+    table_.pin(pages, true);
+    pager().hold(pages, true);
+  });
   std::shared_ptr<void> held(this, unpin);
   prefetch(pages, writing, pause);
   return held;

@@ -4,6 +4,7 @@
 
 #include "device/window/page_table.hpp"
 #include "device/window/pager.hpp"
+#include "device/window/runs.hpp"
 #include "device/window/transfers.hpp"
 #include "device/window/window.hpp"
 
@@ -11,9 +12,9 @@ namespace softub {
 
 // A window whose pages are local copies.
 //
-// If it is paged, a thread of its own serves its faults. A page arrives protected, and gets a twin
-// at the first store. Protecting it again makes stores wait while it is written back or evicted.
-// Otherwise pages come only when asked for, and have a twin from the start.
+// If it is paged, a page arrives protected, and gets a twin at the first store. Protecting it again
+// makes stores wait while it is written back or evicted. Otherwise, as in virtual time, pages come
+// only when asked for and have a twin from the start, and an access to any other is refused.
 //
 // Its lock is taken before the device's. So no thread may fault here while it holds either: whoever
 // gives the device some of these pages must pin them.
@@ -35,7 +36,6 @@ class CachedWindow final : public Window {
     bool writing = false;
   };
 
-  // Throws NoUserfaultfd if it is to be paged and cannot be.
   static std::shared_ptr<CachedWindow> open(std::shared_ptr<Device> device,
                                             std::vector<Extent> extents, const Options& options);
   CachedWindow(std::shared_ptr<Device> device, std::vector<Extent> extents, const Options& options);
@@ -57,8 +57,7 @@ class CachedWindow final : public Window {
   void confirm(Range range, std::uint64_t mark, const Pause& pause) override;
   std::optional<WindowFailure> failure() override;
   void set_rights(std::vector<Right> rights);
-  // An access without the right in a strict window, or to a page that was not fetched in one that
-  // is not paged.
+  // An access without the right in a strict window.
   std::optional<Trespass> take_trespass();
   bool has_lost_stores() override;
   Counters counters() override;
@@ -88,15 +87,20 @@ class CachedWindow final : public Window {
 
   // Faults: cached_window_faults.cpp.
   void on_fault(const Pager::Fault& fault) override;
-  void on_fault(std::uint64_t page, bool writing);
+  void take_fault(const Pager::Fault& fault);
   Range look_ahead(std::uint64_t page, Kind done, Kind wanted, Range within) const;
   Range allowed_around(std::uint64_t page, bool writing);
-  void find_strays(Range pages);
+  // Whether other nodes may have stored there since the pages came, with the program none the
+  // wiser.
+  bool may_be_stale(Range pages) const;
 
   // Moving pages in and out, with the lock: cached_window_pages.cpp.
   void load(Range pages, bool writing, Range keep);
   void install(Range pages, const std::byte* data, bool writing);
   void make_twins(Range pages);
+  void drop_stale(Range pages);
+  void drop_unused_twins();
+  bool is_unchanged(Range range) const;
   void write_back(std::span<const Range> ranges);
   void refresh(Range pages);
   void drop(Range pages);
@@ -110,6 +114,8 @@ class CachedWindow final : public Window {
 
   DeviceMutex mutex_;
   PageTable table_;
+  // The pages that got twins ahead of any store, since the last flush.
+  Runs<bool> twinned_ahead_{area().all(), false};
   std::set<std::size_t> moving_;
   std::vector<Right> rights_;
   std::optional<Trespass> trespass_;
@@ -122,9 +128,6 @@ class CachedWindow final : public Window {
   // Pins end here, so that ending one never waits for the network.
   std::mutex unpinned_mutex_;
   std::vector<Range> unpinned_;
-
-  std::mutex close_mutex_;
-  Pager* faults_ = nullptr;
 };
 
 }  // namespace softub

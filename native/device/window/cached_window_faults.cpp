@@ -4,18 +4,28 @@
 namespace softub {
 
 void CachedWindow::on_fault(const Pager::Fault& fault) {
-  if (!locked([&] { on_fault(fault.page, fault.writing); })) {
+  if (!locked([&] { take_fault(fault); })) {
     const std::lock_guard lock(mutex_);
     refuse(fault, failure_);
   }
   mutex_.let_others_in();
 }
 
-void CachedWindow::on_fault(std::uint64_t page, bool writing) {
+void CachedWindow::take_fault(const Pager::Fault& fault) {
+  const auto [page, writing, thread] = fault;
   ++counters_.faults;
   const Range one{page, page + page_size};
   if (table_.is(page, {writing ? twinned : present})) {
-    faults_->wake(one);
+    pager().wake(one);
+    return;
+  }
+  if (!options_.paged) {
+    const std::uint64_t offset = std::max(page, bytes().begin) - bytes().begin;
+    pager().refuse(fault,
+                   std::string(writing ? "a store to" : "a load from") + " the page at offset " +
+                       std::to_string(offset) +
+                       " of a window came before it was fetched, and a fault cannot fetch in "
+                       "virtual time; call own() or prefetch() first");
     return;
   }
   const Range within = options_.strict ? allowed_around(page, writing) : bytes().outer();
@@ -23,6 +33,7 @@ void CachedWindow::on_fault(std::uint64_t page, bool writing) {
                           ? look_ahead(page, {twinned}, {present, twinned}, within)
                           : look_ahead(page, {present}, {0, present}, within);
   load(pages, writing, pages);
+  if (writing && pages.size() > page_size && may_be_stale(pages)) twinned_ahead_.set(pages, true);
 }
 
 // The pages next to a fault that are `done` show how far its thread has come, and which way. So any
@@ -49,26 +60,11 @@ Range CachedWindow::allowed_around(std::uint64_t page, bool writing) {
   return one;
 }
 
-// Without faults, what shows an access to a page that was never fetched is that the kernel has put
-// one there. Which of its bytes were stored to cannot be known, so it must not be written back.
-void CachedWindow::find_strays(Range pages) {
-  if (options_.paged) return;
-  const std::vector<bool> backed = area().backed(pages);
-  std::vector<bool> stored_to;
-  for (const Range run : table_.runs(pages, {0, present})) {
-    for (std::uint64_t page = run.begin; page < run.end; page += page_size) {
-      const std::size_t index = (page - pages.begin) / page_size;
-      if (!backed[index]) continue;
-      if (stored_to.empty()) stored_to = area().stored_to(pages);
-      const ByteSpan held = area()[{page, page + page_size}];
-      const auto stored = std::ranges::find_if(held, [](std::byte b) { return b != std::byte{}; });
-      if (!trespass_ && stored != held.end()) trespass_ = {page + (stored - held.begin()), true};
-      if (!trespass_ && (stored_to[index] || options_.strict)) {
-        trespass_ = {std::max(page, bytes().begin), stored_to[index]};
-      }
-      area().drop({page, page + page_size});
-    }
-  }
+bool CachedWindow::may_be_stale(Range pages) const {
+  const auto covers = [&](const Right& right) {
+    return right.writing && (right.range.outer() & pages).size() == pages.size();
+  };
+  return options_.paged && !options_.strict && std::ranges::none_of(rights_, covers);
 }
 
 }  // namespace softub

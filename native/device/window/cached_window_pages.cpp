@@ -33,18 +33,18 @@ std::vector<Range> joined(std::span<const Range> ranges) {
 
 void CachedWindow::load(Range pages, bool writing, Range keep) {
   writing = writing || !options_.paged;
+  if (writing) drop_stale(pages);
   const std::vector<Range> missing = table_.runs(pages, {0, present});
   const std::vector<Range> without_twins =
       writing ? table_.runs(pages, {present, twinned}) : std::vector<Range>();
   make_room(total(missing) * (writing ? 2 : 1) + total(without_twins), keep);
-  if (!missing.empty()) find_strays(pages);
   for (const Range run : joined(without_twins)) make_twins(run);
   std::size_t arrived = 0;
   transfers_.read(missing, [&](Range run, const std::byte* data) {
     install(run, data, writing);
     ++arrived;
     const bool due = arrived % pieces_per_wake == 0 || arrived == missing.size();
-    if (faults_ && due) faults_->wake(pages);
+    if (due) pager().wake(pages);
   });
   counters_.peak_resident = std::max(counters_.peak_resident, table_.resident());
 }
@@ -55,12 +55,7 @@ void CachedWindow::install(Range pages, const std::byte* data, bool writing) {
     std::memcpy(twins_.data() + pages.begin, data, pages.size());
     table_.set(pages, twinned, true);
   }
-  if (faults_) {
-    faults_->fill(pages, data, writing);
-  } else {
-    area().populate(pages, true);
-    std::memcpy(area().data() + pages.begin, data, pages.size());
-  }
+  pager().fill(pages, data, writing);
   table_.set(pages, present, true);
   counters_.bytes_fetched += (pages & bytes()).size();
   touch(pages);
@@ -68,9 +63,39 @@ void CachedWindow::install(Range pages, const std::byte* data, bool writing) {
 
 void CachedWindow::make_twins(Range pages) {
   twins_.populate(pages, true);
-  std::memcpy(twins_.data() + pages.begin, area().data() + pages.begin, pages.size());
+  std::memcpy(twins_.data() + pages.begin, pager().contents() + pages.begin, pages.size());
   table_.set(pages, twinned, true);
-  faults_->protect(pages, false);
+  pager().protect(pages, false);
+}
+
+// Only the bytes that differ from the twin are written back. Were the twin older than another
+// node's store, a number would end up with bytes of both. So a page is fetched again for its first
+// store.
+void CachedWindow::drop_stale(Range pages) {
+  for (const Range run : joined(table_.runs(pages, {present, twinned | pinned}))) {
+    if (may_be_stale(run)) drop(run);
+  }
+}
+
+// After a flush it may be another node's turn, which would leave these twins stale.
+void CachedWindow::drop_unused_twins() {
+  for (const auto& [pages, is_ahead] : twinned_ahead_.in(area().all())) {
+    if (!is_ahead) continue;
+    for (const Range run : joined(table_.runs(pages, {twinned, pinned}))) {
+      pager().protect(run, true);
+      for (Range page{run.begin, 0}; page.begin < run.end; page.begin = page.end) {
+        page.end = page.begin + page_size;
+        if (is_unchanged(page)) table_.set(page, twinned, false);
+      }
+      for (const Range used : joined(table_.runs(run, {twinned}))) pager().protect(used, false);
+      for (const Range unused : joined(table_.runs(run, {present, twinned}))) twins_.drop(unused);
+    }
+  }
+  twinned_ahead_.set(area().all(), false);
+}
+
+bool CachedWindow::is_unchanged(Range range) const {
+  return std::memcmp(pager().contents() + range.begin, twins_[range].data(), range.size()) == 0;
 }
 
 void CachedWindow::write_back(std::span<const Range> ranges) {
@@ -80,16 +105,17 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
     for (const Range run : table_.runs(range.outer(), {twinned})) {
       if (is_moving(run.begin)) continue;
       stored_to.push_back(run & range & bytes());
-      if (!faults_) continue;
+      if (!options_.paged) continue;
       for (const Range free : table_.runs(run, {twinned, pinned})) sealed.push_back(free);
     }
   }
   // From here on a store to one of these waits for the lock, and then gets a new twin.
   sealed = joined(sealed);
-  for (const Range run : sealed) faults_->protect(run, true);
+  for (const Range run : sealed) pager().protect(run, true);
 
   std::vector<Change> changes;
-  for (const Range range : stored_to) collect_changes(area().data(), twins_.data(), range, changes);
+  for (const Range range : stored_to)
+    collect_changes(pager().contents(), twins_.data(), range, changes);
   transfers_.write(changes, twins_.data());
   std::uint64_t counted = UINT64_MAX;
   for (const Change& change : changes) {
@@ -103,8 +129,8 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
   // A page at either end may hold stores outside the range, and then keeps its twin.
   const auto keeps_twin = [&](std::uint64_t page) {
     const Range part = Range{page, page + page_size} & bytes();
-    if (std::memcmp(area()[part].data(), twins_[part].data(), part.size()) == 0) return false;
-    faults_->protect(part.outer(), false);
+    if (is_unchanged(part)) return false;
+    pager().protect(part.outer(), false);
     return true;
   };
   for (Range run : sealed) {
@@ -117,7 +143,7 @@ void CachedWindow::write_back(std::span<const Range> ranges) {
 }
 
 void CachedWindow::refresh(Range pages) {
-  if (faults_) {
+  if (options_.paged) {
     for (const Range run : joined(table_.runs(pages, {present, twinned | pinned}))) drop(run);
     // Those that are left are changed where they are, which protection would not allow.
     for (const Range run : table_.runs(pages, {present, twinned})) make_twins(run);
@@ -130,9 +156,9 @@ void CachedWindow::refresh(Range pages) {
 }
 
 void CachedWindow::drop(Range pages) {
+  pager().drop(pages);
   table_.set(pages, present, false);
-  if (faults_) return faults_->drop(pages);
-  area().drop(pages);
+  if (options_.paged) return;
   twins_.drop(pages);
   table_.set(pages, twinned, false);
 }

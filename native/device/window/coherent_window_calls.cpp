@@ -140,6 +140,7 @@ void CoherentWindow::fetch(Range pages, bool writing, bool keeps, const Pause& p
       }
     }
     if (session->cache().is_leaving()) left.begin = part.begin;
+    pager().restore(part);
     if (keeps) session->keep_writable(span);
   }
 }

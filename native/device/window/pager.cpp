@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <mutex>
 
 #include "device/window/pager_mechanism.hpp"
 #include "device/window/runs.hpp"
+#include "os/fault_handler.hpp"
 
 namespace softub {
 namespace {
@@ -48,21 +50,49 @@ void die_of_bus_error() {
 
 }  // namespace
 
+// The process's pagers, for the fault handler and for forks. No other lock is taken under its own.
+class Pager::Registry {
+ public:
+  // Never destroyed, since threads may fault after main() has returned.
+  static Registry& get();
+
+  void add(Pager& pager);
+  void remove(Pager& pager);
+  void catch_faults();
+
+ private:
+  static bool claim(const Touch& touch);
+  void before_fork();
+  void in_child();
+
+  std::mutex mutex_;
+  // By the ends of their areas.
+  std::map<const std::byte*, Pager*> pagers_;
+};
+
 class Pager::Core : public std::enable_shared_from_this<Core> {
  public:
   using enum PageState;
 
-  Core(std::shared_ptr<Area> pages, std::shared_ptr<Serve> call)
-      : area(std::move(pages)), serve(std::move(call)), states(area->all(), forbidden) {}
+  Core(std::shared_ptr<Area> pages, Serve call, bool may_use_userfaultfd)
+      : area(std::move(pages)),
+        serve(std::move(call)),
+        tries_userfaultfd(may_use_userfaultfd),
+        states(area->all(), forbidden) {}
+
+  // In the signal handler. False if the pager is not what stopped the access.
+  bool on_touch(const Touch& touch);
 
   // These need the lock.
   void arm();
+  void set(Range pages, PageState state);
   void make_missing(Range pages);
   void refuse(const Fault& fault, std::string_view line);
 
   const std::shared_ptr<Area> area;
+  const Serve serve;
+  const bool tries_userfaultfd;
   std::mutex mutex;
-  std::shared_ptr<Serve> serve;
   Runs<PageState> states;
   std::unique_ptr<PagingMechanism> mechanism;
   std::thread thread;
@@ -74,38 +104,128 @@ class Pager::Core : public std::enable_shared_from_this<Core> {
 
   bool said_ = false;
   std::optional<Fault> signalled_;
+  // The last access that was let try again for no reason that could be seen.
+  std::optional<Fault> retried_;
 };
+
+Pager::Registry& Pager::Registry::get() {
+  static Registry* const instance = [] {
+    pthread_atfork([] { get().before_fork(); }, [] { get().mutex_.unlock(); },
+                   [] { get().in_child(); });
+    return new Registry;
+  }();
+  return *instance;
+}
+
+void Pager::Registry::add(Pager& pager) {
+  const Area& area = *pager.core_->area;
+  const std::lock_guard lock(mutex_);
+  pagers_[area.data() + area.all().end] = &pager;
+}
+
+void Pager::Registry::remove(Pager& pager) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(pagers_, [&](const auto& entry) { return entry.second == &pager; });
+}
+
+void Pager::Registry::catch_faults() {
+  const std::lock_guard lock(mutex_);
+  prepare_fault_handler();
+  install_fault_handler(claim);
+}
+
+bool Pager::Registry::claim(const Touch& touch) {
+  std::unique_lock lock(get().mutex_);
+  const auto found = get().pagers_.upper_bound(touch.address);
+  if (found == get().pagers_.end()) return false;
+  const std::shared_ptr<Core> core = found->second->core_;
+  lock.unlock();
+  return touch.address >= core->area->data() && core->on_touch(touch);
+}
+
+void Pager::Registry::before_fork() {
+  mutex_.lock();
+  if (!pagers_.empty()) prepare_fault_handler();
+}
+
+// The areas are holes here, so they are taken before anything is allocated.
+void Pager::Registry::in_child() {
+  for (const auto& [end, pager] : pagers_) pager->core_->area->reserve_again();
+  for (const auto& [end, pager] : pagers_) {
+    // It is leaked, since another thread of the parent may have been half-way through changing it.
+    const Core& old = **new std::shared_ptr(pager->core_);
+    pager->core_ = std::make_shared<Core>(old.area, old.serve, old.tries_userfaultfd);
+  }
+  inherit_fault_handler();
+  if (!pagers_.empty()) install_fault_handler(claim);
+  mutex_.unlock();
+}
+
+bool Pager::Core::on_touch(const Touch& touch) {
+  Fault fault{page_floor(touch.address - area->data()), touch.writing.value_or(false), gettid()};
+  std::unique_lock lock(mutex);
+  try {
+    const PageState state = states.at(fault.page).value;
+    if (state == forbidden) {
+      arm();
+      return true;
+    }
+    if (is_present(state) &&
+        mechanism->restore({fault.page, fault.page + page_size}, state == writable)) {
+      retried_.reset();
+      return true;
+    }
+    // The page may have changed since the access. If it has not, the same access comes again.
+    const bool again = retried_ && retried_->thread == fault.thread && retried_->page == fault.page;
+    if (again && !touch.writing && state == read_only) fault.writing = true;
+    if ((state == missing || (state == read_only && fault.writing)) &&
+        mechanism->wait(fault, *touch.blocked, lock)) {
+      return true;
+    }
+    retried_ = again ? std::nullopt : std::optional(fault);
+    return !again;
+  } catch (const std::exception& error) {
+    refuse(fault, std::string("an access to a window cannot go on: ") + error.what());
+    return true;
+  }
+}
 
 void Pager::Core::arm() {
   if (armed) return;
-  if (!mechanism) mechanism = page_by_userfaultfd(*area);
-  if (!mechanism) throw NoUserfaultfd("userfaultfd is forbidden, or cannot protect pages");
+  if (!mechanism && tries_userfaultfd) mechanism = page_by_userfaultfd(*area);
+  if (!mechanism) {
+    Registry::get().catch_faults();
+    mechanism = page_by_protection(*area);
+  }
   if (!thread.joinable()) {
     thread = start_thread("softub-window", [self = shared_from_this()] { self->serve_faults(); });
   }
   for (const auto& [pages, state] : states.in(area->all())) {
     if (state != forbidden) continue;
     mechanism->take(pages);
-    states.set(pages, missing);
+    set(pages, missing);
   }
   armed = true;
+}
+
+void Pager::Core::set(Range pages, PageState state) {
+  states.set(pages, state);
+  retried_.reset();
+  if (mechanism && state != missing && !is_present(state)) mechanism->release(pages);
 }
 
 void Pager::Core::make_missing(Range pages) {
   arm();
   mechanism->take_back(pages);
-  states.set(pages, missing);
+  set(pages, missing);
 }
 
 void Pager::Core::serve_faults() {
   while (const auto fault = mechanism->next()) {
-    std::unique_lock lock(mutex);
-    const std::shared_ptr<Serve> call = serve;
-    lock.unlock();
     try {
-      (*call)(*fault);
+      serve(*fault);
     } catch (const std::exception& error) {
-      lock.lock();
+      const std::lock_guard lock(mutex);
       refuse(*fault, error.what());
     }
   }
@@ -115,8 +235,8 @@ void Pager::Core::refuse(const Fault& fault, std::string_view line) {
   if (!std::exchange(said_, true)) say_line(line);
   const Range page{fault.page, fault.page + page_size};
   const PageState state = states.at(fault.page).value;
-  if (state == refused || (state == missing && area->poison(page))) {
-    states.set(page, refused);
+  if (state == refused || ((state == missing || state == forbidden) && area->poison(page))) {
+    set(page, refused);
   } else {
     // A page that is here must stay, so the signal is sent. If the same access comes again, that
     // was blocked or ignored.
@@ -137,9 +257,12 @@ std::unique_ptr<Pager> Pager::open(std::shared_ptr<Area> area, Serve serve) {
   return std::make_unique<Pager>(std::move(area), std::move(serve));
 }
 
-Pager::Pager(std::shared_ptr<Area> area, Serve serve)
-    : core_(std::make_shared<Core>(std::move(area), std::make_shared<Serve>(std::move(serve)))) {
-  checked(core_->area->forbid(core_->area->all()) ? 0 : -1, "reserving addresses for a window");
+Pager::Pager(std::shared_ptr<Area> area, Serve serve) {
+  checked(area->forbid(area->all()) ? 0 : -1, "reserving addresses for a window");
+  const char* setting = std::getenv("SOFTUB_USERFAULTFD");
+  core_ = std::make_shared<Core>(std::move(area), std::move(serve),
+                                 setting == nullptr || std::string_view(setting) != "0");
+  Registry::get().add(*this);
 }
 
 void Pager::stop() {
@@ -158,17 +281,12 @@ Pager::~Pager() {
   const Area& area = *core_->area;
   if (!area.poison(area.all())) area.forbid(area.all());
   wake(area.all());
+  Registry::get().remove(*this);
 }
 
 void Pager::arm() {
   const std::lock_guard lock(core_->mutex);
   core_->arm();
-}
-
-void Pager::set_serve(Serve serve) {
-  auto other = std::make_shared<Serve>(std::move(serve));
-  const std::lock_guard lock(core_->mutex);
-  core_->serve.swap(other);
 }
 
 void Pager::fill(Range pages, const std::byte* from, bool writable) {
@@ -178,7 +296,7 @@ void Pager::fill(Range pages, const std::byte* from, bool writable) {
     if (state == PageState::refused) core_->make_missing(run);
   }
   core_->mechanism->fill(pages, from, writable);
-  core_->states.set(pages, writable ? PageState::writable : PageState::read_only);
+  core_->set(pages, writable ? PageState::writable : PageState::read_only);
 }
 
 void Pager::protect(Range pages, bool on) {
@@ -187,7 +305,7 @@ void Pager::protect(Range pages, bool on) {
   for (const auto& [run, state] : core_->states.in(pages)) {
     if (!is_present(state) || (on && state == wanted)) continue;
     core_->mechanism->protect(run, on);
-    core_->states.set(run, wanted);
+    core_->set(run, wanted);
   }
 }
 
@@ -196,13 +314,28 @@ void Pager::drop(Range pages) {
   for (const auto& [run, state] : core_->states.in(pages)) {
     if (!is_present(state)) continue;
     core_->mechanism->drop(run);
-    core_->states.set(run, PageState::missing);
+    core_->set(run, PageState::missing);
   }
 }
 
 void Pager::wake(Range pages) {
   const std::lock_guard lock(core_->mutex);
   if (core_->mechanism) core_->mechanism->wake(pages);
+}
+
+void Pager::restore(Range pages) {
+  const std::lock_guard lock(core_->mutex);
+  for (const auto& [run, state] : core_->states.in(pages)) {
+    if (!is_present(state) || !core_->mechanism->restore(run, state == PageState::writable))
+      continue;
+    core_->set(run, state);
+  }
+}
+
+void Pager::hold(Range pages, bool on) {
+  const std::lock_guard lock(core_->mutex);
+  core_->arm();
+  core_->mechanism->hold(pages, on);
 }
 
 const std::byte* Pager::contents() const {
@@ -213,7 +346,7 @@ const std::byte* Pager::contents() const {
 void Pager::show(Range pages, std::byte* source, bool writable) {
   const std::lock_guard lock(core_->mutex);
   core_->area->alias(pages, source, writable);
-  core_->states.set(pages, PageState::shown);
+  core_->set(pages, PageState::shown);
 }
 
 void Pager::hide(Range pages) noexcept {
@@ -221,11 +354,12 @@ void Pager::hide(Range pages) noexcept {
   try {
     core_->make_missing(pages);
   } catch (const std::exception&) {
+    Registry::get().catch_faults();
     if (!core_->area->forbid(pages)) {
       say_line("a window cannot let go of its Home's pages, since the process is out of mappings");
       die_of_bus_error();
     }
-    core_->states.set(pages, PageState::forbidden);
+    core_->set(pages, PageState::forbidden);
     core_->armed = false;
   }
 }

@@ -13,6 +13,9 @@ namespace softub {
 //
 // Any thread may call it, with any lock held: no call waits for `serve`. Other threads see a page's
 // old state or its new one, and never anything else.
+//
+// It works by userfaultfd, or by page protection where that is forbidden or SOFTUB_USERFAULTFD is
+// 0. In a forked child every page is missing again, and the first touch arms it.
 class Pager {
  public:
   struct Fault {
@@ -37,8 +40,6 @@ class Pager {
 
   // Before anything can touch a page that is missing.
   void arm();
-  // For later faults. `serve` itself may call it.
-  void set_serve(Serve serve);
 
   // Makes missing pages present. It wakes nobody.
   void fill(Range pages, const std::byte* from, bool writable);
@@ -49,6 +50,10 @@ class Pager {
   void drop(Range pages);
   // Those who wait for these pages try again.
   void wake(Range pages);
+  // Without userfaultfd, present pages may be closed to system calls until they are next touched.
+  // The first opens them, and the second keeps them from being closed. Holds nest.
+  void restore(Range pages);
+  void hold(Range pages, bool on);
   // Where the area's present pages can be read without a fault. It holds from their fill() on.
   const std::byte* contents() const;
 
@@ -64,6 +69,7 @@ class Pager {
 
  private:
   class Core;
+  class Registry;
   std::shared_ptr<Core> core_;
 };
 

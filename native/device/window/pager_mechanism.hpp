@@ -1,5 +1,8 @@
 #pragma once
 
+#include <csignal>
+#include <mutex>
+
 #include "device/window/pager.hpp"
 
 namespace softub {
@@ -20,6 +23,18 @@ class PagingMechanism {
   virtual void wake(Range pages) = 0;
   virtual const std::byte* contents() const = 0;
 
+  // The rest of these are for one that gets its faults as signals.
+  // Something else has been mapped there.
+  virtual void release(Range /*pages*/) {}
+  // Gives present pages their protection, if that was lowered. Returns whether it was.
+  virtual bool restore(Range /*pages*/, bool /*writable*/) { return false; }
+  virtual void hold(Range /*pages*/, bool /*on*/) {}
+  // In the signal handler: reports the fault, lets go of the lock, and sleeps. False if it cannot.
+  virtual bool wait(const Pager::Fault& /*fault*/, const sigset_t& /*blocked*/,
+                    std::unique_lock<std::mutex>& /*pager_lock*/) {
+    return false;
+  }
+
   // Waits for a fault. Empty after stop().
   virtual std::optional<Pager::Fault> next() = 0;
   virtual void stop() = 0;
@@ -27,5 +42,7 @@ class PagingMechanism {
 
 // Null if userfaultfd is forbidden, or cannot protect pages from stores.
 std::unique_ptr<PagingMechanism> page_by_userfaultfd(const Area& area);
+// It needs the fault handler.
+std::unique_ptr<PagingMechanism> page_by_protection(const Area& area);
 
 }  // namespace softub

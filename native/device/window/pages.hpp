@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <stdexcept>
 #include <vector>
 
 #include "os/system.hpp"
@@ -46,12 +45,6 @@ class Area {
   // The rest take whole pages. Other threads see the old ones or the new, and never a hole.
   // Gives the memory back. Private pages are then missing, and shared ones only unmapped.
   void drop(Range pages) const;
-  // For each page, whether the kernel has one there. A private one it has only once touched.
-  std::vector<bool> backed(Range pages) const;
-  // For each private page, whether it was stored to, where a load only borrows the kernel's page of
-  // zeros. None was, in a sandbox that hides this.
-  std::vector<bool> stored_to(Range pages) const;
-  bool is_touched() const;
   // Saves a fault for each page. If it fails, they fault as usual.
   void populate(Range pages, bool writing) const;
   // Puts zeroed private memory in place of whatever was there. False if the kernel refuses.
@@ -62,6 +55,10 @@ class Area {
   bool poison(Range pages) const noexcept;
   // Takes PROT_ flags. False if the kernel refuses.
   bool allow(Range pages, int protection) const noexcept;
+  // In a forked child, where the area is a hole: the same as forbid(), for all of it.
+  void reserve_again() const noexcept;
+  // Maps a file that is as large as the area, shared.
+  void map(const Fd& file, int protection) const;
   // Maps here what is mapped, shared, at `source`.
   void alias(Range pages, std::byte* source, bool writable) const;
   // Moves all of `source` here, which leaves that empty.
@@ -70,37 +67,6 @@ class Area {
  private:
   ByteSpan bytes_;
   const bool is_borrowed_;
-};
-
-struct NoUserfaultfd : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// A userfaultfd. It hears only of accesses from user mode, which needs no privilege, so a system
-// call that meets a missing or protected page fails with EFAULT. Closing it wakes every thread that
-// waits, and ends all protection.
-class Userfault {
- public:
-  enum class Use : std::uint8_t { cache, hold_stores };
-  struct Fault {
-    std::byte* page;
-    bool writing;
-  };
-
-  // Throws NoUserfaultfd if it cannot be had.
-  Userfault(ByteSpan pages, Use use);
-
-  int fd() const { return fd_.get(); }
-  std::optional<Fault> next() const;
-  // Of those who wait for these pages, filling wakes none, and ending protection all.
-  void fill(ByteSpan pages, const std::byte* from, bool writable) const;
-  void protect(ByteSpan pages, bool on) const;
-  void wake(ByteSpan pages) const;
-  // From now on they are ordinary memory, in which missing pages read as zeros.
-  void forget(ByteSpan pages) const;
-
- private:
-  Fd fd_;
 };
 
 }  // namespace softub

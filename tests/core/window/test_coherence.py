@@ -185,23 +185,30 @@ def test_a_strict_window_reports_access_without_the_right(home, connect):
     assert home.peek(2) == b"\1\0"
 
 
-def test_an_explicit_window_refuses_stores_to_what_it_never_fetched(home, connect):
+def test_an_explicit_window_fetches_what_is_touched_too_early(home, connect):
     window = connect(home.grant()).map(kind="explicit")
-    assert window.buffer[:8] == bytes(8)
+    assert window.buffer[:8] == pattern(MIB)[:8]
+    window.buffer[PAGE + 3], window.buffer[2 * PAGE] = 1, 0
     window.flush()
-    window.buffer[PAGE + 3] = 1
-    with pytest.raises(softub.AccessDenied, match=r"offset 4,099 .* own\(\) or prefetch\(\)"):
-        window.flush()
-    window.buffer[2 * PAGE] = 0
-    with pytest.raises(softub.AccessDenied, match=r"store .* offset 8,192"):
-        window.flush()
-    with window.own("read"):
-        assert home.peek() == window.buffer == pattern(MIB)
+    expected = bytearray(pattern(MIB))
+    expected[PAGE + 3], expected[2 * PAGE] = 1, 0
+    assert home.peek() == expected
 
     strict = connect(home.grant()).map(kind="explicit", strict=True)
-    assert strict.buffer[0] == 0
-    with pytest.raises(softub.AccessDenied, match="saw zeros"):
+    assert strict.buffer[0] == expected[0]
+    with pytest.raises(softub.AccessDenied, match="without the right to read"):
         strict.flush()
+
+
+def test_caches_that_take_turns_leave_what_the_last_one_stored(home, connect):
+    first, second = (connect(home.grant()).map(kind="explicit") for _ in range(2))
+    # The first turn makes twins ahead of its stores, which the later ones must not rely on.
+    half = MIB // 2
+    turns = [(first, 0, 1.0), (second, half, 0.1), (first, half, 2.0), (second, half, 0.1)]
+    for window, start, value in turns:
+        as_array(window, np.float32)[start // 4 :][: half // 4] = value
+        window.flush(start, half)
+        assert home.peek(half, start) == np.full(half // 4, value, np.float32).tobytes()
 
 
 def test_closing_under_a_hold_undoes_just_its_stores(home, connect, cache_kind):

@@ -244,10 +244,9 @@ def test_touches_show_the_granules_in_use(new_home, device, kind):
 def test_an_imposed_failure(home, device, kind):
     window = Window(device, [whole(device, home)], kind=kind)
     window.prefetch()
-    view = window.buffer
-    window._fail(softub.AccessDenied("the lease has expired"))
     if kind == "explicit":
-        view[:] = bytes(MIB)
+        window.buffer[:] = bytes(MIB)
+    window._fail(softub.AccessDenied("the lease has expired"))
     with pytest.raises(softub.AccessDenied, match="lease has expired"):
         window.flush()
     window.close()

@@ -127,25 +127,18 @@ def test_bad_arguments(home, connect):
 def map_in_a_sandbox(ticket):
     forbid("userfaultfd")
     remote = softub.open(path="wire", timeout=30).import_segment(ticket)
-    with pytest.raises(softub.PathUnavailable, match="forbidden"):
-        remote.map(kind="paged")
-    with pytest.warns(RuntimeWarning, match="reads as zeros until"):
-        window = remote.map()
-    with window.own("write", 0, 2):
+    with remote.map() as window:
         as_array(window)[:2] += 1
-    return window.kind, window.reason
+        return window.kind
 
 
 @pytest.mark.skipif(platform.machine() not in SYSCALLS, reason="needs the numbers of system calls")
-def test_where_userfaultfd_is_forbidden_owning_fetches(home, spawn):
-    kind, reason = spawn().call(map_in_a_sandbox, home.grant())
-    assert (kind, "userfaultfd is forbidden" in reason) == ("explicit", True)
+def test_where_userfaultfd_is_forbidden_pages_still_come(home, spawn):
+    assert spawn().call(map_in_a_sandbox, home.grant()) == "paged"
     assert home.peek(2) == (np.array(pattern(MIB)[:2]) + 1).tobytes()
 
 
-def test_userfaultfd_can_be_turned_off(home, connect, monkeypatch):
-    monkeypatch.setenv("SOFTUB_USERFAULTFD", "0")
-    assert connect(home.grant()).map().kind == "explicit"
+def test_a_bad_setting_for_userfaultfd_is_refused(home, connect, monkeypatch):
     monkeypatch.setenv("SOFTUB_USERFAULTFD", "never")
     with pytest.raises(softub.InvalidSetting, match="0 or 1"):
         connect(home.grant()).map()
@@ -240,7 +233,7 @@ def test_closing_under_a_thread_that_is_faulting(home, connect):
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("path", ["direct", "wire"])
-def test_a_forked_child_gets_no_window_and_exit_flushes(home, path):
+def test_a_forked_child_cannot_store_and_exit_flushes(home, path):
     script = """
         import os, resource, sys, softub
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -262,5 +255,5 @@ def test_a_forked_child_gets_no_window_and_exit_flushes(home, path):
         buffer[-2:] = b"ok"
     """
     done = run_script(script, home.grant(), path)
-    assert (done.returncode, done.stdout.split()) == (0, ["0", str(signal.SIGSEGV.value)])
+    assert (done.returncode, done.stdout.split()) == (0, ["0", str(signal.SIGBUS.value)])
     assert home.peek(2) == home.peek(offset=MIB - 2) == b"ok"

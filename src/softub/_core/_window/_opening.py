@@ -2,11 +2,12 @@
 
 import mmap
 import operator
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from softub._base import AccessDenied, PathUnavailable, Unsupported
+from softub._base import AccessDenied, InvalidSetting, PathUnavailable, Unsupported
 from softub._core import _native
 from softub._core._remote import RemoteSegment
 
@@ -77,6 +78,8 @@ def open_native(
     cap = _NO_CAP if max_resident is None else min(operator.index(max_resident), _NO_CAP)
     if cap < _LEAST_RESIDENT:
         raise ValueError(f"max_resident must be at least {_LEAST_RESIDENT:,}, got {cap:,}")
+    if (setting := os.environ.get("SOFTUB_USERFAULTFD") or "1") not in ("0", "1"):
+        raise InvalidSetting(f"SOFTUB_USERFAULTFD must be 0 or 1, got {setting!r}")
     native = device._native
     given = [extent.checked(device) for extent in extents]
 
@@ -96,7 +99,8 @@ def open_native(
         if reason and kind == "shared":
             raise refuse(reason)
 
-    if not _native.CachedWindow.can_page(native):
+    can_page = _native.CachedWindow.can_page(native)
+    if not can_page:
         reason = "time is virtual, and passes only in softub's calls"
         if kind == "paged":
             raise refuse(reason)
@@ -107,5 +111,5 @@ def open_native(
             return window, "paged", f"{reason}, {paged}, and is not coherent"
         coherent = _native.CoherentWindow.open(native, given, writable, kind != "paged", cap)
         return coherent, "paged", f"{reason or 'some other window on it is a cache'}, {paged}"
-    explicit = _native.CachedWindow.open(native, given, False, strict, cap)
-    return explicit, "explicit", f"{reason}, so it holds only what own() or prefetch() has fetched"
+    explicit = _native.CachedWindow.open(native, given, can_page, strict, cap)
+    return explicit, "explicit", f"{reason}, so own() and prefetch() fetch its pages"

@@ -281,7 +281,7 @@ class Window(Resource):
         with self._rights_lock, self._synchronising(offset, nbytes):
             self._apply(self._rights.begin(claim))
             if self._cache and self._kind == "explicit" and claim.right != "none":
-                self._pins[claim] = self._cache.pin(offset, nbytes)
+                self._pins[claim] = self._cache.pin(offset, nbytes, claim.right == "write")
 
     def _give_up(self, claim: OwnedRange, error: BaseException | None = None) -> None:
         if self._device._native.inherited:
@@ -323,7 +323,7 @@ class Window(Resource):
 
     def _apply(self, changes: list[Change]) -> None:
         cache = self._cache
-        if cache and self._strict:
+        if cache:
             cache.set_rights(self._rights.owned(0, self.size))
         for offset, nbytes, old, new in changes:
             if new == "none" or (old, new) == ("write", "read"):
@@ -376,11 +376,6 @@ class Window(Resource):
             return
         offset, writing = violation
         what = f"a {'store to' if writing else 'load from'} the window"
-        if self._kind == "explicit":
-            raise AccessDenied(
-                f"{what} at offset {offset:,} came before that page was fetched, so "
-                f"{'it was dropped' if writing else 'it saw zeros'}; call own() or prefetch() first"
-            )
         into_page = (self._native.address + offset) % mmap.PAGESIZE
         end = min(offset - into_page + mmap.PAGESIZE, self.size)
         raise AccessDenied(

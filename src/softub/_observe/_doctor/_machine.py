@@ -37,8 +37,8 @@ _TRIALS: dict[str, tuple[str, bool, str]] = {
     "userfaultfd": (
         "userfaultfd",
         False,
-        "on Linux 5.11 or later, allow it in the container's seccomp profile; until then, call "
-        "own() or prefetch() before using a window on the wire",
+        "to do without that handler, use Linux 5.11 or later (6.10 on arm64), and allow "
+        "userfaultfd in the container's seccomp profile",
     ),
 }
 

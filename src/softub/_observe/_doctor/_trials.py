@@ -1,7 +1,9 @@
 """The process that writes to the doctor's memory by each path, and prints a line for each."""
 
 import json
+import os
 import sys
+from pathlib import Path
 
 import softub
 
@@ -14,6 +16,9 @@ def _try(trial: str, ticket: str, data: bytes, timeout: float) -> tuple[bool, st
             with remote.map(kind="paged") as window:
                 window.buffer[:] = data
                 window.flush()
+                links = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+                if not any(link.endswith("[userfaultfd]") for link in links):
+                    return False, "windows are paged by page protection and a signal handler"
             return True, "a paged window took stores, and wrote them back"
         before = device.counters()["bytes_sent"]
         remote.write(data)
