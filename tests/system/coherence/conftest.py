@@ -84,7 +84,7 @@ def new_cluster(library, tmp_path):
         yield new_cluster
 
 
-@pytest.fixture(params=[True], ids=["userfaultfd"])
+@pytest.fixture(params=[True, False], ids=["userfaultfd", "seccomp"])
 def userfaultfd(request):
     return request.param
 
