@@ -1,7 +1,5 @@
 """Programs that take a window for ordinary memory, wherever its Home is."""
 
-import shutil
-import subprocess
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.homes import pattern
+from support.libraries import compiled
 from support.managed import CLOS
 from support.windows import MIB, Mapper, as_array, filled_home
 
@@ -19,12 +18,7 @@ SIZE = 2 * MIB + 400
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
-    output = tmp_path_factory.mktemp("triple") / "triple.so"
-    source = Path(__file__).with_name("triple.c")
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", output], check=True)
-    return output
+    return compiled(Path(__file__).with_name("triple.c"), tmp_path_factory.mktemp("triple"))
 
 
 @pytest.fixture(params=["numpy", "c", pytest.param("torch", marks=pytest.mark.slow)])

@@ -1,5 +1,3 @@
-import shutil
-import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +5,7 @@ from pathlib import Path
 import pytest
 from support import namespaces
 from support.keys import KeyFile
+from support.libraries import compiled
 from support.processes import Process
 from support.sharers import Sharer
 
@@ -52,12 +51,7 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
-    output = tmp_path_factory.mktemp("programs") / "programs.so"
-    source = Path(__file__).with_name("programs.c")
-    subprocess.run(["cc", "-std=c11", "-O2", "-shared", "-fPIC", source, "-o", output], check=True)
-    return output
+    return compiled(Path(__file__).with_name("programs.c"), tmp_path_factory.mktemp("programs"))
 
 
 @pytest.fixture
