@@ -12,10 +12,11 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from .blocks import MAX_RUNS
-from .history import FAILED, OK, Op
+from .history import BUS_ERROR, FAILED, OK, REFUSED, Op
 from .plan import DIRECTORY_FAULTS
 
 LOST = "data was lost although a copy survived"
+_MAPPERS = ("user", "auditor")
 
 
 class Violation(NamedTuple):
@@ -182,6 +183,25 @@ def caches(ops):
             put = puts.get((key, runs[0][2]))
             if len(runs) > 1 or put is None or put.start > op.end:
                 yield violation("a hit is not the bytes that were put", key, runs, op)
+
+
+def losses(ops):
+    """A window fails, finds poison or gets SIGBUS only after some process was ended or given up.
+
+    An operator's drain is no reason, nor is a lender's SIGTERM. SIGBUS comes with a line.
+    """
+    is_hasty = any(getattr(op, "hasty", False) for op in ops)
+    causes = [
+        op.start
+        for op in ops
+        if op.kind in ("kill", "give up") or (op.kind == "terminate" and op.role.startswith("user"))
+    ]
+    for op in ops:
+        is_loss = op.kind == BUS_ERROR or (op.outcome == REFUSED and op.who.startswith(_MAPPERS))
+        if is_loss and not is_hasty and op.end < min(causes, default=math.inf):
+            yield violation("memory was lost although no process was", op)
+        if op.kind == BUS_ERROR and not "".join(op.said).startswith("softub: "):
+            yield violation("a bus error came with no explanation", op)
 
 
 def audits(ops):

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from support.namespaces import MOUNT, NETWORK, PIDS, mount_proc, unshare
@@ -181,8 +182,8 @@ class Conductor:
         caught = False
         for _ in range(200 if during else 0):
             time.sleep(0.002)
-            _signal(status.pid, signal.SIGSTOP)
-            self._wait(lambda: _halted(status.pid), lambda: f"{role} did not stop", 0.001)
+            _signal(pid := status.pid, signal.SIGSTOP)
+            self._wait(partial(_halted, pid), lambda: f"{role} did not stop", 0.001)
             if caught := history.under_way(self._folder, self._name(role), seconds) == during:
                 break
             _signal(status.pid, signal.SIGCONT)
@@ -264,6 +265,11 @@ class Conductor:
     def _ended(self, pid, code):
         if role := self._workers.get(pid):
             last = (self._folder / f"{self._name(role)}.log").read_text().splitlines()[-1:]
+            if code == -signal.SIGBUS and hasattr(workload(self._plan.workload), "MAY_LOSE_MEMORY"):
+                self._journal.end(self._journal.begin(history.BUS_ERROR, role=role, said=last))
+                del self._workers[pid]
+                self._start(role)
+                return
             raise Broken(f"{self._name(role)} ended with status {code}: {''.join(last)}")
         if code not in (0, -signal.SIGKILL, -signal.SIGTERM):
             for role, status in self._status.items():

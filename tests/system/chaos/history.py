@@ -13,6 +13,8 @@ from types import SimpleNamespace
 OK, FAILED, CANCELLED, IN_DOUBT = "ok", "failed", "cancelled", "in doubt"
 # It raised an error that no fault is needed to explain.
 REFUSED = "refused"
+# The kind of the conductor's entry for a role that got SIGBUS.
+BUS_ERROR = "bus error"
 
 
 class Op(SimpleNamespace):

@@ -12,7 +12,8 @@ from .network import ROUTER, address
 ROTATION = (
     *("devices", "engine", "locks", "collectives", "kv") * 3,
     *("counters", "barriers"),
-    *("regions", "replicas", "drains") * 3,
+    *("regions", "replicas", "drains") * 2,
+    *("regions", "replicas", "windows", "windows"),
 )
 NETWORK_FAULTS = ("delay", "partition")
 DIRECTORY_FAULTS = ("wipe", "outage", "restore")
@@ -25,6 +26,7 @@ def workload(name):
     CASES: by name, each `Target` that the pause matrix stops. Runs stop the first most often.
     VARIANTS: choices for a run to draw from. The first of each is the default.
     DEADLINES: the `Deadline`s that a run may shorten. With none, nothing is killed either.
+    MAY_LOSE_MEMORY, if it loads and stores: a role that gets SIGBUS starts again.
     check(ops): yields violations, given the calls and the faults.
     audit(worker), if it tests a pool: runs in a new process, once the roles have stopped.
     """

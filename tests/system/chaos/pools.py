@@ -7,7 +7,8 @@ from contextlib import suppress
 from support.live import has_ended
 from support.pools import MIB, really_held
 
-from softub.memory import LeaseExpired, Pool, RegionNotFound
+import softub
+from softub.memory import LeaseExpired, Pool, PoolExhausted, RegionNotFound
 
 from . import blocks, checks, history
 from .worker import FAILURES, Failed
@@ -51,6 +52,28 @@ LENDERS = dict.fromkeys(("lender-0", "lender-1", "lender-2"), lender)
 def await_lenders(worker):
     for role in LENDERS:
         worker.lookup(role)
+
+
+def operator(worker):
+    """Drains one lender after another, once there is a "striped" region."""
+    worker.lookup("striped")
+
+    def turn(_):
+        running = [each for each in lenders() if each["state"] != "lost"]
+        holders = [each["name"] for each in running if each["used"]]
+        if not holders or [each["state"] for each in running].count("lending") < len(LENDERS):
+            return False
+        name = worker.rng.choice(holders)
+        # A SIGTERM may have ended that lender, or taken the room that it needs.
+        with (
+            worker.expecting(softub.InvalidSetting, PoolExhausted),
+            worker.call("drain", lender=name),
+        ):
+            own_pool().drain(name)
+            return True
+        return False
+
+    worker.repeat(turn)
 
 
 def give_up_unreported(worker):
@@ -116,7 +139,8 @@ class Blocks:
 class Shared:
     """A region that all users keep open. If it is lost, they go on in another after the faults."""
 
-    def __init__(self, worker, topic, size, copies, count):
+    def __init__(self, worker, topic, size, copies, count, kind=Blocks):
+        self._kind = kind
         self._worker, self._topic, self._shape, self._open = (
             worker,
             topic,
@@ -127,23 +151,23 @@ class Shared:
     def use(self, action):
         worker = self._worker
         if worker.role == "user-0" and not worker.has_news(self._topic):
-            self._replace()
+            self.replace()
         name = worker.lookup(self._topic)
         try:
             if self._open is None or self._open.name != name:
                 self._close()
-                self._open = Blocks.open(worker, name, self._shape[-1])
+                self._open = self._kind.open(worker, name, self._shape[-1])
             if self._open is None:
                 raise Failed(f"there is no region {name}")
             action(self._open)
         except FAILURES as error:
             if worker.status.healed and self._open is None:
-                self._replace()
+                self.replace()
             elif isinstance(error, LeaseExpired) or worker.rng.random() < 0.3:
                 self._close()
             raise
 
-    def _replace(self):
+    def replace(self):
         with Blocks.make(self._worker, *self._shape) as made:
             self._worker.publish(self._topic, made.name)
 

@@ -1,11 +1,8 @@
 """An operator drains one lender after another, while users write, read and add."""
 
-import softub
-from softub.memory import PoolExhausted
-
 from .. import pools
 from ..plan import TIMEOUTS, Target
-from ..pools import MIB, VARIANTS, audit, check, own_pool
+from ..pools import MIB, VARIANTS, audit, check
 
 __all__ = ["CASES", "DEADLINES", "ROLES", "VARIANTS", "audit", "check"]
 
@@ -16,27 +13,6 @@ CASES = {
     "operator": Target("operator", "drain"),
 }
 BLOCKS = 5
-
-
-def operator(worker):
-    worker.lookup("striped"), worker.lookup("mirrored")
-
-    def turn(_):
-        running = [each for each in pools.lenders() if each["state"] != "lost"]
-        holders = [each["name"] for each in running if each["used"]]
-        if not holders or [each["state"] for each in running].count("lending") < len(pools.LENDERS):
-            return False
-        name = worker.rng.choice(holders)
-        # A SIGTERM may have ended that lender, or taken the room that it needs.
-        with (
-            worker.expecting(softub.InvalidSetting, PoolExhausted),
-            worker.call("drain", lender=name),
-        ):
-            own_pool().drain(name)
-            return True
-        return False
-
-    worker.repeat(turn)
 
 
 def user(worker):
@@ -59,4 +35,4 @@ def user(worker):
     worker.repeat(turn)
 
 
-ROLES = pools.LENDERS | {"operator": operator} | dict.fromkeys(("user-0", "user-1"), user)
+ROLES = pools.LENDERS | {"operator": pools.operator} | dict.fromkeys(("user-0", "user-1"), user)
