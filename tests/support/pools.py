@@ -98,5 +98,10 @@ class Borrower:
     def flush(self):
         self.window.flush()
 
+    def hoard(self, offset):
+        """Keep a page for writing, with a store that its lender has not got."""
+        self.window.prefetch(offset, 1, write=True)
+        self.store(b"lost", offset)
+
     def unmap(self):
         self.window.close()

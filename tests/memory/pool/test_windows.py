@@ -409,20 +409,13 @@ def test_a_registered_part_of_a_shared_window_holds_its_stripe_up(pool):
     assert (window.kind, window.buffer[:4]) == ("shared", b"kept")
 
 
-class Hoarder(Borrower):
-    def hoard(self, offset):
-        """Keep a page for writing, with a store that its lender has not got."""
-        self.window.prefetch(offset, 1, write=True)
-        self.store(b"lost", offset)
-
-
 @slow
 def test_poison_moves_with_a_drain_until_it_is_healed(pool, spawn, tmp_path):
     pool.lend("2MiB", "a")
     pool.lend("2MiB", "b")
     region = pool.alloc("4MiB", "sick")
     region.write(data := pattern(4 * MIB))
-    writer, reader = spawn().make(Hoarder, {"path": "wire"}), spawn().make(Borrower)
+    writer, reader = spawn().make(Borrower, {"path": "wire"}), spawn().make(Borrower)
     for borrower in writer, reader:
         borrower.open("sick")
         borrower.map()

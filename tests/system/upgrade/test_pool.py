@@ -14,6 +14,7 @@ import pytest
 from support import standin
 from support.homes import pattern
 from support.live import has_ended
+from support.pools import Borrower
 from support.processes import wait_until
 from support.release import current_command, release_command
 from system.upgrade.saves import DEFINE_SAVE, NBYTES, load
@@ -532,3 +533,47 @@ def test_a_lost_directory_comes_back_without_what_the_releases_lenders_freed(
         }
         with pytest.raises(softub.PeerLost):
             pool.open("striped")
+
+
+def test_a_window_falls_back_on_the_releases_lenders_and_follows_their_drain(pool, options):
+    with softub.open(path="wire") as device, Pool(device, **options) as far:
+        window = far.open("striped").map()
+        assert (window.kind, window.coherent) == ("paged", False)
+        window.buffer[:5] = window.buffer[-5:] = b"store"
+        pool.lend("64MiB", "c")
+        for name in "ab":
+            pool.lend("4MiB", f"second-{name}")
+            pool.drain(name)
+        window.close()
+    assert pool.open("striped").read(len(STRIPED)) == b"store" + STRIPED[5:-5] + b"store"
+
+
+@pytest.mark.parametrize("obstacle", ["coherent window", "poisoned bytes"])
+def test_what_needs_a_directory_never_moves_onto_the_releases_lender(
+    release, options, spawn, obstacle
+):
+    with Pool(**options) as pool:
+        pool.lend("1MiB", "new")
+        region = pool.alloc("1MiB", "kept")
+        region.write(b"kept")
+        release("pool = softub.memory.Pool(**options); pool.lend('1MiB', 'old')", options=options)
+        borrower = spawn().make(Borrower, {"path": "wire"}, **options)
+        borrower.open("kept")
+        borrower.map()
+        if obstacle == "poisoned bytes":
+            borrower.hoard(0)
+            borrower.process.kill()
+        with pytest.raises(softub.Timeout):
+            pool.drain("new", timeout=0)
+
+        def problem():
+            return by_name(pool.describe(), "lenders")["new"]["problem"] or ""
+
+        wait_until(lambda: obstacle in problem())
+        if obstacle == "poisoned bytes":
+            assert "heal()" in problem()
+            region.heal()
+        else:
+            borrower.unmap()
+        pool.drain("new")
+        assert region.read(4) == b"kept"
