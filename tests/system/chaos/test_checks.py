@@ -190,6 +190,26 @@ def test_regions(rule, ops):
     expect(checks.regions, ops, rule)
 
 
+def bus_error(start, *said):
+    return op(history.BUS_ERROR, start, start, said=said)
+
+
+def poison(start):
+    return Op(who="user-0.0", kind="probe", start=start, end=start + 1, outcome=history.REFUSED)
+
+
+@cases(
+    after_a_kill=(None, [kill(0), bus_error(1, "softub: gone"), poison(2)]),
+    user_terminated=(None, [kill(0, "user-1", "terminate"), poison(1)]),
+    given_up=(None, [make(0, 1, hasty=True), bus_error(2, "softub: silent")]),
+    before_the_kill=("no process was", [poison(0), kill(2)]),
+    lender_terminated=("no process was", [kill(0, how="terminate"), bus_error(1, "softub: gone")]),
+    unexplained=("no explanation", [kill(0), bus_error(1)]),
+)
+def test_losses(rule, ops):
+    expect(checks.losses, ops, rule)
+
+
 @pytest.mark.parametrize(
     ("is_owed", "ops"),
     [
