@@ -12,8 +12,7 @@ from .network import ROUTER, address
 ROTATION = (
     *("devices", "engine", "locks", "collectives", "kv") * 3,
     *("counters", "barriers"),
-    *("regions", "replicas", "drains") * 2,
-    *("regions", "replicas", "windows", "windows"),
+    *("regions", "replicas", "drains", "replicas", "windows") * 2,
 )
 NETWORK_FAULTS = ("delay", "partition")
 DIRECTORY_FAULTS = ("wipe", "outage", "restore")
