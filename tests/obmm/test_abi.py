@@ -74,11 +74,16 @@ def test_the_library_has_its_name_and_its_functions_only():
 
 
 @pytest.mark.parametrize(
-    ("path", "strict"),
-    [("direct", 0), ("wire", 0), pytest.param("direct", 1, marks=pytest.mark.slow)],
+    ("path", "strict", "userfaultfd"),
+    [
+        ("direct", 0, 1),
+        ("wire", 0, 1),
+        ("wire", 0, 0),
+        pytest.param("direct", 1, 1, marks=pytest.mark.slow),
+    ],
 )
-def test_calls_and_devices(conformance, path, strict):
-    env = obmm.environment(path=path, obmm_strict=strict)
+def test_calls_and_devices(conformance, path, strict, userfaultfd):
+    env = obmm.environment(path=path, obmm_strict=strict, userfaultfd=userfaultfd)
     result = obmm.run(conformance, env=env)
     assert result.stdout == "passed\n", result.stderr
 

@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 SYNC = os.O_RDWR | os.O_SYNC
 
 
-@pytest.fixture(params=["1"], ids=["userfaultfd"], autouse=True)
+@pytest.fixture(params=["1", "0"], ids=["userfaultfd", "protection"], autouse=True)
 def _pager(request, monkeypatch):
     monkeypatch.setenv("SOFTUB_USERFAULTFD", request.param)
 
@@ -50,7 +50,8 @@ def maps_of(puppet):
 
 def is_shared_memory(view):
     lines = maps_of(view.puppet).splitlines()
-    return any(line.startswith(f"{view.address:x}-") and " rw-s " in line for line in lines)
+    (line,) = (line for line in lines if line.startswith(f"{view.address:x}-"))
+    return " rw-s " in line and "softub-window" not in line
 
 
 def ends(puppet, how):
@@ -150,6 +151,22 @@ def test_stores_are_home_once_a_mapping_has_ended(on, how):
         assert ends(b, how) == 0
     assert home.holds(3)
     assert b.said() == ""
+
+
+@slow
+def test_strict_mode_explains_its_own_faults_only(on):
+    a, b = on("a"), on("b", path="wire", obmm_strict=1)
+    _, before = share(a, b)
+    owned = b.view(b.export()[0], READ)
+    home, after = share(a, b)
+    for view in (before, after):
+        view.fill(2)
+    assert (before.holds(2), home.holds(2), b.said()) == (True, True, "")
+    before.close()
+    after.close()
+    with pytest.raises(EOFError, match="where this process holds PROT_READ"):
+        owned.store(0, 1)
+    assert b.process.returncode == -signal.SIGSEGV
 
 
 @slow

@@ -91,8 +91,8 @@ static int check_vacating(const char* call, const void* address, size_t length, 
 }
 
 int obmm_vacate(const char* call, const void* address, size_t length, bool replaced) {
-  // The kernel will refuse these.
-  if ((uintptr_t)address % getpagesize() != 0 || length == 0) return 0;
+  // The kernel will refuse a range that is empty or not aligned.
+  if (owner == 0 || (uintptr_t)address % getpagesize() != 0 || length == 0) return 0;
   if (check_vacating(call, address, length, replaced) != 0) return -1;
   const int earlier = errno;
   for (struct obmm_mapping* mapping = NULL; (mapping = obmm_next_window(mapping)) != NULL;) {
@@ -111,7 +111,8 @@ int obmm_vacate(const char* call, const void* address, size_t length, bool repla
 }
 
 int obmm_unmap_around_windows(void* address, size_t length) {
-  if ((uintptr_t)address % getpagesize() != 0) return obmm_next_munmap(address, length);
+  if (owner == 0 || (uintptr_t)address % getpagesize() != 0)
+    return obmm_next_munmap(address, length);
   for (struct obmm_mapping* mapping = NULL; (mapping = obmm_next_window(mapping)) != NULL;) {
     const struct obmm_range range = obmm_shared_range(mapping, address, length);
     if (range.start >= range.end) continue;

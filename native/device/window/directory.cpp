@@ -18,11 +18,17 @@ struct WindowList {
   struct Entry {
     const std::byte* end = nullptr;
     std::weak_ptr<Window> window;
+    bool is_borrowed = false;
   };
 
   void publish_bounds() const {
     windows_begin = by_start.empty() ? nullptr : by_start.begin()->first;
     windows_end = by_start.empty() ? nullptr : by_start.rbegin()->second.end;
+  }
+  void in_child() {
+    std::erase_if(by_start, [](const auto& each) { return each.second.is_borrowed; });
+    publish_bounds();
+    mutex.unlock();
   }
   std::weak_ptr<Window> find(ByteView memory) {
     const std::lock_guard lock(mutex);
@@ -39,8 +45,8 @@ struct WindowList {
 // Never destroyed. A window is listed without a gap, so that a forked child keeps them all.
 WindowList& window_list() {
   static WindowList* instance = [] {
-    const auto unlock = [] { window_list().mutex.unlock(); };
-    pthread_atfork([] { window_list().mutex.lock(); }, unlock, unlock);
+    pthread_atfork([] { window_list().mutex.lock(); }, [] { window_list().mutex.unlock(); },
+                   [] { window_list().in_child(); });
     return new WindowList;
   }();
   return *instance;
@@ -50,7 +56,8 @@ WindowList& window_list() {
 
 void list_window(ByteSpan addresses, const std::shared_ptr<Window>& window) {
   const std::lock_guard lock(window_list().mutex);
-  window_list().by_start[addresses.data()] = {addresses.data() + addresses.size(), window};
+  window_list().by_start[addresses.data()] = {addresses.data() + addresses.size(), window,
+                                              window->area().is_borrowed()};
   window_list().publish_bounds();
 }
 

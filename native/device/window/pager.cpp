@@ -150,6 +150,8 @@ void Pager::Registry::before_fork() {
 
 // The areas are holes here, so they are taken before anything is allocated.
 void Pager::Registry::in_child() {
+  std::erase_if(pagers_,
+                [](const auto& entry) { return entry.second->core_->area->is_borrowed(); });
   for (const auto& [end, pager] : pagers_) pager->core_->area->reserve_again();
   for (const auto& [end, pager] : pagers_) {
     // It is leaked, since another thread of the parent may have been half-way through changing it.

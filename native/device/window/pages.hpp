@@ -33,12 +33,14 @@ struct Range {
 class Area {
  public:
   // With `address`, it takes over addresses that the caller has mapped, and is to unmap after it.
+  // In a forked child, no window has such borrowed addresses.
   explicit Area(std::uint64_t size, std::byte* address = nullptr);
   Area(const Area&) = delete;
   Area& operator=(const Area&) = delete;
   ~Area();
 
   std::byte* data() const { return bytes_.data(); }
+  bool is_borrowed() const { return is_borrowed_; }
   Range all() const { return {0, bytes_.size()}; }
   ByteSpan operator[](Range range) const { return bytes_.subspan(range.begin, range.size()); }
 
