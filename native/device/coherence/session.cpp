@@ -10,6 +10,7 @@ namespace {
 // seldom.
 constexpr Duration waiting_ping_interval = 200ms;
 constexpr Duration idle_ping_interval = 10s;
+constexpr Duration contention_life = 100ms;
 constexpr Duration port_check_interval = 10ms;
 
 }  // namespace
@@ -188,6 +189,12 @@ bool Sessions::on_receive(const Receive& receive, const Arrival& arrival) {
   Session& session = *found->second;
   session.heard_ = device_.driver().now();
   session.wake();
+  const auto kind =
+      arrival.length != 0 ? static_cast<Notice::Kind>(*receive.local.front()) : Notice::ping;
+  if (kind == Notice::recall || kind == Notice::release) {
+    contended_until_ = session.heard_ + contention_life;
+    device_.driver().expect_relay(*contended_until_);
+  }
   if (arrival.status == Status::success)
     session.on_message({receive.local.front(), arrival.length});
   return true;

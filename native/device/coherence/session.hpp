@@ -111,6 +111,8 @@ class Sessions final : Task {
   Sessions& operator=(const Sessions&) = delete;
 
   bool empty() const { return open_.empty(); }
+  // Whether pages have changed hands here lately.
+  bool is_contended(Instant now) const { return contended_until_ && now < *contended_until_; }
   bool has_room() const;
   bool has(Eid peer, std::uint32_t key) const { return open_.contains({peer, key}); }
   // It keeps the session until that is closed.
@@ -130,6 +132,7 @@ class Sessions final : Task {
   Device& device_;
   std::map<std::pair<Eid, std::uint32_t>, std::shared_ptr<Session>> open_;
   std::set<std::pair<Instant, Session*>> timers_;
+  Deadline contended_until_;
   // At most one message is arriving on each channel.
   std::vector<Bytes> buffers_;
   std::vector<std::byte*> spare_;

@@ -48,6 +48,8 @@ class Driver {
   virtual void hand_over() {}
   // A caller begins or ends a run of waits, between which it is only briefly away.
   virtual void attend(bool /*begins*/) {}
+  // For a while, each packet is likely to be work for yet another thread.
+  virtual void expect_relay(Instant /*until*/) {}
   // Something happened that a waiting thread may be waiting for.
   virtual void notify() {}
   // In virtual time, wait() then suspends that thread instead of running the simulation on it.

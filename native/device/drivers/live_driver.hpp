@@ -21,6 +21,7 @@ class LiveDriver : public Driver {
   bool wait(Guard& guard, const std::function<bool()>& done, Instant deadline) final;
   void hand_over() final;
   void attend(bool begins) final { attendants_ += begins ? 1 : -1; }
+  void expect_relay(Instant until) final { spinner_.relay_until = until; }
   void notify() final;
   void stop(Guard& guard) final;
 

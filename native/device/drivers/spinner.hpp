@@ -18,8 +18,9 @@ class Spinner {
   // Lets go of the lock for a moment.
   void relax(Guard& guard, Instant now, Duration idle) {
     if (is_due(crowded_until_, now)) crowded_until_.reset();
-    const bool yield =
-        !crowded_until_ && idle > Duration::zero() && (shares_core_ || idle >= spin_time);
+    if (is_due(relay_until, now)) relay_until.reset();
+    const bool yield = !crowded_until_ && idle > Duration::zero() &&
+                       (shares_core_ || relay_until || idle >= spin_time);
     guard.unlock();
     guard.mutex()->let_others_in();
     const Duration away = yield ? timed_yield() : Duration::zero();
@@ -28,6 +29,9 @@ class Spinner {
     shares_core_ = away > 2us && away < slice;
     if (away >= slice) crowded_until_ = now + away + 20 * std::min<Duration>(away, 5ms);
   }
+
+  // Until then, work passes along more threads than two, and the next may need this core.
+  Deadline relay_until;
 
  private:
   // Longer than a round trip between two cores.

@@ -117,8 +117,12 @@ void CoherentWindow::on_fault(const Pager::Fault& fault) {
   if (device_->closed()) return;
   push(guard);
   Driver& driver = device_->driver();
-  driver.wait(guard, [&] { return !waiters_.is_waiting(fault.thread); }, driver.now() + fault_spin);
-  driver.hand_over();
+  const Instant now = driver.now();
+  const auto is_served = [&] { return !waiters_.is_waiting(fault.thread); };
+  // The controller naps while another thread does its work, which would delay a recall.
+  if (device_->sessions().is_contended(now) || !driver.wait(guard, is_served, now + fault_spin)) {
+    driver.hand_over();
+  }
 }
 
 void CoherentWindow::take_fault(const Pager::Fault& fault) {

@@ -112,11 +112,15 @@ bool Waiters::is_needed(Range pages, Instant now) {
   return needed;
 }
 
-// One that has run for less may have gone back to sleep, or have lost the CPU to this thread.
+// One that has run for less and then stopped is taken to have gone back to sleep. If it ran hardly
+// at all, it may only have lost the CPU to this thread, and gets until the next look.
 bool Waiters::has_run(Thread& thread, Instant now) {
   const std::optional<Duration> time = cpu_time_of(thread.fault.thread);
   if (!time || !thread.woken_at || *time - *thread.woken_at >= least_turn ||
       now - thread.since >= longest_turn) {
+    return true;
+  }
+  if (*time - *thread.woken_at >= least_turn / 3 && cpu_time_of(thread.fault.thread) == time) {
     return true;
   }
   return std::exchange(thread.seen_at, *time) == *time && *time > *thread.woken_at;

@@ -111,7 +111,11 @@ std::uint64_t Cache::evict(Span span) {
   const std::uint64_t before = present_.size();
   for (const Span run : present_.runs_in(pages_of(span))) {
     for (const Span free : asked_.gaps_in(run)) {
-      if (!pages_.is_needed(free)) release(free, Notice::none);
+      const bool is_whole = !pages_.is_needed(free);
+      for (Span left = free, part; !left.empty(); left = Span::between(part.end(), left.end())) {
+        part = is_whole ? left : pages_of({left.address, 1});
+        if (is_whole || !pages_.is_needed(part)) release(part, Notice::none);
+      }
     }
   }
   return before - present_.size();
