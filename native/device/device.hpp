@@ -120,8 +120,8 @@ class Device final : Host {
   void on_silence(Eid peer, Duration length) override;
 
   const Tunables tunables;
-  // Opens another like it. Empty in virtual time.
-  std::function<std::shared_ptr<Device>()> open_sibling;
+  // Another like it, for what outlives this one or a fork. Empty in virtual time.
+  std::function<std::shared_ptr<Device>()> sibling;
 
  private:
   void on_complete(Request& request) override;

@@ -34,7 +34,6 @@ def test_it_fits_a_plain_terminal(cli) -> None:
         ("RemoteSegment.write", "the Home's memory differs"),
         ("RemoteSegment.read_into", "what was read back differs"),
         ("RemoteSegment.fetch_add", "wrong old value"),
-        ("memory.Window._write_back", "differs from what was stored"),
         ("memory.Uncached.fetch_add", "an uncached add went wrong"),
         ("Segment.close", "Alice was let in"),
     ],
@@ -42,6 +41,14 @@ def test_it_fits_a_plain_terminal(cli) -> None:
 def test_it_fails_if_a_step_does_nothing(cli, broken: str, noticed: str) -> None:
     cli.sabotage(f"softub.{broken} = lambda *args: 0")
     assert noticed in cli.failure("demo")
+
+
+def test_it_fails_if_stores_go_to_a_copy(cli) -> None:
+    cli.sabotage(
+        "real = softub.memory.Window.buffer.fget; "
+        "softub.memory.Window.buffer = property(lambda self: memoryview(bytearray(real(self))))"
+    )
+    assert "differs from what was stored" in cli.failure("demo")
 
 
 def test_it_fails_if_rotation_locks_nobody_out(cli) -> None:

@@ -68,6 +68,7 @@ Completion Jetty::retire(Work& work) {
     std::erase_if(newest_, [&](const auto& entry) { return entry.second == &work; });
   }
   work.target.reset();
+  if (!work.own.empty()) work.own = {};
   work.jetty = nullptr;
   spare_.push_back(&work);
   return {

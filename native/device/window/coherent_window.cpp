@@ -144,7 +144,11 @@ void CoherentWindow::take_fault(const Pager::Fault& fault) {
   const Range keep{std::min(page.begin, advice.backward ? advice.pages.begin : page.begin),
                    std::max(page.end, advice.pages.end)};
   want(page, fault.writing, false, keep);
-  want(advice.pages & bytes().outer(), fault.writing, advice.backward, keep);
+  // Many scans at once could have more on its way than the cap allows.
+  const Range ahead = advice.pages & bytes().outer();
+  if (expected() + 2 * ahead.size() <= options_.max_resident / 2) {
+    want(ahead, fault.writing, advice.backward, keep);
+  }
   const Instant now = device_->driver().now();
   waiters_.add(fault, advice.wake_with, now);
   const Deadline next = update_waiters(now);
@@ -185,11 +189,18 @@ void CoherentWindow::want(Range pages, bool writing, bool backward, Range keep) 
   }
 }
 
+std::uint64_t CoherentWindow::expected() const {
+  if (options_.max_resident == UINT64_MAX) return 0;
+  std::uint64_t total = 0;
+  for (const Stripe& stripe : stripes_) {
+    if (stripe.session()) total += stripe.session()->cache().expected();
+  }
+  return total;
+}
+
 // Pages that threads are waiting for stay, even if that passes the cap.
 void CoherentWindow::make_room(std::uint64_t needed, Range keep) {
-  for (const Stripe& stripe : stripes_) {
-    if (stripe.session()) needed += stripe.session()->cache().expected();
-  }
+  needed += expected();
   const auto is_full = [&] { return table_.resident() + needed > options_.max_resident; };
   for (auto next = table_.by_age().begin(); next != table_.by_age().end() && is_full();) {
     const Range block{*next, *next + PageTable::block_size};

@@ -80,6 +80,8 @@ class CoherentWindow final : public Window, Recallable, Task {
   std::vector<Stripe*> stripes_in(Range range);
   void take_fault(const Pager::Fault& fault);
   void want(Range pages, bool writing, bool backward, Range keep);
+  // What the pages on their way will take of the cap, if there is one.
+  std::uint64_t expected() const;
   void make_room(std::uint64_t needed, Range keep);
   Deadline update_waiters(Instant now);
   // Sends what the calls before it have queued.

@@ -1,5 +1,7 @@
 #include "device/window/window.hpp"
 
+#include <cstdio>
+
 #include "device/window/coherent_window.hpp"
 #include "device/window/directory.hpp"
 
@@ -14,8 +16,8 @@ Window::Window(std::shared_ptr<Device> device, std::vector<Extent> extents, Wind
       pager_(predecessor != nullptr ? predecessor->pager_ : nullptr) {
   if (predecessor != nullptr) {
     why_refused_ = predecessor->why_refused_ +
-                   ". The memory may also have moved, which a closed or inherited window does not "
-                   "follow";
+                   ". This window is closed or inherited, so the cause may also be that its region "
+                   "has been closed or has moved";
     return;
   }
   own_pager_ = Pager::open(area_, [this](const Pager::Fault& fault) { serve(fault); });
@@ -32,6 +34,11 @@ void Window::stop_serving() {
   const std::shared_ptr<Window> heir = std::move(heir_);
   lock.unlock();
   if (own_pager_) own_pager_->stop();
+  // Python's finalizers have all run by the time that it frees the last objects.
+  if (heir) heir->close([] {});
+  if (heir && heir->has_lost_stores()) {
+    std::fputs("softub: stores to a closed window were not written back\n", stderr);
+  }
 }
 
 void Window::check_fits(Range pages, bool has_twins, std::uint64_t max_resident) {
@@ -54,7 +61,7 @@ void Window::serve(const Pager::Fault& fault) {
 
 // A forked child may end with no chance to write back, so it only reads.
 void Window::open_heir() {
-  if (!device_->open_sibling) {
+  if (!device_->sibling) {
     throw std::runtime_error("an access to a window in virtual time, after a fork or its close()");
   }
   std::vector<Extent> extents;
@@ -68,7 +75,7 @@ void Window::open_heir() {
       .writable = heir_writes_ && !inherited(),
       .why_read_only = inherited() ? "a forked child can only read it; map it again there"
                                    : "it is closed, and its arrays can only be read"};
-  heir_ = CoherentWindow::open(device_->open_sibling(), std::move(extents), options, this);
+  heir_ = CoherentWindow::open(device_->sibling(), std::move(extents), options, this);
 }
 
 void Window::retire(bool stays_writable, const Pause& pause) {
@@ -77,12 +84,11 @@ void Window::retire(bool stays_writable, const Pause& pause) {
   is_retired_ = !failure();
   close(pause);
   if (has_lost_stores()) is_retired_ = false;
-  if (is_retired_ && device_->open_sibling) pager().drop(area().all());
+  if (is_retired_ && device_->sibling) pager().drop(area().all());
 }
 
 bool Window::close_heir(const Pause& pause) {
   const std::lock_guard lock(heir_mutex_);
-  is_retired_ = false;
   const std::shared_ptr<Window> heir = std::move(heir_);
   if (!heir) return false;
   heir->close(pause);
@@ -111,7 +117,9 @@ void Window::explain_closing(std::string cause) {
 
 void Window::refuse(const Pager::Fault& fault, const std::optional<WindowFailure>& failure) {
   if (holds_accesses_) return;
-  if (is_retired_) return pager().wake({fault.page, fault.page + page_size});
+  // An heir, or the next one, will serve it.
+  if (is_retired_ || (!own_pager_ && !failure))
+    return pager().wake({fault.page, fault.page + page_size});
   std::unique_lock lock(causes_mutex_);
   std::string cause = why_closed_;
   lock.unlock();

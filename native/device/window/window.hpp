@@ -86,7 +86,7 @@ class Window : public std::enable_shared_from_this<Window> {
   virtual void close(const Pause& pause) = 0;
   // The same, but its addresses go on showing the memory.
   void retire(bool stays_writable, const Pause& pause);
-  // Ends that, and returns whether stores made since were lost.
+  // Closes the heir, if it has one by now, and returns whether that lost stores.
   bool close_heir(const Pause& pause);
   // For a process that is exiting. Later faults wait, where they would be served or refused.
   void hold_accesses() { holds_accesses_ = true; }

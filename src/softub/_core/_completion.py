@@ -123,8 +123,8 @@ _MEANINGS: dict[str, tuple[type[Error], str]] = {
     "loc_data_poison": (RequestFailed, "the local memory holds poisoned data"),
     "rem_data_poison": (
         RequestFailed,
-        "the memory is poisoned, as when a window that could store there is lost before it writes "
-        "back; overwrite it, or call heal() to accept what the Home has",
+        "the peer's memory holds poisoned data, as when a window that could store there is lost "
+        "before it writes back; overwrite it, or call heal() to accept what the Home has",
     ),
 }
 

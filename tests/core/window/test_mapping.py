@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from support.confinement import SYSCALLS, forbid
 from support.homes import pattern
-from support.processes import run_script, wait_until
-from support.windows import MIB, PAGE, as_array, mapped
+from support.processes import run_script, stop, wait_until
+from support.windows import MIB, PAGE, as_array, filled_home, mapped
 
 import softub
 
@@ -216,17 +216,17 @@ def test_an_array_keeps_its_window_and_dropping_both_flushes(home, kind):
 
 def test_closing_under_a_thread_that_is_faulting(home, connect):
     window = connect(home.grant()).map(max_resident=MIB // 8)
-    array, stop = as_array(window), threading.Event()
+    array, ended = as_array(window), threading.Event()
 
     def scan():
-        while not stop.is_set():
+        while not ended.is_set():
             np.add(array, 0, out=array)
 
     thread = threading.Thread(target=scan)
     thread.start()
     wait_until(lambda: window.counters()["bytes_evicted"] > MIB)
     window.close()
-    stop.set()
+    ended.set()
     thread.join()
     assert home.peek() == pattern(MIB)
 
@@ -257,3 +257,77 @@ def test_a_forked_child_cannot_store_and_exit_flushes(home, path):
     done = run_script(script, home.grant(), path)
     assert (done.returncode, done.stdout.split()) == (0, ["0", str(signal.SIGBUS.value)])
     assert home.peek(2) == home.peek(offset=MIB - 2) == b"ok"
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_an_array_works_until_the_interpreter_has_gone(home, path):
+    script = """
+        import sys, threading, numpy, softub
+        window = softub.open(path=sys.argv[2], timeout=30).import_segment(sys.argv[1]).map()
+        array = numpy.frombuffer(window.buffer, numpy.uint8)
+
+        class Last:
+            def __del__(self, array=array):
+                array[0] = 7
+
+        def read():
+            while True:
+                array.sum()
+
+        if sys.argv[3] == "thread":
+            threading.Thread(target=read, daemon=True).start()
+        else:
+            last = Last()
+    """
+    for user in ("thread", "finalizer"):
+        done = run_script(script, home.grant(), path, user)
+        assert (done.returncode, done.stderr) == (0, "")
+    assert home.peek(1) == b"\7"
+
+
+def test_arrays_that_outlive_their_windows_share_one_device(home, connect):
+    remote = connect(home.grant(), "shared")
+
+    def load():
+        with remote.map(0, PAGE) as window:
+            return as_array(window)
+
+    arrays = [load() for _ in range(20)]
+    assert arrays[0].data == pattern(MIB)[:PAGE]
+    before = len(os.listdir("/proc/self/fd"))
+    assert all(array.data == pattern(MIB)[:PAGE] for array in arrays)
+    assert len(os.listdir("/proc/self/fd")) - before <= 3 * len(arrays)
+
+
+def interrupt_a_close(home_pid, ticket):
+    window = softub.open(path="wire", timeout=30).import_segment(ticket).map()
+    window.prefetch(write=True)
+    window.buffer[:] = b"kept" * (window.size // 4)
+    stop(home_pid)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        window.close()
+    os.kill(home_pid, signal.SIGCONT)
+    window.close()
+
+
+def test_ctrl_c_in_close_loses_nothing(spawn, connect):
+    home = spawn().make(filled_home, 4 * MIB)
+    spawn().call(interrupt_a_close, home.process.pid, home.grant())
+    assert connect(home.grant()).read(4 * MIB) == b"kept" * MIB
+
+
+@pytest.mark.unsanitized
+def test_a_forked_child_can_prefetch_for_a_system_call(home, tmp_path):
+    script = """
+        import os, sys, softub
+        window = softub.open(path="wire", timeout=30).import_segment(sys.argv[1]).map(5, 50_000)
+        if os.fork() == 0:
+            window.prefetch()
+            os.write(os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT), window.buffer)
+            os._exit(0)
+        sys.exit(os.wait()[1])
+    """
+    assert run_script(script, home.grant(), tmp_path / "out").returncode == 0
+    assert (tmp_path / "out").read_bytes() == pattern(MIB)[5:50_005]

@@ -67,6 +67,15 @@ def test_threads_work_through_eight_times_the_cap(new_home, connect, cap):
     assert counters["peak_resident"] <= cap < counters["bytes_evicted"]
 
 
+def test_many_scans_at_once_keep_to_the_cap(new_home, connect):
+    window = connect(new_home(32 * MIB).grant()).map(max_resident=2 * MIB)
+    parts = np.split(as_array(window), 32)
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda part: np.add(part, 1, out=part), parts))
+    assert window.counters()["peak_resident"] <= 2 * MIB
+    assert as_array(window).data == (np.array(pattern(32 * MIB)) + 1).data
+
+
 @pytest.mark.slow
 def test_eviction_races_with_every_other_call(home, new_home, connect):
     remote = connect(home.grant())

@@ -51,9 +51,13 @@ class Ending:
         if device.inherited:
             return
         # Virtual time must not pass whenever the collector happens to run.
-        if isinstance(native, _native.CachedWindow) and native.can_page(device):
-            native.flush(0, self._size)
-        self.let_go()
+        try:
+            if isinstance(native, _native.CachedWindow) and native.can_page(device):
+                native.flush(0, self._size)
+            self.let_go()
+        except KeyboardInterrupt:
+            self.report("that was interrupted")
+            raise
         if native.has_lost_stores() and not self.is_reported:
             self.report("its Home has gone, or no longer accepts its ticket")
 

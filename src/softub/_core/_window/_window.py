@@ -167,6 +167,10 @@ class Window(Resource):
         offset, nbytes = self._range("prefetch", offset, nbytes)
         if write:
             self._check_writable("prefetch for writing")
+        elif self._device._native.inherited:
+            part = self.buffer[offset : offset + nbytes]
+            bytes(part[:: mmap.PAGESIZE]), bytes(part[-1:])
+            return
         with self._synchronising(offset, nbytes):
             # A page that is here could be touched without a strict window noticing.
             parts = [(offset, nbytes, True)]
@@ -205,14 +209,20 @@ class Window(Resource):
         """
         if not self._finalizer.alive or self._device._native.inherited:
             return
-        try:
+        # First, so that Ctrl-C leaves it open, with its stores.
+        if not (self._cache or self._imposed):
+            self._native.flush(0, self.size)
+        with ExitStack() as stack:
+            stack.callback(self._ending.let_go)
+            stack.callback(self._finalizer.detach)
             if self._cache and not self._ending.is_reported:
                 self._forfeit(self._provisional)
-                self._write_back(0, self.size)
+                try:
+                    self._write_back(0, self.size)
+                except KeyboardInterrupt:
+                    stack.pop_all()
+                    raise
                 self._raise_if_wrong()
-        finally:
-            self._finalizer.detach()
-            self._ending.let_go()
         # A Home that leaves first is no mistake.
         if self._native.has_lost_stores() and not self._ending.is_reported:
             self._raise_if_failed()
