@@ -36,6 +36,8 @@ struct TestCache final : Cache::Pages {
   const std::byte* contents(std::uint64_t address) const override {
     return static_cast<const std::byte*>(memory.data()) + address;
   }
+  std::byte* twin(Span span, bool /*is_new*/) override { return &twins[span.address]; }
+  void drop_twin(Span span) override { std::memset(&twins[span.address], 0, span.size); }
   bool is_needed(Span span) override {
     return nb::cast<bool>(node.attr("is_needed")(span.address, span.size));
   }
@@ -46,6 +48,7 @@ struct TestCache final : Cache::Pages {
   // Which owns this.
   nb::handle node;
   nb::bytearray memory;
+  std::vector<std::byte> twins{memory.size()};
   TestOutlet outlet;
   Cache cache;
 };

@@ -99,6 +99,8 @@ class CoherentWindow final : public Window, Recallable, Task {
   const std::uint64_t reach_;
   std::deque<Stripe> stripes_;
   std::set<std::shared_ptr<UserLink>> links_;
+  Area twins_{bytes().end};
+  std::deque<std::uint64_t> spare_twins_;
   ReadAhead read_ahead_;
   Waiters waiters_;
   std::vector<Pager::Fault> put_off_;

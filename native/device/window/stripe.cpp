@@ -168,6 +168,27 @@ const std::byte* Stripe::contents(std::uint64_t address) const {
   return window_.pager().contents() + place_of({address, 0}).begin;
 }
 
+std::byte* Stripe::twin(Span span, bool is_new) {
+  const Range place = place_of(span);
+  if (is_new && place.size() > page_size) window_.twins_.populate(place.outer(), true);
+  return window_.twins_.data() + place.begin;
+}
+
+// A page that changes hands is soon back, so the memory of the last few single ones is kept.
+void Stripe::drop_twin(Span span) {
+  constexpr std::size_t max_spare = 8;
+  Range pages = place_of(span).outer();
+  if (pages.size() == page_size) {
+    std::deque<std::uint64_t>& spare = window_.spare_twins_;
+    if (std::ranges::count(spare, pages.begin) == 0) spare.push_back(pages.begin);
+    if (spare.size() <= max_spare) return;
+    pages = {spare.front(), spare.front() + page_size};
+    spare.pop_front();
+    if (window_.table_.is(pages.begin, {PageTable::twinned})) return;
+  }
+  window_.twins_.drop(pages);
+}
+
 bool Stripe::is_needed(Span span) {
   return window_.waiters_.is_needed(place_of(span).outer(), window_.device_->driver().now());
 }

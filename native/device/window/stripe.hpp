@@ -51,6 +51,8 @@ class Stripe final : CacheSession::Owner {
   void protect(Span span, bool on) override;
   void drop(Span span) override;
   const std::byte* contents(std::uint64_t address) const override;
+  std::byte* twin(Span span, bool is_new) override;
+  void drop_twin(Span span) override;
   bool is_needed(Span span) override;
   void on_answer(Span span, bool poisoned) override;
   void on_end(const CacheSession::End& end) override;

@@ -13,14 +13,17 @@ Span Cache::pages_of(Span span) const {
   return Span::between(span.address - std::min(before, span.address), span.end() + after) & span_;
 }
 
+Span Cache::first_piece(Span span) const {
+  return span & Span{span.address, max_piece - (span.address - origin_) % page_};
+}
+
 void Cache::want(Span span, bool writing, bool backward) {
   if (is_leaving()) return;
   std::vector<Span> pieces;
   for (const Span lacking : (writing ? writable_ : present_).gaps_in(pages_of(span))) {
     for (Span left : asked_.gaps_in(lacking)) {
       while (!left.empty()) {
-        const std::uint64_t room = max_piece - (left.address - origin_) % page_;
-        pieces.push_back(left & Span{left.address, room});
+        pieces.push_back(first_piece(left));
         left = Span::between(pieces.back().end(), left.end());
       }
     }
@@ -83,9 +86,8 @@ bool Cache::on_grant(const Notice& notice, ByteView data) {
     return true;
   }
   if (writing) {
-    const auto twin = std::make_shared_for_overwrite<std::byte[]>(span.size);
-    std::memcpy(twin.get(), data.empty() ? pages_.contents(span.address) : data.data(), span.size);
-    twins_[span.end()] = {span, {twin, twin.get()}};
+    const std::byte* bytes = data.empty() ? pages_.contents(span.address) : data.data();
+    std::memcpy(pages_.twin(span, true), bytes, span.size);
     writable_.add(span);
   }
   if (data.empty()) {
@@ -130,13 +132,13 @@ void Cache::leave() {
 
 bool Cache::abandon() {
   bool loses_stores = false;
-  for (const auto& [end, twin] : twins_) {
-    pages_.protect(twin.span, true);
-    const std::byte* now = pages_.contents(twin.span.address);
-    loses_stores = loses_stores || std::memcmp(now, twin.bytes.get(), twin.span.size) != 0;
+  for (const Span run : writable_.runs_in(span_)) {
+    pages_.protect(run, true);
+    loses_stores |=
+        std::memcmp(pages_.contents(run.address), pages_.twin(run, false), run.size) != 0;
+    pages_.drop_twin(run);
   }
   for (const Span run : present_.runs_in(span_)) pages_.drop(run);
-  twins_.clear();
   present_ = writable_ = asked_ = asked_to_write_ = {};
   must_clean_ = must_drop_ = to_clean_ = to_drop_ = {};
   state_ = State::gone;
@@ -166,7 +168,7 @@ bool Cache::work_off(SpanSet& due, Notice::Right keep, bool is_recalled) {
     }
     if (const Span dirty = writable_.first_in(run); !dirty.empty()) {
       if (!outlet_.has_room()) break;
-      run = run & Span::between(run.address, twins_.upper_bound(dirty.address)->first);
+      run = run & Span::between(run.address, first_piece(dirty).end());
     }
     if (pages_.is_needed(run)) {
       is_put_off = true;
@@ -182,15 +184,15 @@ void Cache::release(Span span, Notice::Right keep) {
   const std::vector<Span> dirty = writable_.runs_in(span);
   std::vector<Bytes> messages;
   thread_local std::vector<std::byte> diff;
-  for (Span left : dirty) {
-    pages_.protect(left, true);
-    while (!left.empty()) {
-      const Twin twin = take_twin(left);
-      const ByteView now(pages_.contents(left.address), twin.span.size);
-      bytes_written_ += make_diff(now, twin.bytes.get(), diff);
-      messages.push_back(encode({.kind = Notice::release, .right = keep, .span = twin.span}, diff));
-      left = Span::between(twin.span.end(), left.end());
+  for (const Span run : dirty) {
+    pages_.protect(run, true);
+    for (Span left = run, piece; !left.empty(); left = Span::between(piece.end(), left.end())) {
+      piece = first_piece(left);
+      const ByteView now(pages_.contents(piece.address), piece.size);
+      bytes_written_ += make_diff(now, pages_.twin(piece, false), diff);
+      messages.push_back(encode({.kind = Notice::release, .right = keep, .span = piece}, diff));
     }
+    pages_.drop_twin(run);
   }
   for (SpanSet* set : {&writable_, &must_clean_, &to_clean_}) set->remove(span);
   if (keep == Notice::none) {
@@ -200,19 +202,6 @@ void Cache::release(Span span, Notice::Right keep) {
       messages.push_back(encode({.kind = Notice::release, .span = span}));
   }
   for (Bytes& message : messages) outlet_.send(std::move(message));
-}
-
-// As much of the start of `span` as one twin has.
-Cache::Twin Cache::take_twin(Span span) {
-  const Twin whole = twins_.extract(twins_.upper_bound(span.address)).mapped();
-  const auto part = [&](Span piece) {
-    return Twin{piece, {whole.bytes, whole.bytes.get() + (piece.address - whole.span.address)}};
-  };
-  for (const Span rest : {Span::between(whole.span.address, span.address),
-                          Span::between(span.end(), whole.span.end())}) {
-    if (!rest.empty()) twins_[rest.end()] = part(rest);
-  }
-  return part(whole.span & span);
 }
 
 }  // namespace softub

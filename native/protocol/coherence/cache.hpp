@@ -21,6 +21,9 @@ class Cache {
     virtual void protect(Span span, bool on) = 0;
     virtual void drop(Span span) = 0;
     virtual const std::byte* contents(std::uint64_t address) const = 0;
+    // Room for what writable pages held when they became so, until it is dropped.
+    virtual std::byte* twin(Span span, bool is_new) = 0;
+    virtual void drop_twin(Span span) = 0;
     // Whether some thread has waited for these pages, and has yet to use them.
     virtual bool is_needed(Span span) = 0;
     // The Home has answered an acquire.
@@ -67,18 +70,13 @@ class Cache {
 
  private:
   enum class State : std::uint8_t { member, leaving, gone };
-  struct Twin {
-    Span span;
-    // Several share one allocation once a piece has been split.
-    std::shared_ptr<const std::byte> bytes;
-  };
 
   Span pages_of(Span span) const;
   void acquire(Span piece, bool writing);
   bool on_grant(const Notice& notice, ByteView data);
   bool work_off(SpanSet& due, Notice::Right keep, bool is_recalled);
   void release(Span span, Notice::Right keep);
-  Twin take_twin(Span span);
+  Span first_piece(Span span) const;
 
   const Span span_;
   const std::uint64_t origin_;
@@ -90,8 +88,6 @@ class Cache {
   std::optional<Notice::Kind> dismissal_;
   SpanSet present_;
   SpanSet writable_;
-  // By their ends. Together they are `writable_`.
-  std::map<std::uint64_t, Twin> twins_;
   SpanSet asked_;
   SpanSet asked_to_write_;
   // What the Home has recalled, and what this node has chosen to give up.
