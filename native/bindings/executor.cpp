@@ -138,7 +138,7 @@ class Executor {
     std::uint64_t direct_bytes = 0;
   };
 
-  const Plan::Piece& lend(const Plan::Piece& given, ByteSpan local, bool writable);
+  const Plan::Piece* lend(const Plan::Piece& given, ByteSpan local, bool writable);
   PeerQueue& queue_for(const Remote& remote);
   static void check(const Binding& binding, const Plan::Piece& piece);
   static nb::object explain(const Binding& binding, const Fault& fault);
@@ -218,7 +218,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
     check(*binding, given);
     const ByteSpan local(given.local, given.length * (is_atomic(plan.opcode) ? 3 : 1));
     const Plan::Piece& piece =
-        is_in_window(local) ? lend(given, local, plan.opcode != Opcode::write) : given;
+        is_in_window(local) ? *lend(given, local, plan.opcode != Opcode::write) : given;
     may_overlap = may_overlap || binding->remote.may_hold(local);
 
     if (on_accelerator(piece.local) && binding->queue.prepared_tag != tag_of(piece.local)) {
@@ -246,13 +246,13 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
 }
 
 // Nothing may fault while it holds a device's lock.
-const Plan::Piece& Executor::lend(const Plan::Piece& given, ByteSpan local, bool writable) {
+const Plan::Piece* Executor::lend(const Plan::Piece& given, ByteSpan local, bool writable) {
   std::byte* lent = borrow_from_window(local, writable, loans_.emplace_back());
-  if (lent == given.local) return given;
+  if (lent == given.local) return &given;
   Plan::Piece& piece = lent_pieces_.emplace_back(given);
   piece.local = lent;
   given_pieces_[&piece] = given;
-  return piece;
+  return &piece;
 }
 
 Executor::PeerQueue& Executor::queue_for(const Remote& remote) {

@@ -16,7 +16,7 @@ static inline void pass_fault_on(struct sigaction* next,
   if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) {
     // A fault comes again on return, so that a core dump shows it. A signal that was sent does not.
     action.sa_handler = SIG_DFL;
-    set_action(SIGSEGV, &action, NULL);
+    set_action(SIGSEGV, &action, NULL);  // NOLINT(modernize-use-nullptr): this is C too
     if (was_sent) (void)raise(SIGSEGV);
     return;
   }

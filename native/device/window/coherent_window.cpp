@@ -46,6 +46,7 @@ CoherentWindow::CoherentWindow(std::shared_ptr<Device> device, std::vector<Exten
   for (std::size_t index = 0; index < layout_.count(); ++index) stripes_.emplace_back(*this, index);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a Session is always shared, as it must be.
 CoherentWindow::~CoherentWindow() {
   stop_serving();
   const Guard guard = device_->lock_anyway();

@@ -49,7 +49,7 @@ class Follower {
     MoveSignal signal;
     std::optional<Completion> failure;
   };
-  struct Decided {};
+  struct Decided : std::exception {};
 
   void run();
   // Throws Decided once there is a verdict.
