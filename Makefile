@@ -179,9 +179,11 @@ sanitize-setup:
 
 # The quick tests that lean on native code, on that build. `SANITIZED=tests` runs them all.
 # Python itself has no sanitizer, so the runtime is preloaded and leaks at exit are not reported.
+# Tests of windows expect SIGBUS to end a process, so ASan leaves that signal alone.
 sanitize: sanitize-setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_sigbus=0 \
+	  UBSAN_OPTIONS=print_stacktrace=1 \
 	  PYTHONMALLOC=malloc build/sanitize-venv/bin/pytest -q -n $(JOBS) --dist loadfile \
 	  --capture=sys -m "not unsanitized and not slow" $(SANITIZED)
 
