@@ -400,8 +400,9 @@ class TransferEngine(Resource):
         try:
             self._node().probe(peer_server_name)
         except _FAILURES as error:
-            codes: dict[type, int] = {Closed: _FAILED, StoreError: _METADATA}
-            return _report(f"probe {peer_server_name!r}", error, codes.get(type(error), _SOCKET))
+            codes = {Closed: _FAILED, StoreError: _METADATA}
+            code = next((codes[kind] for kind in codes if isinstance(error, kind)), _SOCKET)
+            return _report(f"probe {peer_server_name!r}", error, code)
         return 0
 
     def get_first_buffer_address(self, segment_name: str) -> int:

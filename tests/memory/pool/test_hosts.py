@@ -135,24 +135,22 @@ def test_two_hosts_share_a_pool_through_etcd(hosts, etcd, spawn):
     doomed.process.kill()
     wait_until(lambda: not right.on_pool("describe")["regions"])
 
-    # A shared window keeps its memory on the host for as long as it is open.
+    # A borrower on loopback keeps its memory on the host, and a shared window follows it off.
     right.alloc("3MiB", "pinned")
     assert right.map() == "shared"
     right.store(DATA)
+    local = hosts[1].adopt(spawn()).make(Borrower, store=etcd.url)
+    local.open("pinned")
     left.on_pool("lend", "4MiB", "left")
     with pytest.raises(softub.Timeout):
         right.on_pool("drain", "right", timeout=0)
-    wait_until(lambda: "off this host" in str(right.on_pool("describe")["lenders"]))
-    right.store(b"moved")
-    local = hosts[1].adopt(spawn()).make(Borrower, store=etcd.url)
-    local.open("pinned")
-    right.unmap()
-    # So does a borrower on loopback.
     wait_until(lambda: "on loopback" in str(right.on_pool("describe")["lenders"]))
+    right.store(b"moved")
     assert local.read(5) == b"moved"
     local.close()
     right.on_pool("drain", "right")
-    assert right.read(3 * MIB) == b"moved" + DATA[5:]
+    right.store(b"after", 5)
+    assert right.read(3 * MIB) == b"movedafter" + DATA[10:]
 
 
 class Part(Borrower):

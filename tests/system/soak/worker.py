@@ -121,9 +121,14 @@ class Worker:
 
     def _map(self, device, remote):
         data = self._data(100_000)
-        with remote.map(self._start, AREA) as window:
-            window.buffer[: len(data)] = data
-            window.flush()
+        # The Home may go at any moment, and then only pages that are owned give no SIGBUS.
+        with remote.map(self._start, AREA) as coherent:
+            coherent.prefetch()
+            with (
+                remote.map(self._start, AREA, kind="explicit") as window,
+                window.own("write", 0, len(data)),
+            ):
+                window.buffer[: len(data)] = data
         assert remote.read(len(data), self._start) == data
 
     def _borrow(self):
