@@ -6,10 +6,13 @@ is only reported, since it depends on the machine.
 The rows for the stock urma_perftest are added when SOFTUB_TEST_STOCK names the folder whose bin/
 holds it, those against softub 0.1 when SOFTUB_TEST_RELEASE names its Python, and those against
 ns-3-UB when its cases are in ../shared.
+
+softub is the one that this Python has. Of its settings, only SOFTUB_TCP is passed on.
 """
 
 import argparse
 import sys
+from itertools import groupby
 from pathlib import Path
 
 from benchmarks import command, growth_rows, namespace, peers, report
@@ -47,11 +50,14 @@ def main() -> int:
     namespace.enter()
 
     results = []
-    for number, row in enumerate(rows, 1):
-        print(f"[{number}/{len(rows)}] {command.title(row)}", file=sys.stderr)
-        results.append(compare(row, arguments.rounds, directory))
-        if error := results[-1].error:
-            print(f"FAILED: {error}", file=sys.stderr)
+    for _, group in groupby(rows, lambda row: (row.work, row.ours)):
+        alike = list(group)
+        for number, row in enumerate(alike, len(results) + 1):
+            print(f"[{number}/{len(rows)}] {command.title(row)}", file=sys.stderr)
+        for result in compare(alike, arguments.rounds, directory):
+            results.append(result)
+            if result.error:
+                print(f"FAILED: {result.error}", file=sys.stderr)
 
     about = report.setting(peers.versions(directory) if needs_peers else {}, arguments.rounds)
     print((report.as_json if arguments.json else report.as_markdown)(results, about))

@@ -1,5 +1,6 @@
 """Alternates softub with a peer, so that both meet the same moods of the machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -41,7 +42,8 @@ class Result:
         if self.ours is None or self.row.target is None:
             return None
         if self.peer is None:
-            return median(self.figures(self.ours)) < self.row.target
+            figure = median(self.figures(self.ours))
+            return figure >= self.row.target if self.row.floor else figure < self.row.target
         return median(self.ratios) >= self.row.target
 
 
@@ -51,13 +53,17 @@ class _Race:
 
     contender: Contender
     costs: dict[str, list[float]] = field(init=False)
+    error: str | None = None
 
     def __post_init__(self) -> None:
         self.costs = {form: [] for form in self.contender.forms}
 
     def sample(self, work: Work, peers: Path) -> None:
-        for form, costs in self.costs.items():
-            costs.append(self.contender.forms[form](work, peers))
+        try:
+            for form, costs in self.costs.items():
+                costs.append(self.contender.forms[form](work, peers))
+        except BenchmarkError as error:
+            self.error = str(error)
 
     def keep(self, count: int) -> None:
         if len(self.costs) > count:
@@ -69,16 +75,25 @@ class _Race:
         return Side(*next(iter(self.costs.items())))
 
 
-def compare(row: Row, rounds: int, peers: Path) -> Result:
-    """Measure one row. A failure becomes its result, so that the other rows still run."""
-    races = [_Race(contender) for contender in (row.ours, row.peer) if contender is not None]
-    try:
-        for number in range(1, rounds + 1):
-            for race in races:
-                race.sample(row.work, peers)
-                if number in _FORMS_KEPT:
-                    race.keep(_FORMS_KEPT[number])
-    except BenchmarkError as error:
-        return Result(row, error=str(error))
-    ours, *peer = (race.winner() for race in races)
-    return Result(row, ours, peer[0] if peer else None)
+def compare(rows: Sequence[Row], rounds: int, peers: Path) -> list[Result]:
+    """Measure rows that differ only in their peer, with one sample of softub in each round.
+
+    A failure becomes a result, so that the other rows still run.
+    """
+    ours = _Race(rows[0].ours)
+    sides = [[ours, _Race(row.peer)] if row.peer else [ours] for row in rows]
+    for number in range(1, rounds + 1):
+        if not (live := [races for races in sides if not any(race.error for race in races)]):
+            break
+        for race in ours, *(race for _, *peer in live for race in peer):
+            race.sample(rows[0].work, peers)
+            if number in _FORMS_KEPT and not race.error:
+                race.keep(_FORMS_KEPT[number])
+    return list(map(_result, rows, sides))
+
+
+def _result(row: Row, races: list[_Race]) -> Result:
+    for race in races:
+        if race.error:
+            return Result(row, error=race.error)
+    return Result(row, *(race.winner() for race in races))

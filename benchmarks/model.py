@@ -21,6 +21,7 @@ class Work:
         "read",
         "stream",
         "blocks",
+        "first batch",
         "fetch-add",
         "scan",
         "update",
@@ -37,7 +38,8 @@ class Work:
         "save",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
-    `blocks` is one batch that writes each 4 KiB of `size`, in a shuffled order.
+    `blocks` is one batch that writes each block of `size`, in a shuffled order, and a
+    `first batch` writes to each registration of a new peer.
     A `scan` loads every word, and an `update` also stores it.
     A `handover` moves a page between two writers, and `share` has two nodes read the same pages."""
     size: int = 8
@@ -46,7 +48,7 @@ class Work:
 Sampler = Callable[[Work, Path], float]
 """Takes the work and the peers' directory. Returns a cost, so lower is better: seconds per
 operation, for `idle` the share of one core, for `memory` the peak in MiB, and for `share` a count
-of packets."""
+of packets. A row in percent takes a fraction."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ MEBIBYTES = Unit("MiB", lambda cost, work: cost)
 PACKETS = Unit("packets", lambda cost, work: cost)
 GB_PER_SECOND = Unit("GB/s", lambda cost, work: work.size / cost / 1e9)
 MILLIONS_PER_SECOND = Unit("M/s", lambda cost, work: 1e-6 / cost)
+PERCENT = Unit("%", lambda cost, work: cost * 100)
 PERCENT_OF_CORE = Unit("% of a core", lambda cost, work: cost * 100)
 
 
@@ -89,3 +92,5 @@ class Row:
     target: float | None
     """With a peer, the least ratio that meets it; without, the figure to stay under."""
     method: str
+    floor: bool = False
+    """Without a peer, the target is instead the figure to reach."""

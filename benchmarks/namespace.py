@@ -28,6 +28,8 @@ _LINK = b"eth0"
 # Settings left in the user's shell would silently change what is compared.
 _SETTINGS = ("SOFTUB_", "UCX_", "MC_", "OMPI_", "PMIX_", "PRTE_")
 _KEPT = "SOFTUB_TEST_"
+PASSED_ON = ("SOFTUB_TCP",)
+"""Settings that do reach softub, and which the report therefore shows."""
 
 
 def enter() -> None:
@@ -61,11 +63,19 @@ def join(addresses: Mapping[int, str], mtu: int) -> None:
     """Join the namespaces of two processes by a veth pair, and give each end its address."""
     try:
         _add_veth(*addresses, mtu=mtu)
+    except OSError as error:
+        raise BenchmarkError(f"cannot make a veth pair: {error.strerror}") from None
+    configure(addresses)
+
+
+def configure(addresses: Mapping[int, str]) -> None:
+    """Bring up eth0 and loopback in the namespace of each process, and give eth0 its address."""
+    try:
         # Only that thread changes its namespace.
         with ThreadPoolExecutor(1) as thread:
             list(thread.map(_configure, addresses, addresses.values()))
     except OSError as error:
-        raise BenchmarkError(f"cannot make a veth pair: {error.strerror}") from None
+        raise BenchmarkError(f"cannot bring a link up: {error.strerror}") from None
 
 
 def _add_veth(first: int, second: int, *, mtu: int) -> None:
@@ -121,6 +131,6 @@ def _restart(outer: str) -> NoReturn:
     env = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_KEPT) or not name.startswith(_SETTINGS)
+        if name in PASSED_ON or name.startswith(_KEPT) or not name.startswith(_SETTINGS)
     }
     os.execvpe("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]], env | {_MARKER: outer})

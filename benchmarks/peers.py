@@ -9,7 +9,9 @@ from benchmarks.model import BenchmarkError
 
 DEFAULT_DIRECTORY = processes.ROOT / "build" / "peers"
 _CONDA = {"python": "3.11", "ucx": "1.22", "openmpi": "5.0", "mpi4py": "4.1"}
-_PYPI = {"mooncake-transfer-engine-non-cuda": "0.3.13"}
+_PYPI = {"mooncake-transfer-engine-non-cuda": "0.3.13", "numpy": "2", "nixl-cu12": "1.5"}
+# It asks for torch, and so for CUDA's libraries, but needs only numpy for host memory.
+_WITHOUT_DEPENDENCIES = ("nixl-cu12",)
 _INSTALL_TIMEOUT = 1800.0
 
 
@@ -42,8 +44,11 @@ def install_missing(directory: Path) -> None:
         action = "install" if (directory / "conda-meta").is_dir() else "create"
         options = ["--yes", "--prefix", str(directory), "--override-channels", "-c", "conda-forge"]
         _install(["micromamba", action, *options, "pip"], specs, directory)
-    if specs := [f"{name}=={version}.*" for name, version in _PYPI.items() if name not in present]:
-        _install([*python(directory), "-m", "pip", "install"], specs, directory)
+    for name, version in _PYPI.items():
+        if name not in present:
+            options = ["--no-deps"] if name in _WITHOUT_DEPENDENCIES else []
+            pip = [*python(directory), "-m", "pip", "install", *options]
+            _install(pip, [f"{name}=={version}.*"], directory)
 
 
 def _install(installer: processes.Command, specs: list[str], directory: Path) -> None:

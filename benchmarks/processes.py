@@ -91,12 +91,15 @@ class Child:
         line, _, self._unread = self._unread.partition(b"\n")
         return line.decode()
 
-    def ask(self, question: str) -> str:
+    def tell(self, line: str) -> None:
         assert self._process.stdin is not None
         try:
-            self._process.stdin.write(f"{question}\n".encode())
+            self._process.stdin.write(f"{line}\n".encode())
         except BrokenPipeError:
             raise self.failure("ended early") from None
+
+    def ask(self, question: str) -> str:
+        self.tell(question)
         return self.read_line()
 
     def finish(self, timeout: float = TIMEOUT) -> str:

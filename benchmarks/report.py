@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
+from benchmarks import namespace
 from benchmarks.compare import Result, Side
 
 _HEADINGS = (
@@ -31,10 +32,13 @@ def setting(peer_versions: Mapping[str, str], rounds: int) -> dict[str, str]:
         version = metadata.version("softub")
     except metadata.PackageNotFoundError:
         version = "of unknown version"
+    congestion = Path("/proc/sys/net/ipv4/tcp_congestion_control")
     return {
         "CPU": f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs",
         "Kernel": f"{platform.system()} {platform.release()}",
+        **({"TCP": congestion.read_text().strip()} if congestion.exists() else {}),
         "softub": f"{version} on Python {platform.python_version()}",
+        **{name: os.environ[name] for name in namespace.PASSED_ON if name in os.environ},
         "Peers": ", ".join(" ".join(peer) for peer in peer_versions.items()) or "none",
         "Rounds": str(rounds),
     }
@@ -86,7 +90,8 @@ def _cells(result: Result) -> tuple[str, ...]:
 
     target = "none"
     if row.target is not None:
-        target = f"{row.target:.3g}x" if row.peer else f"under {row.target:g}"
+        bound = "at least" if row.floor else "under"
+        target = f"{row.target:.3g}x" if row.peer else f"{bound} {row.target:.3g}"
     verdict = "FAILED" if result.error else {True: "met", False: "MISSED", None: ""}[result.met]
     return row.name, figure(result.ours), peer, figure(result.peer), ratio, spread, target, verdict
 

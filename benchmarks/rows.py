@@ -1,6 +1,6 @@
 """The comparisons, and how each is made like for like."""
 
-from benchmarks import coherence_rows
+from benchmarks import coherence_rows, two_host_rows
 from benchmarks.contenders import (
     all_reduce,
     c_programs,
@@ -254,6 +254,7 @@ _WITH_TUN = (
 # fmt: on
 
 ROWS = (
+    *two_host_rows.ROWS,
     *_ALWAYS,
     *coherence_rows.ROWS,
     *(_WITH_TORCH if all_reduce.HAS_TORCH else ()),

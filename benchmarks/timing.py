@@ -1,6 +1,7 @@
 """The timing loop and the buffers that every contender written in Python shares."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import random
@@ -43,6 +44,10 @@ def new_buffer(size: int, *, huge_pages: bool = True) -> memoryview:
     buffer = memoryview(memory)
     scramble(buffer)
     return buffer
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def scramble(buffer: memoryview) -> None:

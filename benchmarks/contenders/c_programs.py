@@ -11,12 +11,12 @@ _BUILD = processes.ROOT / "build" / "benchmarks"
 
 
 def _urma(work: Work, peers: Path) -> float:
-    program = _compile("urma_write", *liburma.compiler_flags())
+    program = build("urma_write", *liburma.compiler_flags())
     return processes.run_for_figure([program, *_arguments(work)], env=liburma.environment())
 
 
 def _system_call(work: Work, peers: Path) -> float:
-    return processes.run_for_figure([_compile("process_vm_write"), *_arguments(work)])
+    return processes.run_for_figure([build("process_vm_write"), *_arguments(work)])
 
 
 URMA = Contender("softub", {"pinned": _urma}, needs_peers=False)
@@ -28,7 +28,8 @@ def _arguments(work: Work) -> processes.Command:
 
 
 @functools.cache
-def _compile(name: str, *flags: str) -> Path:
+def build(name: str, *flags: str) -> Path:
+    """Compile one file of `programs`."""
     _BUILD.mkdir(parents=True, exist_ok=True)
     program = _BUILD / name
     processes.run(["cc", "-O2", "-D_GNU_SOURCE", _SOURCES / f"{name}.c", "-o", program, *flags])

@@ -1,6 +1,5 @@
 """One program for Mooncake's engine: in the peers' interpreter over its TCP, or on softub's."""
 
-import ctypes
 import sys
 from importlib import import_module
 from itertools import repeat
@@ -11,7 +10,7 @@ from benchmarks import cores, peers, processes, timing
 from benchmarks.model import BenchmarkError, Contender, Sampler, Work
 
 _MODULE = "benchmarks.contenders.mooncake"
-_TUNED = {"MC_TCP_SLICE_SIZE": "4194304", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+TUNED = {"MC_TCP_SLICE_SIZE": "4194304", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
 
 
 def _form(settings: dict[str, str], placement: str, engine: str = "mooncake") -> Sampler:
@@ -33,23 +32,27 @@ TCP = Contender(
     {
         "defaults, pinned": _form({}, "pinned"),
         "defaults, unpinned": _form({}, "unpinned"),
-        "tuned, pinned": _form(_TUNED, "pinned"),
-        "tuned, unpinned": _form(_TUNED, "unpinned"),
+        "tuned, pinned": _form(TUNED, "pinned"),
+        "tuned, unpinned": _form(TUNED, "unpinned"),
     },
 )
 SOFTUB = Contender("softub", {"default": _form({}, "unpinned", "softub")}, needs_peers=False)
 
 
+def open_engine(kind: str, host: str, buffer: memoryview, parts: list[tuple[int, int]]) -> Any:
+    """Return an engine that has registered each offset and length of `buffer`."""
+    module = import_module("mooncake.engine" if kind == "mooncake" else "softub.transfer")
+    engine, base = module.TransferEngine(), timing.address_of(buffer)
+    if engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
+        raise BenchmarkError(f"{kind} could not start")
+    if any(engine.register_memory(base + offset, length) != 0 for offset, length in parts):
+        raise BenchmarkError(f"{kind} could not register memory")
+    return engine
+
+
 def _open(kind: str, buffer: memoryview) -> tuple[Any, int]:
     """Return an engine with `buffer` registered, and the buffer's address."""
-    module = import_module("mooncake.engine" if kind == "mooncake" else "softub.transfer")
-    engine = module.TransferEngine()
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") != 0:
-        raise BenchmarkError(f"{kind} could not start")
-    if engine.register_memory(address, len(buffer)) != 0:
-        raise BenchmarkError(f"{kind} could not register memory")
-    return engine, address
+    return open_engine(kind, "127.0.0.1", buffer, [(0, len(buffer))]), timing.address_of(buffer)
 
 
 def _serve(kind: str, size: int) -> None:

@@ -14,7 +14,7 @@ _TESTS = {
     "stream": ["-t", "ucp_put_bw"],
     "fetch-add": ["-t", "ucp_fadd", "-O", "1"],
 }
-_LARGE_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "1m", "UCX_TCP_RX_SEG_SIZE": "1m"}
+LARGE_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "1m", "UCX_TCP_RX_SEG_SIZE": "1m"}
 _HEAP = {"UCX_ALLOC_PRIO": "heap"}
 
 
@@ -42,8 +42,8 @@ TCP = Contender(
     {
         "defaults, pinned": _form("tcp", {}, pinned=True),
         "defaults, unpinned": _form("tcp", {}, pinned=False),
-        "tuned, pinned": _form("tcp", _LARGE_SEGMENTS, pinned=True),
-        "tuned, unpinned": _form("tcp", _LARGE_SEGMENTS, pinned=False),
+        "tuned, pinned": _form("tcp", LARGE_SEGMENTS, pinned=True),
+        "tuned, unpinned": _form("tcp", LARGE_SEGMENTS, pinned=False),
     },
 )
 

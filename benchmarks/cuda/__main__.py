@@ -93,7 +93,7 @@ def main() -> int:
         results = []
         for number, row in enumerate(chosen, 1):
             print(f"[{number}/{len(chosen)}] {command.title(row)}", file=sys.stderr)
-            result, remarks = compare(row, arguments.rounds, Path()), []
+            (result,), remarks = compare([row], arguments.rounds, Path()), []
             try:
                 remarks = initiator.call("end_row")
             except BenchmarkError as error:
