@@ -13,6 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from support.etcd import Etcd, free_ports
+from support.http_metadata import HttpServer
 from support.processes import wait_until
 
 # Every spelling of it has "sesame".
@@ -78,10 +79,13 @@ def redis_server(folder, *options, port_option="--port", port=None):
 
 @contextmanager
 def started(kind, folder):
-    """The URL of "sqlite", "etcd" or "redis". With "secure-", of a server with TLS and a user."""
+    """The URL of "sqlite", "http", "etcd" or "redis". "secure-" adds TLS and a user to a store."""
     login = f"//softub:{quote(PASSWORD, safe='')}@"
     if kind == "sqlite":
         yield str(folder / "meta?data.db")
+    elif kind == "http":
+        with HttpServer() as server:
+            yield server.url
     elif kind == "redis":
         with redis_server(folder) as url:
             yield url

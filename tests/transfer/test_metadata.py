@@ -1,17 +1,22 @@
-"""Finding peers by name, in a file, a real etcd and a real Redis."""
+"""Finding peers by name, in a file, a real etcd, a real Redis and an HTTP server."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.engines import Peer, cause
-from support.stores import redis_server, started
+from support.etcd import free_ports
+from support.http_metadata import HttpServer
+from support.processes import wait_until
+from support.stores import Certificates, redis_server, started
 
-from softub.transfer import TransferEngine
+import softub
+from softub.transfer import TransferEngine, _directory
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["sqlite", "etcd", "redis"])
+@pytest.fixture(scope="module", params=["sqlite", "http", "etcd", "redis"])
 def server(request, tmp_path_factory):
     with started(request.param, tmp_path_factory.mktemp("server")) as url:
         yield url
@@ -63,7 +68,7 @@ def test_the_kind_of_server_can_be_given_apart(server, peer):
         assert engine.get_first_buffer_address(theirs.name) == theirs.base
 
 
-@pytest.mark.parametrize("kind", ["etcd", "redis"])
+@pytest.mark.parametrize("kind", ["http", "etcd", "redis"])
 def test_known_peers_outlast_the_server(kind, peer, tmp_path, caplog):
     with started(kind, tmp_path) as url:
         ours, known, unknown = (peer(host=f"127.0.0.1:{n}", server=url) for n in range(3))
@@ -99,3 +104,73 @@ def test_redis_takes_its_password_from_mooncakes_variable(peer, tmp_path, monkey
         monkeypatch.setenv("MC_REDIS_PASSWORD", "sesame")
         ours, theirs = (peer(host=f"127.0.0.1:{n}", server=url) for n in (1, 2))
         assert ours.write(theirs.where()) == 0
+
+
+def test_of_engines_that_race_for_a_name_one_gets_it(server):
+    engines = [TransferEngine() for _ in range(6)]
+    with ThreadPoolExecutor(len(engines)) as pool:
+        codes = list(pool.map(lambda e: e.initialize("127.0.0.1:8", server, "tcp", ""), engines))
+    for engine in engines:
+        engine.close()
+    assert sorted(codes) == [-1] * 5 + [0]
+
+
+@pytest.mark.parametrize("kind", ["http", "redis"])
+def test_an_engine_lists_itself_again_when_its_server_restarts(kind, peer, tmp_path, monkeypatch):
+    def start():
+        return HttpServer(port) if kind == "http" else redis_server(tmp_path, port=port)
+
+    monkeypatch.setattr(_directory, "_CHECK_INTERVAL", 0.02)
+    (port,) = free_ports(1)
+    url = f"{kind}://127.0.0.1:{port}" + "/metadata" * (kind == "http")
+    with start():
+        theirs = peer(host="127.0.0.1:1", server=url)
+    with start():
+        ours = peer(host="127.0.0.1:2", server=url)
+        wait_until(lambda: ours.write(theirs.where()) == 0)
+        assert theirs.bytes() == ours.bytes()
+
+
+def test_an_engine_takes_its_name_back_only_once_its_rival_has_died(
+    peer, spawn, monkeypatch, caplog
+):
+    monkeypatch.setattr(_directory, "_CHECK_INTERVAL", 0.02)
+    with HttpServer() as server, HttpServer() as other:
+        first = peer(host="127.0.0.1:1", server=server.url)
+        rival = spawn().make(Peer, host="127.0.0.1:1", server=other.url)
+        server.values.update(other.values)
+        wait_until(lambda: "another engine has taken the name" in caplog.text)
+        assert server.values == other.values
+
+        rival.process.kill()
+
+        ours = peer(host="127.0.0.1:2", server=server.url)
+        wait_until(lambda: ours.write(first.where()) == 0)
+        for each in ours, first:
+            each.engine.close()
+        assert server.values == {}
+
+
+def test_an_http_server_may_have_tls_and_a_password(peer, tmp_path, caplog):
+    files = Certificates(tmp_path)
+    with HttpServer(certificates=files, login="softub:sesame") as server:
+        url = server.url.replace("//", "//softub:sesame@") + files.query
+        ours, theirs = (peer(host=f"127.0.0.1:{n}", server=url) for n in (1, 2))
+        assert ours.write(theirs.where()) == 0
+
+        for wrong, why in [
+            (url.replace("sesame", "barley"), "give a user and its password"),
+            (url.replace("/metadata", "/other"), "check the URL's path"),
+            (url.partition("?")[0], "certificate verify failed"),
+            (url + "x", "check the files"),
+        ]:
+            assert TransferEngine().initialize("127.0.0.1:3", wrong, "tcp", "") == -1
+            message = cause(caplog)
+            assert why in message
+            assert "sesame" not in message
+            assert "barley" not in message
+
+
+def test_only_an_engine_takes_an_http_metadata_server():
+    with pytest.raises(softub.InvalidSetting, match="only an engine's HTTP metadata server"):
+        softub.memory.Pool(store="http://127.0.0.1:1/metadata")

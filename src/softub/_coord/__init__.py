@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         make_private_folder,
         start_logging,
     )
+    from softub._coord._metadata._http import HttpStore
     from softub._coord._metadata._interface import (
         REVISION,
         Changes,

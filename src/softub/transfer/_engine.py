@@ -78,12 +78,13 @@ class TransferEngine(Resource):
         device_name = device_name or ""
         _check_text(local_hostname, metadata_server, protocol, device_name, metadata_type)
         try:
+            url = None
             if metadata_server != _directory.P2P:
-                metadata_server = Url.parse(metadata_server, metadata_type).text
+                url = Url.parse(metadata_server, metadata_type, for_engine=True)
             with self._lock:
                 if self._running is not None:
                     raise BadArgument("it is initialized already; close it, or make another")
-                self._running = Node(local_hostname, metadata_server, device_name, self._options)
+                self._running = Node(local_hostname, url, device_name, self._options)
                 self._finalizer = weakref.finalize(self, self._running.close)
         except _FAILURES as error:
             return _report(f"initialize as {local_hostname!r}", error)

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 from typing import Any
 
 from softub._base import Error, Timeout
-from softub._coord import Message
+from softub._coord import Message, Url
 from softub._core import Device, Plan, current_stream
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _notifications, _settings
@@ -29,13 +29,16 @@ _SUBMIT_TIMEOUT = 0.2
 
 
 class Node:
-    def __init__(self, name: str, metadata: str, devices: str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, metadata: Url | None, devices: str, options: Mapping[str, Any]
+    ) -> None:
+        """With no `metadata`, peers go by its host and port."""
         self.pid = os.getpid()
         self._settings = _settings.Settings.from_environment()
         self._instance = secrets.token_hex(8)
         self.inbox = Inbox()
 
-        named = metadata != _directory.P2P
+        named = metadata is not None
         # Peers that go by a directory learn the address from it, so there a name can be anything.
         host = (named and _settings.given(options, "address")) or name
         address = _settings.resolve(host)
@@ -65,7 +68,7 @@ class Node:
                 listener.start(self._answer)
 
             locate = _directory.locate_directly
-            if named:
+            if metadata is not None:
                 directory = _directory.Directory(metadata)
                 stack.callback(directory.close)
                 directory.claim(name, self._locations, self._instance, self._has_my_name)
