@@ -189,6 +189,7 @@ struct DeviceHandle {
   std::shared_ptr<Device> device;
   std::shared_ptr<AsyncEvents> events;
   SharedKey key;
+  PortRange ports;
 };
 
 struct KeyHandle {

@@ -14,7 +14,7 @@ DeviceHandle open_device(const std::map<std::string, std::string>& given) {
   const ReleaseGil unlocked;
   Settings settings = Settings::read(given);
   settings.while_waiting = run_signal_handlers;
-  DeviceHandle opened{.device = open_live(settings), .key = settings.key};
+  DeviceHandle opened{.device = open_live(settings), .key = settings.key, .ports = settings.ports};
   opened.listen();
   return opened;
 }
@@ -68,6 +68,8 @@ bool wait_until_unused(DeviceHandle& self, std::uint32_t token_id, double second
   });
 }
 
+std::pair<int, int> ends_of(PortRange ports) { return {ports.low, ports.high}; }
+
 double timeout(DeviceHandle& self) {
   return std::chrono::duration<double>(self.device->endpoint().profile.timeout).count();
 }
@@ -82,6 +84,11 @@ void extend_timeout(DeviceHandle& self, double seconds) {
 
 void bind_device(nb::module_& m) {
   m.def("is_on_this_host", [](WideInt eid) { return is_own_host(flat_address(to_eid(eid))); });
+  m.def("eid_host", [](WideInt eid) { return host_text(flat_address(to_eid(eid))); });
+  m.def("eid_address", [](WideInt eid) { return address_text(flat_address(to_eid(eid))); });
+  m.def("is_ipv6", [](WideInt eid) { return is_ipv6(to_eid(eid).low); });
+  m.def("learn_hosts", learn_hosts);
+  m.def("default_ports", [] { return ends_of(default_ports()); });
   m.def("default_timeout", [] { return std::chrono::duration<double>(default_timeout()).count(); });
   m.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
   nb::class_<DeviceHandle> device(m, "Device");
@@ -153,6 +160,7 @@ void bind_device(nb::module_& m) {
            })
       .def("extend_timeout", extend_timeout)
       .def_prop_ro("inherited", [](DeviceHandle& self) { return self.device->inherited(); })
+      .def_prop_ro("ports", [](DeviceHandle& self) { return ends_of(self.ports); })
       .def_prop_ro("timeout", timeout)
       .def_prop_ro("queue_depth",
                    [](DeviceHandle& self) { return self.device->tunables.queue_depth; })

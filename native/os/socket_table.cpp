@@ -88,7 +88,8 @@ Owner SocketTable::owner_of_peer(bool accepted) const {
   if (peer_.port == 0) return Owner::nobody;  // it has been reset
   if (!own_uid_) return Owner::unknown;
   // Another host's port would be taken for that of a listener on all of this one's addresses.
-  const bool on_loopback = peer_.is_ipv4() && ntohl(peer_.host[3]) >> 24 == IN_LOOPBACKNET;
+  const bool on_loopback = peer_.is_ipv4() ? ntohl(peer_.host[3]) >> 24 == IN_LOOPBACKNET
+                                           : peer_.host == decltype(peer_.host){0, 0, 0, htonl(1)};
   if (!accepted && !on_loopback && peer_.host != own_.host) return Owner::other_user;
 
   // A connection that has yet to be accepted is its listener's, and ends with it. So if it is

@@ -17,8 +17,14 @@ MISTAKES = [
     ("timeout", "-1", "from 0 to a day"),
     ("timeout", "nan", "from 0 to a day"),
     ("timeout", "inf", "from 0 to a day"),
-    ("address", "0.0.0.0", "one address of this host"),
-    ("address", "::1", "IPv6 is not supported"),
+    ("address", "0.0.0.0", "beyond loopback"),
+    ("address", "[::]:4800", "beyond loopback"),
+    ("address", "2001:db8::1", "beyond loopback"),
+    ("address", "224.0.0.1", "cannot be multicast"),
+    ("address", "fe80::1", "link-local"),
+    ("address", "[::1", r"use \[HOST\]"),
+    ("address", "[::1]80", r"use \[HOST\]"),
+    ("address", "127.0.0.1:9-8", "LOW-HIGH"),
     ("address", "127.0.0.1:99999", "the port must be"),
     ("address", "127.0.0.1:http", "the port must be"),
     ("faults", "loss", "not name=value"),
@@ -45,7 +51,7 @@ def test_a_mistake_names_its_source_and_its_cause(monkeypatch, name, text, cause
 
 def test_an_unknown_host(hosts, spawn):
     # In a namespace, where looking the name up asks no server.
-    with pytest.raises(softub.InvalidSetting, match="not an IPv4 address or a known host"):
+    with pytest.raises(softub.InvalidSetting, match="not an IP address or a known host"):
         hosts[0].adopt(spawn()).make(Home, address="no such host")
 
 

@@ -52,7 +52,7 @@ def test_the_damage_is_named(device, ticket):
         (text[:-5], "cut short"),
         (text + text, "too long"),
         (text[:-8] + "zzzzzzzz", "checksum"),
-        (text.replace("-1-", "-2-"), "version 2"),
+        (text.replace("-1-", "-3-"), "version 3"),
         (replace(ticket, size=0), "make no sense"),
         (replace(ticket, size=-1), "make no sense"),
         (replace(ticket, eid="home"), "make no sense"),

@@ -67,6 +67,12 @@ class Host:
         assert done.returncode == 0, f"{command}: {done.stderr}"
         return done.stdout
 
+    def use_only_ipv6(self):
+        """Trade 192.0.2.N for 2001:db8::N."""
+        self.address = f"2001:db8::{self.address.rpartition('.')[2]}"
+        self.run("ip -4 address flush dev eth0")
+        self.run(f"ip address add {self.address}/64 dev eth0 nodad")
+
     def drop_udp(self, percent):
         """Lose this share of the UDP packets that arrive, from now on."""
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""

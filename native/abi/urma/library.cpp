@@ -95,7 +95,7 @@ void open_entities(const Library& state, DeviceEntry& device) {
       if (port_of(settings.address) != 0) {
         const std::size_t port = port_of(settings.address) + place;
         if (port > 0xFFFF) reject("SOFTUB_ADDRESS leaves too few ports for this process's EIDs");
-        settings.address = ip_address(host_of(settings.address), port);
+        settings.address = with_port(settings.address, port);
       }
       device.entities.push_back(std::make_shared<Entity>(Entity{open_live(settings)}));
     });

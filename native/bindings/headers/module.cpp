@@ -143,6 +143,8 @@ void bind_outcomes(nb::module_& m) {
                     {"KEY_REQUIRED", Loss::key_required},
                     {"KEYLESS", Loss::keyless},
                     {"OVERDUE", Loss::overdue},
+                    {"OTHER_FAMILY", Loss::other_family},
+                    {"UNKNOWN_HOST", Loss::unknown_host},
                     {"BARRED", Loss::barred}});
   bind_class<Response::Error>(
       m, "CompleterError",

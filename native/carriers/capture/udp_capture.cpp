@@ -2,19 +2,15 @@
 
 #include <unistd.h>
 
+#include "carriers/socket_address.hpp"
 #include "protocol/packet/codec.hpp"
 
 namespace softub {
 namespace {
 
 CaptureFile::Interface interface_at(Address address) {
-  std::string name;
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    name += std::to_string(host_of(address) >> shift & 0xFF) + (shift != 0 ? "." : ":");
-  }
   // The dissector knows our own captures by the first word.
-  return {name + std::to_string(port_of(address)),
-          "softub device of process " + std::to_string(getpid())};
+  return {address_text(address), "softub device of process " + std::to_string(getpid())};
 }
 
 }  // namespace

@@ -16,34 +16,6 @@ namespace {
 
 constexpr int wanted_buffer = 4 << 20;
 
-Address from_sockaddr(const sockaddr_in& address) {
-  return ip_address(ntohl(address.sin_addr.s_addr), ntohs(address.sin_port));
-}
-
-int open_socket() { return socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
-
-int bind_to(const Fd& fd, Address address) {
-  const sockaddr_in name = to_sockaddr(address);
-  return bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name);
-}
-
-// A socket that the kernel has routed to `address` without sending anything, or none.
-Fd route_to(Address address) {
-  Fd probe(open_socket());
-  const sockaddr_in name = to_sockaddr(address);
-  const bool routed =
-      connect(probe.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0;
-  return routed ? std::move(probe) : Fd();
-}
-
-// 0 if it has none.
-Address name_of(const Fd& fd) {
-  sockaddr_in name{};
-  socklen_t size = sizeof name;
-  getsockname(fd.get(), reinterpret_cast<sockaddr*>(&name), &size);
-  return from_sockaddr(name);
-}
-
 bool set_option(const Fd& fd, int level, int name, int value) {
   return setsockopt(fd.get(), level, name, &value, sizeof value) == 0;
 }
@@ -57,7 +29,8 @@ int get_option(const Fd& fd, int level, int name) {
 // A message header with its name, one buffer and room for one control message.
 struct Message {
   Message(Address peer, const std::byte* data, std::size_t size)
-      : name(to_sockaddr(peer)), buffer{const_cast<std::byte*>(data), size} {}
+      : name(peer == 0 ? SocketAddress() : SocketAddress(peer)),
+        buffer{const_cast<std::byte*>(data), size} {}
 
   template <typename T>
   std::optional<T> find_control(int level, int type) {
@@ -77,27 +50,27 @@ struct Message {
     header.msg_controllen = CMSG_SPACE(sizeof size);
   }
 
-  sockaddr_in name;
+  SocketAddress name;
   iovec buffer;
-  alignas(cmsghdr) std::array<char, 64> control{};
-  msghdr header{&name, sizeof name, &buffer, 1, control.data(), control.size(), 0};
+  alignas(cmsghdr) std::array<char, 128> control{};
+  msghdr header{name.get(), name.size(), &buffer, 1, control.data(), control.size(), 0};
 };
 
 }  // namespace
 
-sockaddr_in to_sockaddr(Address address) {
-  return {AF_INET, htons(port_of(address)), {htonl(host_of(address))}, {}};
-}
-
-UdpSocket::UdpSocket(Address address) : fd_(checked(open_socket(), "opening a UDP socket")) {
-  checked(bind_to(fd_, address), "binding the address");
-  address_ = name_of(fd_);
+UdpSocket::UdpSocket(Address address, PortRange ports) {
+  BoundPort bound = bind_port(address, ports);
+  fd_ = std::move(bound.udp);
+  listener_ = std::move(bound.tcp);
+  address_ = SocketAddress::of(fd_).address();
 
   // Each of these only helps, so a kernel without it is no error.
   set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
   set_option(fd_, SOL_SOCKET, SO_SNDBUF, wanted_buffer);
   set_option(fd_, SOL_IP, IP_RECVERR, 1);
   set_option(fd_, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+  set_option(fd_, SOL_IPV6, IPV6_RECVERR, 1);
+  set_option(fd_, SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
   set_option(fd_, SOL_UDP, UDP_GRO, 1);
   segments_ = set_option(fd_, SOL_UDP, UDP_SEGMENT, 0);
   // The kernel reports twice what it will hold, the rest being for its own bookkeeping.
@@ -111,10 +84,9 @@ int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
   message.set_segment(segment);
   // sendto is the cheaper call, which a lone packet's round trip shows.
   const auto attempt = [&] {
-    return segment < bytes.size()
-               ? sendmsg(fd(), &message.header, 0)
-               : sendto(fd(), bytes.data(), bytes.size(), 0,
-                        reinterpret_cast<const sockaddr*>(&message.name), sizeof message.name);
+    return segment < bytes.size() ? sendmsg(fd(), &message.header, 0)
+                                  : sendto(fd(), bytes.data(), bytes.size(), 0, message.name.get(),
+                                           message.name.size());
   };
   if (attempt() >= 0) return 0;
   // The failure may belong to an earlier datagram, perhaps for another peer.
@@ -163,7 +135,7 @@ std::optional<UdpSocket::Run> UdpSocket::receive(ByteSpan buffer) {
     return {};
   }
   const auto segment = message.find_control<int>(SOL_UDP, UDP_GRO).value_or(size);
-  return Run{from_sockaddr(message.name), buffer.first(size), static_cast<std::size_t>(segment)};
+  return Run{message.name.address(), buffer.first(size), static_cast<std::size_t>(segment)};
 }
 
 std::optional<Address> UdpSocket::take_unreachable() {
@@ -171,18 +143,32 @@ std::optional<Address> UdpSocket::take_unreachable() {
     Message message(0, nullptr, 0);
     has_errors_ = recvmsg(fd(), &message.header, MSG_ERRQUEUE) >= 0;
     if (!has_errors_) break;
-    const auto error = message.find_control<sock_extended_err>(SOL_IP, IP_RECVERR);
-    if (error && error->ee_errno == ECONNREFUSED) return from_sockaddr(message.name);
+    const auto error = is_ipv6(address_)
+                           ? message.find_control<sock_extended_err>(SOL_IPV6, IPV6_RECVERR)
+                           : message.find_control<sock_extended_err>(SOL_IP, IP_RECVERR);
+    if (error && error->ee_errno == ECONNREFUSED) return message.name.address();
   }
   return {};
 }
 
-std::uint32_t path_mtu(Address address) { return get_option(route_to(address), SOL_IP, IP_MTU); }
+Fd route_to(Address address) {
+  Fd probe(socket(family_of(address), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const SocketAddress name(address);
+  const bool routed =
+      name.family() != AF_UNSPEC && connect(probe.get(), name.get(), name.size()) == 0;
+  return routed ? std::move(probe) : Fd();
+}
+
+std::uint32_t path_mtu(Address address) {
+  const Fd route = route_to(address);
+  return is_ipv6(address) ? get_option(route, SOL_IPV6, IPV6_MTU)
+                          : get_option(route, SOL_IP, IP_MTU);
+}
 
 // A host reaches its own address from that address. Binding proves nothing with ip_nonlocal_bind.
 bool is_own_host(Address address) {
-  return host_of(address) >> 24 == IN_LOOPBACKNET ||
-         host_of(name_of(route_to(address))) == host_of(address);
+  return is_loopback(address) ||
+         with_port(SocketAddress::of(route_to(address)).address(), 0) == with_port(address, 0);
 }
 
 }  // namespace softub

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <netinet/in.h>
-
 #include <optional>
 
-#include "os/system.hpp"
-#include "protocol/packet/packet.hpp"
+#include "carriers/udp/binding.hpp"
 
 namespace softub {
 
@@ -24,8 +21,12 @@ class UdpSocket {
 
   enum class Way { lent, copied, unsent };
 
-  // Port 0 picks a free one.
-  explicit UdpSocket(Address address);
+  // Port 0 picks one of `ports` that is free for both UDP and TCP.
+  explicit UdpSocket(Address address, PortRange ports = {});
+
+  // The TCP socket on the same address: bound, non-blocking and not yet listening. It is empty if
+  // the port was given, and is taken for TCP.
+  Fd take_listener() { return std::move(listener_); }
 
   int fd() const { return fd_.get(); }
   Address address() const { return address_; }
@@ -46,13 +47,15 @@ class UdpSocket {
   int send_once(Address to, ByteView bytes, std::size_t segment);
 
   Fd fd_;
+  Fd listener_;
   Address address_ = 0;
   std::uint32_t buffer_size_ = 0;
   bool segments_ = true;
   bool has_errors_ = false;
 };
 
-sockaddr_in to_sockaddr(Address address);
+// A socket that the kernel has routed to `address` without sending anything, or none.
+Fd route_to(Address address);
 
 // The largest IP packet that can go to `address`, or 0 if there is no route.
 std::uint32_t path_mtu(Address address);

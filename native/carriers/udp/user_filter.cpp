@@ -1,7 +1,5 @@
 #include "carriers/udp/user_filter.hpp"
 
-#include <netinet/in.h>
-
 #include <cstdio>
 
 namespace softub {
@@ -12,8 +10,7 @@ constexpr Duration admission_lifetime = 100ms;
 }  // namespace
 
 Owner UserFilter::owner_at(Address peer) const {
-  const sockaddr_in name = to_sockaddr(peer);
-  return table_.owner_at(SocketName::of(reinterpret_cast<const sockaddr*>(&name)));
+  return table_.owner_at(SocketName::of(SocketAddress(peer).get()));
 }
 
 bool UserFilter::admits(Address peer, Instant now, const char* what) {

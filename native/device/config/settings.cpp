@@ -1,8 +1,5 @@
 #include "device/config/settings.hpp"
 
-#include <netdb.h>
-#include <netinet/in.h>
-
 #include <algorithm>
 
 #include "device/config/key_file.hpp"
@@ -31,25 +28,6 @@ bool parse_flag(const std::string& text) {
   if (text == "1" || text == "true" || text == "yes" || text == "on") return true;
   if (text == "0" || text == "false" || text == "no" || text == "off") return false;
   reject("use 1 or 0");
-}
-
-Address parse_address(const std::string& text) {
-  const std::vector<std::string> parts = split(text, ':');
-  if (parts.size() > 2) reject("use HOST or HOST:PORT with an IPv4 host; IPv6 is not supported");
-  const auto port = parts.size() == 2 ? parse_number<std::uint16_t>(parts[1]) : 0;
-  if (!port) reject("the port must be a number from 0 to 65535");
-
-  const addrinfo hints{.ai_family = AF_INET, .ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(parts[0].c_str(), nullptr, &hints, &found); error != 0) {
-    reject(quoted(parts[0]) + " is not an IPv4 address or a known host: " + gai_strerror(error));
-  }
-  const std::uint32_t host = ntohl(reinterpret_cast<sockaddr_in*>(found->ai_addr)->sin_addr.s_addr);
-  freeaddrinfo(found);
-  if (host == 0 || host >= 0xE0000000) {
-    reject("name one address of this host, since peers find the device by it");
-  }
-  return ip_address(host, *port);
 }
 
 Duration parse_seconds(const std::string& what, const std::string& text) {
@@ -209,10 +187,14 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
   with("capture_limits",
        [&](const std::string& text) { settings.capture_limits = parse_capture_limits(text); });
   with("inject", [&](const std::string& text) { settings.injection = parse_injection(text); });
+  with("ports", [&](const std::string& text) { settings.ports = parse_ports(text); });
+  with("peers", learn_hosts);
   with("address", [&](const std::string& text) {
     only_flat(true, "a device has a CNA, and listens on no address; leave it out");
-    settings.address = parse_address(text);
-    if (host_of(settings.address) >> 24 != 127 && !settings.key && !settings.trusted) {
+    const Listening where = parse_address(text);
+    settings.address = where.address;
+    if (where.ports.low != 0) settings.ports = where.ports;
+    if ((where.is_wildcard || !is_loopback(where.address)) && !settings.key && !settings.trusted) {
       reject(
           "beyond loopback, anyone on the network can read and forge this device's packets; make a "
           "key with `softub keygen FILE` and pass key=FILE or set SOFTUB_KEY, or if "

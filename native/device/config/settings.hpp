@@ -7,6 +7,7 @@
 
 #include "carriers/capture/capture_file.hpp"
 #include "carriers/faults.hpp"
+#include "device/config/address.hpp"
 #include "device/observers/injector.hpp"
 #include "protocol/cip/key.hpp"
 #include "protocol/profile.hpp"
@@ -35,6 +36,8 @@ struct Settings {
 
   PathKind path = PathKind::automatic;
   Address address = ip_address(0x7F000001, 0);
+  // For an address with no port.
+  PortRange ports;
   SharedKey key;
   bool trusted = false;
   Faults faults;

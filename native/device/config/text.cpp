@@ -1,7 +1,5 @@
 #include "device/config/text.hpp"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 #include <array>
 #include <cinttypes>
@@ -39,13 +37,6 @@ std::string quoted(const std::string& text) {
     }
   }
   return result + (text.size() > shown ? "...'" : "'");
-}
-
-std::string address_text(Address address) {
-  const in_addr host{htonl(host_of(address))};
-  std::array<char, INET_ADDRSTRLEN> text{};
-  inet_ntop(AF_INET, &host, text.data(), text.size());
-  return text.data() + (":" + std::to_string(port_of(address)));
 }
 
 std::string hex_of(Eid eid) {

@@ -23,8 +23,6 @@ std::string quoted(const std::string& text);
 
 // Its 32 hexadecimal digits.
 std::string hex_of(Eid eid);
-// As HOST:PORT.
-std::string address_text(Address address);
 // The parts, each without the white space around it.
 std::vector<std::string> split(const std::string& text, char separator);
 

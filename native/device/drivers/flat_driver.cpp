@@ -21,10 +21,11 @@ std::unique_ptr<UdpCapture> open_capture(const Settings& settings, const UdpSock
 }
 
 // After the prefix come 32 random bits, so that a restarted process is not taken for the one before
-// it, and then the same bits XORed with the uid.
+// it, and then the same bits XORed with the uid. Beside an IPv6 host, those are folded to 16.
 Eid flat_eid(std::uint32_t random, Address address) {
   const std::uint64_t mark = random ^ geteuid();
-  return {flat_prefix << 48 | std::uint64_t{random} << 16 | mark >> 16, mark << 48 | address};
+  const std::uint64_t high = flat_prefix << 48 | std::uint64_t{random} << 16 | mark >> 16;
+  return is_ipv6(address) ? Eid{high ^ (mark & 0xFFFF), address} : Eid{high, mark << 48 | address};
 }
 
 bool was_made_by_this_user(Eid eid) { return eid == flat_eid(eid.high >> 16, flat_address(eid)); }
@@ -32,7 +33,7 @@ bool was_made_by_this_user(Eid eid) { return eid == flat_eid(eid.high >> 16, fla
 }  // namespace
 
 std::shared_ptr<Device> open_flat(const Settings& settings) {
-  UdpSocket socket(settings.address);
+  UdpSocket socket(settings.address, settings.ports);
   const Eid eid = flat_eid(secure_random(), socket.address());
   Profile profile;
   Tunables tunables;
@@ -75,15 +76,20 @@ bool FlatDriver::resolve(Target& target) {
   target.reason = wire_reason_ != nullptr ? wire_reason_ : target.reason;
   const Reach reach = wire_reason_ != nullptr ? Reach::unavailable : io_->user.resolve(target);
   if (reach == Reach::pending) return false;
+  const Address address = flat_address(target.eid);
   if (reach == Reach::direct) {
     target.path = PathKind::direct;
   } else if (reach == Reach::gone || has_lost_its_port(target.eid)) {
     target.loss = Loss::exited;
   } else if (path_ == PathKind::direct) {
     target.loss = Loss::no_direct_path;
+  } else if (is_ipv6(address) != is_ipv6(io_->udp.socket().address())) {
+    target.loss = Loss::other_family;
+  } else if (SocketAddress(address).family() == AF_UNSPEC) {
+    target.loss = Loss::unknown_host;
   } else {
     target.path = PathKind::wire;
-    target.routes = {{io_->udp.port(), flat_address(target.eid)}};
+    target.routes = {{io_->udp.port(), address}};
     target.link.reset();
     wire_in_use_ = true;
   }

@@ -16,7 +16,7 @@ inline std::shared_ptr<Device> open_live(const Settings& settings) {
     std::weak_ptr<Device> device;
   };
   Settings sibling = settings;
-  sibling.address = ip_address(host_of(settings.address), 0);
+  sibling.address = with_port(settings.address, 0);
   sibling.injection.clear();
   sibling.capture.clear();
   sibling.placement.erase("name");

@@ -17,7 +17,7 @@ struct Eid {
 // The 20 bits of it that CFG 6 carries.
 constexpr Eid short_eid(Eid eid) { return {0, eid.low & 0xF'FFFF}; }
 
-// A CNA, or an IPv4 address above a UDP port.
+// A CNA, or above a UDP port an IPv4 address or the hash of an IPv6 address.
 using Address = std::uint64_t;
 
 constexpr Address ip_address(std::uint32_t host, std::uint16_t port) {
@@ -25,6 +25,12 @@ constexpr Address ip_address(std::uint32_t host, std::uint16_t port) {
 }
 constexpr std::uint32_t host_of(Address address) { return address >> 16; }
 constexpr std::uint16_t port_of(Address address) { return address & 0xFFFF; }
+constexpr Address with_port(Address address, std::uint16_t port) {
+  return address >> 16 << 16 | port;
+}
+// Every such hash has these bits, so host_of() gives an IPv4 address that no device has.
+inline constexpr Address ipv6_marks = Address{1} << 63 | ip_address(0xF000'0000, 0);
+constexpr bool is_ipv6(Address address) { return (address & ipv6_marks) == ipv6_marks; }
 
 // LPH.CFG: which headers follow the link header.
 enum class Cfg : std::uint8_t { ipv4 = 3, ipv6 = 4, cna16 = 6, cna24 = 7, bypass = 9 };

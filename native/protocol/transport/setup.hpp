@@ -40,6 +40,9 @@ enum class Loss : std::uint8_t {
   keyless = 16,
   // The caller would wait no longer for a peer that has not been given up.
   overdue = 17,
+  // One end is on IPv4 and the other on IPv6; or this process does not know the peer's IPv6 host.
+  other_family = 18,
+  unknown_host = 19,
   // With Status::access_denied: this device has lost a lock, and the Home has fenced it.
   barred = 32,
   // A live fabric would drop this device's requests to the peer.

@@ -1,4 +1,4 @@
-"""What every part uses: errors, EIDs, names, units and the C++ headers' numbers."""
+"""What every part uses: errors, EIDs, addresses, names, units and the C++ headers' numbers."""
 
 from typing import TYPE_CHECKING
 
@@ -8,8 +8,9 @@ from softub._base._lazy import lazy_exports, public
 if TYPE_CHECKING:
     from softub._base import _headers as headers
     from softub._base import _phrases as phrases
+    from softub._base._address import is_loopback, join_address, split_address, without_port
     from softub._base._credentials import peer_of
-    from softub._base._eid import eid_address, eid_host, eid_text, is_flat
+    from softub._base._eid import eid_text, is_flat
     from softub._base._headers import MAX_DEPTH, Loss, Opcode
     from softub._base._host_memory import available_memory
     from softub._base._names import (

@@ -124,7 +124,7 @@ _SYSTEM_ERRORS: dict[int, tuple[type[Error], str]] = {
     errno.EFBIG: (OutOfMemory, "shared memory counts as a file, so raise `ulimit -f`"),
     errno.EMFILE: (LimitReached, "close some segments or devices, or raise `ulimit -n`"),
     errno.EAGAIN: (LimitReached, "close some devices, or raise `ulimit -u` or `ulimit -v`"),
-    errno.EADDRINUSE: (InvalidSetting, "choose another port, or leave it out to get a free one"),
+    errno.EADDRINUSE: (InvalidSetting, "choose another port or a wider range, or give neither"),
     errno.EADDRNOTAVAIL: (InvalidSetting, "give an address of an interface that is up here"),
     errno.EACCES: (InvalidSetting, "choose a port above 1023"),
 }

@@ -10,10 +10,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from softub._base import Error, PeerLost
+from softub._base import Error, PeerLost, join_address
 from softub._coord._connection import Connection, Gone, answer_timeout, in_background
 from softub._coord._envelope import Envelope, Message, checked, failure
-from softub._core import Key, OtherUser, Trust
+from softub._core import Key, OtherUser, Ports, Trust, family_of, listen_tcp
 
 Location = tuple[str, int]
 
@@ -81,9 +81,10 @@ def call_over_tcp(
     location: Location, envelope: Envelope, trust: Trust, request: Message, deadline: float
 ) -> Message:
     """Raises Gone if nothing listens there, and PeerLost if there is no telling."""
-    where, connected = "{}:{}".format(*location), False
+    where, connected = join_address(*location), False
     try:
-        with TcpConnection(socket.socket(), envelope, where, timeout=_left(deadline)) as connection:
+        unconnected = socket.socket(family_of(location[0]))
+        with TcpConnection(unconnected, envelope, where, timeout=_left(deadline)) as connection:
             connection.socket.connect(location)
             connected = True
             connection.authenticate(trust, _left(deadline))
@@ -105,11 +106,19 @@ class TcpServer:
     of those that have had `_CROWDED_TIMEOUT`.
     """
 
-    def __init__(self, address: str, envelope: Envelope, trust: Trust, *, max_clients: int) -> None:
+    def __init__(
+        self,
+        address: str,
+        envelope: Envelope,
+        trust: Trust,
+        *,
+        max_clients: int,
+        ports: Ports | None = None,
+    ) -> None:
         self._envelope, self._trust, self._timeout = envelope, trust, answer_timeout()
-        self._listener = socket.create_server((address, 0), backlog=1024)
+        self._listener = listen_tcp(address, ports, backlog=1024)
         _listeners.add(self._listener)
-        self.location: Location = self._listener.getsockname()
+        self.location: Location = self._listener.getsockname()[:2]
         self._max_clients = max_clients
         # When each client was accepted.
         self._clients: dict[socket.socket, float] = {}

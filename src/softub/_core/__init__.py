@@ -66,6 +66,19 @@ if TYPE_CHECKING:
         reduce,
         stream_copy,
     )
+    from softub._core._network import (
+        UNROUTABLE,
+        Ports,
+        eid_address,
+        eid_host,
+        family_of,
+        is_ipv6,
+        listen_tcp,
+        locate,
+        locator_of,
+        resolve_host,
+        source_toward,
+    )
     from softub._core._opcodes import Atomic, checked_range, choose, encode_atomic
     from softub._core._pointer import AddressSpace, Pointer, describe_range
     from softub._core._receive_queue import ReceiveQueue

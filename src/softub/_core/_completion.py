@@ -20,10 +20,13 @@ from softub._base import (
     eid_text,
     headers,
     is_flat,
+    is_loopback,
     public,
+    split_address,
 )
 from softub._core import _key, _native
 from softub._core._accelerator import is_tagged
+from softub._core._network import UNROUTABLE
 
 if TYPE_CHECKING:
     from softub._core._remote import _Import
@@ -176,14 +179,16 @@ def _cause(
             f"path='direct' cannot be had, because {remote._settle()[1]}; open the device with "
             "path='auto'"
         )
+    if status == "ack_timeout" and loss in UNROUTABLE:
+        return PathUnavailable, UNROUTABLE[loss]
     if status == "ack_timeout":
         managed = not is_flat(remote._device._native.eid)
         why = _LOSSES.get(loss, _CHANNEL_LOST)
         if managed and loss == Loss.SILENT:
             why = _SILENT_ON_FABRIC
         why = why.format(timeout=remote._device.timeout)
-        own = remote._device.address
-        if not remote._connected and remote._peer.startswith("127.") and not own.startswith("127."):
+        (own, _), (peer, _) = map(split_address, (remote._device.address, remote._peer))
+        if not remote._connected and is_loopback(peer) and not is_loopback(own):
             why += ". If it is on another host, it listens on loopback there: give it address="
         return PeerLost, f"the peer is lost: {why}"
     if status == "rem_access_abort" and loss == Loss.BARRED:

@@ -17,11 +17,10 @@ from softub._base import (
     Timeout,
     available_memory,
     close_all,
-    eid_address,
-    eid_host,
     eid_text,
     headers,
     is_flat,
+    is_loopback,
     public,
 )
 from softub._core import _accelerator, _events, _native, _opcodes, _services, _waiting
@@ -33,6 +32,7 @@ from softub._core._group import JettyGroup
 from softub._core._injection import checked_rules
 from softub._core._jetty import Jetty
 from softub._core._key import Key, KeyFile, is_trusted, path_text
+from softub._core._network import eid_address, eid_host, locate
 from softub._core._opcodes import Mode
 from softub._core._receive_queue import ReceiveQueue
 from softub._core._remote import RemoteJetty, RemoteSegment
@@ -72,7 +72,8 @@ def open(
 
     path: "auto" (the default) takes the direct path to peers of the same host and user, and the
         wire to others. "direct" and "wire" insist.
-    address: the IPv4 address to listen on, as HOST or HOST:PORT. The default is loopback.
+    address: where to listen, as HOST, HOST:PORT or HOST:LOW-HIGH, with an IPv6 host in brackets.
+        The default is loopback. With no port, it takes one of SOFTUB_PORTS, or else any.
     key: a file from `softub keygen`. It then talks only to devices that have the same one, and
         every packet on the wire is encrypted and authenticated.
     trusted: with no key, lets it listen beyond loopback, where anyone can read and forge packets,
@@ -325,12 +326,12 @@ class Device(Resource):
                 f"import of a {kind} on {eid_address(eid)}: of that device and this one, only "
                 f"{'this' if is_flat(eid) else 'that'} one is on a managed fabric; open both on it"
             )
-        home = eid_host(eid)
-        only_here = is_flat(eid) and eid_host(self._native.eid).is_loopback
-        if only_here and not (home.is_loopback or _native.is_on_this_host(eid)):
+        only_here = is_flat(eid) and is_loopback(eid_host(self._native.eid))
+        if only_here and not _native.is_on_this_host(eid):
             raise PathUnavailable(
-                f"import of a {kind} on {home}: this device listens on loopback, so it cannot "
-                "reach other hosts; open it with address=<this host's address>, key=FILE"
+                f"import of a {kind} on {eid_host(eid) or 'an IPv6 host'}: this device listens on "
+                "loopback, so it cannot reach other hosts; open it with address=<this host's "
+                "address>, key=FILE"
             )
         return ticket
 
@@ -340,7 +341,7 @@ class Device(Resource):
 
     def _check_trusts(self, eid: str) -> None:
         """Raise unless the device `eid` is this user's, or this one has a key or is trusted."""
-        number = int(IPv6Address(str(eid)))
+        number = locate(str(eid))
         check_owner(self._native.owner_of(number), f"the device at {eid_address(number)}")
 
     def _private_jetty(self, transport: str = "rtp", injectable: bool = True) -> _native.Jetty:

@@ -5,20 +5,13 @@ from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from softub._base import (
-    AccessDenied,
-    Closed,
-    PathUnavailable,
-    Timeout,
-    Unsupported,
-    eid_address,
-    public,
-)
+from softub._base import AccessDenied, Closed, PathUnavailable, Timeout, Unsupported, public
 from softub._core import _native, _opcodes, _reductions, _waiting
 from softub._core._accelerator import AcceleratorBuffer, is_tagged
 from softub._core._buffers import Data
 from softub._core._completion import Completion
 from softub._core._executor import Pieces, execute_on, take_error
+from softub._core._network import eid_address
 from softub._core._opcodes import Atomic, as_offset, encode_atomic
 from softub._core._reductions import Reduction
 from softub._core._ticket import Ticket, rights_of

@@ -1,12 +1,13 @@
 """Asking the well-known Jetties that a device serves by itself."""
 
 import secrets
-from ipaddress import AddressValueError, IPv6Address
+from ipaddress import AddressValueError
 from typing import TYPE_CHECKING
 
-from softub._base import AccessDenied, RequestFailed, Timeout, headers
+from softub._base import AccessDenied, RequestFailed, Timeout, eid_text, headers
 from softub._core._executor import take_error
 from softub._core._jetty import Jetty
+from softub._core._network import locate
 from softub._core._receive_queue import ReceiveQueue
 from softub._core._ticket import Ticket
 
@@ -41,7 +42,7 @@ def ask(
 ) -> tuple[bytes, float]:
     """Return the answer, and the seconds that it took."""
     try:
-        ticket = Ticket(kind="jetty", eid=IPv6Address(str(eid)).exploded, id=service, token_value=0)
+        ticket = Ticket(kind="jetty", eid=eid_text(locate(str(eid))), id=service, token_value=0)
     except AddressValueError:
         raise ValueError("eid must be text such as device.eid or ticket.eid gives") from None
     receives = ReceiveQueue(device, 1, shared=False)

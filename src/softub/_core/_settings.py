@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from softub._base import DEFAULT_FABRIC
+from softub._base import DEFAULT_FABRIC, split_address
 from softub._core._device import Device, open
 from softub._core._key import Key
 
@@ -50,4 +50,5 @@ class Settings:
 
 
 def host_of(device: Device) -> str:
-    return device.address.rpartition(":")[0] or LOOPBACK
+    host, port = split_address(device.address)
+    return host if port else LOOPBACK

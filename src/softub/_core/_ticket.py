@@ -8,12 +8,13 @@ from ipaddress import IPv6Address
 from typing import Any, Literal
 
 from softub._base import InvalidTicket, eid_text, headers, public
+from softub._core._network import eid_host, is_ipv6, locate
 
 _PREFIX = "softub"
-_VERSION = "1"
-# Kind, rights, EID, TokenID or Jetty id, TokenValue, UBA, size. A CRC-32 follows.
+# Kind, rights, EID, TokenID or Jetty id, TokenValue, UBA, size.
 _BODY = struct.Struct(">BB16sIIQQ")
-_ENCODED_LENGTH = 2 * (_BODY.size + 4)
+# The bytes of each version. Version 2 adds its Home's IPv6 host, and both end in a CRC-32.
+_SIZES = {"1": _BODY.size + 4, "2": _BODY.size + 16 + 4}
 _KINDS: tuple[Literal["segment"], Literal["jetty"]] = ("segment", "jetty")
 # The MAPT's permission bits.
 _RIGHTS = headers.rights()
@@ -50,10 +51,11 @@ class Ticket:
 
     def __str__(self) -> str:
         try:
+            eid = locate(self.eid)
             body = _BODY.pack(
                 _KINDS.index(self.kind),
                 rights_of(self.access) if self.access else 0,
-                IPv6Address(self.eid).packed,
+                eid.to_bytes(16),
                 self.id,
                 self.token_value,
                 self.address,
@@ -61,8 +63,11 @@ class Ticket:
             )
         except (struct.error, ValueError):
             raise InvalidTicket(_INVALID_FIELDS) from None
+        version = 1
+        if is_ipv6(eid) and (host := eid_host(eid)):
+            version, body = 2, body + IPv6Address(host).packed
         checked = body + binascii.crc32(body).to_bytes(4)
-        return f"{_PREFIX}-{_VERSION}-{checked.hex()}"
+        return f"{_PREFIX}-{version}-{checked.hex()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ticket.parse, (str(self),)
@@ -77,10 +82,12 @@ class Ticket:
         if not isinstance(text, str):
             raise TypeError(f"expected a Ticket or its string, got {type(text).__name__}")
         body = _checked_body("".join(text.split()).strip("\ufeff'\"").lower())
-        kind, rights, eid, number, token_value, address, size = _BODY.unpack(body)
+        kind, rights, eid, number, token_value, address, size = _BODY.unpack_from(body)
         is_segment = kind == 0 and size > 0 and address + size < 1 << 64
         if not (is_segment or (kind == 1 and size == 0)) or number >= 1 << 20:
             raise InvalidTicket(_INVALID_FIELDS)
+        if host := body[_BODY.size :]:
+            locate(f"{IPv6Address(eid)}%{IPv6Address(host)}")
         return Ticket(
             kind=_KINDS[kind],
             eid=eid_text(int.from_bytes(eid)),
@@ -100,16 +107,16 @@ def _checked_body(text: str) -> bytes:
         raise InvalidTicket("this is a ticket's repr, which lacks its secret; use str(ticket)")
     if prefix != _PREFIX or not (version.isdecimal() and len(version) < 6):
         what = "this text" if text else "an empty string"
-        raise InvalidTicket(f"{what} is not a ticket, which starts with '{_PREFIX}-{_VERSION}-'")
-    if version != _VERSION:
+        raise InvalidTicket(f"{what} is not a ticket, which starts with '{_PREFIX}-'")
+    if version not in _SIZES:
         raise InvalidTicket(
-            f"the ticket has format version {version}, and this softub reads version {_VERSION}; "
+            f"the ticket has format version {version}, and this softub reads 1 and 2; "
             "upgrade softub here"
         )
-    if len(digits) != _ENCODED_LENGTH:
-        problem = "cut short" if len(digits) < _ENCODED_LENGTH else "too long"
+    if len(digits) != (length := 2 * _SIZES[version]):
+        problem = "cut short" if len(digits) < length else "too long"
         raise InvalidTicket(
-            f"the ticket is {problem}: it has {len(digits)} digits where {_ENCODED_LENGTH} belong; "
+            f"the ticket is {problem}: it has {len(digits)} digits where {length} belong; "
             "copy it again"
         )
     try:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from softub._base import Error, InvalidSetting
+from softub._base import Error, InvalidSetting, without_port
 from softub._core import Device, Key
 from softub._core import open as open_device
 from softub._obmm._types import Refusal
@@ -77,7 +77,7 @@ def _for_keeper(variables: Mapping[str, str]) -> dict[str, str]:
     settings = {name: value.strip() for name, value in variables.items() if value.strip()}
     # A port, a name and injection rules are meant for the program's own URMA devices.
     if "SOFTUB_ADDRESS" in settings:
-        settings["SOFTUB_ADDRESS"] = settings["SOFTUB_ADDRESS"].partition(":")[0]
+        settings["SOFTUB_ADDRESS"] = without_port(settings["SOFTUB_ADDRESS"])
     for name in ("SOFTUB_NAME", "SOFTUB_INJECT", "SOFTUB_KEEPER"):
         settings.pop(name, None)
     if settings.get("SOFTUB_PATH") == "auto":

@@ -9,7 +9,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
 
 from softub._base import Error
-from softub._core import Key, OtherUser, Trust
+from softub._core import Key, OtherUser, Trust, family_of
 
 MAX_CONNECTIONS = 64
 _REFUSAL = (
@@ -45,7 +45,7 @@ class Server(ThreadingMixIn, WSGIServer):
 
     def __init__(self, address: str, port: int, app: WSGIApplication, trusted: bool) -> None:
         self.trust = Trust(Key(), trusted)
-        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self.address_family = family_of(address)
         self._open: list[socket.socket] = []
         self._changed = threading.Condition()
         super().__init__((address, port), _Handler)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import softub
-from softub._base import eid_address, eid_text, fabric_name, listed
-from softub._core import control
+from softub._base import eid_text, fabric_name, listed
+from softub._core import control, eid_address
 from softub.fabric import LiveBackend, address_of
 
 # The seconds that a device has to answer, and a part.

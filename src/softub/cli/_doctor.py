@@ -3,14 +3,14 @@
 import json
 import shutil
 import textwrap
-from ipaddress import AddressValueError, IPv6Address
+from ipaddress import AddressValueError
 from typing import Annotated
 
 from typer import Option
 
 from softub import _observe
-from softub._base import count
-from softub._core import Settings
+from softub._base import count, eid_text
+from softub._core import Settings, locate
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._options import (
     IntervalOption,
@@ -68,7 +68,7 @@ def doctor(
 
 def _checked_eid(text: str) -> str:
     try:
-        return IPv6Address(text.strip()).exploded
+        return eid_text(locate(text.strip()))
     except AddressValueError:
         # The text is not repeated, since it may be a ticket.
         raise BadUsage("--peer takes an EID, as device.eid or ticket.eid gives it") from None

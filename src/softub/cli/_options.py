@@ -77,7 +77,10 @@ DEVICE_OPTIONS = {
     "path": Annotated[Path | None, Option(help="The path to insist on.  [default: auto]")],
     "address": Annotated[
         str | None,
-        Option(metavar="HOST[:PORT]", help="The device's IPv4 address.  [default: loopback]"),
+        Option(
+            metavar="HOST[:PORT]",
+            help="The device's IP address.  [default: loopback]",
+        ),
     ],
     "key": KeyOption,
     "trusted": TrustedOption,

@@ -1,7 +1,6 @@
 """`softub pool`."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -12,7 +11,7 @@ from typer import Argument, Option
 
 import softub
 from softub import memory
-from softub._base import SIZE, phrases
+from softub._base import SIZE, phrases, split_address
 from softub._coord import logged
 from softub._core import Settings
 from softub.cli._failure import EXPECTED, BadUsage, Failure
@@ -76,9 +75,9 @@ def lend(
         raise BadUsage("--ready-file needs --foreground")
     # The port is for the lender, so this command's own device must not take it.
     address = options["address"] or os.environ.get("SOFTUB_ADDRESS", "")
-    port = None
-    if found := re.fullmatch(r"(.+):([0-9]+)", address.strip()):
-        options["address"], port = found[1], int(found[2])
+    (host, given), port = split_address(address), None
+    if host and given.isascii() and given.isdecimal():
+        options["address"], port = host, int(given)
     if not foreground:
         with _opened(**options) as pool:
             _announce(pool, pool.lend(size, name, device=device, port=port), device, as_json)

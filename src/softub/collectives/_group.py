@@ -10,7 +10,16 @@ from typing import Literal, Protocol, TypeAlias, cast, get_args
 
 import numpy as np
 
-from softub._base import AccessDenied, Closed, Error, PeerLost, Resource, Timeout, public
+from softub._base import (
+    AccessDenied,
+    Closed,
+    Error,
+    PeerLost,
+    Resource,
+    Timeout,
+    public,
+    split_address,
+)
 from softub._core import (
     Data,
     Device,
@@ -19,6 +28,7 @@ from softub._core import (
     can_sum,
     checked_range,
     checked_timeout,
+    locator_of,
     reductions,
 )
 from softub._schedules import Algorithm, choose_algorithm
@@ -313,8 +323,8 @@ class Group(Resource):
         mine = {
             "version": _VERSION,
             "size": size,
-            "host": device.address.partition(":")[0],
-            "eid": device.eid,
+            "host": split_address(device.address)[0],
+            "eid": locator_of(device.eid),
             "identities": [self._mailbox.identity, self._pairs.identity],
         }
         key = f"softub/collectives/{self._name}/"

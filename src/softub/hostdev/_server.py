@@ -18,10 +18,9 @@ from softub._base import (
     Opcode,
     PeerLost,
     Resource,
-    eid_address,
     headers,
 )
-from softub._core import Data, Device, VirtualClock, _native, take_error
+from softub._core import Data, Device, VirtualClock, _native, eid_address, take_error
 from softub._management import SHORT_EID, Refusal, Status
 from softub._management import messages as msg
 from softub.hostdev import _layout as at

@@ -1,7 +1,7 @@
 """Configuration messages from a host to one model, and the errors that they end in."""
 
-from softub._base import AccessDenied, Error, PeerLost, RequestFailed, eid_address, public
-from softub._core import Device
+from softub._base import AccessDenied, Error, PeerLost, RequestFailed, public
+from softub._core import Device, eid_address
 from softub._management import Status
 from softub._management import messages as msg
 from softub.hostdev import _layout as at

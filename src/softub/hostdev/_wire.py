@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from softub._base import PathUnavailable, eid_address, eid_text, is_flat
-from softub._core import Completion, Data, Device, Ticket, _native, opcodes
+from softub._base import PathUnavailable, eid_text, is_flat
+from softub._core import Completion, Data, Device, Ticket, _native, eid_address, opcodes
 from softub._management import SHORT_EID
 from softub.hostdev import _layout
 from softub.hostdev._layout import Kind

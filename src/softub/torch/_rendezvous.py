@@ -7,7 +7,6 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
-from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Self
 
@@ -20,10 +19,10 @@ from softub._base import (
     PeerLost,
     Stopwatch,
     Timeout,
-    eid_host,
     is_flat,
+    is_loopback,
 )
-from softub._core import Device
+from softub._core import Device, eid_host, source_toward
 from softub.torch import _devices
 
 VERSION = 1
@@ -159,7 +158,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
     apart = f'the backend "ub" has ranks on other hosts, such as {others[0].name}'
     if any(os.environ.get(name, "").strip() for name in ("SOFTUB_ADDRESS", "SOFTUB_FABRIC")):
         device = stack.enter_context(_devices.shared(None))
-        if is_flat(device._native.eid) and eid_host(device._native.eid).is_loopback:
+        if is_flat(device._native.eid) and is_loopback(eid_host(device._native.eid)):
             raise InvalidSetting(
                 f"{apart}, and SOFTUB_ADDRESS is on loopback; unset it, or give an address that "
                 "they can reach"
@@ -169,7 +168,7 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
     peers = [*(host.address for host in others if host.address), me.name]
     if (address := me.address or next(filter(None, map(_source_ip, peers)), None)) is None:
         raise InvalidSetting(
-            f"{apart}, and cannot tell which IPv4 address they reach this one by; on each host, "
+            f"{apart}, and cannot tell which address they reach this one by; on each host, "
             "set SOFTUB_ADDRESS to its address, and SOFTUB_KEY or SOFTUB_TRUSTED=1"
         )
     try:
@@ -186,8 +185,5 @@ def _open(stack: ExitStack, me: _Host, hosts: list[_Host]) -> Device:
 
 def _source_ip(peer: str) -> str | None:
     """This host's address on the route to `peer`, unless that is loopback. Nothing is sent."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((peer, 9))
-        address: str = probe.getsockname()[0]
-        return None if IPv4Address(address).is_loopback else address
-    return None
+    address = source_toward(peer)
+    return None if address is None or is_loopback(address) else address

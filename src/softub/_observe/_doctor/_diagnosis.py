@@ -8,8 +8,8 @@ from dataclasses import replace
 from ipaddress import IPv6Address
 
 import softub
-from softub._base import eid_address
-from softub._core import Settings, control, host_of
+from softub._base import without_port
+from softub._core import Settings, control, eid_address, host_of
 from softub._observe._doctor import _counters, _machine, _peers, _tables
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey, ask_ubfm
@@ -57,7 +57,7 @@ def _without_devices(pids: Sequence[int]) -> Iterator[Finding]:
 def _open(settings: Settings) -> softub.Device | Finding:
     """The doctor's own device, or why there is none."""
     # The port and the name that the settings give may be those of a running program.
-    host = (settings.address or os.environ.get("SOFTUB_ADDRESS", "")).partition(":")[0]
+    host = without_port(settings.address or os.environ.get("SOFTUB_ADDRESS", ""))
     own = replace(settings, address=host, name=settings.name or "", timeout=_PROBE_TIMEOUT)
     try:
         name = settings.managed_by
@@ -68,7 +68,7 @@ def _open(settings: Settings) -> softub.Device | Finding:
         return softub.open(**own.arguments(), inject="")
     except softub.Error as error:
         cause, _, step = str(error).partition("; ")
-        kind = "wrong_address" if "address" in cause else "settings"
+        kind = "wrong_address" if "address" in cause.lower() else "settings"
         return Finding(
             "fault",
             "wrong_key" if isinstance(error, softub.KeyMismatch) else kind,

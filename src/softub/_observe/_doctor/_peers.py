@@ -2,12 +2,11 @@
 
 import math
 import os
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
 
-from softub._base import Loss, count, eid_address, eid_host, is_flat, matches
-from softub._core import KEY_MISMATCHES, is_on_this_host
+from softub._base import Loss, count, is_flat, is_loopback, matches
+from softub._core import KEY_MISMATCHES, eid_address, eid_host, is_on_this_host, source_toward
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey
 from softub._observe._status import Record
@@ -153,13 +152,13 @@ def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
     if loss == Loss.UNKNOWN_DEVICE:
         cause = "Another device has that address now, so the ticket is from before a restart"
         return "wrong_address", cause, "get a new ticket from it"
-    if not _has_route(str(host)):
+    if host and not source_toward(host):
         step = "open it with an address= that this host can reach, or add the route"
         return "wrong_address", f"This host has no route to {host}", step
-    if own_host.is_loopback and not is_on_this_host(eid):
+    if is_loopback(own_host) and not is_on_this_host(eid):
         cause = "It is on another host, and the device that calls it listens only on loopback"
         return "wrong_address", cause, "open that device with address=, or set SOFTUB_ADDRESS"
-    if host.is_loopback and not own_host.is_loopback and peer is None:
+    if is_loopback(host) and not is_loopback(own_host) and peer is None:
         cause = "Its EID names loopback, and no device of this host has that EID"
         step = f"if it is on another host, open it there with address=; if not, {_RESTART}"
         return "wrong_address", cause, step
@@ -168,14 +167,11 @@ def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
     if peer:
         step = "try again; if it fails again, check both ends' faults= and any firewall"
         return "dead_peer", "It was silent, though its process runs now", step
-    step = f"run `softub doctor` on {host}, and check that UDP port {eid & 0xFFFF} gets through"
+    step = (
+        f"run `softub doctor` on {host or 'its host'}, and check that UDP port {eid & 0xFFFF} "
+        "gets through"
+    )
     return "dead_peer", "It does not answer: it is stopped, its host is down, or UDP is lost", step
-
-
-def _has_route(host: str) -> bool:
-    """Connecting a UDP socket sends nothing."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex((host, 9)) == 0
 
 
 def _on_fabric(device: Record, eid: str, survey: Survey) -> _Verdict:

@@ -8,11 +8,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ipaddress import IPv4Address
 
 import softub
+from softub._base import is_loopback, join_address, without_port
 from softub._coord import Child, TcpConnection
-from softub._core import Settings, host_of
+from softub._core import Settings, host_of, listen_tcp, resolve_host
 from softub.cli._deadlines import control_timeout
 from softub.cli._failure import BadUsage, Failure
 from softub.cli._perftest import _report, _server
@@ -77,7 +77,8 @@ def _open(settings: Settings) -> Iterator[tuple[softub.Device, str]]:
 def _peer_settings(device: softub.Device, settings: Settings, node: str | None) -> Settings:
     if not settings.managed_by:
         # The same address without its port, which this end's device holds.
-        return dataclasses.replace(settings, address=host_of(device))
+        given = settings.address or os.environ.get("SOFTUB_ADDRESS", "")
+        return dataclasses.replace(settings, address=without_port(given))
     from softub.fabric import connect
 
     with connect(settings.managed_by) as fabric:
@@ -106,16 +107,17 @@ def _own_peer(settings: Settings, device_timeout: float) -> Iterator[Channel]:
 @contextmanager
 def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterator[Channel]:
     try:
-        host = socket.gethostbyname(server)
+        host = resolve_host(server)
     except (OSError, UnicodeError):
         raise BadUsage(
-            f"-S takes an IPv4 address or a known host, not {server!r}; a port goes in -P"
+            f"-S takes an IP address or a known host, not {server!r}; a port goes in -P"
         ) from None
-    if IPv4Address(here).is_loopback and not IPv4Address(host).is_loopback:
+    if is_loopback(here) and not is_loopback(host):
         raise BadUsage(
             f"this end is on loopback, so it cannot reach {server}; "
             "add --address with this host's address, and --key or --trusted"
         )
+    where = join_address(host, port)
     deadline = time.monotonic() + min(device.timeout, _SETUP_TIMEOUT)
     while True:
         try:
@@ -125,11 +127,11 @@ def _connect(device: softub.Device, here: str, server: str, port: int) -> Iterat
             # A script starts both ends at once, and the server may be the slower.
             if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
                 raise Failure(
-                    f"cannot connect to {host}:{port}: {error.strerror or error}; check that "
+                    f"cannot connect to {where}: {error.strerror or error}; check that "
                     "`softub perf --listen` runs there, with that address and port"
                 ) from None
             time.sleep(0.05)
-    peer, timeout = f"the server at {host}:{port}", control_timeout(device.timeout)
+    peer, timeout = f"the server at {where}", control_timeout(device.timeout)
     with TcpConnection(connected, PERF, peer, timeout=timeout) as connection:
         connection.authenticate(device._trust)
         yield Channel(connection)
@@ -140,17 +142,15 @@ def _accept(
     device: softub.Device, host: str, port: int
 ) -> Iterator[tuple[Channel, _server.TestRequest]]:
     try:
-        listener = socket.create_server((host, port))
-    except OSError as error:
-        raise Failure(
-            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; "
-            "choose another port with -P"
-        ) from None
+        listener = listen_tcp(host, (port, port) if port else None)
+    except softub.InvalidSetting as error:
+        raise Failure(f"{str(error).partition('; ')[0]}; choose another port with -P") from None
     setup_timeout = min(device.timeout, _SETUP_TIMEOUT)
     with listener:
-        print(f"Waiting for a client on {host}:{listener.getsockname()[1]}", file=sys.stderr)
+        where = join_address(host, listener.getsockname()[1])
+        print(f"Waiting for a client on {where}", file=sys.stderr)
         while True:
-            accepted, (client, _) = listener.accept()
+            accepted, (client, *_) = listener.accept()
             peer, timeout = f"the client at {client}", control_timeout(device.timeout)
             with TcpConnection(accepted, PERF, peer, calling=False, timeout=timeout) as connection:
                 channel = Channel(connection)

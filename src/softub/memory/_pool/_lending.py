@@ -9,7 +9,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar
 
-from softub._base import InvalidSetting, PeerLost, Stopwatch, Timeout, checked_name, checked_size
+from softub._base import (
+    InvalidSetting,
+    PeerLost,
+    Stopwatch,
+    Timeout,
+    checked_name,
+    checked_size,
+    join_address,
+    split_address,
+)
 from softub._coord import MAX_CLIENTS, Disconnected, Gone, Message, keepers, listen
 from softub._core import HOST
 from softub.memory._pool._peers._calls import MAX_SILENCE
@@ -95,7 +104,7 @@ def order(
             raise ValueError(f"port must be from 0 to 65,535, got {port}")
         if site.fabric:
             raise InvalidSetting(f"lend on port {port}: a managed fabric has no UDP ports")
-        site = replace(site, address=f"{site.address}:{port}")
+        site = replace(site, address=join_address(split_address(site.address)[0], port))
 
     fields = asdict(site)
     # Beside the site, in which a lender of softub 0.1 takes no further field.

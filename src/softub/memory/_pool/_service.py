@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from softub._base import InvalidSetting
+from softub._base import InvalidSetting, split_address
 from softub._coord import Client, Message, Service, in_background
 from softub._core import HOST, accelerator_memory
 from softub.memory._pool._lender._handover import Handover
@@ -61,8 +61,7 @@ class Lending(Service):
                     raise lends_other_memory(name, on_host(self._device))
                 raise Later("a lender of other memory had that name, and is still ending")
             if lender:
-                host = lender.address.partition(":")[0]
-                if site.node != lender.site.node or site.address not in ("", host, lender.address):
+                if site.node != lender.site.node or not _allows(site.address, lender.address):
                     raise InvalidSetting(
                         f"lend as {name!r}: a lender at "
                         f"{lender.site.node or lender.address} has that name; choose another"
@@ -91,3 +90,12 @@ class Lending(Service):
         if self._lender is not None:
             in_background(self._lender.close).join(_CLOSE_TIMEOUT)
             _log.info("the lender has ended")
+
+
+def _allows(wanted: str, address: str) -> bool:
+    """Whether a device at `address` could have been opened with `wanted`."""
+    (wanted_host, ports), (host, port) = split_address(wanted), split_address(address)
+    low, _, high = ports.partition("-")
+    return not wanted or (
+        wanted_host == host and (not ports or int(low) <= int(port) <= int(high or low))
+    )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from softub._base import eid_address
+from softub._core import eid_address, locate
 from softub.memory._pool._peers._site import Site
 from softub.memory._pool._records._state import PAGE, LenderRecord, RegionRecord, State
 
@@ -63,7 +63,7 @@ def _lender(lender: LenderRecord, used: int, silent: bool) -> dict[str, Any]:
         "used": used * PAGE,
         "host": peer.hostname,
         "node": peer.node or None,
-        "address": eid_address(int(peer.eid.replace(":", ""), 16)),
+        "address": eid_address(locate(peer.eid)),
         "pid": peer.pid,
     }
 

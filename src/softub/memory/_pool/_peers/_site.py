@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from ipaddress import IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from softub._base import InvalidSetting, eid_host, is_flat
+from softub._base import InvalidSetting, is_flat, is_loopback, join_address
 from softub._coord import Url, keepers
-from softub._core import Device, Key
+from softub._core import Device, Key, eid_host, locate, locator_of
 from softub._core import open as open_device
 from softub.memory._pool._directory._default_store import default_store
 from softub.memory._pool._directory._directory import Directory
@@ -33,7 +32,7 @@ class Site:
     timeout: float
     # The absolute path of the fabric's key, if it has one.
     key: str = ""
-    # On the flat fabric. A lender's may have a port.
+    # On the flat fabric. It may have a range of ports, and a lender's one port.
     address: str = ""
     # On a managed one.
     fabric: str = ""
@@ -46,7 +45,9 @@ class Site:
         store = store or os.environ.get("SOFTUB_POOL_STORE", "")
         store = store and Url.parse(store, "file").text
         if is_flat(device._native.eid):
-            address = str(eid_host(device._native.eid))
+            address, (low, high) = eid_host(device._native.eid), device._native.ports
+            if low:
+                address = join_address(address, f"{low}-{high}")
             key, trusted = device._trust
             store = store or _own_store()
             return cls(pool, store, device.timeout, key.path, address, trusted=trusted)
@@ -117,7 +118,8 @@ class Site:
         )
 
     def peer(self, device: Device) -> Peer:
-        me = Peer(new_id(), device.eid, this_host(), socket.gethostname(), os.getpid(), self.node)
+        eid = locator_of(device.eid)
+        me = Peer(new_id(), eid, this_host(), socket.gethostname(), os.getpid(), self.node)
         self.distance(me, me)  # reads the topology now, while the fabric is sure to answer
         return me
 
@@ -134,7 +136,7 @@ class Site:
         if a.host == b.host:
             return 0
         # Its loopback address would be somebody else's here.
-        return None if any(eid_host(int(IPv6Address(p.eid))).is_loopback for p in (a, b)) else 1
+        return None if any(is_loopback(eid_host(locate(p.eid))) for p in (a, b)) else 1
 
     @cached_property
     def _hops(self) -> dict[str, dict[str, int]]:

@@ -57,6 +57,7 @@ class Peer(NamedTuple):
     """A lender or a borrower. Its id is never used again."""
 
     id: str
+    # As `locator_of` gives it.
     eid: str
     # The same for processes that share a kernel, a loopback and their pids.
     host: str
