@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
@@ -17,8 +18,8 @@ from benchmarks import processes
 from benchmarks.model import BenchmarkError
 
 _MARKER = "BENCHMARKS_OUTER_NAMESPACE"
-_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
-_IFF_UP = 1
+_SIOCGIFFLAGS, _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8913, 0x8914, 0x8916, 0x891C
+_IFF_UP, _IFF_RUNNING = 1, 0x40
 _CLONE_NEWNET = 0x4000_0000
 _RTM_NEWLINK, _NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE = 16, 1, 4, 0x400
 _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_NET_NS_PID = 3, 4, 18, 19
@@ -74,6 +75,7 @@ def configure(addresses: Mapping[int, str]) -> None:
         # Only that thread changes its namespace.
         with ThreadPoolExecutor(1) as thread:
             list(thread.map(_configure, addresses, addresses.values()))
+            list(thread.map(_await_running, addresses))
     except OSError as error:
         raise BenchmarkError(f"cannot bring a link up: {error.strerror}") from None
 
@@ -82,16 +84,17 @@ def _add_veth(first: int, second: int, *, mtu: int) -> None:
     def attribute(kind: int, value: bytes) -> bytes:
         return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
-    def end(pid: int) -> bytes:
+    def end(pid: int, index: int) -> bytes:
         return (
-            bytes(16)  # struct ifinfomsg
+            struct.pack("4xi8x", index)  # struct ifinfomsg
             + attribute(_IFLA_IFNAME, _LINK + b"\0")
             + attribute(_IFLA_MTU, struct.pack("I", mtu))
             + attribute(_IFLA_NET_NS_PID, struct.pack("I", pid))
         )
 
-    peer = attribute(_IFLA_INFO_DATA, attribute(_VETH_INFO_PEER, end(second)))
-    body = end(first) + attribute(_IFLA_LINKINFO, attribute(_IFLA_INFO_KIND, b"veth") + peer)
+    # If both ends have one index, the kernel takes up to a second to mark them as running.
+    peer = attribute(_IFLA_INFO_DATA, attribute(_VETH_INFO_PEER, end(second, 1002)))
+    body = end(first, 1001) + attribute(_IFLA_LINKINFO, attribute(_IFLA_INFO_KIND, b"veth") + peer)
     size, flags = _NETLINK_HEADER.size, _NLM_F_REQUEST | _NLM_F_ACK | _NLM_F_CREATE
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(_NETLINK_HEADER.pack(size + len(body), _RTM_NEWLINK, flags) + body)
@@ -103,18 +106,28 @@ def _add_veth(first: int, second: int, *, mtu: int) -> None:
 def _configure(pid: int, address: str) -> None:
     move_to(pid)
     for request, value in (_SIOCSIFADDR, address), (_SIOCSIFNETMASK, "255.255.255.0"):
-        _set(request, _LINK, struct.pack("H2x4s", socket.AF_INET, socket.inet_aton(value)))
+        _control(request, _LINK, struct.pack("H2x4s", socket.AF_INET, socket.inet_aton(value)))
     _bring_up(_LINK)
     _bring_up(b"lo")
 
 
+def _await_running(pid: int) -> None:
+    """UCX passes over a link that the kernel has not yet marked."""
+    move_to(pid)
+    deadline = time.monotonic() + processes.TIMEOUT
+    while not struct.unpack_from("H", _control(_SIOCGIFFLAGS, _LINK, b""), 16)[0] & _IFF_RUNNING:
+        if time.monotonic() > deadline:
+            raise BenchmarkError("a link between two hosts has no carrier")
+        time.sleep(0.001)
+
+
 def _bring_up(link: bytes) -> None:
-    _set(_SIOCSIFFLAGS, link, struct.pack("H", _IFF_UP))
+    _control(_SIOCSIFFLAGS, link, struct.pack("H", _IFF_UP))
 
 
-def _set(request: int, link: bytes, value: bytes) -> None:
+def _control(request: int, link: bytes, value: bytes) -> bytes:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, request, struct.pack("16s24s", link, value))
+        return fcntl.ioctl(control, request, struct.pack("16s24s", link, value))
 
 
 def _restart(outer: str) -> NoReturn:

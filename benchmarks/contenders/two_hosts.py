@@ -31,6 +31,8 @@ nodes = ["host2", "host3", "leaf1"]
 """
 _CERTIFY = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=target"
 _INSTALLED_APART = ("mooncake", "nixl")
+# UCX looks for links in /sys, which would otherwise list the machine's own.
+_OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys; exec "$@"', "sh"]
 _WARM_UP_SHARE = 0.25
 
 
@@ -132,6 +134,8 @@ class Form:
                 far_cpu=cpus[1 - side],
             )
             program = [*python, "-m", "benchmarks.ends", json.dumps(dataclasses.asdict(plan))]
+            if self.library == "nixl":
+                program = [*_OWN_SYSFS, *program]
             command = [*namespace.inside(pair[side].pid), *program]
             return stack.enter_context(processes.Child(command, env=env, cpu=cpus[side]))
 
