@@ -25,12 +25,9 @@ def as_array(window, dtype=np.uint8):
     return np.frombuffer(window.buffer, dtype)
 
 
-def mapped(remote, offset=0, nbytes=None, *, coherent=True, **options):
+def mapped(remote, offset=0, nbytes=None, **options):
     """A window that is ready for loads and stores, whatever its kind."""
-    if coherent:
-        window = remote.map(offset, nbytes, **options)
-    else:
-        window = remote._map(offset, nbytes, "never", **options)
+    window = remote.map(offset, nbytes, **options)
     if window.kind == "explicit":
         window.prefetch()
     return window

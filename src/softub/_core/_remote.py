@@ -218,16 +218,18 @@ class RemoteSegment(_Import):
         max_resident: int | None = None,
         kind: Literal["shared", "paged", "explicit"] | None = None,
         strict: bool = False,
+        coherent: bool = True,
     ) -> "Window":
         """Put the segment, or a part of it, at local addresses for loads and stores.
 
         max_resident: the most local memory that it takes if it is a cache.
         kind: insists on one kind of window. By default it is the first that can be had.
         strict: makes it a cache that is not coherent, and reports accesses outside `Window.own`.
+        coherent: if false, it is a cache that others' stores reach only at `Window.invalidate`, and
+            whose own reach them only at `Window.flush`.
         """
-        return self._map(
-            offset, nbytes, "always", max_resident=max_resident, kind=kind, strict=strict
-        )
+        options = {"max_resident": max_resident, "kind": kind, "strict": strict}
+        return self._map(offset, nbytes, "always" if coherent else "never", **options)
 
     def _map(
         self, offset: int, nbytes: int | None, coherence: "Coherence", **options: Any

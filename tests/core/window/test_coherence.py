@@ -125,7 +125,7 @@ def test_no_store_is_lost_to_a_flush_or_invalidate_in_another_thread(home, conne
 
 
 def test_ownership_takes_the_cache_actions_of_the_specification(home, connect, cache_kind):
-    window = connect(home.grant())._map(0, None, "never", kind=cache_kind)
+    window = connect(home.grant()).map(coherent=False, kind=cache_kind)
     buffer = window.buffer
     window.prefetch()
     home.poke(b"new")

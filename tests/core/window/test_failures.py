@@ -155,16 +155,16 @@ def test_a_buffer_in_a_window_that_has_failed_is_refused(home, connect):
     assert home.peek() == pattern(MIB)
 
 
-@pytest.mark.parametrize("coherence", ["always", "never"])
+@pytest.mark.parametrize("coherent", [True, False])
 @pytest.mark.parametrize(
     "ending", ["pass", "del window", "device.close()", "window.close()", "window.flush()"]
 )
-def test_stores_that_cannot_be_written_back_are_reported_once(spawn, coherence, ending):
+def test_stores_that_cannot_be_written_back_are_reported_once(spawn, coherent, ending):
     home = spawn().make(filled_home)
     script = f"""
         import os, select, sys, softub
         device = softub.open(path="wire")
-        window = device.import_segment(sys.argv[1])._map(0, None, "{coherence}")
+        window = device.import_segment(sys.argv[1]).map(coherent={coherent})
         window.prefetch(0, 1, write=True)
         window.buffer[0] ^= 1
         exited = os.pidfd_open(int(sys.argv[2]))

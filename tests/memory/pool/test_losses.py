@@ -150,7 +150,7 @@ def test_other_holders_leave_a_struck_copy_whose_lender_is_stopped(make_pool):
     region = pool.alloc("1MiB", "shared", copies=2)
     # A stopped lender goes on serving the direct path.
     reader, adder = (make_pool(path="direct").open("shared") for _ in range(2))
-    window = reader.map()
+    window = reader.map(coherent=False)
     adder._refresh = lambda: None  # as if word had yet to reach it
     stop(pid := lenders(pool)["a"]["pid"])
     region.write(b"new", 8)

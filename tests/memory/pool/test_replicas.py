@@ -39,7 +39,9 @@ def race(region, gate, racers, value, how):
     """Write each block just when the other racers do."""
     data, turn = bytes([value]) * BLOCK, Counter(gate)
     with (
-        region.map(max_resident=256 << 10) if how in ("flush", "evict") else nullcontext() as window
+        region.map(max_resident=256 << 10, coherent=False)
+        if how in ("flush", "evict")
+        else nullcontext() as window
     ):
         for block in range(BLOCKS):
             at = block * BLOCK
@@ -194,7 +196,7 @@ def test_the_lenders_settle_the_evictions_of_a_window_whose_process_died(pool, s
     writer = spawn().make(HalfWriter)
     writer.open("shared")
     writer.on_pool("lend", "1MiB", "c")
-    writer.map(max_resident=MIB)
+    writer.map(max_resident=MIB, coherent=False)
     pool.drain("b")
     writer.evict_to(0)
     writer.process.kill()
@@ -207,7 +209,7 @@ def test_a_handle_that_was_not_told_of_a_drop_reads_no_old_bytes(pool, make_pool
     # A stopped lender goes on serving the direct path.
     reader, mapper = (make_pool(path="direct").open("shared", "r") for _ in range(2))
     reader._refresh = mapper._refresh = lambda: None
-    theirs, mine = mapper.map(), writer.map()
+    theirs, mine = mapper.map(coherent=False), writer.map(coherent=False)
     mine.buffer[:3] = b"new"
     assert theirs.buffer[:3] == reader.read(3) == bytes(3)
     with paused(pool, "a"):

@@ -74,6 +74,21 @@ def test_a_window_crosses_lenders_and_its_use_is_counted(pool):
         window.flush()
 
 
+def test_a_window_on_two_copies_must_be_asked_for_as_one_that_is_not_coherent(pool):
+    pool.lend("1MiB", "a")
+    pool.lend("1MiB", "b")
+    region = pool.alloc("1MiB", copies=2)
+    for options in ({}, {"kind": "paged"}, {"max_resident": MIB}):
+        with pytest.raises(softub.PathUnavailable, match=r"copies=1.*coherent=False"):
+            region.map(**options)
+    ways = [{"coherent": False}, {"strict": True}, {"kind": "explicit"}]
+    for value, options in enumerate(ways, 1):
+        with region.map(**options) as window, window.own("write"):
+            assert (window.coherent, window.buffer[0]) == (False, value - 1)
+            window.buffer[0] = value
+    assert region.read(1) == b"\3"
+
+
 class Viewer(Borrower):
     def written(self):
         return self.window.counters()["bytes_written"]
@@ -136,7 +151,7 @@ def test_with_a_second_copy_no_flushed_store_is_lost(make_pool, path):
     for name in "abc":
         pool.lend("8MiB", name)
     region = pool.alloc("8MiB", "kept", copies=2)
-    window = region.map(max_resident=MIB)
+    window = region.map(max_resident=MIB, coherent=False)
     array = np.frombuffer(window.buffer, np.uint64)
     expected = np.arange(len(array), dtype=np.uint64)
     array[:] = expected
@@ -156,7 +171,7 @@ def test_a_copy_that_missed_a_flush_is_struck_before_the_flush_returns(make_pool
     pool = make_pool(path="wire", timeout=0.5)
     pool.lend("1MiB", "a")
     pool.lend("1MiB", "b")
-    window = pool.alloc("1MiB", "shared", copies=2).map()
+    window = pool.alloc("1MiB", "shared", copies=2).map(coherent=False)
     window.buffer[:3] = b"new"
     pid = lenders(pool)["a"]["pid"]
     stop(pid)
@@ -237,7 +252,8 @@ def test_drains_under_borrowers_that_keep_storing_lose_nothing(pool, spawn, page
         storers.append(spawn().make(Storer, {"path": path}))
         storers[-1].open("busy")
         shared = path == "direct" and copies == 1
-        assert storers[-1].map(max_resident=cap) == ("shared" if shared else "paged")
+        kind = storers[-1].map(max_resident=cap, coherent=copies == 1)
+        assert kind == ("shared" if shared else "paged")
         storers[-1].begin(word, flushing=False)
     for old, new in ("ac", "bd"):
         pool.lend("4MiB", new)
@@ -465,7 +481,7 @@ def test_a_death_in_the_middle_of_a_move_leaves_nobody_paused(pool, spawn, victi
     pool.lend("2MiB", "d")
     storer, killer = spawn().make(Storer), spawn().make(Borrower)
     storer.open("busy")
-    storer.map()
+    storer.map(coherent=False)
     storer.begin(1, flushing=True)
     killer.open("busy")
     pids = {name: each["pid"] for name, each in lenders(pool).items()}

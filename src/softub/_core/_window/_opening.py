@@ -74,7 +74,7 @@ def open_native(
     if kind not in (None, "shared", "paged", "explicit"):
         raise ValueError(f"kind must be one of shared, paged, explicit, got {kind!r}")
     if kind == "shared" and (strict or coherence == "never"):
-        raise ValueError("a strict window is a cache, so it cannot have kind='shared'")
+        raise ValueError("a window that is strict or not coherent is a cache, not kind='shared'")
     cap = _NO_CAP if max_resident is None else min(operator.index(max_resident), _NO_CAP)
     if cap < _LEAST_RESIDENT:
         raise ValueError(f"max_resident must be at least {_LEAST_RESIDENT:,}, got {cap:,}")

@@ -174,11 +174,11 @@ class Region(Resource):
         max_resident: int | None = None,
         kind: Literal["shared", "paged", "explicit"] | None = None,
         strict: bool = False,
+        coherent: bool = True,
     ) -> Window:
         """As `RemoteSegment.map`. The window stays open until it or the region is closed."""
-        return self._map(
-            offset, nbytes, "always", max_resident=max_resident, kind=kind, strict=strict
-        )
+        options = {"max_resident": max_resident, "kind": kind, "strict": strict}
+        return self._map(offset, nbytes, "always" if coherent else "never", **options)
 
     def _map(self, offset: int, nbytes: int | None, coherence: str, **options: Any) -> Window:
         self._refuse_on_gpu("map")

@@ -30,11 +30,16 @@ class ReplicatedWindow(RegionWindow):
         offset: int,
         options: Mapping[str, Any],
     ) -> None:
-        # A second copy may be missing now, but a shared window could not take it up later.
-        if options["kind"] == "shared":
+        # A second copy may be missing now, but a coherent window could not take it up later.
+        if options["kind"] == "shared" or (
+            options["coherence"] == "always"
+            and not options["strict"]
+            and options["kind"] in (None, "paged")
+        ):
             raise PathUnavailable(
-                f"map of region {order.client.record.label!r}: kind='shared' cannot be had, "
-                "because a window on two copies is a cache; leave kind out to get the best that can"
+                f"map of region {order.client.record.label!r}: a window on two copies is a cache, "
+                "and cannot be coherent or shared; allocate with copies=1, use share(), or pass "
+                "coherent=False and no kind, and call flush() and invalidate()"
             )
         self._order = order
         self._lock = threading.RLock()
