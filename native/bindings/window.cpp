@@ -92,7 +92,23 @@ void bind_common(nb::module_& m) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_window_buffer)}, {0, nullptr}}};
   const nb::class_<View> view(m, "WindowView", nb::type_slots(slots.data()),
                               nb::sig("class WindowView(typing_extensions.Buffer)"));
+  nb::class_<Forwarding>(m, "Forwarding")
+      .def("set", [](Forwarding& self, std::size_t index,
+                     const GivenExtent& extent) { self.set(index, to_extent(extent)); })
+      .def("set_moving", &Forwarding::set_moving)
+      .def(
+          "room", [](Forwarding& self)->Typed<"memoryview", nb::object> {
+            const ByteSpan room = self.room();
+            static char none;
+            char* data = room.empty() ? &none : reinterpret_cast<char*>(room.data());
+            return nb::steal(PyMemoryView_FromMemory(data, std::ssize(room), PyBUF_WRITE));
+          },
+          "It is valid while this is kept.")
+      .def("keep", &Forwarding::keep);
   nb::class_<Window>(m, "Window")
+      .def("make_forwarding", &Window::make_forwarding)
+      .def("forward_by", &Window::forward_by)
+      .def("show_kept", &Window::show_kept, Unlocked())
       .def("view", [](std::shared_ptr<Window> self, nb::object owner,
                       bool writable) { return View{std::move(owner), std::move(self), writable}; })
       .def_prop_ro("address",
@@ -225,10 +241,12 @@ void bind_cached(nb::module_& m) {
 
 void bind_follower(nb::module_& m) {
   using GivenPart = std::tuple<std::shared_ptr<Window>, std::size_t, GivenExtent>;
+  using GivenForwarded = std::tuple<std::shared_ptr<Forwarding>, std::size_t, GivenExtent>;
   nb::class_<Follower>(m, "Follower")
       .def_static(
           "start",
-          [](DeviceHandle& device, const std::vector<GivenPart>& given, const Remote& target,
+          [](DeviceHandle& device, const std::vector<GivenPart>& given,
+             const std::vector<GivenForwarded>& closed, const Remote& target,
              const Remote* source) {
             std::vector<Follower::Part> parts;
             for (const auto& [window, index, successor] : given) {
@@ -236,14 +254,19 @@ void bind_follower(nb::module_& m) {
               if (!coherent) throw Error(Error::invalid, "only a coherent window has a follower");
               parts.push_back({std::move(coherent), index, to_extent(successor)});
             }
+            std::vector<Follower::ForwardedPart> forwarded;
+            forwarded.reserve(closed.size());
+            for (const auto& [forwarding, index, successor] : closed) {
+              forwarded.push_back({forwarding, index, to_extent(successor)});
+            }
             const auto place = [](const Remote& signal) {
               return Extent::Copy{signal.open_target(), signal.address};
             };
             return make_fork_safe<Follower>(
-                device.device, std::move(parts), place(target),
+                device.device, std::move(parts), std::move(forwarded), place(target),
                 source != nullptr ? std::optional(place(*source)) : std::nullopt);
           },
-          "device"_a, "parts"_a, "target"_a, "source"_a.none())
+          "device"_a, "parts"_a, "closed"_a, "target"_a, "source"_a.none())
       .def("has_left", &Follower::has_left)
       .def("finish", &Follower::finish, Unlocked());
 }

@@ -113,6 +113,10 @@ def run_script(source, *arguments, env=None):
     )
 
 
+def send_stderr_to(path):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
+
+
 def stop(pid):
     """SIGSTOP it, and wait until every one of its threads has stopped."""
     os.kill(pid, signal.SIGSTOP)

@@ -3,9 +3,11 @@
 namespace softub {
 
 Follower::Follower(std::shared_ptr<Device> device, std::vector<Part> parts,
-                   const Extent::Copy& target, const std::optional<Extent::Copy>& source)
+                   std::vector<ForwardedPart> forwarded, const Extent::Copy& target,
+                   const std::optional<Extent::Copy>& source)
     : device_(std::move(device)),
       parts_(std::move(parts)),
+      forwarded_(std::move(forwarded)),
       has_source_(source),
       is_told_to_leave_(!source) {
   for (const Part& part : parts_) part.window->check_move(part.index, part.successor);
@@ -39,6 +41,9 @@ void Follower::run() {
       for (;;) wait();
     } catch (const Decided&) {
       const bool is_committed = verdict_ == MoveSignal::committed;
+      for (const ForwardedPart& part : forwarded_) {
+        if (is_committed) part.forwarding->set(part.index, part.successor);
+      }
       if (is_committed && !has_left_) throw std::runtime_error("its memory has moved without it");
       for (const Part& part : parts_) {
         part.window->end_move(part.index,
@@ -48,6 +53,7 @@ void Follower::run() {
   } catch (const std::exception& error) {
     for (const Part& part : parts_) part.window->abort(error.what());
   }
+  for (const ForwardedPart& part : forwarded_) part.forwarding->set_moving(part.index, false);
   has_left_ = true;
   close_watches();
 }

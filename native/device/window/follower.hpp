@@ -26,10 +26,17 @@ class Follower {
     std::size_t index = 0;
     Extent successor;
   };
+  // The same for the heirs of closed windows, which only read, and so need not leave first.
+  struct ForwardedPart {
+    std::shared_ptr<Forwarding> forwarding;
+    std::size_t index = 0;
+    Extent successor;
+  };
 
   // `target` and `source` are the places of the Homes' signals. With no `source`, the windows leave
   // at once. It throws Error::in_use if one of them cannot.
-  Follower(std::shared_ptr<Device> device, std::vector<Part> parts, const Extent::Copy& target,
+  Follower(std::shared_ptr<Device> device, std::vector<Part> parts,
+           std::vector<ForwardedPart> forwarded, const Extent::Copy& target,
            const std::optional<Extent::Copy>& source);
   ~Follower() { finish(false); }
   Follower(const Follower&) = delete;
@@ -60,6 +67,7 @@ class Follower {
 
   const std::shared_ptr<Device> device_;
   const std::vector<Part> parts_;
+  const std::vector<ForwardedPart> forwarded_;
   // The target's, and the source's if it has one.
   std::vector<Watch> watches_;
   const bool has_source_;

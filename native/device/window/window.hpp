@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/device.hpp"
+#include "device/window/forwarding.hpp"
 #include "device/window/layout.hpp"
 #include "device/window/pager.hpp"
 
@@ -12,7 +13,8 @@ namespace softub {
 // An access to a page that it does not hold then gets SIGBUS.
 //
 // Where its addresses outlast it, in a forked child or after retire(), their next touch opens an
-// heir: a coherent window on the same memory, with a device of its own.
+// heir: a coherent window on the same memory, with a device of its own. With a Forwarding, a new
+// heir follows each move, until that has a copy to show.
 class Window : public std::enable_shared_from_this<Window> {
  public:
   // Called between the steps of a long call, with no lock held. It may throw to end the call.
@@ -88,6 +90,11 @@ class Window : public std::enable_shared_from_this<Window> {
   void retire(bool stays_writable, const Pause& pause);
   // Closes the heir, if it has one by now, and returns whether that lost stores.
   bool close_heir(const Pause& pause);
+  // Before it has an heir. Windows on the same bytes may have the same one.
+  std::shared_ptr<Forwarding> make_forwarding(bool has_room) const;
+  void forward_by(std::shared_ptr<Forwarding> forwarding) { forwarding_ = std::move(forwarding); }
+  // Has a retired one show its forwarding's copy now, and not from its heir's end on.
+  void show_kept();
   // For a process that is exiting. Later faults wait, where they would be served or refused.
   void hold_accesses() { holds_accesses_ = true; }
 
@@ -119,7 +126,10 @@ class Window : public std::enable_shared_from_this<Window> {
 
  private:
   void serve(const Pager::Fault& fault);
-  void open_heir();
+  void serve_forwarded(const Pager::Fault& fault);
+  std::vector<Extent> first_copies() const;
+  void replace_heir(std::optional<std::vector<Extent>> extents);
+  void refuse_finally(const Pager::Fault& fault, const std::optional<WindowFailure>& failure);
   bool is_being_filled(Range range);
 
   Pager* pager_;
@@ -130,6 +140,12 @@ class Window : public std::enable_shared_from_this<Window> {
   std::mutex heir_mutex_;
   bool heir_writes_ = false;
   std::shared_ptr<Window> heir_;
+  std::shared_ptr<Forwarding> forwarding_;
+  // The version that the heir was opened at, and since when it has been waiting for the next.
+  std::uint64_t heir_version_ = 0;
+  Deadline awaits_forwarding_since_;
+  // An heir whose predecessor decides whether a failure is final.
+  bool is_forwarded_ = false;
 
   // The starts and ends of the copies that the device may be filling, and the longest ever.
   std::mutex filling_mutex_;

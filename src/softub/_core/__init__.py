@@ -51,6 +51,7 @@ if TYPE_CHECKING:
         CRC_LIBRARY,
         AddressRanges,
         Buffer,
+        Forwarding,
         Hold,
         PageCounts,
         Plan,

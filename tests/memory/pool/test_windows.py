@@ -14,7 +14,7 @@ import pytest
 from support.homes import pattern
 from support.live import has_ended
 from support.pools import MIB, Borrower, kill, lenders, listing, really_held, used
-from support.processes import is_stopped, stop, wait_until
+from support.processes import is_stopped, send_stderr_to, stop, wait_until
 
 import softub
 from softub.memory import LeaseExpired, Pool
@@ -27,10 +27,6 @@ PATHS = ["direct", pytest.param("wire", marks=slow)]
 def pager(request, monkeypatch):
     """That of the processes which are started from here on."""
     monkeypatch.setenv("SOFTUB_USERFAULTFD", str(int(request.param == "userfaultfd")))
-
-
-def send_stderr_to(path):
-    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
 
 
 def last_words(borrower, tmp_path, method, *arguments):

@@ -158,7 +158,7 @@ def test_every_kind_of_access_reaches_the_lenders(release, before, options, path
                 assert region.fetch_add(0, 2) == 40
                 expected[:8] = (42).to_bytes(8, "little")
 
-                with region.map() as window:
+                with region.map(coherent=name != "mirrored") as window:
                     assert bytes(window.buffer) == expected
                     window.buffer[-5:] = expected[-5:] = b"store"
                     window.flush()

@@ -32,6 +32,10 @@ class Ending:
         # Whether some call has raised for the window's failure.
         self.is_reported = False
 
+    @property
+    def is_viewed(self) -> bool:
+        return self._viewed() is not None
+
     def viewed(self, window: object) -> Viewed:
         if (viewed := self._viewed()) is None:
             viewed = Viewed(window)

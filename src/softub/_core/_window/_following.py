@@ -46,16 +46,19 @@ class Follower:
     def __init__(
         self,
         parts: Sequence[tuple["Window", int, Extent]],
+        closed: Sequence[tuple[_native.Forwarding, int, Extent]],
         target: RemoteSegment,
         source: RemoteSegment | None,
     ) -> None:
         """parts: each window, the index of its extent that moves, and where that is going.
 
+        closed: the same for the arrays of windows that are closed.
         target, source: their `MoveSignal`s. With none at the source, the windows leave at once.
         """
         self._parts, self._signals, device = parts, (target, source), target._device
         given = [(window._native, index, extent.checked(device)) for window, index, extent in parts]
-        self._native = _native.Follower.start(device._native, given, target, source)
+        forwarded = [(each, index, extent.checked(device)) for each, index, extent in closed]
+        self._native = _native.Follower.start(device._native, given, forwarded, target, source)
 
     def await_leaving(self) -> None:
         while not self._native.has_left():

@@ -5,6 +5,7 @@ from typing import Any
 
 from softub._core import Extent, Follower, RemoteSegment
 from softub.memory._pool._borrower._client import RegionClient
+from softub.memory._pool._borrower._heirs import MappedRange
 from softub.memory._pool._borrower._mapping import RegionWindow
 from softub.memory._pool._peers._calls import MAX_SILENCE
 from softub.memory._pool._records._errors import Later
@@ -12,7 +13,12 @@ from softub.memory._pool._records._state import Move, State, remembers
 
 
 def follow(
-    client: RegionClient, windows: Sequence[RegionWindow], index: int, move: Move, state: State
+    client: RegionClient,
+    windows: Sequence[RegionWindow],
+    closed: Sequence[MappedRange],
+    index: int,
+    move: Move,
+    state: State,
 ) -> Follower:
     """If the source runs softub 0.1, which copies once all have paused, they leave it at once."""
     if not remembers(move.target.lender):
@@ -42,7 +48,11 @@ def follow(
         (window, window._place(index), Extent((target["copy"],), *window._parts[index]))
         for window in windows
     ]
+    forwarded = [
+        (each.forwarding, each.place(index), Extent((target["copy"],), *each.parts[index]))
+        for each in closed
+    ]
     try:
-        return Follower(parts, target["signal"], source)
+        return Follower(parts, forwarded, target["signal"], source)
     except ValueError as error:  # a window is pinned
         raise Later(str(error)) from None

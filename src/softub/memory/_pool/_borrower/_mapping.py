@@ -8,6 +8,7 @@ from weakref import WeakSet, WeakValueDictionary
 from softub._base import AccessDenied, Error
 from softub._core import Claim, Extent, PageCounts, Window
 from softub.memory._pool._borrower._client import RegionClient
+from softub.memory._pool._borrower._heirs import Heirs
 from softub.memory._pool._records._errors import Later
 from softub.memory._pool._records._state import PAGE
 
@@ -17,6 +18,7 @@ class Mappings:
         self.client = client
         self.touches = touches
         self.windows: set[RegionWindow] = set()
+        self.heirs = Heirs(client)
         # Those whose program has kept a pause from being answered. See `Pause`.
         self.too_busy: WeakSet[RegionWindow] = WeakSet()
         self.writers: WeakValueDictionary[int, Claim] = WeakValueDictionary()
@@ -47,6 +49,7 @@ class Mappings:
     def leave_dropped(self) -> None:
         for window in self.windows.copy():
             window._leave_dropped()
+        self.heirs.follow_drops()
 
     def check_flushable(self) -> None:
         """It uses the region, so it must come before a stripe is paused."""
@@ -83,7 +86,7 @@ class Mappings:
 
 
 class RegionWindow(Window):
-    # A closed one does not follow a move, which would leave its stores behind.
+    # A move does not wait for a closed one, and would leave its stores behind.
     _outlives_writable = False
 
     def __init__(
@@ -101,6 +104,7 @@ class RegionWindow(Window):
         extents = [self._extent(index) for index in self._parts]
         super().__init__(self._client.rpc.device, extents, **options)
         self._native.explain_refusal(f"refuses it: {self._client.expiry()}")
+        self._mapped = mappings.heirs.add(self, options["max_resident"])
 
     def close(self) -> None:
         if not self._finalizer.alive or self._device._native.inherited:
@@ -112,6 +116,7 @@ class RegionWindow(Window):
         with ExitStack() as stack:
             stack.callback(self._mappings.windows.discard, self)
             stack.callback(super().close)
+            stack.callback(self._mappings.heirs.follow_drops)
             if not (self._ending.is_reported or self._imposed):
                 self._forfeit(self._provisional)
                 self._write_back(0, self.size)

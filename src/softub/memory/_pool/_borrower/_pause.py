@@ -74,7 +74,11 @@ class Pause:
                     raise Later("the borrower is busy")
             if isinstance(self._order, LocalOrder):
                 self._order.settle(self._index)
-            with windows.moving(self._index) as switch, self._following(windows):
+            with (
+                windows.heirs.moving(self._index),
+                windows.moving(self._index) as switch,
+                self._following(windows),
+            ):
                 paused.set_result(None)
                 self._follow()
                 switch()
@@ -93,7 +97,11 @@ class Pause:
     def _following(self, mappings: Mappings) -> Iterator[None]:
         """The block must attach the stripe where the directory has it."""
         client, move = self._client, self._move
-        if not (windows := mappings.on_stripe(self._index, coherent=True)):
+        windows = mappings.on_stripe(self._index, coherent=True)
+        # A lender of softub 0.1 gives no signal, and arrays that are left over must not hold it up.
+        has_signals = remembers(move.source.lender) and remembers(move.target.lender)
+        closed = mappings.heirs.of_closed_windows(self._index) if has_signals else []
+        if not (windows or closed):
             yield
             return
         # A mover of softub 0.1 needs its answer after the windows have left, and so needs the GIL.
@@ -103,7 +111,7 @@ class Pause:
                 "a window is in constant use, and a lender of softub 0.1 cannot move it; close the "
                 "window"
             )
-        follower = follow(client, windows, self._index, move, self._state)
+        follower = follow(client, windows, closed, self._index, move, self._state)
         try:
             if leaves_first:
                 follower.await_leaving()
@@ -115,7 +123,8 @@ class Pause:
             follower.finish(False)
             raise
         is_committed = move.source not in client.stripes[self._index].copies
-        if follower.finish(is_committed) != is_committed:
+        # With two copies there is no coherent window, and a move may leave its source listed.
+        if follower.finish(is_committed) != is_committed and windows:
             raise StoreError(
                 f"region {client.record.label!r} was moving, and the directory has changed its "
                 "mind about where to; open it again"

@@ -240,9 +240,14 @@ class Region(Resource):
             return
         with ExitStack() as stack:
             stack.callback(self._on_close, self)
+            stack.callback(self._keep_arrays)
             stack.callback(self._report if self.name else lambda: None)
             stack.callback(self._views.close)
             self._mappings.close()
+
+    def _keep_arrays(self) -> None:
+        with self._impatient(MAX_SILENCE):
+            self._mappings.heirs.keep(self.read_into)
 
     def _check(self, action: str, right: str, offset: int, nbytes: int) -> int:
         self._device._native.check_open()
