@@ -48,7 +48,7 @@ _SHARED = (
 )
 _RESENT = (
     "The senders' `retransmits` and the kernel's retransmissions on their TCP sockets, over their "
-    "`packets_sent` and those sockets' data segments."
+    "UDP packets and those sockets' data segments."
 )
 _LONG = (
     "Blocking writes of 32 MiB through a forwarder that holds each packet between two TUN devices, "

@@ -18,6 +18,15 @@ class Piece(NamedTuple):
     length: int
 
 
+class Sent(NamedTuple):
+    packets: int = 0
+    repeats: int = 0
+    payload: int = 0
+
+    def since(self, before: "Sent") -> "Sent":
+        return Sent(*(now - then for now, then in zip(self, before, strict=True)))
+
+
 @dataclass(frozen=True)
 class Plan:
     """What one end is told."""
@@ -63,6 +72,6 @@ class BaseEnd:
         """Return a call that moves the pieces, and returns when they have arrived."""
         raise NotImplementedError
 
-    def datagrams(self) -> tuple[int, int]:
-        """How many UDP packets it has sent, and how many of those were repeats."""
-        return 0, 0
+    def sent(self) -> Sent:
+        """What the library itself has counted."""
+        return Sent()

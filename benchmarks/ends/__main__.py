@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from benchmarks import processes, timing
-from benchmarks.ends import BaseEnd, Piece, Plan
+from benchmarks.ends import BaseEnd, Piece, Plan, Sent
 
 _MODULES = {
     "softub": "devices",
@@ -29,13 +29,14 @@ _MODULES = {
     "tcp": "streams",
     "tls": "streams",
 }
-_TCP_INFO = struct.Struct("100xI24xQ20xI")
+_TCP_INFO = struct.Struct("100xI16xQQ20xI")
 
 
 class _TcpInfo(NamedTuple):
     """Those fields of struct tcp_info."""
 
     total_retrans: int
+    bytes_acked: int
     bytes_received: int
     data_segs_out: int
 
@@ -53,12 +54,18 @@ def _tcp_sockets() -> dict[int, _TcpInfo]:
     return found
 
 
+def _tcp_sent() -> dict[int, Sent]:
+    return {
+        inode: Sent(info.data_segs_out, info.total_retrans, info.bytes_acked)
+        for inode, info in _tcp_sockets().items()
+    }
+
+
 class _Worker:
     def __init__(self, make: Callable[[Plan, memoryview], BaseEnd], plan: Plan, rank: int) -> None:
         self._plan, self._pieces = plan, plan.pieces(rank)
         self._buffer = timing.new_buffer(plan.size * (plan.initiators if plan.is_target else 1))
         self._end = make(plan, self._buffer)
-        self._before: dict[int, tuple[int, int]] = {}
 
     def lend(self) -> str:
         return self._end.lend()
@@ -85,16 +92,16 @@ class _Worker:
     def renew(self) -> None:
         """Forget the warm-up."""
         timing.scramble(self._buffer)
-        self._before = self._packets()
+        self._own_before, self._tcp_before = self._end.sent(), _tcp_sent()
 
     def packets(self) -> tuple[int, int]:
         """The packets sent since `renew`, and how many of those were repeats."""
-        sent = resent = 0
-        for source, now in self._packets().items():
-            before = self._before.get(source, (0, 0))
-            sent += now[0] - before[0]
-            resent += now[1] - before[1]
-        return sent, resent
+        own = self._end.sent().since(self._own_before)
+        each = [now.since(self._tcp_before.get(key, Sent())) for key, now in _tcp_sent().items()]
+        tcp = Sent(*map(sum, zip(*each, strict=True)))
+        # What softub sent over TCP counts once, as segments.
+        by_udp = max(0, 1 - tcp.payload / max(own.payload, 1))
+        return round(own.packets * by_udp) + tcp.packets, own.repeats + tcp.repeats
 
     def tcp_bytes_received(self) -> int:
         return sum(info.bytes_received for info in _tcp_sockets().values())
@@ -111,12 +118,6 @@ class _Worker:
             start = remote if self._plan.is_target else local
             value = zlib.crc32(self._buffer[start : start + length], value)
         return value
-
-    def _packets(self) -> dict[int, tuple[int, int]]:
-        tcp = {
-            key: (info.data_segs_out, info.total_retrans) for key, info in _tcp_sockets().items()
-        }
-        return {0: self._end.datagrams(), **tcp}
 
 
 def _work(

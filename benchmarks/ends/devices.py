@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import softub
-from benchmarks.ends import BaseEnd, Piece, Plan
+from benchmarks.ends import BaseEnd, Piece, Plan, Sent
 
 
 class End(BaseEnd):
@@ -26,9 +26,9 @@ class End(BaseEnd):
         call = remote.read_into if self.plan.op == "read" else remote.write
         return partial(call, self.buffer, piece.remote)
 
-    def datagrams(self) -> tuple[int, int]:
+    def sent(self) -> Sent:
         counters = self._device.counters()
-        return counters["packets_sent"], counters["retransmits"]
+        return Sent(counters["packets_sent"], counters["retransmits"], counters["bytes_sent"])
 
     def _join(self, part: str, node: str) -> None:
         from softub.fabric import start
