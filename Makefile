@@ -112,7 +112,7 @@ fuzz: sanitize-setup
 	build/sanitize-venv/bin/pip install -q atheris
 	scripts/fuzz $(FUZZ_SECONDS) $(TARGETS)
 
-# An sdist, and a wheel for this machine's Python and glibc that has libcrypto and ISA-L in it.
+# An sdist, and a wheel for this machine's Python and glibc that has libcrypto in it.
 dist: setup
 	$(BIN)/pip install -q build auditwheel patchelf
 	rm -rf dist build/wheel

@@ -2,7 +2,6 @@
 #include <system_error>
 
 #include "bindings/common.hpp"
-#include "protocol/packet/crc.hpp"
 
 namespace softub::python {
 namespace {
@@ -78,7 +77,6 @@ NB_MODULE(_native, m) {
   // Objects that a program keeps until it exits are not leaks.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
-  m.attr("CRC_LIBRARY") = softub::crc_library();
   bind_buffers(m);
   bind_system(m);
   bind_device(m);

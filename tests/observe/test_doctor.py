@@ -68,7 +68,7 @@ def test_it_tries_the_machine(cli, program):
     found = {each["subject"]: each for each in examine(cli, *only(program()), machine=True)}
     assert all(each["level"] != "fault" for each in found.values())
     assert {found[name]["level"] for name in ("direct path", "wire path", "aes-256-gcm")} == {"ok"}
-    assert {"segmentation offload", "socket buffers", "CRC library", "sm4-gcm"} < found.keys()
+    assert {"segmentation offload", "socket buffers", "sm4-gcm"} < found.keys()
 
 
 @pytest.mark.slow

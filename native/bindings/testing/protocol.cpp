@@ -7,6 +7,7 @@
 #include "bindings/testing/testing.hpp"
 #include "protocol/link/control_block.hpp"
 #include "protocol/packet/codec.hpp"
+#include "protocol/packet/crc.hpp"
 
 namespace softub::python {
 namespace {
@@ -171,6 +172,9 @@ void bind_protocol(nb::module_& m) {
   m.def("encode_control_block", encode_control_block);
   m.def("is_control_block",
         [](const nb::bytes& bytes) { return ControlBlock::decode(view_of(bytes)).has_value(); });
+  m.def("crc32", [](const nb::bytes& bytes, std::size_t skip, std::uint32_t crc) {
+    return crc32(crc, view_of(bytes).subspan(std::min(skip, bytes.size())));
+  });
   m.def("crc30", [](const nb::bytes& bytes, std::size_t bits) {
     return crc30(view_of(bytes), std::min(bits, 8 * bytes.size()));
   });

@@ -9,7 +9,4 @@ namespace softub {
 // The Ethernet CRC-32 of `bytes`, continued from `crc` (0 to begin).
 std::uint32_t crc32(std::uint32_t crc, ByteView bytes);
 
-// "isa-l" or "zlib".
-const char* crc_library();
-
 }  // namespace softub

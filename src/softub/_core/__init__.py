@@ -48,7 +48,6 @@ if TYPE_CHECKING:
     from softub._core._keygen import create_key
     from softub._core._libraries import PREFIX, build_environment, program_environment
     from softub._core._native import (
-        CRC_LIBRARY,
         AddressRanges,
         Buffer,
         Forwarding,

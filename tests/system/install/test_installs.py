@@ -59,5 +59,5 @@ def test_an_installed_softub_runs(way, tmp_path, pool_apart):
     assert list(package.parent.glob("softub-*.dist-info/licenses/LICENSE"))
     if way == "wheel":
         needed = subprocess.check_output(["ldd", package / "lib/liburma.so.0"], text=True)
-        for library in ("libcrypto", "libisal", "libsoftub"):
+        for library in ("libcrypto", "libsoftub"):
             assert [line for line in needed.splitlines() if library in line and str(venv) in line]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import softub
-from softub._core import CRC_LIBRARY, create_key
+from softub._core import create_key
 from softub._observe._doctor._findings import Finding
 
 _SIZE = 64 << 10
@@ -46,7 +46,7 @@ _TRIALS: dict[str, tuple[str, bool, str]] = {
 def check() -> list[Finding]:
     with _default_settings():
         try:
-            findings = [*_paths(), _segmentation(), _buffers(), _crc()]
+            findings = [*_paths(), _segmentation(), _buffers()]
             return findings + [_cipher(name) for name in ("aes-256-gcm", "sm4-gcm")]
         except (softub.Error, OSError, MemoryError, subprocess.TimeoutExpired) as error:
             step = "check that loopback is up, and that memory and descriptors are not short"
@@ -132,13 +132,6 @@ def _buffers() -> Finding:
         f"{words}, which keeps only {min(sizes) >> 11:,} KiB in flight to each peer on the wire",
         f"sysctl -w net.core.rmem_max={_WANTED_BUFFER} net.core.wmem_max={_WANTED_BUFFER}",
     )
-
-
-def _crc() -> Finding:
-    if CRC_LIBRARY == "isa-l":
-        return Finding("ok", "machine", "CRC library", "ISA-L")
-    step = "install ISA-L (libisal-dev on Debian), and build softub again"
-    return Finding("note", "machine", "CRC library", "zlib, which slows the wire path", step)
 
 
 def _cipher(cipher: str) -> Finding:
