@@ -108,6 +108,8 @@ void* process_wide(const char* name, void* (*make)());
 // Returns `result`, or throws std::system_error if it is negative.
 int checked(int result, const char* what);
 
+bool set_option(const Fd& socket, int level, int name, int value);
+
 // From the system's random source.
 std::uint64_t secure_random();
 

@@ -50,7 +50,7 @@ std::shared_ptr<Peer> Endpoint::peer(Eid remote, Transport transport,
 
 void Endpoint::receive(std::uint16_t port, const Packet& packet, Instant now) {
   if (!plugged) return;
-  ++counters.packets_received;
+  counters.packets_received += packet.count();
   counters.bytes_received += packet.has_transaction() ? packet.payload.size : 0;
   Route from{port, packet.network.source, packet.network.sl, packet.network.lbf};
   from.compact = packet.link.cfg == Cfg::cna16;

@@ -49,6 +49,8 @@ class Endpoint final : public Context {
   bool may_send(std::uint16_t port) const { return waiting_lanes(port) != 0; }
   LaneSet waiting_lanes(std::uint16_t port) const { return ports_[port].waiting; }
   std::uint32_t waiting_channels(std::uint16_t port, std::uint8_t vl);
+  // The stream of the channel with that local TPN has changed.
+  void wake_channel(std::uint32_t tpn) { wake(*find_path(tpn)); }
   // A port that has been given work since it was last returned here.
   std::optional<std::uint16_t> take_woken_port();
   // Where turns are fixed: puts the peer's channels last, and lets that many turns go by.
@@ -157,6 +159,7 @@ class Endpoint final : public Context {
                 Instant now);
   SetupMessage answer_hello(const Route& from, const EntityHeader& entity,
                             const SetupMessage& hello, Instant now);
+  void open_channel(Path& path, const SetupMessage& theirs, Instant now);
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
   std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
   void say_goodbye(Peer& peer, Loss reason, bool acknowledges = true);

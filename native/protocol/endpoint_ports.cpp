@@ -137,7 +137,7 @@ bool Endpoint::pull(std::uint16_t number, Instant now, Packet& packet, std::uint
 
   packet.link.vl = vl;
   packet.network.source = port.address;
-  ++counters.packets_sent;
+  counters.packets_sent += packet.count();
   counters.bytes_sent += packet.has_transaction() ? packet.payload.size : 0;
   return true;
 }
@@ -146,7 +146,8 @@ bool Endpoint::pull_channel(Port& port, Queue& queue, Instant now, Packet& packe
   while (!queue.paths.empty()) {
     Path& path = *queue.paths.front();
     const bool pulled = !path.peer.given_up && path.channel->pull(now, packet);
-    if (!pulled || ++queue.sent_in_burst >= port.burst) {
+    queue.sent_in_burst += packet.count();
+    if (!pulled || queue.sent_in_burst >= port.burst) {
       queue.sent_in_burst = 0;
       queue.paths.pop_front();
       path.listed = pulled;
@@ -181,6 +182,7 @@ void Endpoint::pull_notice(Queue& queue, Packet& packet) {
 void Endpoint::stamp(Packet& packet, const Route& route, Eid remote) const {
   const Transport mode = packet.transport.mode;
   packet.network.destination = route.address;
+  packet.network.sl = route.sl;
   if (!profile.managed && mode == Transport::rtp) return;
 
   const bool rtp_data = mode == Transport::rtp && packet.transport.carries_data();
@@ -197,7 +199,6 @@ void Endpoint::stamp(Packet& packet, const Route& route, Eid remote) const {
   // Only RTP can put packets back in order.
   packet.link.per_packet = rtp_data && profile.spray;
   packet.link.shortest_only = !(rtp_data && profile.detours);
-  packet.network.sl = route.sl;
   packet.network.lbf = route.lbf;
 }
 

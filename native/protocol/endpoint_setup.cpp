@@ -85,7 +85,9 @@ Path& Endpoint::add_path(Peer& peer, const Route& route) {
       .recovery = profile.recovery,
       .fast_retransmit = profile.fast_retransmit && !profile.spray,
       .congestion = profile.congestion,
-      .mtu = limits.mtu,
+      .streams = limits.streams != nullptr && peer.transport == Transport::rtp,
+      .mtu = peer.transport == Transport::rtp ? std::min(limits.mtu, limits.max_channel_mtu)
+                                              : limits.mtu,
       .reorder_window = profile.reorder_window,
       .window = limits.window,
       .silence_ms = static_cast<std::uint32_t>(silence / 1ms),
@@ -161,17 +163,22 @@ SetupMessage Endpoint::answer_hello(const Route& from, const EntityHeader& entit
   path.offer.kind = SetupMessage::welcome;
   path.offer.receiver_tpn = hello.sender_tpn;
   path.offer.stamp_lifetime_us = hello.stamp_lifetime_us;
-  path.channel.emplace(agree(path.offer, hello, host.limits(from), now), profile, counters, path);
-  ++counters.channels_opened;
+  open_channel(path, hello, now);
   schedule(*peer);
   return path.offer;
 }
 
-void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) {
-  const Terms terms = agree(path.offer, welcome, host.limits(path.route), now);
-  path.channel.emplace(terms, profile, counters, path);
+void Endpoint::open_channel(Path& path, const SetupMessage& theirs, Instant now) {
+  const RouteLimits limits = host.limits(path.route);
+  const Terms terms = agree(path.offer, theirs, limits, now);
+  const bool opens = path.offer.kind == SetupMessage::hello;
+  path.channel.emplace(terms, profile, counters, path,
+                       terms.streams ? limits.streams->attach(path.route, terms, opens) : nullptr);
   ++counters.channels_opened;
+}
 
+void Endpoint::on_welcome(Path& path, const SetupMessage& welcome, Instant now) {
+  open_channel(path, welcome, now);
   Peer& peer = path.peer;
   peer.quiet_since = now;
   const auto is_open = [](const auto& other) { return other->channel.has_value(); };

@@ -142,13 +142,10 @@ bool Path::issue(std::uint32_t msn, Operation& operation) {
 void Path::fill(const Operation& operation, std::uint32_t index, Packet& packet) {
   TransactionHeader& header = packet.transaction;
   header = operation.header;
-  const bool last = index + 1 == operation.packets;
+  const bool last = index + packet.count() == operation.packets;
   const std::uint32_t offset = index * channel->terms.mtu;
-  const std::uint32_t size = last ? operation.size - offset : channel->terms.mtu;
-  header.address += offset;
-  header.offset_kib = (header.offset_kib + offset / 1024) & psn_mask;
-  if (!last && is_write(header.opcode)) header.opcode = Opcode::write;
-  if (!last && is_send(header.opcode)) header.opcode = Opcode::send;
+  const std::uint32_t size = last ? operation.size - offset : packet.count() * channel->terms.mtu;
+  narrow(header, offset, last);
   if (size != 0) packet.payload = payload_of(*this, operation, header, offset, size);
   if (peer.transport != Transport::bypass) return;
   if (operation.request != nullptr) peer.bypass_tags.tag(header);

@@ -98,6 +98,8 @@ inline std::vector<Route> spread_routes(std::uint8_t channels, Address to = 0,
   return routes;
 }
 
+class StreamSource;
+
 // What a carrier knows about a route.
 struct RouteLimits {
   std::uint32_t mtu = 4096;
@@ -107,6 +109,10 @@ struct RouteLimits {
   Duration min_rto = 10ms;
   // In bits per second, for congestion control.
   double line_rate = 100e9;
+  std::uint32_t max_channel_mtu = UINT32_MAX;
+  // What the window may grow by for each microsecond of the round trip.
+  std::uint32_t window_per_us = 0;
+  StreamSource* streams = nullptr;
 };
 
 }  // namespace softub

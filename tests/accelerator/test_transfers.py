@@ -290,7 +290,8 @@ def exchange_across(ticket, address):
 
 def test_two_hosts_that_lose_packets(hosts, spawn):
     size, (far, near) = 10 * MIB + 1, hosts
-    home = far.adopt(spawn()).make(GpuHome, "gpu-alloc", size, address=far.address, trusted=True)
+    settings = {"address": far.address, "trusted": True, "tcp": False}
+    home = far.adopt(spawn()).make(GpuHome, "gpu-alloc", size, **settings)
     for host in hosts:
         host.drop_udp(percent=2)
     assert near.adopt(spawn()).call(exchange_across, home.grant(), near.address) == ("wire", True)

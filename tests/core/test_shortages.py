@@ -178,7 +178,7 @@ def open_and_allocate(spare):
 @exhausts_descriptors
 def test_opening_with_too_few_descriptors(spawn):
     process = spawn()
-    outcomes = [process.call(open_and_allocate, spare) for spare in range(12)]
+    outcomes = [process.call(open_and_allocate, spare) for spare in range(14)]
     assert all(outcome == "done" or "ulimit -n" in outcome for outcome in outcomes)
     assert outcomes[0] != "done"
     assert outcomes[-1] == "done"

@@ -16,7 +16,7 @@ def open_on(host, spawn, kind, *args, **settings):
 
 
 def test_data_and_atomics_survive_loss_at_mtu_1500(hosts, spawn, memory):
-    home = open_on(hosts[0], spawn, Home, memory, SIZE + 8)
+    home = open_on(hosts[0], spawn, Home, memory, SIZE + 8, tcp=False)
     for host in hosts:
         host.drop_udp(percent=3)
     user = open_on(hosts[1], spawn, User, home.grant())

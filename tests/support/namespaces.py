@@ -76,18 +76,23 @@ class Host:
     def drop_udp(self, percent):
         """Lose this share of the UDP packets that arrive, from now on."""
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
+        self.filter(f"meta l4proto udp {chance} counter drop")
+
+    def filter(self, rule=""):
+        """Apply this nftables rule, and no other, to the packets that arrive."""
         rules = f"""
             flush ruleset
-            table ip faults {{
+            table inet faults {{
                 chain arriving {{
-                    type filter hook input priority 0
-                    meta l4proto udp {chance} counter drop
+                    type filter hook prerouting priority -450
+                    {rule}
                 }}
             }}
         """
         self.run("nft -f -", rules)
 
     def dropped(self):
+        """What the rule's counter has counted."""
         words = self.run("nft list ruleset").split()
         return int(words[words.index("packets") + 1])
 

@@ -1,5 +1,7 @@
 #include "carriers/udp/carrier.hpp"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 
 #include "carriers/udp/cip.hpp"
@@ -12,12 +14,11 @@ constexpr std::uint32_t burst = 56;
 constexpr int runs_per_receive = 4;
 constexpr std::size_t bytes_per_transmit = 256 << 10;
 constexpr std::size_t max_held_bytes = 64 << 20;
-
-// See RunWriter::add.
-std::optional<std::uint32_t> bulk_channel(const Packet& packet) {
-  if (packet.transport.mode != Transport::rtp || packet.payload.size < 1024) return {};
-  return packet.transport.source_tpn;
-}
+// More than this in flight only pushes the data out of the cache on its way.
+constexpr std::uint32_t max_window = 2 << 20;
+// Of a gigabit link. What is on its way needs no room in the peer's socket.
+constexpr std::uint32_t path_bytes_per_us = 125;
+constexpr std::uint8_t max_service_level = 15;
 
 // Whether a new process on a known port could begin with this packet, and get an answer.
 bool may_be_first(const Packet& packet) {
@@ -29,45 +30,63 @@ bool may_be_first(const Packet& packet) {
 
 UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, StallGuard& stall_guard,
                        const Faults& faults, SharedKey key, bool trusted,
-                       std::unique_ptr<UdpCapture> capture)
+                       std::unique_ptr<UdpCapture> capture, Fd listener)
     : socket_(std::move(socket)),
       endpoint_(endpoint),
       stall_guard_(stall_guard),
       port_(endpoint.add_port(socket_.address(), burst)),
-      cip_(std::move(key), socket_.address(), *this, endpoint.counters, secure_random),
+      cip_(key, socket_.address(), *this, endpoint.counters, secure_random),
       capture_(std::move(capture)) {
   if (faults.any()) faults_.emplace(faults, 200us);
-  if (cip_.keyed() || trusted) return;
+  const bool one_user = !cip_.keyed() && !trusted;
+  if (listener && listen(listener.get(), SOMAXCONN) == 0) {
+    tcp_.emplace(std::move(listener), endpoint, stall_guard,
+                 TcpCarrier::Options{port_, key, one_user});
+  }
+  if (!one_user) return;
   users_.emplace(socket_);
   endpoint_.ummu.admits_tokenless = [this] {
     return sender_ == 0 || users_->admits(sender_, arrival_, "a request with no token from");
   };
 }
 
-RouteLimits UdpCarrier::limits(Address peer) const {
+RouteLimits UdpCarrier::limits(Address peer) {
   const std::uint32_t room = path_mtu(peer);
   const auto fits = [&](std::uint32_t mtu) {
     return mtu + max_upper_overhead + (cip_.keyed() ? cip_overhead : 0) + ip_udp_size <= room;
   };
   const std::uint32_t mtu = fits(8192) ? 8192 : fits(4096) ? 4096 : 1024;
-  return {.mtu = mtu, .window = std::clamp(socket_.buffer_size() / 2, mtu, Splicer::max_window)};
+  return {.mtu = mtu,
+          .window = std::clamp(socket_.buffer_size() / 2, mtu, max_window),
+          // A channel cannot change its MTU, and a network can, without a word.
+          .max_channel_mtu = mtu > 1024 && !is_own_host(peer) ? 1024 : mtu,
+          .window_per_us = path_bytes_per_us,
+          .streams = tcp()};
 }
 
 bool UdpCarrier::receive(Instant now) {
+  bool drained = false;
+  bool worked = receive_datagrams(now, drained);
+  const bool streamed = tcp_ && tcp_->has_connections() && tcp_->receive(now);
+  worked = worked || streamed;
+  // Only now, so that a peer's last words are heard before its death.
+  if (!drained || streamed) return worked;
+  while (const auto dead = socket_.take_unreachable()) {
+    endpoint_.lose_route({port_, *dead}, Loss::unreachable, now);
+    worked = true;
+  }
+  return worked;
+}
+
+bool UdpCarrier::receive_datagrams(Instant now, bool& drained) {
   int runs = 0;
   // It goes on to the next run while stores have yet to land.
   std::optional<StallGuard::Scope> scope;
   while (runs < runs_per_receive) {
     const auto run = socket_.receive(incoming_);
-    if (!run) {
-      endpoint_.finish_receiving(now);
-      // Only now, so that a peer's last words are heard before its death.
-      while (const auto dead = socket_.take_unreachable()) {
-        endpoint_.lose_route({port_, *dead}, Loss::unreachable, now);
-        ++runs;
-      }
-      break;
-    }
+    drained = !run;
+    if (drained) break;
+    arrival_level_ = run->dscp <= max_service_level ? run->dscp : 0;
     ++runs;
     ByteSpan rest = std::span(incoming_).first(run->bytes.size());
     if (capture_) capture_->add(CaptureFile::inbound, run->peer, rest, run->segment);
@@ -95,6 +114,8 @@ DecodeResult UdpCarrier::deliver(Address from, ByteView frame, Framing framing, 
   packet.network.destination = socket_.address();
   const DecodeResult result = decode(frame, framing, packet);
   if (result != DecodeResult::ok) return result;
+  // A channel answers at the priority of its hello.
+  if (is_setup(packet)) packet.network.sl = arrival_level_;
   if (users_ && may_be_first(packet)) users_->forget(from);
   sender_ = from;
   arrival_ = now;
@@ -141,21 +162,27 @@ bool UdpCarrier::transmit(Instant now) {
   while (endpoint_.may_send(port_) && (bytes < bytes_per_transmit || runs_.has_room())) {
     Packet packet;
     if (!endpoint_.pull(port_, now, packet)) break;
-    cip_.keyed() ? send_sealed(packet, now) : send_plain(packet, now);
+    if (packet.network.streamed != 0) {
+      tcp_->send(packet);
+    } else {
+      cip_.keyed() ? send_sealed(packet, now) : send_plain(packet, now);
+    }
     bytes += packet.payload.size + 64;
     if (bytes >= 2 * bytes_per_transmit) break;
   }
   runs_.flush();
-  runs_.tick(now);
+  if (tcp_) {
+    tcp_->flush();
+    tcp_->tick(now);
+  }
   return bytes != 0;
 }
 
 template <typename Write>
-void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write,
-                      std::optional<std::uint32_t> tpn) {
+void UdpCarrier::emit(Address to, std::size_t size, Instant now, Write write, std::uint8_t dscp) {
   const auto fate = faults_ ? faults_->draw(endpoint_.counters) : FaultInjector::Fate{};
   if (fate.copies == 1 && !fate.corrupt && fate.delay == Duration::zero()) {
-    write(runs_.add(to, size, tpn));
+    write(runs_.add(to, size, dscp));
     return;
   }
   Bytes datagram(size);
@@ -185,7 +212,7 @@ void UdpCarrier::emit_with_faults(Address to, ByteView datagram, const FaultInje
 void UdpCarrier::send_plain(const Packet& packet, Instant now) {
   emit(
       packet.network.destination, encoded_size(packet, Framing::udp), now,
-      [&](ByteSpan out) { encode(packet, Framing::udp, out.data()); }, bulk_channel(packet));
+      [&](ByteSpan out) { encode(packet, Framing::udp, out.data()); }, packet.network.sl);
 }
 
 void UdpCarrier::send_sealed(const Packet& packet, Instant now) {
@@ -199,13 +226,12 @@ void UdpCarrier::send_sealed(const Packet& packet, Instant now) {
     return;
   }
   // The cipher takes the payload from where it lies, and is the only pass over it.
-  static constexpr std::array<std::byte, 3> zeros{};
   std::array<std::byte, max_upper_overhead> room;
   const ByteView head(room.data(), encode_head(packet, room));
-  const ByteView pad(zeros.data(), -(head.size() + payload.size()) % 4);
+  const ByteView pad = padding_for(head.size() + payload.size());
   emit(
       to, head.size() + payload.size() + pad.size() + cip_overhead, now,
-      [&](ByteSpan out) { udp_cip::seal(*keys, head, payload, pad, out); }, bulk_channel(packet));
+      [&](ByteSpan out) { udp_cip::seal(*keys, head, payload, pad, out); }, packet.network.sl);
 }
 
 void UdpCarrier::release(Association& keys, Address to, ByteView frame, Instant now) {

@@ -5,6 +5,7 @@
 
 #include "carriers/faults.hpp"
 #include "carriers/stall_guard.hpp"
+#include "carriers/tcp/carrier.hpp"
 #include "carriers/udp/runs.hpp"
 #include "carriers/udp/user_filter.hpp"
 #include "protocol/cip/cip.hpp"
@@ -15,11 +16,11 @@ namespace softub {
 
 // One port of an endpoint, as UB over Ethernet on a UDP socket. With a key, every packet is
 // sealed. With none, and unless `trusted`, only this user's peers reach what has no token. Faults
-// act on what it sends.
+// act on what it sends. Given a `listener`, its channels send bulk data by TCP.
 class UdpCarrier final : Cip::Carrier {
  public:
   UdpCarrier(UdpSocket socket, Endpoint& endpoint, StallGuard& stall_guard, const Faults& faults,
-             SharedKey key, bool trusted, std::unique_ptr<UdpCapture> capture);
+             SharedKey key, bool trusted, std::unique_ptr<UdpCapture> capture, Fd listener);
   ~UdpCarrier() override { endpoint_.ummu.admits_tokenless = nullptr; }
   UdpCarrier(const UdpCarrier&) = delete;
   UdpCarrier& operator=(const UdpCarrier&) = delete;
@@ -28,8 +29,10 @@ class UdpCarrier final : Cip::Carrier {
   bool receive(Instant now);
   bool transmit(Instant now);
 
-  Deadline deadline() const { return earliest(next_held(), runs_.deadline()); }
-  RouteLimits limits(Address peer) const;
+  Deadline deadline() const { return earliest(next_held(), tcp_ ? tcp_->deadline() : Deadline{}); }
+  RouteLimits limits(Address peer);
+  // Null if there are no streams.
+  TcpCarrier* tcp() { return tcp_ ? &*tcp_ : nullptr; }
   UdpSocket& socket() { return socket_; }
   std::uint16_t port() const { return port_; }
   // With a key, or if trusted, every peer counts as this user's.
@@ -43,6 +46,7 @@ class UdpCarrier final : Cip::Carrier {
 
   // When a packet that a fault delayed is due to leave.
   Deadline next_held() const { return held_.empty() ? Deadline{} : held_.begin()->first; }
+  bool receive_datagrams(Instant now, bool& drained);
   DecodeResult deliver(Address from, ByteView frame, Framing framing, Instant now);
   void take_plain(Address from, ByteSpan datagram, Instant now);
   void take_sealed(Address from, ByteSpan datagram, Instant now);
@@ -50,8 +54,7 @@ class UdpCarrier final : Cip::Carrier {
   void send_sealed(const Packet& packet, Instant now);
   // `write` fills in a datagram of `size` bytes, once.
   template <typename Write>
-  void emit(Address to, std::size_t size, Instant now, Write write,
-            std::optional<std::uint32_t> tpn = {});
+  void emit(Address to, std::size_t size, Instant now, Write write, std::uint8_t dscp = 0);
   void emit_with_faults(Address to, ByteView datagram, const FaultInjector::Fate& fate,
                         Instant now);
 
@@ -65,9 +68,11 @@ class UdpCarrier final : Cip::Carrier {
   std::uint16_t port_;
   Cip cip_;
   std::optional<UserFilter> users_;
+  std::optional<TcpCarrier> tcp_;
   // The sender of the packet that the endpoint is taking from here, or 0, and when it came.
   Address sender_ = 0;
   Instant arrival_;
+  std::uint8_t arrival_level_ = 0;
   std::optional<FaultInjector> faults_;
   std::multimap<Instant, Held> held_;
   std::size_t held_bytes_ = 0;

@@ -1,6 +1,5 @@
 #include "carriers/udp/socket.hpp"
 
-#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 #include <sys/socket.h>
@@ -16,17 +15,13 @@ namespace {
 
 constexpr int wanted_buffer = 4 << 20;
 
-bool set_option(const Fd& fd, int level, int name, int value) {
-  return setsockopt(fd.get(), level, name, &value, sizeof value) == 0;
-}
-
 int get_option(const Fd& fd, int level, int name) {
   int value = 0;
   socklen_t size = sizeof value;
   return getsockopt(fd.get(), level, name, &value, &size) == 0 ? value : 0;
 }
 
-// A message header with its name, one buffer and room for one control message.
+// A message header with its name, one buffer and room for control messages.
 struct Message {
   Message(Address peer, const std::byte* data, std::size_t size)
       : name(peer == 0 ? SocketAddress() : SocketAddress(peer)),
@@ -43,11 +38,13 @@ struct Message {
     return {};
   }
 
-  void set_segment(std::uint16_t size) {
-    cmsghdr* first = CMSG_FIRSTHDR(&header);
-    *first = {CMSG_LEN(sizeof size), SOL_UDP, UDP_SEGMENT};
-    std::memcpy(CMSG_DATA(first), &size, sizeof size);
-    header.msg_controllen = CMSG_SPACE(sizeof size);
+  // To send, `header.msg_controllen` begins at 0.
+  template <typename T>
+  void add_control(int level, int type, T value) {
+    auto* next = reinterpret_cast<cmsghdr*>(&control[header.msg_controllen]);
+    *next = {CMSG_LEN(sizeof value), level, type};
+    std::memcpy(CMSG_DATA(next), &value, sizeof value);
+    header.msg_controllen += CMSG_SPACE(sizeof value);
   }
 
   SocketAddress name;
@@ -68,9 +65,11 @@ UdpSocket::UdpSocket(Address address, PortRange ports) {
   set_option(fd_, SOL_SOCKET, SO_RCVBUF, wanted_buffer);
   set_option(fd_, SOL_SOCKET, SO_SNDBUF, wanted_buffer);
   set_option(fd_, SOL_IP, IP_RECVERR, 1);
-  set_option(fd_, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+  // A path that is too narrow gets fragments, which need no ICMP under IPv4.
+  set_option(fd_, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT);
+  set_option(fd_, SOL_IP, IP_RECVTOS, 1);
   set_option(fd_, SOL_IPV6, IPV6_RECVERR, 1);
-  set_option(fd_, SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+  set_option(fd_, SOL_IPV6, IPV6_RECVTCLASS, 1);
   set_option(fd_, SOL_UDP, UDP_GRO, 1);
   segments_ = set_option(fd_, SOL_UDP, UDP_SEGMENT, 0);
   // The kernel reports twice what it will hold, the rest being for its own bookkeeping.
@@ -79,14 +78,22 @@ UdpSocket::UdpSocket(Address address, PortRange ports) {
 }
 
 // Returns 0 or an errno.
-int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
-  Message message(to, bytes.data(), bytes.size());
-  message.set_segment(segment);
+int UdpSocket::send_once(const Run& run) {
+  const ByteView bytes = run.bytes;
+  Message message(run.peer, bytes.data(), bytes.size());
+  message.header.msg_controllen = 0;
+  if (run.segment < bytes.size())
+    message.add_control<std::uint16_t>(SOL_UDP, UDP_SEGMENT, run.segment);
+  if (run.dscp != 0 && is_ipv6(run.peer)) {
+    message.add_control<int>(SOL_IPV6, IPV6_TCLASS, run.dscp << 2);
+  } else if (run.dscp != 0) {
+    message.add_control<int>(SOL_IP, IP_TOS, run.dscp << 2);
+  }
   // sendto is the cheaper call, which a lone packet's round trip shows.
   const auto attempt = [&] {
-    return segment < bytes.size() ? sendmsg(fd(), &message.header, 0)
-                                  : sendto(fd(), bytes.data(), bytes.size(), 0, message.name.get(),
-                                           message.name.size());
+    return message.header.msg_controllen != 0 ? sendmsg(fd(), &message.header, 0)
+                                              : sendto(fd(), bytes.data(), bytes.size(), 0,
+                                                       message.name.get(), message.name.size());
   };
   if (attempt() >= 0) return 0;
   // The failure may belong to an earlier datagram, perhaps for another peer.
@@ -94,34 +101,19 @@ int UdpSocket::send_once(Address to, ByteView bytes, std::size_t segment) {
   return attempt() >= 0 ? 0 : errno;
 }
 
-// splice takes no address, so an empty start of the datagram gives that.
-UdpSocket::Way UdpSocket::send_from(const Fd& pipe, const Run& run) {
-  if (!segments_) return Way::unsent;
-  Message start(run.peer, nullptr, 0);
-  start.set_segment(run.segment);
-  if (sendmsg(fd(), &start.header, MSG_MORE) == 0) {
-    const ssize_t lent =
-        splice(pipe.get(), nullptr, fd(), nullptr, run.bytes.size(), SPLICE_F_NONBLOCK);
-    const ByteView rest = run.bytes.subspan(std::max<ssize_t>(lent, 0));
-    if (rest.empty()) return Way::lent;
-    // The datagram may still be open. If the kernel has dropped it, this fails.
-    if (::send(fd(), rest.data(), rest.size(), 0) >= 0) return Way::copied;
-  }
-  has_errors_ = true;
-  return Way::unsent;
-}
-
 bool UdpSocket::send(const Run& run) {
-  if (segments_ || run.bytes.size() <= run.segment) {
-    const int error = send_once(run.peer, run.bytes, run.segment);
-    // EIO comes from an interface that cannot checksum the segments.
-    if (error != EIO) return error == 0;
-    segments_ = false;
+  const bool lone = run.bytes.size() <= run.segment;
+  if (segments_ || lone) {
+    const int error = send_once(run);
+    // EIO comes from an interface that cannot checksum the segments, and the others from a path
+    // that needs them in fragments.
+    if (lone || (error != EIO && error != EMSGSIZE && error != EINVAL)) return error == 0;
+    segments_ = error != EIO;
   }
   bool all_sent = true;
   for (ByteView rest = run.bytes; !rest.empty();) {
     const std::size_t size = std::min(run.segment, rest.size());
-    all_sent = send_once(run.peer, rest.first(size), size) == 0 && all_sent;
+    all_sent = send_once({run.peer, rest.first(size), size, run.dscp}) == 0 && all_sent;
     rest = rest.subspan(size);
   }
   return all_sent;
@@ -135,7 +127,11 @@ std::optional<UdpSocket::Run> UdpSocket::receive(ByteSpan buffer) {
     return {};
   }
   const auto segment = message.find_control<int>(SOL_UDP, UDP_GRO).value_or(size);
-  return Run{message.name.address(), buffer.first(size), static_cast<std::size_t>(segment)};
+  const int traffic_class = message.name.family() == AF_INET6
+                                ? message.find_control<int>(SOL_IPV6, IPV6_TCLASS).value_or(0)
+                                : message.find_control<std::uint8_t>(SOL_IP, IP_TOS).value_or(0);
+  return Run{message.name.address(), buffer.first(size), static_cast<std::size_t>(segment),
+             static_cast<std::uint8_t>(traffic_class >> 2)};
 }
 
 std::optional<Address> UdpSocket::take_unreachable() {

@@ -17,9 +17,8 @@ class UdpSocket {
     Address peer = 0;
     ByteView bytes;
     std::size_t segment = 0;
+    std::uint8_t dscp = 0;
   };
-
-  enum class Way { lent, copied, unsent };
 
   // Port 0 picks one of `ports` that is free for both UDP and TCP.
   explicit UdpSocket(Address address, PortRange ports = {});
@@ -34,8 +33,6 @@ class UdpSocket {
   std::uint32_t buffer_size() const { return buffer_size_; }
 
   bool send(const Run& run);
-  // Sends a run whose bytes are all that `pipe` holds. Unless they are lent, it may keep some.
-  Way send_from(const Fd& pipe, const Run& run);
   // `buffer` must have room for 64 KiB.
   std::optional<Run> receive(ByteSpan buffer);
   // The next address that an earlier datagram found closed.
@@ -44,7 +41,7 @@ class UdpSocket {
   void expect_errors() { has_errors_ = true; }
 
  private:
-  int send_once(Address to, ByteView bytes, std::size_t segment);
+  int send_once(const Run& run);
 
   Fd fd_;
   Fd listener_;

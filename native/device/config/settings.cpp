@@ -159,6 +159,7 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
     settings.key = read_key(given.contains("key") ? std::optional(given.at("key")) : std::nullopt);
   }
   with("trusted", [&](const std::string& text) { settings.trusted = parse_flag(text); });
+  with("tcp", [&](const std::string& text) { settings.tcp = parse_flag(text); });
   with("timeout", [&](const std::string& text) { settings.timeout = parse_timeout(text); });
   with("max_registered",
        [&](const std::string& text) { settings.max_registered = parse_size(text); });

@@ -40,6 +40,7 @@ struct Settings {
   PortRange ports;
   SharedKey key;
   bool trusted = false;
+  bool tcp = true;
   Faults faults;
   std::vector<InjectionRule> injection;
   // A pcapng file for what crosses the wire, unless it is empty.

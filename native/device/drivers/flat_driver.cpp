@@ -20,6 +20,13 @@ std::unique_ptr<UdpCapture> open_capture(const Settings& settings, const UdpSock
   }
 }
 
+// Faults and captures are of datagrams, and must see all that is sent.
+Fd listener_for(const Settings& settings, UdpSocket& socket) {
+  Fd listener = socket.take_listener();
+  const bool streams = settings.tcp && !settings.faults.any() && settings.capture.empty();
+  return streams ? std::move(listener) : Fd();
+}
+
 // After the prefix come 32 random bits, so that a restarted process is not taken for the one before
 // it, and then the same bits XORed with the uid. Beside an IPv6 host, those are folded to 16.
 Eid flat_eid(std::uint32_t random, Address address) {
@@ -44,9 +51,9 @@ std::shared_ptr<Device> open_flat(const Settings& settings) {
 }
 
 FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
-                   UdpSocket&& socket, StallGuard& stall_guard)
+                   Fd listener, UdpSocket&& socket, StallGuard& stall_guard)
     : udp(std::move(socket), device.endpoint(), stall_guard, settings.faults, settings.key,
-          settings.trusted, std::move(capture)),
+          settings.trusted, std::move(capture), std::move(listener)),
       links(device.endpoint(), stall_guard),
       home(device, links,
            settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
@@ -56,8 +63,8 @@ FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<Udp
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
     : LiveDriver(device, settings),
       path_(settings.path),
-      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket), std::move(socket),
-                               stall_guard())) {
+      io_(std::make_unique<Io>(device, settings, open_capture(settings, socket),
+                               listener_for(settings, socket), std::move(socket), stall_guard())) {
   if (!settings.capture.empty()) wire_reason_ = "this device was opened with a capture";
   if (settings.faults.any()) wire_reason_ = "this device was opened with faults";
   if (path_ == PathKind::wire) wire_reason_ = "this device was opened with path='wire'";
@@ -129,6 +136,14 @@ void FlatDriver::serve_sockets(Instant now) {
   // Only the controller accepts, so that no link is made before it has lit the beacon.
   if (io_->links.serve_sockets(now) && is_controller()) io_->home.accept(now);
   if (!wire_in_use_) wire_in_use_ = io_->udp.receive(now);
+  // For its listener. Once it has a connection, it is served with the datagrams.
+  TcpCarrier* tcp = io_->udp.tcp();
+  if (tcp != nullptr && wire_in_use_ && !tcp->has_connections()) tcp->receive(now);
+}
+
+std::array<int, 2> FlatDriver::wire() const {
+  const TcpCarrier* tcp = io_->udp.tcp();
+  return {io_->udp.socket().fd(), tcp != nullptr ? tcp->fd() : -1};
 }
 
 void FlatDriver::on_wire(bool errors) {

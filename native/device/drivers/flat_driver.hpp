@@ -28,7 +28,7 @@ class FlatDriver final : public LiveDriver {
  private:
   // Everything that holds a descriptor.
   struct Io {
-    Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture,
+    Io(Device& device, const Settings& settings, std::unique_ptr<UdpCapture> capture, Fd listener,
        UdpSocket&& socket, StallGuard& stall_guard);
 
     UdpCarrier udp;
@@ -42,7 +42,7 @@ class FlatDriver final : public LiveDriver {
   bool transmit(Instant now) override;
   void serve_sockets(Instant now) override;
   int sockets() const override { return io_->links.fd(); }
-  int wire() const override { return io_->udp.socket().fd(); }
+  std::array<int, 2> wire() const override;
   void on_wire(bool errors) override;
   Deadline io_deadline() const override;
   bool fall_asleep() override { return io_->links.fall_asleep(); }

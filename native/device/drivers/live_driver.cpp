@@ -174,21 +174,22 @@ void LiveDriver::control() {
 
 void LiveDriver::rest(Guard& guard, Controller how, Deadline until) {
   if (stopping_) return;
-  std::array<pollfd, 3 + ControlSocket::max_watched> fds{
-      {{wake_->fd(), POLLIN, 0},
-       {sockets(), POLLIN, 0},
-       {how == Controller::asleep ? wire() : -1, POLLIN, 0}}};
-  const auto callers = std::span(fds).subspan(3, control_->watch(std::span(fds).subspan(3)));
+  const std::array<int, 2> wires = how == Controller::asleep ? wire() : std::array{-1, -1};
+  std::array<pollfd, 4 + ControlSocket::max_watched> fds{{{wake_->fd(), POLLIN, 0},
+                                                          {sockets(), POLLIN, 0},
+                                                          {wires[0], POLLIN, 0},
+                                                          {wires[1], POLLIN, 0}}};
+  const auto callers = std::span(fds).subspan(4, control_->watch(std::span(fds).subspan(4)));
   until = earliest(until, control_->deadline());
   controller_ = how;
   controller_wakes_at_ = until;
   guard.unlock();
-  poll_until(std::span(fds).first(3 + callers.size()), until);
+  poll_until(std::span(fds).first(4 + callers.size()), until);
   if (fds[0].revents != 0) wake_->clear();
   guard.lock();
   controller_ = Controller::awake;
-  if (fds[2].revents != 0) on_wire((fds[2].revents & POLLERR) != 0);
-  if (fds[1].revents != 0) or_fail([&] { check_sockets(monotonic_now()); });
+  if ((fds[2].revents | fds[3].revents) != 0) on_wire((fds[2].revents & POLLERR) != 0);
+  if ((fds[1].revents | fds[3].revents) != 0) or_fail([&] { check_sockets(monotonic_now()); });
   if (std::ranges::any_of(callers, &pollfd::revents)) control_->serve(monotonic_now());
 }
 

@@ -36,8 +36,8 @@ class LiveDriver : public Driver {
   // Called at intervals, and whenever sockets() is readable.
   virtual void serve_sockets(Instant now) = 0;
   virtual int sockets() const = 0;
-  // A descriptor that packets come by. Only a sleeping controller watches it.
-  virtual int wire() const { return -1; }
+  // The descriptors that packets come by. Only a sleeping controller watches them.
+  virtual std::array<int, 2> wire() const { return {-1, -1}; }
   virtual void on_wire(bool /*errors*/) {}
   // When there will be something to send, or to do, that the endpoint does not know of.
   virtual Deadline io_deadline() const = 0;

@@ -209,8 +209,9 @@ void Jetty::send_packets(Work& work) {
                               : managed && options_.transport == Transport::utp
                                   ? Transport::ctp
                                   : options_.transport;
+  const bool has_classes = managed || work.target->path == PathKind::wire;
   Peer* peer = work.peer = &work.target->peer(
-      endpoint, transport, managed ? options_.service_level : 0, options_.compact);
+      endpoint, transport, has_classes ? options_.service_level : 0, options_.compact);
   // The time matters only to a peer that had no work, and reading it is a tenth of a post.
   const Instant now = peer->busy_lanes != 0 ? peer->quiet_since : device_.driver().now();
   (is_datagram(work) ? datagrams_ : queue_).post(work, now);

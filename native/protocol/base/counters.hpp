@@ -13,6 +13,9 @@
   X(packets_received)             \
   X(bytes_sent)                   \
   X(bytes_received)               \
+  X(bytes_streamed)               \
+  X(streams_opened)               \
+  X(streams_lost)                 \
   X(retransmits)                  \
   X(timeouts)                     \
   X(failovers)                    \

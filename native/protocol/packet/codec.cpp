@@ -178,7 +178,8 @@ std::uint32_t icrc(const Packet& packet, Framing framing, ByteView frame) {
 }
 
 bool has_icrc(const Packet& packet, Framing framing) {
-  return framing != Framing::bare && packet.transport.mode != Transport::bypass;
+  return framing != Framing::bare && framing != Framing::stream &&
+         packet.transport.mode != Transport::bypass;
 }
 
 // Fills in `lengths` and returns the size of the frame.
@@ -198,7 +199,7 @@ bool fits_its_headers(const Packet& packet, const layout::Lengths& lengths) {
   if (packet.transport.has_bitmap()) return size == 8U << lengths.bitmap_code;
   if (!packet.has_transaction()) return size == 0;
   if (packet.transaction.opcode == Opcode::management) return size == lengths.pdu;
-  return size <= max_mtu;
+  return size <= (packet.count() > 1 ? max_train_size : max_mtu);
 }
 
 }  // namespace
@@ -253,7 +254,7 @@ void encode_ip_udp(const NetworkHeader& ends, std::uint32_t size,
 }
 
 [[gnu::flatten]] DecodeResult decode(ByteView bytes, Framing framing, Packet& packet) {
-  if (bytes.size() > max_frame_size) return DecodeResult::malformed;
+  if (bytes.size() > max_frame_size && framing != Framing::stream) return DecodeResult::malformed;
   if (framing == Framing::relayed && has_ip_nth(bytes)) return decode_ip(bytes, packet);
   BitReader lower(bytes);
   if (framing == Framing::native || framing == Framing::relayed) {

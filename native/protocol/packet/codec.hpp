@@ -12,6 +12,9 @@ inline constexpr std::uint32_t max_upper_overhead = 16 + 36 + 56 + 4;
 inline constexpr std::uint32_t ip_udp_size = 28;
 inline constexpr std::uint32_t max_frame_size = 4 + 6 + ip_udp_size + max_upper_overhead + max_mtu;
 
+// A train is consecutive packets of one operation, joined under the first one's headers.
+inline constexpr std::uint32_t max_train_size = 64 << 10;
+
 // Of a management packet, whose Scan Header may hold two paths of 255 ports beside its PDU.
 inline constexpr std::uint32_t max_management_size = 2112;
 
@@ -26,6 +29,8 @@ enum class Framing : std::uint8_t {
   relayed,
   // As `udp` with no ICRC, for memory that two processes share.
   bare,
+  // As `bare`, and the payload may be that of a train.
+  stream,
 };
 
 enum class DecodeResult : std::uint8_t { ok, malformed, bad_icrc };
@@ -35,9 +40,13 @@ std::uint32_t encoded_size(const Packet& packet, Framing framing);
 // Writes encoded_size() bytes. A payload without data is sent as zeros.
 std::uint32_t encode(const Packet& packet, Framing framing, std::byte* out);
 
-// Writes only what precedes the payload under Framing::bare, and returns its size. The payload is
-// then padded to a multiple of 4 bytes of the whole.
+// Writes only what precedes the payload under Framing::bare, and returns its size.
 std::uint32_t encode_head(const Packet& packet, std::span<std::byte, max_upper_overhead> out);
+// What follows a head and a payload of that size together.
+inline ByteView padding_for(std::size_t size) {
+  static constexpr std::array<std::byte, 3> zeros{};
+  return {zeros.data(), -size % 4};
+}
 
 // The bytes that precede the payload under Framing::native.
 std::uint32_t headers_size(const Packet& packet);

@@ -40,8 +40,8 @@ __m128i load_16(const std::byte* data) {
   return _mm512_clmulepi64_epi128(sum, by, 0x00) ^ _mm512_clmulepi64_epi128(sum, by, 0x11) ^ next;
 }
 
-// Each of these two takes whole steps from `rest`, which has at least one. `sum` stands for all that
-// precedes it.
+// Each of these two takes whole steps from `rest`, which has at least one. `sum` stands for all
+// that precedes it.
 [[gnu::target("pclmul,avx512f,vpclmulqdq")]] __m128i fold_by_128(__m128i sum, ByteView& rest) {
   const __m512i by = _mm512_maskz_broadcast_i32x4(0xFFFF, distance<128>());
   const __m128i carried = fold(sum, distance<16>(), _mm_setzero_si128());

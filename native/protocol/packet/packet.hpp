@@ -56,6 +56,8 @@ struct NetworkHeader {
   std::uint8_t lbf = 0;
   std::uint8_t sl = 0;
   bool management = false;
+  // 0 in a datagram. On a stream, the number of packets that this one stands for.
+  std::uint8_t streamed = 0;
   // These do not travel as bytes. They stand for the UDP ports by which ns-3-UB sprays.
   std::uint16_t far_port = 0;
   std::uint16_t spray_count = 0;
@@ -251,6 +253,7 @@ struct Packet {
   Payload payload;
 
   bool has_transaction() const { return transport.carries_data() && !transport.fake; }
+  std::uint32_t count() const { return network.streamed != 0 ? network.streamed : 1; }
   // Only RTP has operations of several packets.
   bool ends_operation() const { return transport.last || transport.mode != Transport::rtp; }
 };

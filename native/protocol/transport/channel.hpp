@@ -8,10 +8,12 @@ namespace softub {
 // One end of a transport channel. CTP, UTP and TP bypass use it too, with no acks and no resends.
 class Channel {
  public:
-  Channel(const Terms& agreed, const Profile& profile, Counters& counters, ChannelUser& user)
+  Channel(const Terms& agreed, const Profile& profile, Counters& counters, ChannelUser& user,
+          std::shared_ptr<ByteStream> own_stream = nullptr)
       : terms(agreed),
+        stream(std::move(own_stream)),
         congestion(make_congestion_control(terms, counters)),
-        sender(terms, profile, counters, user, congestion.get()),
+        sender(terms, profile, counters, user, congestion.get(), stream.get()),
         receiver(terms, profile, counters, user),
         user_(user) {}
   Channel(const Channel&) = delete;
@@ -26,6 +28,7 @@ class Channel {
       if (reliable && packet.transport.opcode != TpOpcode::cnp) sender.on_response(packet, now);
       return;
     }
+    if (stream) stream->heard = packet.network.streamed != 0;
     if (!reliable) user_.accept(packet, false, now);
     const bool fresh = !reliable || receiver.on_data(packet, now);
     if (congestion && fresh && congestion->on_data(packet, Sender::cost_of(packet), now)) {
@@ -49,12 +52,18 @@ class Channel {
   Deadline deadline() const { return earliest(sender.deadline(), receiver.deadline()); }
 
   const Terms terms;
+  const std::shared_ptr<ByteStream> stream;
   const std::unique_ptr<CongestionControl> congestion;
   Sender sender;
   Receiver receiver;
 
  private:
   bool pull_response(Packet& packet) {
+    if (stream && stream->heard) {
+      if (stream->full || !receiver.pull(packet)) return false;
+      packet.network.streamed = 1;
+      return true;
+    }
     if (!congestion) return receiver.pull(packet);
     TransportHeader& header = packet.transport;
     if (const auto cnp = congestion->notification()) {

@@ -33,6 +33,8 @@ struct Terms {
   Duration echoed_lifetime{};
   Duration issued_lifetime{};
   Instant opened;
+  bool streams = false;
+  std::uint32_t window_per_us = 0;
 
   // Only go-back-N with fast retransmission throws early packets away.
   bool keeps_early() const { return recovery == Recovery::selective || !fast_retransmit; }
@@ -64,7 +66,7 @@ class ChannelUser {
 
   // Called when the channel has room. `msn` is the TPMSN that the operation will have.
   virtual bool next_operation(std::uint32_t msn, Operation& operation) = 0;
-  // Sets the transaction header and payload of one packet, each time it is sent.
+  // Sets the transaction header and payload of a packet or a train, each time it is sent.
   virtual void fill(const Operation& operation, std::uint32_t index, Packet& packet) = 0;
   // The peer took the whole operation, or refused it in a transport response.
   virtual void delivered(const Operation& operation, Response response, Instant now) = 0;

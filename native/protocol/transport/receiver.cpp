@@ -7,6 +7,7 @@ namespace softub {
 
 bool Receiver::on_data(const Packet& packet, Instant now) {
   stamps_.advance(now);
+  if (packet.count() > 1) return on_train(packet, now);
   const std::uint32_t distance = ahead(packet.transport.psn, expected_);
   const bool refused = distance == 0 && !refusal_.succeeded() && !packet.transport.fake;
   if (is_behind(distance) || holds(distance) || refused) {
@@ -41,6 +42,25 @@ bool Receiver::on_data(const Packet& packet, Instant now) {
     }
   }
   return true;
+}
+
+// It is executed as one packet, unless it needs the care that each of its packets would get.
+bool Receiver::on_train(const Packet& train, Instant now) {
+  if (!is_whole_train(train, terms_.mtu)) {
+    ++counters_.malformed;
+    return false;
+  }
+  if (train.transport.psn == expected_ && early_.empty() && refusal_.succeeded() &&
+      !stamps_.has_expired(train.transport)) {
+    expected_ = (expected_ + train.count() - 1) & psn_mask;
+    take(train, false, now);
+    return true;
+  }
+  bool fresh = false;
+  for (std::uint32_t i = 0; i < train.count(); ++i) {
+    fresh = on_data(packet_of(train, i, terms_.mtu), now) || fresh;
+  }
+  return fresh;
 }
 
 // An early packet whose stamp has expired while it waited is as good as lost.

@@ -5,8 +5,8 @@
 
 #include "protocol/base/counters.hpp"
 #include "protocol/base/fifo.hpp"
-#include "protocol/transport/operation.hpp"
 #include "protocol/transport/stamp.hpp"
+#include "protocol/transport/stream.hpp"
 
 namespace softub {
 
@@ -37,6 +37,7 @@ class Receiver {
     bool placed = false;
   };
 
+  bool on_train(const Packet& train, Instant now);
   bool holds(std::uint32_t distance) const;
   void drop_expired(std::uint32_t distance);
   void take(const Packet& packet, bool placed, Instant now);

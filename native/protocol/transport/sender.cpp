@@ -23,15 +23,23 @@ Response outcome_of(Response ack) {
 }  // namespace
 
 Sender::Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user,
-               CongestionControl* congestion)
+               CongestionControl* congestion, ByteStream* stream)
     : terms_(terms),
       profile_(profile),
       counters_(counters),
       user_(user),
       congestion_(congestion),
+      stream_(stream),
       oldest_psn_(terms.send_psn),
       window_(terms.mtu, terms.window),
       stamps_(terms.echoed_lifetime, profile.execution_allowance, terms.opened) {}
+
+// How far beyond the oldest packet the receiver keeps one that comes early.
+std::uint32_t Sender::max_datagrams() const {
+  return terms_.recovery == Recovery::selective
+             ? std::min(terms_.reorder_window, max_unacknowledged)
+             : terms_.reorder_window;
+}
 
 bool Sender::has_room(Instant now) const {
   // One packet is enough to fetch a new stamp, and any more would be dropped.
@@ -44,11 +52,13 @@ bool Sender::pull(Instant now, Packet& packet) {
   // Not done when the packet was pulled, because the carrier had yet to read its payload.
   if (!reliable()) acknowledge(next_psn(), now);
   if (paused_until_ && now < *paused_until_) return false;
+  if (stream_ != nullptr) check_stream(now);
 
   if (lost_packets_ != 0) {
     if (!has_room(now) && !may_exceed_window_) return false;
-    may_exceed_window_ = false;
     while (sent_[first_lost_].state != State::lost) ++first_lost_;
+    if (first_lost_ >= max_datagrams()) return false;
+    may_exceed_window_ = false;
     --lost_packets_;
     sent_[first_lost_].resent = true;
     ++counters_.retransmits;
@@ -56,14 +66,22 @@ bool Sender::pull(Instant now, Packet& packet) {
     return true;
   }
 
-  const std::uint32_t limit = terms_.recovery == Recovery::selective
-                                  ? std::min(terms_.reorder_window, max_unacknowledged)
-                                  : terms_.reorder_window;
-  if (!has_room(now) || sent_.size() >= limit) return false;
+  // A datagram would overtake bulk data, and only wait for it at the other end.
+  const bool by_datagram =
+      has_room(now) && sent_.size() < max_datagrams() && bytes_streaming_ < bulk_size;
+  const bool by_stream = stream_ != nullptr && stream_has_room(now);
+  if (!by_datagram && !by_stream) return false;
   if (unsent_packets_ == 0 && !start_operation(now)) return false;
   if (sent_.empty()) {
     last_progress_ = now;
     restart_timer(now);
+  }
+  if (stream_ != nullptr && (!by_datagram || suits_stream(operations_.back().operation))) {
+    if (by_stream) {
+      transmit_train(now, packet);
+      return true;
+    }
+    if (!stream_->open) stream_->on_bulk(now);
   }
   --unsent_packets_;
   sent_.push_back({}).msn = (oldest_msn_ + operations_.size() - 1) & psn_mask;
@@ -90,8 +108,8 @@ Sender::Pending* Sender::find(std::uint32_t msn) {
   return index < operations_.size() ? &operations_[index] : nullptr;
 }
 
-void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
-  Sent& sent = sent_[index];
+void Sender::describe(std::uint32_t index, Packet& packet) {
+  const Sent& sent = sent_[index];
   const Pending& pending = *find(sent.msn);
   TransportHeader& header = packet.transport;
   header.opcode = terms_.mode == Transport::utp ? TpOpcode::utp_data : TpOpcode::data;
@@ -101,7 +119,17 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   const std::uint32_t position = ahead(header.psn, pending.first_psn);
   if (!pending.fake) user_.fill(pending.operation, position, packet);
   if (!pending.fake && pending.operation.fenced) stamps_.echo(header);
+  if (!reliable()) return;
+  header.last = position + packet.count() == pending.operation.packets;
+  header.wants_ack = header.last && (pending.operation.urgent || pending.fake);
+}
 
+void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
+  describe(index, packet);
+  // The timer has been running for the stream alone.
+  if (bytes_in_flight_ == 0 && bytes_streaming_ != 0 && timeouts_ == 0) restart_timer(now);
+  Sent& sent = sent_[index];
+  sent.streamed = false;
   sent.at = now;
   sent.serial = ++serial_;
   sent.cost = cost_of(packet);
@@ -111,11 +139,10 @@ void Sender::transmit(std::uint32_t index, Instant now, Packet& packet) {
   if (!reliable()) return;
 
   // Acks are asked for often enough to keep the window open, and wherever waiting would hurt.
-  header.last = position + 1 == pending.operation.packets;
+  TransportHeader& header = packet.transport;
   bytes_since_ack_request_ += sent.cost;
-  header.wants_ack = (header.last && (pending.operation.urgent || pending.fake || lossy())) ||
-                     sent.resent || !has_room(now) ||
-                     bytes_since_ack_request_ >= window_.size() / 4;
+  header.wants_ack = header.wants_ack || (header.last && lossy()) || sent.resent ||
+                     !has_room(now) || bytes_since_ack_request_ >= window_.size() / 4;
   if (header.wants_ack) bytes_since_ack_request_ = 0;
 }
 
@@ -185,33 +212,45 @@ void Sender::cancel(std::uint32_t msn) {
   cancelled_until_ = in_doubt_until();
 }
 
+// It is no longer in flight.
+void Sender::release(Sent& sent) {
+  (sent.streamed ? bytes_streaming_ : bytes_in_flight_) -= sent.cost;
+}
+
 void Sender::note_arrival(Sent& sent, Instant now) {
   if (sent.state == State::received) return;
   if (sent.state == State::lost) {
     --lost_packets_;
   } else {
-    bytes_in_flight_ -= sent.cost;
+    release(sent);
   }
   sent.state = State::received;
-  arrived_bytes_ += sent.cost;
+  has_arrivals_ = true;
 
   // Only the latest transmission can time an ack: earlier ones may have waited for it.
   if (sent.serial > newest_acknowledged_) {
     newest_acknowledged_ = sent.serial;
     newest_arrival_sent_at_ = sent.resent ? Deadline{} : sent.at;
   }
+  // The stream's progress says nothing about datagrams.
+  if (sent.streamed) return;
+  arrived_bytes_ += sent.cost;
   // An ack that comes this soon after a resend is for the original.
   if (sent.resent && now - sent.at < round_trip_.least()) return;
   newest_arrived_ = std::max(newest_arrived_, sent.serial);
 }
 
 void Sender::finish_arrivals(Instant now) {
-  if (arrived_bytes_ == 0) return;
+  if (!std::exchange(has_arrivals_, false)) return;
   window_.on_delivered(std::exchange(arrived_bytes_, 0));
   if (newest_arrival_sent_at_) {
     round_trip_.sample(now - *newest_arrival_sent_at_);
     stamps_.on_round_trip(now - *newest_arrival_sent_at_);
     spoiled_samples_ = 0;
+    if (terms_.window_per_us != 0) {
+      const Duration trip = std::min<Duration>(round_trip_.least(), 100ms);
+      window_.set_ceiling(terms_.window + trip / 1us * terms_.window_per_us);
+    }
   }
   newest_arrival_sent_at_.reset();
   last_progress_ = now;
@@ -235,7 +274,7 @@ void Sender::on_bitmap(const Packet& packet, Instant now) {
 void Sender::detect_losses() {
   for (std::uint32_t i = 0; i < sent_.size(); ++i) {
     const Sent& sent = sent_[i];
-    if (sent.state != State::in_flight) continue;
+    if (sent.state != State::in_flight || sent.streamed) continue;
     const bool before_answered_probe = sent.serial < probed_at_ && probed_at_ <= newest_arrived_;
     if (sent.serial + reorder_allowance <= newest_arrived_ || before_answered_probe) {
       reduce_window(sent);
@@ -255,6 +294,8 @@ void Sender::on_refusal(Response response, Instant now) {
   const bool cancelled = std::exchange(refused.fake, true);
   if (terms_.keeps_early()) {
     mark_lost(0);
+    // It has had no room for these.
+    resend_streamed(max_datagrams());
   } else {
     mark_all_lost();
   }
@@ -275,7 +316,7 @@ void Sender::on_expiry(std::uint16_t stamp, Instant now) {
 void Sender::mark_lost(std::uint32_t index) {
   Sent& sent = sent_[index];
   if (sent.state == State::lost) return;
-  if (sent.state == State::in_flight) bytes_in_flight_ -= sent.cost;
+  if (sent.state == State::in_flight) release(sent);
   sent.state = State::lost;
   ++lost_packets_;
   first_lost_ = std::min(first_lost_, index);
@@ -284,7 +325,7 @@ void Sender::mark_lost(std::uint32_t index) {
 // The oldest goes again even if a bitmap showed it: it may since have been refused.
 void Sender::mark_all_lost() {
   for (std::uint32_t i = 0; i < sent_.size(); ++i) {
-    if (i == 0 || sent_[i].state == State::in_flight) mark_lost(i);
+    if (sent_[i].state == State::in_flight ? !sent_[i].streamed : i == 0) mark_lost(i);
   }
 }
 
@@ -315,13 +356,13 @@ void Sender::restart_timer(Instant now) {
 
 void Sender::tick(Instant now) {
   if (is_due(paused_until_, now)) paused_until_.reset();
-  if (!is_due(resend_at(), now)) return;
+  if (!is_due(resend_at(), now) || (bytes_streaming_ != 0 && waits_for_stream(now))) return;
   may_exceed_window_ = true;
   if (timeouts_ == 0 && !sent_.back().resent) ++spoiled_samples_;
   if (std::exchange(tail_probe_next_, false)) {
     // A receiver that drops early packets would drop any but the oldest.
     std::uint32_t probe = terms_.keeps_early() ? sent_.size() - 1 : 0;
-    while (probe > 0 && sent_[probe].state == State::received) --probe;
+    while (probe > 0 && (sent_[probe].state == State::received || sent_[probe].streamed)) --probe;
     mark_lost(probe);
     probed_at_ = serial_ + 1;
     timer_ = now + overdue(terms_.min_rto / 8);

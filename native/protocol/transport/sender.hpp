@@ -4,9 +4,9 @@
 #include "protocol/base/fifo.hpp"
 #include "protocol/base/prefetch.hpp"
 #include "protocol/transport/congestion/control.hpp"
-#include "protocol/transport/operation.hpp"
 #include "protocol/transport/round_trip.hpp"
 #include "protocol/transport/stamp.hpp"
+#include "protocol/transport/stream.hpp"
 #include "protocol/transport/window.hpp"
 
 namespace softub {
@@ -16,7 +16,10 @@ namespace softub {
 class Sender {
  public:
   Sender(const Terms& terms, const Profile& profile, Counters& counters, ChannelUser& user,
-         CongestionControl* congestion);
+         CongestionControl* congestion, ByteStream* stream);
+
+  // From this size on, a stream is the faster way.
+  static constexpr std::uint32_t bulk_size = 8 << 10;
 
   // A packet's share of the window, with an allowance for its headers.
   static std::uint32_t cost_of(const Packet& packet) { return packet.payload.size + 64; }
@@ -76,18 +79,31 @@ class Sender {
     std::uint32_t msn = 0;
     std::uint16_t cost = 0;
     State state = State::in_flight;
-    bool resent = false;
+    bool resent : 1 = false;
+    // Its stream sees that it arrives, and minds congestion.
+    bool streamed : 1 = false;
   };
 
   bool reliable() const { return terms_.mode == Transport::rtp; }
   std::uint32_t next_psn() const { return (oldest_psn_ + sent_.size()) & psn_mask; }
   bool lossy() const { return serial_ < lossy_until_; }
   Deadline resend_at() const { return reliable() && !sent_.empty() ? timer_ : Deadline{}; }
+  std::uint32_t max_datagrams() const;
   bool has_room(Instant now) const;
   void pace(Duration gap, Instant now);
   bool start_operation(Instant now);
   Pending* find(std::uint32_t msn);
+  void describe(std::uint32_t index, Packet& packet);
   void transmit(std::uint32_t index, Instant now, Packet& packet);
+  void release(Sent& sent);
+
+  // sender_stream.cpp
+  bool stream_has_room(Instant now) const;
+  bool suits_stream(const Operation& operation) const;
+  void transmit_train(Instant now, Packet& packet);
+  void resend_streamed(std::uint32_t first);
+  void check_stream(Instant now);
+  bool waits_for_stream(Instant now);
 
   void note_arrival(Sent& sent, Instant now);
   void finish_arrivals(Instant now);
@@ -106,6 +122,7 @@ class Sender {
   Counters& counters_;
   ChannelUser& user_;
   CongestionControl* congestion_;
+  ByteStream* stream_;
 
   Fifo<Pending> operations_;
   Fifo<Sent> sent_;
@@ -113,8 +130,9 @@ class Sender {
   std::uint32_t oldest_psn_;
   std::uint32_t unsent_packets_ = 0;  // of the newest operation
   std::uint32_t lost_packets_ = 0;
-  std::uint32_t first_lost_ = 0;  // no packet of sent_ before this one is lost
-  std::uint32_t bytes_in_flight_ = 0;
+  std::uint32_t first_lost_ = 0;       // no packet of sent_ before this one is lost
+  std::uint32_t bytes_in_flight_ = 0;  // in datagrams
+  std::uint32_t bytes_streaming_ = 0;
   std::uint32_t bytes_since_ack_request_ = 0;
 
   std::uint64_t serial_ = 0;
@@ -144,6 +162,7 @@ class Sender {
   // How often the timer has cut a measurement of the round trip short since one last succeeded.
   std::uint32_t spoiled_samples_ = 0;
   std::uint64_t lossy_until_ = 0;
+  bool has_arrivals_ = false;
   bool tail_probe_next_ = false;
   bool wants_probe_ = false;
   bool may_exceed_window_ = false;

@@ -21,6 +21,7 @@ void lay_out_setup(Cursor& c, Message& m) {
     f(1, 1, m.recovery);
     f(2, 1, m.fast_retransmit);
     f(3, 2, m.congestion);
+    f(5, 1, m.streams);
     f(8, 24, m.psn);
     f(32, 16, m.mtu);
     f(48, 16, m.reorder_window);
@@ -76,6 +77,8 @@ Terms agree(const SetupMessage& mine, const SetupMessage& theirs, const RouteLim
       .echoed_lifetime = opens ? lifetime : Duration{},
       .issued_lifetime = opens ? Duration{} : lifetime,
       .opened = now,
+      .streams = mine.streams && theirs.streams,
+      .window_per_us = limits.window_per_us,
   };
 }
 

@@ -70,6 +70,7 @@ struct SetupMessage {
   Recovery recovery = Recovery::selective;
   bool fast_retransmit = true;
   Congestion congestion = Congestion::none;
+  bool streams = false;
   std::uint32_t mtu = 0;
   std::uint32_t reorder_window = 0;
   std::uint32_t window = 0;

@@ -21,6 +21,11 @@ class CongestionWindow {
     size_ = std::min<std::uint64_t>(size_ + growth, ceiling_);
   }
 
+  void set_ceiling(std::uint32_t ceiling) {
+    if (threshold_ >= ceiling_) threshold_ = ceiling;
+    ceiling_ = ceiling;
+  }
+
   void on_loss() { size_ = threshold_ = std::max(size_ / 4 * 3, floor()); }
 
   void on_timeout() {

@@ -52,6 +52,7 @@ def open(
     address: str | None = None,
     key: KeyFile | None = None,
     trusted: bool | None = None,
+    tcp: bool | None = None,
     faults: str | None = None,
     timeout: float | None = None,
     inject: str | None = None,
@@ -78,6 +79,7 @@ def open(
         every packet on the wire is encrypted and authenticated.
     trusted: with no key, lets it listen beyond loopback, where anyone can read and forge packets,
         and lets other users reach what needs no ticket, such as what it publishes.
+    tcp: False keeps bulk data on the wire in UDP packets. So do `faults` and `capture`.
     faults: what goes wrong with the packets that this device sends, as in "loss=0.01,seed=1".
     timeout: the seconds of silence after which a peer is given up. The default is 300.
     inject: failures on demand, as for `Device.inject`.
@@ -227,7 +229,7 @@ class Device(Resource):
         `suspend_on_error`, a failed request suspends it. `completions` and `receives` take the
         place of queues of its own, and `group` is one for it to join.
 
-        On a managed fabric, `service_level` (0 to 15) picks its class of service, and `transport`
+        `service_level` (0 to 15) is its class of service or DSCP. On a managed fabric, `transport`
         may be "ctp", which resends nothing, or "bypass", for loads, stores and atomics. The
         default is "rtp", or "utp" in mode "uno".
         """

@@ -129,7 +129,7 @@ def _buffers() -> Finding:
         "note",
         "machine",
         "socket buffers",
-        f"{words}, which keeps only {min(sizes) >> 11:,} KiB in flight to each peer on the wire",
+        f"{words}, which slows bulk data only where TCP is blocked or turned off",
         f"sysctl -w net.core.rmem_max={_WANTED_BUFFER} net.core.wmem_max={_WANTED_BUFFER}",
     )
 
