@@ -11,6 +11,8 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "protocol/base/recent_map.hpp"
+
 namespace softub {
 namespace {
 
@@ -51,17 +53,14 @@ class Ipv6Hosts {
   Address hear(const in6_addr& host) {
     const Address hash = hash_of_host(host);
     const std::lock_guard lock(mutex_);
-    if (heard_[0].size() >= max_ipv6_hosts) heard_[1] = std::exchange(heard_[0], {});
-    heard_[0].insert_or_assign(hash, host);
+    heard_.set(hash, host);
     return hash;
   }
 
   std::optional<in6_addr> find(Address hash) {
     const std::lock_guard lock(mutex_);
-    for (const Table* table : {&learned_, &heard_[0], &heard_[1]}) {
-      if (const auto found = table->find(hash); found != table->end()) return found->second;
-    }
-    return {};
+    const auto found = learned_.find(hash);
+    return found != learned_.end() ? found->second : heard_.find(hash);
   }
 
   void hear_own() {
@@ -75,12 +74,10 @@ class Ipv6Hosts {
   }
 
  private:
-  using Table = std::unordered_map<Address, in6_addr>;
-
   std::mutex mutex_;
-  Table learned_{{hash_of_host(in6addr_loopback), in6addr_loopback}};
-  // The newer and the older.
-  std::array<Table, 2> heard_;
+  std::unordered_map<Address, in6_addr> learned_{
+      {hash_of_host(in6addr_loopback), in6addr_loopback}};
+  RecentMap<Address, in6_addr, max_ipv6_hosts> heard_;
 };
 
 // An IPv4 host in its IPv6 form counts as IPv4.

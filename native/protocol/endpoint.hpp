@@ -70,6 +70,7 @@ class Endpoint final : public Context {
   void lose_route(const Route& route, Loss loss, Instant now);
   // The same, for only the work that is still waiting for its channels to open.
   void refuse_route(const Route& route, Loss loss, Instant now);
+  std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
   // Closes every channel and tells the other ends.
   void close_all(Instant now);
   // Fails all work, as soon as none of it can take effect any more.
@@ -161,7 +162,6 @@ class Endpoint final : public Context {
                             const SetupMessage& hello, Instant now);
   void open_channel(Path& path, const SetupMessage& theirs, Instant now);
   void on_welcome(Path& path, const SetupMessage& welcome, Instant now);
-  std::vector<std::shared_ptr<Peer>> peers_on(const Route& route) const;
   void say_goodbye(Peer& peer, Loss reason, bool acknowledges = true);
   void disown_requests(Instant now);
   void give_up(Peer& peer, Loss loss, Instant now);

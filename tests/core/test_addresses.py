@@ -180,3 +180,15 @@ def test_a_wildcard_prefers_the_default_route(hosts, alone):
 def test_a_wildcard_on_a_host_with_only_loopback(hosts, alone):
     hosts[0].run("ip link delete eth0")
     assert alone.make(Home, address="0.0.0.0:4800", trusted=True).address() == "127.0.0.1:4800"
+
+
+def test_an_error_names_what_is_in_the_way(hosts, spawn):
+    there, here = (host.adopt(spawn()) for host in hosts)
+    ticket = there.make(Home, address=f"{hosts[0].address}:4800", trusted=True).grant()
+    settings = {"address": hosts[1].address, "trusted": True, "timeout": 0.2}
+    hosts[0].admit_only("4900-4999")
+    with pytest.raises(softub.PeerLost, match=r"a firewall .* admit UDP and TCP port 4800"):
+        here.call(exchange, ticket, **settings)
+    hosts[1].run("ip route delete 192.0.2.0/24")
+    with pytest.raises(softub.PeerLost, match=r"no route to 192\.0\.2\.1"):
+        here.call(exchange, ticket, **settings)

@@ -4,6 +4,7 @@ import logging
 import mmap
 import os
 import random
+from logging.handlers import BufferingHandler
 
 from softub._core import Buffer
 from softub.transfer import TransferEngine
@@ -51,6 +52,20 @@ class Peer:
         name, base = where
         return self.engine.transfer_sync_write(name, self.base, base, length or self.size)
 
+    def read(self, where):
+        name, base = where
+        return self.engine.transfer_sync_read(name, self.base, base, self.size)
+
+    def why_not(self, where):
+        """What a write logs, which must fail."""
+        logger, handler = logging.getLogger("softub.transfer"), BufferingHandler(1000)
+        logger.addHandler(handler)
+        try:
+            assert self.write(where) < 0
+        finally:
+            logger.removeHandler(handler)
+        return handler.buffer[-1].getMessage()
+
     def scramble(self):
         self.memory[:] = os.urandom(len(self.memory))
 
@@ -65,6 +80,17 @@ class Peer:
 
     def __exit__(self, *exception):
         self.engine.close()
+
+
+def assert_transfers(caller, callee):
+    """A write and a read bring the right bytes, and some of them by TCP."""
+    for _ in range(4):
+        for source, move in ((caller, caller.write), (callee, caller.read)):
+            source.scramble()
+            expected = source.bytes()
+            assert move(callee.where()) == 0
+            assert caller.bytes() == callee.bytes() == expected
+    assert all(sum(end.counter("bytes_streamed")) > 0 for end in (caller, callee))
 
 
 def scattered(seed, size, count):

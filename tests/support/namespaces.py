@@ -73,6 +73,24 @@ class Host:
         self.run("ip -4 address flush dev eth0")
         self.run(f"ip address add {self.address}/64 dev eth0 nodad")
 
+    def admit_only(self, ports, *tcp_ports):
+        """The firewall of docs/guides/network.md. `dropped` counts the TCP and UDP it stops."""
+        others = "".join(f"tcp dport {port} accept\n" for port in tcp_ports)
+        rules = f"""
+            table inet filter {{
+                chain input {{
+                    type filter hook input priority 0; policy drop
+                    iifname lo accept
+                    ct state established,related accept
+                    meta l4proto ipv6-icmp accept
+                    meta l4proto {{ tcp, udp }} th dport {ports} accept
+                    {others}
+                    ct state new meta l4proto {{ tcp, udp }} counter
+                }}
+            }}
+        """
+        self.run("nft -f -", rules)
+
     def drop_udp(self, percent):
         """Lose this share of the UDP packets that arrive, from now on."""
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
@@ -120,6 +138,63 @@ def bridged_hosts(count, mtu=1500):
         for host in (hub, *hosts):
             _bring_up(host, mtu)
         yield hub, *hosts
+
+
+@contextmanager
+def translated_hosts(count):
+    """A host at 192.0.2.254, `count` routers beside it, and behind each a host at 172.17.0.2.
+
+    The routers masquerade, with random ports.
+    """
+    with bridged_hosts(count) as (outside, *routers), ExitStack() as stack:
+        inside = [Host(stack.enter_context(Process()), "172.17.0.2") for _ in routers]
+        for router, host in zip(routers, inside, strict=True):
+            router.run(f"ip link add inner type veth peer name eth0 netns {host.pid}")
+            router.run("ip address add 172.17.0.1/24 dev inner")
+            router.run("ip link set inner up")
+            router.run("sysctl -w net.ipv4.ip_forward=1")
+            rules = """
+                table ip nat {
+                    chain leaving {
+                        type nat hook postrouting priority 100
+                        ip saddr 172.17.0.0/24 oifname eth0 masquerade random
+                    }
+                }
+            """
+            router.run("nft -f -", rules)
+            _bring_up(host, 1500)
+            host.run("ip route add default via 172.17.0.1")
+        yield outside, routers, inside
+
+
+@contextmanager
+def routed_hosts(ipv6=False, mtu=9000):
+    """Two hosts, and the two routers between them, each of which calls their own link `middle`."""
+
+    def address(network, number):
+        return f"2001:db8:{network}::{number}" if ipv6 else f"198.18.{network}.{number}"
+
+    def join(network, link, *ends):
+        ends[0].run(f"ip link add {link} type veth peer name {link} netns {ends[1].pid}")
+        for number, end in enumerate(ends, 1):
+            # A link-local address that is still being checked delays neighbour discovery.
+            end.run(f"sysctl -w net.ipv6.conf.{link}.accept_dad=0")
+            end.run(f"ip address add {address(network, number)}/{64 if ipv6 else 24} dev {link}")
+            end.run(f"ip link set {link} mtu {mtu} up")
+            # So that a router sees the packets that a wire would carry.
+            end.run(f"ethtool -K {link} tso off gso off tx-udp-segmentation off")
+
+    with ExitStack() as stack:
+        hosts = [Host(stack.enter_context(Process()), address(n, 1)) for n in (1, 2)]
+        routers = [Host(stack.enter_context(Process()), address(n, 2)) for n in (1, 2)]
+        join(3, "middle", *routers)
+        for n, (host, router) in enumerate(zip(hosts, routers, strict=True), 1):
+            join(n, "eth0", host, router)
+            host.run("ip link set lo up")
+            host.run(f"ip route add default via {router.address}")
+            router.run("sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1")
+            router.run(f"ip route add default via {address(3, 3 - n)}")
+        yield hosts, routers
 
 
 def _bring_up(host, mtu):

@@ -72,6 +72,7 @@ bool UdpCarrier::receive(Instant now) {
   // Only now, so that a peer's last words are heard before its death.
   if (!drained || streamed) return worked;
   while (const auto dead = socket_.take_unreachable()) {
+    nat_.forget(*dead);
     endpoint_.lose_route({port_, *dead}, Loss::unreachable, now);
     worked = true;
   }
@@ -111,12 +112,13 @@ bool UdpCarrier::receive_datagrams(Instant now, bool& drained) {
 DecodeResult UdpCarrier::deliver(Address from, ByteView frame, Framing framing, Instant now) {
   Packet packet;
   packet.network.source = from;
-  packet.network.destination = socket_.address();
+  packet.network.destination = nat_.own_at(from);
   const DecodeResult result = decode(frame, framing, packet);
   if (result != DecodeResult::ok) return result;
   // A channel answers at the priority of its hello.
   if (is_setup(packet)) packet.network.sl = arrival_level_;
   if (users_ && may_be_first(packet)) users_->forget(from);
+  if (is_setup(packet)) nat_.on_setup(from, packet.entity.source);
   sender_ = from;
   arrival_ = now;
   endpoint_.receive(port_, packet, now);
@@ -127,6 +129,7 @@ DecodeResult UdpCarrier::deliver(Address from, ByteView frame, Framing framing, 
 void UdpCarrier::take_plain(Address from, ByteSpan datagram, Instant now) {
   const DecodeResult result = deliver(from, datagram, Framing::udp, now);
   if (result == DecodeResult::ok || cip_.exchange(from, datagram, now)) return;
+  if (result == DecodeResult::bad_icrc && nat_.explain(from, datagram, now)) return;
   // It cannot be opened, and its sender is told so.
   if (udp_cip::is_sealed(datagram)) udp_cip::open(cip_, from, datagram, now);
   Counters& counters = endpoint_.counters;
@@ -145,12 +148,13 @@ void UdpCarrier::take_sealed(Address from, ByteSpan datagram, Instant now) {
   ++endpoint_.counters.auth_failures;
   Packet plain;
   plain.network = {.source = from, .destination = socket_.address()};
-  if (decode(datagram, Framing::udp, plain) == DecodeResult::ok && is_setup(plain)) {
-    cip_.demand_key(from, now);
-  }
+  const DecodeResult result = decode(datagram, Framing::udp, plain);
+  if (result == DecodeResult::ok && is_setup(plain)) cip_.demand_key(from, now);
+  if (result == DecodeResult::bad_icrc) nat_.explain(from, datagram, now);
 }
 
 bool UdpCarrier::transmit(Instant now) {
+  nat_.tick(now);
   std::size_t bytes = 0;
   while (is_due(next_held(), now)) {
     const Held held = std::move(held_.extract(held_.begin()).mapped());
@@ -165,6 +169,7 @@ bool UdpCarrier::transmit(Instant now) {
     if (packet.network.streamed != 0) {
       tcp_->send(packet);
     } else {
+      packet.network.source = nat_.own_at(packet.network.destination);
       cip_.keyed() ? send_sealed(packet, now) : send_plain(packet, now);
     }
     bytes += packet.payload.size + 64;
@@ -244,6 +249,16 @@ void UdpCarrier::release(Association& keys, Address to, ByteView frame, Instant 
 void UdpCarrier::send_exchange(Address to, ByteView datagram, Instant now) {
   emit(to, datagram.size(), now, [&](ByteSpan out) { std::ranges::copy(datagram, out.begin()); });
   runs_.flush();
+}
+
+// With a key, only a refusal that echoes a nonce is believed.
+void UdpCarrier::on_translation(Address from, const ExchangeMessage& message, Instant now) {
+  if (cip_.keyed()) return;
+  if (message.reason == Loss::keepalive) {
+    nat_.on_keepalive(from, message, now);
+  } else if (nat_.own_at(from) != socket_.address() || !endpoint_.peers_on({port_, from}).empty()) {
+    nat_.learn_own(from, message.seen, now);
+  }
 }
 
 void UdpCarrier::on_refusal(Address peer, Loss reason, Instant now) {

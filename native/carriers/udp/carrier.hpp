@@ -6,6 +6,7 @@
 #include "carriers/faults.hpp"
 #include "carriers/stall_guard.hpp"
 #include "carriers/tcp/carrier.hpp"
+#include "carriers/udp/nat.hpp"
 #include "carriers/udp/runs.hpp"
 #include "carriers/udp/user_filter.hpp"
 #include "protocol/cip/cip.hpp"
@@ -29,11 +30,15 @@ class UdpCarrier final : Cip::Carrier {
   bool receive(Instant now);
   bool transmit(Instant now);
 
-  Deadline deadline() const { return earliest(next_held(), tcp_ ? tcp_->deadline() : Deadline{}); }
+  Deadline deadline() const {
+    return earliest(earliest(next_held(), nat_.deadline()), tcp_ ? tcp_->deadline() : Deadline{});
+  }
   RouteLimits limits(Address peer);
   // Null if there are no streams.
   TcpCarrier* tcp() { return tcp_ ? &*tcp_ : nullptr; }
   UdpSocket& socket() { return socket_; }
+  // Its own, unless it is behind NAT.
+  Address address_of(Eid peer) const { return nat_.address_of(peer); }
   std::uint16_t port() const { return port_; }
   // With a key, or if trusted, every peer counts as this user's.
   Owner owner_at(Address peer) const { return users_ ? users_->owner_at(peer) : Owner::this_user; }
@@ -61,12 +66,21 @@ class UdpCarrier final : Cip::Carrier {
   void send_exchange(Address to, ByteView datagram, Instant now) override;
   void release(Association& keys, Address to, ByteView frame, Instant now) override;
   void on_refusal(Address peer, Loss reason, Instant now) override;
+  bool may_be_translated() const override { return nat_.is_possible(); }
+  Address own_at(Address peer, Address /*own*/) const override { return nat_.own_at(peer); }
+  bool learn_own(Address peer, Address seen, Instant now) override {
+    return nat_.learn_own(peer, seen, now);
+  }
+  void on_translation(Address from, const ExchangeMessage& message, Instant now) override;
 
   UdpSocket socket_;
   Endpoint& endpoint_;
   StallGuard& stall_guard_;
   std::uint16_t port_;
   Cip cip_;
+  Nat nat_{socket_.address(), [this](Address to, const auto& message, Instant now) {
+             send_exchange(to, message.encode().view(), now);
+           }};
   std::optional<UserFilter> users_;
   std::optional<TcpCarrier> tcp_;
   // The sender of the packet that the endpoint is taking from here, or 0, and when it came.

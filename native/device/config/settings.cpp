@@ -160,6 +160,8 @@ Settings Settings::read(const std::map<std::string, std::string>& given, bool us
   }
   with("trusted", [&](const std::string& text) { settings.trusted = parse_flag(text); });
   with("tcp", [&](const std::string& text) { settings.tcp = parse_flag(text); });
+  with("permit_ptrace",
+       [&](const std::string& text) { settings.permits_ptrace = parse_flag(text); });
   with("timeout", [&](const std::string& text) { settings.timeout = parse_timeout(text); });
   with("max_registered",
        [&](const std::string& text) { settings.max_registered = parse_size(text); });

@@ -41,6 +41,8 @@ struct Settings {
   SharedKey key;
   bool trusted = false;
   bool tcp = true;
+  // Whether it may ask Yama to let a peer of the direct path copy to and from this process.
+  bool permits_ptrace = true;
   Faults faults;
   std::vector<InjectionRule> injection;
   // A pcapng file for what crosses the wire, unless it is empty.

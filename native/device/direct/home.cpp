@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "device/direct/dma.hpp"
+#include "os/ptracer.hpp"
 
 namespace softub {
 namespace {
@@ -62,10 +63,12 @@ struct DirectHome::HomeLink final : DirectLink {
   std::unordered_map<std::uint32_t, LinkMessage> leases;
 };
 
-DirectHome::DirectHome(Device& device, LinkSet& links, bool willing, std::uint64_t key_id)
+DirectHome::DirectHome(Device& device, LinkSet& links, bool willing, bool permits_ptrace,
+                       std::uint64_t key_id)
     : device_(device),
       links_(links),
       willing_(willing),
+      permits_ptrace_(permits_ptrace),
       key_id_(key_id),
       listener_(open_unix_socket()),
       beacon_("softub-beacon", sizeof(Beacon)),
@@ -174,6 +177,9 @@ bool DirectHome::attach(HomeLink& link, const LinkMessage& request) {
     const bool writes = (grant->rights & (may_write | may_atomic)) != 0;
     const Fd read_only = writes ? Fd() : grant->shared->read_only();
     if (link.send(reply, writes ? grant->shared->file.get() : read_only.get())) return true;
+  } else if (request.nonce == 1 && permits_ptrace_ && !on_accelerator(grant->base)) {
+    // Only now, for a user that has shown a ticket which it could not otherwise use directly.
+    reply.nonce = permit_ptracer(same_user_peer(link.socket).value_or(0)) ? 1 : 0;
   }
   return link.send(reply);
 }

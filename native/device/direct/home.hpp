@@ -13,7 +13,8 @@ namespace softub {
 class DirectHome {
  public:
   // If not `willing`, it only tells callers to use the wire, as it does those with another key.
-  DirectHome(Device& device, LinkSet& links, bool willing, std::uint64_t key_id);
+  DirectHome(Device& device, LinkSet& links, bool willing, bool permits_ptrace,
+             std::uint64_t key_id);
 
   // The controller thread calls these first and last.
   void light_beacon();
@@ -54,6 +55,7 @@ class DirectHome {
   Device& device_;
   LinkSet& links_;
   bool willing_;
+  bool permits_ptrace_;
   std::uint64_t key_id_;
   Fd listener_;
   Deadline resume_accepting_;

@@ -39,7 +39,8 @@ struct LinkMessage {
   // for the Home's stall_guard, whose descriptor then comes before the welcome. welcome gives the
   // address and value of a word in the Home's private memory. recall says that some lease has
   // ended or been diverted. A lease on an accelerator's memory goes only to an attach with `rights`
-  // of 1, and its descriptor has an ExportedMemory::Record.
+  // of 1, and its descriptor has an ExportedMemory::Record. A `nonce` of 1 in attach says that
+  // process_vm_writev does not reach the Home, and in attached that the Home has now permitted it.
   std::uint32_t slot = 0;
   std::uint32_t token_id = 0;
   std::uint32_t token_value = 0;

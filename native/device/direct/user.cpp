@@ -33,6 +33,7 @@ bool UserLink::on_message(const LinkMessage& message, Fd fd) {
   }
   const auto lease = attaching.extract(message.slot);
   if (message.kind != LinkMessage::attached || !lease) return false;
+  if (message.nonce == 1 && !crosses) crosses = can_cross(pid, welcome);
   lease.mapped()->begin(message, fd);
   return true;
 }
@@ -51,7 +52,8 @@ bool UserLink::on_greeting(const LinkMessage& message, const Fd& file) {
   } catch (const std::system_error&) {
     return false;
   }
-  crosses = can_cross(pid, message);
+  welcome = message;
+  crosses = can_cross(pid, welcome);
   state = State::open;
   return true;
 }
@@ -214,7 +216,8 @@ bool DirectUser::attach(Target& target) {
                   .token_id = target.segment->token_id,
                   .token_value = target.segment->token_value,
                   .rights = 1,
-                  .address = target.segment->address})) {
+                  .address = target.segment->address,
+                  .nonce = link.crosses ? 0U : 1U})) {
     return true;
   }
   target.lease = link.attaching[*slot] = std::move(lease);

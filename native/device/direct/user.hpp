@@ -46,6 +46,7 @@ struct UserLink final : DirectLink {
   Mapping stall_guard;
   // Whether process_vm_readv and process_vm_writev reach the Home.
   std::atomic<bool> crosses{false};
+  LinkMessage welcome;
   // Leases that the Home has not yet answered, by slot.
   std::map<std::uint32_t, std::shared_ptr<Lease>> attaching;
   std::set<Recallable*> mappers;

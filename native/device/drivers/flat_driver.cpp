@@ -57,7 +57,7 @@ FlatDriver::Io::Io(Device& device, const Settings& settings, std::unique_ptr<Udp
       links(device.endpoint(), stall_guard),
       home(device, links,
            settings.path != PathKind::wire && !settings.faults.any() && settings.capture.empty(),
-           id_of(settings.key)),
+           settings.permits_ptrace, id_of(settings.key)),
       user(device, links, id_of(settings.key)) {}
 
 FlatDriver::FlatDriver(Device& device, const Settings& settings, UdpSocket socket)
@@ -80,10 +80,13 @@ bool FlatDriver::resolve(Target& target) {
   if (!target.routes.empty() || target.loss != Loss::none) return true;
 
   using Reach = DirectUser::Reach;
-  target.reason = wire_reason_ != nullptr ? wire_reason_ : target.reason;
-  const Reach reach = wire_reason_ != nullptr ? Reach::unavailable : io_->user.resolve(target);
+  const Address address = io_->udp.address_of(target.eid);
+  // The address in such a peer's EID could even be one of this host's.
+  const char* forced =
+      address != flat_address(target.eid) ? "the peer is behind NAT" : wire_reason_;
+  target.reason = forced != nullptr ? forced : target.reason;
+  const Reach reach = forced != nullptr ? Reach::unavailable : io_->user.resolve(target);
   if (reach == Reach::pending) return false;
-  const Address address = flat_address(target.eid);
   if (reach == Reach::direct) {
     target.path = PathKind::direct;
   } else if (reach == Reach::gone || has_lost_its_port(target.eid)) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "carriers/flat_eid.hpp"
 #include "device/config/settings.hpp"
 #include "protocol/endpoint.hpp"
 
@@ -11,13 +12,6 @@ namespace softub {
 
 class Lease;
 struct UserLink;
-
-// On the flat fabric, an EID ends in its device's Address: 48 bits for IPv4, and 64 for IPv6.
-inline constexpr std::uint64_t flat_prefix = 0x5542;  // "UB", in the top 16 bits
-constexpr bool is_flat(Eid eid) { return eid.high >> 48 == flat_prefix; }
-constexpr Address flat_address(Eid eid) {
-  return is_ipv6(eid.low) ? eid.low : eid.low & ((Address{1} << 48) - 1);
-}
 
 // An imported segment or Jetty. Importing is local: the driver finds the way on first use.
 struct Target {

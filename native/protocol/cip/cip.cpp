@@ -100,13 +100,14 @@ void Cip::initiate(Address peer, Contact& contact, Instant now) {
 }
 
 void Cip::send(Address to, ExchangeMessage message, Instant now) {
-  message.tag = message.tag_under(exchange_key_, own_, to);
+  message.tag = message.tag_under(exchange_key_, carrier_.own_at(to, own_), to);
   carrier_.send_exchange(to, message.encode().view(), now);
 }
 
 void Cip::refuse(Address to, Loss reason, const Nonce& nonce, Instant now) {
   if (is_about_keys(reason)) ++counters_.key_mismatches;
-  const ExchangeMessage refusal{.kind = ExchangeMessage::refusal, .reason = reason, .nonce = nonce};
+  ExchangeMessage refusal{.kind = ExchangeMessage::refusal, .reason = reason, .nonce = nonce};
+  if (reason == Loss::wrong_key && carrier_.may_be_translated()) refusal.seen = as_ipv4(to);
   carrier_.send_exchange(to, refusal.encode().view(), now);
 }
 
@@ -148,7 +149,8 @@ bool Cip::exchange(Address from, ByteView datagram, Instant now) {
     refuse(from, Loss::version, message->nonce, now);
   } else if (!keyed()) {
     refuse(from, Loss::keyless, message->nonce, now);
-  } else if (!same_bytes(message->tag, message->tag_under(exchange_key_, from, own_))) {
+  } else if (!same_bytes(message->tag,
+                         message->tag_under(exchange_key_, from, carrier_.own_at(from, own_)))) {
     ++counters_.auth_failures;
     if (is_offer) refuse(from, Loss::wrong_key, message->nonce, now);
   } else if (is_offer) {
@@ -162,6 +164,10 @@ bool Cip::exchange(Address from, ByteView datagram, Instant now) {
 // Anybody can make one up, so it ends nothing that works, and must echo what this end has sent.
 void Cip::on_refusal(Address from, const ExchangeMessage& refusal, Instant now) {
   const Loss reason = refusal.reason;
+  if (reason == Loss::translated || reason == Loss::keepalive) {
+    carrier_.on_translation(from, refusal, now);
+    return;
+  }
   Contact* contact = find(from);
   if (reason == Loss::unknown_channel && contact != nullptr && !contact->associations.empty()) {
     const Association& latest = *contact->associations.back();
@@ -176,6 +182,13 @@ void Cip::on_refusal(Address from, const ExchangeMessage& refusal, Instant now) 
                             reason == Loss::version || reason == Loss::full;
   if (keyed() ? !awaited || !ends_attempt : reason != Loss::key_required) {
     ++counters_.unexpected;
+    return;
+  }
+  if (awaited && carrier_.learn_own(from, refusal.seen, now)) {
+    // With a new nonce, so that a second refusal of the old request ends nothing.
+    contact->attempt->message = {.id = contact->attempt->message.id};
+    randomise(contact->attempt->message.nonce);
+    send(from, contact->attempt->message, now);
     return;
   }
   if (awaited) contact->attempt.reset();

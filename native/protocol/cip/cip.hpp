@@ -23,6 +23,14 @@ class Cip {
                          Instant /*now*/) {}
     // Nothing proves that the peer said so.
     virtual void on_refusal(Address /*peer*/, Loss /*reason*/, Instant /*now*/) {}
+
+    // For a carrier that passes source NAT.
+    virtual bool may_be_translated() const { return false; }
+    virtual Address own_at(Address /*peer*/, Address own) const { return own; }
+    // The peer sees this end at `seen`. Returns whether that is news.
+    virtual bool learn_own(Address /*peer*/, Address /*seen*/, Instant /*now*/) { return false; }
+    virtual void on_translation(Address /*from*/, const ExchangeMessage& /*message*/,
+                                Instant /*now*/) {}
   };
 
   // `random` is the system's source, and not a generator that a forked child would inherit.

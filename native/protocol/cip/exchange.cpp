@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::size_t tagged_size = 40;
 constexpr std::size_t check_size = 4;
+constexpr std::size_t seen_size = 6;
 constexpr std::size_t exchange_size = tagged_size + sizeof(Digest) + check_size;
 
 template <typename Cursor, typename Array>
@@ -38,9 +39,10 @@ void lay_out_exchange(Cursor& c, Message& m) {
 }  // namespace
 
 Bytes ExchangeMessage::encode() const {
-  Bytes bytes(is_whole(*this) ? exchange_size : refusal_size);
+  Bytes bytes(is_whole(*this) ? exchange_size : refusal_size + (seen != 0 ? seen_size : 0));
   BitWriter writer(bytes.data());
   lay_out_exchange(writer, *this);
+  if (!is_whole(*this) && seen != 0) whole<seen_size>(writer, seen);
   whole<check_size>(writer, crc32(0, {bytes.data(), writer.position()}));
   return bytes;
 }
@@ -54,6 +56,9 @@ std::optional<ExchangeMessage> ExchangeMessage::decode(ByteView bytes) {
   ExchangeMessage message;
   BitReader reader(body);
   lay_out_exchange(reader, message);
+  if (reader.ok() && message.kind == refusal && reader.rest().size() >= seen_size) {
+    whole<seen_size>(reader, message.seen);
+  }
   const bool intact = reader.ok() && check == crc32(0, body);
   return intact ? std::optional(message) : std::nullopt;
 }

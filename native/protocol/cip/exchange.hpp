@@ -30,6 +30,9 @@ struct ExchangeMessage {
   // The CIP ID that the sender wants on packets to it.
   std::uint32_t id = 0;
   Digest tag{};
+  // At the end of a refusal, unless it is 0: the address that its receiver's packets come from.
+  // In a keepalive, what its sender takes its own to be.
+  Address seen = 0;
 
   // A refusal is for those without the key, so it has only the first fields.
   Bytes encode() const;

@@ -30,6 +30,8 @@ constexpr Address with_port(Address address, std::uint16_t port) {
 }
 // Every such hash has these bits, so host_of() gives an IPv4 address that no device has.
 inline constexpr Address ipv6_marks = Address{1} << 63 | ip_address(0xF000'0000, 0);
+// What the ICRC and a key exchange take an address to be.
+constexpr Address as_ipv4(Address address) { return address & 0xFFFF'FFFF'FFFF; }
 constexpr bool is_ipv6(Address address) { return (address & ipv6_marks) == ipv6_marks; }
 
 // LPH.CFG: which headers follow the link header.

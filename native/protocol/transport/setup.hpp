@@ -43,6 +43,9 @@ enum class Loss : std::uint8_t {
   // One end is on IPv4 and the other on IPv6; or this process does not know the peer's IPv6 host.
   other_family = 18,
   unknown_host = 19,
+  // These are no losses. They name the two messages of carriers/udp/nat.hpp.
+  translated = 20,
+  keepalive = 21,
   // With Status::access_denied: this device has lost a lock, and the Home has fenced it.
   barred = 32,
   // A live fabric would drop this device's requests to the peer.

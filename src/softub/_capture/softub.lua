@@ -73,7 +73,8 @@ local EXCHANGE_KINDS = from(1, { "request", "challenge", "proof", "grant", "refu
 local REASONS = from(0, {
   "none", "silent", "unreachable", "closed", "idle", "unknown channel", "unknown device",
   "another version", "full", "exited", "no direct path", "port down", "not in the fabric",
-  "fabric gone", "wrong key", "key required", "no key",
+  "fabric gone", "wrong key", "key required", "no key", "overdue", "another family",
+  "unknown host", "translated", "keepalive",
 })
 local BLOCKS = {
   [0x11] = "Retry_Req", [0x12] = "Retry_Ack", [0x24] = "Crd_Ack", [0x30] = "Param_Exchg",

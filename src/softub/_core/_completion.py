@@ -26,7 +26,7 @@ from softub._base import (
 )
 from softub._core import _key, _native
 from softub._core._accelerator import is_tagged
-from softub._core._network import UNROUTABLE
+from softub._core._network import UNROUTABLE, source_toward
 
 if TYPE_CHECKING:
     from softub._core._remote import _Import
@@ -187,9 +187,8 @@ def _cause(
         if managed and loss == Loss.SILENT:
             why = _SILENT_ON_FABRIC
         why = why.format(timeout=remote._device.timeout)
-        (own, _), (peer, _) = map(split_address, (remote._device.address, remote._peer))
-        if not remote._connected and is_loopback(peer) and not is_loopback(own):
-            why += ". If it is on another host, it listens on loopback there: give it address="
+        if not (managed or remote._connected):
+            why += _hint(loss, remote._device.address, remote._peer)
         return PeerLost, f"the peer is lost: {why}"
     if status == "rem_access_abort" and loss == Loss.BARRED:
         return LockLost, (
@@ -272,3 +271,16 @@ def _explain(
 
 
 _native.set_blank_completion(Completion(), _explain)
+
+
+def _hint(loss: int, own_address: str, peer_address: str) -> str:
+    """What in the network could have kept a peer from ever being reached."""
+    (own, _), (peer, port) = split_address(own_address), split_address(peer_address)
+    if is_loopback(peer):
+        elsewhere = ". If it is on another host, it listens on loopback there: give it address="
+        return "" if is_loopback(own) else elsewhere
+    if loss == Loss.SILENT and not source_toward(peer):
+        return f". This host has no route to {peer}. A peer behind NAT must make contact first"
+    if loss in (Loss.SILENT, Loss.UNREACHABLE):
+        return f". If it is running, a firewall or NAT is in the way: admit UDP and TCP port {port}"
+    return ""

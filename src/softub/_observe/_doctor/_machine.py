@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,8 @@ _TRIALS: dict[str, tuple[str, bool, str]] = {
     "process_vm": (
         "process_vm_writev",
         False,
-        "use device.alloc, which does not need it; or set kernel.yama.ptrace_scope=0, or give the "
-        "container CAP_SYS_PTRACE",
+        "use device.alloc, which does not need it; or set kernel.yama.ptrace_scope to 0 or 1, or "
+        "give the container CAP_SYS_PTRACE",
     ),
     "wire": ("wire path", True, "bring loopback up (`ip link set lo up`), and let UDP pass on it"),
     "userfaultfd": (
@@ -91,7 +91,15 @@ def _paths() -> Iterator[Finding]:
             elif works:
                 yield Finding("ok", "machine", name, words)
             else:
+                words += _yama() if trial == "process_vm" else ""
                 yield Finding("fault" if needed else "note", "machine", name, words, step)
+
+
+def _yama() -> str:
+    with suppress(OSError, ValueError):
+        if (scope := int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())) > 1:
+            return f". Yama forbids it, since kernel.yama.ptrace_scope is {scope}"
+    return ". A seccomp filter or a security module forbids it"
 
 
 def _segmentation() -> Finding:

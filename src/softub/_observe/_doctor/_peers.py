@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import IPv6Address
 
 from softub._base import Loss, count, is_flat, is_loopback, matches
-from softub._core import KEY_MISMATCHES, eid_address, eid_host, is_on_this_host, source_toward
+from softub._core import (
+    KEY_MISMATCHES,
+    UNROUTABLE,
+    eid_address,
+    eid_host,
+    is_on_this_host,
+    source_toward,
+)
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey
 from softub._observe._status import Record
@@ -127,6 +134,9 @@ def _verdict(
     if loss in KEY_MISMATCHES:
         cause, _, step = KEY_MISMATCHES[loss].partition("; ")
         return "wrong_key", f"It {cause}", step
+    if loss in UNROUTABLE:
+        cause, _, step = UNROUTABLE[loss].partition("; ")
+        return "wrong_address", cause[0].upper() + cause[1:], step
     if loss == Loss.VERSION:
         return "version", "It runs another version of softub", "run the same one at both ends"
     if loss == Loss.FULL:
@@ -169,7 +179,7 @@ def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
         return "dead_peer", "It was silent, though its process runs now", step
     step = (
         f"run `softub doctor` on {host or 'its host'}, and check that UDP port {eid & 0xFFFF} "
-        "gets through"
+        "gets through every firewall. A peer behind NAT must make contact first"
     )
     return "dead_peer", "It does not answer: it is stopped, its host is down, or UDP is lost", step
 

@@ -1,0 +1,62 @@
+"""A device on a test host, which both lends memory and uses a peer's."""
+
+from contextlib import ExitStack
+
+from support.homes import Home, pattern
+from support.processes import wait_until
+
+from softub._base import join_address
+
+SIZE = 4 << 20
+
+
+class End(Home):
+    def __init__(self, host, timeout=30, **settings):
+        super().__init__(size=SIZE, address=join_address(host, 4800), timeout=timeout, **settings)
+        self._held = ExitStack()
+
+    def put(self, ticket, seed):
+        with self.device.import_segment(ticket) as remote:
+            remote.write(pattern(SIZE, seed))
+
+    def get(self, ticket, seed):
+        """Whether the peer has that seed's pattern."""
+        with self.device.import_segment(ticket) as remote:
+            return remote.read(SIZE) == pattern(SIZE, seed)
+
+    def exchange(self, ticket, seed):
+        self.put(ticket, seed)
+        return self.get(ticket, seed)
+
+    def ping(self, eid):
+        return self.device.ping(eid) > 0
+
+    def map(self, ticket):
+        self.window = self._held.enter_context(self.device.import_segment(ticket).map())
+
+    def load(self):
+        return self.window.buffer[0]
+
+    def store(self, value):
+        self.window.buffer[0] = value
+
+
+def open_on(host, spawn, **settings):
+    return host.adopt(spawn()).make(End, host.address, **settings)
+
+
+def await_streaming(client, home):
+    """Exchange new bytes until every one of a write and of a read has gone by TCP."""
+    ticket, seeds = home.grant(), iter(range(100, 1 << 20))
+
+    def is_all_streamed():
+        before = [end.counters() for end in (client, home)]
+        assert client.exchange(ticket, seed := next(seeds))
+        assert home.peek() == pattern(SIZE, seed)
+        return all(
+            now["bytes_streamed"] - then["bytes_streamed"] == SIZE
+            and now["streams_lost"] == then["streams_lost"]
+            for now, then in zip((client.counters(), home.counters()), before, strict=True)
+        )
+
+    wait_until(is_all_streamed)
