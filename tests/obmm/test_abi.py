@@ -1,5 +1,6 @@
 """What a program that was built for hardware relies on: layouts, names, errors and files."""
 
+import platform
 import re
 import sys
 from pathlib import Path
@@ -86,6 +87,16 @@ def test_calls_and_devices(conformance, path, strict, userfaultfd):
     env = obmm.environment(path=path, obmm_strict=strict, userfaultfd=userfaultfd)
     result = obmm.run(conformance, env=env)
     assert result.stdout == "passed\n", result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the trap flag")
+def test_a_handler_may_make_a_call_at_any_instruction_of_another(tmp_path):
+    program = obmm.build(obmm.PROGRAMS / "interrupted.c", tmp_path)
+    result = obmm.run(program, env=obmm.environment())
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 100
 
 
 @pytest.mark.slow

@@ -20,8 +20,11 @@
 // Above the descriptors that programs and shells choose by number.
 enum { kLowestDescriptor = 300 };
 
-static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-static int depth;
+// It is taken and released only while handlers are held off, since one that came between the
+// steps of either would wait for its own thread.
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static _Thread_local int depth __attribute__((tls_model("initial-exec")));
+// What the holder had before.
 static int cancel_state;
 static sigset_t signal_mask;
 
@@ -45,7 +48,7 @@ static void hang_up(void) {
 static void after_fork_in_child(void) {
   hang_up();
   obmm_forget_mappings();
-  mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+  mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   depth = 0;
   pthread_setcancelstate(cancel_state, NULL);
   pthread_sigmask(SIG_SETMASK, &signal_mask, NULL);
@@ -59,7 +62,7 @@ static bool is_fault(int number) {
 // On hardware these are system calls, so a handler that cleans up never finds one half done. Here
 // it would take the answer to the call that it interrupted. Signals with no handler stay as they
 // are, so that Ctrl-C ends a program whose keeper is stopped.
-static void hold_off_handlers(void) {
+static void hold_off_handlers(sigset_t* before) {
   const int earlier = errno;
   sigset_t handled;
   sigemptyset(&handled);
@@ -68,7 +71,7 @@ static void hold_off_handlers(void) {
     if (is_fault(number) || sigaction(number, NULL, &action) != 0) continue;
     if (action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) sigaddset(&handled, number);
   }
-  pthread_sigmask(SIG_BLOCK, &handled, &signal_mask);
+  pthread_sigmask(SIG_BLOCK, &handled, before);
   errno = earlier;
 }
 
@@ -76,21 +79,24 @@ static void watch_forks(void) { pthread_atfork(obmm_lock, obmm_unlock, after_for
 
 void obmm_lock(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, watch_forks);
-  pthread_mutex_lock(&mutex);
   if (depth == 0) {
-    hold_off_handlers();
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    sigset_t mask;
+    int state = 0;
+    hold_off_handlers(&mask);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+    pthread_once(&once, watch_forks);
+    pthread_mutex_lock(&mutex);
+    signal_mask = mask;
+    cancel_state = state;
   }
   ++depth;
 }
 
 void obmm_unlock(void) {
-  const bool last = --depth == 0;
+  if (--depth > 0) return;
   const int state = cancel_state;
   const sigset_t mask = signal_mask;
   pthread_mutex_unlock(&mutex);
-  if (!last) return;
   const int error = errno;
   pthread_setcancelstate(state, NULL);
   pthread_sigmask(SIG_SETMASK, &mask, NULL);
