@@ -182,11 +182,12 @@ def test_an_export_that_is_gone_gives_errors_and_no_other_tenants_bytes(on, path
     with fails(errno.EIO):
         view.own(READ, PAGE)
     assert "exporter is gone" in b.said()
-    if path == "wire":
-        with fails(errno.ENOTRECOVERABLE):
-            view.own(NONE)
-        view.store(2, 3)
+    with fails(errno.ENOTRECOVERABLE):
+        view.own(NONE)
+    assert "its exporter" in b.said()
+    view.store(2, 3)
     view.close()
+    assert "munmap: stores to import 1" in b.said()
     b.unimport(imported)
     with fails(errno.ENODEV):
         b.import_(*desc)

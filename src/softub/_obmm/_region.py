@@ -121,9 +121,8 @@ class Region:
         with self._lock:
             for mapping in self._mappings.get(client, {}).values():
                 mapping.exiting = True
-                if (memory := self._unsynchronised()) is None:
-                    continue
-                self._write_back(memory, mapping.pages.start, mapping.rights == Right.WRITE)
+                writable = mapping.rights == Right.WRITE
+                self._write_back(self._unsynchronised(), mapping.pages.start, writable)
                 if self._rights_table is not None:
                     rights = self._strongest(mapping.pages, exiting=False)
                     self._rights_table.record(mapping.pages.start, rights, rights)
@@ -203,11 +202,12 @@ class Region:
     def _synchronise(self, first: int, before: Rights, after: Rights) -> None:
         """Write back, fetch and twin the pages whose rights on this host have changed."""
         gained = (before <= Right.NONE) & (after > Right.NONE)
-        if (memory := self._unsynchronised()) is None:
+        memory = self._unsynchronised()
+        self._write_back(memory, first, (before == Right.WRITE) & (after < Right.WRITE))
+        if memory is None:
             if self._cacheable and gained.any():
                 self.backing.check()
             return
-        self._write_back(memory, first, (before == Right.WRITE) & (after < Right.WRITE))
         for start, end in runs(gained):
             memory.fetch((first + start) * PAGE, (first + end) * PAGE)
         if self._cache is not None:
@@ -220,14 +220,21 @@ class Region:
             return self.backing
         return self._cache
 
-    def _write_back(self, memory: Cache | Backing, first: int, chosen: NDArray[np.bool_]) -> None:
+    def _write_back(
+        self, memory: Cache | Backing | None, first: int, chosen: NDArray[np.bool_]
+    ) -> None:
         try:
-            for start, end in runs(chosen):
-                memory.write_back((first + start) * PAGE, (first + end) * PAGE)
+            if memory is not None:
+                for start, end in runs(chosen):
+                    memory.write_back((first + start) * PAGE, (first + end) * PAGE)
+            elif self._cacheable and chosen.any():
+                self.backing.check()
         except Error as error:
+            # In the export's own memory, there is no telling whether any came after its end.
+            outcome = "did not reach" if self._cache is not None else "may not have reached"
             raise Refusal(
                 errno.ENOTRECOVERABLE,
-                f"stores to {self._name} did not reach its exporter: {error}",
+                f"stores to {self._name} {outcome} its exporter: {error}",
                 loud=True,
             ) from None
 
