@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 
 #include "device/window/pager_mechanism.hpp"
@@ -48,6 +49,19 @@ void die_of_bus_error() {
   std::raise(SIGBUS);
 }
 
+// Whether the SIGBUS that a thread was sent has been ignored or blocked, as far as can be told.
+bool has_missed_bus_error(pid_t thread) {
+  std::ifstream status("/proc/self/task/" + std::to_string(thread) + "/status");
+  bool is_known = false;
+  for (std::string line; std::getline(status, line);) {
+    if (!line.starts_with("SigPnd:") && !line.starts_with("SigIgn:")) continue;
+    if ((std::strtoull(&line[line.find(':') + 1], nullptr, 16) >> (SIGBUS - 1) & 1) != 0)
+      return true;
+    is_known = true;
+  }
+  return !is_known;
+}
+
 }  // namespace
 
 // The process's pagers, for the fault handler and for forks. No other lock is taken under its own.
@@ -87,7 +101,7 @@ class Pager::Core : public std::enable_shared_from_this<Core> {
   void arm();
   void set(Range pages, PageState state);
   void make_missing(Range pages);
-  void refuse(const Fault& fault, std::string_view line);
+  void refuse(const Fault& fault, std::string_view line, bool for_good = true);
 
   const std::shared_ptr<Area> area;
   const Serve serve;
@@ -233,16 +247,17 @@ void Pager::Core::serve_faults() {
   }
 }
 
-void Pager::Core::refuse(const Fault& fault, std::string_view line) {
+void Pager::Core::refuse(const Fault& fault, std::string_view line, bool for_good) {
   if (!std::exchange(said_, true)) say_line(line);
   const Range page{fault.page, fault.page + page_size};
   const PageState state = states.at(fault.page).value;
-  if (state == refused || ((state == missing || state == forbidden) && area->poison(page))) {
+  if (state == refused ||
+      (for_good && (state == missing || state == forbidden) && area->poison(page))) {
     set(page, refused);
   } else {
-    // A page that is here must stay, so the signal is sent. If the same access comes again, that
-    // was blocked or ignored.
-    if (signalled_ && signalled_->thread == fault.thread && signalled_->page == fault.page) {
+    // The page must stay as it is, so the signal is sent.
+    if (signalled_ && signalled_->thread == fault.thread && signalled_->page == fault.page &&
+        has_missed_bus_error(fault.thread)) {
       die_of_bus_error();
     }
     signalled_ = fault;
@@ -369,6 +384,11 @@ void Pager::hide(Range pages) noexcept {
 void Pager::refuse(const Fault& fault, std::string_view line) noexcept {
   const std::lock_guard lock(core_->mutex);
   core_->refuse(fault, line);
+}
+
+void Pager::refuse_once(const Fault& fault, std::string_view line) noexcept {
+  const std::lock_guard lock(core_->mutex);
+  core_->refuse(fault, line, false);
 }
 
 }  // namespace softub

@@ -66,6 +66,8 @@ class Pager {
   // The access gets SIGBUS, and so does any other to a missing page until it is filled or shown.
   // The first refusal writes "softub: " and the line to stderr.
   void refuse(const Fault& fault, std::string_view line) noexcept;
+  // The same for this access alone, so the next is reported again.
+  void refuse_once(const Fault& fault, std::string_view line) noexcept;
 
  private:
   class Core;

@@ -84,7 +84,7 @@ void Waiters::refuse(Range pages, std::string_view line) {
   for (Thread& thread : threads_) {
     if (thread.state != State::waiting || !holds(pages, thread.fault.page)) continue;
     thread.state = State::done;
-    pager_.refuse(thread.fault, line);
+    pager_.refuse_once(thread.fault, line);
   }
 }
 

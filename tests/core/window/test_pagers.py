@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from support.confinement import SYSCALLS
 from support.homes import pattern
+from support.libraries import compiled
 from support.processes import run_script
-from support.windows import MIB, PAGE
+from support.windows import MIB, PAGE, Mapper
 
 # The sanitizers have handlers of their own, and some of these end by a signal.
 pytestmark = pytest.mark.unsanitized
@@ -231,6 +232,46 @@ def test_a_failed_cache_keeps_its_pages_and_refuses_the_rest(pager, home, handli
     (line,) = done.stderr.splitlines()
     assert line.startswith("softub: a load from")
     assert "revoked" in line
+
+
+@pytest.fixture
+def poisoned_home(home, spawn):
+    """In its first two pages."""
+    writer = spawn().make(Mapper, home.grant(), path="wire", timeout=30)
+    writer.prefetch(0, 2 * PAGE, write=True)
+    writer.process.kill()
+    return home
+
+
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_a_page_that_gave_sigbus_works_once_it_is_healed(pager, poisoned_home, tmp_path, path):
+    source = """
+        window, try_load = open_window(sys.argv[3]), ctypes.CDLL(sys.argv[4]).try_load
+        def load(page):
+            print(try_load(ctypes.c_void_p(window.address + page * PAGE)))
+        load(0), load(0), load(1), load(1)
+        other = softub.open(path="wire").import_segment(sys.argv[2])
+        other.heal(0, PAGE)
+        load(0), load(1)
+        other.write(b"w" * PAGE, PAGE)
+        load(1)
+    """
+    library = compiled(Path(__file__).with_name("probe.c"), tmp_path)
+    loaded = map(int, printed(run(pager, poisoned_home, source, path, library)))
+    assert list(loaded) == [-1, -1, -1, -1, pattern(MIB)[0], -1, ord("w")]
+
+
+@pytest.mark.parametrize(
+    "handling",
+    [
+        "signal.signal(signal.SIGBUS, signal.SIG_IGN)",
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGBUS])",
+    ],
+)
+def test_poison_ends_a_process_that_takes_no_sigbus(pager, poisoned_home, handling):
+    done = run(pager, poisoned_home, f"window = open_window(); {handling}; window.buffer[0]")
+    assert printed(done, -signal.SIGBUS) == []
+    assert "are poisoned" in done.stderr
 
 
 def test_a_revoked_shared_window_with_no_descriptor_to_spare(pager, home):

@@ -140,6 +140,22 @@ def test_a_window_that_loses_its_memory_never_meets_the_next_tenants(
     assert second.read(4 * MIB) == b"\2" * 4 * MIB
 
 
+@pytest.mark.parametrize("options", [{"kind": "explicit"}, {"strict": True}, {"coherent": False}])
+@pytest.mark.parametrize("access", [("load", 1), ("store", b"x")])
+def test_a_cache_that_is_not_coherent_keeps_no_page_of_a_deleted_region(
+    pool, spawn, tmp_path, pager, options, access
+):
+    pool.lend("1MiB", "a")
+    borrower = spawn().make(Borrower)
+    region = borrower.alloc("1MiB")
+    borrower.map(**options)
+    borrower.hoard(0)
+    pool.delete(region)
+    with pytest.raises(LeaseExpired):
+        borrower.flush()
+    assert "deleted" in last_words(borrower, tmp_path, *access)
+
+
 @slow
 @pytest.mark.parametrize("path", ["direct", "wire"])
 def test_with_a_second_copy_no_flushed_store_is_lost(make_pool, path):

@@ -51,7 +51,9 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    return compiled(Path(__file__).with_name("programs.c"), tmp_path_factory.mktemp("programs"))
+    return compiled(
+        Path(__file__).with_name("pthread_locks.c"), tmp_path_factory.mktemp("programs")
+    )
 
 
 @pytest.fixture

@@ -64,6 +64,13 @@ def test_the_programs_across_hosts(cluster, userfaultfd):
         assert {node.has_userfaultfd() for node in cluster.nodes} == {userfaultfd}
 
 
+@pytest.mark.parametrize("program", ["spin_lock", "polled_mutex"])
+def test_pthread_locks_that_never_sleep_work_across_hosts(new_cluster, program):
+    cluster = new_cluster("mixed")
+    with cluster.mapping():
+        assert each_count_came_once(cluster.run(program, rounds=ROUNDS, stride=PAGE))
+
+
 def test_every_program_goes_wrong_on_a_window_that_is_not_coherent(new_cluster):
     cluster = new_cluster("three borrowers")
     for program, is_right in CHECKS.items():
