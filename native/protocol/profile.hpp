@@ -23,7 +23,9 @@ inline constexpr Duration stall_allowance = 50ms;
 // What the specification leaves to the implementation. The defaults are a live device's.
 struct Profile {
   // The longest wait before a silent peer is asked again. Its host then tells if it has died.
-  Duration retry_interval() const { return std::min<Duration>(timeout / 8, 500ms); }
+  Duration retry_interval() const {
+    return timeout == never ? never : std::min<Duration>(timeout / 8, 500ms);
+  }
   // Short, since a cancelled request may have to wait it out. With no memory, nothing can land.
   Duration stamp_lifetime() const {
     return hollow ? Duration{} : std::min<Duration>(timeout / 2, 1s);

@@ -1,6 +1,7 @@
 """Scenarios at packet level, and those that cannot finish."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -117,7 +118,7 @@ def test_a_missing_route_back_is_named():
     with pytest.raises(softub.SimulationStuck) as stuck:
         run("mesh:2", *tasks, routes=Routes([1, 2], tables))
     assert "no route from host1 to host0" in str(stuck.value)
-    assert "tasks 7 are under way, and tasks 8 wait" in str(stuck.value)
+    assert re.search(r"At \d\.\d+ us, tasks 7 are under way, and tasks 8 wait", str(stuck.value))
 
 
 def test_a_last_path_that_is_cut_for_good_ends_the_run():
@@ -130,8 +131,15 @@ def test_a_cycle_of_routes_is_a_credit_deadlock():
     ends = [end for k in topology.links for end in ((k.a, k.b, k.a_port), (k.b, k.a, k.b_port))]
     clockwise = {a: port for a, b, port in ends if b == (a + 1) % 4}
     routes = Routes([1, 2, 3, 4], [Table({}, {}, Ways((clockwise[n],)), {}) for n in range(4)])
-    with pytest.raises(softub.SimulationStuck, match=r"credit deadlock at port \d of host0"):
+    soon = r"credit deadlock at port \d of host0.* At \d\.\d+ us"
+    with pytest.raises(softub.SimulationStuck, match=soon):
         run(topology, *(Task(n, n, (n + 2) % 4, MIB) for n in range(4)), routes=routes)
+
+
+def test_a_lossless_fabric_resends_nothing_however_long_an_ack_takes():
+    result = run("mesh:2", Task(0, 0, 1, 64 << 10), faults=[Fault(0, 0, "rate", 20e3)])
+    assert result.completions[0] > 20 * 10**12
+    assert result.counters["retransmits"] == result.counters["timeouts"] == 0
 
 
 def test_credit_below_its_threshold_is_a_deadlock():
