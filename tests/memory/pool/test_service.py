@@ -1,10 +1,12 @@
 """A lender as a service: in the foreground, on its port, at a signal, and short of descriptors."""
 
 import os
+import random
 import resource
 import shutil
 import signal
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -42,9 +44,13 @@ def read(pool, name):
 
 
 def free_port():
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that the kernel gives to no other test's socket, while no lender has it."""
+    ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    for port in random.SystemRandom().sample(range(1024, max(ephemeral, 8192)), 100):
+        with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    pytest.fail("found no free port")
 
 
 @pytest.mark.parametrize(
