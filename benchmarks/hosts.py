@@ -9,7 +9,6 @@ from benchmarks import namespace, processes
 from benchmarks.contenders import c_programs
 
 BOTTLENECK_BITS = 10**9
-QUEUE_MILLISECONDS = 5
 ROUND_TRIP_MILLISECONDS = 10
 _MTU = 1500
 
@@ -44,7 +43,7 @@ def delayed(stack: ExitStack) -> tuple[Host, Host]:
     return pair
 
 
-def bottleneck(stack: ExitStack) -> tuple[Host, Host]:
+def bottleneck(queue_milliseconds: int, stack: ExitStack) -> tuple[Host, Host]:
     """The queue is in a router, since one in the sender's own host would block it and not drop."""
     pair = _hosts(stack, "10.0.0.1", "10.0.1.1")
     router = stack.enter_context(namespace.another())
@@ -60,9 +59,15 @@ def bottleneck(stack: ExitStack) -> tuple[Host, Host]:
         namespace.configure({host.pid: host.address})
         _run(host.pid, f"ip route add default via {gateway}")
     # With a bucket under 64 KiB, tbf cuts a segmented burst into packets, as a switch would see it.
-    shape = f"rate {BOTTLENECK_BITS}bit burst 32k latency {QUEUE_MILLISECONDS}ms"
+    shape = f"rate {BOTTLENECK_BITS}bit burst 32k latency {queue_milliseconds}ms"
     _run(router, f"tc qdisc add dev port1 root tbf {shape}")
     return pair
+
+
+def choose_congestion_control(host: Host, name: str) -> None:
+    """By route, since a namespace's default may be only one that any user is allowed."""
+    change = f"ip route change $route congctl {name}"
+    _run(host.pid, f"ip route show | sed s/linkdown// | while read route; do {change}; done")
 
 
 def _hosts(stack: ExitStack, near: str, far: str) -> tuple[Host, Host]:

@@ -3,6 +3,8 @@
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 from benchmarks import hosts
@@ -26,6 +28,7 @@ _HOSTS = (
     "from Python between heap buffers, with one operation in flight, and has its bytes checked."
 )
 _BUSY = "The same, while a process spins on each core."
+_CUBIC = "The same, with cubic as every TCP connection's congestion control, as most machines have."
 _BLOCKS = (
     "One `batch_transfer_sync_write` to shuffled places, against one NIXL request that is prepared "
     "once and posted again."
@@ -44,7 +47,7 @@ _FABRIC = (
 )
 _SHARED = (
     "Blocking writes of 16 MiB beside one endless TCP flow, through a router whose `tbf` passes "
-    f"1 Gbit/s and queues {hosts.QUEUE_MILLISECONDS} ms. A share is payload over that rate."
+    "1 Gbit/s. A share is payload over that rate."
 )
 _RESENT = (
     "The senders' `retransmits` and the kernel's retransmissions on their TCP sockets, over their "
@@ -69,18 +72,25 @@ def _mooncake(setting: Setting) -> Contender:
     return contender("Mooncake TCP", "mooncake", setting, {"defaults": {}, "tuned": mooncake.TUNED})
 
 
+def _nixl(setting: Setting) -> Contender:
+    variants = {"defaults": _UCX_TCP, "tuned": _UCX_TCP | ucx.LARGE_SEGMENTS}
+    return contender("NIXL", "nixl", setting, variants)
+
+
 def _two_hosts() -> Iterator[Row]:
     def row(name: str, *rest: Any) -> Row:
         return Row(f"two hosts: {name}", *rest)
 
     ours, engine = _softub(_KEYED), _softub(_KEYED, "engine")
-    variants = {"defaults": _UCX_TCP, "tuned": _UCX_TCP | ucx.LARGE_SEGMENTS}
-    nixl, tls = contender("NIXL", "nixl", _KEYED, variants), contender("TLS", "tls", _KEYED)
+    nixl = _nixl(_KEYED)
     # The first release's 1.6x, less a tenth.
     yield row("8 B write", Work("write", 8), ours, nixl, MICROSECONDS, 1.44, _HOSTS)
-    for name, work in _BULK:
-        for peer, target in (_mooncake(_KEYED), 1.5), (nixl, 1), (tls, 2):
-            yield row(name, work, ours, peer, _GBS, target, _HOSTS)
+    cubic = Setting(congestion_control="cubic")
+    for prefix, setting, how in ("", _KEYED, _HOSTS), ("cubic, ", cubic, _CUBIC):
+        sealing, tls = _softub(setting), contender("TLS", "tls", setting)
+        rivals = (_mooncake(setting), 1.5), (_nixl(setting), 1), (tls, 2)
+        for (name, work), (peer, target) in product(_BULK, rivals):
+            yield row(prefix + name, work, sealing, peer, _GBS, target, how)
     for name, work in _BULK:
         yield row(f"no key, {name}", work, _softub(_KEYLESS), _mooncake(_KEYLESS), _GBS, 2, _HOSTS)
     for name, work in _BULK:
@@ -103,9 +113,15 @@ def _two_hosts() -> Iterator[Row]:
     yield row("managed fabric, 1 MiB", Work("write", MIB), *sides, _GBS, 0.6, _FABRIC)
 
 
-def _shared_link() -> Iterator[Row]:
-    runs, work = Runs(Setting(hosts.bottleneck, rival=True, seconds=2)), Work("write", 16 * MIB)
-    name = "network: 1 Gbit/s shared with TCP"
+def _shared_links() -> Iterator[Row]:
+    for milliseconds, control in (50, None), (5, None), (5, "cubic"):
+        link = partial(hosts.bottleneck, milliseconds)
+        name = f"network: 1 Gbit/s shared with {control or 'TCP'}, {milliseconds} ms queue"
+        yield from _shared(name, Setting(link, rival=True, congestion_control=control, seconds=2))
+
+
+def _shared(name: str, setting: Setting) -> Iterator[Row]:
+    runs, work = Runs(setting), Work("write", 16 * MIB)
     for whose, rate in (
         ("softub", lambda run: work.size / run.cost),
         ("TCP", lambda run: run.rival_rate),
@@ -134,7 +150,7 @@ def _crowd() -> Iterator[Row]:
 
 ROWS = (
     *_two_hosts(),
-    *(_shared_link() if shutil.which("ip") and shutil.which("tc") else ()),
+    *(_shared_links() if shutil.which("ip") and shutil.which("tc") else ()),
     *(_long_link() if os.access("/dev/net/tun", os.R_OK | os.W_OK) else ()),
     *_crowd(),
 )

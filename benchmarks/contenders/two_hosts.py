@@ -50,6 +50,8 @@ class Setting:
     """As if `net.core.rmem_max` and `wmem_max` were 212992."""
     rival: bool = False
     """One TCP flow runs the same way all the time."""
+    congestion_control: str | None = None
+    """Of every TCP connection, in place of the machine's."""
     seconds: float = 0.2
 
 
@@ -78,6 +80,9 @@ class Form:
     def measure(self, work: Work, directory: Path) -> Outcome:
         with ExitStack() as stack:
             pair = self.setting.link(stack)
+            if name := self.setting.congestion_control:
+                for host in pair:
+                    hosts.choose_congestion_control(host, name)
             initiators, target = self._start(stack, pair, work, directory)
             (contact,) = _call(target, "lend")
             if work.op == "first batch":
