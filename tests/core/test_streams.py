@@ -7,6 +7,7 @@ import struct
 import time
 import zlib
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,6 +246,36 @@ def test_a_service_level_is_the_dscp_in_both_directions(hosts, across, family, p
     user.write_at_level(0, size)
     assert [host.dropped() for host in hosts] == [0, 0]
     wait_until(lambda: user.write_at_level(11, size) or all(host.dropped() for host in hosts))
+
+
+def choose_congestion_control(host, name):
+    if name not in Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control").read_text().split():
+        pytest.skip(f"a namespace may not have {name} as its default")
+    host.run(f"sysctl -w net.ipv4.tcp_congestion_control={name}")
+
+
+def congestion_control(host):
+    (name,) = {"bbr", "cubic", "reno"} & set(host.run("ss -Hti state established").split())
+    return name
+
+
+def test_bbr_is_set_aside_on_a_short_path_until_that_drops_packets(hosts, across):
+    far, near = hosts
+    choose_congestion_control(near, "bbr")
+    home, user = across()
+    user.warm()
+    wait_until(lambda: user.write(bytes(SIZE)) or congestion_control(near) != "bbr")
+    far.filter("meta l4proto tcp numgen inc mod 20 == 0 drop")
+    wait_until(lambda: user.write(bytes(SIZE)) or congestion_control(near) == "bbr")
+    assert_round_trip(home, user, 1)
+
+
+def test_another_choice_of_congestion_control_is_left_alone(hosts, across):
+    choose_congestion_control(hosts[1], "reno")
+    _, user = across()
+    user.warm()
+    assert user.streamed_by("write", bytes(SIZE)) == SIZE
+    assert congestion_control(hosts[1]) == "reno"
 
 
 def test_the_port_turns_away_whatever_is_no_peer(spawn, tmp_path):

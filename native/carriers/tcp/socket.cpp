@@ -54,7 +54,10 @@ void TcpSocket::set_priority(std::uint8_t service_level) {
 ByteView TcpSocket::send_some(ByteView bytes, bool more) {
   const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
   const ssize_t sent = ::send(fd(), bytes.data(), bytes.size(), flags);
-  if (sent >= 0) return bytes.subspan(sent);
+  if (sent >= 0) {
+    pacing_.on_sent(fd(), sent);
+    return bytes.subspan(sent);
+  }
   if (errno == EAGAIN) return bytes;
   shutdown(fd(), SHUT_RDWR);
   return {};

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "carriers/tcp/pacing.hpp"
 #include "os/system.hpp"
 #include "protocol/packet/packet.hpp"
 
@@ -39,6 +40,7 @@ class TcpSocket {
   ByteView send_some(ByteView bytes, bool more);
 
   Fd fd_;
+  Pacing pacing_;
   std::vector<std::byte> backlog_;
   std::vector<std::byte> unread_;
 };

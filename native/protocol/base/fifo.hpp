@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cassert>
 #include <cstdint>
 #include <memory>
@@ -33,6 +34,15 @@ class Fifo {
     if (size_ == capacity_) grow();
     ++size_;
     return back() = std::move(item);
+  }
+
+  void append(std::uint32_t count, const T& item) {
+    while (capacity_ - size_ < count) grow();
+    const std::uint32_t end = (head_ + size_) & (capacity_ - 1);
+    const std::uint32_t straight = std::min(count, capacity_ - end);
+    std::fill_n(items_.get() + end, straight, item);
+    std::fill_n(items_.get(), count - straight, item);
+    size_ += count;
   }
 
   // A blank item to fill in where it will lie, which saves a copy. It joins with keep_next().

@@ -36,10 +36,10 @@ bool Sender::suits_stream(const Operation& operation) const {
 
 void Sender::transmit_train(Instant now, Packet& packet) {
   const std::uint32_t first = sent_.size();
-  const Sent each{.at = now,
-                  .serial = ++serial_,
-                  .msn = (oldest_msn_ + operations_.size() - 1) & psn_mask,
-                  .streamed = true};
+  Sent each{.at = now,
+            .serial = ++serial_,
+            .msn = (oldest_msn_ + operations_.size() - 1) & psn_mask,
+            .streamed = true};
   sent_.push_back(each);
   packet.network.streamed = std::min(unsent_packets_, max_train_size / terms_.mtu);
   describe(first, packet);
@@ -49,9 +49,9 @@ void Sender::transmit_train(Instant now, Packet& packet) {
     describe(first, packet);
   }
   const std::uint32_t count = packet.count();
-  for (std::uint32_t i = 1; i < count; ++i) sent_.push_back(each);
   const std::uint32_t cost = cost_of(packet) / count;
-  for (std::uint32_t i = first; i < sent_.size(); ++i) sent_[i].cost = cost;
+  sent_[first].cost = each.cost = cost;
+  sent_.append(count - 1, each);
   unsent_packets_ -= count;
   bytes_streaming_ += count * cost;
 
