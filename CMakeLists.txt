@@ -52,6 +52,14 @@ if(NOT SOFTUB_SANITIZE MATCHES thread)
 endif()
 target_link_libraries(softub PUBLIC Threads::Threads
                       PRIVATE OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})
+# A sanitized build does without it, so that the tests cover both libraries.
+find_library(IPSEC_MB_LIBRARY IPSec_MB)
+find_path(IPSEC_MB_HEADERS intel-ipsec-mb.h)
+if(IPSEC_MB_LIBRARY AND IPSEC_MB_HEADERS AND NOT SOFTUB_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  target_compile_definitions(softub PRIVATE SOFTUB_IPSEC_MB)
+  target_include_directories(softub SYSTEM PRIVATE ${IPSEC_MB_HEADERS})
+  target_link_libraries(softub PRIVATE ${IPSEC_MB_LIBRARY})
+endif()
 
 set_target_properties(softub PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
 install(TARGETS softub LIBRARY DESTINATION softub/lib)

@@ -49,6 +49,8 @@ void bind_key(nb::module_& m, nb::class_<DeviceHandle>& device) {
       .def("seal", seal_message)
       .def("unseal", unseal_message)
       .def_prop_ro("id", [](const KeyHandle& self) { return self.key->id; })
+      .def_prop_ro("library",
+                   [](const KeyHandle& self) { return Gcm(self.key->cipher, {}).library(); })
       .def_prop_ro("path", [](const KeyHandle& self) {
         return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(self.key->path.c_str()));
       });

@@ -67,7 +67,11 @@ def test_it_tries_the_machine(cli, program):
     cli.env |= {"SOFTUB_FAULTS": "loss=1", "SOFTUB_INJECT": "status=loc_len"}
     found = {each["subject"]: each for each in examine(cli, *only(program()), machine=True)}
     assert all(each["level"] != "fault" for each in found.values())
-    assert {found[name]["level"] for name in ("direct path", "wire path", "aes-256-gcm")} == {"ok"}
+    assert {found[name]["level"] for name in ("direct path", "wire path")} == {"ok"}
+    sealing = found["aes-256-gcm"]
+    assert sealing["cause"].startswith("a sealed write arrived intact, by ")
+    is_slow = "OpenSSL 3.0." in sealing["cause"] and os.uname().machine == "x86_64"
+    assert sealing["level"] == ("note" if is_slow else "ok")
     assert {"segmentation offload", "socket buffers", "sm4-gcm"} < found.keys()
 
 

@@ -1,4 +1,4 @@
-// libcrypto's primitives, as CIP uses them. Whatever libcrypto fails to do throws.
+// The primitives that CIP uses. Whatever libcrypto fails to do throws.
 #pragma once
 
 #include <array>
@@ -9,7 +9,6 @@
 #include "protocol/base/bytes.hpp"
 
 struct evp_cipher_st;
-struct evp_cipher_ctx_st;
 
 namespace softub {
 
@@ -36,23 +35,43 @@ using Cipher = std::shared_ptr<evp_cipher_st>;
 Cipher find_cipher(const char* name);
 const char* crypto_library();
 
+// The libraries' parameters are not const, even those that they only read.
+inline unsigned char* octets(const std::byte* bytes) {
+  return reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes));
+}
+
 // A GCM cipher under one key, of which it takes as many bytes as it needs.
 class Gcm {
  public:
   using Iv = std::span<const std::byte, gcm_iv_size>;
 
+  class Library {
+   public:
+    virtual ~Library() = default;
+    virtual const char* name() const = 0;
+    virtual void seal(Iv iv, ByteView clear, std::initializer_list<ByteView> parts,
+                      std::byte* out) = 0;
+    virtual bool open(Iv iv, ByteView clear, ByteSpan text, ByteView icv) = 0;
+  };
+
   Gcm(const Cipher& cipher, const Secret& key);
 
+  const char* library() const { return library_->name(); }
   // Writes the ciphertext of `parts`, and then the ICV. Each byte of them is read once.
-  void seal(Iv iv, ByteView clear, std::initializer_list<ByteView> parts, std::byte* out);
+  void seal(Iv iv, ByteView clear, std::initializer_list<ByteView> parts, std::byte* out) {
+    library_->seal(iv, clear, parts, out);
+  }
   // Decrypts in place what precedes the ICV in `sealed`. If false, those bytes mean nothing.
-  bool open(Iv iv, ByteView clear, ByteSpan sealed);
+  bool open(Iv iv, ByteView clear, ByteSpan sealed) {
+    return sealed.size() >= icv_size &&
+           library_->open(iv, clear, sealed.first(sealed.size() - icv_size), sealed.last(icv_size));
+  }
 
  private:
-  void begin(Iv iv, ByteView clear, bool encrypting);
-  std::byte* update(ByteView in, std::byte* out);
-
-  std::unique_ptr<evp_cipher_ctx_st, void (*)(evp_cipher_ctx_st*)> context_;
+  std::unique_ptr<Library> library_;
 };
+
+// AES-256-GCM. Null if the build lacks that library, or the processor what it needs.
+std::unique_ptr<Gcm::Library> ipsec_mb_gcm(const Secret& key);
 
 }  // namespace softub

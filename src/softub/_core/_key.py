@@ -47,6 +47,11 @@ class Key:
         """Absolute, or empty."""
         return self.native.path if self.native else ""
 
+    @property
+    def library(self) -> str:
+        """The name and version of what seals with it, or empty."""
+        return self.native.library if self.native else ""
+
     def seal(self, place: str, text: str) -> str:
         """One line, which can be unsealed only with this key and for the same `place`."""
         if self.native is None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import secrets
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import softub
-from softub._core import create_key
+from softub._core import Key, create_key
 from softub._observe._doctor._findings import Finding
 
 _SIZE = 64 << 10
@@ -142,6 +143,14 @@ def _buffers() -> Finding:
     )
 
 
+def _sealing_speed(cipher: str, library: str) -> Finding:
+    words = f"a sealed write arrived intact, by {library}"
+    if library.startswith("OpenSSL 3.0.") and platform.machine() == "x86_64":
+        step = "install libipsec-mb-dev, and then softub again: it seals up to four times as fast"
+        return Finding("note", "machine", cipher, words, step)
+    return Finding("ok", "machine", cipher, words)
+
+
 def _cipher(cipher: str) -> Finding:
     data = secrets.token_bytes(_SIZE)
     with tempfile.TemporaryDirectory() as folder:
@@ -155,7 +164,7 @@ def _cipher(cipher: str) -> Finding:
                 segment = home.alloc(_SIZE)
                 user.import_segment(segment.grant()).write(data)
                 if segment.buffer == data and home.counters()["key_exchanges"]:
-                    return Finding("ok", "machine", cipher, "a sealed write arrived intact")
+                    return _sealing_speed(cipher, Key.read(key).library)
                 cause = "a sealed write did not arrive intact"
                 return Finding("fault", "machine", cipher, cause, "report this as a bug")
         except softub.Error as error:
