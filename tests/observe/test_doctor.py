@@ -180,7 +180,7 @@ def test_wrong_addresses_between_hosts(cli, program, hosts):
     assert there.address in the_fault(cli, "wrong_address", *idle, *own, machine=True, **inside)
     ping = [*from_loopback, "--address", here.address, "--trusted"]
     assert faults(cli, *ping, **inside) == []
-    there.drop_udp(100)
+    there.filter("drop")
     assert "UDP port" in the_fault(cli, "dead_peer", *ping, **inside)
     here.run("ip route del 192.0.2.0/24")
     assert "no route" in the_fault(cli, "wrong_address", *ping, **inside)

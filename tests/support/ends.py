@@ -1,11 +1,12 @@
 """A device on a test host, which both lends memory and uses a peer's."""
 
+import json
 from contextlib import ExitStack
 
 from support.homes import Home, pattern
-from support.processes import wait_until
+from support.processes import MAX_WAIT, wait_until
 
-from softub._base import join_address
+from softub._base import join_address, split_address
 
 SIZE = 4 << 20
 
@@ -60,3 +61,19 @@ def await_streaming(client, home):
         )
 
     wait_until(is_all_streamed)
+
+
+def doctor_for(cli, host, client, home, key):
+    """Gives what has the doctor examine the client and try the Home, for one kind of finding."""
+    far = split_address(home.address())[0]
+    peer = home.grant().eid + (f"%{far}" if ":" in far else "")
+    words = ["doctor", "--json", "--no-machine", "--interval", 0.1, "--pid", client.process.pid]
+    words += ["--peer", peer, "--address", host.address, "--key", key]
+
+    def findings(kind):
+        out, errors = cli.start(*words, inside=host.prefix).communicate(timeout=MAX_WAIT)
+        assert out, errors
+        found = [each for each in json.loads(out)["findings"] if each["kind"] == kind]
+        return [f"{each['level']}: {each['cause']} {each['next_step']}" for each in found]
+
+    return findings

@@ -62,7 +62,8 @@ class Etcd:
             pytest.skip("needs etcd; run scripts/install-etcd")
         self._prefix = host.prefix if host else []
         port, secure_port, peer_port = free_ports(3)
-        self._where = f"{address or (host.address if host else '127.0.0.1')}:{port}"
+        address = address or (host.address if host else "127.0.0.1")
+        self._where = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         self.url = urls = f"http://{self._where}"
         if certificates:
             self.secure_url = f"https://127.0.0.1:{secure_port}"

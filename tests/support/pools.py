@@ -70,10 +70,14 @@ class Borrower:
     """A pool, with one region and perhaps a window on it. Other methods are the region's."""
 
     def __init__(self, device=None, **options):
-        self.pool = Pool(softub.open(**device or {}), **options)
+        self.device = softub.open(**device or {})
+        self.pool = Pool(self.device, **options)
 
     def __getattr__(self, name):
         return getattr(self.region, name)
+
+    def counters(self):
+        return self.device.counters()
 
     def on_pool(self, method, *arguments, **options):
         return getattr(self.pool, method)(*arguments, **options)

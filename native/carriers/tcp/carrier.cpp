@@ -349,6 +349,8 @@ void TcpCarrier::drop(Connection& connection, Instant now) {
     ++stream->losses;
     stream->lost = true;
     endpoint_.wake_channel(stream->local_tpn);
+  } else {
+    ++endpoint_.counters.streams_failed;
   }
   stream->retry_at = now + wait_after(stream->failures);
 }

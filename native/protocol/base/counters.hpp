@@ -16,6 +16,7 @@
   X(bytes_streamed)               \
   X(streams_opened)               \
   X(streams_lost)                 \
+  X(streams_failed)               \
   X(retransmits)                  \
   X(timeouts)                     \
   X(failovers)                    \

@@ -189,6 +189,8 @@ def _cause(
         why = why.format(timeout=remote._device.timeout)
         if not (managed or remote._connected):
             why += _hint(loss, remote._device.address, remote._peer)
+        elif not managed and loss == Loss.SILENT and _may_not_fit(length, remote._peer):
+            why += ". If only long requests fail, the path's MTU is under 1,280 bytes"
         return PeerLost, f"the peer is lost: {why}"
     if status == "rem_access_abort" and loss == Loss.BARRED:
         return LockLost, (
@@ -271,6 +273,11 @@ def _explain(
 
 
 _native.set_blank_completion(Completion(), _explain)
+
+
+def _may_not_fit(length: int, peer_address: str) -> bool:
+    """IPv4 promises only 576 bytes, and headers take up to 168 of those."""
+    return length > 408 and not is_loopback(split_address(peer_address)[0])
 
 
 def _hint(loss: int, own_address: str, peer_address: str) -> str:

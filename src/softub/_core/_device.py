@@ -18,7 +18,6 @@ from softub._base import (
     available_memory,
     close_all,
     eid_text,
-    headers,
     is_flat,
     is_loopback,
     public,
@@ -272,9 +271,9 @@ class Device(Resource):
         """A descriptor that is readable while `events` has something. Do not read it."""
         return self._native.events_fileno()
 
-    def ping(self, eid: str, *, timeout: float | None = None) -> float:
-        """Have the device `eid` echo a message, and return the seconds that it took."""
-        return _services.ask(self, "ping of", eid, headers.PING_JETTY, b"", timeout)[1]
+    def ping(self, eid: str, *, size: int = 0, timeout: float | None = None) -> float:
+        """Have the device `eid` echo `size` bytes, and return the seconds that it took."""
+        return _services.ping(self, eid, size, timeout)
 
     def publish(self, label: str, ticket: Ticket | str | None) -> None:
         """Give `ticket` to any trusted device that asks for `label`. None stops."""

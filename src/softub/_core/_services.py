@@ -1,5 +1,6 @@
 """Asking the well-known Jetties that a device serves by itself."""
 
+import operator
 import secrets
 from ipaddress import AddressValueError
 from typing import TYPE_CHECKING
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
     from softub._core._device import Device
 
 _MAX_LABEL = 256
+
+
+def ping(device: "Device", eid: str, size: int, timeout: float | None) -> float:
+    if not 0 <= operator.index(size) <= headers.MAX_SERVICE_MESSAGE:
+        raise ValueError(f"size must be from 0 to {headers.MAX_SERVICE_MESSAGE:,}, got {size:,}")
+    return ask(device, "ping of", eid, headers.PING_JETTY, bytes(size), timeout)[1]
 
 
 def fetch(device: "Device", eid: str, label: str, timeout: float | None) -> Ticket:

@@ -156,6 +156,13 @@ def test_ping_is_echoed_by_a_device_that_does_nothing(device, home):
     assert home.counters()["requests"] == 3
 
 
+def test_a_ping_may_be_long(device, home):
+    assert device.ping(home.eid, size=4096) > 0
+    assert home.counters()["bytes_requested"] == 4096
+    with pytest.raises(ValueError, match="from 0 to 4,096"):
+        device.ping(home.eid, size=4097)
+
+
 def test_ping_says_why_there_is_no_echo(device, home):
     device.inject("status=loc_operation")
     with pytest.raises(softub.RequestFailed):

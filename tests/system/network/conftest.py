@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import keepers, namespaces
+from support.cli import cli  # noqa: F401
 from support.keys import KeyFile
 from support.processes import Process
 

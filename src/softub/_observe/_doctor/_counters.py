@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from softub._base import listed
+from softub._base import count, listed
 from softub._observe._doctor._findings import Finding
+from softub._observe._doctor._network import SLOWER
 from softub._observe._doctor._peers import title
 from softub._observe._doctor._survey import Survey
 from softub._observe._status import Record, port_name, stalled
@@ -74,6 +75,12 @@ _OF_PORTS: _Meanings = {
 
 def of_devices(devices: Sequence[Record], seconds: float) -> Iterator[Finding]:
     for device in devices:
+        # Tries come up to 30 s apart, so an interval would miss them.
+        counters = device.get("counters", {})
+        if (failed := counters.get("streams_failed", 0)) > counters.get("streams_opened", 0):
+            cause = f"{count(failed, 'TCP connection')} to its peers did not open, {SLOWER}"
+            step = "admit TCP wherever UDP is admitted, unless those peers are behind NAT"
+            yield Finding("note", "firewall", title(device), cause, step)
         if rates := device.get("rates"):
             yield from _rising(title(device), rates, _OF_DEVICES, seconds)
             if rates["retransmits"] > max(10, rates["packets_sent"] / 100):

@@ -10,7 +10,7 @@ from ipaddress import IPv6Address
 import softub
 from softub._base import without_port
 from softub._core import Settings, control, eid_address, host_of
-from softub._observe._doctor import _counters, _machine, _peers, _tables
+from softub._observe._doctor import _counters, _machine, _network, _peers, _tables
 from softub._observe._doctor._findings import Finding
 from softub._observe._doctor._survey import Survey, ask_ubfm
 from softub._observe._status import PART_TIMEOUT, Record, Sample, Watcher, with_rates
@@ -104,6 +104,7 @@ def _probe(
         try:
             cause = f"it answered a ping in {device.ping(eid) * 1e3:.1f} ms"
             findings.append(Finding("ok", "peers", peer, cause))
+            findings += _network.check(device, eid)
         except (softub.PeerLost, softub.KeyMismatch):
             unanswered.append(eid)
         except softub.Error as error:

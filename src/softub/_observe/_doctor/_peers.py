@@ -15,6 +15,7 @@ from softub._core import (
     source_toward,
 )
 from softub._observe._doctor._findings import Finding
+from softub._observe._doctor._network import is_remote, tcp_failure
 from softub._observe._doctor._survey import Survey
 from softub._observe._status import Record
 from softub._topology import ENTITY_BITS
@@ -154,6 +155,12 @@ def _verdict(
         return "dead_peer", f"Its state is '{peer['state']}'", _not_running(peer).next_step
     if survey:
         return _on_fabric(device, eid, survey)
+    # Only for the peers that were asked about, since each try may take seconds.
+    is_unheard = is_own(device) and loss in (Loss.SILENT, Loss.UNREACHABLE) and is_remote(number)
+    if is_unheard and not tcp_failure(number):
+        verb = "drops" if loss == Loss.SILENT else "rejects"
+        cause = f"It answers on TCP, so a firewall {verb} UDP"
+        return "firewall", cause, f"admit UDP port {number & 0xFFFF}, and the answers from it"
     return _on_flat(int(IPv6Address(device["eid"])), number, loss, peer)
 
 
@@ -172,6 +179,9 @@ def _on_flat(own: int, eid: int, loss: int, peer: Record | None) -> _Verdict:
         cause = "Its EID names loopback, and no device of this host has that EID"
         step = f"if it is on another host, open it there with address=; if not, {_RESTART}"
         return "wrong_address", cause, step
+    if loss == Loss.UNREACHABLE and is_remote(eid):
+        step = f"if it runs, a firewall rejects UDP port {eid & 0xFFFF}; if not, {_RESTART}"
+        return "dead_peer", _GONE[Loss.UNREACHABLE].capitalize(), step
     if loss in _GONE:
         return "dead_peer", _GONE[loss].capitalize(), _RESTART
     if peer:
