@@ -7,8 +7,10 @@
 #include <array>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -27,8 +29,14 @@ std::vector<pid_t> own_lineage(pid_t pid) {
     auto uid = static_cast<uid_t>(-1);
     std::array<char, 256> row{};
     while (file && std::fgets(row.data(), row.size(), file.get()) != nullptr) {
-      std::sscanf(row.data(), "PPid: %d", &parent);
-      if (std::sscanf(row.data(), "Uid: %*u %u", &uid) == 1) break;
+      const std::string_view text(row.data());
+      if (text.starts_with("PPid:")) parent = static_cast<pid_t>(std::strtol(&row[5], nullptr, 10));
+      if (!text.starts_with("Uid:")) continue;
+      // The effective one follows the real one.
+      char* effective = nullptr;
+      std::strtoul(&row[4], &effective, 10);
+      uid = static_cast<uid_t>(std::strtoul(effective, nullptr, 10));
+      break;
     }
     if (uid != geteuid()) break;
     lineage.push_back(std::exchange(pid, parent));

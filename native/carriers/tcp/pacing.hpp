@@ -12,7 +12,8 @@ namespace softub {
 class Pacing {
  public:
   void on_sent(int fd, std::size_t bytes) {
-    if ((until_review_ -= static_cast<std::int64_t>(bytes)) <= 0) review(fd);
+    until_review_ -= static_cast<std::int64_t>(bytes);
+    if (until_review_ <= 0) review(fd);
   }
 
  private:

@@ -41,7 +41,7 @@ UdpCarrier::UdpCarrier(UdpSocket socket, Endpoint& endpoint, StallGuard& stall_g
   const bool one_user = !cip_.keyed() && !trusted;
   if (listener && listen(listener.get(), SOMAXCONN) == 0) {
     tcp_.emplace(std::move(listener), endpoint, stall_guard,
-                 TcpCarrier::Options{port_, key, one_user});
+                 TcpCarrier::Options{port_, std::move(key), one_user});
   }
   if (!one_user) return;
   users_.emplace(socket_);
