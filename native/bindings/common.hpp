@@ -37,6 +37,7 @@ void bind_capture(nb::module_& m);
 void bind_network(nb::module_& m);
 void bind_nic(nb::module_& m);
 void bind_reductions(nb::module_& m);
+void bind_range_server(nb::module_& m);
 void bind_runner(nb::module_& m);
 void bind_system(nb::module_& m);
 void bind_window(nb::module_& m);

@@ -95,6 +95,7 @@ NB_MODULE(_native, m) {
   bind_nic(m);
   bind_capture(m);
   bind_reductions(m);
+  bind_range_server(m);
   bind_runner(m);
   bind_window(m);
 }

@@ -1,11 +1,13 @@
 #include "bindings/plan.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <bitset>
+#include <map>
 #include <set>
 
 #include "protocol/packet/crc.hpp"
@@ -17,22 +19,59 @@ namespace {
 // A start and a length.
 using AddressRange = std::pair<std::uint64_t, std::uint64_t>;
 
-// Sorted, and apart.
-struct AddressRanges {
-  // The one that holds all of `wanted`. It tries `guess` first.
-  std::optional<std::size_t> find(AddressRange wanted, std::size_t guess) const {
-    const auto holds = [&](std::size_t index) {
-      if (index >= all.size()) return false;
-      const auto [start, length] = all[index];
-      return wanted.first - start <= length && wanted.second <= length - (wanted.first - start);
-    };
-    if (holds(guess)) return guess;
-    const std::size_t index =
-        std::ranges::upper_bound(all, wanted.first, {}, &AddressRange::first) - all.begin() - 1;
-    return holds(index) ? std::optional(index) : std::nullopt;
+// Numbered ranges that are apart. The GIL guards them.
+class AddressRanges {
+ public:
+  struct Entry {
+    bool holds(AddressRange wanted) const {
+      return length != 0 && wanted.first - start <= length &&
+             wanted.second <= length - (wanted.first - start);
+    }
+
+    std::uint64_t start = 0;
+    std::uint64_t length = 0;
+    std::uint32_t number = 0;
+  };
+
+  explicit AddressRanges(const std::vector<AddressRange>& ranges) {
+    for (std::uint32_t number = 0; const auto& [start, length] : ranges) {
+      replace(start, length, number++);
+    }
   }
 
-  std::vector<AddressRange> all;
+  // Whether one holds all of `wanted`. It tries `last` first, and leaves there the one that does.
+  bool find(AddressRange wanted, Entry& last) const {
+    if (last.holds(wanted)) return true;
+    const auto next = by_start_.upper_bound(wanted.first);
+    if (next == by_start_.begin() || !std::prev(next)->second.holds(wanted)) return false;
+    last = std::prev(next)->second;
+    return true;
+  }
+
+  // The start and the length of the last one that overlaps this range.
+  std::optional<AddressRange> overlapping(std::uint64_t start, std::uint64_t length) const {
+    auto next = by_start_.lower_bound(start + std::min(length, UINT64_MAX - start));
+    if (next == by_start_.begin()) return {};
+    const Entry& entry = (--next)->second;
+    if (entry.start < start && entry.length <= start - entry.start) return {};
+    return AddressRange(entry.start, entry.length);
+  }
+
+  // Adds one in place of those that it overlaps, and returns their numbers.
+  std::vector<std::uint32_t> replace(std::uint64_t start, std::uint64_t length,
+                                     std::uint32_t number) {
+    std::vector<std::uint32_t> replaced;
+    while (const auto other = overlapping(start, length)) {
+      replaced.push_back(by_start_.extract(other->first).mapped().number);
+    }
+    by_start_[start] = {start, length, number};
+    return replaced;
+  }
+
+  void erase(std::uint64_t start) { by_start_.erase(start); }
+
+ private:
+  std::map<std::uint64_t, Entry> by_start_;
 };
 
 // Calls a function of the C API that may run Python code. Null, with no error, ends an iteration.
@@ -134,14 +173,10 @@ Plan plan_of_rows(Opcode opcode, nb::handle offsets, nb::handle rows, std::uint8
 // The local or remote ends that lie in no one of `ranges`.
 std::vector<AddressRange> strays(const Plan& plan, const AddressRanges& ranges, bool remote) {
   std::vector<AddressRange> found;
-  std::size_t last = 0;
+  AddressRanges::Entry last;
   for (const Plan::Piece& piece : plan.pieces) {
     const AddressRange end{remote ? piece.offset : untagged(piece.local), piece.length};
-    if (const auto index = ranges.find(end, last)) {
-      last = *index;
-    } else {
-      found.push_back(end);
-    }
+    if (!ranges.find(end, last)) found.push_back(end);
   }
   return found;
 }
@@ -153,13 +188,10 @@ std::vector<AddressRange> locate(Plan& plan, const AddressRanges& host, nb::hand
   Accelerated accelerated;
   std::optional<bool> may_be_accelerated;
   std::bitset<max_accelerators> followed;
-  std::size_t last = 0;
+  AddressRanges::Entry last;
   for (Plan::Piece& piece : plan.pieces) {
     const AddressRange end{reinterpret_cast<std::uintptr_t>(piece.local), piece.length};
-    if (const auto index = host.find(end, last)) {
-      last = *index;
-      continue;
-    }
+    if (host.find(end, last)) continue;
     if (!may_be_accelerated) may_be_accelerated = accelerators_are_started();
     const Placement place =
         *may_be_accelerated ? accelerated.placements.find(end.first, end.second) : Placement{};
@@ -214,15 +246,15 @@ Plan place(const Plan& plan, const AddressRanges& ranges) {
   Plan placed = plan.blank();
   placed.pieces.reserve(plan.pieces.size());
   Plan::Piece* last = nullptr;
+  AddressRanges::Entry range;
   for (Plan::Piece rest : plan.pieces) {
     while (rest.length != 0) {
       const std::uint64_t whole = is_atomic(plan.opcode) ? rest.length : 1;
-      const auto target = ranges.find({rest.offset, whole}, last != nullptr ? last->target : 0);
-      if (!target) throw nb::value_error("a piece lies outside the ranges");
-      const auto [start, length] = ranges.all[*target];
-      Plan::Piece piece = cut_front(rest, start + length - rest.offset);
-      piece.target = *target;
-      piece.offset -= start;
+      if (!ranges.find({rest.offset, whole}, range))
+        throw nb::value_error("a piece lies outside the ranges");
+      Plan::Piece piece = cut_front(rest, range.start + range.length - rest.offset);
+      piece.target = range.number;
+      piece.offset -= range.start;
       if (last != nullptr && last->target == piece.target &&
           last->local + last->length == piece.local &&
           last->offset + last->length == piece.offset) {
@@ -340,7 +372,10 @@ std::vector<std::uint32_t> Plan::distinct(std::uint32_t Piece::* field) const {
 void bind_plan(nb::module_& m) {
   using Numbers = Typed<"tuple[int, ...]", nb::tuple>;
   nb::class_<AddressRanges>(m, "AddressRanges")
-      .def(nb::init<std::vector<AddressRange>>(), "starts_and_lengths"_a);
+      .def(nb::init<std::vector<AddressRange>>(), "starts_and_lengths"_a)
+      .def("overlapping", &AddressRanges::overlapping, "start"_a, "length"_a)
+      .def("replace", &AddressRanges::replace, "start"_a, "length"_a, "number"_a = 0)
+      .def("erase", &AddressRanges::erase, "start"_a);
   nb::class_<Plan>(m, "Plan")
       .def_static(
           "of_pairs",

@@ -19,8 +19,6 @@ from softub._coord import (
     Gone,
     JettyServer,
     TcpConnection,
-    TcpServer,
-    _tcp,
     answer_timeout,
     call_over_jetty,
     call_over_tcp,
@@ -55,12 +53,19 @@ def over_unix(stack, kind, connection, handle):
 
 
 def over_tcp(stack, key, handle):
+    def serve(accepted):
+        with TcpConnection(accepted, TOY, "it", calling=False) as callee, suppress(softub.Error):
+            callee.authenticate(trust)
+            callee.answer(lambda request: handle(**request["fields"]))
+
+    def call(envelope, request, timeout):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            in_background(lambda: serve(listener.accept()[0]))
+            deadline = time.monotonic() + timeout
+            return call_over_tcp(listener.getsockname(), envelope, trust, request, deadline)
+
     trust = Trust(key, trusted=False)
-    server = TcpServer("127.0.0.1", TOY, trust, max_clients=4)
-    stack.enter_context(closing(server)).start(lambda request: handle(**request["fields"]))
-    return lambda envelope, request, timeout: call_over_tcp(
-        server.location, envelope, trust, request, time.monotonic() + timeout
-    )
+    return call
 
 
 def over_jetties(stack, handle):
@@ -189,23 +194,6 @@ def test_a_connection_waits_for_longer_than_the_grace(ends, monkeypatch):
         assert all(end.timeout > device.timeout for end in ends)
     monkeypatch.setenv("SOFTUB_TIMEOUT", "4000s")
     assert answer_timeout() > 4000
-
-
-def test_a_silent_client_keeps_its_place_until_another_needs_it(monkeypatch):
-    monkeypatch.setattr(_tcp, "_CROWDED_TIMEOUT", 0.05)
-    with closing(TcpServer("127.0.0.1", TOY, NO_KEY, max_clients=2)) as server:
-        server.start(lambda request: {"done": request["op"]})
-        first, second = (
-            TcpConnection(socket.create_connection(server.location), TOY, "it") for _ in range(2)
-        )
-        with first, second:
-            assert first.poll(0.2) is None
-            deadline = time.monotonic() + MAX_WAIT
-            answer = call_over_tcp(server.location, TOY, NO_KEY, {"op": "third"}, deadline)
-            assert answer == {"done": "third"}
-            assert second.call({"op": "second"}) == {"done": "second"}
-            with pytest.raises(softub.PeerLost):
-                first.call({"op": "first"})
 
 
 def call_at(location, timeout):

@@ -110,7 +110,7 @@ def test_an_address_that_is_no_unsigned_integer_raises_as_in_mooncake(peer, bad)
         ours.engine.register_memory(bad, 8)
 
 
-@pytest.mark.parametrize("name", ["", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:70000", "[::1]:80"])
+@pytest.mark.parametrize("name", ["", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:70000", "[::1]"])
 def test_a_malformed_peer_name_is_explained(peer, name, caplog):
     assert peer().write((name, 4096)) == -1
     assert "HOST:PORT" in cause(caplog)
@@ -119,8 +119,11 @@ def test_a_malformed_peer_name_is_explained(peer, name, caplog):
 @pytest.mark.parametrize(
     ("host", "server", "devices", "variables", "message"),
     [
-        ("0.0.0.0", "P2PHANDSHAKE", "", {}, "one IPv4 address"),
-        ("::1", "P2PHANDSHAKE", "", {}, "'::1' does not name one IPv4 address"),
+        ("0.0.0.0", "P2PHANDSHAKE", "", {}, "SOFTUB_TRUSTED=1"),
+        ("[::]:1", "P2PHANDSHAKE", "", {}, "SOFTUB_TRUSTED=1"),
+        ("a..b", "P2PHANDSHAKE", "", {}, "'a..b' does not name an address"),
+        ("127.0.0.1", "P2PHANDSHAKE", "", {"MC_MIN_RPC_PORT": "18000"}, "from 18000 to 17000"),
+        ("127.0.0.1", "P2PHANDSHAKE", "", {"MC_MAX_RPC_PORT": "65536"}, "MC_MAX_RPC_PORT"),
         ("192.0.2.1", "P2PHANDSHAKE", "", {}, "SOFTUB_TRUSTED=1"),
         ("127.0.0.1", "P2PHANDSHAKE", "192.0.2.1", {}, "SOFTUB_TRUSTED=1"),
         ("127.0.0.1", "P2PHANDSHAKE", "d," * 17, {}, "at most 16 devices"),

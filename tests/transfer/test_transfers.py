@@ -1,15 +1,18 @@
 """The bytes that transfers move, and those that they leave alone."""
 
+import ctypes
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import pytest
 from support.engines import SIZE, Peer, cause, scattered
+from support.keys import KeyFile
 from support.processes import wait_until
 
 import softub
-from softub._coord import Disconnected
 from softub._core import Buffer
 from softub.transfer import TransferNotify, TransferOpcode, _handshake, _notifications
 
@@ -190,25 +193,136 @@ def test_a_notification_follows_its_bytes_and_never_a_failure(peer, path, caplog
     assert theirs.bytes() == ours.bytes()
 
 
-@pytest.mark.parametrize(("ids", "result"), [(1, 0), (0, -1)])
-def test_a_notification_whose_answer_is_lost_arrives_once(peer, monkeypatch, ids, result):
-    def ask(location, request, *others):
-        answer = really_ask(location, request, *others)
-        if request["op"] == "notify" and not lost:
-            lost.append(answer)
-            raise Disconnected("reset")
+@pytest.mark.parametrize("devices", ["a", "a,b"])
+@pytest.mark.parametrize("length", [1, 5000])
+def test_a_notification_whose_answer_is_lost_arrives_once(peer, monkeypatch, devices, length):
+    def send(stream, device, *others):
+        really_send(stream, device, *others)
+        senders.append(device)
+        if len(senders) == 1:
+            raise softub.Timeout("no answer")
+
+    ours, theirs = peer(devices=devices), peer(devices=devices)
+    notes = [TransferNotify(str(n), "b" * length) for n in range(3)]
+    really_send, senders = _notifications.Stream.send, []
+    monkeypatch.setattr(_notifications.Stream, "send", send)
+
+    write = theirs.name, ours.base, theirs.base, 8, TransferOpcode.Write
+    assert [ours.engine.transfer_sync(*write, note) for note in notes] == [0] * 3
+
+    assert (len(senders), set(senders)) == (4, set(ours.engine.devices))
+    assert theirs.engine.get_notifies() == notes
+
+
+@pytest.mark.parametrize("faults", [None, "loss=0.02,reorder=0.05,duplicate=0.05,seed=1"])
+def test_notifications_take_the_rails_and_keep_their_order(peer, monkeypatch, faults):
+    monkeypatch.setattr(_notifications, "_RECEIVES", 16)
+    ours, theirs = (peer(devices="a,b", faults=faults) for _ in range(2))
+    assert ours.write(theirs.where()) == 0
+    asked = spy_on_handshakes(monkeypatch)
+
+    def send(name):
+        notes = [TransferNotify(name, f"{n}\ud800" * (n % 7) ** 4) for n in range(60)]
+        write = theirs.name, ours.base, theirs.base, 8, TransferOpcode.Write
+        assert not any(ours.engine.transfer_sync(*write, note) for note in notes)
+        return notes
+
+    with ThreadPoolExecutor(4) as pool:
+        sent = list(chain(*pool.map(send, "abcd")))
+    assert sorted(theirs.engine.get_notifies(), key=lambda note: note.name) == sent
+    # Only a stall of seconds makes it probe the peer.
+    assert len(asked) < 20
+
+
+def spy_on_handshakes(monkeypatch):
+    """The list to which each answer is added."""
+
+    def ask(*arguments):
+        answers.append(answer := really_ask(*arguments))
         return answer
 
-    ours, theirs, note = peer(), peer(), TransferNotify("a", "b")
-    really_ask, lost = _handshake.ask, []
+    really_ask, answers = _handshake.ask, []
     monkeypatch.setattr(_handshake, "ask", ask)
-    monkeypatch.setattr(_notifications, "_MAX_IDS", ids)
+    return answers
 
-    write = theirs.name, ours.base, theirs.base, 8, TransferOpcode.Write, note
-    assert ours.engine.transfer_sync(*write) == result
 
-    assert lost
-    assert theirs.engine.get_notifies() == [note]
+def test_a_peer_tells_only_of_the_registrations_that_are_used(peer, path, monkeypatch):
+    ours, theirs = peer(path=path), peer(path=path)
+    there = [theirs.base + SIZE + 16 * n for n in range(1000)]
+    assert theirs.engine.batch_register_memory(there, [16] * 1000) == 0
+    answers = spy_on_handshakes(monkeypatch)
+
+    for used in (there[:600], there[:600], there[:601]):
+        ours.scramble()
+        here = [ours.base + 16 * n for n in range(len(used))]
+        assert ours.engine.batch_transfer_sync_write(theirs.name, here, used, [16] * len(used)) == 0
+        assert theirs.bytes(SIZE, 16 * len(used)) == ours.bytes(0, 16 * len(used))
+
+    assert [len(each["ranges"]) for each in answers if each["ranges"]] == [600, 1]
+    # Each import of the direct path has its lease, so none needs packets.
+    assert (ours.counter("packets_sent")[0] < 100) == (path == "direct")
+
+
+def test_registrations_that_replace_others_with_new_bounds_are_reached(peer, path):
+    ours, theirs = peer(path=path), peer(path=path)
+    spare = theirs.base + SIZE
+    for length, count in [(64, 4), (256, 1), (32, 8), (128, 2)]:
+        ours.scramble()
+        here, there = ([base + length * n for n in range(count)] for base in (ours.base, spare))
+        lengths = [length] * count
+        assert theirs.engine.batch_register_memory(there, lengths) == 0
+        assert ours.engine.batch_transfer_sync_write(theirs.name, here, there, lengths) == 0
+        assert theirs.bytes(SIZE, 256) == ours.bytes(0, 256)
+        assert theirs.engine.batch_unregister_memory(there) == 0
+
+
+class Busy(Peer):
+    def hold_the_gil(self, fifo):
+        """From when the FIFO has a writer until it has had a byte."""
+        libc = ctypes.PyDLL(None)
+        libc.read(libc.open(os.fsencode(fifo), os.O_RDONLY), ctypes.create_string_buffer(1), 1)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_an_engine_serves_a_new_peer_while_its_interpreter_is_busy(
+    peer, spawn, path, keyed, tmp_path
+):
+    options = {"path": path, "timeout": 20, "key": str(KeyFile(tmp_path / "k")) if keyed else None}
+    ours, theirs = peer(**options), spawn().make(Busy, **options)
+    name, base = theirs.where()
+    notes = [TransferNotify("request", str(n)) for n in range(600)]
+    os.mkfifo(fifo := tmp_path / "fifo")
+    theirs.start("hold_the_gil", fifo)
+
+    with fifo.open("wb"):
+        assert ours.engine.send_probe(name) == 0
+        assert ours.engine.get_first_buffer_address(name) == base
+        assert ours.write((name, base)) == 0
+        write = name, ours.base, base, 8, TransferOpcode.Write
+        assert not any(ours.engine.transfer_sync(*write, note) for note in notes)
+
+    theirs.process.result()
+    assert theirs.bytes() == ours.bytes()
+    assert theirs.call("get_notifies") == notes
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.timeout(600)
+def test_an_engine_holds_a_million_registrations(peer, caplog):
+    count = 1_000_000
+    ours, theirs = peer(8 * count, path="wire"), peer(8 * count, path="wire")
+    there = [theirs.base + 8 * (count + n) for n in range(count)]
+    assert theirs.engine.batch_register_memory(there[1:], [8] * (count - 1)) == 0
+    assert theirs.engine.register_memory(there[0], 8) == -1
+    assert "at most 1,000,000 registrations" in cause(caplog)
+
+    used = there[1::25]
+    here = [ours.base + address - there[0] for address in used]
+    assert ours.engine.batch_transfer_sync_read(theirs.name, here, used, [8] * len(used)) == 0
+
+    words = ours.memory.cast("Q"), theirs.memory.cast("Q")
+    assert words[0][1:count:25] == words[1][count + 1 :: 25]
 
 
 @pytest.mark.slow

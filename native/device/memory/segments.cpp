@@ -28,8 +28,8 @@ void Segments::refund(std::uint64_t bytes) {
 }
 
 std::uint32_t Segments::allocate_token_id() {
-  if (tct_.size() >= token_id_limit / 2) {
-    throw Error(Error::limit, "the device already has 524,288 live tickets; revoke some");
+  if (tct_.size() >= token_id_limit - 16'384) {
+    throw Error(Error::limit, "the device already has 1,032,192 live tickets; revoke some");
   }
   do {
     last_token_id_ = (last_token_id_ + 1) % token_id_limit;

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from softub._coord._metadata._sqlite import LOCAL_FABRIC
     from softub._coord._metadata._url import IN_MEMORY, Url
     from softub._coord._parent import CHILD, parent
-    from softub._coord._tcp import Location, TcpConnection, TcpServer, Unreachable, call_over_tcp
+    from softub._coord._tcp import Location, RangeServer, TcpConnection, Unreachable, call_over_tcp
     from softub._coord._unix import PacketConnection as Client
     from softub._coord._unix import find_daemon, is_same_user, listen
 else:

@@ -1,35 +1,23 @@
 """Messages over TCP, sealed with the fabric key. With none, each end checks the other's user."""
 
 import itertools
-import os
 import secrets
 import socket
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from softub._base import Error, PeerLost, join_address
-from softub._coord._connection import Connection, Gone, answer_timeout, in_background
+from softub._base import Error, InvalidSetting, LimitReached, PeerLost, join_address
+from softub._coord._connection import Connection, Gone, answer_timeout
 from softub._coord._envelope import Envelope, Message, checked, failure
-from softub._core import Key, OtherUser, Ports, Trust, family_of, listen_tcp
+from softub._core import Key, OtherUser, Owner, Trust, family_of, owner_error, resolve_host
+from softub._core import RangeServer as NativeRangeServer
 
 Location = tuple[str, int]
 
-# The seconds after which a client may lose its place to one that is waiting for it.
+# The seconds after which a caller may lose its place to one that is waiting for it.
 _CROWDED_TIMEOUT = 5.0
-
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A forked worker would keep the port open, and its parent's death would look like a timeout.
-    for listener in list(_listeners):
-        listener.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Unreachable(PeerLost):
@@ -37,7 +25,10 @@ class Unreachable(PeerLost):
 
 
 class TcpConnection(Connection):
-    """After `authenticate`, a line is valid only on this connection, in its direction and turn."""
+    """After `authenticate`, a line is valid only on this connection, in its direction and turn.
+
+    native/bindings/range_server.cpp takes the callee's part too.
+    """
 
     _key = Key()
     # The context that each line is sealed with.
@@ -83,9 +74,10 @@ def call_over_tcp(
     """Raises Gone if nothing listens there, and PeerLost if there is no telling."""
     where, connected = join_address(*location), False
     try:
-        unconnected = socket.socket(family_of(location[0]))
+        host = resolve_host(location[0])
+        unconnected = socket.socket(family_of(host))
         with TcpConnection(unconnected, envelope, where, timeout=_left(deadline)) as connection:
-            connection.socket.connect(location)
+            connection.socket.connect((host, location[1]))
             connected = True
             connection.authenticate(trust, _left(deadline))
             connection.send(request)
@@ -99,86 +91,65 @@ def call_over_tcp(
     return checked(answer, f"{where} refused: ")
 
 
-class TcpServer:
-    """Answers one request on each connection, on a thread of its own.
+class RangeServer:
+    """Tells callers which ranges hold their addresses, even while the interpreter is busy.
 
-    A client may pause for the grace. Past `max_clients`, further ones wait, and take the places
-    of those that have had `_CROWDED_TIMEOUT`.
+    It answers one request on each connection, with the fields of `describe`, its
+    `time.monotonic_ns()` in "now", and the text of each of those ranges in "ranges". A caller may
+    pause for the grace. Past `max_callers`, further ones wait, and take the places of those that
+    have had `_CROWDED_TIMEOUT`.
     """
 
     def __init__(
         self,
-        address: str,
+        listeners: Sequence[socket.socket],
         envelope: Envelope,
         trust: Trust,
         *,
-        max_clients: int,
-        ports: Ports | None = None,
+        max_callers: int,
     ) -> None:
-        self._envelope, self._trust, self._timeout = envelope, trust, answer_timeout()
-        self._listener = listen_tcp(address, ports, backlog=1024)
-        _listeners.add(self._listener)
-        self.location: Location = self._listener.getsockname()[:2]
-        self._max_clients = max_clients
-        # When each client was accepted.
-        self._clients: dict[socket.socket, float] = {}
-        self._changed = threading.Condition()
-        self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
+        """It keeps copies of the listeners."""
 
-    def start(self, handler: Callable[[Message], Message]) -> None:
-        self._thread = in_background(self._accept, handler)
+        def refusal(error: Exception | None) -> str:
+            return envelope.encode(failure(error)) if error and not trust.trusted else ""
 
-    def close(self) -> None:
-        self._closed.set()
-        with self._changed:
-            self._changed.notify()
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # which wakes accept()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
-        self._listener.close()
+        self._envelope, self._lock, self._is_started = envelope, threading.Lock(), False
+        self._fields: Message = {}
+        malformed = f"that is no request of this softub's {envelope.name} protocol"
+        too_long = f"a request may have at most {envelope.max_request:,} bytes"
+        self._native = NativeRangeServer(
+            [listener.fileno() for listener in listeners],
+            trust.key.native,
+            protocol=envelope.name,
+            request_start=envelope.encode(self.request(())).removesuffix("]}"),
+            malformed=envelope.encode(failure(InvalidSetting(malformed))),
+            too_long=envelope.encode(failure(LimitReached(too_long))),
+            unknown_user=refusal(owner_error(Owner.UNKNOWN, "the caller")),
+            other_user=refusal(owner_error(Owner.OTHER_USER, "the caller")),
+            max_request=envelope.max_request,
+            max_callers=max_callers,
+            timeout=answer_timeout(),
+            crowded_timeout=_CROWDED_TIMEOUT,
+        )
+        # A range's text must need no escaping in JSON.
+        self.put, self.erase, self.close = self._native.put, self._native.erase, self._native.close
 
-    def _accept(self, handler: Callable[[Message], Message]) -> None:
-        while not self._closed.is_set():
-            try:
-                with ExitStack() as on_failure:
-                    client = self._listener.accept()[0]
-                    on_failure.callback(self._leave, client)
-                    self._admit(client)
-                    in_background(self._serve, client, handler)
-                    on_failure.pop_all()
-            except (OSError, RuntimeError):  # closed, or out of descriptors or threads for now
-                self._closed.wait(0.05)
+    @staticmethod
+    def request(addresses: Sequence[int]) -> Message:
+        return {"op": "find", "at": addresses}
 
-    def _admit(self, client: socket.socket) -> None:
-        with self._changed:
-            while len(self._clients) >= self._max_clients:
-                if self._closed.is_set():
-                    raise ConnectionAbortedError
-                oldest, since = next(iter(self._clients.items()))
-                if (left := since + _CROWDED_TIMEOUT - time.monotonic()) <= 0:
-                    with suppress(OSError):
-                        oldest.shutdown(socket.SHUT_RDWR)
-                self._changed.wait(left if left > 0 else None)
-            self._clients[client] = time.monotonic()
+    def describe(self, **fields: object) -> None:
+        """Add to the fields of its answers, or change them."""
+        with self._lock:
+            if not fields.items() <= self._fields.items():
+                self._fields |= fields
+                if self._is_started:
+                    self._native.describe(self._envelope.encode(self._fields))
 
-    def _leave(self, client: socket.socket) -> None:
-        with self._changed:
-            self._clients.pop(client, None)
-            client.close()
-            self._changed.notify()
-
-    def _serve(self, client: socket.socket, handler: Callable[[Message], Message]) -> None:
-        try:
-            with suppress(OSError, Error):
-                connection = TcpConnection(
-                    client, self._envelope, "the caller", calling=False, timeout=self._timeout
-                )
-                connection.authenticate(self._trust)
-                connection.answer(handler)
-        finally:
-            self._leave(client)
+    def start(self) -> None:
+        with self._lock:
+            self._native.describe(self._envelope.encode(self._fields))
+            self._is_started = True
 
 
 def _left(deadline: float) -> float:

@@ -52,8 +52,10 @@ if TYPE_CHECKING:
         Buffer,
         Forwarding,
         Hold,
+        Owner,
         PageCounts,
         Plan,
+        RangeServer,
         can_sum,
         copy_many,
         dedicate_process,
@@ -87,7 +89,7 @@ if TYPE_CHECKING:
     from softub._core._segment import Segment
     from softub._core._settings import LOOPBACK, Settings, host_of
     from softub._core._ticket import Ticket, access_of, rights_of
-    from softub._core._trust import OtherUser, Trust
+    from softub._core._trust import OtherUser, Trust, owner_error
     from softub._core._waiting import (
         DEFAULT_WAIT,
         Wait,

@@ -3,7 +3,7 @@
 import operator
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import Any, Literal
@@ -42,6 +42,7 @@ from softub._core._trust import Trust, check_owner
 _MAX_SEGMENT = 1 << 46
 # Small segments share one check of free memory, which costs more than they do, up to these bytes.
 _SHARED_CHECK = 1 << 20
+_IMPORTS_AT_ONCE = 256
 
 
 @public("softub")
@@ -336,6 +337,16 @@ class Device(Resource):
             )
         return ticket
 
+    def _import_segments(
+        self, tickets: Sequence[Ticket], timeout: float
+    ) -> Iterator[RemoteSegment]:
+        """`import_segment` for each of one Home's tickets, with no round trip for each."""
+        yield (first := self.import_segment(tickets[0], timeout=timeout))
+        for start in range(1, len(tickets), _IMPORTS_AT_ONCE):
+            imports = first._beside(tickets[start : start + _IMPORTS_AT_ONCE], timeout)
+            self._imports.update(imports)
+            yield from imports
+
     def _import_again(self, ticket: Ticket) -> RemoteJetty:
         """`import_jetty` with no round trip, for a device that has just answered."""
         return RemoteJetty(self, ticket, None, connect=False)
@@ -345,11 +356,13 @@ class Device(Resource):
         number = locate(str(eid))
         check_owner(self._native.owner_of(number), f"the device at {eid_address(number)}")
 
-    def _private_jetty(self, transport: str = "rtp", injectable: bool = True) -> _native.Jetty:
+    def _private_jetty(
+        self, transport: str = "rtp", injectable: bool = True, depth: int = 1
+    ) -> _native.Jetty:
         # ROL keeps to one channel. Where there are several, ROI spreads a long request over them.
         mode = "rol" if transport == "rtp" and self._native.channels == 1 else "roi"
         modes = _opcodes.MODES[mode], _opcodes.TRANSPORTS[transport]
-        return _native.Jetty(self._native, 1, *modes, injectable=injectable)
+        return _native.Jetty(self._native, depth, *modes, injectable=injectable)
 
     def __repr__(self) -> str:
         return f"<Device at {self.address}>"

@@ -1,6 +1,5 @@
 """The fabric key, for what travels or rests outside UB packets. Its secret never enters Python."""
 
-import base64
 import os
 from typing import Self, TypeAlias
 
@@ -54,10 +53,7 @@ class Key:
 
     def seal(self, place: str, text: str) -> str:
         """One line, which can be unsealed only with this key and for the same `place`."""
-        if self.native is None:
-            return text
-        sealed = self.native.seal(place.encode(), text.encode())
-        return f"{_SEALED}{_VERSION}-{base64.b64encode(sealed).decode()}"
+        return text if self.native is None else self.native.seal(place, text)
 
     def unseal(self, place: str, text: str, sender: str) -> str:
         """`sender` begins the message of a KeyMismatch."""
@@ -67,21 +63,17 @@ class Key:
             raise KeyMismatch(f"{sender} {NO_KEY}")
         if self.native is None:
             raise KeyMismatch(f"{sender} {NEEDS_KEY}")
-        version, _, body = text.removeprefix(_SEALED).partition("-")
+        version = text.removeprefix(_SEALED).partition("-")[0]
         if version != _VERSION:
             raise InvalidSetting(
                 f"{sender} has sealed text of version {version!r:.20}, and this softub reads "
                 f"version {_VERSION}; use one softub throughout"
             )
-        try:
-            plain = self.native.unseal(place.encode(), base64.b64decode(body))
-        except ValueError:
-            plain = None
-        if plain is None:
+        if not text.isascii() or (plain := self.native.unseal(place, text)) is None:
             raise KeyMismatch(
                 f"{sender} {ANOTHER_KEY}. If they have, its text was altered, moved or replayed"
             )
-        return plain.decode()
+        return plain
 
 
 def is_trusted(given: object) -> bool:

@@ -1,6 +1,8 @@
 """Imported segments and Jetties."""
 
+import functools
 import operator
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -24,31 +26,33 @@ if TYPE_CHECKING:
     from softub._core._window._window import Window
 
 
+@functools.lru_cache(256)
+def _numbers_of(eid: str, access: str) -> tuple[int, int]:
+    return int(IPv6Address(eid)), rights_of(access) if access else 0
+
+
 class _Import(_native.Remote):
-    __slots__ = ("_connected", "_device", "_path", "_peer", "_reason", "_ticket")
+    __slots__ = ("_connected", "_device", "_path", "_reason", "_ticket")
+    _path: Literal["direct", "wire"]
+    _reason: str
 
     def __init__(
         self, device: "Device", ticket: Ticket, timeout: float | None, *, connect: bool = True
     ) -> None:
         """Without `connect` it does not wait, and has no `path`. Its first request connects."""
-        eid = int(IPv6Address(ticket.eid))
-        rights = rights_of(ticket.access) if ticket.access else 0
+        eid, rights = _numbers_of(ticket.eid, ticket.access)
         super().__init__(
             device._native, eid, ticket.id, ticket.token_value, ticket.address, ticket.size, rights
         )
         self._device = device
         self._ticket = ticket
-        self._peer = eid_address(eid)
         self._connected = not connect
-        if not connect:
-            return
-        completion = self._probe(timeout)
-        if completion._channel_lost:
-            completion = self._probe(timeout)
-        if completion.error is not None:
-            raise take_error(completion)
-        self._connected = True
-        self._path, self._reason = self._settle()
+        if connect:
+            self._connect([self], timeout)
+
+    @property
+    def _peer(self) -> str:
+        return eid_address(int(IPv6Address(self._ticket.eid)))
 
     @property
     def path(self) -> Literal["direct", "wire"]:
@@ -71,21 +75,42 @@ class _Import(_native.Remote):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _probe(self, timeout: float | None) -> Completion:
+    def _beside(self, tickets: Sequence[Ticket], timeout: float) -> list[Self]:
+        """Import more from the same Home. Only the direct path has anything to set up for each."""
+        imports = [type(self)(self._device, ticket, None, connect=False) for ticket in tickets]
+        if self._path == "direct":
+            self._connect(imports, timeout)
+        else:
+            for each in imports:
+                each._path, each._reason = self._path, self._reason
+        return imports
+
+    def _connect(self, imports: Sequence[Self], timeout: float | None) -> None:
+        done = self._probe(imports, timeout)
+        if any(completion._channel_lost for completion in done):
+            done = self._probe(imports, timeout)
+        for each, completion in zip(imports, done, strict=True):
+            if completion.error is not None:
+                raise take_error(completion)
+            each._connected = True
+            each._path, each._reason = each._settle()
+
+    def _probe(self, imports: Sequence[Self], timeout: float | None) -> list[Completion]:
         # A write of no bytes needs no token. It sets the path up and shows that the peer is there.
         # It is not one of the program's requests, so injection rules neither count nor fail it.
-        jetty = self._device._private_jetty(injectable=False)
+        jetty = self._device._private_jetty(injectable=False, depth=len(imports))
         try:
-            jetty._post(self, _opcodes.WRITE, b"", 0, None, 0, False, True)
-            done = jetty._collector._wait(1, _waiting.checked_timeout(timeout))
+            for each in imports:
+                jetty._post(each, _opcodes.WRITE, b"", 0, None, 0, False, True)
+            done = jetty._collector._wait(len(imports), _waiting.checked_timeout(timeout))
         finally:
             jetty._close()
-        if not done:
+        if len(done) < len(imports):
             raise Timeout(
                 f"import of a {self._ticket.kind} on {self._peer}: no answer came in {timeout:g} "
                 "s; check that it is running and that packets reach it, or wait longer"
             )
-        return done[0]
+        return done
 
     def _call(
         self, opcode: int, data: Data, offset: int, function: int = 0, bypass: bool = False

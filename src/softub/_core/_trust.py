@@ -3,7 +3,7 @@
 import socket
 from typing import NamedTuple
 
-from softub._base import AccessDenied, PeerLost
+from softub._base import AccessDenied, Error, PeerLost
 from softub._core import _native
 from softub._core._key import Key
 
@@ -28,12 +28,18 @@ class Trust(NamedTuple):
 
 
 def check_owner(owner: _native.Owner, peer: str) -> None:
+    if error := owner_error(owner, peer):
+        raise error
+
+
+def owner_error(owner: _native.Owner, peer: str) -> Error | None:
     if owner is _native.Owner.OTHER_USER:
-        raise OtherUser(f"{peer} runs as another user, or on another host; to share, {_TO_SHARE}")
+        return OtherUser(f"{peer} runs as another user, or on another host; to share, {_TO_SHARE}")
     if owner is _native.Owner.UNKNOWN:
-        raise OtherUser(
+        return OtherUser(
             f"this system does not say which user {peer} runs as, since neither sock_diag nor "
             f"/proc/net lists its sockets; {_TO_SHARE}"
         )
     if owner is _native.Owner.NOBODY:
-        raise PeerLost(f"{peer} has exited or closed its socket")
+        return PeerLost(f"{peer} has exited or closed its socket")
+    return None

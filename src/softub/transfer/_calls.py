@@ -2,10 +2,10 @@
 
 import errno
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from softub._base import PeerLost, Timeout
+from softub._base import PeerLost, Timeout, join_address
 from softub._coord import Gone, Location, Message, Unreachable
 from softub._core import Trust
 from softub.transfer import _handshake
@@ -36,11 +36,11 @@ class Route:
         self._unrouted: set[Location] = set()
 
     def try_asking(
-        self, request: Message, trust: Trust, timeout: float, deadline: Deadline
+        self, addresses: Sequence[int], trust: Trust, timeout: float, deadline: Deadline
     ) -> Answer | None:
         """None if it is silent for `timeout`. A location that is cut off gives way to the next."""
         asked, location = time.monotonic(), self._all[index := self._current]
-        arguments = location, request, asked + timeout, trust
+        arguments = location, addresses, asked + timeout, trust
         try:
             # Only a long try is worth a thread, which lets closing the engine end the wait.
             if timeout > FIRST_TRY:
@@ -59,9 +59,9 @@ class Route:
                 raise
             if isinstance(error, Unreachable):
                 self._current = (index + 1) % len(self._all)
-                deadline.why = "cannot connect to {}:{} ({})".format(*location, error.__context__)
+                deadline.why = f"cannot connect to {join_address(*location)} ({error.__context__})"
             elif deadline.left() > 0:
-                deadline.why = "{}:{} takes connections, but does not answer".format(*location)
+                deadline.why = f"{join_address(*location)} takes connections, but does not answer"
             return None
         self.reached = True
         return Answer(self, message, asked, time.monotonic())

@@ -26,10 +26,10 @@ def locate_directly(name: str) -> Route:
 
 
 def parse_location(name: str) -> Location:
-    match = re.fullmatch(r"([\w.-]{1,253}):([0-9]{1,5})", name, re.ASCII)
+    match = re.fullmatch(r"([\w.-]{1,253}|\[[\w.:]+]|[\da-fA-F.:]+):([0-9]{1,5})", name, re.ASCII)
     if match is None or not 0 < int(match[2]) < 1 << 16:
         raise Gone(f"with {P2P}, a peer's name is HOST:PORT, where PORT is its get_rpc_port()")
-    return match[1], int(match[2])
+    return match[1].strip("[]"), int(match[2])
 
 
 def other_locations(fields: Message) -> list[Location]:

@@ -1,21 +1,21 @@
 """What an engine remembers of its peers: their memory, their devices, and which of those work."""
 
 import math
+import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import product
-from typing import TypeAlias
 
 from softub._base import Error, PeerLost, Timeout
 from softub._coord import Gone, Message, StoreError, in_background
-from softub._core import AddressRanges, Device, Plan, RemoteSegment
+from softub._core import Device, RemoteJetty, Ticket
 from softub.transfer._calls import Answer, Route
 from softub.transfer._deadlines import FIRST_TRY, Deadline
 from softub.transfer._directory import other_locations
 from softub.transfer._errors import HandshakeFailed
+from softub.transfer._layout import Layout, Rail
 from softub.transfer._settings import MAX_DEVICES
 
 MAX_ENDPOINTS = 4096
@@ -25,42 +25,6 @@ _SWEEP_INTERVAL = 1.0
 # An answer that takes longer than this says too little about when it was written.
 _PROMPT = 0.05
 
-# One of our devices and one of the peer's, by their numbers.
-Rail: TypeAlias = tuple[int, int]
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteRegion:
-    start: int
-    length: int
-    tickets: tuple[str, ...] = field(repr=False)
-    # The earliest that it can have been registered, by our `time.monotonic()`.
-    since: float = field(compare=False)
-    # Never closed, since another thread may be using one. They end with their last reference.
-    imports: dict[Rail, RemoteSegment] = field(default_factory=dict, compare=False)
-
-
-class Layout:
-    """The memory that a peer had registered at one time."""
-
-    def __init__(self, devices: Sequence[Device], regions: Iterable[RemoteRegion]) -> None:
-        self._devices = devices
-        self.regions = sorted(regions, key=lambda region: region.start)
-        self.ranges = AddressRanges([(region.start, region.length) for region in self.regions])
-        self.newest = max((region.since for region in self.regions), default=-math.inf)
-
-    def imports(self, placed: Plan, rail: Rail, timeout: float) -> dict[int, RemoteSegment]:
-        """Those that the plan needs on that rail, by their regions' numbers."""
-        found = {}
-        for number in placed.targets():
-            region = self.regions[number]
-            found[number] = region.imports.get(rail) or self._connect(region, rail, timeout)
-        return found
-
-    def _connect(self, region: RemoteRegion, rail: Rail, timeout: float) -> RemoteSegment:
-        remote = self._devices[rail[0]].import_segment(region.tickets[rail[1]], timeout=timeout)
-        return region.imports.setdefault(rail, remote)
-
 
 class Endpoint:
     """One run of one peer. A peer that restarts gets another."""
@@ -68,10 +32,10 @@ class Endpoint:
     def __init__(self, devices: Sequence[Device], route: Route, answer: Message) -> None:
         self.route = Route(route.location, other_locations(answer), reached=True)
         self.instance = answer["instance"]
-        self._generation = -1
-        self.first_address = 0
         self._devices = devices
-        self._eids = [str(eid) for eid in answer["devices"]]
+        self._inbox_tickets = [Ticket.parse(ticket) for ticket in answer["inboxes"]]
+        self._eids = [ticket.eid for ticket in self._inbox_tickets]
+        self._inboxes: dict[Rail, RemoteJetty] = {}
         ours, theirs = len(devices), len(self._eids)
         if not 1 <= theirs <= MAX_DEVICES:
             raise ValueError
@@ -81,39 +45,23 @@ class Endpoint:
         # When to ping each rail that has failed.
         self._down: dict[Rail, float] = {}
         self._lock = threading.Lock()
-        self.layout = Layout(devices, [])
-        # The latest reading of its clock, and our `time.monotonic()` when that came.
-        self.stamp = -math.inf, -math.inf
+        self.layout = Layout(devices, self._eids)
+        # As of its last answer to a probe.
+        self.is_inbox_full = False
 
-    def try_asking(self, request: Message, timeout: float, deadline: Deadline) -> Answer | None:
-        """None if it is silent. Raises Gone if it has ended."""
-        answer = self.route.try_asking(request, self._devices[0]._trust, timeout, deadline)
-        if answer is not None:
-            if answer.message.get("instance") != self.instance:
-                raise Gone("it has ended, and another engine has its port")
-            self.note_stamp(answer)
-        return answer
+    def try_probing(self, timeout: float, deadline: Deadline) -> bool:
+        """False if it is silent. Raises Gone if it has ended."""
+        answer = self.route.try_asking((), self._devices[0]._trust, timeout, deadline)
+        if answer is not None and answer.message.get("instance") != self.instance:
+            raise Gone("it has ended, and another engine has its port")
+        self.is_inbox_full = answer is not None and bool(answer.message.get("full"))
+        return answer is not None
 
-    def note_stamp(self, answer: Answer) -> None:
-        if not isinstance(stamp := answer.message.get("now"), float):
-            raise HandshakeFailed("the peer's answer makes no sense")
-        self.stamp = stamp, answer.heard
-
-    def update(self, answer: Message, origin: float) -> None:
-        """`origin` is the earliest that its clock can have read 0, by ours."""
-        listed = [
-            RemoteRegion(int(start), int(length), tuple(map(str, tickets)), origin + registered)
-            for start, length, tickets, registered in answer["regions"]
-        ]
-        if any(len(region.tickets) != len(self._eids) for region in listed):
-            raise ValueError
-        with self._lock:
-            # Answers to two threads may overtake each other.
-            if answer["generation"] > self._generation:
-                known = {region: region for region in self.layout.regions}
-                self.layout = Layout(self._devices, (known.get(each, each) for each in listed))
-                self.first_address = listed[0].start if listed else 0
-                self._generation = answer["generation"]
+    def inbox(self, rail: Rail) -> RemoteJetty:
+        if (inbox := self._inboxes.get(rail)) is None:
+            ticket = self._inbox_tickets[rail[1]]
+            inbox = self._inboxes[rail] = self._devices[rail[0]]._import_again(ticket)
+        return inbox
 
     def rails(self) -> list[Rail]:
         """Those to use now."""
@@ -137,15 +85,9 @@ class Endpoint:
             for rail, error in errors.items():
                 self._down[rail] = time.monotonic() + _PING_DELAY
                 if not isinstance(error, Timeout):
-                    for region in self.layout.regions:
-                        region.imports.pop(rail, None)
+                    self.layout.drop_imports(rail)
+                    self._inboxes.pop(rail, None)
             return len(self._down) < len(self._all)
-
-    def drop_lapsed(self) -> None:
-        for region in self.layout.regions:
-            for rail, remote in region.imports.copy().items():
-                if remote._has_lapsed():
-                    region.imports.pop(rail, None)
 
     def _ping(self, rail: Rail) -> None:
         try:
@@ -181,39 +123,43 @@ class Endpoints:
         return name in self._cache
 
     def get(self, name: str, deadline: Deadline) -> Endpoint:
-        return self._cache.get(name) or self.refresh(name, deadline)
+        return self._cache.get(name) or self.refresh(name, deadline)[0]
 
-    def refresh(self, name: str, deadline: Deadline) -> Endpoint:
-        answer = timely = self.ask(name, {"op": "describe"}, deadline)
+    def refresh(
+        self, name: str, deadline: Deadline, addresses: Sequence[int] = ()
+    ) -> tuple[Endpoint, Message]:
+        """Learn which of its registrations hold these addresses. Also returns its answer."""
+        answer = timely = self.ask(name, addresses, deadline)
         deadline.renew()
         described = answer.message
-        if answer.heard - answer.asked > _PROMPT:
-            again = self._ask_at(answer.route, name, {"op": "probe"}, deadline)
+        if addresses and answer.heard - answer.asked > _PROMPT:
+            again = self._ask_at(answer.route, name, (), deadline)
             timely = again if again.message.get("instance") == described.get("instance") else answer
         try:
             with self._lock:
-                endpoint = self._cache.pop(name, None)
+                endpoint = self._cache.get(name)
                 if endpoint is None or endpoint.instance != described["instance"]:
                     endpoint = Endpoint(self._devices, answer.route, described)
-                endpoint.note_stamp(timely)
-                endpoint.update(described, timely.asked - timely.message["now"])
+                self._cache.pop(name, None)
                 if len(self._cache) == MAX_ENDPOINTS:
                     del self._cache[next(iter(self._cache))]
                 self._cache[name] = endpoint
-        except (KeyError, TypeError, ValueError, OverflowError):
+            endpoint.layout.learn(described["ranges"], timely.asked - timely.message["now"] * 1e-9)
+            described["first"] = int(described["first"])
+        except (KeyError, TypeError, ValueError, OverflowError, struct.error):
             raise HandshakeFailed("the peer's description of itself makes no sense") from None
-        return endpoint
+        return endpoint, described
 
     def follow(self, name: str, endpoint: Endpoint, deadline: Deadline) -> Endpoint:
         """For a peer whose rails have failed: the same, or its successor. Raises if it is dead."""
         with suppress(PeerLost):
-            if endpoint.try_asking({"op": "probe"}, min(FIRST_TRY, deadline.left()), deadline):
+            if endpoint.try_probing(min(FIRST_TRY, deadline.left()), deadline):
                 return endpoint
             if self._find_again(name, endpoint.route, deadline) is endpoint.route:
                 return endpoint
-        return self.refresh(name, deadline)
+        return self.refresh(name, deadline)[0]
 
-    def ask(self, name: str, request: Message, deadline: Deadline) -> Answer:
+    def ask(self, name: str, addresses: Sequence[int], deadline: Deadline) -> Answer:
         """Wait for whichever engine has that name."""
         with self._lock:
             known = self._cache.get(name)
@@ -221,11 +167,11 @@ class Endpoints:
             # The old route first, so that known peers need no metadata server.
             if known is not None:
                 try:
-                    return self._ask_at(known.route, name, request, deadline)
+                    return self._ask_at(known.route, name, addresses, deadline)
                 except PeerLost:
                     if not self._named:
                         raise
-            return self._ask_at(self._find(name, deadline), name, request, deadline)
+            return self._ask_at(self._find(name, deadline), name, addresses, deadline)
         except Gone:
             with self._lock:
                 self._cache.pop(name, None)
@@ -241,11 +187,13 @@ class Endpoints:
 
     def _drop_lapsed(self) -> None:
         for endpoint in self._cache.copy().values():
-            endpoint.drop_lapsed()
+            endpoint.layout.drop_lapsed()
 
-    def _ask_at(self, route: Route, name: str, request: Message, deadline: Deadline) -> Answer:
+    def _ask_at(
+        self, route: Route, name: str, addresses: Sequence[int], deadline: Deadline
+    ) -> Answer:
         trust, tries = self._devices[0]._trust, deadline.tries()
-        while not (answer := route.try_asking(request, trust, next(tries), deadline)):
+        while not (answer := route.try_asking(addresses, trust, next(tries), deadline)):
             route = self._find_again(name, route, deadline)
         if self._named and answer.message.get("name") != name:
             raise Gone("it has ended, and another engine has its port; start it again")

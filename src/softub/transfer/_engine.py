@@ -393,7 +393,9 @@ class TransferEngine(Resource):
     def get_notifies(self) -> list[TransferNotify]:
         """Take the notifications that have come."""
         node = self._running
-        return [TransferNotify(*each) for each in node.inbox.take()] if node else []
+        if node is None or node.pid != os.getpid():
+            return []
+        return [TransferNotify(*each) for each in node.inbox.take()]
 
     def send_probe(self, peer_server_name: str) -> int:
         """Return 0 if that engine answers now."""

@@ -1,26 +1,23 @@
-"""An initialized engine: its devices, its place in the directory, and its answers to peers."""
+"""An initialized engine: its devices, its listeners and its place in the directory."""
 
 import os
 import secrets
-import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
-from ipaddress import IPv4Address
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from softub._base import Error, Timeout
-from softub._coord import Message, Url
-from softub._core import Device, Plan, current_stream
+from softub._base import Error, InvalidSetting, Timeout, is_loopback, join_address, split_address
+from softub._coord import RangeServer, Url
+from softub._core import Device, Plan, current_stream, listen_tcp
 from softub._core import open as open_device
 from softub.transfer import _directory, _handshake, _notifications, _settings
 from softub.transfer._batches import Batches
 from softub.transfer._calls import Route
 from softub.transfer._deadlines import Deadline, Timer
 from softub.transfer._endpoints import Endpoints
-from softub.transfer._errors import HandshakeFailed
 from softub.transfer._managed import ManagedBuffers
 from softub.transfer._mover import Mover, Transfer
-from softub.transfer._notifications import Inbox, Notification
+from softub.transfer._notifications import Inbox, Notification, Outbox
 from softub.transfer._regions import Regions
 
 _PROBE_TIMEOUT = 5.0
@@ -36,12 +33,12 @@ class Node:
         self.pid = os.getpid()
         self._settings = _settings.Settings.from_environment()
         self._instance = secrets.token_hex(8)
-        self.inbox = Inbox()
 
         named = metadata is not None
         # Peers that go by a directory learn the address from it, so there a name can be anything.
-        host = (named and _settings.given(options, "address")) or name
-        address = _settings.resolve(host)
+        given = _settings.given(options, "address")
+        address = _settings.resolve((named and given) or name)
+        self._ports = self._settings.ports or _settings.ports_in(given)
         _settings.check_trust(address, options)
         with ExitStack() as stack:
             self.device_names = _settings.device_names(devices)
@@ -53,29 +50,29 @@ class Node:
             self._grace = self.devices[0].timeout
             self._timer = Timer()
             stack.callback(self._timer.closed.set)
-            self.batches = Batches()
-            self.regions = Regions(self.devices, self.batches, self._timer)
-            self.managed = ManagedBuffers(self.regions, self.batches)
 
-            listeners = [
-                stack.enter_context(closing(_handshake.listen(each, self._trust)))
-                for each in self._addresses(address)
-            ]
-            self._locations = ["{}:{}".format(*each.location) for each in listeners]
-            self.port = listeners[0].location[1]
-            self.name = name if named else self._locations[0]
-            for listener in listeners:
-                listener.start(self._answer)
+            server, locations = self._listen(address)
+            stack.callback(server.close)
+            self.name = name if named else locations[0]
+            self.batches = Batches()
+            self.regions = Regions(self.devices, self.batches, self._timer, server)
+            self.managed = ManagedBuffers(self.regions, self.batches)
+            self._outbox = Outbox()
+            self.inbox = Inbox(self.devices, lambda is_full: server.describe(full=is_full))
+            stack.callback(self.inbox.close)
+            me = {"name": self.name, "instance": self._instance, "also": locations[1:]}
+            server.describe(**me, inboxes=self.inbox.tickets)
+            server.start()
 
             locate = _directory.locate_directly
             if metadata is not None:
                 directory = _directory.Directory(metadata)
                 stack.callback(directory.close)
-                directory.claim(name, self._locations, self._instance, self._has_my_name)
+                directory.claim(name, locations, self._instance, self._has_my_name)
                 locate = directory.locate
             self._endpoints = Endpoints(self.devices, locate, named=named)
             stack.callback(self._endpoints.close)
-            self._mover = Mover(self._endpoints, self._settings, self._grace)
+            self._mover = Mover(self.devices, self._endpoints, self._settings, self._grace)
             self._closing = stack.pop_all()
 
     def prepare(
@@ -86,12 +83,12 @@ class Node:
         return Transfer(peer, requests, self._deadline(peer, requests))
 
     def move(self, transfer: Transfer, notification: Notification | None = None) -> None:
-        if notification is not None:
-            _notifications.check_size(notification)
-        endpoint = self._mover.move(transfer)
-        if notification is not None:
-            transfer.deadline.renew()
-            _notifications.send(endpoint, notification, transfer.deadline)
+        if notification is None:
+            self._mover.move(transfer)
+            return
+        _notifications.check_size(notification)
+        with self._outbox.stream_for(notification) as transfer.stream:
+            self._mover.move(transfer)
 
     def submit(self, transfer: Transfer) -> int:
         def run() -> None:
@@ -110,13 +107,10 @@ class Node:
 
     def probe(self, peer: str) -> None:
         deadline = Deadline(self._timer, peer, _PROBE_TIMEOUT, f"{_PROBE_TIMEOUT:g} s")
-        if peer in self._endpoints:
-            self._endpoints.ask(peer, {"op": "probe"}, deadline)
-        else:
-            self._endpoints.refresh(peer, deadline)
+        self._endpoints.refresh(peer, deadline)
 
     def first_address(self, peer: str) -> int:
-        return self._endpoints.refresh(peer, self._deadline(peer)).first_address
+        return int(self._endpoints.refresh(peer, self._deadline(peer))[1]["first"])
 
     def close(self) -> None:
         # A forked child shares the parent's name and port, which are not its to give up.
@@ -135,16 +129,33 @@ class Node:
     def _open(self, name: str, default: str, options: Mapping[str, Any]) -> Device:
         options = dict(options)
         if not _settings.given(options, "fabric"):
-            options["address"] = _settings.address_of_device(name, default)
-            _settings.check_trust(options["address"], options)
+            host = _settings.address_of_device(name, default)
+            _settings.check_trust(host, options)
+            ports = self._ports and "{}-{}".format(*self._ports)
+            options["address"] = join_address(host, ports) if ports else host
         return open_device(**options)
 
-    def _addresses(self, first: str) -> list[str]:
-        """Where to listen. An engine that is named on loopback gives out its tickets only there."""
-        hosts = [each.address.rpartition(":")[0] for each in self.devices]  # none on a fabric
-        is_local = IPv4Address(first).is_loopback
-        others = [host for host in hosts if host and IPv4Address(host).is_loopback == is_local]
-        return list(dict.fromkeys([first, *others]))
+    def _listen(self, first: str) -> tuple[RangeServer, list[str]]:
+        """Also returns where peers find it. One that is named on loopback listens only there."""
+        # A device on a managed fabric has no host.
+        hosts = [host for host, port in (split_address(d.address) for d in self.devices) if port]
+        known_as = first
+        if first in _settings.WILDCARDS:
+            known_as = next((host for host in hosts if first == "::" or ":" not in host), "")
+            if not known_as:
+                raise InvalidSetting(f"it has no device on {first}; give one address of this host")
+        others = (host for host in hosts if is_loopback(host) == is_loopback(known_as))
+        # The address that it listens on, by the one that peers use.
+        addresses = {host: host for host in (known_as, *others)} | {known_as: first}
+        with ExitStack() as stack:
+            listeners = [
+                stack.enter_context(listen_tcp(each, self._ports, backlog=1024))
+                for each in addresses.values()
+            ]
+            ports = [listener.getsockname()[1] for listener in listeners]
+            self.port: int = ports[0]
+            locations = list(map(join_address, addresses, ports))
+            return _handshake.serve(listeners, self._trust), locations
 
     def _has_my_name(self, route: Route) -> bool:
         """An engine that is silent, or cut off, keeps its name for the grace."""
@@ -152,28 +163,7 @@ class Node:
         deadline, answer = Deadline(self._timer, self.name, self._grace), None
         with suppress(Error):
             for timeout in deadline.tries():
-                if answer := route.try_asking({"op": "probe"}, self._trust, timeout, deadline):
+                if answer := route.try_asking((), self._trust, timeout, deadline):
                     break
         other = answer.message if answer else {}
         return other.get("name") == self.name and other.get("instance") != self._instance
-
-    def _answer(self, request: Message) -> Message:
-        me: Message = {"name": self.name, "instance": self._instance, "now": time.monotonic()}
-        match request:
-            case {"op": "probe"}:
-                return me
-            case {"op": "describe"}:
-                me |= {"devices": [each.eid for each in self.devices], "also": self._locations[1:]}
-                return me | self.regions.describe()
-            case {
-                "op": "notify",
-                "instance": instance,
-                "notify": [str(name), str(text)],
-                "id": str(its_id),
-                "first": float(first),
-                "until": float(until),
-            } if len(its_id) <= _notifications.ID_LENGTH:
-                if instance != self._instance:
-                    raise HandshakeFailed("it has restarted since the transfer")
-                return me | {"kept": self.inbox.keep((name, text), its_id, first, until)}
-        raise HandshakeFailed("it does not know that request")

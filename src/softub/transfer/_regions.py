@@ -2,13 +2,14 @@
 
 import threading
 import time
-from bisect import bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 from softub._base import LimitReached, Timeout
+from softub._coord import RangeServer
 from softub._core import (
     HOST,
     AcceleratorBuffer,
@@ -27,39 +28,40 @@ from softub._core import (
 from softub.transfer._batches import Batches
 from softub.transfer._deadlines import Timer
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
+from softub.transfer._handshake import record_format
 
-MAX_REGIONS = 16_384
+MAX_REGIONS = 1_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class _Region:
-    length: int
-    writable: bool
     managed: bool
-    segments: list[Segment]
-    tickets: list[str] = field(repr=False)
-    # Its `time.monotonic()`.
-    registered: float
+    segments: tuple[Segment, ...]
 
     @property
-    def on_host(self) -> bool:
-        return self.segments[0].device == HOST
+    def length(self) -> int:
+        return self.segments[0].size
 
 
 class Regions:
-    def __init__(self, devices: Sequence[Device], batches: Batches, timer: Timer) -> None:
+    def __init__(
+        self, devices: Sequence[Device], batches: Batches, timer: Timer, server: RangeServer
+    ) -> None:
+        """`server` tells peers of each registration."""
+        self._server = server
         self._devices = devices
         self._batches = batches
         self._timer = timer
         # Held through a change, but not while it waits for peers' copies to end.
         self._changing = threading.Lock()
-        # Held only to touch the tables, so that transfers and handshakes never wait for one.
+        # Held only to touch the tables, so that none waits for a change.
         self._lock = threading.Lock()
-        self._regions: dict[int, _Region] = {}
-        self._starts: list[int] = []
-        self._generation = 0
-        # The host's, by whether they are to be stored in. Made on first use after each change.
-        self._usable: dict[bool, AddressRanges] = {}
+        # The oldest first.
+        self._regions: OrderedDict[int, _Region] = OrderedDict()
+        self._taken = AddressRanges([])
+        # The host's, by whether they are to be stored in.
+        self._usable = {False: AddressRanges([]), True: AddressRanges([])}
+        server.describe(first=0)
 
     def register(self, ranges: list[tuple[int, int]], location: str) -> None:
         """All of them, or none."""
@@ -84,7 +86,7 @@ class Regions:
                 memory = space.buffer_at(address, length)
                 data = AcceleratorBuffer(memory) if memory.on_accelerator else memory
                 first = self._devices[0].register(data, "rw" if memory.writable else "r")
-                made[address] = self._register_on_all(first, undo, managed=False)
+                made[address] = self._register_on_all(address, first, undo, managed=False)
             self._add(made)
             undo.pop_all()
 
@@ -92,11 +94,10 @@ class Regions:
         """Make and register memory that peers on this host can map."""
         with self._changing, ExitStack() as undo:
             self._check_room(1)
-            first = self._devices[0].alloc(length, "rw")
-            region = self._register_on_all(first, undo, managed=True)
+            first = undo.enter_context(self._devices[0].alloc(length, "rw"))
             address = Buffer.borrow(first.buffer, False).address
             self._check_free(address, length)
-            self._add({address: region})
+            self._add({address: self._register_on_all(address, first, undo, managed=True)})
             undo.pop_all()
         return address
 
@@ -127,14 +128,7 @@ class Regions:
         The requests then follow the work that `stream_of` that GPU has by now.
         """
         storing = requests.opcode == opcodes.READ
-        if (usable := self._usable.get(storing)) is None:
-            with self._lock:
-                every = ((start, self._regions[start]) for start in self._starts)
-                listed = ((start, each) for start, each in every if each.on_host)
-                usable = self._usable[storing] = AddressRanges(
-                    [(start, each.length) for start, each in listed if each.writable or not storing]
-                )
-        if others := requests.locate(usable, stream_of):
+        if others := requests.locate(self._usable[storing], stream_of):
             space = AddressSpace(BadArgument)
             for address, length in others:
                 space.check(address, length, storing)
@@ -145,27 +139,31 @@ class Regions:
         self.check_local(plan := Plan.of_addresses(opcode, (address,), (0,), (length,)))
         return Pointer(address, length) if plan.on_accelerator else Buffer.at(address, length)
 
-    def describe(self) -> dict[str, object]:
-        """For peers, with the oldest first."""
-        with self._lock:
-            regions = [[at, r.length, r.tickets, r.registered] for at, r in self._regions.items()]
-            return {"generation": self._generation, "regions": regions}
-
-    def _register_on_all(self, first: Segment, undo: ExitStack, *, managed: bool) -> _Region:
+    def _register_on_all(
+        self, address: int, first: Segment, undo: ExitStack, *, managed: bool
+    ) -> tuple[_Region, str]:
+        """Also returns its record for peers."""
         segments = [undo.enter_context(first)]
         for device in self._devices[1:]:
             segments.append(undo.enter_context(device.register(first.buffer, first.access)))
-        tickets = [str(segment.grant()) for segment in segments]
-        writable = "w" in first.access
-        return _Region(first.size, writable, managed, segments, tickets, time.monotonic())
+        tickets = [segment.grant() for segment in segments]
+        tokens = (number for ticket in tickets for number in (ticket.id, ticket.token_value))
+        record = record_format(len(segments)).pack(
+            address, first.size, time.monotonic(), "w" in first.access, tickets[0].address, *tokens
+        )
+        return _Region(managed, tuple(segments)), record.hex()
 
-    def _add(self, made: dict[int, _Region]) -> None:
+    def _add(self, made: dict[int, tuple[_Region, str]]) -> None:
         with self._lock:
-            self._regions.update(made)
-            for address in made:
-                insort(self._starts, address)
-            self._generation += 1
-            self._usable.clear()
+            for address, (region, record) in made.items():
+                self._regions[address] = region
+                self._taken.replace(address, region.length)
+                self._server.put(address, region.length, record)
+                if (first := region.segments[0]).device == HOST:
+                    self._usable[False].replace(address, region.length)
+                    if "w" in first.access:
+                        self._usable[True].replace(address, region.length)
+            self._server.describe(first=next(iter(self._regions), 0))
 
     def _remove(self, leaving: dict[int, _Region]) -> None:
         """If a stopped peer makes this time out, they stay listed, so that it can be repeated."""
@@ -184,9 +182,10 @@ class Regions:
                 # Another thread may have been unregistering it too.
                 if self._regions.get(address) is region:
                     del self._regions[address]
-                    del self._starts[bisect_right(self._starts, address) - 1]
-            self._generation += 1
-            self._usable.clear()
+                    self._server.erase(address)
+                    for ranges in self._taken, *self._usable.values():
+                        ranges.erase(address)
+            self._server.describe(first=next(iter(self._regions), 0))
 
     def _check_room(self, count: int) -> None:
         if len(self._regions) + count > MAX_REGIONS:
@@ -195,10 +194,8 @@ class Regions:
             )
 
     def _check_free(self, address: int, length: int) -> None:
-        if index := bisect_right(self._starts, address + length - 1):
-            region = self._regions[start := self._starts[index - 1]]
-            if start + region.length > address:
-                raise Overlap(
-                    f"{describe_range(address, length)} overlap "
-                    f"{describe_range(start, region.length)}, which are registered already"
-                )
+        if other := self._taken.overlapping(address, length):
+            raise Overlap(
+                f"{describe_range(address, length)} overlap {describe_range(*other)}, which are "
+                "registered already"
+            )

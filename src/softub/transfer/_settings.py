@@ -3,19 +3,27 @@
 import fcntl
 import math
 import os
+import re
 import socket
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import IPv4Address
+from ipaddress import IPv6Address, ip_address
+from pathlib import Path
 from typing import Any, Self
 
-from softub._base import InvalidSetting, LimitReached, checked_size
-from softub._core import is_trusted
+from softub._base import InvalidSetting, LimitReached, checked_size, is_loopback, split_address
+from softub._core import Ports, is_trusted, resolve_host
 
 MAX_DEVICES = 16
+WILDCARDS = "0.0.0.0", "::"
 _SIOCGIFADDR = 0x8915
+# Mooncake's default for each end of its range of ports, and the variables that it reads.
+_PORT_VARIABLES = {
+    15_000: ("MC_MIN_RPC_PORT", "MC_MIN_PRC_PORT"),
+    17_000: ("MC_MAX_RPC_PORT", "MC_MAX_PRC_PORT"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Settings:
     timeout: float | None
     slice_size: int
     retries: int
+    ports: Ports | None
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -34,7 +43,24 @@ class Settings:
             timeout=None if timeout is None else max(5, timeout),
             slice_size=_slice_size(),
             retries=9 if retries is None else int(retries),
+            ports=_ports(),
         )
+
+
+def _ports() -> Ports | None:
+    low, high = (
+        _number(name, 1, 65_535) or _number(misspelt, 1, 65_535)
+        for name, misspelt in _PORT_VARIABLES.values()
+    )
+    if low is None and high is None:
+        return None
+    low, high = (end or default for end, default in zip((low, high), _PORT_VARIABLES, strict=True))
+    if low > high or low % 1 or high % 1:
+        raise InvalidSetting(
+            f"MC_MIN_RPC_PORT and MC_MAX_RPC_PORT give the ports from {low:g} to {high:g}; set "
+            "both, to whole numbers with the lesser first"
+        )
+    return int(low), int(high)
 
 
 def _slice_size() -> int:
@@ -62,21 +88,27 @@ def given(options: Mapping[str, Any], name: str) -> str:
 
 
 def resolve(host: str) -> str:
-    """Whatever follows a colon is no part of the host: SGLang may append a port and a device."""
+    """Whatever follows its colon is no part of the host: SGLang may append a port and a device."""
     try:
-        address = socket.gethostbyname(host.partition(":")[0])
-    except (OSError, ValueError, TypeError):
-        address = "0.0.0.0"
-    if address == "0.0.0.0":
+        return resolve_host(split_address(host)[0])
+    except (OSError, ValueError):
         raise InvalidSetting(
-            f"{host!r} does not name one IPv4 address; give one of this host's, such as 127.0.0.1"
-        )
-    return address
+            f"{host!r} does not name an address; give one of this host's, such as 127.0.0.1 or "
+            "[::1]"
+        ) from None
+
+
+def ports_in(address: str) -> Ports | None:
+    """Those of HOST:LOW-HIGH."""
+    match = re.fullmatch(r"([0-9]+)-([0-9]+)", split_address(address)[1])
+    if match and not 0 < int(match[1]) <= int(match[2]) < 1 << 16:
+        raise InvalidSetting(f"the ports of {address!r} must be LOW-HIGH, from 1 to 65,535")
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def check_trust(address: str, options: Mapping[str, Any]) -> None:
     trusted = is_trusted(options.get("trusted"))
-    if not (trusted or given(options, "key") or IPv4Address(address).is_loopback):
+    if not (trusted or given(options, "key") or is_loopback(address)):
         raise InvalidSetting(
             f"{address} is beyond loopback, where anyone on the network could read and write the "
             "registered memory. Make a key with `softub keygen FILE` and set SOFTUB_KEY, or if you "
@@ -95,14 +127,26 @@ def device_names(text: str) -> list[str]:
 def address_of_device(name: str, default: str) -> str:
     """`name` is an address, a network interface, or a mere label such as mlx5_0."""
     with suppress(ValueError):
-        return str(IPv4Address(name))
+        return str(ip_address(name.strip("[]")))
     if name not in (interface for _, interface in socket.if_nameindex()):
         return default
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        try:
-            answer = fcntl.ioctl(control, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-        except OSError:
-            raise InvalidSetting(
-                f"interface {name} has no IPv4 address; give it one, or name another device"
-            ) from None
-    return socket.inet_ntoa(answer[20:24])
+    finders = (_ipv6_of, _ipv4_of) if ":" in default else (_ipv4_of, _ipv6_of)
+    if address := finders[0](name) or finders[1](name):
+        return address
+    raise InvalidSetting(f"interface {name} has no address; give it one, or name another device")
+
+
+def _ipv4_of(interface: str) -> str | None:
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        answer = fcntl.ioctl(control, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
+        return socket.inet_ntoa(answer[20:24])
+    return None
+
+
+def _ipv6_of(interface: str) -> str | None:
+    with suppress(OSError):
+        for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines():
+            digits, *_, name = line.split()
+            if name == interface and not (address := IPv6Address(int(digits, 16))).is_link_local:
+                return str(address)
+    return None

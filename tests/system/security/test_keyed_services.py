@@ -93,14 +93,11 @@ def test_an_engines_handshake_shows_tickets_and_replays_only_without_a_key(engin
     assert any(TICKET in line for lines in connections for line in lines) == (not keyed)
     assert len(home.get_notifies()) == 1
 
-    # The inbox would know it by its id, so see whether it gets that far.
-    heard = []
-    home._node().inbox.keep = lambda *request: heard.append(request)
     with socket.create_connection(("127.0.0.1", home.get_rpc_port()), MAX_WAIT) as again:
-        for line in connections[-1][::2]:
-            again.sendall(line)
-            assert again.recv(1 << 16).endswith(b"\n")
-    assert len(heard) == (0 if keyed else 1)
+        again.sendall(b"".join(connections[-1][::2]))
+        answers = again.makefile("rb").readlines()
+    # With a key, that one line is its greeting.
+    assert [TICKET in line for line in answers] == [not keyed]
 
 
 def test_an_engine_with_another_key_learns_nothing(engine, mismatch, caplog):

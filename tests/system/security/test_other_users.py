@@ -251,12 +251,11 @@ def test_an_engine_answers_its_own_user_only(spawn, stranger, tables):
     engine = process.make(Peer)
     name, _ = where = engine.where()
     before = engine.bytes()
-    instance = say(name, b'{"softub_transfer":2,"op":"probe"}\n')["instance"]
-    for op in ("describe", "probe", "notify"):
-        request = {"softub_transfer": 2, "op": op, "instance": instance, "notify": ["a", "b"]}
-        answer = stranger.call(say, name, f"{json.dumps(request)}\n".encode())
-        assert answer.keys() == {"softub_transfer", "error", "bases", "message"}
-        assert "another user" in answer["message"]
+    request = b'{"softub_transfer":2,"op":"find","at":[%d]}\n' % where[1]
+    assert len(say(name, request)["ranges"]) == 1
+    answer = stranger.call(say, name, request)
+    assert answer.keys() == {"softub_transfer", "error", "bases", "message"}
+    assert "another user" in answer["message"]
     assert stranger.make(Peer, trusted=True).write(where) == -1
     assert (engine.bytes(), engine.call("get_notifies")) == (before, [])
 
@@ -265,25 +264,15 @@ def test_an_engine_answers_its_own_user_only(spawn, stranger, tables):
     assert engine.bytes() == writer.bytes()
 
 
-def send_and_close(name, line):
-    host, port = name.split(":")
-    with socket.create_connection((host, int(port))) as connection:
-        connection.sendall(line)
+def connect_and_close(address):
+    socket.create_connection(address).close()
 
 
-def test_a_socket_that_has_closed_is_not_taken_for_roots(spawn, stranger):
-    engine = spawn().make(Peer)
-    name, _ = engine.where()
-    instance = say(name, b'{"softub_transfer":2,"op":"probe"}\n')["instance"]
-    descriptors = engine.descriptors()
-    request = {"softub_transfer": 2, "op": "notify", "instance": instance, "notify": ["a", "b"]}
-    engine.process.stop()
-    stranger.call(send_and_close, name, f"{json.dumps(request)}\n".encode())
-    engine.process.resume()
-    # Connections are accepted in order, so once this has its answer, that one has been too.
-    say(name, b'{"softub_transfer":2,"op":"probe"}\n')
-    wait_until(lambda: engine.descriptors() <= descriptors)
-    assert engine.call("get_notifies") == []
+def test_a_socket_that_has_closed_is_not_taken_for_roots(stranger):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stranger.call(connect_and_close, listener.getsockname())
+        with listener.accept()[0] as accepted:
+            assert _native.owner_of_tcp_peer(accepted.fileno(), True) is _native.Owner.NOBODY
 
 
 @pytest.mark.parametrize("accepting", [True, False])
