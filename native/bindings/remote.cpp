@@ -41,6 +41,21 @@ Typed<"tuple[typing.Literal['direct', 'wire'], str]", nb::tuple> settle(Remote& 
   return nb::make_tuple(path == PathKind::direct ? "direct" : "wire", reason);
 }
 
+// Takes the way that an import from the same Home has just found on the wire. Finding it again
+// would take several system calls.
+void share_routes(Remote& self, const Remote& other) {
+  Target& target = *self.open_target();
+  const Target& found = *other.open_target();
+  const Guard guard = self.device->lock();
+  if (self.device != other.device || target.eid != found.eid || found.path != PathKind::wire) {
+    throw nb::value_error("that is no import from the same Home on the wire");
+  }
+  target.path = found.path;
+  target.reason = found.reason;
+  target.routes = found.routes;
+  target.mtu = found.mtu;
+}
+
 void release(Remote& self) {
   self.target.reset();
   self.lease.reset();
@@ -143,6 +158,7 @@ void bind_remote(nb::module_& m) {
       .def("__init__", init_remote, "device"_a, "eid"_a, "id"_a, "token_value"_a, "address"_a,
            "size"_a, "rights"_a = 0)
       .def("_settle", settle)
+      .def("_share_routes", share_routes)
       .def("_has_lapsed", [](const Remote& self) { return self.lease && !self.lease->stands(); })
       .def("_is_diverted",
            [](const Remote& self) { return self.lease && self.lease->is_diverted(); })

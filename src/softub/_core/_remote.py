@@ -82,6 +82,7 @@ class _Import(_native.Remote):
             self._connect(imports, timeout)
         else:
             for each in imports:
+                each._share_routes(self)
                 each._path, each._reason = self._path, self._reason
         return imports
 
