@@ -1,5 +1,7 @@
 """Firewalls that admit only the ports of docs/guides/network.md, or only UDP, or only TCP."""
 
+from contextlib import ExitStack
+
 import pytest
 from support import engines
 from support.ends import SIZE, await_streaming, doctor_for, open_on
@@ -12,7 +14,7 @@ import softub
 
 pytestmark = pytest.mark.slow
 
-PORTS = "4800-4899"
+PORTS, RPC_PORTS = "4800-4899", "15000-15001"
 
 
 @pytest.fixture(params=["ipv4", "ipv6"])
@@ -46,6 +48,24 @@ def test_a_pool_needs_only_the_documented_ports(pair, may_lend, spawn, tmp_path)
         left.on_pool("lend", "8MiB", "left")
         left.on_pool("drain", "right")
         assert right.read(SIZE) == b"stored" + data[6:]
+        assert [host.dropped() for host in pair] == [0, 0]
+
+
+@pytest.mark.parametrize(("server", "ports"), [("P2PHANDSHAKE", RPC_PORTS), ("etcd", PORTS)])
+def test_engines_need_only_the_documented_ports(pair, spawn, tmp_path, monkeypatch, server, ports):
+    if ports == RPC_PORTS:
+        for end, port in zip(("MIN", "MAX"), ports.split("-"), strict=True):
+            monkeypatch.setenv(f"MC_{end}_RPC_PORT", port)
+    with ExitStack() as stack:
+        others = []
+        if server == "etcd":
+            server = stack.enter_context(Etcd(tmp_path, pair[0])).url.replace("http", "etcd")
+            others.append(server.rpartition(":")[2])
+        for host in pair:
+            host.admit_only(ports, *others)
+        left, right = (start_engine(host, spawn, server=server) for host in pair)
+        engines.assert_transfers(left, right)
+        engines.assert_transfers(right, left)
         assert [host.dropped() for host in pair] == [0, 0]
 
 
