@@ -83,7 +83,8 @@ def call_over_tcp(
             connection.send(request)
             answer = connection.receive(_left(deadline))
     except ConnectionRefusedError:
-        raise Gone(f"nothing listens at {where}; check that the peer runs, and its port") from None
+        advice = "check that the peer runs, and that no firewall rejects its port"
+        raise Gone(f"nothing listens at {where}; {advice}") from None
     except (OSError, UnicodeError) as error:
         raise (PeerLost if connected else Unreachable)(
             f"no handshake with {where} ({error}); check that it runs softub and can be reached"

@@ -59,7 +59,10 @@ class Route:
                 raise
             if isinstance(error, Unreachable):
                 self._current = (index + 1) % len(self._all)
-                deadline.why = f"cannot connect to {join_address(*location)} ({error.__context__})"
+                deadline.why = (
+                    f"cannot connect to {join_address(*location)} ({error.__context__}): "
+                    "its host is down or behind NAT, or a firewall drops that TCP port"
+                )
             elif deadline.left() > 0:
                 deadline.why = f"{join_address(*location)} takes connections, but does not answer"
             return None

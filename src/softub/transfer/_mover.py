@@ -31,6 +31,7 @@ _MAX_SILENCE = 1.5
 # While every rail fails, that doubles up to this, since a round trip may simply take longer.
 _MAX_BACKOFF = 12.0
 _RAIL_FAILURES = PeerLost, PathUnavailable, Timeout
+_NO_ANSWER = "its devices do not answer: it is paused, or a firewall drops UDP to their ports"
 _NO_RECEIVE = "its devices have the bytes, but do not take the notification"
 
 
@@ -83,7 +84,7 @@ class Mover:
                     raise denied[0]
                 attempt = self._begin(transfer, endpoint)
                 continue
-            deadline.why = _NO_RECEIVE if attempt.is_notifying else "its devices do not answer"
+            deadline.why = _NO_RECEIVE if attempt.is_notifying else _NO_ANSWER
             untried = attempt.endpoint.note_failures(errors)
             # Silence costs only time.
             failure = next((e for e in errors.values() if not isinstance(e, Timeout)), None)
