@@ -77,6 +77,7 @@ def test_threads_share_a_small_cache(pager, home, coherence):
     assert list(memoryview(home.peek()).cast("I")) == [(word + 5) % 2**32 for word in before]
 
 
+@pytest.mark.slow
 def test_scattered_pages_leave_the_program_its_mappings(new_home):
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
     if limit > 65530:
