@@ -62,6 +62,8 @@ if(IPSEC_MB_LIBRARY AND IPSEC_MB_HEADERS AND NOT SOFTUB_SANITIZE AND NOT CMAKE_C
 endif()
 
 set_target_properties(softub PROPERTIES UNITY_BUILD ${SOFTUB_UNITY})
+# It needs the kernel's tcp_info, which clashes with glibc's.
+set_source_files_properties(native/carriers/tcp/pacing.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 install(TARGETS softub LIBRARY DESTINATION softub/lib)
 
 # An extension module of the package softub.<part>, from the sources that match the other arguments.

@@ -66,7 +66,7 @@ def bottleneck(queue_milliseconds: int, stack: ExitStack) -> tuple[Host, Host]:
 
 def choose_congestion_control(host: Host, name: str) -> None:
     """By route, since a namespace's default may be only one that any user is allowed."""
-    change = f"ip route change $route congctl {name}"
+    change = f"ip route change $route congctl lock {name}"
     _run(host.pid, f"ip route show | sed s/linkdown// | while read route; do {change}; done")
 
 

@@ -261,10 +261,11 @@ def congestion_control(host):
 
 def test_bbr_is_set_aside_on_a_short_path_until_that_drops_packets(hosts, across):
     far, near = hosts
-    choose_congestion_control(near, "bbr")
+    for host in hosts:
+        choose_congestion_control(host, "bbr")
     home, user = across()
     user.warm()
-    wait_until(lambda: user.write(bytes(SIZE)) or congestion_control(near) != "bbr")
+    assert "bbr" not in (congestion_control(near), congestion_control(far))
     far.filter("meta l4proto tcp numgen inc mod 20 == 0 drop")
     wait_until(lambda: user.write(bytes(SIZE)) or congestion_control(near) == "bbr")
     assert_round_trip(home, user, 1)

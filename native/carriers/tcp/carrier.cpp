@@ -66,7 +66,8 @@ struct TcpCarrier::Greeting {
 };
 
 struct TcpCarrier::Connection {
-  Connection(Fd fd, std::uint64_t number) : socket(std::move(fd)), serial(number) {}
+  Connection(Fd fd, const StandIn& controls, std::uint64_t number)
+      : socket(std::move(fd), controls), serial(number) {}
 
   TcpSocket socket;
   const std::uint64_t serial;
@@ -177,7 +178,8 @@ TcpCarrier::Shared TcpCarrier::add(Fd fd, Instant now) {
     incoming_ = Bytes(read_size + Framer::max_size);
   }
   unproved_.emplace(last_serial_, now + proof_timeout);
-  return connections_[last_serial_] = std::make_shared<Connection>(std::move(fd), last_serial_);
+  return connections_[last_serial_] =
+             std::make_shared<Connection>(std::move(fd), controls_, last_serial_);
 }
 
 bool TcpCarrier::receive(Instant now) {

@@ -61,6 +61,7 @@ class TcpCarrier final : public StreamSource {
   ChannelStream* find(std::uint32_t tpn);
 
   Fd listener_;
+  const StandIn controls_ = set_bbr_aside(listener_);
   Fd epoll_;
   Endpoint& endpoint_;
   StallGuard& stall_guard_;

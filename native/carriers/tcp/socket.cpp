@@ -25,6 +25,7 @@ Fd TcpSocket::connect(Address own, Address peer, int segment_size) {
   const SocketAddress to(peer);
   Fd fd(socket(family_of(peer), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   set_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+  set_bbr_aside(fd);
   if (segment_size != 0) set_option(fd, SOL_TCP, TCP_MAXSEG, segment_size);
   const bool begun = bind(fd.get(), from.get(), from.size()) == 0 &&
                      (::connect(fd.get(), to.get(), to.size()) == 0 || errno == EINPROGRESS);
@@ -35,7 +36,7 @@ Fd TcpSocket::accept(const Fd& listener) {
   return Fd(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-TcpSocket::TcpSocket(Fd fd) : fd_(std::move(fd)) {
+TcpSocket::TcpSocket(Fd fd, const StandIn& controls) : fd_(std::move(fd)), pacing_(controls) {
   set_option(fd_, SOL_TCP, TCP_NODELAY, 1);
   set_option(fd_, SOL_TCP, TCP_NOTSENT_LOWAT, max_unsent);
 }
@@ -55,7 +56,7 @@ ByteView TcpSocket::send_some(ByteView bytes, bool more) {
   const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
   const ssize_t sent = ::send(fd(), bytes.data(), bytes.size(), flags);
   if (sent >= 0) {
-    pacing_.on_sent(fd(), sent);
+    pacing_.on_sent(fd_, sent);
     return bytes.subspan(sent);
   }
   if (errno == EAGAIN) return bytes;
@@ -74,7 +75,7 @@ std::optional<ByteSpan> TcpSocket::receive(ByteSpan buffer) {
   const ByteSpan room = buffer.subspan(unread_.size());
   const ssize_t size = recv(fd(), room.data(), room.size(), 0);
   if (size == 0 || (size < 0 && errno != EAGAIN)) return {};
-  std::ranges::copy(unread_, buffer.begin());
+  copy_to(unread_, buffer.data());
   return buffer.first(unread_.size() + std::max<ssize_t>(size, 0));
 }
 

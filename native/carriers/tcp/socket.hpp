@@ -16,7 +16,7 @@ class TcpSocket {
   static Fd connect(Address own, Address peer, int segment_size);
   static Fd accept(const Fd& listener);
 
-  explicit TcpSocket(Fd fd);
+  TcpSocket(Fd fd, const StandIn& controls);
 
   int fd() const { return fd_.get(); }
   bool is_open() const { return static_cast<bool>(fd_); }

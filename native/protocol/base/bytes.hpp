@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -12,6 +13,11 @@ namespace softub {
 
 using ByteSpan = std::span<std::byte>;
 using ByteView = std::span<const std::byte>;
+
+// Returns the end of the copy. GCC 12's std::ranges::copy does not become a memmove.
+inline std::byte* copy_to(ByteView from, std::byte* to) {
+  return std::copy_n(from.data(), from.size(), to);
+}
 
 // Bytes that a packet or request refers to and does not own. A simulation may give a size with no
 // data, and then nothing is copied.
