@@ -35,7 +35,7 @@ void widen_to_line(Packet& packet, std::vector<std::byte>& scratch) {
   const std::uint32_t mask_size = store ? line_size / 8 : 0;
   // Not yet in `scratch`, where the part may be.
   std::array<std::byte, line_size + line_size / 8> wide{};
-  std::ranges::copy(part.view(), wide.begin() + mask_size + first);
+  copy_to(part.view(), wide.data() + mask_size + first);
   if (store) {
     BitWriter mask(wide.data());
     whole<8>(mask, ((std::uint64_t{1} << part.size) - 1) << first);

@@ -76,7 +76,7 @@ const Counters* Trunks::counters(const Node& node, std::uint16_t port) const {
 }
 
 void Trunks::send_exchange(Address to, ByteView datagram, Instant /*now*/) {
-  std::ranges::copy(datagram, runs_.add(to, datagram.size()).begin());
+  copy_to(datagram, runs_.add(to, datagram.size()).data());
 }
 
 bool Trunks::admits(Address part, Instant now) {
@@ -115,7 +115,7 @@ void Trunks::send(Trunk& trunk, Frame& frame) {
     if (keys != nullptr) {
       keys->seal(datagram, Header::size, trunk.number, 0, {rest.first(size)});
     } else {
-      std::ranges::copy(rest.first(size), writer.position());
+      copy_to(rest.first(size), writer.position());
     }
     rest = rest.subspan(size);
   }

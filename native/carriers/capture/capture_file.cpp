@@ -53,7 +53,7 @@ class Block {
   }
   Block& bytes(ByteView more) {
     out_.resize(out_.size() + more.size());
-    std::ranges::copy(more, std::span(out_).last(more.size()).begin());
+    copy_to(more, std::span(out_).last(more.size()).data());
     return *this;
   }
   Block& words(std::initializer_list<std::uint32_t> more) {

@@ -29,7 +29,7 @@ std::size_t Framer::write(std::uint8_t packets, ByteView head, ByteView payload,
     return size;
   }
   std::byte* next = writer.position();
-  for (const ByteView part : {head, payload, pad}) next = std::ranges::copy(part, next).out;
+  for (const ByteView part : {head, payload, pad}) next = copy_to(part, next);
   // Over the copy, not the source, which its owner may be changing.
   const std::uint32_t crc = crc32(0, {out, next});
   std::memcpy(next, &crc, frame_crc_size);

@@ -158,7 +158,7 @@ bool UdpCarrier::transmit(Instant now) {
   std::size_t bytes = 0;
   while (is_due(next_held(), now)) {
     const Held held = std::move(held_.extract(held_.begin()).mapped());
-    std::ranges::copy(held.frame.view(), runs_.add(held.to, held.frame.size()).begin());
+    copy_to(held.frame.view(), runs_.add(held.to, held.frame.size()).data());
     held_bytes_ -= held.frame.size();
     bytes += held.frame.size();
   }
@@ -173,6 +173,7 @@ bool UdpCarrier::transmit(Instant now) {
       cip_.keyed() ? send_sealed(packet, now) : send_plain(packet, now);
     }
     bytes += packet.payload.size + 64;
+    sent_bulk_last_ = packet.network.streamed > 1;
     if (bytes >= 2 * bytes_per_transmit) break;
   }
   runs_.flush();
@@ -209,7 +210,7 @@ void UdpCarrier::emit_with_faults(Address to, ByteView datagram, const FaultInje
       ++endpoint_.counters.faults_lost;
       continue;
     }
-    std::ranges::copy(datagram, frame.begin());
+    copy_to(datagram, frame.data());
     if (fate.corrupt && copy == 0) faults_->flip_a_bit(frame);
   }
 }
@@ -247,7 +248,7 @@ void UdpCarrier::release(Association& keys, Address to, ByteView frame, Instant 
 
 // At once, since a receive() need not be followed by a transmit().
 void UdpCarrier::send_exchange(Address to, ByteView datagram, Instant now) {
-  emit(to, datagram.size(), now, [&](ByteSpan out) { std::ranges::copy(datagram, out.begin()); });
+  emit(to, datagram.size(), now, [&](ByteSpan out) { copy_to(datagram, out.data()); });
   runs_.flush();
 }
 

@@ -36,6 +36,7 @@ class UdpCarrier final : Cip::Carrier {
   RouteLimits limits(Address peer);
   // Null if there are no streams.
   TcpCarrier* tcp() { return tcp_ ? &*tcp_ : nullptr; }
+  bool sent_bulk_last() const { return sent_bulk_last_; }
   UdpSocket& socket() { return socket_; }
   // Its own, unless it is behind NAT.
   Address address_of(Eid peer) const { return nat_.address_of(peer); }
@@ -95,6 +96,7 @@ class UdpCarrier final : Cip::Carrier {
   // The kernel copies fastest to the start of a cache line.
   alignas(64) std::array<std::byte, 1 << 16> incoming_;
   RunWriter runs_{socket_, [this](Address) { ++endpoint_.counters.send_errors; }, capture_.get()};
+  bool sent_bulk_last_ = false;
 };
 
 }  // namespace softub

@@ -154,6 +154,8 @@ void FlatDriver::on_wire(bool errors) {
   wire_in_use_ = true;
 }
 
+bool FlatDriver::awaits_bulk() const { return io_ && io_->udp.sent_bulk_last(); }
+
 Deadline FlatDriver::io_deadline() const {
   const Endpoint& endpoint = device_.endpoint();
   if (endpoint.may_send(io_->udp.port()) || endpoint.may_send(io_->links.port())) {

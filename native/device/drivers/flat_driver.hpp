@@ -44,6 +44,7 @@ class FlatDriver final : public LiveDriver {
   int sockets() const override { return io_->links.fd(); }
   std::array<int, 2> wire() const override;
   void on_wire(bool errors) override;
+  bool awaits_bulk() const override;
   Deadline io_deadline() const override;
   bool fall_asleep() override { return io_->links.fall_asleep(); }
   void wake_up() override { io_->links.wake_up(); }

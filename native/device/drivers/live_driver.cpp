@@ -160,7 +160,8 @@ void LiveDriver::control() {
     if (spinning_callers_ != 0 || last_caller_ || (attendants_ != 0 && sleeping_callers_ == 0)) {
       rest(guard, Controller::napping, now + nap);
       nap = std::min(2 * nap, longest_nap);
-    } else if (spinner_.may_spin(now - idle_since)) {
+    } else if (spinner_.may_spin(now - idle_since) &&
+               (worked || !spinner_.is_crowded(now) || !awaits_bulk())) {
       nap = shortest_nap;
       spinner_.relax(guard, now, now - idle_since);
     } else {

@@ -39,6 +39,8 @@ class LiveDriver : public Driver {
   // The descriptors that packets come by. Only a sleeping controller watches them.
   virtual std::array<int, 2> wire() const { return {-1, -1}; }
   virtual void on_wire(bool /*errors*/) {}
+  // Whether the answer to what was last sent is too far off to be worth a core that others want.
+  virtual bool awaits_bulk() const { return false; }
   // When there will be something to send, or to do, that the endpoint does not know of.
   virtual Deadline io_deadline() const = 0;
   // Asks for a wake-up with the next packet. False if one has already come.

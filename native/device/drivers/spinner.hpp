@@ -15,6 +15,9 @@ class Spinner {
     return idle < (crowded_until_ ? 1 : in_lockstep ? 20 : 4) * spin_time;
   }
 
+  // Whether other threads have lately been found waiting for this core.
+  bool is_crowded(Instant now) const { return crowded_until_ && now < *crowded_until_; }
+
   // Lets go of the lock for a moment.
   void relax(Guard& guard, Instant now, Duration idle) {
     if (is_due(crowded_until_, now)) crowded_until_.reset();

@@ -119,7 +119,7 @@ void Nic::deliver(ByteView frame) {
   ByteView bytes = packet.payload.view();
   if (cci::has_fecn_mark(packet.network.cci) && IpPacket(bytes).ecn() != IpPacket::not_capable) {
     const ByteSpan copy = std::span(buffer_).first(bytes.size());
-    std::ranges::copy(bytes, copy.begin());
+    copy_to(bytes, copy.data());
     IpPacket::mark_congested(copy);
     bytes = copy;
     ++counted_.marked;

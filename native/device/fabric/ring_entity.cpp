@@ -136,7 +136,7 @@ bool RingEntity::write(Frame& frame) {
   std::byte* room = writer_.reserve(frame.bytes.size());
   if (room == nullptr) return false;
   restamp(frame.packet, frame.bytes, true);
-  std::ranges::copy(frame.bytes, room);
+  copy_to(frame.bytes, room);
   node_.release(frame);
   full_since_.reset();
   unpublished_ = true;

@@ -122,7 +122,7 @@ void CachedWindow::evict(Range range, const Pause& pause) {
 void CachedWindow::revert(Range range) {
   locked([&] {
     for (const Range run : table_.runs(range.outer(), {twinned})) {
-      std::ranges::copy(twins_[run & range], area().data() + (run & range).begin);
+      copy_to(twins_[run & range], area().data() + (run & range).begin);
     }
   });
 }

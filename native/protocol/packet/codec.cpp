@@ -173,7 +173,7 @@ std::uint32_t icrc(const Packet& packet, Framing framing, ByteView frame) {
     mask({size - 4, size - 3, size - 2});  // CCI and LBF
   }
   if (size + frame.size() > head.size()) return crc32(crc32(0, {head.data(), size}), frame);
-  std::ranges::copy(frame, head.begin() + size);
+  copy_to(frame, head.data() + size);
   return crc32(0, {head.data(), size + frame.size()});
 }
 
@@ -288,7 +288,7 @@ std::uint32_t encode_ip(const Packet& packet, std::byte* out) {
   std::uint16_t length = plength(ip_nth_size + packet.payload.size);
   lph(writer, packet.link, length);
   ip_nth(writer, packet.network);
-  return std::ranges::copy(packet.payload.view(), writer.position()).out - out;
+  return copy_to(packet.payload.view(), writer.position()) - out;
 }
 
 bool decode_management(ByteView bytes, Packet& packet) {

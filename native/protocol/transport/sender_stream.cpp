@@ -10,7 +10,7 @@ namespace {
 constexpr std::int64_t least_stream_window = 2 << 20;
 constexpr std::int64_t most_stream_window = 64 << 20;
 constexpr std::int64_t stream_bytes_per_us = 2500;
-constexpr std::uint32_t streamed_bytes_per_ack = 256 << 10;
+constexpr std::uint32_t streamed_bytes_per_ack = 1 << 20;
 
 }  // namespace
 
