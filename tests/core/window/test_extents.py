@@ -181,7 +181,7 @@ class Moving:
 def followed(device, kind, homes):
     (old, source), (new, target) = ([*map(device.import_segment, t)] for t in homes.tickets())
     window = Window(device, [Extent((old,), 0, MIB)], kind=kind)
-    return window, lambda: Follower([(window, 0, Extent((new,), 0, MIB))], target, source)
+    return window, lambda: Follower([(window, 0, Extent((new,), 0, MIB))], [], target, source)
 
 
 @coherent
