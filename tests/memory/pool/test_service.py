@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -157,6 +158,27 @@ def test_a_second_copy_with_no_room_is_dropped_once_the_other_answers(pool, serv
     wait_until(lambda: listing(pool, "twice")["state"] == "ready")
     kill(pool, "b")
     assert read(pool, "twice") == DATA[::-1]
+
+
+@slow
+@pytest.mark.parametrize("leaving", "ab")
+def test_a_lender_that_drops_its_copy_leaves_no_atomic_in_doubt(pool, serve, leaving):
+    lenders = {name: serve(name, "2MiB") for name in "ab"}
+    region, process = pool.alloc(len(DATA), "twice", copies=2), lenders[leaving].process
+    seen = []
+
+    def count(_):
+        with pool.open("twice") as own:
+            while process.poll() is None:
+                seen.append(own.fetch_add(0, 1))
+
+    with ThreadPoolExecutor(8) as threads:
+        counting = threads.map(count, range(8))
+        wait_until(lambda: len(seen) > 200)
+        process.terminate()
+        list(counting)
+    assert "keep one copy: twice" in lenders[leaving].log
+    assert sorted(seen) == list(range(region.fetch_add(0, 0)))
 
 
 @slow

@@ -14,6 +14,7 @@ from softub._coord import in_background
 from softub.memory._pool._directory import _history
 from softub.memory._pool._lender._mover import Mover
 from softub.memory._pool._lender._replicas import ReplicaTable
+from softub.memory._pool._lender._resync import IntentTables
 from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._peers._placement import is_exposed, plan_moves
 from softub.memory._pool._records._state import RegionRecord, State, Stripe
@@ -33,11 +34,12 @@ class Handover:
         health: HealthCheck,
         mover: Mover,
         replicas: ReplicaTable,
+        intents: IntentTables,
         ended: threading.Event,
         read: Callable[[], State],
     ) -> None:
         """read: as for a `Mover`."""
-        self._read = read
+        self._read, self._intents = read, intents
         self._health, self._mover, self._replicas, self._ended = health, mover, replicas, ended
         self._directory, self._me = health.directory, health.rpc.me
         # The regions that would lose bytes if it ended, once it has given up.
@@ -115,6 +117,8 @@ class Handover:
                 # The lender of another copy may have died or stopped, unnoticed.
                 self._health.check_all()
                 self._at_risk = self._exposed(state, own)
+                if not self._at_risk:
+                    self._intents.hold_writers()
             self._obstacle = "no other lender that answers has room; lend more, under another name"
             if dropped := self._directory.change(self._leave_if_safe):
                 _log.warning("with no room to move to, these keep one copy: %s", _listed(dropped))

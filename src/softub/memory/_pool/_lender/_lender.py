@@ -149,7 +149,9 @@ class Lender:
         return self._directory.change(edit)
 
     def hand_over(self) -> Handover:
-        return Handover(self._health, self._mover, self._replicas, self.ended, self._reconcile)
+        return Handover(
+            self._health, self._mover, self._replicas, self._intents, self.ended, self._reconcile
+        )
 
     def close(self) -> None:
         self.ended.set()

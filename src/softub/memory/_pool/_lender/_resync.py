@@ -24,6 +24,7 @@ from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._errors import Later
 from softub.memory._pool._records._intents import (
     ABANDONED,
+    FOREMOST,
     HEADER,
     NOTICE,
     SLOTS,
@@ -143,6 +144,35 @@ class IntentTables:
             if time.monotonic() > deadline:
                 raise Later("a write to it has not finished, so its copies may differ")
             time.sleep(_RETRY_INTERVAL)
+
+    def hold_writers(self) -> None:
+        """Hold writers off for a moment, so that no atomic is halfway as this lender leaves."""
+        with self._lock:
+            held = []
+            for table in self._tables.values():
+                with suppress(LimitReached):
+                    held.append((table, table.take_slots()))
+            for table, slots in held:
+                table.words[slots[0]] = FOREMOST
+
+        def release() -> None:
+            with self._lock:
+                while held:
+                    table, slots = held.pop()
+                    if table.seats:
+                        table.words[slots[0]] = 0
+                        table.free.append(slots)
+
+        def is_writing() -> bool:
+            with self._lock:
+                return any(len(t.in_the_way(FOREMOST)) > 1 for t, _ in held if t.seats)
+
+        deadline = time.monotonic() + _MOVE_WAIT
+        while is_writing() and time.monotonic() < deadline:
+            time.sleep(_RETRY_INTERVAL)
+        timer = threading.Timer(_MOVE_WAIT, release)
+        timer.daemon = True
+        timer.start()
 
     def _run(self) -> None:
         with suppress(Closed):

@@ -26,6 +26,8 @@ ATOMIC: Final = 1 << 49
 STANDING: Final = 1 << 48
 _BITS = 24
 _MASK = (1 << _BITS) - 1
+# A lender's own, which covers any region, and to which every writer gives way.
+FOREMOST: Final = MAX_AGE * AGE | (SERIALS - 1) * SERIAL | _MASK
 
 
 class Ranges:
