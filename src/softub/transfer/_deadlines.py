@@ -97,7 +97,7 @@ class Deadline:
         self.setting = setting
         self._warned = False
         # What the call last met, for the log.
-        self.why = "it does not answer"
+        self.why = "it does not answer, or the link is too slow"
         self.started = self._since = time.monotonic()
 
     def renew(self, ago: float = 0.0) -> None:

@@ -31,7 +31,7 @@ _MAX_SILENCE = 1.5
 # While every rail fails, that doubles up to this, since a round trip may simply take longer.
 _MAX_BACKOFF = 12.0
 _RAIL_FAILURES = PeerLost, PathUnavailable, Timeout
-_NO_ANSWER = "its devices do not answer: it is paused, or a firewall drops UDP to their ports"
+_NO_ANSWER = "its devices do not answer: it is paused, the link is slow, or a firewall drops UDP"
 _NO_RECEIVE = "its devices have the bytes, but do not take the notification"
 
 
