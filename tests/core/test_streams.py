@@ -248,6 +248,17 @@ def test_a_service_level_is_the_dscp_in_both_directions(hosts, across, family, p
     wait_until(lambda: user.write_at_level(11, size) or all(host.dropped() for host in hosts))
 
 
+@pytest.mark.slow
+def test_a_slow_link_is_not_given_bytes_that_would_expire_on_the_way(hosts, across):
+    hosts[1].run("tc qdisc add dev eth0 root tbf rate 1500kbit burst 16k latency 50ms")
+    home, user = across()
+    user.warm()
+    data = bytes(pattern(768 * KIB))
+    assert user.streamed_by("write", data) > 0.9 * len(data)
+    assert user.counters()["bytes_sent"] < 1.1 * len(data)
+    assert home.checksum() == zlib.crc32(data.ljust(SIZE, b"\0"))
+
+
 def choose_congestion_control(host, name):
     if name not in Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control").read_text().split():
         pytest.skip(f"a namespace may not have {name} as its default")

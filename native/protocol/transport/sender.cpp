@@ -181,6 +181,8 @@ void Sender::acknowledge(std::uint32_t next, Instant now, Response outcome) {
   cancelled_packets_ -= std::min(cancelled_packets_, count);
   if (cancelled_packets_ == 0) cancelled_until_.reset();
   stamps_.on_progress();
+  const std::uint32_t streaming = bytes_streaming_;
+  const Duration taken = now - sent_.front().at;
   for (std::uint32_t i = 0; i < count; ++i) {
     note_arrival(sent_.front(), now);
     sent_.pop_front();
@@ -194,6 +196,10 @@ void Sender::acknowledge(std::uint32_t next, Instant now, Response outcome) {
   }
   first_lost_ -= std::min(first_lost_, count);
   finish_arrivals(now);
+  if (bytes_streaming_ < streaming) {
+    stream_window_.on_delivered(streaming - bytes_streaming_, streaming, taken, round_trip_.least(),
+                                profile_.stamp_lifetime() / 8);
+  }
 }
 
 bool Sender::settle(std::uint32_t msn, Instant now) {
@@ -310,6 +316,8 @@ void Sender::on_expiry(std::uint16_t stamp, Instant now) {
   if (std::exchange(resent_for_, stamp) == stamp) return;
   if (stamps_.on_refusal(now)) last_progress_ = now;
   if (sent_.size() > 1) reduce_window(sent_.front());
+  // The path has slowed, and all that the stream holds would cross it only to be dropped.
+  if (bytes_streaming_ > stream_window_.size() + max_train_size) give_up_stream(now);
   for (std::uint32_t i = 0; i < sent_.size(); ++i) mark_lost(i);
 }
 

@@ -7,6 +7,7 @@
 #include "protocol/transport/round_trip.hpp"
 #include "protocol/transport/stamp.hpp"
 #include "protocol/transport/stream.hpp"
+#include "protocol/transport/stream_window.hpp"
 #include "protocol/transport/window.hpp"
 
 namespace softub {
@@ -104,6 +105,7 @@ class Sender {
   void resend_streamed(std::uint32_t first);
   void check_stream(Instant now);
   bool waits_for_stream(Instant now);
+  void give_up_stream(Instant now);
 
   void note_arrival(Sent& sent, Instant now);
   void finish_arrivals(Instant now);
@@ -133,6 +135,7 @@ class Sender {
   std::uint32_t first_lost_ = 0;       // no packet of sent_ before this one is lost
   std::uint32_t bytes_in_flight_ = 0;  // in datagrams
   std::uint32_t bytes_streaming_ = 0;
+  StreamWindow stream_window_;
   std::uint32_t bytes_since_ack_request_ = 0;
 
   std::uint64_t serial_ = 0;

@@ -6,10 +6,6 @@
 namespace softub {
 namespace {
 
-// More than this in flight, beyond what fills the path, only pushes the data out of the cache.
-constexpr std::int64_t least_stream_window = 2 << 20;
-constexpr std::int64_t most_stream_window = 64 << 20;
-constexpr std::int64_t stream_bytes_per_us = 2500;
 constexpr std::uint32_t streamed_bytes_per_ack = 1 << 20;
 
 }  // namespace
@@ -23,8 +19,7 @@ bool Sender::stream_has_room(Instant now) const {
   // Behind a datagram that is lost, the receiver has to keep it all.
   const std::uint32_t longest_train = max_train_size / terms_.mtu;
   if (bytes_in_flight_ != 0 && sent_.size() + longest_train > max_datagrams()) return false;
-  const std::int64_t on_the_way = round_trip_.least() / 1us * stream_bytes_per_us;
-  return bytes_streaming_ < std::min(least_stream_window + on_the_way, most_stream_window);
+  return bytes_streaming_ < stream_window_.size();
 }
 
 bool Sender::suits_stream(const Operation& operation) const {
@@ -41,7 +36,8 @@ void Sender::transmit_train(Instant now, Packet& packet) {
             .msn = (oldest_msn_ + operations_.size() - 1) & psn_mask,
             .streamed = true};
   sent_.push_back(each);
-  packet.network.streamed = std::min(unsent_packets_, max_train_size / terms_.mtu);
+  const std::uint32_t longest = std::min(max_train_size, stream_window_.size() / 2);
+  packet.network.streamed = std::min(unsent_packets_, longest / terms_.mtu);
   describe(first, packet);
   // A fake packet has no payload, and nor has an answer whose memory has been revoked.
   if (packet.count() > 1 && !is_whole_train(packet, terms_.mtu)) {
@@ -57,7 +53,8 @@ void Sender::transmit_train(Instant now, Packet& packet) {
 
   bool& wants_ack = packet.transport.wants_ack;
   bytes_since_ack_request_ += count * cost;
-  wants_ack = wants_ack || bytes_since_ack_request_ >= streamed_bytes_per_ack;
+  wants_ack = wants_ack || bytes_since_ack_request_ >=
+                               std::min(stream_window_.size() / 2, streamed_bytes_per_ack);
   if (wants_ack) bytes_since_ack_request_ = 0;
 }
 
@@ -74,11 +71,17 @@ void Sender::check_stream(Instant now) {
   restart_timer(now);
 }
 
+// That also throws away what the kernel has yet to send.
+void Sender::give_up_stream(Instant now) {
+  stream_window_.on_stall();
+  stream_->on_stall(now);
+  check_stream(now);
+}
+
 // The timer has run out. A stream resends by itself, so it is given up only when it seems stuck.
 bool Sender::waits_for_stream(Instant now) {
   if (now - last_progress_ >= overdue(Duration::zero()) + 2 * profile_.retry_interval()) {
-    stream_->on_stall(now);
-    check_stream(now);
+    give_up_stream(now);
   } else if (bytes_in_flight_ == 0) {
     restart_timer(now);
   } else {
