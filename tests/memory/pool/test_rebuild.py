@@ -296,8 +296,8 @@ def test_a_dropped_copy_does_not_come_back(store, make_pool, backup, loss):
     store.back_up(backup)
     stop(pids["a"])
     region.write(b"new")
-    region.close()
     store.restore(backup if loss == "restored" else None)
+    region.close()
     wait_until(lambda: listing(pool, "shared")["lenders"] == {"b": 3})
     keepers.end(pids["b"], signal.SIGKILL)
     resume(pids["a"])
@@ -503,6 +503,14 @@ def test_moves_and_open_handles_go_on_through_losses(store, pool, spawn, backup,
     counter = spawn().make(Counter)
     counter.open("count")
     counter.start("count", tmp_path / "stop")
+
+    def holders():
+        """A source that has left just before the loss is listed again, as lost and empty."""
+        found = lenders(pool).items()
+        return {
+            n: each["used"] // MIB for n, each in found if each["used"] or each["state"] != "lost"
+        }
+
     store.back_up(backup)
     for round, (source, target) in enumerate(["ab", "bc", "cd"]):
         pool.lend(16 * MIB, target)
@@ -510,7 +518,7 @@ def test_moves_and_open_handles_go_on_through_losses(store, pool, spawn, backup,
             pool.drain(source, timeout=0)
         time.sleep(0.02 * round)
         store.restore(backup if round % 2 else None)
-        wait_until(lambda target=target: used(pool) == {target: 7})
+        wait_until(lambda target=target: holders() == {target: 7})
     (tmp_path / "stop").touch()
     assert counter.process.result() == int.from_bytes(read(pool, "count"), "little")
     assert [read(pool, name) for name in names] == [name.encode() * 1000 for name in names]

@@ -28,6 +28,7 @@ from softub.memory._pool._peers._health import HealthCheck
 from softub.memory._pool._records._errors import Forgotten, Later, LeaseExpired, Silent, Unusable
 from softub.memory._pool._records._intents import HEADER
 from softub.memory._pool._records._state import (
+    LenderRecord,
     Peer,
     RegionRecord,
     Replica,
@@ -367,14 +368,18 @@ class RegionClient:
         return stripes
 
     def _drop_replicas(self, replicas: Iterable[Replica]) -> None:
-        unwanted = list(replicas)
+        unwanted = set(replicas)
 
-        def edit(state: State) -> None:
-            self.listed(state)
+        def edit(state: State) -> list[LenderRecord]:
+            pairs = [s.copies for s in self.listed(state).stripes if unwanted & set(s.copies)]
             for replica in unwanted:
                 state.drop_replica(self.record.id, replica)
+            keys = {each.lender for copies in pairs for each in copies if each not in unwanted}
+            return [state.lenders[key] for key in keys & state.lenders.keys()]
 
-        self.directory.change(edit)
+        # Before the other copy changes alone, or a rebuilt directory would list the stale one.
+        for lender in self.directory.change(edit):
+            self.health.notify(lender, "tidy")
 
     def read_directory(self) -> State:
         """The state now. If that lacks the region, the one after its lenders have been asked."""
