@@ -116,11 +116,14 @@ bool Waiters::is_needed(Range pages, Instant now) {
 // at all, it may only have lost the CPU to this thread, and gets until the next look.
 bool Waiters::has_run(Thread& thread, Instant now) {
   const std::optional<Duration> time = cpu_time_of(thread.fault.thread);
-  if (!time || !thread.woken_at || *time - *thread.woken_at >= least_turn ||
+  // Between two pages, much of a turn goes on the second fault.
+  const Duration turn =
+      thread.alternations >= stuck_after_alternations ? 6 * least_turn : least_turn;
+  if (!time || !thread.woken_at || *time - *thread.woken_at >= turn ||
       now - thread.since >= longest_turn) {
     return true;
   }
-  if (*time - *thread.woken_at >= least_turn / 3 && cpu_time_of(thread.fault.thread) == time) {
+  if (*time - *thread.woken_at >= turn / 3 && cpu_time_of(thread.fault.thread) == time) {
     return true;
   }
   return std::exchange(thread.seen_at, *time) == *time && *time > *thread.woken_at;

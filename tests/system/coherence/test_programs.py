@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 ROUNDS = 20
 # Variables are all in one page, or each in its own.
 STRIDES = 64, PAGE
-TURNS = 60
+TURNS = 240
 # Where each node stores in `contend`.
 IN_ONE_PAGE = [64, 128, 192, 256, 320]
 ALL_ACROSS = [PAGE - 4] * 5
