@@ -47,7 +47,7 @@ def test_a_row_gives_a_ratio(pattern):
 
 
 def test_neither_flow_gets_more_than_the_bottleneck():
-    ours, tcp, resent = (row["softub"]["median"] for row in run("shared with TCP")["rows"])
+    ours, tcp, resent = (row["softub"]["median"] for row in run("shared with TCP, 5 ms")["rows"])
     assert 0 < ours < 100
     assert 0 < tcp < 100
     assert 0 <= resent < 100

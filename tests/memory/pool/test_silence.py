@@ -208,7 +208,9 @@ def test_a_locked_directory_is_waited_for_until_the_grace(make_pool, monkeypatch
 @pytest.mark.slow
 def test_ctrl_c_ends_the_wait_for_a_locked_directory(pool):
     pool.lend("1MiB", "a")
-    command = [sys.executable, "-c", "import softub; softub.memory.Pool().alloc(1)"]
+    # A shell has its background jobs ignore the signal.
+    heed = "import signal, softub; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    command = [sys.executable, "-c", f"{heed}; softub.memory.Pool().alloc(1)"]
     with locked(pool), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as borrower:
         assert "is locked, and is waited for" in borrower.stderr.readline()
         borrower.send_signal(signal.SIGINT)
