@@ -6,7 +6,7 @@ from pathlib import Path
 
 from softub._base import InvalidSetting, public
 
-FOLDER = Path(__file__).absolute().parent / "_dropin"
+FOLDER = Path(__file__).absolute().parents[1] / "connectors" / "_lookalikes" / "for_mooncake"
 
 
 @public("softub.transfer")

@@ -1,6 +1,6 @@
 """softub's transfer engine, under Mooncake's name."""
 
-from softub.transfer._engine import TransferEngine, TransferNotify, TransferOpcode
+from softub.transfer import TransferEngine, TransferNotify, TransferOpcode
 
 __all__ = ["Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
