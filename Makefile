@@ -18,11 +18,12 @@ SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture \
 EMULATED ?= tests/native/protocol
 RELEASE := 08d466b
 RELEASE_VENV := build/softub-$(RELEASE)
+VLLM_VENV := build/vllm
 
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-vllm test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -58,6 +59,16 @@ test-mooncake: setup
 	scripts/install-system-packages libibverbs1 libnuma1 libcurl4
 	$(BIN)/pip install -q mooncake-transfer-engine-non-cuda==0.3.13.post1
 	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py
+
+# Real `vllm serve` on the CPU, in network namespaces, which need root. It downloads
+# distilbert/distilgpt2. SOFTUB_TEST_VLLM may name a Python that has vLLM. ARGS go to pytest.
+test-vllm: setup $(if $(SOFTUB_TEST_VLLM),,$(VLLM_VENV)/ready)
+	SOFTUB_TEST_VLLM="$${SOFTUB_TEST_VLLM:-$(abspath $(VLLM_VENV))/bin/python}" \
+	  $(BIN)/pytest -q tests/connectors/vllm $(ARGS)
+
+$(VLLM_VENV)/ready: scripts/install-vllm | $(VENV)/ready
+	scripts/install-vllm $(abspath $(VLLM_VENV)) $(BIN)/python
+	touch $@
 
 # Apart for the same reason. The browser is Debian's, and Playwright only drives it.
 test-browser: setup
