@@ -8,7 +8,6 @@ from pathlib import Path
 from grimp import ImportGraph
 from importlinter import Contract, ContractCheck, fields, output
 
-
 SOURCE = Path(__file__).parents[1] / "src"
 
 
