@@ -5,6 +5,7 @@ import math
 import operator
 import socket
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar
@@ -89,7 +90,12 @@ class Order:
 
 
 def order(
-    health: HealthCheck, size: int | str, name: str | None, device: str, port: int | None
+    health: HealthCheck,
+    size: int | str,
+    name: str | None,
+    device: str,
+    port: int | None,
+    until_exit: bool = False,
 ) -> Order:
     site, me = health.site, health.rpc.me
     unit, memory = granule(kind_of(device)), on_host(device)
@@ -97,6 +103,9 @@ def order(
         raise ValueError(f"a lender needs at least {unit}MiB, got {size!r}")
     if name is None:
         suffix = "" if device == HOST else f"-{memory.replace(':', '')}"
+        if until_exit:
+            # Containers may have the same host name and pid.
+            suffix = f"-{me.pid}-{zlib.crc32(me.host.encode()):08x}{suffix}"
         name = (me.node or me.hostname.partition(".")[0])[: _MAX_NAME - len(suffix)] + suffix
     checked_name("a lender's name", name)
     if port:
@@ -111,7 +120,7 @@ def order(
     request: Message = {"op": "lend", "trusted": fields.pop("trusted"), "name": name}
     # A keeper of softub 0.1 would take "pages" for host memory, and fails without them.
     request |= {"pages": pages} if device == HOST else {"gpu": [memory, pages]}
-    return Order(name, device, request | {"site": fields})
+    return Order(name, device, request | {"site": fields, "until_exit": until_exit})
 
 
 def lends_other_memory(name: str, device: str) -> InvalidSetting:

@@ -127,6 +127,7 @@ class Pool(Resource):
         *,
         device: object = HOST,
         port: int | None = None,
+        until_exit: bool = False,
     ) -> str:
         """Start a lender of `size` bytes where this pool's device is, and return its name.
 
@@ -135,9 +136,11 @@ class Pool(Resource):
 
         device: the GPU whose memory to lend, as in "cuda:0". The default name ends in "-cuda0".
         port: the UDP port for it to listen on. The default is a free one.
+        until_exit: it ends when this process does, and so do the regions that have bytes only on
+            it. The default name is then this process's own.
         """
         self._check_open()
-        order = _lending.order(self._health, size, name, checked_device(device), port)
+        order = _lending.order(self._health, size, name, checked_device(device), port, until_exit)
         order.place(self._health)
         return order.name
 

@@ -44,6 +44,7 @@ from softub.memory._pool._records._state import (
     Replica,
     State,
     Stripe,
+    is_transient,
     new_lender_id,
 )
 
@@ -57,18 +58,27 @@ _MAX_HOLDERS = 16_384
 _RECLAIM_BATCH = 32
 # The seconds for which a borrower's notification waits for a silent directory.
 _BRIEF_WAIT = 0.05
+# The most seconds that a transient lender has to clear a false `lost` mark.
+_LAST_CHANCE = 10.0
 
 _log = logging.getLogger("softub.pool")
 
 
 class Lender:
-    def __init__(self, site: Site, name: str, pages: int, memory: str) -> None:
-        """memory: what it lends, as in "cpu" or "cuda:0"."""
+    def __init__(
+        self, site: Site, name: str, pages: int, memory: str, transient: bool = False
+    ) -> None:
+        """memory: what it lends, as in "cpu" or "cuda:0".
+
+        transient: when it ends, its record and the regions that depend on it are removed.
+        """
         self.ended = threading.Event()
         # It keeps its port for a moment after it has ended.
         self.has_port = True
         self.site = site
         self.has_failed = False
+        # It is transient, and the others have removed it while it was silent.
+        self.was_given_up = False
         self._is_dismissed = False
         self._name = name
         self._memory = memory
@@ -81,7 +91,7 @@ class Lender:
             self._directory.close()
             raise InvalidSetting(f"lend at {site.node or site.address}: {error}") from None
         self.address = self._device.address
-        self._me = site.peer(self._device)._replace(id=new_lender_id(on_host(memory)))
+        self._me = site.peer(self._device)._replace(id=new_lender_id(on_host(memory), transient))
         self._reconciled = Snapshot()
         # The replicas that are to be freed, once no move or view needs them.
         self._unlisted: set[str] = set()
@@ -105,6 +115,7 @@ class Lender:
         }
         self._rpc = RpcEndpoint(self._device, self._me, handlers)
         self._borrowers, self._lenders = FailureDetector(self._rpc), FailureDetector(self._rpc)
+        self._lost = FailureDetector(self._rpc)
         self._health = HealthCheck(site, self._directory, self._rpc)
         self._intents: IntentTables = IntentTables(self._health, self._replicas)
         self._mover = Mover(
@@ -158,7 +169,10 @@ class Lender:
         self._wakeup.set()
         self._mover.wakeup.set()
         with logged("tell the directory that this lender has ended", Error):
-            self._directory.mark_lost(self._me.id, MAX_SILENCE)
+            if is_transient(self._me.id):
+                self._directory.change(partial(_history.dismiss, lender=self._me.id), MAX_SILENCE)
+            else:
+                self._directory.mark_lost(self._me.id, MAX_SILENCE)
         self._witness.close()
         self._directory.close()
         with logged("close the device", Error):
@@ -187,7 +201,7 @@ class Lender:
                     "choose another"
                 )
             state.mark_lost(key)
-            if not state.depends_on(key):
+            if is_transient(key) or not state.depends_on(key):
                 state.remove_lender(key)
         if len(state.lenders) >= MAX_LENDERS:
             raise LimitReached(f"lend: a pool has at most {MAX_LENDERS:,} lenders; drain one")
@@ -229,6 +243,7 @@ class Lender:
                         return
                     self._end_leases(state)
                     self._notice_losses(state)
+                    self._remove_transients(state)
                     with self._replicas.lock:
                         self._witness.stamp_if_due()
                     if problem:
@@ -298,6 +313,8 @@ class Lender:
             return False
         if unused_stand_ins(state):
             self._directory.change(remove_stand_ins)
+        if self._witness.has_left:
+            self.was_given_up = is_transient(key) and not _history.is_dismissed(state, key)
         return not self._witness.has_left
 
     def _lease_of(self, state: State, region: RegionRecord) -> tuple[Peer, float] | None:
@@ -337,6 +354,26 @@ class Lender:
     def _notice_losses(self, state: State) -> None:
         for peer in self._lenders.overdue((p, self.site.timeout) for p in self._neighbours(state)):
             self._directory.mark_lost(peer.id)
+
+    def _remove_transients(self, state: State) -> None:
+        """Those that could not remove themselves, as when a whole container was killed."""
+        lost, gone = [], set()
+        for key, each in state.lenders.items():
+            if not is_transient(key):
+                continue
+            if self.site.distance(self._me, each.peer) is None:
+                if self.site.is_of_another_boot(each.peer):
+                    gone.add(key)
+            elif each.lost or self._rpc.has_exited(each.peer):
+                lost.append((each.peer, min(self.site.timeout, _LAST_CHANCE)))
+        gone |= {peer.id for peer in self._lost.overdue(lost)}
+
+        def remove(state: State) -> None:
+            for key in gone:
+                state.remove_lender(key)
+
+        if gone:
+            self._directory.change(remove)
 
     def _neighbours(self, state: State) -> list[Peer]:
         ring = sorted(state.lenders, key=lambda key: (key < self._me.id, key))

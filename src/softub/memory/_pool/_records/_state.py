@@ -28,8 +28,14 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-def new_lender_id(device: str) -> str:
-    return f"{new_id()}r" if device == HOST else f"{device}-{new_id()}r"
+def new_lender_id(device: str, transient: bool = False) -> str:
+    own = f"{new_id()}{'t' if transient else ''}r"
+    return own if device == HOST else f"{device}-{own}"
+
+
+def is_transient(lender: str) -> bool:
+    """Whether the lender with this id ends with its starter, so that nobody awaits it."""
+    return lender.endswith("tr")
 
 
 def remembers(lender: str) -> bool:
