@@ -51,8 +51,9 @@ test-model: setup
 
 # Apart for the same reason.
 test-ray: setup
-	$(BIN)/pip install -q ray==2.61.0
-	SOFTUB_TEST_RAY=1 $(BIN)/pytest -q tests/sim/test_sweep_ray.py
+	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
+	SOFTUB_TEST_RAY=1 $(PYTEST) tests/connectors/test_ray.py tests/accelerator/test_ray.py \
+	  tests/sim/test_sweep_ray.py
 
 # Apart for the same reason. It needs root, to keep Mooncake in a network namespace.
 test-mooncake: setup

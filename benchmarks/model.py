@@ -36,6 +36,9 @@ class Work:
         "import",
         "alloc",
         "save",
+        "put",
+        "hit",
+        "miss",
     ]
     """A `write` completes before the next starts; a `stream` keeps many writes in flight.
     `blocks` is one batch that writes each block of `size`, in a shuffled order, and a
@@ -43,6 +46,8 @@ class Work:
     A `scan` loads every word, and an `update` also stores it.
     A `handover` moves a page between two writers, and `share` has two nodes read the same pages."""
     size: int = 8
+    objects: int = 1
+    """How many a store's batch has. `size` is of them all."""
 
 
 Sampler = Callable[[Work, Path], float]

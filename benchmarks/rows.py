@@ -9,6 +9,7 @@ from benchmarks.contenders import (
     mooncake,
     openmpi,
     pool,
+    ray_tensors,
     simulator,
     softub_fabric,
     softub_idle,
@@ -146,6 +147,10 @@ _SAVE = (
     "host, against `FileSystemWriter` in `/dev/shm` with no sync. Each timed save also removes an "
     "old one, and the last is loaded and checked."
 )
+_RAY = (
+    "One actor returns a CPU tensor that it holds, and another takes it as an argument, on one "
+    "host. The same program runs with the tensor transport and without. The bytes are checked."
+)
 
 _DIRECT, _WIRE, _LOSSY = softub_ops.DIRECT, softub_ops.WIRE, softub_ops.LOSSY
 _US, _GBS, _MOPS = MICROSECONDS, GB_PER_SECOND, MILLIONS_PER_SECOND
@@ -251,6 +256,10 @@ _WITH_TUN = (
     Row("IP over the fabric, iperf3 TCP", Work("stream", MIB),
         ip_streams.NICS, ip_streams.VETH, _GBS, None, _IPERF),
 )
+_WITH_RAY = (
+    Row("Ray, 64 MiB from actor to actor", Work("read", 64 * MIB),
+        ray_tensors.SOFTUB, ray_tensors.OBJECT_STORE, _GBS, None, _RAY),
+)
 # fmt: on
 
 ROWS = (
@@ -261,4 +270,6 @@ ROWS = (
     *(_WITH_TUN if ip_streams.AVAILABLE else ()),
     *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),
     *(_WITH_STOCK if urma_perftest.FOLDER else ()),
+    # Last, since they leave servers running.
+    *(_WITH_RAY if ray_tensors.AVAILABLE else ()),
 )

@@ -1,24 +1,19 @@
-"""Sweeps on a real Ray. It may listen on any interface, so its namespace has only loopback."""
+"""Sweeps on a real Ray."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from support import namespaces
 from support.cases import EXAMPLES, sim, write_case
-from support.processes import Process
+from support.ray_hosts import isolated, needs_ray
 
 import softub
 
-pytestmark = pytest.mark.skipif(
-    "SOFTUB_TEST_RAY" not in os.environ, reason="needs Ray; `make test-ray` runs it"
-)
+pytestmark = needs_ray
 
 HEAD = """
 import sys, ray
@@ -35,21 +30,7 @@ ray.shutdown()
 @pytest.fixture(scope="module")
 def sweep():
     """Runs `softub sim sweep --ray` on a cluster, and returns the points."""
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    # Not pytest's folder, whose path is too long for Ray's sockets.
-    with tempfile.TemporaryDirectory() as home, Process() as holder:
-        host = namespaces.Host(holder, "127.0.0.1")
-        host.run("ip link set lo up")
-        # Without this file Ray asks the clouds' metadata servers where it runs, even when usage
-        # reporting is off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        env = os.environ | {
-            "HOME": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            # Ray then uses loopback, and looks for no outward address.
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
+    with isolated() as (host, env):
 
         def run(*args, status=0):
             line = ("sweep", *args, "--ray", address, "--json")
@@ -57,7 +38,7 @@ def sweep():
                 "points"
             ]
 
-        command = [*host.prefix, sys.executable, "-c", HEAD, home]
+        command = [*host.prefix, sys.executable, "-c", HEAD, env["HOME"]]
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         with subprocess.Popen(command, env=env, text=True, process_group=0, **pipes) as head:
             try:

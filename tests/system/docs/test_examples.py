@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.unsanitized, pytest.mark.usefixtures("pool_apart")]
 
 GUIDES = [page for page in manual.PAGES if page.parent.name == "start" and page.stem != "examples"]
 # These need torch, a GPU, root or a look at what they leave, so their subjects' tests run them.
-APART = {"checkpoints.md", "gpu.md", "host-device.md", "ip.md", "pool.md", "torch.md"}
+APART = {"checkpoints.md", "gpu.md", "host-device.md", "ip.md", "pool.md", "ray.md", "torch.md"}
 REFERENCES = [
     page
     for page in manual.PAGES
