@@ -85,7 +85,7 @@ nb::object as_int(nb::handle number) {
   return PyLong_CheckExact(number.ptr()) ? nb::borrow(number) : apply_api(PyNumber_Index, number);
 }
 
-std::uint64_t unsigned_item(const nb::tuple& numbers, std::size_t index) {
+std::uint64_t unsigned_item(nb::handle numbers, std::size_t index) {
   const std::uint64_t value =
       PyLong_AsUnsignedLong(as_int(PyTuple_GET_ITEM(numbers.ptr(), index)).ptr());
   if (value == UINT64_MAX && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -139,14 +139,36 @@ class RefillCheck {
   std::vector<Seen> seen_;
 };
 
-Plan plan_of_addresses(Opcode opcode, const nb::tuple& local, const nb::tuple& remote,
-                       const nb::tuple& lengths) {
+// A tuple of numbers, or a buffer of 8-byte integers.
+class AddressColumn {
+ public:
+  explicit AddressColumn(nb::handle numbers) : numbers_(numbers) {
+    if (!PyTuple_Check(numbers.ptr())) words_.emplace(Pin::take(numbers, false));
+  }
+
+  std::size_t size() const {
+    return words_ ? words_->size() / sizeof(std::uint64_t) : nb::len(numbers_);
+  }
+
+  std::uint64_t operator[](std::size_t index) const {
+    if (!words_) return unsigned_item(numbers_, index);
+    std::uint64_t value = 0;
+    std::memcpy(&value, words_->data() + index * sizeof value, sizeof value);
+    return value;
+  }
+
+ private:
+  nb::handle numbers_;
+  std::optional<Pin> words_;
+};
+
+Plan plan_of_addresses(Opcode opcode, const AddressColumn& local, const AddressColumn& remote,
+                       const AddressColumn& lengths) {
   Plan plan{opcode};
   const std::size_t count = std::min({local.size(), remote.size(), lengths.size()});
   plan.pieces.reserve(count);
   for (std::uint32_t i = 0; i < count; ++i) {
-    const Plan::Piece piece{reinterpret_cast<std::byte*>(unsigned_item(local, i)),
-                            unsigned_item(remote, i), unsigned_item(lengths, i), 0, i};
+    const Plan::Piece piece{reinterpret_cast<std::byte*>(local[i]), remote[i], lengths[i], 0, i};
     if (piece.length != 0) plan.pieces.push_back(piece);
   }
   return plan;
@@ -370,7 +392,7 @@ std::vector<std::uint32_t> Plan::distinct(std::uint32_t Piece::* field) const {
 }
 
 void bind_plan(nb::module_& m) {
-  using Numbers = Typed<"tuple[int, ...]", nb::tuple>;
+  using Numbers = Typed<"tuple[int, ...] | memoryview", nb::object>;
   nb::class_<AddressRanges>(m, "AddressRanges")
       .def(nb::init<std::vector<AddressRange>>(), "starts_and_lengths"_a)
       .def("overlapping", &AddressRanges::overlapping, "start"_a, "length"_a)
@@ -392,7 +414,8 @@ void bind_plan(nb::module_& m) {
       .def_static(
           "of_addresses",
           [](int opcode, const Numbers& local, const Numbers& remote, const Numbers& lengths) {
-            return plan_of_addresses(static_cast<Opcode>(opcode), local, remote, lengths);
+            return plan_of_addresses(static_cast<Opcode>(opcode), AddressColumn(local),
+                                     AddressColumn(remote), AddressColumn(lengths));
           },
           "opcode"_a, "local"_a, "remote"_a, "lengths"_a)
       .def("__len__", [](const Plan& self) { return self.pieces.size(); })

@@ -14,7 +14,13 @@ from support.processes import wait_until
 
 import softub
 from softub._core import Buffer
-from softub.transfer import TransferNotify, TransferOpcode, _handshake, _notifications
+from softub.transfer import (
+    TransferEngine,
+    TransferNotify,
+    TransferOpcode,
+    _handshake,
+    _notifications,
+)
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -351,3 +357,36 @@ class Counted(Peer):
             else:
                 batch = engine.transfer_submit_write(*request)
                 assert engine.get_batch_transfer_status([batch]) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.uint64, np.int64, ">u8"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_batch_takes_arrays(peer, dtype, step):
+    ours, theirs = peer(), peer()
+    offsets, expected = np.arange(0, 4096, 64), bytearray(theirs.bytes())
+    columns = ours.base + offsets, theirs.base + 2 * offsets, np.full(64, 50)
+    arrays = [column.astype(dtype)[::step] for column in columns]
+    assert ours.engine.batch_transfer_sync_write_arrays(theirs.name, *arrays) == 0
+    for offset in offsets[::step].tolist():
+        expected[2 * offset : 2 * offset + 50] = ours.bytes(offset, 50)
+    assert theirs.bytes() == expected
+    assert ours.engine.batch_transfer_sync_write_arrays(theirs.name, *arrays[:2], [50]) == -1
+
+
+def test_an_engine_that_listens_is_reached_through_futures(peer):
+    ours, memory = peer(), np.zeros(64, np.uint8)
+    with TransferEngine() as engine:
+        name, base = engine.listen(), memory.ctypes.data
+        assert name.startswith(f"127.0.0.1:{engine.get_rpc_port()}/")
+        with pytest.raises(softub.Error, match="initialized already"):
+            engine.listen()
+        write = [ours.base], [base], [64], TransferOpcode.Write, TransferNotify("from", "hello")
+        with pytest.raises(softub.AccessDenied):
+            ours.engine.submit(name, *write).result()
+        assert engine.register_memory(base, 64) == 0
+        with pytest.raises(softub.PeerLost, match="another engine has its port"):
+            ours.engine.submit(name + "0", *write).result()
+        assert not memory.any()
+        ours.engine.submit(name, *write).result()
+        assert memory.tobytes() == ours.bytes(0, 64)
+        assert engine.get_notifies() == [write[-1]]

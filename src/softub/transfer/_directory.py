@@ -22,7 +22,18 @@ _log = logging.getLogger("softub.transfer")
 
 
 def locate_directly(name: str) -> Route:
-    return Route(parse_location(name))
+    return Route(parse_location(name.partition("/")[0]))
+
+
+def pin(location: str, instance: str) -> str:
+    """A name for one run of an engine, which no successor at that location answers to."""
+    return f"{location}/{instance}"
+
+
+def answers_to(name: str, answer: Message) -> bool:
+    """For a name that no directory lists."""
+    _, is_pinned, instance = name.partition("/")
+    return not is_pinned or instance == answer.get("instance")
 
 
 def parse_location(name: str) -> Location:

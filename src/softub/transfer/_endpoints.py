@@ -13,7 +13,7 @@ from softub._coord import Gone, Message, StoreError, in_background
 from softub._core import Device, RemoteJetty, Ticket
 from softub.transfer._calls import Answer, Route
 from softub.transfer._deadlines import FIRST_TRY, Deadline
-from softub.transfer._directory import other_locations
+from softub.transfer._directory import answers_to, other_locations
 from softub.transfer._errors import HandshakeFailed
 from softub.transfer._layout import Layout, Rail
 from softub.transfer._settings import MAX_DEVICES
@@ -195,7 +195,8 @@ class Endpoints:
         trust, tries = self._devices[0]._trust, deadline.tries()
         while not (answer := route.try_asking(addresses, trust, next(tries), deadline)):
             route = self._find_again(name, route, deadline)
-        if self._named and answer.message.get("name") != name:
+        message = answer.message
+        if not (message.get("name") == name if self._named else answers_to(name, message)):
             raise Gone("it has ended, and another engine has its port; start it again")
         return answer
 

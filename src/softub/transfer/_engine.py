@@ -8,6 +8,8 @@ import time
 import weakref
 from array import array
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
@@ -18,6 +20,7 @@ from softub._core import Buffer, Device, Plan, copy_many, opcodes, wait_for_stre
 from softub.transfer import _directory, _settings
 from softub.transfer._errors import BadArgument, NotRegistered, Overlap
 from softub.transfer._node import Node
+from softub.transfer._notifications import Notification
 
 _log = logging.getLogger("softub.transfer")
 
@@ -81,14 +84,35 @@ class TransferEngine(Resource):
             url = None
             if metadata_server != _directory.P2P:
                 url = Url.parse(metadata_server, metadata_type, for_engine=True)
-            with self._lock:
-                if self._running is not None:
-                    raise BadArgument("it is initialized already; close it, or make another")
-                self._running = Node(local_hostname, url, device_name, self._options)
-                self._finalizer = weakref.finalize(self, self._running.close)
+            self._start(local_hostname, url, device_name)
         except _FAILURES as error:
             return _report(f"initialize as {local_hostname!r}", error)
         return 0
+
+    def listen(self) -> str:
+        """In place of `initialize`: use no metadata server, choose an address, and raise.
+
+        Returns a name for peers to use, which no successor on its port answers to.
+        """
+        return self._start(_settings.default_host(self._options), None, "").pinned_name
+
+    def submit(
+        self,
+        peer: str,
+        buffers: Iterable[int],
+        peer_buffer_addresses: Iterable[int],
+        lengths: Iterable[int],
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+    ) -> Future[None]:
+        """Start a batch, waiting for no peer. A failure is raised, here or by the future.
+
+        Those with no bytes run one at a time, so bare notifications keep their order.
+        """
+        _check_text(peer)
+        requests = _plan(_is_write(opcode), buffers, peer_buffer_addresses, lengths)
+        node = self._node()
+        return node.start(node.prepare(peer, requests), _notification(notify))
 
     def close(self) -> None:
         """Fail its transfers, give up its name and memory, and close its devices.
@@ -235,6 +259,9 @@ class TransferEngine(Resource):
             target_hostname, buffers, peer_buffer_addresses, lengths, _WRITE
         )
 
+    # Every batch takes arrays. Callers look for this name to learn that.
+    batch_transfer_sync_write_arrays = batch_transfer_sync_write
+
     def batch_transfer_sync_read(
         self,
         target_hostname: str,
@@ -259,10 +286,7 @@ class TransferEngine(Resource):
     ) -> int:
         """Return 0 once every request, and then `notify`, has taken effect; or -1."""
         _check_text(target_hostname)
-        note = None
-        if notify is not None:
-            _check_text(*(note := (notify.name, notify.msg)))
-        writing = _is_write(opcode)
+        note, writing = _notification(notify), _is_write(opcode)
         try:
             requests, node = _plan(writing, buffers, peer_buffer_addresses, lengths), self._node()
             node.move(node.prepare(target_hostname, requests), note)
@@ -438,6 +462,14 @@ class TransferEngine(Resource):
         error = BadArgument("it is no C++ object; let the library that asks make its own engine")
         return _report("give a pointer to the engine", error, 0)
 
+    def _start(self, name: str, metadata: Url | None, devices: str) -> Node:
+        with self._lock:
+            if self._running is not None:
+                raise BadArgument("it is initialized already; close it, or make another")
+            self._running = Node(name, metadata, devices, self._options)
+            self._finalizer = weakref.finalize(self, self._running.close)
+            return self._running
+
     def _node(self) -> Node:
         if (node := self._running) is None:
             raise Closed("the engine is closed or not initialized; call initialize first")
@@ -495,7 +527,7 @@ def _plan(
     writing: bool, local: Iterable[int], remote: Iterable[int], lengths: Iterable[int]
 ) -> Plan:
     try:
-        local, remote, lengths = tuple(local), tuple(remote), tuple(lengths)
+        local, remote, lengths = _column(local), _column(remote), _column(lengths)
         requests = Plan.of_addresses(
             opcodes.WRITE if writing else opcodes.READ, local, remote, lengths
         )
@@ -507,6 +539,23 @@ def _plan(
             f"{len(lengths)} lengths; give as many of each"
         )
     return requests
+
+
+def _column(numbers: Any) -> tuple[int, ...] | memoryview:
+    """An array of uint64 is read where it lies."""
+    if not isinstance(numbers, list | tuple):
+        with suppress(TypeError, ValueError):
+            words = memoryview(numbers)
+            if words.format in ("L", "Q") and words.strides == (8,):
+                return words
+    return tuple(numbers)
+
+
+def _notification(notify: TransferNotify | None) -> Notification | None:
+    if notify is None:
+        return None
+    _check_text(notify.name, notify.msg)
+    return notify.name, notify.msg
 
 
 def _unsigned(numbers: Iterable[int]) -> list[int]:

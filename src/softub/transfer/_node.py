@@ -3,7 +3,9 @@
 import os
 import secrets
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from softub._base import Error, InvalidSetting, Timeout, is_loopback, join_address, split_address
@@ -54,6 +56,7 @@ class Node:
             server, locations = self._listen(address)
             stack.callback(server.close)
             self.name = name if named else locations[0]
+            self.pinned_name = _directory.pin(locations[0], self._instance)
             self.batches = Batches()
             self.regions = Regions(self.devices, self.batches, self._timer, server)
             self.managed = ManagedBuffers(self.regions, self.batches)
@@ -90,11 +93,13 @@ class Node:
         with self._outbox.stream_for(notification) as transfer.stream:
             self._mover.move(transfer)
 
-    def submit(self, transfer: Transfer) -> int:
-        def run() -> None:
-            transfer.deadline.renew()  # waiting its turn was no silence of the peer's
-            self._mover.move(transfer)
+    def start(self, transfer: Transfer, notification: Notification | None) -> Future[None]:
+        if notification is not None:
+            _notifications.check_size(notification)
+        run, requests = partial(self._move_in_turn, transfer, notification), transfer.requests
+        return self.batches.start(transfer.peer, requests, run, in_order=not requests)
 
+    def submit(self, transfer: Transfer) -> int:
         peer = transfer.peer
         if peer not in self._endpoints and not self.batches.has_any_for(peer):
             brief = Deadline(self._timer, peer, _SUBMIT_TIMEOUT, f"{_SUBMIT_TIMEOUT:g} s")
@@ -103,7 +108,7 @@ class Node:
             except Error:
                 if brief.left() > 0:
                     raise
-        return self.batches.submit(peer, transfer.requests, run)
+        return self.batches.submit(peer, transfer.requests, partial(self._move_in_turn, transfer))
 
     def probe(self, peer: str) -> None:
         deadline = Deadline(self._timer, peer, _PROBE_TIMEOUT, f"{_PROBE_TIMEOUT:g} s")
@@ -118,6 +123,10 @@ class Node:
             # A device has waited for a stopped peer. Closing the regions is what reports that.
             with suppress(Timeout):
                 self._closing.close()
+
+    def _move_in_turn(self, transfer: Transfer, notification: Notification | None = None) -> None:
+        transfer.deadline.renew()  # waiting its turn was no silence of the peer's
+        self.move(transfer, notification)
 
     def _deadline(self, peer: str, requests: Plan | None = None) -> Deadline:
         if (chosen := self._settings.timeout) is None:

@@ -106,9 +106,16 @@ def ports_in(address: str) -> Ports | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def default_host(options: Mapping[str, Any]) -> str:
+    return given(options, "address") or (WILDCARDS[0] if _may_leave_host(options) else "127.0.0.1")
+
+
+def _may_leave_host(options: Mapping[str, Any]) -> bool:
+    return is_trusted(options.get("trusted")) or bool(given(options, "key"))
+
+
 def check_trust(address: str, options: Mapping[str, Any]) -> None:
-    trusted = is_trusted(options.get("trusted"))
-    if not (trusted or given(options, "key") or is_loopback(address)):
+    if not (_may_leave_host(options) or is_loopback(address)):
         raise InvalidSetting(
             f"{address} is beyond loopback, where anyone on the network could read and write the "
             "registered memory. Make a key with `softub keygen FILE` and set SOFTUB_KEY, or if you "
