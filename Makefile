@@ -19,11 +19,13 @@ EMULATED ?= tests/native/protocol
 RELEASE := 08d466b
 RELEASE_VENV := build/softub-$(RELEASE)
 VLLM_VENV := build/vllm
+NEEDS_VLLM := $(if $(SOFTUB_TEST_VLLM),,$(VLLM_VENV)/ready)
+WITH_VLLM := SOFTUB_TEST_VLLM="$${SOFTUB_TEST_VLLM:-$(abspath $(VLLM_VENV))/bin/python}"
 
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-vllm test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-nixl test-vllm test-sglang test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -61,11 +63,24 @@ test-mooncake: setup
 	$(BIN)/pip install -q mooncake-transfer-engine-non-cuda==0.3.13.post1
 	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py
 
+# The same for NIXL. Its packages would bring torch, which it does not need.
+test-nixl: setup
+	$(BIN)/pip install -q --no-deps nixl==1.6.0 nixl-cu12==1.6.0
+	SOFTUB_TEST_NIXL=1 $(BIN)/pytest -q tests/connectors/nixl/test_like_nixl.py
+
 # Real `vllm serve` on the CPU, in network namespaces, which need root. It downloads
 # distilbert/distilgpt2. SOFTUB_TEST_VLLM may name a Python that has vLLM. ARGS go to pytest.
-test-vllm: setup $(if $(SOFTUB_TEST_VLLM),,$(VLLM_VENV)/ready)
-	SOFTUB_TEST_VLLM="$${SOFTUB_TEST_VLLM:-$(abspath $(VLLM_VENV))/bin/python}" \
-	  $(BIN)/pytest -q tests/connectors/vllm $(ARGS)
+test-vllm: setup $(NEEDS_VLLM)
+	$(WITH_VLLM) $(BIN)/pytest -q tests/connectors/vllm $(ARGS)
+
+# SGLang's own classes, with no server. They take what else they import from vLLM's environment.
+test-sglang: setup $(NEEDS_VLLM) build/sglang/ready
+	$(WITH_VLLM) SOFTUB_TEST_SGLANG=$(abspath build/sglang) $(BIN)/pytest -q tests/connectors/sglang
+
+build/sglang/ready: | $(VENV)/ready
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D) \
+	  sglang==1.0.1 meteorjson==3.13.0 triton==3.9.0
+	touch $@
 
 $(VLLM_VENV)/ready: scripts/install-vllm | $(VENV)/ready
 	scripts/install-vllm $(abspath $(VLLM_VENV)) $(BIN)/python

@@ -116,6 +116,15 @@ class Host:
 
 
 @contextmanager
+def lone_host():
+    """A host that has only loopback."""
+    with Process() as holder:
+        host = Host(holder, "127.0.0.1")
+        host.run("ip link set lo up")
+        yield host
+
+
+@contextmanager
 def joined_hosts(mtu=1500):
     with Process() as first, Process() as second:
         a, b = Host(first, "192.0.2.1"), Host(second, "192.0.2.2")

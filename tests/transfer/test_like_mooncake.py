@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from support.engines import Peer
-from support.namespaces import Host
-from support.processes import MAX_WAIT, Process, wait_until
+from support.namespaces import Host, lone_host
+from support.processes import MAX_WAIT, wait_until
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("SOFTUB_TEST_MOONCAKE"), reason="`make test-mooncake` runs it"
@@ -27,9 +27,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 def run_alone(*launcher):
     """In a namespace that has only loopback, since Mooncake listens on every address."""
-    with Process() as holder:
-        host = Host(holder, "127.0.0.1")
-        host.run("ip link set lo up")
+    with lone_host() as host:
         command = [*host.prefix, *launcher, sys.executable, PROGRAM]
         done = subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT)
     assert done.returncode == 0, done.stderr

@@ -26,6 +26,7 @@ def run(
     mooncake: Annotated[
         bool, Option("--mooncake", help="Make Python's mooncake.engine softub's transfer engine.")
     ] = False,
+    nixl: Annotated[bool, Option("--nixl", help="Make Python's nixl softub's.")] = False,
     devices: DevicesOption = None,
     *,
     settings: Settings,
@@ -40,10 +41,10 @@ def run(
     if not program:
         raise Failure("cannot run a program whose name is empty", _NOT_FOUND)
     variables = callers_environment() | variables_for(settings, devices)
-    if mooncake:
+    if replaced := [name for name, wanted in (("mooncake", mooncake), ("nixl", nixl)) if wanted]:
         from softub.transfer import python_path
 
-        variables["PYTHONPATH"] = python_path()
+        variables["PYTHONPATH"] = python_path(*replaced)
     if settings.managed_by:
         # A refusal would otherwise surface as the program's own "no device".
         settings.open().close()

@@ -1,4 +1,4 @@
-"""Making `mooncake.engine` ours. It goes by the import path, so that workers inherit it."""
+"""Making another library's package ours. It goes by the import path, so that workers inherit it."""
 
 import os
 import sys
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from softub._base import InvalidSetting, public
 
-FOLDER = Path(__file__).absolute().parents[1] / "connectors" / "_lookalikes" / "for_mooncake"
+_LOOKALIKES = Path(__file__).absolute().parents[1] / "connectors" / "_lookalikes"
+FOLDER = _LOOKALIKES / "for_mooncake"
 
 
 @public("softub.transfer")
@@ -22,11 +23,12 @@ def replace_mooncake() -> None:
     if (package := sys.modules.get("mooncake")) is not None:
         package.__path__ = list(dict.fromkeys([ours, *package.__path__]))
     sys.path[:] = [str(FOLDER), *(entry for entry in sys.path if entry != str(FOLDER))]
-    os.environ["PYTHONPATH"] = python_path()
+    os.environ["PYTHONPATH"] = python_path("mooncake")
 
 
-def python_path() -> str:
-    """PYTHONPATH with our folder first."""
+def python_path(*packages: str) -> str:
+    """PYTHONPATH with the folders of our look-alikes of these first."""
     # An empty entry means the working directory, so an empty variable must not leave one.
     old = os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else []
-    return ":".join(dict.fromkeys([str(FOLDER), *old]))
+    ours = [str(_LOOKALIKES / f"for_{package}") for package in packages]
+    return ":".join(dict.fromkeys([*ours, *old]))
