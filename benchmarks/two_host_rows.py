@@ -33,6 +33,10 @@ _BLOCKS = (
     "One `batch_transfer_sync_write` to shuffled places, against one NIXL request that is prepared "
     "once and posted again."
 )
+_LIKE_NIXL = (
+    "One program, with and without `softub run --nixl`: a request that is prepared once, then "
+    "posted and polled again and again."
+)
 _FIRST = (
     "From first hearing of the target until 8 B have reached each of its registrations. softub's "
     "time includes asking for them. NIXL is handed its metadata, and only loads it."
@@ -98,6 +102,9 @@ def _two_hosts() -> Iterator[Row]:
 
     work = Work("blocks", 2048 * BLOCK)
     yield row("engine, 2,048 blocks of 64 KiB", work, engine, nixl, _GBS, 1, _BLOCKS)
+    like_nixl = _softub(_KEYED, "like nixl")
+    yield row("as NIXL, 2,048 blocks of 64 KiB", work, like_nixl, nixl, _GBS, 1, _LIKE_NIXL)
+    yield row("as NIXL, 1 MiB read", Work("read", MIB), like_nixl, nixl, _GBS, 1, _LIKE_NIXL)
     work = Work("first batch", 2000 * PAGE)
     yield row(
         "engine, first batch to 2,000 registrations", work, engine, nixl, MILLISECONDS, 1, _FIRST

@@ -141,6 +141,8 @@ class Form:
             program = [*python, "-m", "benchmarks.ends", json.dumps(dataclasses.asdict(plan))]
             if self.library == "nixl":
                 program = [*_OWN_SYSFS, *program]
+            elif self.library == "like nixl":
+                program = [*python, "-m", "softub", "run", "--nixl", "--", *program]
             command = [*namespace.inside(pair[side].pid), *program]
             return stack.enter_context(processes.Child(command, env=env, cpu=cpus[side]))
 

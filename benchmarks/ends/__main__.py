@@ -26,6 +26,7 @@ _MODULES = {
     "engine": "engines",
     "mooncake": "engines",
     "nixl": "nixl",
+    "like nixl": "nixl",
     "tcp": "streams",
     "tls": "streams",
 }

@@ -1,8 +1,7 @@
-"""A NIXL agent on its UCX back end."""
+"""A NIXL agent: NIXL's own on its UCX back end, or softub's."""
 
 from collections.abc import Callable
-
-from nixl_cu12 import nixl_agent, nixl_agent_config
+from importlib import import_module
 
 from benchmarks import timing
 from benchmarks.ends import BaseEnd, Piece, Plan
@@ -12,9 +11,10 @@ from benchmarks.model import BenchmarkError
 class End(BaseEnd):
     def __init__(self, plan: Plan, buffer: memoryview) -> None:
         super().__init__(plan, buffer)
+        nixl = import_module("nixl_cu12" if plan.library == "nixl" else "nixl")
         # The initiator polls for itself, and a progress thread would only take its core.
-        config = nixl_agent_config(enable_prog_thread=plan.is_target)
-        self._agent, self._base = nixl_agent(plan.address, config), timing.address_of(buffer)
+        config = nixl.nixl_agent_config(enable_prog_thread=plan.is_target)
+        self._agent, self._base = nixl.nixl_agent(plan.address, config), timing.address_of(buffer)
         parts = [(self._base + start, size, 0, "") for start, size in plan.registrations(buffer)]
         self._agent.register_memory(parts, "DRAM")
 
