@@ -92,6 +92,7 @@ def environment(**variables):
             path.write_text(text + "\n")
         first = [variables.pop("PYTHONPATH")] if "PYTHONPATH" in variables else []
         own = {"PYTHONPATH": ":".join([*first, folder]), "VLLM_CACHE_ROOT": folder}
+        own["VLLM_RPC_BASE_PATH"] = folder
         yield os.environ | _VARIABLES | own | variables
 
 
