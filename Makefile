@@ -55,7 +55,7 @@ test-model: setup
 test-ray: setup
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
 	SOFTUB_TEST_RAY=1 $(PYTEST) tests/connectors/test_ray.py tests/accelerator/test_ray.py \
-	  tests/sim/test_sweep_ray.py
+	  tests/sim/test_sweep_ray.py tests/connectors/nixl/test_under_ray.py
 
 # Apart for the same reason. It needs root, to keep Mooncake in a network namespace.
 test-mooncake: setup
@@ -64,9 +64,12 @@ test-mooncake: setup
 	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py
 
 # The same for NIXL. Its packages would bring torch, which it does not need.
-test-nixl: setup
-	$(BIN)/pip install -q --no-deps nixl==1.6.0 nixl-cu12==1.6.0
-	SOFTUB_TEST_NIXL=1 $(BIN)/pytest -q tests/connectors/nixl/test_like_nixl.py
+test-nixl: setup build/nixl/ready
+	SOFTUB_TEST_NIXL=$(abspath build/nixl) $(BIN)/pytest -q tests/connectors/nixl/test_like_nixl.py
+
+build/nixl/ready: | $(VENV)/ready
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) nixl==1.6.0 nixl-cu12==1.6.0
+	touch $@
 
 # Real `vllm serve` on the CPU, in network namespaces, which need root. It downloads
 # distilbert/distilgpt2. SOFTUB_TEST_VLLM may name a Python that has vLLM. ARGS go to pytest.

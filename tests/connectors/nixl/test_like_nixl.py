@@ -10,9 +10,9 @@ import pytest
 from support.namespaces import lone_host
 from support.processes import MAX_WAIT
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("SOFTUB_TEST_NIXL"), reason="`make test-nixl` runs it"
-)
+# The folder that NIXL is installed in.
+NIXL = os.environ.get("SOFTUB_TEST_NIXL")
+pytestmark = pytest.mark.skipif(not NIXL, reason="`make test-nixl` runs it")
 
 PROGRAM = Path(__file__).with_name("nixl_user.py")
 # UCX looks for links in /sys, which would otherwise list the machine's own.
@@ -22,7 +22,8 @@ REFUSING = ["arguments", "keywords"]
 
 def run_alone(folder, *launcher):
     with lone_host() as host:
-        command = [*host.prefix, *launcher, sys.executable, PROGRAM, folder / "found"]
+        command = [*host.prefix, "env", f"PYTHONPATH={NIXL}", *launcher]
+        command += [sys.executable, PROGRAM, folder / "found"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "found").read_text())
