@@ -32,6 +32,7 @@ void bind_jetty(nb::module_& m);
 void bind_plan(nb::module_& m);
 void bind_executor(nb::module_& m);
 void bind_mailbox(nb::module_& m);
+void bind_store(nb::module_& m);
 void bind_shortcuts(nb::module_& m);
 void bind_capture(nb::module_& m);
 void bind_network(nb::module_& m);

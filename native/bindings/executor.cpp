@@ -1,32 +1,16 @@
-// Runs plans against imported segments, with one release of the GIL.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "bindings/executor.hpp"
+
 #include <sys/syscall.h>
 
 #include <algorithm>
-#include <cmath>
-#include <deque>
-#include <list>
 
 #include "bindings/completion.hpp"
 #include "bindings/gil.hpp"
-#include "bindings/plan.hpp"
 #include "device/direct/dma_run.hpp"
-#include "device/queues/jetty.hpp"
 
 namespace softub::python {
-namespace {
 
-// The import behind each target of a plan. Pieces for any other target are left out.
-using PlanImports = std::map<std::uint32_t, nb::pointer_and_handle<Remote>>;
-using PlanStep = std::pair<const Plan*, PlanImports>;
-// A step, a target, the Completion of its first failure, and its pieces that did not succeed.
-using PlanFailure = std::tuple<std::size_t, std::uint32_t, CompletionObject, Plan>;
-
-[[noreturn]] void raise_exception(const nb::object& error) {
+void raise_exception(const nb::object& error) {
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }
@@ -43,134 +27,8 @@ void refuse_overlap(const Plan& plan, const PlanImports& imports) {
   check.finish();
 }
 
-// One call. It is made and destroyed with the GIL, and once it is destroyed no buffer is
-// touched and no request takes effect.
-class Executor {
- public:
-  // With `ordered`, the requests to each peer take effect in turn.
-  // The pieces for a peer that makes no progress for `max_silence` seconds fail.
-  explicit Executor(bool ordered, double max_silence = INFINITY)
-      : ordered_(ordered), max_silence_(max_silence) {}
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
-  ~Executor();
-
-  // Queues a plan's pieces, or throws for the first that the tickets do not allow.
-  void add(const Plan& plan, const PlanImports& imports);
-  // False if some are unfinished after `seconds`.
-  bool run(double seconds);
-  std::vector<PlanFailure> failures();
-
- private:
-  // What a peer has in flight. Each of those requests must fail before a failure is reported.
-  static constexpr std::uint32_t depth = 4096;
-  static constexpr std::uint64_t max_bytes_in_flight = 64 << 20;
-  static constexpr std::size_t max_spare_jetties = 16;
-  // Pieces that follow each other in a segment travel as one request, up to these limits.
-  static constexpr std::size_t max_gathered = 64;
-  static constexpr std::uint64_t max_gathered_bytes = 64 << 10;
-  // What a piece costs beyond its bytes, in bytes copied, when it is mapped and when it is not.
-  static constexpr std::uint64_t mapped_overhead = 128;
-  static constexpr std::uint64_t syscall_overhead = 2048;
-  // Less work than this keeps the GIL, which a busy thread would take 5 ms to give back.
-  static constexpr std::uint64_t brief = 2 << 20;
-  static constexpr Duration between_signals = 50ms;
-
-  using Seconds = std::chrono::duration<double>;
-  struct PeerQueue;
-  struct Fault {
-    Completion completion;
-    std::uint64_t offset = 0;
-    std::uint64_t length = 0;
-  };
-  // One target of one step.
-  struct Binding {
-    const Plan& plan;
-    std::size_t step;
-    std::uint32_t target;
-    nb::object import;
-    // A copy, since another thread may close the import.
-    Remote remote;
-    PeerQueue& queue;
-    std::optional<Fault> fault;
-    std::vector<const Plan::Piece*> failed;
-  };
-  struct Job {
-    bool is_accelerated() const {
-      const Lease* lease = binding->remote.lease.get();
-      return lease != nullptr && lease->is_accelerated(pieces.front().local);
-    }
-
-    Binding* binding;
-    std::span<const Plan::Piece> pieces;
-    std::uint64_t length;
-    bool in_flight = false;
-  };
-  // The work for one peer. It has a Jetty to itself, so a silent peer holds up no other.
-  struct PeerQueue {
-    bool has_unstarted() const { return next < jobs.size(); }
-    // Two always fit, so that one long request does not leave the wire idle when it ends.
-    bool has_room() const {
-      return in_flight < 2 || (in_flight < depth && bytes_in_flight < max_bytes_in_flight);
-    }
-    // Whether enough have completed to be worth collecting.
-    bool is_ready() const {
-      return in_flight != 0 &&
-             jetty->completions().size() >= (has_unstarted() ? (in_flight + 1) / 2 : in_flight);
-    }
-
-    // Its bindings keep it alive.
-    Device& device;
-    Eid peer;
-    std::vector<Job> jobs;
-    std::size_t next = 0;
-    // The bytes of the next job that have been copied.
-    std::uint64_t copied = 0;
-    std::shared_ptr<Jetty> jetty;
-    std::uint32_t in_flight = 0;
-    std::uint64_t bytes_in_flight = 0;
-    Duration silent_for{};
-    std::optional<Fault> lost;
-    // Of the accelerator that its device was last prepared for.
-    std::uint32_t prepared_tag = 0;
-    // What went around the Jetty, which counts the rest.
-    std::uint64_t direct_requests = 0;
-    std::uint64_t direct_bytes = 0;
-  };
-
-  const Plan::Piece* lend(const Plan::Piece& given, ByteSpan local, bool writable);
-  PeerQueue& queue_for(const Remote& remote);
-  static void check(const Binding& binding, const Plan::Piece& piece);
-  static nb::object explain(const Binding& binding, const Fault& fault);
-
-  bool copy_some(PeerQueue& queue);
-  bool copy_run(PeerQueue& queue, std::uint64_t& work);
-  static bool accelerate_run(PeerQueue& queue, std::uint64_t& work);
-  static bool run_atomic(const Job& job);
-  void post_some(PeerQueue& queue) const;
-  static std::shared_ptr<Jetty> take_jetty(Device& device, Mode mode);
-  static void collect(PeerQueue& queue);
-  void watch(PeerQueue& queue, Duration passed) const;
-  static bool skip_if_doomed(PeerQueue& queue);
-  static void fail(const Job& job, const Fault& fault);
-  void wait(Duration longest);
-
-  const bool ordered_;
-  const Seconds max_silence_;
-  std::size_t steps_ = 0;
-  std::uint64_t bytes_ = 0;
-  std::uint64_t work_ = 0;
-  std::list<Binding> bindings_;
-  std::list<PeerQueue> queues_;
-  // The pieces whose buffers are in windows, as they are run, and as they were given.
-  std::deque<Plan::Piece> lent_pieces_;
-  std::map<const Plan::Piece*, Plan::Piece> given_pieces_;
-  std::vector<std::shared_ptr<void>> loans_;
-  std::vector<Lease::Piece> copies_;
-  std::vector<StreamOrder*> after_streams_;
-};
-
-Executor::~Executor() {
+void Executor::finish() {
+  hold_gil();
   std::vector<const PeerQueue*> unfenced;
   for (PeerQueue& queue : queues_) {
     queue.device.count_direct(queue.direct_requests, queue.direct_bytes);
@@ -185,19 +43,23 @@ Executor::~Executor() {
       if (queue.jetty->needs_fence()) unfenced.push_back(&queue);
     }
   }
-  const ReleaseGil unlocked(!unfenced.empty());
-  for (const PeerQueue* queue : unfenced) {
-    Guard guard = queue->device.lock_anyway();
-    queue->jetty->fence(guard);
+  if (!unfenced.empty()) {
+    const ReleaseGil unlocked;
+    for (const PeerQueue* queue : unfenced) {
+      Guard guard = queue->device.lock_anyway();
+      queue->jetty->fence(guard);
+    }
   }
+  bindings_.clear();
+  queues_.clear();
 }
 
 void Executor::add(const Plan& plan, const PlanImports& imports) {
   std::map<std::uint32_t, Binding*> bound;
   for (const auto& [target, import] : imports) {
     PeerQueue& queue = queue_for(*import.p);
-    bound[target] = &bindings_.emplace_back(
-        Binding{plan, steps_, target, nb::borrow(import.h), *import.p, queue});
+    bound[target] =
+        &bindings_.emplace_back(Binding{plan, steps_, target, import.h, *import.p, queue});
   }
   ++steps_;
   if (plan.after_streams) after_streams_.push_back(plan.after_streams.get());
@@ -216,7 +78,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
       if (binding == nullptr) continue;
     }
     check(*binding, given);
-    const ByteSpan local(given.local, given.length * (is_atomic(plan.opcode) ? 3 : 1));
+    const ByteSpan local(given.local, given.length * plan.parts());
     const Plan::Piece& piece =
         is_in_window(local) ? *lend(given, local, plan.opcode != Opcode::write) : given;
     may_overlap = may_overlap || binding->remote.may_hold(local);
@@ -229,9 +91,15 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
 
     const Lease* lease = binding->remote.lease.get();
     bytes_ += piece.length;
-    work_ += lease == nullptr || piece.length >= long_copy || lease->is_accelerated(piece.local)
-                 ? brief
-                 : piece.length + (lease->mapped() ? mapped_overhead : syscall_overhead);
+    if (piece.length >= long_copy || on_accelerator(piece.local)) {
+      work_ += brief;
+    } else if (lease == nullptr) {
+      work_ += piece.length * (brief / brief_on_wire);
+    } else {
+      work_ += lease->is_accelerated(piece.local)
+                   ? brief
+                   : piece.length + (lease->mapped() ? mapped_overhead : syscall_overhead);
+    }
     if (job != nullptr && std::to_address(job->pieces.end()) == &piece &&
         job->pieces.front().offset + job->length == piece.offset &&
         job->pieces.size() < max_gathered && job->length + piece.length <= max_gathered_bytes &&
@@ -247,6 +115,7 @@ void Executor::add(const Plan& plan, const PlanImports& imports) {
 
 // Nothing may fault while it holds a device's lock.
 const Plan::Piece* Executor::lend(const Plan::Piece& given, ByteSpan local, bool writable) {
+  hold_gil();
   std::byte* lent = borrow_from_window(local, writable, loans_.emplace_back());
   if (lent == given.local) return &given;
   Plan::Piece& piece = lent_pieces_.emplace_back(given);
@@ -260,14 +129,15 @@ Executor::PeerQueue& Executor::queue_for(const Remote& remote) {
   for (PeerQueue& queue : queues_) {
     if (&queue.device == remote.device.get() && queue.peer == peer) return queue;
   }
-  return queues_.emplace_back(PeerQueue{*remote.device, peer});
+  return queues_.emplace_back(PeerQueue{*remote.device, peer, remote.device});
 }
 
 void Executor::check(const Binding& binding, const Plan::Piece& piece) {
   const Remote& remote = binding.remote;
   const Opcode opcode = binding.plan.opcode;
   if (is_atomic(opcode)) remote.check_supported(opcode, false, piece.local);
-  if (is_atomic(opcode) && !is_valid_atomic(remote.address + piece.offset, piece.length)) {
+  if (is_atomic(opcode) && !binding.plan.is_question() &&
+      !is_valid_atomic(remote.address + piece.offset, piece.length)) {
     throw nb::value_error("an atomic has 1, 2, 4, ... 64 bytes, and must be aligned to that");
   }
   const Rights right = is_atomic(opcode)        ? may_atomic
@@ -283,32 +153,33 @@ void Executor::check(const Binding& binding, const Plan::Piece& piece) {
 }
 
 nb::object Executor::explain(const Binding& binding, const Fault& fault) {
-  return to_python(fault.completion, {.remote = binding.import,
+  hold_gil();
+  return to_python(fault.completion, {.remote = nb::borrow(binding.import),
                                       .offset = static_cast<std::int64_t>(fault.offset),
                                       .length = fault.length});
 }
 
-bool Executor::run(double seconds) {
+bool Executor::run(double& seconds) {
   const auto finished = [&] {
     return std::ranges::none_of(
         queues_, [](const PeerQueue& queue) { return queue.has_unstarted() || queue.in_flight; });
   };
   if (work_ < brief && after_streams_.empty()) {
     for (PeerQueue& queue : queues_) copy_some(queue);
-    if (finished()) return true;
+  } else {
+    with_gil_ = {};
   }
 
   if (finished()) return true;
-  const ReleaseGil unlocked;
   const auto now = [&device = queues_.front().device] {
     const Guard guard = device.lock();
     return device.driver().now();
   };
   // Counted down, because a deadline could lie beyond what an Instant can tell from the past.
-  Seconds left(seconds);
   Seconds until_signals = between_signals;
   std::uint32_t rounds = 0;
   for (Instant before = now();;) {
+    if (with_gil_ <= Duration::zero() && !unlocked_) unlocked_.emplace();
     std::erase_if(after_streams_, [](StreamOrder* order) { return order->has_passed(); });
     const bool may_start = after_streams_.empty();
     bool copying = false;
@@ -322,18 +193,20 @@ bool Executor::run(double seconds) {
       }
     }
     if (finished()) return true;
-    if (left <= Duration::zero()) return false;
+    if (seconds <= 0) return false;
     if (!may_start) {
       pause_for_streams(++rounds);
     } else if (!copying) {
-      wait(std::chrono::ceil<Duration>(std::min({left, until_signals, max_silence_ / 4})));
+      const Seconds turn = unlocked_ ? until_signals : with_gil_;
+      wait(std::chrono::ceil<Duration>(std::min({Seconds(seconds), turn, max_silence_ / 4})));
     }
 
     const Instant after = now();
     // Much more than it meant to wait means that this process was stopped, which no peer caused.
     const Duration passed = std::min(after - std::exchange(before, after), 20 * between_signals);
     for (PeerQueue& queue : queues_) watch(queue, passed);
-    left -= passed;
+    seconds -= Seconds(passed).count();
+    with_gil_ -= std::min(with_gil_, passed);
     until_signals -= passed;
     if (until_signals > Duration::zero()) continue;
     until_signals = between_signals;
@@ -439,7 +312,8 @@ bool Executor::accelerate_run(PeerQueue& queue, std::uint64_t& work) {
 bool Executor::run_atomic(const Job& job) {
   const Binding& binding = *job.binding;
   const Plan::Piece& piece = job.pieces.front();
-  return binding.remote.lease->atomic(binding.plan.opcode, AtomicFunction{binding.plan.function},
+  return !binding.plan.is_question() &&
+         binding.remote.lease->atomic(binding.plan.opcode, AtomicFunction{binding.plan.function},
                                       binding.remote.address + piece.offset, piece.length,
                                       piece.local,
                                       piece.local + 2 * piece.length) == Lease::Outcome::done;
@@ -471,8 +345,9 @@ void Executor::post_some(PeerQueue& queue) const {
     if (is_atomic(plan.opcode)) {
       work.header.function = plan.function;
       work.header.has_function = plan.opcode == Opcode::atomic_load;
-      work.own = Bytes(ByteView(first.local, 2 * first.length));
-      work.local = Buffers(first.local + 2 * first.length, first.length);
+      work.own = Bytes(ByteView(first.local, (plan.parts() - 1) * first.length));
+      work.local = Buffers(first.local + work.own.size(), first.length);
+      work.is_harmless = plan.is_harmless;
     } else {
       for (const Plan::Piece& piece : job.pieces) work.local.append(piece.local, piece.length);
     }
@@ -570,10 +445,27 @@ void Executor::wait(Duration longest) {
       device.driver().now() + longest);
 }
 
+bool Executor::has_failed_locally() const {
+  return std::ranges::any_of(bindings_, [](const Binding& binding) {
+    return binding.fault && binding.fault->completion.status == Status::local_access;
+  });
+}
+
+void Executor::next_round() {
+  for (PeerQueue& queue : queues_) {
+    queue.jobs.clear();
+    queue.next = 0;
+    queue.silent_for = {};
+  }
+  bindings_.clear();
+  steps_ = bytes_ = work_ = 0;
+}
+
 std::vector<PlanFailure> Executor::failures() {
   std::vector<PlanFailure> all;
   for (Binding& binding : bindings_) {
     if (!binding.fault) continue;
+    hold_gil();
     Plan failed = binding.plan.blank();
     for (const Plan::Piece* piece : binding.failed) {
       const auto given = given_pieces_.find(piece);
@@ -583,45 +475,6 @@ std::vector<PlanFailure> Executor::failures() {
                      std::move(failed));
   }
   return all;
-}
-
-std::optional<std::vector<PlanFailure>> execute(const std::vector<PlanStep>& steps, bool ordered,
-                                                double seconds, double max_silence) {
-  Executor executor(ordered, max_silence);
-  for (const auto& [plan, imports] : steps) executor.add(*plan, imports);
-  return executor.run(seconds) ? std::optional(executor.failures()) : std::nullopt;
-}
-
-// Returns the first failure, if there is one, and the indexes of the pairs that did not succeed.
-std::optional<std::pair<CompletionObject, std::vector<std::uint32_t>>> execute_pairs(
-    nb::pointer_and_handle<Remote> remote, int opcode, nb::handle pairs, std::size_t limit) {
-  const Plan plan = Plan::of_pairs(static_cast<Opcode>(opcode), pairs, limit);
-  Executor executor(true);
-  executor.add(plan, {{0, remote}});
-  executor.run(INFINITY);
-  for (const auto& [step, target, completion, failed] : executor.failures()) {
-    return std::pair(completion, failed.distinct(&Plan::Piece::index));
-  }
-  return {};
-}
-
-// One read or write, which raises as a blocking call does.
-void execute_one(nb::pointer_and_handle<Remote> remote, int opcode, nb::handle data,
-                 nb::handle offset) {
-  const nb::tuple pairs = nb::make_tuple(nb::make_tuple(offset, data));
-  if (const auto failure = execute_pairs(remote, opcode, pairs, 1)) {
-    raise_exception(call_python("softub._core._executor", "take_error", failure->first));
-  }
-}
-
-}  // namespace
-
-void bind_executor(nb::module_& m) {
-  nb::cpp_function_def(execute_one, nb::scope(m.attr("Remote")), nb::name("_execute"),
-                       nb::is_method(), "opcode"_a, "data"_a.none(), "offset"_a);
-  m.def("execute", execute, "steps"_a, "ordered"_a, "seconds"_a, "max_silence"_a);
-  m.def("refuse_overlap", refuse_overlap, "plan"_a, "imports"_a);
-  m.def("execute_pairs", execute_pairs, "remote"_a, "opcode"_a, "pairs"_a.none(), "limit"_a);
 }
 
 }  // namespace softub::python

@@ -89,6 +89,7 @@ NB_MODULE(_native, m) {
   bind_jetty(m);
   bind_plan(m);
   bind_executor(m);
+  bind_store(m);
   bind_mailbox(m);
   bind_shortcuts(m);
   bind_network(m);

@@ -10,7 +10,8 @@ namespace softub::python {
 // Reads, writes or atomics, all with one opcode. It is used by one thread at a time.
 struct Plan {
   struct Piece {
-    // For an atomic: its two operands and then room for the old value, each of `length` bytes.
+    // For an atomic: its two operands and then room for the old value, each of `length` bytes. For
+    // a question: that, and room for its answer.
     std::byte* local = nullptr;
     std::uint64_t offset = 0;
     std::uint64_t length = 0;
@@ -25,6 +26,9 @@ struct Plan {
 
   // One with the same operation and buffers, and no pieces.
   Plan blank() const { return {opcode, function, pins, after_streams}; }
+  bool is_question() const { return opcode == Opcode::atomic_load && function == ask_function; }
+  // How many times its `length` a piece has at `local`.
+  std::size_t parts() const { return is_question() ? 2 : is_atomic(opcode) ? 3 : 1; }
   // The values that a field of its pieces takes, in ascending order.
   std::vector<std::uint32_t> distinct(std::uint32_t Piece::* field) const;
 
@@ -36,6 +40,8 @@ struct Plan {
   // It starts only after this, if some are on accelerators.
   std::shared_ptr<StreamOrder> after_streams;
   std::vector<Piece> pieces;
+  // See Request::is_harmless.
+  bool is_harmless = false;
 };
 
 }  // namespace softub::python

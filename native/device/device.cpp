@@ -5,6 +5,7 @@
 #include "device/config/text.hpp"
 #include "device/memory/overlap.hpp"
 #include "device/queues/service_jetty.hpp"
+#include "device/store/shard.hpp"
 
 namespace softub {
 
@@ -250,12 +251,31 @@ void Device::return_receive(Receive& receive) {
 
 Response Device::answer(Eid source, const TransactionHeader& header, ByteView operands,
                         Bytes& result) {
+  if (header.length != question_width) return serve_shard(header, operands, result);
   CoherenceQuestion question;
   if (operands.size() != sizeof question) return unsupported;
   std::memcpy(&question, operands.data(), sizeof question);
   return question.request >= CoherenceQuestion::join
              ? coherence_.answer(source, header, question, result)
              : holds_.answer(source, header, operands, result);
+}
+
+// The shard is all that the ticket covers.
+Response Device::serve_shard(const TransactionHeader& header, ByteView message, Bytes& answer) {
+  const auto grant = segments_.find(header.token_id, header.token_value, header.address);
+  if (!grant || grant->rights != all_rights) return aborted;
+  if (!grant->shared || message.size() != header.length) return unsupported;
+  const Eid home = endpoint_.eid;
+  const store::Asker asker{home.high ^ home.low, driver_->now(), header.token_id,
+                           header.token_value, [&](std::uint32_t id, std::uint32_t value) {
+                             return segments_.accepts(id, value, header.address) ||
+                                    driver_->leases_busy(id);
+                           }};
+  Bytes filled(message.size());
+  const ByteSpan shard(reinterpret_cast<std::byte*>(grant->base), grant->size);
+  if (!store::serve(shard, asker, message, filled.span())) return unsupported;
+  answer = std::move(filled);
+  return {};
 }
 
 std::string name_of(Eid peer) {

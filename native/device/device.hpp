@@ -149,6 +149,7 @@ class Device final : Host {
   std::uint16_t egress(const Route& route) override { return driver_->egress(route); }
 
   void prepare_staging(const std::byte* memory);
+  Response serve_shard(const TransactionHeader& header, ByteView message, Bytes& answer);
 
   ForkStamp stamp_;
   DeviceMutex mutex_;

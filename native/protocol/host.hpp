@@ -31,7 +31,7 @@ class Host {
   // The sender gave up in mid-message.
   virtual void return_receive(Receive& receive) = 0;
 
-  // See is_question. The answer has `question_width` bytes.
+  // See is_question. The answer has the length that the header states.
   virtual Response answer(Eid /*source*/, const TransactionHeader& /*header*/,
                           ByteView /*operands*/, Bytes& /*result*/) {
     return {Response::error, Response::unsupported};

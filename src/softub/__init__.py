@@ -76,6 +76,7 @@ if _TYPE_CHECKING:
     from softub import memory as memory
     from softub import nic as nic
     from softub import sim as sim
+    from softub import store as store
     from softub import transfer as transfer
     from softub._core import (
         AcceleratorBuffer,

@@ -238,7 +238,8 @@ struct TransactionHeader {
 };
 
 // An Atomic_load with this function, which the specification does not use, touches no memory. Its
-// operands are a question for the device itself, and its old value is the answer.
+// operands are a question for the device itself, and its old value is the answer. One with another
+// width than `question_width` is for a store's shard.
 inline constexpr std::uint8_t ask_function = 15;
 inline constexpr std::uint32_t question_width = 32;
 inline bool is_question(const TransactionHeader& header) {

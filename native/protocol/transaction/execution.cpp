@@ -51,7 +51,7 @@ Span enabled_part(const Packet& packet, std::uint64_t* bits = nullptr) {
   return {header.address + first, static_cast<std::uint64_t>(std::bit_width(enabled >> first))};
 }
 
-Response store(Context& context, const Access& access, const std::byte* data, bool last) {
+Response store_at(Context& context, const Access& access, const std::byte* data, bool last) {
   Response response;
   const Refusal refusal =
       context.ummu.for_each_piece(access, [&](ByteSpan piece, std::uint64_t offset) {
@@ -87,7 +87,7 @@ bool is_barred(const Context& context, Eid source, const Packet& packet) {
 
 Response write_payload(Context& context, const Packet& packet, bool last) {
   const Access access = access_of(context, packet.transaction, packet.payload.size, may_write);
-  return packet.transaction.poison ? aborted : store(context, access, packet.payload.data, last);
+  return packet.transaction.poison ? aborted : store_at(context, access, packet.payload.data, last);
 }
 
 std::optional<Buffers> find_memory(Context& context, const TransactionHeader& header,
@@ -140,7 +140,7 @@ void Execution::run(Context& context, const Packet& packet, bool placed, bool la
     write_masked(context, packet);
   } else if (op == Opcode::read) {
     read(context, packet);
-  } else if (is_question(packet.transaction) && packet.transaction.length == question_width) {
+  } else if (is_question(packet.transaction)) {
     response =
         context.host.answer(arrival_.source, packet.transaction, packet.payload.view(), result);
   } else if (is_atomic(op)) {
@@ -243,7 +243,7 @@ void Execution::write(Context& context, const Packet& packet, bool placed, bool 
     context.host.run_atomic(Opcode::fetch_add, {}, counter,
                             reinterpret_cast<const std::byte*>(operands.data()), old.data());
   } else if (header.opcode == Opcode::write_notify) {
-    response = store(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
+    response = store_at(context, notify, reinterpret_cast<const std::byte*>(&header.extra), true);
   } else if (header.opcode == Opcode::write_immediate) {
     arrival_.length = header.message_length;
     deliver(context, header);
@@ -286,7 +286,7 @@ void Execution::write_masked(Context& context, const Packet& packet) {
   access.address = part.address;
   // One run is a CPU's store, which must not be seen torn.
   if (std::cmp_equal(std::popcount(enabled), part.size)) {
-    response = store(context, access, mask + mask_size + first, true);
+    response = store_at(context, access, mask + mask_size + first, true);
     return;
   }
   const Refusal refusal = context.ummu.for_each_piece(access, [&](ByteSpan piece,

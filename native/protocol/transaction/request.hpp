@@ -41,7 +41,8 @@ class SendQueue;
 struct Request {
   // Whether it changes something at its target.
   bool has_effect() const {
-    return header.opcode != Opcode::read && (header.opcode != Opcode::write || length != 0);
+    return !is_harmless && header.opcode != Opcode::read &&
+           (header.opcode != Opcode::write || length != 0);
   }
 
   Peer* peer = nullptr;
@@ -53,6 +54,8 @@ struct Request {
   // If not empty, the payload: an atomic's operands, a mask and its data, or inline data.
   Bytes own;
   bool fence = false;
+  // It may still run after it has been reported as failed.
+  bool is_harmless = false;
 
   // A failure to load its payload is found while that is sent.
   mutable Status status = Status::success;

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from softub.memory._barrier import Barrier
     from softub.memory._counter import Counter
     from softub.memory._lock import Lock
+    from softub.memory._pool._borrower._placed import Listed, Listing, Place, PlacedRegion
     from softub.memory._pool._borrower._region import Region
     from softub.memory._pool._borrower._survey import Condition, family_note_of, footprint, note_of
     from softub.memory._pool._foreground import ForegroundLender

@@ -29,6 +29,7 @@ from softub._core import HOST, Device, KeyFile, access_of, rights_of
 from softub._core import open as open_device
 from softub.memory._pool import _drain, _lending
 from softub.memory._pool._borrower._client import RegionClient
+from softub.memory._pool._borrower._placed import Listing, list_family
 from softub.memory._pool._borrower._region import Region
 from softub.memory._pool._borrower._reservation import reserve
 from softub.memory._pool._borrower._survey import Survey, drop_notes
@@ -47,7 +48,14 @@ from softub.memory._pool._records._errors import (
     Silent,
     Unusable,
 )
-from softub.memory._pool._records._state import MAX_QUOTAS, RegionRecord, State, new_id
+from softub.memory._pool._records._state import (
+    MAX_QUOTAS,
+    RegionRecord,
+    Replica,
+    State,
+    Stripe,
+    new_id,
+)
 
 _MIN_LEASE, _MAX_LEASE = 0.5, 86_400.0
 _FOLLOW_INTERVAL, _REPORT_INTERVAL = 1.0, 5.0
@@ -265,6 +273,18 @@ class Pool(Resource):
         self._health.check_all(max_silence)
         regions: list[dict[str, Any]] = describe(self._site, self._snapshot())["regions"]
         return regions
+
+    def _list_family(self, prefix: str) -> Listing:
+        return list_family(self._health, self._snapshot(), prefix, self._tenant)
+
+    def _alloc_on(self, lender: str, nbytes: int, name: str, max_silence: float) -> Region:
+        """A region of one stripe on that lender. `max_silence` is as for `_alloc`."""
+        stripe = Stripe(0, nbytes, (Replica(new_id(), lender),))
+        wanted = RegionRecord(
+            new_id(), name, self._tenant, nbytes, 1, self._me, self._lease, (stripe,)
+        )
+        self._health.reports.look(max_silence)
+        return self._make(wanted, HOST, {}, set(), max_silence)
 
     def _survey(self, prefix: str) -> Survey:
         return Survey(self._health, self._state, prefix, self._tenant)

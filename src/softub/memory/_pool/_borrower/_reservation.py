@@ -50,6 +50,8 @@ def reserve(
             f"{action}: the tenant {wanted.tenant!r} holds {held:,} bytes, and {needed:,} more "
             f"would pass its quota of {quota:,}; close a region, or see `softub pool quota`"
         )
+    if wanted.stripes:
+        return _as_laid_out(wanted, action, state)
     unfit = {
         key
         for key, each in state.lenders.items()
@@ -80,6 +82,20 @@ def reserve(
         )
     state.regions[wanted.id] = replace(wanted, stripes=stripes)
     return state.regions[wanted.id]
+
+
+def _as_laid_out(wanted: RegionRecord, action: str, state: State) -> RegionRecord:
+    """For a region whose creator has chosen its one lender."""
+    (key,) = wanted.lenders
+    lender = state.lenders.get(key)
+    if (
+        not lender
+        or lender.draining
+        or state.total("used", key)[key] + pages(wanted.size) > lender.pages
+    ):
+        raise PoolExhausted(f"{action}: its lender has left, or has no room now")
+    state.regions[wanted.id] = wanted
+    return wanted
 
 
 def _from_a_sample(
