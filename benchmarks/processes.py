@@ -78,6 +78,9 @@ class Child:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def read_line(self, timeout: float = TIMEOUT) -> str:
         assert self._process.stdout is not None
         deadline = time.monotonic() + timeout

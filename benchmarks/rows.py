@@ -1,6 +1,6 @@
 """The comparisons, and how each is made like for like."""
 
-from benchmarks import coherence_rows, two_host_rows
+from benchmarks import coherence_rows, store_rows, two_host_rows
 from benchmarks.contenders import (
     all_reduce,
     c_programs,
@@ -272,4 +272,5 @@ ROWS = (
     *(_WITH_STOCK if urma_perftest.FOLDER else ()),
     # Last, since they leave servers running.
     *(_WITH_RAY if ray_tensors.AVAILABLE else ()),
+    *store_rows.ROWS,
 )
