@@ -13,6 +13,7 @@ ROTATION = (
     *("devices", "engine", "locks", "collectives", "kv") * 3,
     *("counters", "barriers"),
     *("regions", "replicas", "drains", "replicas", "windows") * 2,
+    *("store",) * 3,
 )
 NETWORK_FAULTS = ("delay", "partition")
 DIRECTORY_FAULTS = ("wipe", "outage", "restore")

@@ -26,7 +26,7 @@ def lenders():
     return own_pool().describe()["lenders"]
 
 
-def lender(worker):
+def lender(worker, size="256MiB"):
     """Keeps a lender running, which takes this role's faults. Each has a name of its own."""
     count, pid = 0, None
 
@@ -36,7 +36,7 @@ def lender(worker):
             return
         name = f"{worker.name}-{count}"
         with worker.call("lend", lender=name) as results:
-            own_pool().lend("256MiB", name)
+            own_pool().lend(size, name)
             if not (found := [each["pid"] for each in lenders() if each["name"] == name]):
                 raise Failed(f"{name} is not listed")
             results["pid"] = worker.status.pid = pid = found[0]
