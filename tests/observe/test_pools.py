@@ -8,8 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.pools import MIB, kill, listing, paused
 from support.processes import wait_until
 
-from softub._observe import PoolWatcher, _pools
+from softub._observe import PoolWatcher, _pools, _stores
 from softub.memory import Pool
+from softub.store import Store
 
 
 @pytest.fixture
@@ -18,14 +19,14 @@ def pool(pool_apart):
         yield opened
 
 
-def samples(text):
+def samples(text, prefix="softub_pool_"):
     """By name, and then by the values of the labels besides `pool`, in the order of their names."""
     found = {}
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
-            if name.startswith("softub_pool_"):
+            if name.startswith(prefix):
                 key = " ".join(labels[each] for each in sorted(labels) if each != "pool")
-                values = found.setdefault(name.removeprefix("softub_pool_"), {})
+                values = found.setdefault(name.removeprefix(prefix), {})
                 assert key not in values
                 assert (family.type == "counter") == name.endswith("_total")
                 values[key] = value
@@ -63,6 +64,41 @@ def test_lenders_regions_tenants_and_moves_are_counted(cli, pool):
     assert found["tenant_quota_bytes"] == {"1e3": 1 << 30}
     for option in (["--no-pool"], ["--pid", os.getpid()]):
         assert samples(cli.output("metrics", "--once", *option)) == {}
+
+
+@pytest.mark.slow
+def test_a_store_is_counted_on_each_lender_that_answers(cli, pool):
+    cli.env |= {name: os.environ[name] for name in ("SOFTUB_KEEPER", "SOFTUB_POOL_STORE")}
+    cli.env["SOFTUB_PATH"] = "wire"
+    pool.lend("8MiB", "a")
+    pool.lend("8MiB", "b")
+    with Store("chat", pool, size="16MiB", copies=2) as store:
+        store.put("pinned", bytes(MIB), pin=True)
+        store.put_many(keys := [str(n) for n in range(20)], [bytes(MIB)] * len(keys))
+        store.put("last", bytes(MIB))
+        assert store.get("pinned") == bytes(MIB)
+        (shard,) = (each for each in store.describe()["shards"] if each["lender"] == "a")
+        with paused(pool, "b"):
+            text = cli.output("metrics", "--once")
+    assert samples(text)["stores"] == {"": 1}
+    found = samples(text, "softub_store_")
+    assert found.pop("shards") == {"ready chat": 1, "silent chat": 1}
+    expected = {f"{name}_bytes": shard[name] for name in ("size", "capacity", "used", "pinned")}
+    expected |= {f"{name}_total": shard[name] for name in ("hits", "stored", "evicted")}
+    expected["objects"] = shard["objects"]
+    assert found == {name: {"a chat": value} for name, value in expected.items()}
+    assert expected["pinned_bytes"] >= MIB
+    assert expected["evicted_total"] > 0
+
+
+def test_stores_past_the_limit_are_only_counted(pool, monkeypatch):
+    monkeypatch.setattr(_stores, "MAX_STORES", 2)
+    pool.lend("16MiB", "a")
+    for name in "zyx":
+        Store(name, pool, size="4MiB").close()
+    (_, _, count), *series = _stores.store_series(pool)
+    assert count == {"stores": 3}
+    assert {labels["store"] for _, labels, _ in series} == {"x", "y"}
 
 
 def test_a_pool_that_cannot_be_read_is_down_and_says_why(cli, tmp_path):

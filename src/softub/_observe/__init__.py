@@ -10,5 +10,6 @@ if TYPE_CHECKING:
     from softub._observe._page import fabric_page
     from softub._observe._pools import PoolWatcher
     from softub._observe._status import Watcher, port_name, stalled
+    from softub._observe._stores import described_stores
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

@@ -8,7 +8,8 @@ from ipaddress import ip_address
 
 from softub._base import Error, InvalidSetting
 from softub._observe._http import Server
-from softub._observe._pools import PoolWatcher, Series
+from softub._observe._pools import PoolWatcher
+from softub._observe._reading import Series
 from softub._observe._status import GAUGES, Record, Sample, Watcher, counters_of
 
 try:
@@ -22,13 +23,15 @@ _MANUALS = {
     "device": "docs/reference/python.md",
     "jetty": "docs/guides/operations.md",
     "fabric": "docs/guides/operations.md",
+    "store": "docs/guides/operations.md",
     "node": "docs/reference/switches.md",
     "port": "docs/reference/switches.md",
     **dict.fromkeys(("pool", "pool_lender", "pool_tenant"), "docs/guides/lenders.md"),
 }
 _JETTY_GAUGES = ("outstanding", "depth", "receives", "receive_depth", "completions")
 _POOL_GAUGES = ("lenders", "regions", "region_bytes", "size_bytes", "used_bytes", "quota_bytes")
-_GAUGES = GAUGES | {*_JETTY_GAUGES, *_POOL_GAUGES, "problem", "up", "jetties", "peers"}
+_STORE_GAUGES = ("stores", "shards", "objects", "capacity_bytes", "pinned_bytes")
+_GAUGES = GAUGES.union(_JETTY_GAUGES, _POOL_GAUGES, _STORE_GAUGES, ("problem", "up", "jetties", "peers"))
 
 
 def metrics_text(watcher: Watcher, pool: PoolWatcher | None) -> bytes:

@@ -1,16 +1,17 @@
 """A pool's metrics. No label holds a region, and tenants past a limit share one series."""
 
-import logging
 import os
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from softub import memory
-from softub._base import Error
-from softub._coord import in_background, keepers
+from softub._coord import keepers
 from softub._core import control
+from softub._observe._reading import Reading, Series
+from softub._observe._stores import store_series
 
 MAX_TENANTS = 1024
 # No tenant can have this name.
@@ -20,11 +21,6 @@ _REGION_STATES = ("making", "ready", "moving", "degraded", "lost")
 # Enough to find a lender silent, and less than the 10 s for which Prometheus waits.
 _TIMEOUT = 6.0
 
-# A subject, its labels, and its values by name.
-Series = tuple[str, Mapping[str, object], Mapping[str, float]]
-
-_log = logging.getLogger("softub.pool")
-
 
 class PoolWatcher:
     """It watches the pool that `softub pool list` would, once one is named or has a lender here."""
@@ -33,32 +29,29 @@ class PoolWatcher:
         self._name = name or os.environ.get("SOFTUB_POOL")
         self._store = store or os.environ.get("SOFTUB_POOL_STORE")
         self._pool: memory.Pool | None = None
-        self._reading: Future[list[Series]] | None = None
-        self._problem = ""
+        self._opening = threading.Lock()
+        self._own = Reading(self._read, "the pool has no metrics")
+        self._stores = Reading(lambda: store_series(self._opened()), "the stores have no metrics")
 
     def series(self) -> list[Series]:
         lenders_here = keepers.address_of("lender-")[1:]
         if not (self._pool or self._name or self._store or control.listeners(lenders_here)):
             return []
-        # On a thread, since a silent directory is waited for much longer than a scrape may be.
-        if self._reading is None or self._reading.done():
-            self._reading = Future()
-            in_background(self._read, self._reading)
-        try:
-            found, self._problem = self._reading.result(_TIMEOUT), ""
-        except (Error, ValueError, TimeoutError) as error:
-            if (problem := str(error) or "its directory does not answer") != self._problem:
-                _log.warning("the pool has no metrics: %s", problem)
-            found = [("pool", {"pool": self._name or "default"}, {"up": 0})]
-            self._problem = problem
-        return found
+        deadline = time.monotonic() + _TIMEOUT
+        self._own.start()
+        self._stores.start()
+        if found := self._own.result(deadline):
+            return found + self._stores.result(deadline)
+        return [("pool", {"pool": self._name or "default"}, {"up": 0})]
 
-    def _read(self, result: Future[list[Series]]) -> None:
-        try:
+    def _opened(self) -> "memory.Pool":
+        with self._opening:
             self._pool = self._pool or memory.Pool(name=self._name, store=self._store)
-            result.set_result(list(_series(self._pool.describe(), self._pool._counters())))
-        except Exception as error:
-            result.set_exception(error)
+            return self._pool
+
+    def _read(self) -> Iterator[Series]:
+        pool = self._opened()
+        return _series(pool.describe(), pool._counters())
 
 
 def _series(found: dict[str, Any], counters: Mapping[str, Mapping[str, int]]) -> Iterator[Series]:

@@ -30,6 +30,7 @@ _COMMANDS = {
     "fabric": "_fabric._commands",
     "plan": "_plan",
     "pool": "_pool",
+    "store": "_store",
     "sim": "_sim._commands",
 }
 

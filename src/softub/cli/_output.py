@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import starmap, zip_longest
 
+from softub._base import phrases
+
 # A run shorter than this shows no bar, and does not pay for importing one.
 _BAR_DELAY = 0.5
 _REDRAW = 0.1
@@ -31,6 +33,10 @@ def printable(text: str) -> str:
     """Escape control characters, which a program could put in its own name."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+
+
+def short_size(nbytes: int) -> str:
+    return phrases.size(nbytes).replace(" ", "")
 
 
 def table(rows: Iterable[Sequence[object]], left: int = 1) -> str:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import softub
 from softub import memory
-from softub._base import SIZE, phrases, split_address
+from softub._base import SIZE, split_address
 from softub._coord import logged
 from softub._core import Settings
 from softub.cli._failure import EXPECTED, BadUsage, Failure
@@ -23,7 +23,7 @@ from softub.cli._options import (
     command_group,
     grouped,
 )
-from softub.cli._output import section, tell
+from softub.cli._output import section, short_size, tell
 
 app = command_group("Lend memory to a pool, and look after it.")
 
@@ -100,7 +100,7 @@ def _announce(pool: "memory.Pool", name: str, device: str, as_json: bool) -> Non
     if not (lender := next((e for e in pool.describe()["lenders"] if e["name"] == name), None)):
         raise Failure(f"the lender {name!r} has started, and has been drained already")
     of_gpu = "" if device == "cpu" else f" of {device}"
-    text = f"{name} lends {_size(lender['size'])}{of_gpu} to the pool {pool.name}"
+    text = f"{name} lends {short_size(lender['size'])}{of_gpu} to the pool {pool.name}"
     tell({"pool": pool.name, **lender}, f"{text}, in process {lender['pid']}.", as_json)
 
 
@@ -113,8 +113,8 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
         (
             each["name"],
             each["state"],
-            _size(each["size"]),
-            _size(each["used"]),
+            short_size(each["size"]),
+            short_size(each["used"]),
             each["node"] or each["address"],
             f"{each['pid']} on {each['host']}",
             each["device"],
@@ -122,7 +122,7 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
         for each in found["lenders"]
     )
     tenants = (
-        (each["name"], _size(each["used"]), "-" if each["quota"] is None else _size(each["quota"]))
+        (each["name"], short_size(each["used"]), "-" if each["quota"] is None else short_size(each["quota"]))
         for each in found["tenants"]
     )
     sections = [
@@ -193,7 +193,7 @@ def quota(
     """Limit what a tenant may hold."""
     pool.set_quota(tenant, None if size == "none" else size)
     nbytes = None if size == "none" else int(SIZE.read(size))
-    text = f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {_size(nbytes)}."
+    text = f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {short_size(nbytes)}."
     tell({"pool": pool.name, "tenant": tenant, "quota": nbytes}, text, as_json)
 
 
@@ -219,14 +219,10 @@ def _region(region: dict[str, Any]) -> tuple[object, ...]:
     return (
         region["name"] or region["id"],
         region["state"],
-        _size(region["size"]),
+        short_size(region["size"]),
         region["copies"],
         region["tenant"],
         f"{owner['pid']} on {owner['host']}" if owner else "-",
         region["device"],
         " ".join(region["lenders"]),
     )
-
-
-def _size(nbytes: int) -> str:
-    return phrases.size(nbytes).replace(" ", "")
