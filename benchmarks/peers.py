@@ -9,7 +9,13 @@ from benchmarks.model import BenchmarkError
 
 DEFAULT_DIRECTORY = processes.ROOT / "build" / "peers"
 _CONDA = {"python": "3.11", "ucx": "1.22", "openmpi": "5.0", "mpi4py": "4.1"}
-_PYPI = {"mooncake-transfer-engine-non-cuda": "0.3.13", "numpy": "2", "nixl-cu12": "1.5", "redis": "8", "hiredis": "3"}
+_PYPI = {
+    "mooncake-transfer-engine-non-cuda": "0.3.13",
+    "numpy": "2",
+    "nixl-cu12": "1.5",
+    "redis": "8",
+    "hiredis": "3",
+}
 # It asks for torch, and so for CUDA's libraries, but needs only numpy for host memory.
 _WITHOUT_DEPENDENCIES = ("nixl-cu12",)
 _INSTALL_TIMEOUT = 1800.0

@@ -95,7 +95,7 @@ def test_mistakes_are_told_in_one_line_and_change_nothing(cli, store):
     store.put("kept", b"bytes")
     for command in ["show"], ["keys"], ["clear"], ["delete"], ["remove", "key"]:
         assert "'absent'" in cli.failure("store", command[0], "absent", *command[1:])
-    assert "name" in cli.failure("store", "show", "no/such", status=2)
+    assert "letters" in cli.failure("store", "show", "no/such", status=2)
     assert "backslash" in cli.failure("store", "remove", "chat", "kept", "a\\b", status=2)
     assert "768" in cli.failure("store", "remove", "chat", "kept", "k" * 769, status=2)
     assert store.get("kept") == b"bytes"
@@ -108,4 +108,5 @@ def test_a_silent_lender_is_shown_and_fails_a_clear(cli, pool, store):
         rows = [line.split() for line in cli.output("store", "show", "chat").splitlines()]
         assert ["b", "silent", *"-" * 8] in rows
         assert "2, 1 silent" in cli.output("store", "list")
+        assert "'b' is silent" in cli.failure("store", "keys", "chat")
         assert "answer" in cli.failure("store", "clear", "chat", "--wait", 0.5)

@@ -31,7 +31,9 @@ _MANUALS = {
 _JETTY_GAUGES = ("outstanding", "depth", "receives", "receive_depth", "completions")
 _POOL_GAUGES = ("lenders", "regions", "region_bytes", "size_bytes", "used_bytes", "quota_bytes")
 _STORE_GAUGES = ("stores", "shards", "objects", "capacity_bytes", "pinned_bytes")
-_GAUGES = GAUGES.union(_JETTY_GAUGES, _POOL_GAUGES, _STORE_GAUGES, ("problem", "up", "jetties", "peers"))
+_GAUGES = GAUGES.union(
+    _JETTY_GAUGES, _POOL_GAUGES, _STORE_GAUGES, ("problem", "up", "jetties", "peers")
+)
 
 
 def metrics_text(watcher: Watcher, pool: PoolWatcher | None) -> bytes:

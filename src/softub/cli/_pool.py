@@ -122,7 +122,11 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
         for each in found["lenders"]
     )
     tenants = (
-        (each["name"], short_size(each["used"]), "-" if each["quota"] is None else short_size(each["quota"]))
+        (
+            each["name"],
+            short_size(each["used"]),
+            "-" if each["quota"] is None else short_size(each["quota"]),
+        )
         for each in found["tenants"]
     )
     sections = [
@@ -193,7 +197,9 @@ def quota(
     """Limit what a tenant may hold."""
     pool.set_quota(tenant, None if size == "none" else size)
     nbytes = None if size == "none" else int(SIZE.read(size))
-    text = f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {short_size(nbytes)}."
+    text = (
+        f"{tenant} has no quota." if nbytes is None else f"{tenant} may hold {short_size(nbytes)}."
+    )
     tell({"pool": pool.name, "tenant": tenant, "quota": nbytes}, text, as_json)
 
 

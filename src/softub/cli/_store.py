@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from softub import _observe, memory, store
-from softub.cli._failure import BadUsage
+import softub
+from softub import _observe, memory
+from softub.cli._failure import BadUsage, Failure
 from softub.cli._options import JsonOption, command_group
 from softub.cli._output import section, short_size, tell
 from softub.cli._pool import pool_options
@@ -27,7 +28,7 @@ _COUNTS = ("objects", "hits", "stored", "evicted")
 @pool_options
 def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
     """List the stores, and how full each is."""
-    found = list(_observe.described_stores(pool, sorted(store.Store.names(pool))))
+    found = list(_observe.described_stores(pool, sorted(softub.store.Store.names(pool))))
     rows = ((each["name"], _readiness(each["shards"]), *_figures(each["shards"])) for each in found)
     text = section(f"Stores of the pool {pool.name}", ["name", "shards", *_SIZES, *_COUNTS], rows)
     tell({"pool": pool.name, "stores": found}, text, as_json)
@@ -37,7 +38,7 @@ def list_(*, pool: "memory.Pool", as_json: JsonOption = False) -> None:
 @pool_options
 def show(name: NameArgument, *, pool: "memory.Pool", as_json: JsonOption = False) -> None:
     """List a store's shards."""
-    with store.Store(name, pool) as opened:
+    with softub.store.Store(name, pool) as opened:
         found = opened.describe()
     rows = ((each["lender"], each["state"], *_figures([each])) for each in found["shards"])
     text = section(f"Shards of the store {name}", ["lender", "state", *_SIZES, *_COUNTS], rows)
@@ -48,12 +49,15 @@ def show(name: NameArgument, *, pool: "memory.Pool", as_json: JsonOption = False
 @pool_options
 def keys(name: NameArgument, *, pool: "memory.Pool", as_json: JsonOption = False) -> None:
     r"""Print a store's keys, one to a line. Bytes other than printable ASCII are as in \x1b."""
-    with store.Store(name, pool) as opened:
-        found = map(_escaped, opened.keys())
-        if as_json:
-            tell({"pool": pool.name, "name": name, "keys": list(found)}, "", as_json)
-        for key in found:
-            print(key)
+    with softub.store.Store(name, pool) as opened:
+        found: list[str] = []
+        for key in map(_escaped, opened.keys()):
+            found.append(key) if as_json else print(key)
+        for shard in opened.describe()["shards"]:
+            if shard["state"] == "silent":
+                raise Failure(f"the lender {shard['lender']!r} is silent, so its keys are missing")
+    if as_json:
+        tell({"pool": pool.name, "name": name, "keys": found}, "", as_json)
 
 
 @app.command()
@@ -68,7 +72,7 @@ def remove(
 ) -> None:
     """Remove objects, even pinned ones."""
     wanted = list(dict.fromkeys(map(_unescaped, keys)))
-    with store.Store(name, pool) as opened:
+    with softub.store.Store(name, pool) as opened:
         answers = dict(zip(map(_escaped, wanted), opened.remove(wanted, timeout=wait), strict=True))
     lines = (f"{key} {'is removed' if was else 'was not there'}." for key, was in answers.items())
     tell({"pool": pool.name, "name": name, "removed": answers}, "\n".join(lines), as_json)
@@ -84,7 +88,7 @@ def clear(
     as_json: JsonOption = False,
 ) -> None:
     """Remove all objects at once, and keep the store's memory."""
-    with store.Store(name, pool) as opened:
+    with softub.store.Store(name, pool) as opened:
         opened.clear(timeout=wait)
     tell({"pool": pool.name, "cleared": name}, f"The store {name} is cleared.", as_json)
 
@@ -93,7 +97,9 @@ def clear(
 @pool_options
 def delete(name: NameArgument, *, pool: "memory.Pool", as_json: JsonOption = False) -> None:
     """Give a store's memory back to the pool."""
-    store.Store.delete(pool, name)
+    if name not in softub.store.Store.names(pool):
+        raise Failure(f"the pool {pool.name!r} does not have the store {name!r}")
+    softub.store.Store.delete(pool, name)
     tell({"pool": pool.name, "deleted": name}, f"The store {name} is deleted.", as_json)
 
 

@@ -68,6 +68,7 @@ def pins(ops):
     """A `patient` get finds what was pinned, unless as many lenders have ended as it has copies.
 
     A put makes fewer `copies` if lenders are out of reach, so they count only before any fault.
+    A replace keeps a pin.
     """
     faults = [op for op in ops if op.who == "conductor" or op.kind == "give up"]
     ends = [
@@ -76,12 +77,12 @@ def pins(ops):
         if op.kind == "give up" or (op.kind in ("kill", "terminate") and "lender" in op.role)
     ]
     for key, uses in _by_key(ops):
-        undoing = [it.op for it in uses if it.erases or it.op.kind == "unpin"]
+        undoing = [it.op for it in uses if it.op.kind in ("clear", "remove", "unpin")]
         pinning = [op for op, _, answer in uses if _pins(op, answer)]
 
         def holds(pin, get, undoing=undoing):
             def between(ops):
-                return sum(op is not pin and pin.start < op.end and op.start < get.end for op in ops)
+                return sum(pin.start < op.end and op.start < get.end for op in ops)
 
             is_early = all(pin.end < fault.start for fault in faults)
             copies = pin.copies if pin.kind == "put" and is_early else 1

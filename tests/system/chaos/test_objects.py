@@ -68,7 +68,7 @@ def test_hits(rule, ops):
     user_died=(LOST, [PINNED, fault("kill", 2, "user-0"), get(4, 5, None)]),
     one_died=(LOST, [TWICE, fault("kill", 2), get(4, 5, None)]),
     pinned_later=(LOST, [FIRST, call("pin", 2, 3), get(4, 5, None)]),
-    replacing=(LOST, [put(0, 1, A, pin=True, replace=True), get(2, 3, None)]),
+    replaced=(LOST, [PINNED, put(2, 5, B, replace=True), get(3, 4, None)]),
 )
 def test_pins(rule, ops):
     expect(objects.pins, ops, rule)
