@@ -58,13 +58,11 @@ class LayoutNumbers {
   std::vector<std::pair<std::uint32_t, std::vector<std::int64_t>>> known_;
 };
 
-// For thousands of buffers anywhere. With each come its address, its size and a number that CUDA
-// tensors share if they have one element type and shape.
+// For thousands of buffers anywhere. With each comes a number that CUDA tensors share if they have
+// one element type and shape.
 auto borrow_many(const Typed<"list[typing.Any]", nb::list>& given, bool writable) {
-  std::tuple<std::vector<Buffer>, std::vector<std::uintptr_t>, std::vector<std::size_t>,
-             std::vector<int>>
-      all;
-  auto& [buffers, addresses, sizes, layouts] = all;
+  std::tuple<std::vector<Buffer>, std::vector<int>> all;
+  auto& [buffers, layouts] = all;
   // A copy, since converting a buffer runs Python code, which could change the list.
   const nb::tuple objects(given);
   buffers.reserve(objects.size());
@@ -78,8 +76,6 @@ auto borrow_many(const Typed<"list[typing.Any]", nb::list>& given, bool writable
                                      .writable = writable,
                                      .stream = found->stream}
                             : borrow(object, writable, false, true));
-    addresses.push_back(reinterpret_cast<std::uintptr_t>(buffers.back().bytes.data()));
-    sizes.push_back(buffers.back().bytes.size());
     layouts.push_back(found ? numbers.of(*found) : LayoutNumbers::unknown);
   }
   return all;

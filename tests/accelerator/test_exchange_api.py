@@ -80,10 +80,9 @@ def number_the_layouts():
     array = gpus.empty(64)
     views = (np.uint8, 64), (np.float16, 32), (np.int16, 32), (np.uint8, (8, 8)), (np.float16, 32)
     parts = [*(Tensor(array.view(*view)) for view in views), b"host"]
-    buffers, addresses, sizes, layouts = Buffer.borrow_many(parts, False)
+    buffers, layouts = Buffer.borrow_many(parts, False)
     assert layouts == [0, 1, 2, 3, 1, -1]
-    assert sizes == [64] * 5 + [4]
-    assert addresses == [each.address for each in buffers]
+    assert [each.size for each in buffers] == [64] * 5 + [4]
     assert [each.device for each in buffers] == ["cuda:0"] * 5 + ["cpu"]
 
 

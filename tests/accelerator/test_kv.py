@@ -2,9 +2,7 @@
 
 import itertools
 import random
-import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,12 +10,11 @@ import pytest
 from support import caches, gpu, standin
 from support.caches import BLOCK, FAR, NEAR, User, block, keys
 from support.pools import kill, paused
-from support.processes import is_stopped, wait_until
-from support.release import PYTHON, Release
+from support.processes import wait_until
 
 import softub
-from softub.kv import _cache, _staging
 from softub.memory import Pool
+from softub.store import Addresses, Store
 
 MIB = 1 << 20
 
@@ -39,13 +36,6 @@ def cache(pool, make_cache):
     """It holds two blocks."""
     pool.lend("4MiB")
     return make_cache(2 * BLOCK)
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    """Three buffers of two blocks, so that a short call uses each of them many times."""
-    monkeypatch.setattr(_cache, "_BATCH_BYTES", 2 * BLOCK)
-    monkeypatch.setattr(_staging, "_MAX_BYTES", 6 * BLOCK)
 
 
 def on_gpu(data):
@@ -106,7 +96,7 @@ class GpuUser(User):
 
 
 @pytest.mark.parametrize("path", ["direct", "wire"])
-def test_a_block_is_a_hit_in_any_kind_of_memory(pool, make_cache, small_batches, path):
+def test_a_block_is_a_hit_in_any_kind_of_memory(pool, make_cache, path):
     pool.lend("16MiB")
     cache = make_cache("12MiB", path=path)
     names = []
@@ -120,7 +110,7 @@ def test_a_block_is_a_hit_in_any_kind_of_memory(pool, make_cache, small_batches,
     assert (cache.counters()["overwritten"], cache.counters()["failures"]) == (0, 0)
 
 
-def test_blocks_larger_than_a_batch(pool, make_cache):
+def test_large_blocks_of_an_odd_size(pool, make_cache):
     pool.lend("32MiB")
     cache = make_cache(3 * (5 * MIB + 3), 5 * MIB + 3)
     assert put(cache, keys("a", 3), scattered) == [True] * 3
@@ -171,7 +161,7 @@ def test_bad_buffers_are_refused_before_anything_moves(cache):
     memory = on_gpu(bytes(2 * BLOCK))
     for words, out in (
         ("overlap", [memory[:BLOCK], memory[BLOCK - 1 : -1]]),
-        ("block 1 has 65,535 bytes", [memory[:BLOCK], memory[BLOCK + 1 :]]),
+        ("block 1 has 64,511 bytes", [memory[:BLOCK], memory[BLOCK + 1 :]]),
         ("not contiguous", [bytearray(BLOCK), memory[::2]]),
     ):
         with pytest.raises(ValueError, match=words):
@@ -181,7 +171,7 @@ def test_bad_buffers_are_refused_before_anything_moves(cache):
 
 @pytest.mark.parametrize("count", [1, 9])
 @pytest.mark.parametrize("pointers", [False, True])
-def test_calls_come_after_the_callers_stream(pool, make_cache, small_batches, count, pointers):
+def test_calls_come_after_the_callers_stream(pool, make_cache, count, pointers):
     pool.lend("4MiB")
     cache, names = make_cache("1MiB"), keys("a", count)
     # Pinning memory may wait for every stream, which would hide a missing wait.
@@ -203,7 +193,7 @@ def test_calls_come_after_the_callers_stream(pool, make_cache, small_batches, co
         assert memory.tobytes() == data
 
 
-def test_threads_share_a_handle(pool, make_cache, small_batches):
+def test_threads_share_a_handle(pool, make_cache):
     pool.lend("16MiB")
     cache = make_cache("8MiB")
 
@@ -217,84 +207,12 @@ def test_threads_share_a_handle(pool, make_cache, small_batches):
         list(threads.map(work, range(3)))
 
 
-def test_calls_work_when_no_thread_takes_work_as_at_exit(pool, make_cache, small_batches):
-    pool.lend("4MiB")
-    cache = make_cache("1MiB")
-    cache._staging._threads.shutdown()
-    assert put(cache, keys("a", 9)) == get(cache, keys("a", 9)) == [True] * 9
-
-
-def around(monkeypatch, owner, name, before=lambda: None, after=lambda: None):
-    """Do something before and after the next call of a function."""
-    real = getattr(owner, name)
-
-    def once(*arguments):
-        monkeypatch.setattr(owner, name, real)
-        before()
-        result = real(*arguments)
-        after()
-        return result
-
-    monkeypatch.setattr(owner, name, once)
-
-
-def test_an_eviction_between_finding_and_reading_is_a_miss(cache, spawn, monkeypatch):
-    other = spawn().make(User, 2 * BLOCK)
-    put(cache, ["a", "b"])
-    around(monkeypatch, _staging.Staging, "_exchange", lambda: other.put(["c"]))
-    assert get(cache, ["a", "b"]) == [True, False]
-    assert cache.counters()["overwritten"] == 1
-    assert other.get(["a", "b", "c"]) == [True, False, True]
-
-
-def test_a_slot_that_is_spoiled_only_during_the_copy_to_the_gpu_does_no_harm(
-    pool, cache, monkeypatch
-):
-    put(cache, ["a", "b"])
-    with pool.open("kv.test@0") as shard:
-        flips = []
-
-        def flip():
-            flips.append(shard.atomic("xor", 0, 1))
-
-        around(monkeypatch, _staging, "copy_many", flip, flip)
-        assert get(cache, ["a", "b"]) == [True, True]
-    assert len(flips) == 2
-
-
-def test_a_source_that_changes_during_a_put_is_stored_whole(cache, monkeypatch):
-    source = on_gpu(bytes(block("a")))
-    around(monkeypatch, _staging, "copy_many", after=lambda: source.fill(bytes(BLOCK)))
-    assert cache.put(["a"], [source]) == get(cache, ["a"]) == [True]
-
-
-def test_a_stopped_writer_that_resumes_over_another_block_causes_a_miss(cache, spawn):
-    writer = spawn().make(GpuUser, 2 * BLOCK)
-    writer.signal_at(0, signal.SIGSTOP, only="kv.test@0")
-    writer.start("put", ["late"])
-    wait_until(lambda: is_stopped(writer.process.pid))
-    assert put(cache, ["a", "b"]) == get(cache, ["a", "b"]) == [True, True]
-
-    writer.process.resume()
-    writer.process.result()
-    assert sorted(get(cache, ["a", "b"])) == [False, True]
-    assert put(cache, ["a", "b"]) == get(cache, ["a", "b"]) == [True, True]
-
-
-def test_gets_that_race_evictions_have_the_right_bytes_or_miss(pool, make_cache, small_batches):
+def test_gets_that_race_evictions_have_the_right_bytes_or_miss(pool, make_cache):
     pool.lend("4MiB")
     reader, writer, done = make_cache(8 * BLOCK), make_cache(8 * BLOCK), threading.Event()
     names = [keys(f"{number}-", 8) for number in range(2)]
     sources = [[on_gpu(bytes(block(key))) for key in each] for each in names]
     out = [gpu.empty(BLOCK) for _ in range(8)]
-
-    dice, exchange = random.Random(1), reader._staging._exchange
-
-    def slowly(*arguments):
-        time.sleep(dice.choice([0, 0.002, 0.02]))
-        return exchange(*arguments)
-
-    reader._staging._exchange = slowly
 
     def churn():
         for turn in itertools.takewhile(lambda _: not done.is_set(), itertools.cycle([0, 1])):
@@ -359,7 +277,7 @@ def test_a_put_during_a_capture_raises_and_evicts_nothing(cache):
 class Failing(GpuUser):
     def fail_in(self, method, names):
         blocks = [gpu.empty(self.block_bytes) for _ in names]
-        standin.configure(copies_until_failure=1)
+        standin.configure(copies_until_failure=0)
         with pytest.raises(softub.AcceleratorError):
             getattr(self.cache, method)(names, blocks)
         return self.counters()
@@ -374,40 +292,44 @@ def test_a_failed_gpu_is_not_blamed_on_a_lender(pool, make_cache, spawn, method,
     caches.put(cache, old)
     counts = user.fail_in(method, keys(prefix, 3))
     assert not any(counts.values())
-    # The slots that the put took are free again.
+    # The room that the put took is free again.
     assert all(caches.put(cache, later := keys("later", 3)))
     assert all(caches.get(cache, old + later))
 
 
 @pytest.mark.standin_only
-def test_pinned_memory_is_bounded_and_given_back(pool, make_cache, small_batches):
+def test_a_hit_on_the_lenders_host_is_one_copy_with_no_staging(pool, make_cache):
     pool.lend("8MiB")
     cache, names = make_cache("4MiB"), keys("a", 40)
-    blocks = [scattered(bytes(block(key))) for key in names]
-    put(make_cache(BLOCK, name="first"), ["a"])
-    before = standin.counters()["locked_bytes"]
+    assert all(put(cache, names))
+    assert all(get(cache, names))
+    blocks = [gpu.empty(BLOCK) for _ in names]
     with standin.counting() as done:
-        assert cache.put(names, blocks) == cache.get(names, blocks) == [True] * 40
-    assert standin.counters()["peak_locked_bytes"] - before == 6 * BLOCK
-    assert done["pinned_to_device_bytes"] == done["device_to_pinned_bytes"] == 40 * BLOCK
-    assert done["copy_calls"] + done["batch_calls"] + done["kernel_calls"] == 2 * 20
-    cache.close()
-    assert standin.counters()["locked_bytes"] == before
+        assert all(cache.get(names, blocks))
+    assert done["registered_to_device_bytes"] == 40 * BLOCK
+    assert done["copy_calls"] + done["batch_calls"] + done["kernel_calls"] == 1
+    assert [each.tobytes() for each in blocks] == [bytes(block(key)) for key in names]
 
 
-@pytest.mark.skipif(not PYTHON, reason="needs SOFTUB_TEST_RELEASE")
-def test_the_releases_blocks_are_hits_for_pointers(pool, make_cache):
-    pool.lend("4MiB")
-    data, out = bytes(block("a")), gpu.empty(BLOCK)
-    with Release() as release:
-        source = """
-            import softub.kv
-            cache = softub.kv.KVCache(softub.memory.Pool(), "test", size=size, block_bytes=size)
-            cache.put(["a"], [data])
-        """
-        assert release(source, size=BLOCK, data=data) == [True]
-    assert make_cache(BLOCK).get(["a"], [softub.Pointer(out.address, BLOCK)]) == [True]
-    assert out.tobytes() == data
+@pytest.mark.parametrize("path", ["direct", "wire"])
+def test_a_store_takes_raw_addresses_of_gpu_memory_on_any_thread(pool, path):
+    pool.lend("8MiB")
+    data = [bytes(block(key)) for key in "ab"]
+    source, target = on_gpu(bytes(2 * BLOCK)), on_gpu(bytes(2 * BLOCK))
+    with (
+        softub.open(path=path) as device,
+        Pool(device) as own,
+        Store("test", own, size="4MiB") as store,
+    ):
+        source.fill_late(b"".join(data))
+        halves = np.array([[0, BLOCK // 2], [BLOCK, 3 * BLOCK // 2]])
+        sizes = np.full((2, 2), BLOCK // 2)
+        assert all(
+            store.put_many_async(["a", "b"], Addresses(source.address + halves, sizes)).result()
+        )
+        assert store.get_many(["a", "b"]) == data
+        assert all(store.get_many(["b", "a"], Addresses(target.address + halves, sizes)))
+    assert target.tobytes() == data[1] + data[0]
 
 
 @pytest.mark.real_gpu

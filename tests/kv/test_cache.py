@@ -1,5 +1,6 @@
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.pools import MIB, listing, used
 import softub
 from softub.kv import KVCache
 from softub.memory import PoolExhausted
+from softub.store import Store
 
 
 @pytest.mark.parametrize("path", ["direct", "wire"])
@@ -48,7 +50,7 @@ def test_a_block_may_be_read_in_other_parts_than_it_was_put(pool, make_cache, pu
     pool.lend("16MiB")
     cache, names = make_cache("8MiB", 200_000), keys("a", 30)
     data = np.array([block(key, 200_000) for key in names])
-    # Slots with gaps, and in two shards.
+    # Room with gaps.
     put(cache, keys("b", 10))
     cache.remove(keys("b", 10)[::3])
     assert all(cache.put(names, [np.split(row, put_parts) for row in data]))
@@ -114,27 +116,37 @@ def test_removed_blocks_make_room(pool, make_cache):
     assert cache.counters()["evicted"] == 0
 
 
-def test_it_borrows_as_it_fills_spills_and_then_evicts(pool, make_cache, monkeypatch, caplog):
-    monkeypatch.setattr("softub.kv._regions.RETRY_DELAY", 0.0)
-    pool.lend("9MiB", "first")
+def test_it_takes_up_new_lenders_and_evicts_until_it_has_its_size(pool, make_cache):
+    pool.lend("8MiB", "first")
     cache = make_cache("64MiB")
-    assert used(pool) == {"first": 5}
+    assert used(pool) == {"first": 8}
     assert all(put(cache, keys("a", 128)))
     pool.lend("8MiB", "second")
+    time.sleep(0.1)  # for which a put may overlook it
     assert all(put(cache, keys("b", 128)))
-    assert used(pool) == {"first": 9, "second": 8}
-    assert all(get(cache, keys("a", 128) + keys("b", 128)))
+    assert used(pool) == {"first": 8, "second": 8}
+    assert all(get(cache, keys("b", 128)))
+    time.sleep(0.1)
+    assert all(get(cache, keys("a", 128)))
 
-    monkeypatch.setattr("softub.kv._regions.RETRY_DELAY", 60.0)
     assert all(put(cache, keys("c", 128)))
     assert (cache.lookup(keys("a", 128)), cache.lookup(keys("b", 128))) == (128, 0)
-    assert "evicts before it has its size" in caplog.text
 
     KVCache.delete(pool, "test")
     assert used(pool) == {"first": 0, "second": 0}
     assert get(cache, ["a0"]) == [False]
     assert pool.describe()["regions"] == []
     assert put(cache, ["a0"]) == get(cache, ["a0"]) == [True]
+
+
+@pytest.mark.parametrize("lenders", [1, 3])
+@pytest.mark.parametrize("block_bytes", [1000, BLOCK, 5 * MIB + 1])
+def test_it_holds_exactly_its_capacity(pool, make_cache, lenders, block_bytes):
+    for number in range(lenders):
+        pool.lend("64MiB", f"lender{number}")
+    cache = make_cache("32MiB", block_bytes)
+    blocks = [bytes(block_bytes)] * (cache.capacity + 1)
+    assert cache.put(keys("a", len(blocks)), blocks) == [True] * cache.capacity + [False]
 
 
 def test_a_cache_with_no_room_is_refused_and_leaves_nothing(pool, make_cache):
@@ -144,26 +156,20 @@ def test_a_cache_with_no_room_is_refused_and_leaves_nothing(pool, make_cache):
     assert pool.describe()["regions"] == []
 
 
-def test_another_shape_or_version_is_refused_and_left_untouched(pool, make_cache):
+def test_another_shape_is_refused_and_changes_nothing(pool, make_cache):
     pool.lend("8MiB")
     cache = make_cache("1MiB")
     put(cache, ["a"])
-    with pool.open("kv.test@index") as index:
-        before = index.read(index.size)
-        assert before[:24] == b"softKV\1\0" + np.array([BLOCK, MIB], "<u8").tobytes()
-        for size, block_bytes in (("2MiB", BLOCK), ("2MiB", 2 * BLOCK), (MIB + 1, BLOCK)):
-            with pytest.raises(softub.InvalidSetting, match=f"block_bytes={BLOCK} and size={MIB}"):
-                make_cache(size, block_bytes)
-        assert index.read(index.size) == before
-        assert get(cache, ["a"]) == [True]
-        index.write(b"\2", 6)
-        with pytest.raises(softub.InvalidSetting, match="version 2"):
-            make_cache("1MiB")
-
-    with pool.alloc(5, "kv.other@index") as stranger:
-        with pytest.raises(softub.InvalidSetting, match="not the index"):
-            make_cache("1MiB", name="other")
-        assert stranger.read(5) == bytes(5)
+    regions = pool.describe()["regions"]
+    for size, block_bytes in (("2MiB", BLOCK), ("2MiB", 2 * BLOCK), (MIB + 1, BLOCK)):
+        with pytest.raises(softub.InvalidSetting, match=f"block_bytes={BLOCK} and size={MIB}"):
+            make_cache(size, block_bytes)
+    with pytest.raises(softub.InvalidSetting, match="block_bytes"):
+        Store("test", pool, size=MIB)
+    with Store("test", pool) as store, pytest.raises(softub.InvalidSetting, match="KV cache"):
+        store.put("b", b"short")
+    assert pool.describe()["regions"] == regions
+    assert get(cache, ["a", "b"]) == [True, False]
 
 
 def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
@@ -173,8 +179,8 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
     good, transposed = block("c"), np.zeros((2, BLOCK // 2), "u1").T
     for error, words, call in [
         (ValueError, "block 1 has 3 bytes", lambda: cache.put(["c", "d"], [good, b"abc"])),
-        (ValueError, "2 keys and 1 blocks", lambda: cache.put(["c", "d"], [good])),
-        (ValueError, "more blocks", lambda: cache.put(["c"], itertools.repeat(good))),
+        (ValueError, "2 keys and 1 buffers", lambda: cache.put(["c", "d"], [good])),
+        (ValueError, "more buffers", lambda: cache.put(["c"], itertools.repeat(good))),
         (softub.LimitReached, "1,048,576 keys", lambda: cache.lookup(itertools.repeat("a"))),
         (TypeError, "one key", lambda: cache.lookup("a")),
         (TypeError, "one buffer", lambda: cache.put(["c"], good)),
@@ -194,7 +200,7 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, make_cache):
         with pytest.raises(error, match=words):
             call()
     assert get(cache, ["a", "b", "c"]) == [True, True, False]
-    assert listing(pool, "kv.x@index") is None
+    assert listing(pool, "st.x@1") is None
 
     other = KVCache(pool, "test", size=2 * BLOCK, block_bytes=BLOCK)
     pool.close()

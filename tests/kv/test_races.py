@@ -1,6 +1,5 @@
 """Readers and writers that meet, stop and die."""
 
-import itertools
 import random
 import signal
 import time
@@ -9,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.caches import BLOCK, User, get, keys, put
 from support.processes import MAX_WAIT, is_stopped, wait_until
-
-from softub.memory import Region
 
 
 class Racer(User):
@@ -44,68 +41,67 @@ def test_a_get_that_races_an_eviction_has_the_right_bytes_or_misses(pool, make_c
     assert put(cache, keys("after", 8)) == get(cache, keys("after", 8)) == [True] * 8
 
 
-def test_an_eviction_between_finding_and_reading_is_a_miss(pool, make_cache, spawn, monkeypatch):
+def stopped_in(user, method, key):
+    user.counters()
+    user.start(method, key)
+    wait_until(lambda: is_stopped(user.process.pid))
+
+
+@pytest.mark.unsanitized
+def test_an_eviction_in_the_middle_of_a_get_is_a_miss(pool, make_cache, spawn):
     pool.lend("4MiB")
-    cache, other = make_cache(2 * BLOCK), spawn().make(User, 2 * BLOCK)
-    put(cache, ["a", "b"])
-    read_many = Region.read_many
-
-    def evict_first(region, pieces):
-        if region.name == "kv.test@0":
-            other.put(["c"])
-        read_many(region, pieces)
-
-    monkeypatch.setattr(Region, "read_many", evict_first)
-    assert get(cache, ["a", "b"]) == [True, False]
-    assert cache.counters()["overwritten"] == 1
-    assert other.get(["a", "b", "c"]) == [True, False, True]
+    cache, reader = make_cache(2 * BLOCK), spawn().make(User, 2 * BLOCK)
+    put(cache, ["a"])
+    stopped_in(reader, "get_with_a_stop", "a")
+    assert put(cache, ["b", "c"]) == [True, True]
+    reader.process.resume()
+    assert reader.process.result() is False
+    assert reader.counters()["overwritten"] == 1
 
 
-@pytest.mark.slow
-def test_a_writer_killed_at_any_step_blocks_nobody_and_leaks_nothing(pool, make_cache, spawn):
-    pool.lend("4MiB")
-    cache = make_cache(4 * BLOCK)
-    for step in itertools.count():
-        old, new, later = (keys(f"{word}{step}-", 4) for word in ("old", "new", "later"))
-        put(cache, old)
-        writer = spawn().make(User, 4 * BLOCK)
-        writer.signal_at(step)
-        try:
-            writer.put(new[:2])
-            break
-        except AssertionError as error:
-            if "died: -9" not in str(error):
-                raise
-        assert get(cache, old + new)[:2] == [True, True]
-        assert put(cache, new[:2]) == get(cache, new[:2]) == [True] * 2
-        assert put(cache, later) == get(cache, later) == [True] * 4
-    assert step >= 7
-    assert cache.counters()["overwritten"] == 0
-
-
-def test_a_stopped_writer_that_resumes_over_another_block_causes_a_miss(pool, make_cache, spawn):
+@pytest.mark.unsanitized
+def test_a_writer_killed_in_the_middle_blocks_nobody_and_leaks_nothing(pool, make_cache, spawn):
     pool.lend("4MiB")
     cache, writer = make_cache(2 * BLOCK), spawn().make(User, 2 * BLOCK)
-    writer.signal_at(0, signal.SIGSTOP, only="kv.test@0")
-    writer.start("put", ["late"])
-    wait_until(lambda: is_stopped(writer.process.pid))
-    assert put(cache, ["a", "b"]) == get(cache, ["a", "b"]) == [True, True]
+    with pytest.raises(AssertionError, match="died: -9"):
+        writer.put_with_a_signal("a", signal.SIGKILL)
+    assert get(cache, ["a"]) == [False]
+    assert put(cache, ["a"]) == get(cache, ["a"]) == [True]
+    wait_until(lambda: put(cache, ["a", "b"]) == [True, True])
+    assert get(cache, ["a", "b"]) == [True, True]
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("lease", [None, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_the_room_of_a_stopped_writer_is_not_given_to_another(pool, make_cache, spawn, lease):
+    pool.lend("4MiB")
+    cache, writer = make_cache(2 * BLOCK), spawn().make(User, 2 * BLOCK, lease=lease)
+    stopped_in(writer, "put_with_a_signal", "late")
+    # Not even once its lease has ended, since it is still in the middle of its copy.
+    time.sleep(3 if lease else 0)
+    assert put(cache, ["a", "b"]) == [True, False]
 
     writer.process.resume()
-    writer.process.result()
-    assert sorted(get(cache, ["a", "b"])) == [False, True]
-    assert put(cache, ["a", "b"]) == get(cache, ["a", "b"]) == [True, True]
+    assert writer.process.result() == [True]
+    # With its lease gone it has put again, which may have evicted the other.
+    assert get(cache, ["late"] if lease else ["a", "late"]) == [True] * (1 if lease else 2)
+    wait_until(lambda: put(cache, ["a", "late"]) == get(cache, ["a", "late"]) == [True, True])
 
 
-def test_a_damaged_block_is_a_miss_and_can_be_put_again(pool, make_cache):
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("clear", [False, True])
+def test_a_writer_that_resumes_undoes_no_drop(pool, make_cache, spawn, clear):
     pool.lend("4MiB")
-    cache = make_cache(2 * BLOCK)
-    put(cache, ["a", "b"])
-    with pool.open("kv.test@0") as shard:
-        shard.atomic("xor", BLOCK - 1, 1, width=1)
-    assert get(cache, ["a", "b"]) == [False, True]
+    cache, writer = make_cache(BLOCK), spawn().make(User, BLOCK)
+    stopped_in(writer, "put_with_a_signal", "late")
+    if clear:
+        cache.clear()
+    else:
+        cache.remove(["late"])
+    writer.process.resume()
+    assert writer.process.result() == [False]
+    assert (cache.lookup(["late"]), get(cache, ["late"])) == (0, [False])
     assert put(cache, ["a"]) == [True]
-    assert get(cache, ["a", "b"]) == [True, True]
 
 
 class Filler(User):

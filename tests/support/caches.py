@@ -8,14 +8,16 @@ from functools import lru_cache
 
 from support.homes import pattern
 from support.pools import used
+from support.traps import trapped
 
 import softub
-from softub._core import opcodes
 from softub.kv import KVCache
-from softub.memory import Pool, Region
+from softub.memory import Pool
 
-BLOCK = 64 << 10
-_RUN = Region._run
+# With their index, 64 of these fill 4 MiB.
+BLOCK = 63 << 10
+# That of a cache that NEAR and FAR fill.
+SIZE = 192 * BLOCK
 
 
 def keys(prefix, count):
@@ -56,13 +58,14 @@ def handles():
 
 
 def filled(pool, make_cache, **settings):
-    """A cache whose index and NEAR are on the lender "near", and FAR on "far"."""
-    pool.lend("5MiB", "near")
-    cache = make_cache("12MiB", **settings)
+    """A cache that has NEAR on the lender "near", and FAR on "far"."""
+    pool.lend("4MiB", "near")
+    cache = make_cache(SIZE, **settings)
     assert all(put(cache, NEAR))
     pool.lend("16MiB", "far")
+    cache._shards.refresh()
     assert all(put(cache, FAR))
-    assert used(pool) == {"near": 5, "far": 8}
+    assert used(pool) == {"near": 4, "far": 8}
     return cache
 
 
@@ -82,6 +85,9 @@ class User:
     def on_pool(self, method, *arguments):
         return getattr(self.pool, method)(*arguments)
 
+    def shards(self):
+        return self.cache._shards.describe()
+
     def put(self, names):
         return put(self.cache, names)
 
@@ -99,18 +105,12 @@ class User:
 
         self.pool._attach = stopping
 
-    def signal_at(self, step, number=signal.SIGKILL, only=None):
-        """Signal this process before its write or atomic of that number, or that to one region."""
-        self.counters()
-        left = iter(range(step, -1000, -1))
+    def put_with_a_signal(self, key, number=signal.SIGSTOP):
+        """The signal comes when it has copied some of the block."""
+        return self.cache.put([key], [trapped(block(key, self.block_bytes), number)])
 
-        def wrap(real):
-            def call(region, first, *others, **options):
-                reads = getattr(first, "opcode", None) == opcodes.READ
-                if not reads and only in (None, region.name) and next(left) == 0:
-                    os.kill(os.getpid(), number)
-                return real(region, first, *others, **options)
-
-            return call
-
-        Region._run = wrap(_RUN)
+    def get_with_a_stop(self, key):
+        out = trapped(bytes(self.block_bytes))
+        (hit,) = self.cache.get([key], [out])
+        assert not hit or out[:] == bytes(block(key, self.block_bytes))
+        return hit

@@ -26,6 +26,7 @@ PACKAGES = [
             "memory",
             "nic",
             "sim",
+            "store",
             "torch",
             "transfer",
         )

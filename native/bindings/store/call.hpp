@@ -54,6 +54,13 @@ struct StoreShard {
   std::array<std::uint32_t, 4> domains{};
 };
 
+// What a put needs to know of the shards that it was not given.
+struct StoreExtent {
+  // Of all shards, the silent too.
+  std::uint64_t capacity = 0;
+  bool is_all_given = false;
+};
+
 class StoreCall {
  public:
   struct Shard {
@@ -158,8 +165,8 @@ void for_each_key(std::span<const std::uint32_t> keys, StoreCall::Pieces pieces,
 // Each settles what it can of these keys, and returns those that are worth another try.
 std::vector<std::uint32_t> get_objects(StoreCall& call, StoreBatch& batch,
                                        std::span<const std::uint32_t> keys);
-// `capacity` is that of all shards, the silent too.
 std::vector<std::uint32_t> put_objects(StoreCall& call, StoreBatch& batch,
-                                       std::span<const std::uint32_t> keys, std::uint64_t capacity);
+                                       std::span<const std::uint32_t> keys,
+                                       const StoreExtent& whole);
 
 }  // namespace softub::python

@@ -40,13 +40,15 @@ void StorePlacement::take(std::uint32_t shard, std::uint64_t cost) {
 }
 
 std::vector<StorePlacement::Share> StorePlacement::place(const StoreBatch::Key& key,
-                                                         std::span<const Share> other) {
+                                                         std::span<const Share> other,
+                                                         StoreCall::Pieces old) {
   const std::uint64_t cost = store::cost_of(key.text_size, key.buffer_size);
   // The last makes writers of one key meet, and spreads the keys over shards that are alike.
   const auto rank = [&](std::uint32_t s) {
     const bool evicts = rooms_[s].free < cost;
-    return std::tuple(closeness(s, other), evicts, evicts && !rooms_[s].is_stale,
-                      shards_[s].listed.distance,
+    return std::tuple(closeness(s, other),
+                      std::ranges::count(old, s, &StoreCall::Piece::shard) == 0, evicts,
+                      evicts && !rooms_[s].is_stale, shards_[s].listed.distance,
                       Random(key.digest.low + shards_[s].listed.number).next());
   };
   std::optional<std::uint32_t> best;

@@ -15,8 +15,10 @@ class StorePlacement {
   explicit StorePlacement(const std::vector<StoreCall::Shard>& shards);
 
   // One copy of an object, on other lenders than the shares of its `other` copy. It lies on several
-  // shards if no one has the room. Empty if they all have too little.
-  std::vector<Share> place(const StoreBatch::Key& key, std::span<const Share> other);
+  // shards if no one has the room. Empty if they all have too little. It stays where its `old`
+  // pieces are if it can, since a reader that asks two shards might miss both.
+  std::vector<Share> place(const StoreBatch::Key& key, std::span<const Share> other,
+                           StoreCall::Pieces old);
   // That shard has less room than it seemed to.
   void exclude(std::uint32_t shard) { rooms_[shard].total = 0; }
 

@@ -11,7 +11,7 @@ class PutRounds {
   PutRounds(StoreCall& call, StoreBatch& batch, std::span<const std::uint32_t> keys)
       : call_(call), batch_(batch), keys_(keys), replaces_((batch.flags & store::replace) != 0) {}
 
-  std::vector<std::uint32_t> run(std::uint64_t capacity);
+  std::vector<std::uint32_t> run(const StoreExtent& whole);
 
  private:
   using Outcome = StoreBatch::Outcome;
@@ -29,11 +29,17 @@ class PutRounds {
     bool is_placed = false;
   };
 
-  void look(std::uint64_t capacity);
+  void look(const StoreExtent& whole);
+  void remove_remains();
   void reserve();
   void reserve_copies(StorePlacement& placement);
   void write_and_commit();
   void remove_old();
+  // A racing write of a later version stays.
+  void ask_to_remove(const Piece& old, const Write& write) {
+    call_.ask(old.shard, 0,
+              {batch_.keys[old.key].digest, store::Op::remove, 0, 0, 0, write.version});
+  }
   store::Item item_for(store::Op op, const Piece& piece, std::uint8_t flags = 0) const {
     return {batch_.keys[piece.key].digest, op, flags, 0, piece.entry.serial};
   }
@@ -49,7 +55,7 @@ class PutRounds {
   std::uint64_t epoch_ = 0;
 };
 
-void PutRounds::look(std::uint64_t capacity) {
+void PutRounds::look(const StoreExtent& whole) {
   const std::uint8_t pins = batch_.flags & store::pin;
   found_ =
       call_.locate(batch_, keys_, {.flags = std::uint8_t(store::use | (replaces_ ? 0 : pins))});
@@ -61,7 +67,8 @@ void PutRounds::look(std::uint64_t capacity) {
     StoreBatch::Key& key = batch_.keys[place];
     if (!replaces_ && !call_.choose(old).empty()) {
       key.outcome = Outcome::exists;
-    } else if (store::cost_of(key.text_size, key.buffer_size) > capacity) {
+    } else if (store::cost_of(key.text_size, key.buffer_size) > whole.capacity &&
+               whole.capacity != 0) {
       key.outcome = Outcome::too_large;
     } else {
       // The upper half counts replacements, and the lower decides between writers that race.
@@ -72,6 +79,15 @@ void PutRounds::look(std::uint64_t capacity) {
                                       (replaces_ || !old.empty() ? store::replace : 0))});
     }
   });
+}
+
+// The pieces of an object whose rest has been evicted or lost are only in the way.
+void PutRounds::remove_remains() {
+  for (const Write& write : writes_) {
+    if (write.old.empty() || !call_.choose(write.old).empty()) continue;
+    for (const Piece& old : write.old) ask_to_remove(old, write);
+  }
+  call_.run<store::Entry>([](auto...) {});
 }
 
 // A shard may refuse, since others write too, and then the object is placed again.
@@ -96,7 +112,7 @@ void PutRounds::reserve_copies(StorePlacement& placement) {
       for (const Piece& piece : copy) other.push_back({piece.shard});
     }
     for (std::size_t n = write.reserved.size(); n < batch_.copies; ++n) {
-      other = placement.place(key, other);
+      other = placement.place(key, other, write.old);
       if (other.empty()) break;
       for (const auto& [shard, bytes] : other) {
         call_.ask(shard, wanted.size(),
@@ -195,26 +211,23 @@ void PutRounds::write_and_commit() {
       &data);
 }
 
-// A racing replacement of a later version stays.
 void PutRounds::remove_old() {
-  for (std::uint32_t i = 0; i < writes_.size(); ++i) {
-    const Write& write = writes_[i];
+  for (const Write& write : writes_) {
     if (batch_.keys[write.key].outcome != Outcome::done) continue;
     for (const Piece& old : write.old) {
       const auto has_replaced = [&](const std::vector<Piece>& copy) {
         return std::ranges::count(copy, old.shard, &Piece::shard) != 0;
       };
-      if (std::ranges::any_of(write.reserved, has_replaced)) continue;
-      call_.ask(old.shard, i,
-                {batch_.keys[write.key].digest, store::Op::remove, 0, 0, 0, write.version});
+      if (std::ranges::none_of(write.reserved, has_replaced)) ask_to_remove(old, write);
     }
   }
   call_.run<store::Entry>([](auto...) {});
 }
 
-std::vector<std::uint32_t> PutRounds::run(std::uint64_t capacity) {
-  look(capacity);
+std::vector<std::uint32_t> PutRounds::run(const StoreExtent& whole) {
+  look(whole);
   if (writes_.empty()) return {};
+  if (whole.is_all_given && call_.failures.empty()) remove_remains();
   reserve();
   write_and_commit();
 
@@ -223,7 +236,7 @@ std::vector<std::uint32_t> PutRounds::run(std::uint64_t capacity) {
     Outcome& outcome = batch_.keys[write.key].outcome;
     if (outcome != Outcome::none) continue;
     if (write.reserved.empty() && has_shards) outcome = Outcome::full;
-    std::size_t whole = 0;
+    std::size_t copies = 0;
     for (const std::vector<Piece>& copy : write.reserved) {
       const auto has = [&](store::Verdict verdict) {
         return std::ranges::any_of(copy,
@@ -235,11 +248,11 @@ std::vector<std::uint32_t> PutRounds::run(std::uint64_t capacity) {
       } else if (has(store::Verdict::exists)) {
         outcome = Outcome::exists;
       } else {
-        ++whole;
+        ++copies;
       }
     }
-    if (whole != 0 && outcome != Outcome::dropped) outcome = Outcome::done;
-    if (outcome == Outcome::done && whole < batch_.copies) ++batch_.single_copies;
+    if (copies != 0 && outcome != Outcome::dropped) outcome = Outcome::done;
+    if (outcome == Outcome::done && copies < batch_.copies) ++batch_.single_copies;
   }
   remove_old();
 
@@ -257,8 +270,8 @@ std::vector<std::uint32_t> PutRounds::run(std::uint64_t capacity) {
 
 std::vector<std::uint32_t> put_objects(StoreCall& call, StoreBatch& batch,
                                        std::span<const std::uint32_t> keys,
-                                       std::uint64_t capacity) {
-  return PutRounds(call, batch, keys).run(capacity);
+                                       const StoreExtent& whole) {
+  return PutRounds(call, batch, keys).run(whole);
 }
 
 }  // namespace softub::python

@@ -24,7 +24,7 @@ constexpr int max_tries = 16;
 // None if the time has run out.
 std::optional<StoreFailures> run_batch(StoreSession& session, StoreBatch& batch,
                                        const StoreShards& shards, std::uint64_t capacity,
-                                       double seconds, double max_silence) {
+                                       bool is_all_given, double seconds, double max_silence) {
   std::vector<std::uint32_t> unsettled;
   unsettled.reserve(batch.keys.size());
   for (std::uint32_t place = 0; place < batch.keys.size(); ++place) {
@@ -32,9 +32,19 @@ std::optional<StoreFailures> run_batch(StoreSession& session, StoreBatch& batch,
   }
   const std::size_t most = max_items_per_round / std::max<std::size_t>(1, shards.size());
   StoreCall call(session, shards, seconds, max_silence);
+  if (batch.has_accelerated_parts && !shards.empty()) {
+    // Before anything is evicted, since it may run out of pinned memory.
+    Device& device = *call.shards.front().remote.device;
+    const Guard guard = device.lock();
+    for (std::uint32_t tag = 0; const ByteSpan part : batch.parts) {
+      if (std::exchange(tag, tag_of(part.data())) != tag_of(part.data()))
+        device.prepare_for(part.data());
+    }
+  }
   const auto attempt = [&](std::span<const std::uint32_t> keys) {
-    return batch.verb == StoreBatch::Verb::put ? put_objects(call, batch, keys, capacity)
-                                               : get_objects(call, batch, keys);
+    return batch.verb == StoreBatch::Verb::put
+               ? put_objects(call, batch, keys, {capacity, is_all_given})
+               : get_objects(call, batch, keys);
   };
   try {
     for (std::size_t start = 0; start < unsettled.size(); start += most) {
@@ -246,7 +256,8 @@ void bind_store(nb::module_& m) {
       .def(nb::init<>())
       .def_rw("newest_shard", &StoreSession::newest_shard)
       .def_rw("epoch", &StoreSession::epoch)
-      .def("run", run_batch, "batch"_a, "shards"_a, "capacity"_a, "seconds"_a, "max_silence"_a)
+      .def("run", run_batch, "batch"_a, "shards"_a, "capacity"_a, "is_all_given"_a, "seconds"_a,
+           "max_silence"_a)
       .def("describe", describe_shards, "shards"_a, "capacity"_a, "settings"_a, "seconds"_a,
            "max_silence"_a)
       .def("list_keys", list_keys, "shard"_a, "cursors"_a, "max_silence"_a)

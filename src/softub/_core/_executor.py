@@ -19,7 +19,6 @@ from softub._core._native import Plan
 if TYPE_CHECKING:
     from softub._core._remote import RemoteSegment
 
-# The most that a KV cache can ask for: every other slot of the largest index.
 MAX_PIECES = 1 << 21
 
 # Each is an offset and the data to write there, or the buffer to fill from there.

@@ -2,20 +2,12 @@
 
 import hashlib
 import operator
-from collections.abc import Iterable
-from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from softub._base import LimitReached, public
-
-Key: TypeAlias = bytes | str
-# A row of two words for each key.
-Digests: TypeAlias = NDArray[np.uint64]
-
-_MAX_KEYS = 1 << 20
+from softub._base import public
+from softub.store import Key
 
 
 @public("softub.kv")
@@ -24,7 +16,7 @@ def block_keys(tokens: Any, block_tokens: int, *, salt: Key = "") -> list[bytes]
 
     salt: required. The model, and whatever else the bytes depend on, such as its adapter.
     """
-    if not _encoded("salt", salt):
+    if not _encoded(salt):
         raise ValueError(
             "block_keys needs a salt, or two models would share keys; name the model, the version "
             'of its weights, its adapter and the rank, as in salt="org/model@rev/tp0"'
@@ -37,23 +29,13 @@ def block_keys(tokens: Any, block_tokens: int, *, salt: Key = "") -> list[bytes]
     if ids.ndim != 1:
         raise ValueError(f"tokens must be one sequence, got the shape {ids.shape}; pass one row")
     whole = ids[: len(ids) - len(ids) % block_tokens].astype("<i8")
-    keys = [hashlib.sha256(b"softub.kv 1:" + _encoded("salt", salt)).digest()]
+    keys = [hashlib.sha256(b"softub.kv 1:" + _encoded(salt)).digest()]
     for block in whole.reshape(-1, block_tokens):
         keys.append(hashlib.sha256(keys[-1] + block.tobytes()).digest())
     return keys[1:]
 
 
-def digests_of(keys: Iterable[Key]) -> Digests:
-    if isinstance(keys, Key):
-        raise TypeError("expected a list of keys, got one key; put it in a list")
-    encoded = (_encoded("a key", key) for key in islice(keys, _MAX_KEYS + 1))
-    hashes = [hashlib.blake2b(key, digest_size=16).digest() for key in encoded]
-    if len(hashes) > _MAX_KEYS:
-        raise LimitReached(f"a call takes at most {_MAX_KEYS:,} keys; make several")
-    return np.frombuffer(b"".join(hashes), np.uint64).reshape(-1, 2)
-
-
-def _encoded(what: str, key: Key) -> bytes:
-    if not isinstance(key, Key):
-        raise TypeError(f"{what} must be bytes or str, got {type(key).__name__}")
-    return key.encode() if isinstance(key, str) else key
+def _encoded(salt: Key) -> bytes:
+    if not isinstance(salt, Key):
+        raise TypeError(f"salt must be bytes or str, got {type(salt).__name__}")
+    return salt.encode() if isinstance(salt, str) else salt

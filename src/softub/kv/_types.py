@@ -1,25 +1,17 @@
-"""A block's element type and shape, as a code that is folded into its checksum.
+"""A block's element type and shape, as a tag that is stored with it."""
 
-A tag holds the hash of a block's bytes, XOR its code. So a reader that hashes what arrived gets the
-writer's code back if the bytes are whole, and otherwise 64 random bits.
-"""
-
-from collections.abc import Sequence
+from binascii import crc32
 from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
-from softub._core import AcceleratorBuffer, Data, Pointer, dlpack_array
-from softub.kv._table import Words
+from softub._core import AcceleratorBuffer, Buffer, Data, Pointer, dlpack_array
 
-_CODES = 1 << 24
-# Softub 0.1 folds in nothing, so its blocks may be of any type. Plain bytes claim to be of none.
-_UNKNOWN, _PLAIN, _FIRST_TYPED = 0, 1, 2
+# The tag of plain bytes, which matches every other.
+_PLAIN = 0
 
 # The element type of plain bytes. None would not do, since numpy's float64 equals it.
 _NO_TYPE = "none"
@@ -36,30 +28,36 @@ _DLPACK_NAMES |= {code: f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)
 _DLPACK_NAMES[17] = "float4_e2m1fn"
 
 
-def codes_of(parts: Sequence[Data], bounds: Sequence[int], layouts: list[int]) -> Words:
-    """A code for each block, whose parts are those between two of `bounds`.
+def tag_of_rows(blocks: Any) -> int:
+    """That of each row of an array or a tensor."""
+    return _code((blocks.dtype, blocks.shape[1:]))
 
-    layouts: for each part, a number that those of one type and shape share, or -1.
-    """
+
+def tags_of(blocks: list[Data], *, writable: bool) -> tuple[list[Data], list[int]]:
+    """The blocks again, borrowed, and a tag for each. No Python loop visits their parts."""
+    parts: list[Data] = []
+    bounds = [0]
+    for block in blocks:
+        if isinstance(block, (list, tuple)):  # such as each layer's keys and values
+            parts += block
+        else:
+            parts.append(block)
+        bounds.append(len(parts))
+    # For each part, a number that the CUDA tensors of one type and shape share, or -1.
+    buffers, layouts = Buffer.borrow_many(parts, writable)
     types: list[Any]
     try:
         types = [*map(_type_of_array, parts)] if -1 in layouts else layouts
     except AttributeError:
         types = [*map(_type_of, parts)]
     # Blocks are usually alike, and comparing types is quicker than hashing them.
-    codes, last, code = [], None, 0
+    borrowed, tags, last, tag = [], [], None, 0
     for start, end in pairwise(bounds):
         if (block := types[start:end]) != last:
-            last, code = block, _code(*map(_type_of, parts[start:end]))
-        codes.append(code)
-    return np.array(codes, np.uint64)
-
-
-def compare(put: Words, wanted: Words) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which blocks are hits, and which of the rest are whole but were put with another type."""
-    whole = put < _CODES
-    hits = (put == wanted) | (put == _PLAIN) | (whole & (wanted == _PLAIN))
-    return hits, whole & ~hits & (put != _UNKNOWN)
+            last, tag = block, _code(*map(_type_of, parts[start:end]))
+        borrowed.append(buffers[start:end])
+        tags.append(tag)
+    return borrowed, tags
 
 
 def _type_of(part: Data) -> _Type:
@@ -95,4 +93,4 @@ def _code(*types: _Type) -> int:
     elif len(named) > 1 and len(set(named)) == 1:
         name, shape = named[0]
         named = [(name, (len(named), *shape))]
-    return _FIRST_TYPED + xxhash.xxh3_64_intdigest(repr(named).encode()) % (_CODES - _FIRST_TYPED)
+    return crc32(repr(named).encode()) or 1

@@ -14,6 +14,7 @@ from secrets import randbits
 from typing import Any, TypeAlias
 
 from softub._base import (
+    AcceleratorError,
     AccessDenied,
     Closed,
     PathUnavailable,
@@ -131,10 +132,14 @@ class Shards:
         ):
             self._check_open()
             self._watcher.update(create=True, max_wait=_at_most(MAX_WAIT, timeout))
-        if replace:
-            self._run_on_all(partial(self._work, batch), timeout, together=True)
-        else:
-            self._run(batch, timeout)
+        try:
+            if replace:
+                self._run_on_all(partial(self._work, batch), timeout, together=True)
+            else:
+                self._run(batch, timeout)
+        except AcceleratorError:
+            self._tidy()
+            raise
         self.session.count(batch)
 
     def clear(self, timeout: float | None) -> None:
@@ -214,7 +219,9 @@ class Shards:
     def _work(
         self, batch: StoreBatch, shards: list[StoreShard], seconds: float
     ) -> _Failures | None:
-        return self.session.run(batch, shards, self._members.view.capacity, seconds, MAX_SILENCE)
+        view = self._members.view
+        has_all = view.is_complete and len(shards) == len(view.shards)
+        return self.session.run(batch, shards, view.capacity, has_all, seconds, MAX_SILENCE)
 
     def _probe(
         self, shards: list[StoreShard], seconds: float, figures: dict[int, list[int]] | None = None
@@ -310,7 +317,8 @@ class Shards:
             ):
                 shards[place].has_failed = True
             else:
-                raise type(error)(*error.args)
+                is_gpu = completion.status == "loc_access"
+                raise (AcceleratorError if is_gpu else type(error))(*error.args)
 
     def _catch_up(self, view: View, deadline: float, *, eagerly: bool = False) -> None:
         """Read the directory now, if that may bring a shard that a call has lacked."""

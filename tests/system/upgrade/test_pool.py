@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import standin
 from support.homes import pattern
@@ -21,7 +20,8 @@ from system.upgrade.saves import DEFINE_SAVE, NBYTES, load
 
 import softub
 from softub.kv import KVCache, block_keys
-from softub.memory import Counter, Lock, Pool, QuotaExceeded, RegionExists
+from softub.memory import Counter, Lock, Pool, PoolExhausted, QuotaExceeded, RegionExists
+from softub.store import Store
 
 MIB = 1 << 20
 # More than one lender has, so it is striped.
@@ -342,7 +342,11 @@ def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
         sizes=sizes,
         blocks=blocks,
     )
+    with pytest.raises(PoolExhausted, match="cannot hold"):
+        KVCache(pool, "chat", **sizes)
+    pool.lend("8MiB", "new")
     with KVCache(pool, "chat", **sizes) as cache:
+        assert not any(name.startswith("kv.") for name in by_name(pool.describe(), "regions"))
         for keys in old_keys, block_keys(range(128), 16, salt="model"):
             outs = [bytearray(4096) for _ in blocks]
             for hit, out, block in zip(cache.get(keys, outs), outs, blocks, strict=True):
@@ -354,30 +358,16 @@ def test_a_kv_cache_gives_the_right_block_or_a_miss(release, pool):
     assert by_name(pool.describe(), "regions").keys() == {"striped", "mirrored"}
 
 
-def test_a_kv_cache_that_is_shared_with_the_release_never_errs(release, pool):
-    sizes, halves = {"size": "4MiB", "block_bytes": 4096}, np.full((1, 2048), 1.5, np.float16)
-    release(
-        """
-        import numpy as np, softub.kv
-        pool.set_quota("lab", None)
-        cache = softub.kv.KVCache(pool, "chat", **sizes)
-        assert cache.put(["theirs"], halves) == [True]
-        """,
-        sizes=sizes,
-        halves=halves,
-    )
-    with KVCache(pool, "chat", **sizes) as cache:
-        plain = bytearray(4096)
-        assert (cache.get(["theirs"], [plain]), plain) == ([True], halves.tobytes())
-        assert cache.get(["theirs"], np.empty_like(halves, np.int16)) == [False]
-        for _ in range(2):
-            assert cache.put(["a", "b"], [halves[0]] * 2) == [True, True]
-            assert release("cache.get(['a'], np.empty_like(halves, np.int16))") == [False]
-            release("cache.remove(['b'])")
-            assert cache.lookup(["b"]) == 0
-            assert release("cache.put(['c'], halves)") == [True]
-            cache.clear()
-            assert release("cache.lookup(['c'])") == 0
+def test_a_shard_that_is_drained_to_a_lender_of_the_release_is_a_miss(release, pool):
+    pool.set_quota("lab", None)
+    pool.lend("4MiB", "new")
+    with Store("test", pool, size="1MiB") as store:
+        store.put("a", b"x")
+        pool.drain("new")
+        assert store.get("a") is None
+        pool.lend("4MiB", "newer")
+        assert store.put("a", b"y")
+        assert store.get("a") == b"y"
 
 
 @pytest.mark.parametrize("options", ["etcd"], indirect=True)

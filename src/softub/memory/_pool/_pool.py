@@ -267,13 +267,6 @@ class Pool(Resource):
         self._check_open()
         return self._directory.snapshot()
 
-    def _listed_regions(self, max_silence: float) -> list[dict[str, Any]]:
-        """Those of `describe`, for a caller that waits less for a silent lender."""
-        self._check_open()
-        self._health.check_all(max_silence)
-        regions: list[dict[str, Any]] = describe(self._site, self._snapshot())["regions"]
-        return regions
-
     def _list_family(self, prefix: str) -> Listing:
         return list_family(self._health, self._snapshot(), prefix, self._tenant)
 

@@ -16,12 +16,11 @@ from ..plan import TIMEOUTS, Target
 VARIANTS = {}
 DEADLINES = TIMEOUTS
 CASES = {
-    "lender of the index": Target("index"),
-    "lender of blocks": Target("blocks"),
+    "lender": Target("first"),
     "user": Target("user-0", "put"),
 }
 BLOCK = 64 << 10
-# The first lender has room for the index and for one shard, which holds this many blocks.
+# The first lender has room for this many blocks, and a few more.
 SHARD = 64
 
 
@@ -54,9 +53,9 @@ def get(worker, cache, keys):
 
 def lender(worker):
     """Starts a lender, which takes this role's faults, and puts blocks that nobody puts again."""
-    first = worker.role == "index"
+    first = worker.role == "first"
     if not first:
-        worker.lookup("index")
+        worker.lookup("first")
 
     @contextmanager
     def lend():
@@ -75,7 +74,7 @@ def lender(worker):
 
 
 def user(worker):
-    old, stored = worker.lookup("index") + worker.lookup("blocks"), set()
+    old, stored = worker.lookup("first") + worker.lookup("second"), set()
     # One handle for all its life, since a new one would hide an old one that never recovers.
     handle = functools.cache(lambda: open_cache(worker, Pool()))
 
@@ -94,5 +93,5 @@ def user(worker):
     worker.repeat(turn)
 
 
-ROLES = {"index": lender, "blocks": lender, "user-0": user, "user-1": user}
+ROLES = {"first": lender, "second": lender, "user-0": user, "user-1": user}
 check = checks.caches

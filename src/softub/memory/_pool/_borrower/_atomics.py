@@ -36,19 +36,13 @@ def on_copy(
     """Only a plan can stop waiting for a lender without giving it up."""
     if (limit := client.patience.seconds) == math.inf:
         return copy.atomic(op, offset, value, expected=expected, width=width)
-    plan, row = as_plan(op, offset, value, expected, width)
+    opcode, operands, _, function = encode_atomic(op, 0, offset, value, expected, width)
+    # The plan leaves the old value at the end.
+    row = bytearray(operands) + bytes(width)
+    plan = Plan.of_rows(opcode, offset.to_bytes(8, "little"), row, function)
     if failures := execute([(plan, {0: copy})], max_silence=limit):
         raise failures.pop().error
     return int.from_bytes(row[-width:], "little")
-
-
-def as_plan(
-    op: Atomic, offset: int, value: int, expected: int | None, width: int
-) -> tuple[Plan, bytearray]:
-    """The plan leaves the old value in the last `width` of those bytes."""
-    opcode, operands, _, function = encode_atomic(op, 0, offset, value, expected, width)
-    row = bytearray(operands) + bytes(width)
-    return Plan.of_rows(opcode, offset.to_bytes(8, "little"), row, function), row
 
 
 def run(

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
-from softub._base import AccessDenied, Error, Opcode, Resource, Unsupported, public
+from softub._base import AccessDenied, Error, Resource, Unsupported, public
 from softub._core import (
     HOST,
     AcceleratorBuffer,
@@ -142,10 +142,6 @@ class Region(Resource):
         """As `RemoteSegment.atomic`."""
         self._refuse_on_gpu("atomic")
         offset = self._check("atomic", "a", offset, width)
-        if self._client.max_silence is not None:
-            plan, row = _atomics.as_plan(op, offset, value, expected, width)
-            self._run(plan)
-            return int.from_bytes(row[-width:], "little")
         index = bisect_right(self._starts, offset) - 1
         start = offset - self._starts[index]
         self._touches.add(offset // PAGE, 1)
@@ -320,18 +316,6 @@ class Region(Resource):
                 _batch.run(self._client, placed, group)
             elif group:
                 self._order.run(placed, group, *plan.span())
-
-    def _check_answering(self) -> None:
-        """Raise if it is known, with no request, that some of its bytes cannot be had."""
-        self._client.check_answering(range(len(self._starts)))
-
-    def _compare_swap_many(self, offsets: Data, rows: Data) -> None:
-        """Each of `rows` has three words: desired, expected, and room for the old value."""
-        if self._client.record.copies == 1:
-            self._run(Plan.of_rows(Opcode.COMPARE_SWAP, offsets, rows))
-            return
-        for offset, row in zip(offsets, rows, strict=True):
-            row[2] = self.compare_swap(offset, row[1], row[0])
 
     def _report(self, sample: bool = False) -> None:
         """Send the access counts to the lenders. Those for a lost lender are dropped."""

@@ -13,7 +13,6 @@ from softub._coord import (
     REVISION,
     Expected,
     Metadata,
-    StoreDown,
     StoreError,
     StoreLocked,
     StoreSilent,
@@ -95,14 +94,6 @@ class Directory:
     def snapshot(self, max_silence: float | None = None) -> Snapshot:
         """The whole state at one moment. Each call after the first reads only what has changed."""
         return self._once_answered(self._catch_up, max_silence)
-
-    def check_up(self) -> None:
-        """Raise if its server refuses connections, for a caller that can do without it."""
-        try:
-            self._read()
-        except StoreSilent as error:
-            if isinstance(error, StoreDown):
-                raise
 
     def has_names(self, prefix: str) -> bool:
         """Whether a region's name starts with `prefix`. It is sure only while there is an epoch."""
