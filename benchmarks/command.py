@@ -39,7 +39,7 @@ def parser(program: str, description: str, titles: Sequence[str]) -> argparse.Ar
         help="run the rows that contain this, in any case; * matches anything; repeatable",
     )
     result.add_argument(
-        "--rounds", type=_count, default=7, metavar="N", help="alternations per row (default: 7)"
+        "--rounds", type=count, default=7, metavar="N", help="alternations per row (default: 7)"
     )
     return result
 
@@ -55,7 +55,7 @@ def run(main: Callable[[], int]) -> NoReturn:
         sys.exit(130)
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)

@@ -172,6 +172,11 @@ class Server:
         """Empties vLLM's own prefix cache, and not its connector's."""
         self.request("/reset_prefix_cache", {})
 
+    def await_idle(self):
+        """Returns once it has no request, and its connector has nothing left to save."""
+        self.request("/pause?mode=wait&clear_cache=false", {})
+        self.request("/resume", {})
+
     def metric(self, name):
         """The sum of a Prometheus metric over its labels."""
         lines = self.request("/metrics").splitlines()
