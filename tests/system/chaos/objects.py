@@ -67,31 +67,31 @@ def hits(ops):
 def pins(ops):
     """A `patient` get finds what was pinned, unless as many lenders have ended as it has copies.
 
-    A put makes fewer `copies` if lenders are out of reach, so they count only before any fault.
-    A replace keeps a pin.
+    A replace keeps a pin. A lender that is terminated hands its shards over, if the run `drains`.
     """
     faults = [op for op in ops if op.who == "conductor" or op.kind == "give up"]
-    ends = [
-        op
-        for op in faults
-        if op.kind == "give up" or (op.kind in ("kill", "terminate") and "lender" in op.role)
-    ]
     for key, uses in _by_key(ops):
         undoing = [it.op for it in uses if it.op.kind in ("clear", "remove", "unpin")]
         pinning = [op for op, _, answer in uses if _pins(op, answer)]
-
-        def holds(pin, get, undoing=undoing):
-            def between(ops):
-                return sum(pin.start < op.end and op.start < get.end for op in ops)
-
-            is_early = all(pin.end < fault.start for fault in faults)
-            copies = pin.copies if pin.kind == "put" and is_early else 1
-            return pin.end < get.start and not between(undoing) and between(ends) < copies
-
         for op, _, answer in uses:
             if getattr(op, "patient", False) and op.outcome == OK and answer is None:
-                for pin in [pin for pin in pinning if holds(pin, op)][:1]:
+                owed = (pin for pin in pinning if _is_owed(pin, op, undoing, faults))
+                if pin := next(owed, None):
                     yield violation("a pinned object was lost", key, pin, op)
+
+
+def _is_owed(pin, get, undoing, faults):
+    def between(ops):
+        return [op for op in ops if pin.start < op.end and op.start < get.end]
+
+    if get.start < pin.end or between(undoing):
+        return False
+    kinds = [op.kind for op in between(faults) if "lender" in getattr(op, "role", "lender")]
+    moves = kinds.count("terminate") if get.drains else 0
+    ends = sum(kind in ("kill", "terminate", "give up") for kind in kinds) - moves
+    # A put makes fewer copies if lenders are out of reach, and a drain may bring two together.
+    has_all = pin.kind == "put" and not moves and all(pin.end < op.start for op in faults)
+    return ends < (pin.copies if has_all else 1)
 
 
 def _pins(op, answer):

@@ -180,8 +180,9 @@ class Shared:
 class Audit:
     """What must come true after the faults, as a new process sees it."""
 
-    def __init__(self, worker):
+    def __init__(self, worker, can_drain=True):
         self._worker, self._max_wait = worker, MAX_WAIT
+        self._settled = ("lending",) if can_drain else ("lending", "draining")
         self.expect("a lender did not report", lambda: give_up_unreported(worker))
         self.ops = history.read(worker.folder)
         self.owed = checks.owed(self.ops)
@@ -207,7 +208,7 @@ class Audit:
         listed = {each["name"]: each["state"] for each in lenders()}
         running = [op for op in self.ops if hasattr(op, "pid") and not has_ended(op.pid)]
         states = {op.lender: listed.get(op.lender) for op in running}
-        return {name: state for name, state in states.items() if state != "lending"}
+        return {name: state for name, state in states.items() if state not in self._settled}
 
     def read_regions(self):
         """Those that must have survived, and those that were deleted."""

@@ -20,8 +20,8 @@ def call(kind, start, end, answer=True, **facts):
     return op(kind, start, end, keys=["k"], answers=[answer], **facts)
 
 
-def get(start, end, value, patient=True):
-    return call("get", start, end, value, patient=patient)
+def get(start, end, value, patient=True, drains=True):
+    return call("get", start, end, value, patient=patient, drains=drains)
 
 
 def fault(kind, start, role="lender-0"):
@@ -64,6 +64,8 @@ def test_hits(rule, ops):
     died=(None, [PINNED, fault("kill", 2), get(4, 5, None)]),
     both_died=(None, [TWICE, fault("kill", 2), fault("kill", 3, "lender-1"), get(4, 5, None)]),
     one_copy_made=(None, [fault("pause", -1), TWICE, fault("kill", 2), get(4, 5, None)]),
+    no_room=(None, [PINNED, fault("terminate", 2), get(4, 5, None, drains=False)]),
+    drained=(LOST, [PINNED, fault("terminate", 2), get(4, 5, None)]),
     paused=(LOST, [PINNED, fault("pause", 2), get(4, 5, None)]),
     user_died=(LOST, [PINNED, fault("kill", 2, "user-0"), get(4, 5, None)]),
     one_died=(LOST, [TWICE, fault("kill", 2), get(4, 5, None)]),

@@ -13,8 +13,10 @@ from softub.store import Store
 from .. import checks, history, objects, pools
 from ..plan import TIMEOUTS, Target
 
-# Lenders of 8MiB must evict. A clear ends what is owed to pinned objects, so not every run has any.
-VARIANTS = pools.VARIANTS | {"copies": (2, 1), "room": ("8MiB", "64MiB"), "clears": (False, True)}
+# What each lender has, by the store's size. Only a fixed size leaves room to drain into.
+LENT = {"all": "8MiB", "48MiB": "64MiB"}
+# A clear ends what is owed to pinned objects, so not every run has any.
+VARIANTS = pools.VARIANTS | {"copies": (2, 1), "size": tuple(LENT), "clears": (False, True)}
 DEADLINES = TIMEOUTS
 CASES = {
     "lender": Target("lender-0"),
@@ -34,8 +36,8 @@ class Client:
     def __init__(self, worker):
         self._worker, self._ticks = worker, 0
         with worker.call("open"):
-            copies = worker.plan.variant["copies"]
-            self.store = Store("chaos", pools.own_pool(), size="all", copies=copies)
+            settings = {name: worker.plan.variant[name] for name in ("size", "copies")}
+            self.store = Store("chaos", pools.own_pool(), **settings)
         threading.Thread(target=self._tick, daemon=True).start()
 
     def put(self, keys, sizes=SIZES, **options):
@@ -50,8 +52,10 @@ class Client:
 
     def get(self, keys, timeout=None):
         """Returns whether all were hits."""
-        hasty = bool(self._worker.plan.deadline) and self._worker.role != "auditor"
-        with self._call("get", keys, not timeout, patient=bool(timeout) and not hasty) as results:
+        plan = self._worker.plan
+        # Past a short grace, a silent lender counts as dead.
+        facts = {"patient": bool(timeout) and not plan.deadline, "drains": can_drain(plan)}
+        with self._call("get", keys, not timeout, **facts) as results:
             found = self.store.get_many(keys, timeout=timeout)
             results["answers"] = [None if data is None else digest(data) for data in found]
         return None not in found
@@ -92,6 +96,10 @@ class Client:
             self._ticks += 1
 
 
+def can_drain(plan):
+    return plan.variant["size"] != "all"
+
+
 def work(worker, act):
     """Each turn ends with a get. After gentle faults, its first pinned objects must be hits."""
     pools.await_lenders(worker)
@@ -105,7 +113,7 @@ def work(worker, act):
         act(client(), keys, first)
         client().get(keys)
         if worker.status.healed and worker.plan.gentle and not worker.plan.variant["clears"]:
-            return client().get(first) or any(it.kind == "terminate" for it in worker.plan.faults)
+            return client().get(first)
         return bool(first)
 
     worker.repeat(turn)
@@ -142,12 +150,13 @@ def keeper(worker):
 
 
 def lender(worker):
-    pools.lender(worker, worker.plan.variant["room"])
+    pools.lender(worker, LENT[worker.plan.variant["size"]])
 
 
 def audit(worker):
     """Asks for every key that was ever put."""
-    audit, client = pools.Audit(worker), functools.cache(lambda: Client(worker))
+    audit = pools.Audit(worker, can_drain=can_drain(worker.plan))
+    client = functools.cache(lambda: Client(worker))
     keys = sorted({key for op in history.read(worker.folder) for key in getattr(op, "keys", ())})
 
     def complaint():
