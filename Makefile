@@ -25,7 +25,7 @@ WITH_VLLM := SOFTUB_TEST_VLLM="$${SOFTUB_TEST_VLLM:-$(abspath $(VLLM_VENV))/bin/
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-nixl test-vllm test-sglang test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-nixl test-vllm test-engines test-sglang test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -61,7 +61,8 @@ test-ray: setup
 test-mooncake: setup
 	scripts/install-system-packages libibverbs1 libnuma1 libcurl4
 	$(BIN)/pip install -q mooncake-transfer-engine-non-cuda==0.3.13.post1
-	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py
+	SOFTUB_TEST_MOONCAKE=1 $(BIN)/pytest -q tests/transfer/test_like_mooncake.py \
+	  tests/connectors/mooncake/test_like_mooncakes_store.py
 
 # The same for NIXL. Its packages would bring torch, which it does not need.
 test-nixl: setup build/nixl/ready
@@ -83,6 +84,18 @@ test-sglang: setup $(NEEDS_VLLM) build/sglang/ready
 build/sglang/ready: | $(VENV)/ready
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D) \
 	  sglang==1.0.1 meteorjson==3.13.0 triton==3.9.0
+	touch $@
+
+# SGLang's and LMCache's storage classes, in a network namespace. They borrow vLLM's packages.
+test-engines: setup build/engines/ready $(if $(SOFTUB_TEST_VLLM),,$(VLLM_VENV)/ready)
+	packages=$$("$${SOFTUB_TEST_VLLM:-$(VLLM_VENV)/bin/python}" -c \
+	  'import sysconfig; print(sysconfig.get_path("purelib"))') && \
+	SOFTUB_TEST_ENGINES=1 DO_NOT_TRACK=1 PYTHONPATH="$(abspath build/engines):$$packages" \
+	  unshare --net sh -c 'ip link set lo up && $(BIN)/pytest -q tests/connectors/engines $(ARGS)'
+
+build/engines/ready: | $(VENV)/ready
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target build/engines \
+	  sglang==1.0.1 gguf meteorjson lmcache==0.5.7.post1 aiofile aiofiles caio sortedcontainers
 	touch $@
 
 $(VLLM_VENV)/ready: scripts/install-vllm | $(VENV)/ready

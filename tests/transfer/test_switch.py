@@ -15,7 +15,8 @@ def installed(tmp_path):
     package.mkdir()
     (package / "__init__.py").write_text("from mooncake.buffer_pool import BufferPool")
     (package / "engine.py").write_text("class TransferEngine: pass")
-    (package / "buffer_pool.py").write_text("class BufferPool: pass")
+    (package / "buffer_pool.py").write_text("import mooncake.store\nclass BufferPool: pass")
+    (package / "store.py").write_text("class MooncakeDistributedStore: pass")
     return {"PYTHONPATH": str(tmp_path)}
 
 
@@ -29,9 +30,12 @@ def test_it_reaches_children_and_leaves_mooncakes_other_modules(installed, befor
         subprocess.run([sys.executable, "-c", "{ASK}"])
         from mooncake import BufferPool
         print(BufferPool.__module__)
+        from mooncake import store
+        print(store.MooncakeDistributedStore.__module__.partition(".")[0])
     """
     done = run_script(script, env=installed)
-    assert done.stdout.split() == ["softub.transfer"] * 2 + ["mooncake.buffer_pool"], done.stderr
+    modules = ["softub.transfer", "softub.transfer", "mooncake.buffer_pool", "softub"]
+    assert done.stdout.split() == modules, done.stderr
 
 
 def test_importing_softub_switches_nothing_and_switching_too_late_is_an_error(installed):

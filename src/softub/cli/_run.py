@@ -24,7 +24,8 @@ def run(
         list[str], Argument(metavar="PROGRAM", help="The program and its arguments.")
     ],
     mooncake: Annotated[
-        bool, Option("--mooncake", help="Make Python's mooncake.engine softub's transfer engine.")
+        bool,
+        Option("--mooncake", help="Make Python's mooncake.engine and mooncake.store softub's."),
     ] = False,
     nixl: Annotated[bool, Option("--nixl", help="Make Python's nixl softub's.")] = False,
     devices: DevicesOption = None,

@@ -12,7 +12,7 @@ FOLDER = _LOOKALIKES / "for_mooncake"
 
 @public("softub.transfer")
 def replace_mooncake() -> None:
-    """Make `mooncake.engine` softub's, in this process and in those that it starts."""
+    """Make `mooncake.engine` and `mooncake.store` softub's, here and in the processes it starts."""
     ours = str(FOLDER / "mooncake")
     loaded = sys.modules.get("mooncake.engine")
     if loaded is not None and os.path.dirname(loaded.__file__ or "") != ours:
@@ -22,6 +22,11 @@ def replace_mooncake() -> None:
         )
     if (package := sys.modules.get("mooncake")) is not None:
         package.__path__ = list(dict.fromkeys([ours, *package.__path__]))
+        # Mooncake's package imports its store, whether or not the program wants that.
+        store = sys.modules.get("mooncake.store")
+        if store is not None and os.path.dirname(store.__file__ or "") != ours:
+            del sys.modules["mooncake.store"]
+            vars(package).pop("store", None)
     sys.path[:] = [str(FOLDER), *(entry for entry in sys.path if entry != str(FOLDER))]
     os.environ["PYTHONPATH"] = python_path("mooncake")
 

@@ -1,0 +1,113 @@
+"""Mooncake's calls for PyTorch tensors. An object is a header in Mooncake's layout, then bytes."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from softub.connectors._lookalikes._mooncake._client import Client, Config, Ints, Keys
+from softub.connectors._lookalikes._mooncake._types import INVALID_PARAMS
+from softub.store import Store
+
+_MAGIC, _VERSION, _MAX_DIMS = 0x4D4F4F4E, 1, 8
+# The magic, version and size; the dtype and rank; where the bytes are; the whole and local shapes.
+_HEADER = struct.Struct("<IHHii8xQQ8q8q136x")
+_DTYPES = (
+    *("float32", "float64", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"),
+    *("uint64", "bool", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+)
+
+
+class MooncakeDistributedStore(Client):
+    def put_tensor(self, key: str, tensor: Any, config: Config = None) -> int:
+        return self.batch_put_tensor([key], [tensor], config)[0]
+
+    def batch_put_tensor(
+        self, keys: Keys, tensors_list: Sequence[Any], config: Config = None
+    ) -> list[int]:
+        return self._put_tensors(keys, tensors_list, config, False)
+
+    def upsert_tensor(self, key: str, tensor: Any, config: Config = None) -> int:
+        return self.batch_upsert_tensor([key], [tensor], config)[0]
+
+    def batch_upsert_tensor(
+        self, keys: Keys, tensors_list: Sequence[Any], config: Config = None
+    ) -> list[int]:
+        return self._put_tensors(keys, tensors_list, config, True)
+
+    pub_tensor, batch_pub_tensor = put_tensor, batch_put_tensor
+    upsert_pub_tensor, batch_upsert_pub_tensor = upsert_tensor, batch_upsert_tensor
+    # Their buffers have the header already.
+    put_tensor_from, batch_put_tensor_from = Client.put_from, Client.batch_put_from
+    upsert_tensor_from, batch_upsert_tensor_from = Client.upsert_from, Client.batch_upsert_from
+
+    def put_tensor_with_tp(
+        self, key: str, tensor: Any, tp_rank: int = 0, tp_size: int = 1, split_dim: int = 0
+    ) -> int:
+        """Store every rank's shard of a whole tensor."""
+        if tp_size <= 1:
+            return self.put_tensor(key, tensor)
+        if not 0 <= split_dim < tensor.dim() or tensor.shape[split_dim] % tp_size:
+            return INVALID_PARAMS
+        keys = [f"{key}_tp_{rank}" for rank in range(tp_size)]
+        return min(self.batch_put_tensor(keys, tensor.tensor_split(tp_size, split_dim)))
+
+    def get_tensor(self, key: str) -> Any:
+        return self.batch_get_tensor([key])[0]
+
+    def batch_get_tensor(self, keys: Keys) -> list[Any]:
+        return [_tensor_in(buffer or b"") for buffer in self.batch_get_buffer(keys)]
+
+    def get_tensor_into(self, key: str, buffer_ptr: int, size: int) -> Any:
+        return self.batch_get_tensor_into([key], [buffer_ptr], [size])[0]
+
+    def batch_get_tensor_into(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints) -> list[Any]:
+        """Views of the buffers, which are in host memory."""
+        return [
+            _tensor_in((ctypes.c_char * size).from_address(buffer_ptrs[n])) if size > 0 else None
+            for n, size in enumerate(self.batch_get_into(keys, buffer_ptrs, sizes))
+        ]
+
+    def get_tensor_with_tp(
+        self, key: str, tp_rank: int = 0, tp_size: int = 1, split_dim: int = 0
+    ) -> Any:
+        return self.get_tensor(key if tp_size <= 1 else f"{key}_tp_{tp_rank}")
+
+    def _put_tensors(
+        self, keys: Keys, tensors: Sequence[Any], config: Config, replace: bool
+    ) -> list[int]:
+        def put(_: Store, keys: Keys, tensors: Sequence[Any]) -> list[int]:
+            return self._put(keys, list(map(_parts_of, tensors)), config, replace)
+
+        return self._each(put, keys, tensors)
+
+
+def _parts_of(tensor: Any) -> list[Any]:
+    import torch
+
+    dtype = str(tensor.dtype).removeprefix("torch.") if isinstance(tensor, torch.Tensor) else None
+    if dtype not in _DTYPES or tensor.dim() > _MAX_DIMS:
+        raise ValueError(f"give a tensor of up to {_MAX_DIMS} dimensions, of {', '.join(_DTYPES)}")
+    shape = [*tensor.shape, *[-1] * (_MAX_DIMS - tensor.dim())]
+    fields = _DTYPES.index(dtype), tensor.dim(), _HEADER.size, tensor.nbytes
+    header = _HEADER.pack(_MAGIC, _VERSION, _HEADER.size, *fields, *shape, *shape)
+    return [header, tensor.detach().contiguous().view(-1)] if tensor.numel() else [header]
+
+
+def _tensor_in(buffer: Any) -> Any:
+    """None unless it holds a tensor."""
+    import torch
+
+    if len(buffer) < _HEADER.size:
+        return None
+    magic, version, _, kind, rank, offset, nbytes, *shapes = _HEADER.unpack_from(buffer)
+    shape = shapes[_MAX_DIMS:][:rank]
+    if (magic, version) != (_MAGIC, _VERSION) or not 0 <= kind < len(_DTYPES):
+        return None
+    dtype, count = getattr(torch, _DTYPES[kind]), math.prod(shape)
+    if min(shape, default=0) < 0 or not count * dtype.itemsize == nbytes <= len(buffer) - offset:
+        return None
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(shape)
