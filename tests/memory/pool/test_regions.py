@@ -209,3 +209,11 @@ def test_virtual_time_has_no_pool():
         pytest.raises(softub.InvalidSetting, match="virtual time"),
     ):
         Pool(fabric.open("host0"))
+
+
+def test_a_device_with_a_range_of_ports_makes_a_named_region(make_pool):
+    pool = make_pool(address="127.0.0.1:20000-30000")
+    pool.lend("2MiB")
+    with pool.alloc("1MiB", "named") as region:
+        region.write(b"bytes")
+        assert pool.open("named").read(5) == b"bytes"

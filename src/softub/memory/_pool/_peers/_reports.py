@@ -9,11 +9,10 @@ import threading
 import time
 from collections.abc import Collection, Container, Mapping
 from contextlib import suppress
-from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
-from softub._base import Error, PeerLost, Stopwatch, Timeout
+from softub._base import Error, PeerLost, Stopwatch, Timeout, is_loopback, split_address
 from softub._coord import Gone, StoreError, in_background
 from softub.memory._pool._directory import _history
 from softub.memory._pool._directory._directory import Directory
@@ -152,7 +151,7 @@ class Reports:
         url, address = self._site.url, self._site.address
         is_file = url.kind == "SQLite"
         # The lenders of a file have beacons here, unless they are in another network namespace.
-        if is_file and (not address or ip_address(address).is_loopback):
+        if is_file and (not address or is_loopback(split_address(address)[0])):
             return
         if self._directory.losses.was_blank:
             time.sleep(min(max(0, self._started_at + _ROUND - time.monotonic()), max_silence))
