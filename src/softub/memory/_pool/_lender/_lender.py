@@ -510,6 +510,9 @@ class Lender:
     def _leave(self) -> None:
         """Its drain has been forced, which the directory may lose before this lender reads it."""
         self._is_dismissed = True
+        # So that borrowers are locked out by the time that the drain returns.
+        with logged("free what a forced drain has given up", Error):
+            self._reconcile()
         self._wakeup.set()
 
     def _status(self) -> Message:
