@@ -7,11 +7,12 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-from softub.store import Store
 from support import keepers, namespaces, pools, vllm
 from support.etcd import Etcd
 from support.keys import KeyFile
 from support.processes import Process, stop, wait_until
+
+from softub.store import Store
 
 pytestmark = vllm.MARKS
 
