@@ -99,7 +99,7 @@ def _pins(op, answer):
 
 
 def waits(ops):
-    """A call that should be quick tells how long it `waited` while its process was running."""
+    """A call that should be quick tells how long it `waited` while its process could run."""
     for op in ops:
         if getattr(op, "waited", 0) > QUICK:
             yield violation("a call that should be quick waited", op)

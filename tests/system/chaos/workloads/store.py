@@ -1,10 +1,12 @@
 """Users put and get the objects of one store, while keepers replace, remove, pin and clear them."""
 
 import functools
+import os
 import random
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from xxhash import xxh3_64_intdigest as digest
 
@@ -90,10 +92,12 @@ class Client:
                 results["waited"] = round((self._ticks - before) * TICK, 2)
 
     def _tick(self):
-        """Time is counted in sleeps, so that a pause or a stall of this process is left out."""
+        """Counts sleeps, which leaves pauses out, and weighs each by a thread's share of a core."""
+        cores = len(os.sched_getaffinity(0))
         while True:
             time.sleep(TICK)
-            self._ticks += 1
+            runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+            self._ticks += cores / max(cores, runnable)
 
 
 def can_drain(plan):
