@@ -6,6 +6,7 @@
 #include "fuzz.hpp"
 #include "protocol/endpoint.hpp"
 #include "protocol/packet/codec.hpp"
+#include "protocol/transaction/fence.hpp"
 #include "protocol/transaction/send_queue.hpp"
 
 namespace softub::fuzz {
@@ -89,7 +90,11 @@ class Side final : public Host {
   }
 
   void finish(Instant now) {
-    for (SendQueue& queue : queues_) queue.abort();
+    for (SendQueue& queue : queues_) {
+      Fence fence;
+      queue.cancel(fence);
+      queue.flush();
+    }
     endpoint.close_all(now);
     REQUIRE(std::ranges::all_of(posted_, [](const Posted& it) { return it.completions == 1; }));
     REQUIRE(std::count(memory.begin() + granted, memory.end(), std::byte{}) == withheld);
@@ -120,7 +125,10 @@ class Side final : public Host {
     ++receives_taken_;
     return {};
   }
-  void on_receive(Receive& /*receive*/, const Arrival& /*arrival*/) override { --receives_taken_; }
+  bool on_receive(Receive& /*receive*/, const Arrival& /*arrival*/) override {
+    --receives_taken_;
+    return true;
+  }
   void return_receive(Receive& /*receive*/) override { --receives_taken_; }
   RouteLimits limits(const Route& /*route*/) override { return {.mtu = 1024, .min_rto = 50us}; }
 

@@ -19,5 +19,6 @@ using Buffer = std::vector<std::byte>;
 void packets(FuzzedDataProvider& input);
 void endpoints(FuzzedDataProvider& input);
 void settings(FuzzedDataProvider& input);
+void shards(FuzzedDataProvider& input);
 
 }  // namespace softub::fuzz

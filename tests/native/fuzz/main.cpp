@@ -9,7 +9,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   static const auto target = std::map<std::string, void (*)(FuzzedDataProvider&)>{
       {"packets", packets},
       {"endpoints", endpoints},
-      {"settings", settings}}.at(std::getenv("TARGET"));
+      {"settings", settings},
+      {"shards", shards}}.at(std::getenv("TARGET"));
   FuzzedDataProvider input(data, size);
   target(input);
   return 0;
