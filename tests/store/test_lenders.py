@@ -1,21 +1,32 @@
 """Lenders that come, pause, drain and die, and shards that are not what they should be."""
 
+import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import keepers
 from support.caches import keys
 from support.objects import by_lender, data_of, held, put
-from support.pools import MIB, kill, paused, used
+from support.pools import MIB, kill, lenders, paused, used
 from support.processes import wait_until
 
 import softub
-from softub.memory import PoolExhausted
+from softub.memory import Pool, PoolExhausted
 from softub.store import Outcome, Store, StoreUnavailable
 
 NAMES = keys("k", 90)
+
+
+class User(Store):
+    def __init__(self, address, directory, lend=None, **settings):
+        pool = Pool(softub.open(address=address, trusted=True, **settings), store=directory)
+        if lend:
+            pool.lend(lend)
+        super().__init__("test", pool, size="4MiB")
 
 
 def test_the_size_is_shared_evenly_and_a_small_lender_is_made_up_for(pool, make_store):
@@ -141,6 +152,37 @@ def test_a_drain_under_load_loses_nothing(pool, spread, path):
         writing.result()
     assert held(store, written, 100) == written
     assert (list(by_lender(store)), store.counters()["failures"]) == (["d"], 0)
+
+
+@pytest.mark.slow
+def test_a_store_that_takes_all_leaves_a_newcomer_to_a_lender_that_is_stopping(pool, make_store):
+    pool.lend("4MiB", "old")
+    store = make_store("all")
+    put(store, NAMES)
+    os.kill(lenders(pool)["old"]["pid"], signal.SIGTERM)
+    wait_until(lambda: lenders(pool)["old"]["state"] == "draining")
+    with paused(pool, "old"):
+        pool.lend("4MiB", "new")
+        store.refresh()
+    wait_until(lambda: list(by_lender(store)) == ["new"])
+    assert held(store, NAMES, timeout=60) == NAMES
+
+
+@pytest.mark.slow
+def test_a_user_that_is_cut_off_for_its_grace_deletes_no_shard(hosts, spawn, tmp_path):
+    here, there = (host.adopt(spawn()) for host in hosts)
+    keeper = here.make(User, hosts[0].address, tmp_path / "pool", lend="4MiB")
+    try:
+        keeper.put("a", b"x", pin=True)
+        hosts[0].filter("drop")
+        user = there.make(User, hosts[1].address, tmp_path / "pool", timeout=1)
+        assert user.get("a") is None
+        with pytest.raises(softub.Timeout):
+            user.remove(["other"], timeout=5)
+        hosts[0].filter()
+        assert user.get("a", timeout=60) == keeper.get("a") == b"x"
+    finally:
+        here.call(keepers.end_all)
 
 
 def test_a_get_that_races_replacements_has_one_whole_value(spread):

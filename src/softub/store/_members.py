@@ -26,6 +26,8 @@ from softub.store._sizing import Sizing
 MAX_SILENCE = 0.4
 # The seconds before a lender that could not give a shard is asked again.
 _RETRY_DELAY = 5.0
+# The seconds that a lender has to clear its `lost` mark, if only this process is cut off from it.
+_LAST_CHANCE = 3.0
 _POLL_INTERVAL = 0.01
 # What a shard starts with, and what it does once its lender has found it damaged.
 _MAGIC = b"softST\1\0"
@@ -109,6 +111,7 @@ class Members:
         self._known: set[str] = set()
         self._unready: set[str] = set()
         self._avoided_until: dict[str, float] = {}
+        self._suspected_at: dict[str, float] = {}
 
     def update(self, *, create: bool) -> None:
         """create: make the store if it has no shard. Otherwise one that was deleted stays so."""
@@ -183,12 +186,18 @@ class Members:
 
     def _attach(self, listed: Listed, earlier: list[Listed]) -> bool:
         """False if it is not to be had now. Raises RegionNotFound if it has gone."""
+        suspected_at = self._suspected_at.pop(listed.id, time.monotonic())
         try:
             placed = PlacedRegion(self._pool._open(listed.name, "rwa", MAX_SILENCE))
         except PeerLost as error:
             # A lender that is listed as lost may have been blamed for a fault of this device.
             self._pool.device.ping(self._pool.device.eid)
-            raise self._give_up(listed, str(error)) from None
+            if time.monotonic() > suspected_at + _LAST_CHANCE or self._pool._has_died(
+                listed.place.id, MAX_SILENCE
+            ):
+                raise self._give_up(listed, str(error)) from None
+            self._suspected_at[listed.id] = suspected_at
+            return False
         except (Closed, RegionNotFound):
             raise
         except Error:

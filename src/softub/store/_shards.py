@@ -195,7 +195,7 @@ class Shards:
             self._watcher.close()
 
     def _open(self, sizing: Sizing | None) -> None:
-        if not self._watcher.update(create=True, max_wait=self._pool.device.timeout):
+        if not self._watcher.update(create=True, max_wait=self._pool.device.timeout + DEFAULT_WAIT):
             raise self._watcher.problem or Timeout("the pool's directory does not answer")
         view, pool = self._members.view, self._pool
         if view.shards or not view.is_complete or (sizing and sizing.takes_all):

@@ -270,6 +270,11 @@ class Pool(Resource):
     def _list_family(self, prefix: str) -> Listing:
         return list_family(self._health, self._snapshot(), prefix, self._tenant)
 
+    def _has_died(self, lender: str, max_silence: float) -> bool:
+        """For certain, unlike one that this process has only given up."""
+        record = self._state().lenders.get(lender)
+        return record is None or self._health.reports.is_dead(record.peer, max_silence)
+
     def _alloc_on(self, lender: str, nbytes: int, name: str, max_silence: float) -> Region:
         """A region of one stripe on that lender. `max_silence` is as for `_alloc`."""
         stripe = Stripe(0, nbytes, (Replica(new_id(), lender),))

@@ -67,6 +67,11 @@ def list_family(health: HealthCheck, state: State, prefix: str, tenant: str) -> 
         and places[key].distance is not None
         and not (each.lost or each.draining or key in health.silent)
     }
+    # What is leaving a lender has the first claim, or a newcomer's room would never reach it.
+    for key in (key for key, each in state.lenders.items() if each.draining and each.kind == HOST):
+        if not state.is_lost(key) and offers:
+            roomiest = max(offers, key=offers.__getitem__)
+            offers[roomiest] = max(0, offers[roomiest] - used[key] * PAGE)
     if (quota := state.quotas.get(tenant)) is not None:
         left = max(0, quota - state.charged(tenant)[tenant]) // PAGE * PAGE
         offers = {place: min(free, left) for place, free in offers.items()}
