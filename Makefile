@@ -25,7 +25,7 @@ WITH_VLLM := SOFTUB_TEST_VLLM="$${SOFTUB_TEST_VLLM:-$(abspath $(VLLM_VENV))/bin/
 # Each test process would otherwise compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-model test-ray test-mooncake test-nixl test-vllm test-engines test-sglang test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
+.PHONY: demo test test-slow test-torch test-torch-ends test-model test-ray test-mooncake test-nixl test-vllm test-engines test-sglang test-browser test-wireshark test-cuda test-upgrade upgrade-setup test-install test-aarch64 storms chaos pause-matrix soak fuzz dist bench setup stub lint tidy format sanitize sanitize-setup tsan clean
 
 demo: setup
 	$(BIN)/softub demo
@@ -40,10 +40,19 @@ test-slow: setup
 # Apart, because torch takes longer to install than the other tests take to run.
 test-torch: setup
 	scripts/install-etcd
-	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0
+	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0 expecttest==0.3.0
 	$(BIN)/pytest -q tests/core/test_buffers.py tests/system/test_documented_names.py
 	$(BIN)/pytest -q tests/core/window -k torch
 	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch tests/accelerator/test_checkpoints.py
+
+# The backend on the oldest and the newest torch that it supports.
+test-torch-ends: setup
+	$(BIN)/pip install -q expecttest==0.3.0
+	set -e; for version in 2.9.1 2.14.1; do \
+	  test -d build/torch-$$version || $(BIN)/pip install -q --target build/torch-$$version torch==$$version; \
+	  PYTHONPATH=$(abspath build)/torch-$$version SOFTUB_TEST_TORCH=1 $(PYTEST) \
+	    $(patsubst %,tests/pytorch/test_%.py,torch_suite collectives dispatcher failures training); \
+	done
 
 # Apart for the same reason. It downloads distilbert/distilgpt2.
 test-model: setup

@@ -221,6 +221,13 @@ def beyond_gloo():
         dist.all_reduce(data := matrix.clone().T, async_op=True).wait()
     assert torch.equal(data, 3 * matrix.T)
 
+    dist.all_reduce(expanded := torch.ones(2, 1).expand(2, 3))
+    assert expanded.tolist() == [[3] * 3] * 2
+    with torch.autocast("cpu"):
+        dist.reduce_scatter(half := torch.empty(1).half(), [torch.ones(1).half()] * 3)
+    dist.all_to_all_single(both := torch.arange(3) + 3 * me, both)
+    assert (half.item(), both.tolist()) == (3, [me, me + 3, me + 6])
+
     dist.all_gather_object(objects := [None] * 3, {"rank": "x" * me})
     assert objects == [{"rank": "x" * n} for n in range(3)]
     with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
@@ -359,9 +366,8 @@ def with_mistakes():
 
     three = torch.ones(3)
     for kind, message, call in [
-        (TypeError, "host memory only.*meta", lambda: dist.all_reduce(three.to("meta"))),
-        (TypeError, "host memory only.*meta", lambda: dist.irecv(three.to("meta"), 0)),
-        (TypeError, "dense tensors only", lambda: dist.all_reduce(three.to_sparse())),
+        (TypeError, "dense tensors only", lambda: dist.broadcast(three.to_sparse(), 0)),
+        (TypeError, "dense tensors only", lambda: dist.all_reduce(three.to_mkldnn())),
         (ValueError, "make 9, and the whole has 3", lambda: dist.all_gather_single(three, three)),
         (ValueError, "each of 3 ranks, got 1", lambda: dist.all_gather([three], three)),
         (ValueError, "add up to", lambda: dist.all_to_all_single(three, three, [1, 1, 2])),

@@ -104,7 +104,7 @@ def with_own_timeouts():
     me, group = dist.get_rank(), dist.new_group()
     if me == 0:
         with pytest.raises(softub.Timeout, match="barrier: not done after"):
-            dist.barrier(group, timeout=timedelta(seconds=0.05))
+            group.barrier(timeout=timedelta(seconds=0.05)).wait()
     dist.barrier()
     if me != 0:
         dist.barrier(group)
@@ -112,7 +112,7 @@ def with_own_timeouts():
 
     group.set_timeout(timedelta(seconds=0.1))
     time.sleep(0.5 * (me == 0))
-    dist.barrier(group, timeout=timedelta(seconds=60))
+    group.barrier(timeout=timedelta(seconds=60)).wait()
     if me == 0:
         with pytest.raises(softub.Timeout, match=r"waiting for 0\.1 s"):
             dist.barrier(group)

@@ -115,5 +115,6 @@ def in_a_pipeline():
     torch.testing.assert_close(layers[me].weight.grad, expected)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 10), reason="its first message aborts gloo too")
 def test_a_pipeline_has_the_gradients_of_one_process(world):
     world.run(in_a_pipeline)

@@ -18,6 +18,10 @@ def import_torch():
         pytest.skip("needs torch; `make test-torch` runs it", allow_module_level=True)
     import torch
 
+    dist = torch.distributed
+    if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+        dist.all_gather_single = dist.all_gather_into_tensor
+        dist.reduce_scatter_single = dist.reduce_scatter_tensor
     return torch
 
 

@@ -3,19 +3,35 @@
 Each function checks its arguments, and returns the task that does the work.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from softub.collectives import Group
+from softub.collectives import Group, Mismatch
 from softub.torch._tensors import changing, fill, flat, is_plain
 
 Task: TypeAlias = Callable[[Group], Any]
+
+_MAX_DESCRIPTION = 248
+
+
+class Call:
+    """A task that is one call of the group's, on the tensors' own memory."""
+
+    __slots__ = "arguments", "keywords", "name"
+
+    def __init__(self, name: str, *arguments: Any, **keywords: Any) -> None:
+        self.name, self.arguments, self.keywords = name, arguments, keywords
+
+    def __call__(self, group: Group) -> None:
+        getattr(group, self.name)(*self.arguments, **self.keywords)
 
 
 class Reduction(NamedTuple):
@@ -25,10 +41,10 @@ class Reduction(NamedTuple):
     @classmethod
     def of(cls, op: Any) -> "Reduction":
         kind = op.op if type(op) is ReduceOp else op
-        if how := _REDUCTIONS.get(kind):
+        if how := _REDUCTIONS.get(int(kind)):
             return how
         if kind == ReduceOp.PREMUL_SUM and type(op) is ReduceOp:
-            return cls("sum", op.factor)
+            return cls("sum", op.__getstate__()[1])
         raise ValueError(f"{kind} is not a reduction")
 
     def numbers(self, elements: Tensor) -> Tensor:
@@ -37,6 +53,10 @@ class Reduction(NamedTuple):
         if self.op not in ("sum", "average"):
             raise ValueError(f"complex numbers can be summed or averaged, and have no {self.op}")
         return torch.view_as_real(elements).view(-1)
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether the group can reduce it as it is."""
+        return self.factor is None and is_plain(tensor) and not tensor.is_complex()
 
     def scaled(self, elements: Tensor) -> Tensor:
         """Products of 16-bit floats are left in 32 bits, where they neither vanish nor overflow."""
@@ -48,27 +68,103 @@ class Reduction(NamedTuple):
 
 
 _REDUCTIONS = {
-    ReduceOp.SUM: Reduction("sum"),
-    ReduceOp.AVG: Reduction("average"),
-    ReduceOp.PRODUCT: Reduction("product"),
-    ReduceOp.MIN: Reduction("min"),
-    ReduceOp.MAX: Reduction("max"),
-    ReduceOp.BAND: Reduction("and"),
-    ReduceOp.BOR: Reduction("or"),
-    ReduceOp.BXOR: Reduction("xor"),
+    int(ReduceOp.SUM): Reduction("sum"),
+    int(ReduceOp.AVG): Reduction("average"),
+    int(ReduceOp.PRODUCT): Reduction("product"),
+    int(ReduceOp.MIN): Reduction("min"),
+    int(ReduceOp.MAX): Reduction("max"),
+    int(ReduceOp.BAND): Reduction("and"),
+    int(ReduceOp.BOR): Reduction("or"),
+    int(ReduceOp.BXOR): Reduction("xor"),
+}
+_PAIRWISE = {
+    "sum": torch.add,
+    "average": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
 }
 
 
 def all_reduce(tensor: Tensor, how: Reduction) -> Task:
+    if tensor.is_sparse:
+        return all_reduce_sparse([tensor], how)
+    if how.fits(tensor):
+        return Call("all_reduce", tensor, how.op)
+
     def task(group: Group) -> None:
-        if how.factor is None and is_plain(tensor):
-            group.all_reduce(how.numbers(tensor), how.op)
-        else:
-            elements = how.scaled(flat(tensor))
-            group.all_reduce(how.numbers(elements), how.op)
+        elements = how.scaled(flat(tensor))
+        group.all_reduce(how.numbers(elements), how.op)
+        if how.factor is not None or not is_plain(tensor):
             fill(tensor, elements)
 
     return task
+
+
+def all_reduce_many(tensors: list[Tensor], how: Reduction) -> Task:
+    """Each ends as the reduction of all of them, from all ranks."""
+    if len(tensors) == 1:
+        return all_reduce(tensors[0], how)
+    _check_alike("all_reduce", tensors)
+    if tensors[0].is_sparse:
+        return all_reduce_sparse(tensors, how)
+
+    def task(group: Group) -> None:
+        all_reduce(joined := _joined(tensors), how)(group)
+        total = functools.reduce(_PAIRWISE[how.op], joined.view(len(tensors), -1))
+        for tensor in tensors:
+            fill(tensor, total)
+
+    return task
+
+
+def all_reduce_sparse(tensors: list[Tensor], how: Reduction) -> Task:
+    """Every rank gets every rank's entries, and adds them in the order of the ranks."""
+    if how.op != "sum" or how.factor is not None:
+        raise ValueError("all_reduce: sparse tensors can only be summed; use ReduceOp.SUM")
+
+    def task(group: Group) -> None:
+        mine = functools.reduce(
+            torch.add, [each.detach().coalesce() for each in tensors]
+        ).coalesce()
+        dimensions, shape = mine.sparse_dim(), mine.shape
+        what = f"{mine.dtype}, {list(shape)} with {dimensions} sparse dimensions"
+        counts = _count_entries(group, what, mine._nnz())
+        indices = _gather_rows(group, mine.indices().T, counts)
+        values = _gather_rows(group, mine.values(), counts)
+        parts = [
+            torch.sparse_coo_tensor(at.T, part, shape, is_coalesced=True, check_invariants=True)
+            for at, part in zip(indices, values, strict=True)
+        ]
+        total = functools.reduce(torch.add, parts).coalesce()
+        for tensor in tensors:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(total)
+
+    return task
+
+
+def _count_entries(group: Group, what: str, count: int) -> list[int]:
+    """How many each rank's sparse tensor has. They must agree on `what` it is."""
+    mine = np.array([(count, what.encode())], [("count", "<i8"), ("what", f"S{_MAX_DESCRIPTION}")])
+    everyone = np.empty(group.size, mine.dtype)
+    group.all_gather(everyone.view(np.uint8), mine.view(np.uint8))
+    for rank, theirs in enumerate(kinds := everyone["what"]):
+        if theirs != kinds[0]:
+            raise Mismatch(
+                f"rank 0 called all_reduce({kinds[0].decode()}), and rank {rank} called "
+                f"all_reduce({theirs.decode()}); make them the same"
+            )
+    return list(map(int, everyone["count"]))
+
+
+def _gather_rows(group: Group, rows: Tensor, counts: list[int]) -> list[Tensor]:
+    parts = [rows.new_empty([count, *rows.shape[1:]]) for count in counts]
+    all_to_all(parts, [rows] * group.size, group.size)(group)
+    return parts
 
 
 def all_reduce_coalesced(tensors: list[Tensor], how: Reduction) -> Task:
@@ -87,6 +183,9 @@ def all_reduce_coalesced(tensors: list[Tensor], how: Reduction) -> Task:
 
 
 def reduce(tensor: Tensor, root: int, how: Reduction, rank: int) -> Task:
+    if how.fits(tensor):
+        return Call("reduce", tensor, root, how.op)
+
     def task(group: Group) -> None:
         elements = how.scaled(flat(tensor))
         group.reduce(how.numbers(elements), root, how.op)
@@ -97,6 +196,9 @@ def reduce(tensor: Tensor, root: int, how: Reduction, rank: int) -> Task:
 
 
 def broadcast(tensor: Tensor, root: int, rank: int) -> Task:
+    if is_plain(tensor):
+        return Call("broadcast", tensor, root)
+
     def task(group: Group) -> None:
         if rank == root:
             group.broadcast(flat(tensor), root)
@@ -107,8 +209,27 @@ def broadcast(tensor: Tensor, root: int, rank: int) -> Task:
     return task
 
 
+def broadcast_many(tensors: list[Tensor], root: int, index: int, rank: int) -> Task:
+    """Each ends as the root's at `index`."""
+    if not 0 <= index < len(tensors):
+        raise ValueError(f"broadcast: it was given {len(tensors)} tensors, and none is {index}")
+    first = broadcast(source := tensors[index], root, rank)
+    if len(tensors) == 1:
+        return first
+    _check_alike("broadcast", tensors)
+
+    def task(group: Group) -> None:
+        first(group)
+        for tensor in tensors:
+            fill(tensor, flat(source))
+
+    return task
+
+
 def all_gather_single(output: Tensor, input: Tensor, size: int) -> Task:
     _check_multiple("all_gather", output, input, size)
+    if is_plain(output) and is_plain(input):
+        return Call("all_gather", output, input)
 
     def task(group: Group) -> None:
         with changing(output) as elements:
@@ -126,6 +247,26 @@ def all_gather(outputs: list[Tensor], input: Tensor, rank: int, size: int) -> Ta
         joined = _empty_for(outputs)
         group.all_gather(joined, flat(input))
         _scatter_into(outputs, joined)
+
+    return task
+
+
+def all_gather_many(
+    outputs: list[list[Tensor]], inputs: list[Tensor], rank: int, size: int
+) -> Task:
+    """Each list gets all of rank 0's inputs, then all of rank 1's, and so on."""
+    if len(outputs) != len(inputs):
+        raise ValueError(f"all_gather: {len(inputs)} inputs need as many lists, got {len(outputs)}")
+    if len(inputs) == 1:
+        return all_gather(list(outputs[0]), inputs[0], rank, size)
+    _check_alike("all_gather", inputs)
+    for parts in outputs:
+        _check_list("all_gather", parts, size * len(inputs), inputs[0], range(size * len(inputs)))
+
+    def task(group: Group) -> None:
+        group.all_gather(joined := _empty_for(outputs[0]), _joined(inputs))
+        for parts in outputs:
+            _scatter_into(parts, joined)
 
     return task
 
@@ -158,6 +299,8 @@ def scatter(output: Tensor, inputs: list[Tensor] | None, root: int, size: int) -
 
 def reduce_scatter_single(output: Tensor, input: Tensor, how: Reduction, size: int) -> Task:
     _check_multiple("reduce_scatter", input, output, size)
+    if how.fits(input) and is_plain(output):
+        return Call("reduce_scatter", output, input, how.op)
 
     def task(group: Group) -> None:
         parts = how.scaled(flat(input))
@@ -193,10 +336,16 @@ def all_to_all_single(
     _check_dtypes("all_to_all", [output], input)
     taken = _splits("output", output, output_rows, size)
     given = _splits("input", input, input_rows, size)
+    # Two tensors with one storage may overlap, and the group cannot work in place.
+    shared = torch._C._is_alias_of(output, input)
+    if not shared and output.dim() and input.dim() and is_plain(output) and is_plain(input):
+        splits = {"out_splits": output_rows or None, "data_splits": input_rows or None}
+        return Call("all_to_all", output, input, **splits)
 
     def task(group: Group) -> None:
+        data = flat(input).clone() if shared else flat(input)
         with changing(output) as elements:
-            group.all_to_all(elements, flat(input), out_splits=taken, data_splits=given)
+            group.all_to_all(elements, data, out_splits=taken, data_splits=given)
 
     return task
 
@@ -226,11 +375,12 @@ def with_timeout(task: Task, seconds: float) -> Task:
 
 
 def in_sequence(tasks: list[Task]) -> Task:
-    return lambda group: [task(group) for task in tasks]
+    return tasks[0] if len(tasks) == 1 else lambda group: [task(group) for task in tasks]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([flat(each) for each in tensors])
+    # With `out`, the caller's autocast leaves it alone.
+    return torch.cat([flat(each) for each in tensors], out=_empty_for(tensors))
 
 
 def _empty_for(tensors: list[Tensor]) -> Tensor:
@@ -245,7 +395,7 @@ def _scatter_into(tensors: list[Tensor], joined: Tensor) -> None:
 
 def _splits(which: str, tensor: Tensor, rows: list[int], size: int) -> list[int]:
     """In elements. torch counts rows, and gives no counts if they are equal."""
-    height = len(tensor) if tensor.dim() else 1
+    height = tensor.size(0) if tensor.dim() else 1
     if not rows and height % size:
         raise ValueError(
             f"all_to_all: the {which}'s {height:,} rows do not divide among {size} ranks; give "
@@ -257,13 +407,19 @@ def _splits(which: str, tensor: Tensor, rows: list[int], size: int) -> list[int]
             f"all_to_all: {which}_split_sizes must be {size} counts that add up to the {which}'s "
             f"{height:,} rows, got {list(rows)}"
         )
-    return [count * math.prod(tensor.shape[1:]) for count in rows]
+    row = math.prod(tensor.shape[1:])
+    return [count * row for count in rows]
 
 
 def _check_dtypes(action: str, tensors: list[Tensor], model: Tensor) -> None:
     for tensor in tensors:
         if tensor.dtype != model.dtype:
             raise TypeError(f"{action}: it was given both {model.dtype} and {tensor.dtype}")
+
+
+def _check_alike(action: str, tensors: list[Tensor]) -> None:
+    if len({(each.dtype, each.layout, each.shape) for each in tensors}) != 1:
+        raise ValueError(f"{action}: give one or more tensors, all of one type, layout and shape")
 
 
 def _check_multiple(action: str, whole: Tensor, part: Tensor, size: int) -> None:

@@ -1,201 +1,129 @@
-"""The backend "ub". torch calls these methods, from Python and from C++."""
+"""The process group of "ub". torch calls its methods, from Python and from C++.
 
-import atexit
+A call on ordinary tensors, which nothing is watching, goes straight to the backend. Any other takes
+torch's own way through the dispatcher, as on gloo.
+"""
+
+import functools
 import os
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from datetime import timedelta
-from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _len_torch_dispatch_stack
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
+from torch.autograd import _profiler_enabled
 
-from softub._base import Closed
-from softub.collectives import Group, Request
-from softub.torch import _collectives, _devices, _rendezvous, _tensors
-from softub.torch._collectives import Reduction, Task
-from softub.torch._transfers import Transfer, start_recv, start_send
-from softub.torch._work import Work, WorkQueue, for_torch
+from softub.torch import _ddp, _dispatch, _mixed, _tensors
+from softub.torch._backend import IS_NATIVE, NAME, Backend, passage
+from softub.torch._dispatch import OPERATIONS
 
-_NAME = "ub"
-# As torch marks it.
-_NO_TIMEOUT = timedelta(milliseconds=-1)
+_Base = dist.ProcessGroup
+_CPU = torch.device("cpu")
+_FOREIGN_KEYS = ~(
+    DispatchKeySet(DispatchKey.CPU)
+    .add(DispatchKey.ADInplaceOrView)
+    .add(DispatchKey.AutogradCPU)
+    .add(DispatchKey.AutocastCPU)
+    .add(DispatchKey.Conjugate)
+    .add(DispatchKey.Negative)
+    .raw_repr()
+)
 
-_Tensors: TypeAlias = list[Tensor]
 
-
+@functools.cache
 def register() -> None:
-    dist.Backend.register_backend(_NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    _ddp.adapt(ProcessGroup)
 
 
 def _create(options: Any, backend_options: object) -> "ProcessGroup":
-    return ProcessGroup(
+    # torch tells a backend nothing of the others that the group was asked to have.
+    request = sys._getframe(1).f_locals
+    _mixed.others(request)
+    group = ProcessGroup(
         options.store, options.group_rank, options.group_size, options.timeout, options.group_id
     )
+    try:
+        _mixed.add_others(group, request)
+    except BaseException:
+        group.abort()
+        raise
+    return group
 
 
 class ProcessGroup(dist.ProcessGroup):
+    """It also has a method for each of OPERATIONS.
+
+    torch would hide a lone backend's work in a wrapper that can only be waited for.
+    """
+
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str
     ) -> None:
         super().__init__(rank, size)
-        self._store, self._rank, self._size = store, rank, size
-        self._name, self._description = name, ""
-        self._pid = os.getpid()
-        self._timeout = timeout.total_seconds()
-        # Whatever ends a coalesced block waits for collectives, so it cannot be in line with them.
-        self._queue, self._block_ends = WorkQueue(), WorkQueue()
-        self._coalesced: list[dist.Work] | None = None
-        with ExitStack() as stack:
-            self._device, session = _rendezvous.join(stack, store, rank, size, self._timeout)
-            _devices.outlast(self._device, self._timeout)
-            stack.callback(self._block_ends.close)
-            stack.callback(self._queue.close)
-            self._group = Group(self._device, rank, size, session, name=name, timeout=self._timeout)
-            stack.callback(self._group.close)
-            self._resources = stack.pop_all()
-        atexit.register(self.abort)
+        self._store, self._name, self._description = store, name, ""
+        self._ub = Backend(store, rank, size, timeout, name)
+        # The dispatcher's kernels run the hooks.
+        self._hooked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+        if IS_NATIVE:
+            self._register_backend(_CPU, _Base.BackendType.CUSTOM, self._ub)
+            self._set_default_backend(_Base.BackendType.CUSTOM)
+        # C++ calls these without looking for a method in Python.
+        _dispatch.connect("all_gather_single", "reduce_scatter_single")
 
-    def allreduce(self, tensors: _Tensors | Tensor, opts: Any = None) -> Work:
-        task = _collectives.all_reduce(tensor := _only(tensors), _reduction(opts))
-        return self._submit("all_reduce", task, [tensor], [], opts)
+    def boxed(self) -> Any:
+        """The form in which the dispatcher's operators take it."""
+        _dispatch.connect(*OPERATIONS)
+        return super().boxed()
 
-    def allreduce_coalesced(self, tensors: _Tensors, opts: Any = None) -> Work:
-        task = _collectives.all_reduce_coalesced(list(tensors), _reduction(opts))
-        return self._submit("all_reduce", task, tensors, [], opts)
+    def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
+        super().register_pre_hook(*arguments, **keywords)
+        self._hooked = True
 
-    def reduce(self, tensors: _Tensors, opts: Any = None) -> Work:
-        tensor, root = _only(tensors), self._root(opts)
-        task = _collectives.reduce(tensor, root, _reduction(opts), self._rank)
-        return self._submit("reduce", task, [tensor], [], opts)
+    def register_post_hook(self, *arguments: Any, **keywords: Any) -> None:
+        super().register_post_hook(*arguments, **keywords)
+        self._hooked = True
 
-    def broadcast(self, tensors: _Tensors | Tensor, opts: Any = None) -> Work:
-        task = _collectives.broadcast(tensor := _only(tensors), self._root(opts), self._rank)
-        return self._submit("broadcast", task, [tensor], [], opts)
-
-    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
-        parts, input = list(_only(outputs)), _only(inputs)
-        task = _collectives.all_gather(parts, input, self._rank, self._size)
-        return self._submit("all_gather", task, parts, [input], opts)
-
-    def allgather_coalesced(
-        self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None
-    ) -> Work:
-        # There is a list for each rank, with a tensor for each input.
-        tasks = [
-            _collectives.all_gather(list(parts), input, self._rank, self._size)
-            for parts, input in zip(zip(*outputs, strict=True), inputs, strict=True)
-        ]
-        return self._submit(
-            "all_gather", _collectives.in_sequence(tasks), [*chain(*outputs)], inputs, opts
-        )
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
-    ) -> Work:
-        tasks = [
-            _collectives.all_gather_single(output, input, self._size)
-            for output, input in zip(outputs, inputs, strict=True)
-        ]
-        return self._submit("all_gather", _collectives.in_sequence(tasks), outputs, inputs, opts)
-
-    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
-        root = self._root(opts)
-        parts = list(_only(outputs)) if root == self._rank else None
-        task = _collectives.gather(parts, _only(inputs), root, self._size)
-        return self._submit("gather", task, parts or [], inputs, opts)
-
-    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
-        root = self._root(opts)
-        parts = list(_only(inputs)) if root == self._rank else None
-        task = _collectives.scatter(_only(outputs), parts, root, self._size)
-        return self._submit("scatter", task, outputs, parts or [], opts)
-
-    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
-        parts, how = list(_only(inputs)), _reduction(opts)
-        task = _collectives.reduce_scatter(_only(outputs), parts, how, self._rank, self._size)
-        return self._submit("reduce_scatter", task, outputs, parts, opts)
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
-    ) -> Work:
-        tasks = [
-            _collectives.reduce_scatter_single(output, input, _reduction(opts), self._size)
-            for output, input in zip(outputs, inputs, strict=True)
-        ]
-        return self._submit(
-            "reduce_scatter", _collectives.in_sequence(tasks), outputs, inputs, opts
-        )
-
-    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
-        task = _collectives.all_to_all(list(outputs), list(inputs), self._size)
-        return self._submit("all_to_all", task, outputs, inputs, opts)
-
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        input: Tensor,
-        output_rows: list[int],
-        input_rows: list[int],
-        opts: Any = None,
-    ) -> Work:
-        task = _collectives.all_to_all_single(output, input, output_rows, input_rows, self._size)
-        return self._submit("all_to_all", task, [output], [input], opts)
-
-    def barrier(self, opts: Any = None) -> Work:
-        return self._submit("barrier", Group.barrier, [], [], opts)
-
-    # Their names before torch 2.13, which libraries still call.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> Transfer:
-        return self._transfer("send", start_send, _only(tensors), self._checked(peer), tag)
-
-    def recv(self, tensors: _Tensors, peer: int, tag: int = 0) -> Transfer:
-        return self._transfer("recv", start_recv, _only(tensors), self._checked(peer), tag)
-
-    def recv_anysource(self, tensors: _Tensors, tag: int = 0) -> Transfer:
-        return self._transfer("recv", start_recv, _only(tensors), None, tag)
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        options = dist.BarrierOptions()
+        if timeout is not None:
+            options.timeout = timeout
+        self._ub.monitored_barrier(options, wait_all_ranks)
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._coalesced = []
+        if device.type == "cpu":
+            self._ub.start_coalescing()
+        else:
+            self._get_backend(device)._start_coalescing()
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        works, self._coalesced = self._coalesced or [], None
-        all_done = Work("coalesced work", lambda: [work.wait() for work in works], [])
-        return self._block_ends.submit(all_done)
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        if device.type == "cpu":
+            return self._ub.end_coalescing()
+        return self._get_backend(device)._end_coalescing()
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = self._group.timeout = timeout.total_seconds()
-        _devices.outlast(self._device, self._timeout)
+        for backend in self._backends():
+            (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
 
     def shutdown(self) -> None:
-        """Collectives that have been called finish first."""
-        if os.getpid() == self._pid:
-            self._queue.drain()
-        self.abort()
+        for backend in self._backends():
+            backend.shutdown()
 
     def abort(self) -> None:
-        atexit.unregister(self.abort)
-        if os.getpid() == self._pid:
-            self._resources.close()
+        for backend in self._backends():
+            backend.abort()
 
-    # torch keeps these in a group's C++ backends, and this group has none.
+    # torch keeps these in a group's C++ backends, and this group may have none.
 
     def getBackendName(self) -> str:
-        return _NAME
+        return NAME
 
     def getGroupName(self) -> str:
         return self._name
@@ -214,67 +142,107 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [_CPU, *(device for device in super()._device_types if device != _CPU)]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._ub if torch.device(device).type == "cpu" else super()._get_backend(device)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._ub._get_sequence_number_for_group()
+
+    def _set_sequence_number_for_group(self) -> None:
+        self._ub._set_sequence_number_for_group()
 
     def get_group_store(self) -> dist.Store:
         return self._store
 
     def __repr__(self) -> str:
-        return f'<ProcessGroup {self._name!r} on "ub", rank {self._rank} of {self._size}>'
+        return f'<ProcessGroup {self._name!r} on "ub", rank {self.rank()} of {self.size()}>'
 
-    def _submit(
-        self, action: str, task: Task, outputs: _Tensors, inputs: _Tensors, opts: Any
-    ) -> Work:
-        self._check(action, *outputs, *inputs)
-        seconds = getattr(opts, "timeout", _NO_TIMEOUT).total_seconds()
-        # A barrier may stay in line past its own timeout. Any other call would then go on to change
-        # its tensors, so it fails.
-        stays = seconds > 0 and action == "barrier"
-        if seconds > 0:
-            _devices.outlast(self._device, seconds)
-            task = _collectives.with_timeout(task, max(seconds, self._timeout * stays))
-        work = Work(action, lambda: task(self._group), list(outputs), seconds if stays else None)
-        self._queue.submit(work, blocking=not getattr(opts, "asyncOp", True) and not stays)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+    def _backends(self) -> set[Any]:
+        return set(map(self._get_backend, self._device_types))
 
-    def _transfer(
-        self, action: str, start: Callable[..., Request], tensor: Tensor, peer: int | None, tag: int
-    ) -> Transfer:
-        self._check(action, tensor)
-        request = start(self._group, tensor, peer, tag)
-        work = Transfer(self._group, request, tensor, lambda: self._timeout)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
-
-    def _check(self, action: str, *tensors: Tensor) -> None:
-        if os.getpid() != self._pid:
-            # Its threads were not forked, so the work would wait for ever.
-            raise for_torch(
-                Closed,
-                f"{action}: the process group was inherited through fork, as by a DataLoader's "
-                "worker; call it in the process that made it",
-            )
-        _tensors.check(f'{action} on the backend "{_NAME}"', *tensors)
-
-    def _root(self, opts: Any) -> int:
-        return self._checked(opts if isinstance(opts, int) else opts.rootRank if opts else 0)
-
-    def _checked(self, rank: int) -> int:
-        if not 0 <= rank < self._size:
-            raise ValueError(f"the group has the ranks 0 to {self._size - 1}, and no rank {rank}")
-        return rank
+    def _explain(self, name: str, values: Any, error: Exception) -> None:
+        """Say so, if the dispatcher has failed for a tensor that no backend here takes."""
+        others = {device.type for device in self._device_types[1:]}
+        for value in values:
+            if isinstance(value, list | tuple):
+                self._explain(name, value, error)
+            elif isinstance(value, Tensor) and value.device.type not in others:
+                try:
+                    if not (name == "allreduce" and value.is_sparse and value.is_cpu):
+                        _tensors.check(f'{name} on the backend "{NAME}"', value)
+                except TypeError as refusal:
+                    raise refusal from error
 
 
-def _only(items: Any) -> Any:
-    if isinstance(items, Tensor):
-        return items
-    if len(items) != 1:
-        raise ValueError(f'the backend "ub" takes one tensor from each rank, got {len(items)}')
-    return items[0]
+def _are_ordinary(values: Any) -> bool:
+    for value in values:
+        if type(value) is list:
+            if not _are_ordinary(value):
+                return False
+        elif not isinstance(value, Tensor) or _dispatch_keys(value).raw_repr() & _FOREIGN_KEYS:
+            return False
+    return True
 
 
-def _reduction(opts: Any) -> Reduction:
-    return Reduction.of(dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts))
+def _method(name: str, known_as: str) -> Callable[..., dist.Work]:
+    """ProcessGroup's method `known_as`, which leads to Backend's method `name`."""
+    direct, inherited = getattr(Backend, name), getattr(_Base, known_as)
+    _, tensors, count, last, _ = OPERATIONS[name]
+    # The short forms, which torch's binding completes, have a lone tensor for a list.
+    first = (Tensor if name.endswith("_single") else list) if tensors else last
+
+    def method(self: ProcessGroup, *arguments: Any, **keywords: Any) -> dist.Work:
+        if len(keywords) == 1 and "opts" in keywords:
+            arguments = *arguments, keywords.pop("opts")
+        if (
+            len(arguments) == count
+            and type(arguments[-1]) is last
+            and isinstance(arguments[0], first)
+            and not (keywords or self._hooked or _len_torch_dispatch_stack() or _profiler_enabled())
+            and not _allow_inflight_collective_as_graph_input()
+            and _are_ordinary(arguments[:tensors])
+        ):
+            return direct(self._ub, *arguments)
+        _dispatch.connect(name)
+        outer = passage.arguments, passage.works
+        works: list[dist.Work] = []
+        passage.arguments, passage.works = (*arguments, *keywords.values()), works
+        try:
+            work = inherited(self, *arguments, **keywords)
+        except Exception as error:
+            self._explain(name, arguments, error)
+            raise
+        finally:
+            passage.arguments, passage.works = outer
+        return works[0] if len(works) == 1 else work
+
+    # torch's C++ calls Python's method again, unless it was called from a function of that name.
+    method.__code__ = method.__code__.replace(co_name=known_as)
+    method.__name__ = known_as
+    return method
+
+
+def _alias(name: str, old_name: str) -> property:
+    """Within the dispatcher's call, torch's C++ must not find the method under this name either."""
+
+    def get(self: ProcessGroup) -> Any:
+        if passage.works is None:
+            return getattr(self, name)
+        return getattr(super(ProcessGroup, self), old_name)
+
+    return property(get)
+
+
+def _define_methods() -> None:
+    for name, operation in OPERATIONS.items():
+        if hasattr(_Base, name):
+            setattr(ProcessGroup, name, _method(name, name))
+            if operation.old_name:
+                setattr(ProcessGroup, operation.old_name, _alias(name, operation.old_name))
+        elif operation.old_name:
+            setattr(ProcessGroup, operation.old_name, _method(name, operation.old_name))
+
+
+_define_methods()

@@ -20,8 +20,9 @@ def check(action: str, *tensors: Tensor, anywhere: bool = False) -> None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds just its elements, in order."""
-    in_order = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return bool(in_order and not is_wrapper(tensor))
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return False
+    return type(tensor) is Tensor or not is_wrapper(tensor)
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -41,7 +42,11 @@ def changing(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def fill(tensor: Tensor, elements: Tensor) -> None:
-    tensor = unwrapped(tensor)
+    tensor = unwrapped(tensor).detach()
+    elements = elements.view(tensor.shape)
+    for dimension, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.size(dimension) > 1:  # expanded, which `copy_` refuses
+            tensor, elements = tensor.narrow(dimension, 0, 1), elements.narrow(dimension, 0, 1)
     # The tensor may have been made in inference mode, which holds for one thread only.
     with torch.inference_mode(tensor.is_inference()):
-        tensor.data.copy_(elements.view(tensor.shape))
+        tensor.data.copy_(elements)

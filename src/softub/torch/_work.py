@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -21,8 +22,32 @@ _IDLE_TIMEOUT = 1.0
 _JOIN_TIMEOUT = 5.0
 
 
-class Work(dist.Work):
+class BaseWork(dist.Work):
+    _recorded: Future[None] | None = None
+
+    def record(self, title: str, inputs: list[Tensor]) -> None:
+        """Show it in the profile, from now until it ends."""
+        record = torch.autograd._record_function_with_args_enter(title, *inputs)
+        self._recorded = Future[None]()
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, self._recorded)
+
+    def boxed(self) -> Any:
+        return held(self).boxed()
+
+    def _end_record(self) -> None:
+        recorded, self._recorded = self._recorded, None
+        if recorded is not None:
+            # Only an event that ends on another thread may overlap those that follow it.
+            ender = threading.Thread(target=recorded.set_result, args=[None], name="softub-torch")
+            ender.start()
+            ender.join()
+
+
+class Work(BaseWork):
     """torch's own work around a future hides its exception, and crashes DDP."""
+
+    _error: Exception | None = None
+    _done = False
 
     def __init__(
         self,
@@ -36,8 +61,9 @@ class Work(dist.Work):
         self._task: Callable[[], Any] | None = task
         self._outputs = outputs
         self._timeout = timeout
-        self._error: Exception | None = None
-        self._done = threading.Event()
+        # Held until it is done. An Event would cost as much as the rest of a small call.
+        self._running = threading.Lock()
+        self._running.acquire()
         # Made on demand, since a future costs more than all the rest of a blocking call.
         self._futures: list[Future[list[Tensor]]] = []
 
@@ -48,31 +74,37 @@ class Work(dist.Work):
             task()
         except Exception as error:
             self._error = as_torch_error(error)
-        self._done.set()
+        if self._recorded is not None:
+            self._end_record()
+        self._done = True
+        self._running.release()
         # Their callbacks run here, so what those submit is in the same order on every rank.
         for future in self._futures[:]:
             self._settle(future)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # To torch, zero means none. The operation has the group's timeout in any case.
-        seconds = timeout.total_seconds() if timeout else self._timeout
-        stopwatch = Stopwatch()
-        while not self._done.is_set() and not self._done.wait(seconds and min(seconds, TICK)):
-            if seconds is not None and stopwatch.read() >= seconds:
-                raise not_done(self.action, seconds)
+        if not self._done:
+            # To torch, zero means none. The operation has the group's timeout in any case.
+            seconds = timeout.total_seconds() if timeout else self._timeout
+            stopwatch = Stopwatch()
+            while not self._done:
+                if self._running.acquire(timeout=max(0, min(seconds or TICK, TICK))):
+                    self._running.release()
+                elif seconds is not None and stopwatch.read() >= seconds:
+                    raise not_done(self.action, seconds)
         if self._error is not None:
             raise self._error
         return True
 
     def get_future(self) -> Future[list[Tensor]]:
         self._futures.append(future := Future[list[Tensor]]())
-        if self._done.is_set():
+        if self._done:
             self._settle(future)
         # C++ sees an exception only if a callback raised it.
         return future.then(lambda done: done.value())
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self._done
 
     def is_success(self) -> bool:
         return self._error is None
@@ -99,7 +131,8 @@ class WorkQueue:
     """Runs work in order, on a thread that lasts while there is some."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[Work] = deque()
         self._thread: threading.Thread | None = None
         # The thread that is running its work, which is the queue's own or a caller's.
@@ -109,7 +142,7 @@ class WorkQueue:
     def submit(self, work: Work, *, blocking: bool = False) -> Work:
         """With `blocking`, the caller is about to wait, and may as well do the work."""
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise for_torch(Closed, f"{work.action}: the process group has been destroyed")
             # A future's callback may wait for what it submits, as DDP's PowerSGD hook does.
@@ -131,7 +164,7 @@ class WorkQueue:
 
     def close(self) -> None:
         """Refuse new work, and join the thread. The caller must have aborted what it runs."""
-        with self._changed:
+        with self._lock:
             self._closed, thread = True, self._thread
             self._changed.notify()
         if thread is not None and thread is not threading.current_thread():
@@ -150,7 +183,7 @@ class WorkQueue:
         self._changed.notify()
 
     def _release(self) -> None:
-        with self._changed:
+        with self._lock:
             self._runner = None
             if self._waiting:
                 self._changed.notify()
@@ -160,7 +193,7 @@ class WorkQueue:
             return self._runner is None if self._waiting else self._closed
 
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(should_wake, _IDLE_TIMEOUT)
                 if not self._waiting:
                     self._thread = None
@@ -173,6 +206,24 @@ class WorkQueue:
             finally:
                 del work
                 self._release()
+
+
+class _Holder(dist.ProcessGroup):
+    """torch's C++ takes hold of a work's Python half only when a process group returns it."""
+
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__(0, 1)
+        self._work = work
+
+    def barrier(self, opts: Any) -> dist.Work:
+        return self._work
+
+
+def held(work: dist.Work) -> dist.Work:
+    """The work for C++ to keep. A wait for one whose Python half has gone would never end."""
+    if not isinstance(work, BaseWork):
+        return work
+    return dist.ProcessGroup.barrier(_Holder(work), dist.BarrierOptions())
 
 
 def not_done(action: str, seconds: float) -> Error:
