@@ -179,6 +179,14 @@ void bind_buffers(nb::module_& m) {
             if (view == nullptr) throw nb::python_error();
             return nb::steal(view);
           })
+      .def(
+          "populate",
+          [](const Buffer& self, std::size_t offset, std::size_t size) {
+            if (!self.shared || offset >= self.bytes.size()) return;
+            const ReleaseGil unlocked;
+            populate(&self.bytes[offset], std::min(size, self.bytes.size() - offset), true);
+          },
+          "offset"_a, "size"_a)
       .def_prop_ro("on_accelerator",
                    [](const Buffer& self) { return on_accelerator(self.bytes.data()); })
       .def_prop_ro("device",

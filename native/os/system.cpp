@@ -104,6 +104,12 @@ SharedMemory::SharedMemory(const char* name, std::size_t size)
   }
 }
 
+void populate(std::byte* memory, std::size_t size, bool writing) {
+  constexpr int populate_read = 22;  // MADV_POPULATE_READ and _WRITE, which older headers lack
+  constexpr int populate_write = 23;
+  madvise(memory, size, writing ? populate_write : populate_read);
+}
+
 Fd SharedMemory::read_only() const {
   return Fd(open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDONLY | O_CLOEXEC));
 }

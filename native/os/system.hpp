@@ -113,6 +113,9 @@ bool set_option(const Fd& socket, int level, int name, int value);
 // From the system's random source.
 std::uint64_t secure_random();
 
+// One call for many pages costs far less than a fault for each. If it fails, they fault as usual.
+void populate(std::byte* memory, std::size_t size, bool writing);
+
 // It runs while the host is suspended, so that stamps expire then too.
 Instant monotonic_now();
 

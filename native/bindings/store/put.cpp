@@ -175,6 +175,11 @@ void PutRounds::write_and_commit() {
                              store::whole_units(key.text_size), piece->shard, piece->key});
     }
     StoreCall::add_transfer(data, batch_, *piece);
+    // A new shard is filled from its start. The executor sees to long copies itself.
+    if (const Remote& remote = call_.shards[piece->shard].remote; remote.lease) {
+      remote.lease->prefault_around(remote.address + piece->entry.extent.start * store::unit,
+                                    std::min<std::uint64_t>(piece->entry.length, long_copy));
+    }
   }
   // A write that fails at this end would not stop the commit that has been sent behind it.
   if (batch_.has_accelerated_parts || call_.has_injected_faults()) {

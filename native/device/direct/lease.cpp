@@ -214,17 +214,20 @@ Lease::Outcome Lease::atomic(Opcode opcode, AtomicFunction function, std::uint64
   });
 }
 
-// One call for many pages costs far less than a fault for each. If it fails, they fault as usual.
+void Lease::prefault_around(std::uint64_t address, std::uint64_t size) {
+  if (!mapped() || !covers(address, size, may_write)) return;
+  const std::uint64_t start = (address - base_) / prefault_block * prefault_block;
+  const std::uint64_t end = (address - base_ + size + prefault_block - 1) / prefault_block;
+  prefault(base_ + start, std::min(end * prefault_block, size_) - start, true);
+}
+
 void Lease::prefault(std::uint64_t address, std::uint64_t size, bool writing) {
-  constexpr int populate_read = 22;  // MADV_POPULATE_READ and _WRITE, which older headers lack
-  constexpr int populate_write = 23;
   const std::uint64_t start = memory_ - mapping_->data() + (address - base_);
   for (std::uint64_t block = start / prefault_block; (block + 1) * prefault_block <= start + size;
        ++block) {
     if (prefaulted_[block].load(std::memory_order_relaxed)) continue;
     prefaulted_[block].store(true, std::memory_order_relaxed);
-    madvise(mapping_->data() + block * prefault_block, prefault_block,
-            writing ? populate_write : populate_read);
+    populate(mapping_->data() + block * prefault_block, prefault_block, writing);
   }
 }
 

@@ -52,6 +52,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
   Outcome atomic(Opcode opcode, AtomicFunction function, std::uint64_t address, std::uint32_t width,
                  const std::byte* operands, std::byte* old);
 
+  // For a writer that will soon use the pages near these too.
+  void prefault_around(std::uint64_t address, std::uint64_t size);
+
   // For windows. Whether mapping the range would show nothing but what the lease covers.
   bool covers_pages(std::uint64_t address, std::uint64_t size, std::uint64_t page_size) const;
   std::byte* find(std::uint64_t address) const { return memory_ + (address - base_); }

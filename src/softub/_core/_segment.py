@@ -4,6 +4,7 @@ import dataclasses
 import operator
 import secrets
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from softub._base import Closed, InvalidTicket, Resource, Timeout, public
@@ -14,6 +15,8 @@ from softub._core._ticket import Ticket, access_of, rights_of
 if TYPE_CHECKING:
     from softub._core._device import Device
     from softub._core._window._window import Window
+
+_POPULATE_STEP = 4 << 20
 
 
 @public("softub")
@@ -99,6 +102,12 @@ class Segment(Resource):
             self._own_ticket = self._own_ticket or self.grant()
         with self._device.import_segment(self._own_ticket) as remote:
             return remote.map(offset, nbytes, **options)
+
+    def _populate(self) -> None:
+        """Take the page faults now that the first use of each page would, until it is closed."""
+        with suppress(Closed):
+            for offset in range(0, self._size, _POPULATE_STEP):
+                self._memory().populate(offset, _POPULATE_STEP)
 
     def rotate(self, ticket: Ticket | str) -> Ticket:
         """Return a successor to `ticket`: the same TokenID with a new TokenValue.

@@ -224,7 +224,10 @@ class RegionClient:
                 "address=<the host's address>, key=FILE"
             )
         # Only where it is needed, since a lender of softub 0.1 takes no further field.
-        gpu: dict[str, Any] = {} if self.record.kind == HOST else {"gpu": True}
+        extras: dict[str, Any] = {} if self.record.kind == HOST else {"gpu": True}
+        # Only a store makes such a region, and never on one of those.
+        if self.max_silence is not None and not self.record.ready:
+            extras["populate"] = True
         with self.health.watching(peer, max_silence):
             self.lenders[lender] = peer
             for start in range(0, len(replicas), _BATCH):
@@ -237,7 +240,7 @@ class RegionClient:
                     stripes=[(i, [replica.id for replica in stripes[i].copies]) for i, _ in batch],
                     holder=self.holder,
                     access=self.access,
-                    **gpu,
+                    **extras,
                 )
                 if "intents" in answer:
                     self._import_table(lender, max_silence, *answer["intents"])

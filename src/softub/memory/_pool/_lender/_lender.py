@@ -413,8 +413,12 @@ class Lender:
         holder: list[Any],
         access: str,
         gpu: bool = False,
+        populate: bool = False,
     ) -> Message:
-        """`stripes` has each one's index, and the copies that the borrower takes it to have."""
+        """`stripes` has each one's index, and the copies that the borrower takes it to have.
+
+        populate: all of it is about to be used.
+        """
         # A borrower of softub 0.1 would map it, and lose its stores.
         if self._memory != HOST and not gpu:
             raise Unsupported("that region is in GPU memory; upgrade softub to open it")
@@ -435,6 +439,8 @@ class Lender:
                         raise LimitReached(f"a region is open at most {_MAX_HOLDERS:,} times")
                     self._replicas.grant(replica.id, who, access)
                 tickets[replica.id] = str(local.tickets[who])
+                if populate:
+                    in_background(local.segment._populate)
             seat = self._intents.seat(state.regions[region], who, access, list(tickets))
         return {"tickets": list(tickets.values()), **seat}
 
