@@ -18,6 +18,12 @@ bool is_harmless(const store::Item& item) {
          (item.flags & (store::pin | store::unpin)) == 0;
 }
 
+void sort_pieces(StoreCall::Pieces pieces) {
+  std::ranges::sort(pieces, {}, [](const StoreCall::Piece& piece) {
+    return std::pair(piece.key, ~piece.entry.version);
+  });
+}
+
 }  // namespace
 
 StoreCall::StoreCall(StoreSession& session, const std::vector<const StoreShard*>& listed,
@@ -70,7 +76,10 @@ void StoreCall::add_messages(Plan& plan, std::uint32_t index) {
                            .subspan(message * store::max_items, items_in_message(shard, message));
     slots[0] = std::bit_cast<store::Slot>(ask_);
     std::memcpy(&slots[1], items.data(), items.size_bytes());
-    plan.is_harmless = plan.is_harmless && std::ranges::all_of(items, is_harmless);
+    const bool are_harmless = ask_.is_brief != 0
+                                  ? is_harmless({.flags = std::uint8_t(ask_.brief_flags)})
+                                  : std::ranges::all_of(items, is_harmless);
+    plan.is_harmless = plan.is_harmless && are_harmless;
     plan.pieces.push_back(
         {reinterpret_cast<std::byte*>(slots), 0, (1 + items.size()) * store::unit, index});
   }
@@ -111,10 +120,6 @@ std::vector<StoreCall::Piece> StoreCall::locate(const StoreBatch& batch,
                                                 std::span<const std::uint32_t> keys,
                                                 store::Item item) {
   std::vector<Piece> pieces;
-  // Once one shard has been cleared, none may serve what it had before.
-  const auto has_missed_a_clear = [&](const Shard& shard) {
-    return !shard.has_failed && shard.answer.epoch < ask_.epoch;
-  };
   do {
     if (item.op != store::Op::remove) pieces.clear();
     for (std::uint32_t s = 0; s < shards.size(); ++s) {
@@ -129,10 +134,54 @@ std::vector<StoreCall::Piece> StoreCall::locate(const StoreBatch& batch,
     run<store::Entry>([&](std::uint32_t shard, std::uint32_t key, const store::Entry& entry) {
       if (entry.verdict == store::Verdict::done) pieces.push_back({key, shard, entry});
     });
-  } while (!keys.empty() && std::ranges::any_of(shards, has_missed_a_clear));
-  std::ranges::sort(pieces, {},
-                    [](const Piece& piece) { return std::pair(piece.key, ~piece.entry.version); });
+  } while (!keys.empty() && has_missed_a_clear());
+  sort_pieces(pieces);
   return pieces;
+}
+
+std::vector<StoreCall::Piece> StoreCall::locate_briefly(const StoreBatch& batch,
+                                                        std::span<const std::uint32_t> keys,
+                                                        std::uint8_t flags) {
+  constexpr std::size_t per_item = std::tuple_size_v<store::BriefItem>;
+  // Backwards, as in locate(). An item's owner is how many keys are left with its own.
+  for (std::size_t left = keys.size(); left > 0; left -= std::min(left, per_item)) {
+    store::BriefItem digests{};
+    for (std::size_t i = 0; i < std::min(left, per_item); ++i) {
+      digests[i] = batch.keys[keys[left - 1 - i]].digest;
+    }
+    for (std::uint32_t s = 0; s < shards.size(); ++s)
+      ask(s, left, std::bit_cast<store::Item>(digests));
+  }
+  std::vector<Piece> pieces;
+  bool has_pieces = false;
+  ask_.is_brief = 1;
+  ask_.brief_flags = flags;
+  run<store::BriefResult>(
+      [&](std::uint32_t shard, std::size_t left, const store::BriefResult& all) {
+        for (std::size_t i = 0; i < std::min(left, per_item); ++i) {
+          if (all[i].version == 0) continue;
+          has_pieces = has_pieces || all[i].is_piece != 0;
+          pieces.push_back({keys[left - 1 - i],
+                            shard,
+                            {.verdict = store::Verdict::done,
+                             .version = all[i].version,
+                             .size = all[i].size,
+                             .length = all[i].size,
+                             .is_pinned = all[i].is_pinned}});
+        }
+      });
+  ask_.is_brief = 0;
+  if (has_pieces || has_missed_a_clear()) {
+    return locate(batch, keys, {.flags = std::uint8_t(flags & ~store::lease)});
+  }
+  sort_pieces(pieces);
+  return pieces;
+}
+
+bool StoreCall::has_missed_a_clear() const {
+  return std::ranges::any_of(shards, [&](const Shard& shard) {
+    return !shard.has_failed && shard.answer.epoch < ask_.epoch;
+  });
 }
 
 std::vector<StoreCall::Piece*> StoreCall::choose(Pieces pieces) const {

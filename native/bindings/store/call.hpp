@@ -113,6 +113,9 @@ class StoreCall {
   // Asks every shard about these keys. The pieces come by key, and the latest version first.
   std::vector<Piece> locate(const StoreBatch& batch, std::span<const std::uint32_t> keys,
                             store::Item item);
+  // The same for a find whose pieces will not be read. They lack their extents, serials and tags.
+  std::vector<Piece> locate_briefly(const StoreBatch& batch, std::span<const std::uint32_t> keys,
+                                    std::uint8_t flags);
   // Of one key's pieces, the nearest that make up its latest whole version, or none.
   std::vector<Piece*> choose(Pieces pieces) const;
   // Completes their lists of extents, in a round of its own if any needs that.
@@ -139,6 +142,8 @@ class StoreCall {
   static constexpr Duration with_gil = 250us;
 
   void exchange(const Plan* data);
+  // Once one shard has been cleared, none may serve what it had before.
+  bool has_missed_a_clear() const;
   void add_messages(Plan& plan, std::uint32_t index);
   static const store::Slot& result_of(const Shard& shard, std::size_t item);
 

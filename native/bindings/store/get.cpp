@@ -61,11 +61,12 @@ std::vector<std::uint32_t> read_pieces(StoreCall& call, StoreBatch& batch,
 std::vector<std::uint32_t> get_objects(StoreCall& call, StoreBatch& batch,
                                        std::span<const std::uint32_t> keys) {
   const bool removes = batch.verb == StoreBatch::Verb::remove;
-  std::vector<StoreCall::Piece> found =
-      call.locate(batch, keys,
-                  {.op = removes ? store::Op::remove : store::Op::find,
-                   .flags = batch.flags,
-                   .version = UINT64_MAX});
+  const store::Item item{.op = removes ? store::Op::remove : store::Op::find,
+                         .flags = batch.flags,
+                         .version = UINT64_MAX};
+  std::vector<StoreCall::Piece> found = batch.verb == StoreBatch::Verb::look_up
+                                            ? call.locate_briefly(batch, keys, batch.flags)
+                                            : call.locate(batch, keys, item);
   std::vector<StoreCall::Piece*> to_read;
   for_each_key(keys, found, [&](std::uint32_t place, StoreCall::Pieces pieces) {
     StoreBatch::Key& key = batch.keys[place];

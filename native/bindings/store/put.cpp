@@ -57,8 +57,7 @@ class PutRounds {
 
 void PutRounds::look(const StoreExtent& whole) {
   const std::uint8_t pins = batch_.flags & store::pin;
-  found_ =
-      call_.locate(batch_, keys_, {.flags = std::uint8_t(store::use | (replaces_ ? 0 : pins))});
+  found_ = call_.locate_briefly(batch_, keys_, store::use | (replaces_ ? 0 : pins));
   epoch_ = call_.epoch();
   // A shard that it has not heard from might have the key.
   if (!call_.knows_every_shard() || (replaces_ && !call_.failures.empty())) return;

@@ -41,7 +41,10 @@ struct Ask {
   // This call's number, and the lowest of those that its client still has under way.
   std::uint64_t call = 0;
   std::uint64_t oldest_call = 0;
-  std::array<std::uint64_t, 4> reserved{};
+  // If it is not 0, each item is a BriefItem, which stands for finds with these flags.
+  std::uint32_t is_brief = 0;
+  std::uint32_t brief_flags = 0;
+  std::array<std::uint64_t, 3> reserved{};
 };
 
 struct Answer {
@@ -116,6 +119,18 @@ struct Entry {
   std::uint32_t tag = 0;
   std::uint64_t is_pinned = 0;
 };
+
+// For a caller that will not read the objects, a quarter of a message does.
+using BriefItem = std::array<KeyDigest, 4>;
+struct BriefEntry {
+  // 0 if there is none.
+  std::uint64_t version;
+  std::uint64_t size : 62;
+  std::uint64_t is_pinned : 1;
+  // The shard has only some of it.
+  std::uint64_t is_piece : 1;
+};
+using BriefResult = std::array<BriefEntry, 4>;
 
 // The results of `extents`, `next` and `describe`. The first is empty if the object has gone.
 using ExtentList = std::array<Extent, 8>;

@@ -53,6 +53,7 @@ class Shard {
 
   bool open(const Item& first);
   Slot run(const Item& item);
+  Slot run(const BriefItem& digests);
   Answer answer();
   void mark_damaged() { header_.magic = damaged_magic; }
 
@@ -147,6 +148,15 @@ Slot Shard::run(const Item& item) {
       return std::bit_cast<Slot>(describe());
   }
   return {};
+}
+
+Slot Shard::run(const BriefItem& digests) {
+  BriefResult result{};
+  for (std::size_t i = 0; i < digests.size(); ++i) {
+    const Entry entry = find({digests[i], Op::find, static_cast<std::uint8_t>(ask_.brief_flags)});
+    result[i] = {entry.version, entry.size, entry.is_pinned, entry.length != entry.size ? 1U : 0U};
+  }
+  return std::bit_cast<Slot>(result);
 }
 
 Answer Shard::answer() {
@@ -401,10 +411,14 @@ bool serve(ByteSpan memory, const Asker& asker, ByteView message, ByteSpan answe
   const auto store = [&](std::size_t index, const Slot& slot) {
     std::memcpy(answer.data() + index * unit, slot.data(), unit);
   };
-  Shard shard(memory, asker, load_slot<Ask>(message, 0));
+  const auto ask = load_slot<Ask>(message, 0);
+  Shard shard(memory, asker, ask);
   try {
-    if (!shard.open(load_slot<Item>(message, 1))) return false;
-    for (std::size_t i = 1; i < slots; ++i) store(i, shard.run(load_slot<Item>(message, i)));
+    if (!shard.open(ask.is_brief != 0 ? Item{} : load_slot<Item>(message, 1))) return false;
+    for (std::size_t i = 1; i < slots; ++i) {
+      store(i, ask.is_brief != 0 ? shard.run(load_slot<BriefItem>(message, i))
+                                 : shard.run(load_slot<Item>(message, i)));
+    }
     store(0, std::bit_cast<Slot>(shard.answer()));
   } catch (const Damaged&) {
     shard.mark_damaged();

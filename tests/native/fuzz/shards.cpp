@@ -41,6 +41,7 @@ void shards(FuzzedDataProvider& input) {
     ask.epoch += choice == 254 ? std::uint64_t{1} << store::epoch_shift : 0;
     asker.now = asker.now + (choice == 253 ? 11s : 0s);
     ask.call += choice % 2;
+    ask.is_brief = choice == 252 ? 1 : 0;
     const auto small = [&] { return input.ConsumeIntegral<std::uint8_t>(); };
     const bool is_served =
         run({.digest = digest(small() % digests),
@@ -59,6 +60,7 @@ void shards(FuzzedDataProvider& input) {
 
   // Nothing has leaked, and the free extents have joined again.
   has_writers = false;
+  ask.is_brief = 0;
   ++asker.token_id;
   run({.op = store::Op::describe});
   for (std::uint64_t n = 0; n < digests; ++n) {
