@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import namespaces
+from support.processes import run_script
 
 pytestmark = [pytest.mark.slow, pytest.mark.unsanitized]
 
@@ -31,9 +32,9 @@ def run(*patterns, status=0, env=None):
     return json.loads(done.stdout)
 
 
-def in_each_end(folder, code):
+def in_each_end(folder, code, program="benchmarks.ends"):
     """Variables that run `code` in the program of each host, before it starts."""
-    script = f"import sys\nif 'benchmarks.ends' in sys.orig_argv:\n    exec({code!r})\n"
+    script = f"import sys\nif {program!r} in sys.orig_argv:\n    exec({code!r})\n"
     (folder / "sitecustomize.py").write_text(script)
     return {"PYTHONPATH": str(folder)}
 
@@ -79,3 +80,28 @@ def test_wrong_bytes_fail_only_their_own_row(tmp_path):
     tls, tcp = run("hosts: 1 MiB write vs TLS", "8 writers*212992", env=env, status=1)["rows"]
     assert "do not hold the same bytes" in tls["error"]
     assert tcp["error"] is None
+
+
+def sample_stores(pattern, env=None):
+    """softub's side alone, of the rows with 100 objects."""
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+        from benchmarks import command, namespace, store_rows
+        namespace.enter()
+        for row in command.select(store_rows.ROWS, ["100 objects, {pattern} vs Mooncake"]):
+            print(row.ours.forms["defaults"](row.work, None))
+    """
+    return run_script(script, env=env)
+
+
+def test_each_interface_of_the_store_gives_a_figure():
+    done = sample_stores("*64 x 16 KiB*")
+    assert done.returncode == 0, done.stderr
+    assert [float(cost) > 0 for cost in done.stdout.split()] == [True] * 9
+
+
+def test_a_hit_that_moves_no_bytes_fails_its_row(tmp_path):
+    lie = "import softub; softub.store.Store.get_many = lambda self, keys, outs: [True] * len(keys)"
+    done = sample_stores("hit of 1 x 16 KiB", in_each_end(tmp_path, lie, "benchmarks.stores"))
+    assert "did not give the bytes that were put" in done.stderr
