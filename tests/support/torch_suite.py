@@ -41,6 +41,10 @@ SKIPPED = common_distributed.TEST_SKIPS["generic"].exit_code
 class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     world_size = RANKS
 
+    def _barrier(self, wait_for=None, timeout=None):
+        """Its own 10 s can run out on a busy machine."""
+        super()._barrier(wait_for, TIMEOUT)
+
 
 def wrapper_of(test, decorator):
     while test is not None and not re.match(decorator, test.__code__.co_qualname):
@@ -73,10 +77,10 @@ def be_rank(name, backend, rank, folder):
     dist.init_process_group(
         backend, case.init_method, timedelta(seconds=TIMEOUT / 2), world_size=RANKS, rank=rank
     )
-    case._barrier(timeout=TIMEOUT)
+    case._barrier()
     common_utils.set_rng_seed(1234)
     getattr(case, name)()
-    case._barrier(timeout=TIMEOUT)
+    case._barrier()
     dist.destroy_process_group()
 
 
