@@ -89,7 +89,8 @@ endfunction()
 softub_add_module(_base _headers native/bindings/headers/*.cpp)
 softub_add_stub(_base _headers)
 
-softub_add_module(_core _native native/bindings/*.cpp native/bindings/store/*.cpp)
+softub_add_module(_core _native native/bindings/*.cpp native/bindings/collectives/*.cpp
+                  native/bindings/store/*.cpp)
 target_link_libraries(_native PRIVATE OpenSSL::Crypto)
 target_link_libraries(_native PRIVATE softub)
 softub_add_stub(_core _native)

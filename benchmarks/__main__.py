@@ -15,7 +15,7 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from benchmarks import command, growth_rows, namespace, peers, report
+from benchmarks import collective_rows, command, growth_rows, namespace, peers, report
 from benchmarks.compare import compare
 from benchmarks.rows import ROWS
 
@@ -23,10 +23,22 @@ from benchmarks.rows import ROWS
 def _parse_arguments() -> argparse.Namespace:
     titles = ["rows:", *map(command.title, ROWS)]
     titles += ["with --growth:", *map(command.title, growth_rows.ROWS)]
+    titles += ["with --collectives:", *map(command.title, collective_rows.ROWS)]
     parser = command.parser("python -m benchmarks", __doc__, titles)
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--collectives",
+        action="store_const",
+        dest="rows",
+        const=collective_rows.ROWS,
+        default=ROWS,
+        help="instead, compare every collective through torch with gloo's; all of them take hours",
+    )
+    instead.add_argument(
         "--growth",
-        action="store_true",
+        action="store_const",
+        dest="rows",
+        const=growth_rows.ROWS,
         help="instead, compare softub at ten times the usual size with itself; needs 11 GiB",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every sample")
@@ -42,7 +54,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = _parse_arguments()
-    rows = command.select(growth_rows.ROWS if arguments.growth else ROWS, arguments.only)
+    rows = command.select(arguments.rows, arguments.only)
     directory = arguments.peers.resolve()
     needs_peers = any(row.peer and row.peer.needs_peers for row in rows)
     if needs_peers:

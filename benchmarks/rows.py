@@ -2,9 +2,9 @@
 
 from benchmarks import coherence_rows, store_rows, two_host_rows
 from benchmarks.contenders import (
-    all_reduce,
     c_programs,
     checkpoints,
+    collectives,
     ip_streams,
     mooncake,
     openmpi,
@@ -238,17 +238,19 @@ _WITH_STOCK = (
 )
 _WITH_TORCH = (
     Row("direct 1 MiB all-reduce", Work("all-reduce", MIB),
-        all_reduce.DIRECT, all_reduce.GLOO, _GBS, 4, _GLOO),
+        collectives.DIRECT, collectives.GLOO, _GBS, 4, _GLOO),
     Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
-        all_reduce.DIRECT, all_reduce.GLOO, _GBS, 4, _GLOO),
+        collectives.DIRECT, collectives.GLOO, _GBS, 4, _GLOO),
     Row("wire 1 MiB all-reduce", Work("all-reduce", MIB),
-        all_reduce.WIRE, all_reduce.GLOO, _GBS, 1, _GLOO),
+        collectives.WIRE, collectives.GLOO, _GBS, 1, _GLOO),
     Row("wire 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
-        all_reduce.WIRE, all_reduce.GLOO, _GBS, 1, _GLOO),
+        collectives.WIRE, collectives.GLOO, _GBS, 1, _GLOO),
+    Row("direct 4 KiB all-reduce", Work("all-reduce", 4096),
+        collectives.DIRECT, openmpi.ALL_REDUCE, _US, 0.2, _MPI_ALL_REDUCE),
     Row("direct 1 MiB all-reduce", Work("all-reduce", MIB),
-        all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
+        collectives.DIRECT, openmpi.ALL_REDUCE, _GBS, 1, _MPI_ALL_REDUCE),
     Row("direct 64 MiB all-reduce", Work("all-reduce", 64 * MIB),
-        all_reduce.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
+        collectives.DIRECT, openmpi.ALL_REDUCE, _GBS, None, _MPI_ALL_REDUCE),
     Row("pool, checkpoint save of 256 MiB", Work("save", 256 * MIB),
         checkpoints.POOL, checkpoints.TMPFS, _GBS, 2, _SAVE),
 )
@@ -266,7 +268,7 @@ ROWS = (
     *two_host_rows.ROWS,
     *_ALWAYS,
     *coherence_rows.ROWS,
-    *(_WITH_TORCH if all_reduce.HAS_TORCH else ()),
+    *(_WITH_TORCH if collectives.HAS_TORCH else ()),
     *(_WITH_TUN if ip_streams.AVAILABLE else ()),
     *(_WITH_CASES if simulator.REFERENCE.is_dir() else ()),
     *(_WITH_STOCK if urma_perftest.FOLDER else ()),

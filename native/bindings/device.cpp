@@ -98,11 +98,6 @@ void bind_device(nb::module_& m) {
       .def("close", close_device)
       .def("check_open", [](DeviceHandle& self) { self.device->check_open(); })
       .def("counters", counters)
-      .def("attend",
-           [](DeviceHandle& self, bool begins) {
-             if (const Guard guard = self.device->lock_anyway())
-               self.device->driver().attend(begins);
-           })
       .def("charge",
            [](DeviceHandle& self, std::uint64_t bytes) {
              const Guard guard = self.device->lock();

@@ -95,7 +95,8 @@ NB_MODULE(_native, m) {
   bind_network(m);
   bind_nic(m);
   bind_capture(m);
-  bind_reductions(m);
+  bind_communicator(m);
+  bind_pairs(m);
   bind_range_server(m);
   bind_runner(m);
   bind_window(m);

@@ -1,6 +1,7 @@
 """Ranks that die, stall, leave or disagree, and bad arguments."""
 
 import functools
+import json
 import os
 import random
 import signal
@@ -101,7 +102,7 @@ def test_a_stalled_rank_times_everyone_out(ranks, path):
     for rank in (0, 1):
         with pytest.raises(softub.Timeout, match=r"rank 2 kept rank 0 waiting for 0\.2 s"):
             group.processes[rank].result()
-    group.start(two_barriers, on=[2])
+    group.start(Group.barrier, on=[2])
     with pytest.raises(softub.Timeout, match="rank 2 kept"):
         group.processes[2].result()
 
@@ -239,8 +240,8 @@ def test_sends_that_timed_out_cannot_pile_up(ranks, path, nbytes):
 
 
 def flood_a_late_rank(group):
-    """More than the receiver has receives, and than the sender's Jetty holds."""
-    parts = [np.full(1000 if tag % 50 == 0 else 1, tag * (group.rank == 0)) for tag in range(3000)]
+    """More than the receiver's ring holds."""
+    parts = [np.full(1000 if tag % 50 == 0 else 64, tag * (group.rank == 0)) for tag in range(3000)]
     if group.rank == 0:
         sends = [group._start_send(part, 1, tag) for tag, part in enumerate(parts)]
         for send in sends:
@@ -263,8 +264,23 @@ def test_a_group_that_reuses_a_name_cannot_disturb_the_first(tmp_path):
         groups = list(pool.map(lambda rank: Group(device, rank, 2, store), range(2)))
         with pytest.raises(softub.Timeout):
             Group(device, 0, 2, store, timeout=0.05)
+        # Rank 1 looks at its inbox before the real rank 0 next writes there.
+        assert not (early := groups[1]._start("barrier")).wait(0.05)
+        groups[0].barrier()
+        assert early.wait()
+        assert early.error is None
         list(pool.map(still_works, groups))
         assert groups[0].timeout > device.timeout
+
+
+@pytest.mark.parametrize(("version", "words"), [(2, "an older"), (99, "a newer")])
+def test_ranks_of_different_versions_refuse_each_other(tmp_path, version, words):
+    store, key = support.FolderStore(tmp_path), "softub/collectives/world/1"
+    with softub.open() as device:
+        store.set(key, device._key.seal(key, json.dumps({"version": version})).encode())
+        with pytest.raises(Mismatch, match=f"rank 1 has {words} version of softub"):
+            Group(device, 0, 2, store)
+        assert device.counters()["registered_bytes"] == 0
 
 
 def close_under_waiters(group):
@@ -274,10 +290,12 @@ def close_under_waiters(group):
     group.timeout = None
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(group.recv, bytearray(1), 1, tag=tag) for tag in range(2)]
+        started = [group._start("barrier") for _ in range(2)]
         calls.append(pool.submit(group.barrier))
         time.sleep(0.05)
         group.close()
         assert [type(call.exception()) for call in calls] == [softub.Closed] * 3
+        assert [each.wait() and type(each.error) for each in started] == [softub.Closed] * 2
     assert support.device().counters()["registered_bytes"] == 0
 
 

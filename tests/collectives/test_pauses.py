@@ -83,6 +83,31 @@ def test_a_rank_that_is_killed_in_its_pause_is_lost(ranks, path, name):
         group.processes[0].result()
 
 
+WAITS = {
+    "barrier": Group.barrier,
+    "all_reduce": lambda group: group.all_reduce(np.ones(1 << 20)),
+}
+
+
+def wait_in(group, name):
+    WAITS[name](group)
+
+
+@pytest.mark.parametrize(("name", "paused"), [("barrier", 1), ("all_reduce", 2)])
+def test_a_paused_rank_does_not_hide_that_another_has_died(ranks, path, name, paused):
+    victim = 3 - paused
+    group = ranks(3, victim=victim).join({"path": path, "timeout": 3600}, timeout=None)
+    group.processes[paused].stop()
+    try:
+        group.start(wait_in, name, on=[0, victim])
+        time.sleep(0.1)
+        group.processes[victim].kill()
+        with pytest.raises(softub.PeerLost, match=f"rank {victim} is lost"):
+            group.processes[0].result()
+    finally:
+        group.processes[paused].resume()
+
+
 def repeat_until_failure(group, name):
     """Return the type of the error, and mark the buffer."""
     data = np.ones(4 << 20)

@@ -1,8 +1,11 @@
 """Every collective, between processes, against numpy."""
 
+import ctypes
 import functools
 import hashlib
+import os
 import random
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -12,14 +15,15 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import ranks as support
 from support.managed import CLOS
+from support.processes import wait_until
 from support.reductions import UFUNCS
 
 import softub.fabric
 from softub._schedules import choose_algorithm
-from softub.collectives import _plan
-from softub.collectives._exchange import piece_size
+from softub.collectives import Mismatch, _plan
+from softub.collectives._programs import piece_size
 
-# Nothing, fewer than ranks, in messages, and through the outbox.
+# Nothing, fewer than ranks, short enough for one step, and longer.
 COUNTS = (0, 1, 3, 1001, 20_011)
 
 
@@ -219,6 +223,80 @@ def test_bits_are_the_same_on_every_rank_run_and_path(ranks, algorithm):
         results += group.join(device, algorithm=algorithm).run(noisy_sum)
     assert len({digest for digest, _ in results}) == 1
     assert sum(retransmits for _, retransmits in results[-3:]) > 0
+
+
+def short_noisy_sums(group):
+    draw, digest = np.random.default_rng(group.rank), hashlib.sha256()
+    for op in ("sum", "max", "average"):
+        data = draw.standard_normal(1000, "f4")
+        data[:2] = (0.0, -0.0) if group.rank else (-0.0, 0.0)
+        time.sleep(random.uniform(0, 0.002))
+        group.all_reduce(data, op)
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def test_bits_of_a_short_call_are_the_same_too_where_paths_are_mixed(ranks):
+    group = ranks(3)
+    mixed = [{}, {}, {"path": "wire"}]
+    digests = [group.join(device).run(short_noisy_sums) for device in ({}, mixed)]
+    assert len({*digests[0], *digests[1]}) == 1
+    group.run(check_collectives, (1001, 700_001))
+
+
+def start_several(group):
+    """Those that need Python, a mismatch and a large average, keep their places in line."""
+    rank, size = group.rank, group.size
+    data, large = np.full(700_001, rank + 1), np.full(9, 60_000, "f2")
+    started = [
+        group._start("all_reduce", data),
+        group._start("broadcast", np.ones(50_000), rank),
+        group._start("all_reduce", large, "average"),
+        group._start("all_reduce", data, "sum"),
+    ]
+    group.all_gather(out := np.zeros(size, int), data[-1:])
+    assert all(each.done for each in started)
+    assert [type(each.error) for each in started] == [type(None), Mismatch, *[type(None)] * 2]
+    assert {*out, *np.unique(data)} == {size * size * (size + 1) // 2}
+    assert (large == 60_000).all()
+
+
+def test_started_calls_run_in_order_with_blocking_ones(ranks, path):
+    ranks(3).join({"path": path}).run(start_several)
+
+
+def hold_the_gil(group, fifo):
+    """Rank 0 has the GIL from before rank 1 begins until that has finished."""
+    data, message = np.ones(1 << 20), np.full(300_000, group.rank)
+    libc = ctypes.PyDLL(None)
+    if group.rank == 1:
+        group.barrier()
+        group.recv(message, 0)
+        message += 1
+        with open(fifo, "wb", 0) as holder:
+            group.all_reduce(data)
+            group.all_reduce(data)
+            group.recv(message, 0)
+            holder.write(b"x")
+    else:
+        first = [group._start("barrier"), group._start_send(message, 1, 0)]
+        group._pairs.run_in_background()
+        # Then the threads that have run them are in native code.
+        wait_until(lambda: all(each.done for each in first))
+        started = [group._start("all_reduce", data) for _ in range(2)]
+        send = group._start_send(message, 1, 0)
+        descriptor = libc.open(os.fsencode(fifo), os.O_RDONLY)
+        assert libc.read(descriptor, ctypes.create_string_buffer(1), 1) == 1
+        os.close(descriptor)
+        assert all(each.wait() and each.error is None for each in started)
+        group._complete(send)
+    assert (data == 4).all()
+    assert not message.any()
+
+
+def test_started_calls_and_sends_need_no_gil(ranks, path, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    ranks(2).join({"path": path}).run(hold_the_gil, fifo)
 
 
 def talk_while_reducing(group):

@@ -6,6 +6,7 @@ from support.homes import Home, pattern
 from support.reductions import UFUNCS
 
 import softub
+from softub._core import Buffer, _testing, reductions
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -81,9 +82,8 @@ def test_every_bfloat16_against_torch(local):
         local.read_reduce(out := a.clone(), op=op)
         assert_same(out.float().numpy(), function(a, b).float().numpy(), op)
     for by in (3, 7):
-        softub._core._native.divide(
-            out := a.clone(), softub._core._reductions.encode("sum", "bfloat16"), by
-        )
+        memory = Buffer.borrow(out := a.clone(), True)
+        _testing.divide(memory, reductions.encode("sum", "bfloat16"), by)
         assert_same(out.float().numpy(), (a / by).float().numpy(), "sum")
 
 

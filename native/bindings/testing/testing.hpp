@@ -5,6 +5,7 @@
 namespace softub::python {
 
 void bind_coherence(nb::module_& m);
+void bind_collective_parts(nb::module_& m);
 void bind_network_probes(nb::module_& m);
 void bind_protocol(nb::module_& m);
 

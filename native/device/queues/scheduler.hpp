@@ -54,6 +54,11 @@ class Scheduler {
     if (std::exchange(task.parked_, false)) std::erase(parked_, &task);
   }
 
+  // Until unwatch(), every run() advances the task, which must keep the lock. A write completes
+  // nothing at its Home, so this is how a thread can sleep until one lands.
+  void watch(Task& task) { watchers_.push_back(&task); }
+  void unwatch(Task& task) { std::erase(watchers_, &task); }
+
   // Returns whether there was anything to do.
   bool run(Guard& guard, Instant now) {
     if (is_due(deadline_, now)) wake_parked();
@@ -63,6 +68,7 @@ class Scheduler {
       task.runnable_ = false;
       task.advance(guard);
     }
+    for (Task* task : watchers_) task->advance(guard);
     return count != 0;
   }
 
@@ -72,6 +78,7 @@ class Scheduler {
  private:
   Fifo<Task*> runnable_;
   std::vector<Task*> parked_;
+  std::vector<Task*> watchers_;
   Deadline deadline_;
 };
 

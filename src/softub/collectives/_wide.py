@@ -3,10 +3,12 @@
 A type of 64 bits has none wider, so each of its elements becomes two, which are summed apart.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
-from softub.collectives._calls import Bytes
+Bytes: TypeAlias = NDArray[np.uint8]
 
 _WIDER = {
     **dict.fromkeys(["int8", "uint8", "int16", "uint16"], "int32"),

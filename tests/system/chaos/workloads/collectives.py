@@ -18,7 +18,7 @@ SIZE = 3
 VARIANTS = {"algorithm": (None, "ring", "halving-doubling")}
 DEADLINES = (*TIMEOUTS, Deadline("group", 1))
 CASES = {f"rank {rank}": Target(f"rank-{rank}", "collective") for rank in range(SIZE)}
-# In a message; through the outbox; and in several segments.
+# In one packet; in several; and through a whole schedule.
 NBYTES = (24, 6 << 10, 6 << 10, 72 << 10)
 
 # What a rank must end with, given what every rank began with.
