@@ -1,5 +1,6 @@
 """Three ranks do each thing on "ub" and on gloo, and compare."""
 
+import ctypes
 import itertools
 import pickle
 import threading
@@ -293,6 +294,22 @@ def in_background():
 
 def test_async_work_keeps_its_order_and_callbacks_may_wait_for_more(world):
     world.run(in_background)
+
+
+def with_the_interpreter_held(mark):
+    dist.barrier()
+    work = dist.all_reduce(data := torch.ones(100_000), async_op=True)
+    if dist.get_rank() == 0:
+        wait = f"timeout 60 sh -c 'until test -e {mark}; do sleep 0.02; done'"
+        # Through PyDLL, it keeps the GIL.
+        assert ctypes.PyDLL(None).system(wait.encode()) == 0
+    work.wait()
+    mark.touch()
+    assert data.unique().tolist() == [3]
+
+
+def test_async_work_needs_nothing_of_its_callers_python(either_world, tmp_path):
+    either_world.run(with_the_interpreter_held, tmp_path / "done")
 
 
 def by_tag():

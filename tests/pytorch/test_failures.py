@@ -147,7 +147,7 @@ def test_a_cuda_or_npu_tensor_is_refused(spawn, tmp_path):
 
 
 def overfill():
-    from softub.collectives import _pairs
+    from softub.collectives import _offload, _pairs
     from softub.torch import _work
 
     me, data, group = dist.get_rank(), torch.zeros(1), dist.new_group()
@@ -158,11 +158,16 @@ def overfill():
                 works += [start(data, 1, tag=tag) for tag in range(3)]
                 with pytest.raises(softub.LimitReached, match=words):
                     start(data, 1, tag=3)
-        with (
-            mock.patch.object(_work, "MAX_WAITING", 4),
-            pytest.raises(softub.LimitReached, match="4 are pending"),
+        # One with a timeout of its own waits in Python.
+        for module, limit, options in (
+            (_offload, "MAX_STARTED", {}),
+            (_work, "MAX_WAITING", {"timeout": timedelta(seconds=60)}),
         ):
-            works.extend(dist.barrier(group, async_op=True) for _ in range(6))
+            with (
+                mock.patch.object(module, limit, 4),
+                pytest.raises(softub.LimitReached, match="4 are pending"),
+            ):
+                works.extend(group.barrier(**options) for _ in range(6))
     dist.broadcast(barriers := torch.tensor(len(works) - 6), 0)
     for _ in range(barriers.item() if me else 0):
         dist.barrier(group)

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import _profiler_enabled
 
-from softub._base import Closed
-from softub.collectives import Group, Request
+from softub._base import Closed, Error, LimitReached
+from softub.collectives import Group, Pending, Request
 from softub.torch import _collectives, _devices, _rendezvous, _transfers
 from softub.torch._collectives import Call, Reduction, Task
 from softub.torch._transfers import Transfer, start_recv, start_send
-from softub.torch._work import Work, WorkQueue, for_torch
+from softub.torch._work import BaseWork, Offloaded, Work, WorkQueue, as_torch_error, for_torch
 
 NAME = "ub"
 # Only from this version on can torch's C++ call a backend that is written in Python.
@@ -73,29 +73,29 @@ class Backend(_Base):
             self._resources = stack.pop_all()
         atexit.register(self.abort)
 
-    def allreduce(self, tensors: _Tensors, opts: Any) -> Work:
+    def allreduce(self, tensors: _Tensors, opts: Any) -> BaseWork:
         task = _collectives.all_reduce_many(tensors, Reduction.of(opts.reduceOp))
         return self._submit("all_reduce", task, tensors, tensors, opts)
 
-    def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> Work:
+    def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> BaseWork:
         task = _collectives.all_reduce_coalesced(list(tensors), Reduction.of(opts.reduceOp))
         return self._submit("all_reduce", task, tensors, tensors, opts)
 
-    def reduce(self, tensors: _Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: _Tensors, opts: Any) -> BaseWork:
         root, how = self._checked(opts.rootRank), Reduction.of(opts.reduceOp)
         task = _collectives.reduce(_only(tensors), root, how, self._rank)
         return self._submit("reduce", task, tensors, tensors, opts)
 
-    def broadcast(self, tensors: _Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: _Tensors, opts: Any) -> BaseWork:
         root = self._checked(opts.rootRank)
         task = _collectives.broadcast_many(tensors, root, opts.rootTensor, self._rank)
         return self._submit("broadcast", task, tensors, tensors, opts)
 
-    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> BaseWork:
         task = _collectives.all_gather_many(outputs, inputs, self._rank, self._size)
         return self._submit("all_gather", task, [*chain(*outputs)], inputs, opts)
 
-    def allgather_coalesced(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+    def allgather_coalesced(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> BaseWork:
         # There is a list for each rank, with a tensor for each input.
         tasks = [
             _collectives.all_gather(list(parts), input, self._rank, self._size)
@@ -104,42 +104,44 @@ class Backend(_Base):
         task = _collectives.in_sequence(tasks)
         return self._submit("all_gather", task, [*chain(*outputs)], inputs, opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
         task = _collectives.all_gather_single(output, input, self._size)
         return self._submit("all_gather", task, [output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any
+    ) -> BaseWork:
         tasks = [
             _collectives.all_gather_single(output, input, self._size)
             for output, input in zip(outputs, inputs, strict=True)
         ]
         return self._submit("all_gather", _collectives.in_sequence(tasks), outputs, inputs, opts)
 
-    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> BaseWork:
         root = self._checked(opts.rootRank)
         parts = list(_only(outputs)) if root == self._rank else None
         task = _collectives.gather(parts, _only(inputs), root, self._size)
         return self._submit("gather", task, parts or [], inputs, opts)
 
-    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> BaseWork:
         root = self._checked(opts.rootRank)
         parts = list(_only(inputs)) if root == self._rank else None
         task = _collectives.scatter(_only(outputs), parts, root, self._size)
         return self._submit("scatter", task, outputs, parts or [], opts)
 
-    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
+    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> BaseWork:
         parts, how = list(_only(inputs)), Reduction.of(opts.reduceOp)
         task = _collectives.reduce_scatter(_only(outputs), parts, how, self._rank, self._size)
         return self._submit("reduce_scatter", task, outputs, parts, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
         how = Reduction.of(opts.reduceOp)
         task = _collectives.reduce_scatter_single(output, input, how, self._size)
         return self._submit("reduce_scatter", task, [output], [input], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: _Tensors, inputs: _Tensors, opts: Any
-    ) -> Work:
+    ) -> BaseWork:
         how = Reduction.of(opts.reduceOp)
         tasks = [
             _collectives.reduce_scatter_single(output, input, how, self._size)
@@ -148,17 +150,17 @@ class Backend(_Base):
         task = _collectives.in_sequence(tasks)
         return self._submit("reduce_scatter", task, outputs, inputs, opts)
 
-    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
+    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> BaseWork:
         task = _collectives.all_to_all(list(outputs), list(inputs), self._size)
         return self._submit("all_to_all", task, outputs, inputs, opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, taken: list[int], given: list[int], opts: Any
-    ) -> Work:
+    ) -> BaseWork:
         task = _collectives.all_to_all_single(output, input, taken, given, self._size)
         return self._submit("all_to_all", task, [output], [input], opts)
 
-    def barrier(self, opts: Any) -> Work:
+    def barrier(self, opts: Any) -> BaseWork:
         return self._submit("barrier", Call("barrier"), [], [], opts)
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Transfer:
@@ -181,7 +183,7 @@ class Backend(_Base):
     def start_coalescing(self) -> None:
         self._coalesced = []
 
-    def end_coalescing(self) -> Work:
+    def end_coalescing(self) -> BaseWork:
         works, self._coalesced = self._coalesced or [], None
         all_done = Work("coalesced work", lambda: [work.wait() for work in works], [])
         return self._block_ends.submit(all_done)
@@ -195,7 +197,7 @@ class Backend(_Base):
     def shutdown(self) -> None:
         """Collectives that have been called finish first."""
         if self._pid == _pid:
-            self._queue.drain()
+            self._queue.drain(self._finish_offloaded)
         self.abort()
 
     def abort(self) -> None:
@@ -230,7 +232,7 @@ class Backend(_Base):
 
     def _submit(
         self, action: str, task: Task, outputs: _Tensors, inputs: _Tensors, opts: Any
-    ) -> Work:
+    ) -> BaseWork:
         self._admit(action)
         seconds = opts.timeout.total_seconds()
         # A barrier may stay in line past its own timeout. Any other call would then go on to change
@@ -239,12 +241,31 @@ class Backend(_Base):
         if seconds > 0:
             _devices.outlast(self._device, seconds)
             task = _collectives.with_timeout(task, max(seconds, self._timeout * stays))
-        work = Work(action, lambda: task(self._group), list(outputs), seconds if stays else None)
-        if _profiler_enabled():
-            work.record(f"{NAME}:{action}", inputs)
-        self._queue.submit(work, blocking=not (stays or opts.asyncOp))
+        blocking, profiled = not (stays or opts.asyncOp), _profiler_enabled()
+        work: BaseWork
+        if not (blocking or profiled) and type(task) is Call and (pending := self._offload(task)):
+            work = Offloaded(action, pending, list(outputs), self._queue)
+        else:
+            work = Work(
+                action, lambda: task(self._group), list(outputs), seconds if stays else None
+            )
+            if profiled:
+                work.record(f"{NAME}:{action}", inputs)
+            self._queue.submit(work, blocking=blocking)
         self._note(work)
         return work
+
+    def _offload(self, call: Call) -> Pending | None:
+        try:
+            return self._queue.if_idle(lambda: call.start(self._group))
+        except LimitReached as error:
+            raise as_torch_error(error) from None
+        except (Error, TypeError, ValueError):
+            return None  # it fails again in the queue, and so where it is waited for
+
+    def _finish_offloaded(self) -> None:
+        while pending := self._group._offload._first_unfinished():
+            pending.wait()
 
     def _transfer(
         self, action: str, start: Callable[..., Request], tensor: Tensor, peer: int | None, tag: int

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from softub.collectives import Group, Mismatch
+from softub.collectives import Group, Mismatch, Pending
 from softub.torch._tensors import changing, fill, flat, is_plain
 
 Task: TypeAlias = Callable[[Group], Any]
@@ -32,6 +32,9 @@ class Call:
 
     def __call__(self, group: Group) -> None:
         getattr(group, self.name)(*self.arguments, **self.keywords)
+
+    def start(self, group: Group) -> Pending:
+        return group._start(self.name, *self.arguments, **self.keywords)
 
 
 class Reduction(NamedTuple):

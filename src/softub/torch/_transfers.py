@@ -75,7 +75,7 @@ class Transfer(BaseWork):
         if isinstance(request.error, LimitReached):
             raise as_torch_error(request.error)
         self._pairs, self._request = group._pairs, request
-        self._group, self._tensor = group, tensor
+        self._group, self._outputs = group, [tensor]
         self._pairs.run_in_background()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -91,7 +91,7 @@ class Transfer(BaseWork):
 
     def get_future(self) -> Future[list[Tensor]]:
         # On a thread of its own, since its callbacks may wait for other transfers.
-        work = Work(self._request.call, self.wait, [self._tensor])
+        work = Work(self._request.call, self.wait, self._outputs)
         future = work.get_future()
         threading.Thread(target=work.run, name="softub-torch", daemon=True).start()
         return future
@@ -99,18 +99,11 @@ class Transfer(BaseWork):
     def is_completed(self) -> bool:
         return self._request.done
 
-    def is_success(self) -> bool:
-        return self._request.error is None
-
     def exception(self) -> Exception | None:
         request = self._request
         if request.error is not None:
             request.error = as_torch_error(request.error)
         return request.error
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return [self._tensor]
 
     def _source_rank(self) -> int | None:
         self.wait()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from softub._base import TICK, Closed, Error, LimitReached, Stopwatch, Timeout
+from softub.collectives import Pending
 
 MAX_WAITING = 65_536
 # How long a queue's thread waits for more work before it ends.
@@ -23,6 +24,7 @@ _JOIN_TIMEOUT = 5.0
 
 
 class BaseWork(dist.Work):
+    _outputs: list[Tensor]
     _recorded: Future[None] | None = None
 
     def record(self, title: str, inputs: list[Tensor]) -> None:
@@ -30,6 +32,13 @@ class BaseWork(dist.Work):
         record = torch.autograd._record_function_with_args_enter(title, *inputs)
         self._recorded = Future[None]()
         torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, self._recorded)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
 
     def boxed(self) -> Any:
         return held(self).boxed()
@@ -106,15 +115,8 @@ class Work(BaseWork):
     def is_completed(self) -> bool:
         return self._done
 
-    def is_success(self) -> bool:
-        return self._error is None
-
     def exception(self) -> Exception | None:
         return self._error
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
 
     def _settle(self, future: Future[list[Tensor]]) -> None:
         try:
@@ -125,6 +127,44 @@ class Work(BaseWork):
             future.set_result(self._outputs)
         else:
             future.set_exception(self._error)
+
+
+class Offloaded(BaseWork):
+    """A collective that runs in native code, whatever this process's Python is doing."""
+
+    def __init__(
+        self, action: str, pending: Pending, outputs: list[Tensor], queue: "WorkQueue"
+    ) -> None:
+        super().__init__()
+        self._action, self._pending, self._outputs, self._queue = action, pending, outputs, queue
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else None
+        if not self._pending.wait(seconds):
+            assert seconds is not None
+            raise not_done(self._action, seconds)
+        if error := self.exception():
+            raise error
+        return True
+
+    def get_future(self) -> Future[list[Tensor]]:
+        # In the queue, so that later collectives wait for its callbacks.
+        work = Work(self._action, self.wait, self._outputs)
+        future = work.get_future()
+        if self._pending.done:
+            work.run()
+        else:
+            self._queue.submit(work)
+        return future
+
+    def is_completed(self) -> bool:
+        return self._pending.done
+
+    def exception(self) -> Exception | None:
+        pending = self._pending
+        if pending.error is not None:
+            pending.error = as_torch_error(pending.error)
+        return pending.error
 
 
 class WorkQueue:
@@ -158,9 +198,15 @@ class WorkQueue:
                 self._release()
         return work
 
-    def drain(self) -> None:
+    def if_idle(self, start: Callable[[], Pending]) -> Pending | None:
+        """Call `start`, unless it would then overtake some work."""
+        with self._lock:
+            idle = not (self._closed or self._waiting) and self._runner is None
+            return start() if idle else None
+
+    def drain(self, last: Callable[[], Any]) -> None:
         with suppress(Closed):
-            self.submit(Work("shutdown", lambda: None, []), blocking=True).wait()
+            self.submit(Work("shutdown", last, []), blocking=True).wait()
 
     def close(self) -> None:
         """Refuse new work, and join the thread. The caller must have aborted what it runs."""
