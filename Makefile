@@ -42,7 +42,7 @@ test-torch: setup
 	scripts/install-etcd
 	$(BIN)/pip install -q torch==2.13.0 ray==2.61.0 expecttest==0.3.0
 	$(BIN)/pytest -q tests/core/test_buffers.py tests/system/test_documented_names.py
-	$(BIN)/pytest -q tests/core/window -k torch
+	$(BIN)/pytest -q tests/core/window tests/connectors/test_weights.py -k torch
 	SOFTUB_TEST_TORCH=1 $(PYTEST) tests/pytorch tests/accelerator/test_checkpoints.py
 
 # The backend on the oldest and the newest torch that it supports.

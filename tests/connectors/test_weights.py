@@ -61,6 +61,7 @@ def test_torch_tensors_come_back_as_tensors(store):
         torch.testing.assert_close(loaded, tensors[name], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_only_the_last_versions_take_room(store):
     weights = Weights(store, "policy")
     for step in range(30):
@@ -133,6 +134,7 @@ def test_a_publication_that_another_has_overtaken_is_not_listed(store):
     assert (weights.versions(), steps_in(weights.load())) == (["2"], {2})
 
 
+@pytest.mark.slow
 def test_a_reader_that_races_with_the_trainer_gets_one_version(store):
     weights = Weights(store, "policy", keep=1)
     weights.publish(0, model(0))

@@ -9,7 +9,7 @@ import pytest
 from support import keepers, namespaces, vllm
 from support.etcd import Etcd
 from support.keys import KeyFile
-from support.processes import Process, stop
+from support.processes import Process, stop, wait_until
 from support.vllm import BLOCK_TOKENS, Server
 
 from softub.memory import Pool
@@ -24,6 +24,7 @@ CONNECTOR = {
     "kv_role": "kv_both",
     "kv_connector_extra_config": {"copies": 2},
 }
+SMALL_CACHE = ["--num-gpu-blocks-override", "12"]
 _seeds = itertools.count()
 
 
@@ -57,10 +58,9 @@ class Fleet:
         variables = [shared | {"SOFTUB_ADDRESS": host.address} for host in hosts]
         self.plain = stack.enter_context(Server(hosts[0]))
         self.first, self.second = (
-            stack.enter_context(
-                Server(hosts[n], connector=CONNECTOR, env=variables[n] | {"PYTHONHASHSEED": str(n)})
-            )
+            stack.enter_context(Server(hosts[n], connector=CONNECTOR, env=env, options=SMALL_CACHE))
             for n in (1, 2)
+            for env in [variables[n] | {"PYTHONHASHSEED": str(n)}]
         )
         self.operators = [
             host.adopt(stack.enter_context(Process())).make(Operator, its)
@@ -106,6 +106,19 @@ def test_only_requests_with_the_same_salt_share(fleet):
     prompt, expected = fleet.saved_prompt(cache_salt="ours")
     assert outcome(fleet.second, prompt, cache_salt="theirs") == (expected, 0)
     assert outcome(fleet.second, prompt, cache_salt="ours") == (expected, SHARED)
+
+
+def test_requests_that_are_preempted_keep_their_tokens_and_free_their_blocks(fleet):
+    # Three fit, until each starts its fourth block.
+    prompts = [vllm.prompt(next(_seeds), SHARED - 2) for _ in range(3)]
+    plain, first, second = (
+        [choice["token_ids"] for choice in server.complete(prompts, 8).response["choices"]]
+        for server in (fleet.plain, fleet.first, fleet.second)
+    )
+    assert plain == first == second
+    assert fleet.first.metric("vllm:num_preemptions_total") > 0
+    fleet.first.await_idle()
+    wait_until(lambda: fleet.first.metric("vllm:kv_cache_usage_perc") == 0)
 
 
 def test_a_load_that_fails_is_recomputed(fleet):
