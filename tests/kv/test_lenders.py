@@ -23,7 +23,7 @@ def test_a_dead_lender_costs_its_blocks_only(pool, filled, make_cache, caplog, p
     kill(pool, "far")
     assert get(cache, FAR[:1] + NEAR) == [False] + [True] * 64
     assert cache.counters()["failures"] == 1
-    assert "'far' is lost" in caplog.text
+    assert "lost its shard on the lender 'far'" in caplog.text
     assert other.lookup(FAR[64:]) == 0
 
     pool.lend("8MiB", "new")

@@ -83,6 +83,21 @@ def test_two_copies_outlast_any_one_pause_or_death(pool, spread, path):
     assert store.counters()["single_copies"] == 1
 
 
+def test_room_is_kept_for_a_second_lender_that_comes_late_or_again(pool, make_store, caplog):
+    pool.lend("16MiB", "a")
+    store = make_store("8MiB", copies=2)
+    assert all(put(store, ["alone"]))
+    assert "only one copy" in caplog.text
+    for name in "b", "c":
+        pool.lend("16MiB", name)
+        store.refresh()
+        assert by_lender(store, "size") == {"a": 4 * MIB, name: 4 * MIB}
+        assert all(put(store, keys(name, 20)))
+        kill(pool, "a" if name == "c" else name)
+        assert held(store, keys(name, 20)) == keys(name, 20)
+    assert store.counters()["single_copies"] == 1
+
+
 @pytest.mark.slow
 def test_a_timeout_waits_for_a_silent_lender_if_the_answer_depends_on_it(pool, spread):
     store = spread()

@@ -52,6 +52,7 @@ def test_a_key_that_a_batch_has_twice_is_as_if_put_in_turn(store):
     assert store.get_many(names) == [b"1", b"2", b"1"]
     assert store.put_many(names, datas, replace=True) == [Outcome.STORED] * 3
     assert store.get_many(names) == [b"3", b"2", b"3"]
+    assert all(store.put_many(iter("cd"), iter([b"same"] * 2)))
 
 
 def test_parts_rows_and_addresses_are_gathered_and_scattered(store):
@@ -168,7 +169,7 @@ def test_bad_arguments_are_refused_and_lose_nothing(pool, store):
         (ValueError, "name", lambda: Store("org/model", pool, size=MIB)),
         (ValueError, "size", lambda: Store("other", pool, size="lots")),
         (TypeError, "Pool", lambda: Store(pool, "test")),
-        (StoreNotFound, "give a size", lambda: Store("other", pool)),
+        (StoreNotFound, "does not have", lambda: Store("other", pool)),
         (softub.InvalidSetting, "size=4194304", lambda: Store("test", pool, size="8MiB")),
     ]:
         with pytest.raises(error, match=words):

@@ -136,8 +136,9 @@ class KVCache(Resource):
             batch.take_rows(blocks, self._block_bytes)
             batch.set_tags([tag_of_rows(blocks)])
         else:
-            borrowed, tags = tags_of(listed(blocks, len(batch)), writable=verb == Verb.GET)
-            batch.take_buffers(borrowed, must_be_apart(verb, blocks), self._block_bytes)
+            each = listed(blocks, len(batch))
+            borrowed, tags = tags_of(each, writable=verb == Verb.GET)
+            batch.take_buffers(borrowed, must_be_apart(verb, blocks, each), self._block_bytes)
             batch.set_tags(tags)
         return batch
 

@@ -64,13 +64,14 @@ def make_batch(
     elif has_rows(buffers):
         batch.take_rows(buffers, 0)
     else:
-        batch.take_buffers(listed(buffers, len(batch)), must_be_apart(verb, buffers), 0)
+        each = listed(buffers, len(batch))
+        batch.take_buffers(each, must_be_apart(verb, buffers, each), 0)
     return batch
 
 
-def must_be_apart(verb: int, buffers: object) -> bool:
+def must_be_apart(verb: int, buffers: object, each: list[Data]) -> bool:
     """An iterator may have refilled one buffer, which would give every key its last object."""
-    return verb != Verb.PUT or not isinstance(buffers, Sized)
+    return verb != Verb.PUT or not (isinstance(buffers, Sized) or {*map(type, each)} == {bytes})
 
 
 def has_rows(buffers: Any) -> bool:

@@ -189,13 +189,13 @@ class Members:
         suspected_at = self._suspected_at.pop(listed.id, time.monotonic())
         try:
             placed = PlacedRegion(self._pool._open(listed.name, "rwa", MAX_SILENCE))
-        except PeerLost as error:
+        except PeerLost:
             # A lender that is listed as lost may have been blamed for a fault of this device.
             self._pool.device.ping(self._pool.device.eid)
             if time.monotonic() > suspected_at + _LAST_CHANCE or self._pool._has_died(
                 listed.place.id, MAX_SILENCE
             ):
-                raise self._give_up(listed, str(error)) from None
+                raise self._give_up(listed, "it has died, or been given up") from None
             self._suspected_at[listed.id] = suspected_at
             return False
         except (Closed, RegionNotFound):
@@ -265,7 +265,7 @@ class Members:
         with suppress(RegionNotFound):
             self._pool.delete(listed.id)
         self.failures += 1
-        self._log.warning("has lost what it had on the lender %r: %s", listed.place.name, cause)
+        self._log.warning("has lost its shard on the lender %r: %s", listed.place.name, cause)
         return RegionNotFound(listed.name)
 
     def _grow(self, regions: list[Listed], listing: Listing, create: bool) -> bool:

@@ -202,7 +202,7 @@ class Shards:
             return
         if sizing is None:
             raise StoreNotFound(
-                f"the pool {pool.name!r} does not have {self.label}; give a size to make it"
+                f"the pool {pool.name!r} does not have {self.label}; see `softub store list`"
             )
         if not pool._health.silent:
             cause = self._members.shortage or "no lender in reach has room for a shard"
@@ -310,7 +310,8 @@ class Shards:
                 silence = shards[place].placed.note_silence()
                 if silence.over not in self._reported:
                     self._reported.add(silence.over)
-                    self.log.warning("misses some objects while %s", str(silence))
+                    name = shards[place].listed.place.name
+                    self.log.warning("does without the lender %r while %s", name, str(silence))
             elif (
                 isinstance(error, PeerLost | AccessDenied)
                 or completion.status == "rem_unsupported_req"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from softub._base import checked_size
@@ -24,10 +24,12 @@ class Sizing:
 
     size: int
     block_bytes: int = 0
+    # With 2, no lender takes more than half, so that the rest is left for a second one.
+    copies: int = field(default=1, compare=False)
 
     @classmethod
-    def of(cls, size: int | str) -> Self:
-        return cls(_ALL if size == "all" else checked_size("size", size))
+    def of(cls, size: int | str, copies: int) -> Self:
+        return cls(_ALL if size == "all" else checked_size("size", size), copies=copies)
 
     @property
     def takes_all(self) -> bool:
@@ -58,7 +60,13 @@ class Sizing:
             return None
         smallest = self._region_for(1) if self.block_bytes else _MIB
         least = min(missing, smallest if self.takes_all else max(smallest, _MIN_SHARD))
-        taken = {each.place.id for each in regions}
+        taken: Counter[str] = Counter()
+        for each in regions:
+            taken[each.place.id] += each.size
+        if self.copies == 2:
+            half = _whole_mib(-(-self.size // 2))
+            least = min(least, half)
+            offers = {place: min(free, half - taken[place.id]) for place, free in offers.items()}
         places = [
             place for place, free in offers.items() if place.id not in taken and free >= least
         ]

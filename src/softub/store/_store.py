@@ -63,9 +63,10 @@ class Store(Resource):
     ) -> None:
         self._name, self._pool = checked_store_name(pool, name), pool
         self._copies = _checked_copies(copies)
-        sizing = None if size is None else Sizing.of(size)
+        sizing = None if size is None else Sizing.of(size, self._copies)
         self._shards = Shards(pool, name, sizing, "store", "softub.store")
         self._threads = ThreadPoolExecutor(_THREADS, "softub")
+        self._has_warned = False
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
 
@@ -100,7 +101,9 @@ class Store(Resource):
                 f"{action}: too much of what is in reach is pinned, leased or being written; "
                 "unpin or remove something"
             )
-        raise StoreUnavailable(f"{action}: no lender of it answers; see `softub pool list`")
+        raise StoreUnavailable(
+            f"{action}: its lenders are silent or gone, or it was deleted; see `softub pool list`"
+        )
 
     def put_many(
         self,
@@ -265,6 +268,12 @@ class Store(Resource):
 
     def _put(self, batch: StoreBatch, timeout: float | None, replace: bool) -> list[Outcome]:
         self._shards.put(batch, timeout, replace)
+        if batch.copies == 2 and not self._has_warned and self.counters()["single_copies"]:
+            self._has_warned = True
+            self._shards.log.warning(
+                "keeps only one copy of some objects, since no second lender with a shard of it "
+                "had room; see `softub store show`"
+            )
         return batch.outcomes(_OUTCOMES)
 
     def _gets(self, keys: Keys, outs: Buffers | None) -> Callable[[float | None], list[Any]]:
