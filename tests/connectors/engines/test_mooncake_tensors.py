@@ -42,3 +42,13 @@ def test_what_is_not_a_tensor_is_neither_put_nor_got_as_one(store):
     assert store.batch_put_tensor(["a", "b", "c"], values) == [-600, -600, 0]
     assert store.put_batch(["plain", "cut"], [bytes(999), store.get("c")[:-1]]) == 0
     assert store.batch_get_tensor(["a", "plain", "cut"]) == [None] * 3
+
+
+def test_a_tensor_goes_to_a_file_and_back(store, tmp_path):
+    file = str(tmp_path / "tensor.safetensors")
+    assert store.save_tensor_to_safetensor("key", file) == -1100
+    assert store.load_tensor_from_safetensor("key", file) is None
+    store.put_tensor("key", TENSORS[0])
+    assert store.save_tensor_to_safetensor("key", file) == 0
+    assert torch.equal(store.load_tensor_from_safetensor("other", file), TENSORS[0])
+    assert torch.equal(store.get_tensor("other"), TENSORS[0])

@@ -64,7 +64,7 @@ def test_deployments_are_kept_apart(client, hosts, difference):
 @pytest.mark.parametrize(
     ("setting", "value", "missing"),
     [
-        ("master_server_address", "192.0.2.2:50051", "SOFTUB_POOL_STORE or metadata_server"),
+        ("master_server_address", "192.0.2.2", "SOFTUB_POOL_STORE or metadata_server"),
         ("master_server_address", "master.invalid:50051", "SOFTUB_POOL_STORE or metadata_server"),
         ("metadata_server", "http://192.0.2.2:8080/metadata", "one etcd or Redis"),
         ("metadata_server", "redis://me:sesame@192.0.2.2:6379", "on each, set SOFTUB_KEY"),

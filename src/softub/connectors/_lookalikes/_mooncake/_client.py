@@ -24,6 +24,7 @@ from softub.connectors._lookalikes._mooncake._types import (
     OK,
     RPC_FAIL,
     BufferHandle,
+    MooncakeHostMemAllocator,
     ReplicaDescriptor,
     ReplicateConfig,
     SoftPinAction,
@@ -74,7 +75,7 @@ class Client:
                 if member and self._finalizer and self._finalizer.detach():
                     member.close()
             except Error as error:
-                return _report("close", error)
+                return report("close", error)
         return OK
 
     def health_check(self) -> int:
@@ -90,12 +91,15 @@ class Client:
     def unmount_segment(self, segment_ids: Keys, grace_period_seconds: int = 0) -> int:
         return INVALID_PARAMS if segment_ids else OK
 
+    def alloc_from_mem_pool(self, size: int) -> int:
+        return MooncakeHostMemAllocator().alloc(size)
+
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
         end = buffer_ptr + size
         with self._lock:
             at = bisect_right(self._buffers, (end,))
             if not 0 < buffer_ptr < end or (at and self._buffers[at - 1][1] > buffer_ptr):
-                return _report("register a buffer", ValueError("it is empty, or overlaps another"))
+                return report("register a buffer", ValueError("it is empty, or overlaps another"))
             self._buffers.insert(at, (buffer_ptr, end))
         return OK
 
@@ -103,7 +107,7 @@ class Client:
         with self._lock:
             at = bisect_right(self._buffers, (buffer_ptr + 1,))
             if not at or self._buffers[at - 1][0] != buffer_ptr:
-                return _report("unregister a buffer", ValueError("none starts at that address"))
+                return report("unregister a buffer", ValueError("none starts at that address"))
             del self._buffers[at - 1]
         return OK
 
@@ -246,7 +250,7 @@ class Client:
             matches = (key for key in store.keys() if pattern.search(key.decode(errors="replace")))  # noqa: SIM118
             return sum(store.remove(list(matches)))
         except (Error, re.error) as error:
-            return _report("remove by a pattern", error)
+            return report("remove by a pattern", error)
 
     def remove_all(self, force: bool = False) -> int:
         try:
@@ -254,7 +258,7 @@ class Client:
             count = sum(1 for _ in store.keys())  # noqa: SIM118
             store.clear()
         except Error as error:
-            return _report("remove all", error)
+            return report("remove all", error)
         return count
 
     def _setup_from(self, config: Mapping[str, Any]) -> int:
@@ -266,7 +270,7 @@ class Client:
         try:
             sizes = size("global_segment_size"), size("local_buffer_size")
         except InvalidSetting as error:
-            return _report("set up", error)
+            return report("set up", error)
         # LMCache passes on the name that its own settings have.
         master = config.get("master_server_addr", config.get("master_server_address"))
         return self._setup(
@@ -307,7 +311,7 @@ class Client:
                 self._finalizer = weakref.finalize(self, member.close_later)
                 self._finalizer.atexit = False
         except (Error, ValueError, OSError) as error:
-            return _report("set up", error)
+            return report("set up", error)
         self._has_local_buffer = local_buffer_size > 0
         self._hostname = local_hostname
         if host_of(local_hostname) == local_hostname:
@@ -332,7 +336,7 @@ class Client:
             if is_even and len(keys) > 1 and not isinstance(error, Error):
                 alone = (([key], *([each] for each in row)) for key, *row in _rows(keys, *columns))
                 return [self._each(call, *each, failed=failed)[0] for each in alone]
-            code = _report("use a key" if len(keys) == 1 else f"use {len(keys):,} keys", error)
+            code = report("use a key" if len(keys) == 1 else f"use {len(keys):,} keys", error)
             answer: Any = code if failed is ... else failed
             return [answer] * len(keys)
 
@@ -440,7 +444,7 @@ def _rows(*columns: Sequence[Any]) -> Iterable[tuple[Any, ...]]:
     return zip(*columns, strict=True) if len(set(map(len, columns))) == 1 else ()
 
 
-def _report(action: str, error: Exception) -> int:
+def report(action: str, error: Exception) -> int:
     _log.error("Mooncake's store could not %s: %s", action, error)
     if isinstance(error, ValueError | re.error | Closed):
         return INVALID_PARAMS

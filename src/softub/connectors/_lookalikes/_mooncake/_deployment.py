@@ -35,6 +35,8 @@ class Deployment:
 
     @classmethod
     def of(cls, local_hostname: str, metadata_server: str, master: str, tenant: str) -> Self:
+        if master and ":" not in master:
+            master += ":50051"
         directory = _directory(metadata_server, master)
         # The hosts that the settings name, by the setting's name.
         named = {"master_server_address": _Host.of(master)}

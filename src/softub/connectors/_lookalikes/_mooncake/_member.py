@@ -44,8 +44,14 @@ class Member:
 
     def close_later(self) -> None:
         """For the garbage collector, whose thread may hold any lock."""
+
+        def close() -> None:
+            # Its engine may have been collected first.
+            with suppress(softub.Error):
+                self.close()
+
         with suppress(RuntimeError):
-            threading.Thread(target=self.close, daemon=True).start()
+            threading.Thread(target=close, daemon=True).start()
 
     def _check_company(self, pool: Pool) -> None:
         found = pool.describe()

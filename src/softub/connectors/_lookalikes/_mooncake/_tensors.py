@@ -6,8 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from softub.connectors._lookalikes._mooncake._client import Client, Config, Ints, Keys
-from softub.connectors._lookalikes._mooncake._types import INVALID_PARAMS
+from softub.connectors._lookalikes._mooncake._client import Client, Config, Ints, Keys, report
+from softub.connectors._lookalikes._mooncake._types import FILE_NOT_FOUND, INVALID_PARAMS, OK
 from softub.store import Store
 
 _MAGIC, _VERSION, _MAX_DIMS = 0x4D4F4F4E, 1, 8
@@ -73,6 +73,31 @@ class MooncakeDistributedStore(Client):
         self, key: str, tp_rank: int = 0, tp_size: int = 1, split_dim: int = 0
     ) -> Any:
         return self.get_tensor(key if tp_size <= 1 else f"{key}_tp_{tp_rank}")
+
+    def save_tensor_to_safetensor(self, key: str, file_name: str | None = None) -> int:
+        from safetensors import SafetensorError
+        from safetensors.torch import save_file
+
+        if (tensor := self.get_tensor(key)) is None:
+            return FILE_NOT_FOUND
+        try:
+            save_file({key: tensor}, key if file_name is None else file_name)
+        except (OSError, SafetensorError) as error:
+            return report("save a tensor", ValueError(error))
+        return OK
+
+    def load_tensor_from_safetensor(self, key: str | None = None, file_name: str = "") -> Any:
+        """Put the file's tensor of that name, or else its first, and return it or None."""
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        try:
+            found = load_file(file_name)
+        except (OSError, SafetensorError) as error:
+            report("load a tensor", error)
+            return None
+        tensor = found.get(key, next(iter(found.values()), None))
+        return None if self.put_tensor(file_name if key is None else key, tensor) else tensor
 
     def _put_tensors(
         self, keys: Keys, tensors: Sequence[Any], config: Config, replace: bool
