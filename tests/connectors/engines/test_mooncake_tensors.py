@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mooncake.store import MooncakeDistributedStore
+from mooncake.store import MooncakeDistributedStore, _deserialize_tensor, _tensor_metadata_size
 
 TENSORS = [
     torch.arange(24.0).reshape(2, 3, 4).transpose(0, 2),
@@ -27,7 +27,8 @@ def test_a_tensor_keeps_its_type_shape_and_values(store):
     for key, tensor, found in zip(keys, TENSORS, store.batch_get_tensor(keys), strict=True):
         view = store.get_tensor_into(key, buffer.data_ptr(), 4096)
         assert store.upsert_tensor_from("copy", buffer.data_ptr(), store.get_size(key)) == 0
-        for each in (found, view, store.get_tensor("copy")):
+        assert store.get_size(key) == _tensor_metadata_size() + tensor.nbytes
+        for each in (found, view, _deserialize_tensor(store.get("copy"))):
             torch.testing.assert_close(each, tensor, rtol=0, atol=0)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mooncake.engine import TransferEngine
 from mooncake.store import (
+    BufferPool,
     MooncakeDistributedStore,
     MooncakeHostMemAllocator,
     ObjectDataType,
@@ -53,8 +54,8 @@ def note(name, function, *arguments, **options):
     assert name not in calls
     try:
         calls[name] = plain(function(*arguments, **options))
-    except TypeError:
-        calls[name] = "TypeError"
+    except (TypeError, RuntimeError) as error:
+        calls[name] = type(error).__name__
 
 
 def config(**fields):
@@ -173,6 +174,23 @@ def pointers(store, source, out):
     note("unregister twice", store.unregister_buffer, out.base)
 
 
+def leasing(store):
+    note("a pool with a bad alignment", BufferPool, store, alignment=12345)
+    pool = BufferPool(store, MIB, max_regions=1, block_on_exhaustion=False)
+    note("lease much", lambda: pool.acquire(2 * MIB).size)
+    note("lease too much", pool.acquire, 1 << 40)
+    with pool.acquire(100) as lease:
+        ranges = [["p0"]], [[[0]]], [[[7]]], [[[100]]]
+        note("read into a lease", store.get_into_ranges, [lease.ptr], *ranges)
+        note("the lease's bytes", bytes, view := lease.buffer)
+        note("release under a view", lease.release)
+        note("lease a second", pool.acquire, 1)
+        note("close with a lease", pool.close)
+        del view
+    note("lease again", lambda: pool.acquire(5).size)
+    note("close the pool", pool.close)
+
+
 def removing(store):
     store.put_batch(["r0", "r1", "r2", "rx"], [b"value"] * 4)
     note("remove", store.remove, "r0")
@@ -249,6 +267,7 @@ def main():
     bytes_(store)
     replacing(store, source)
     pointers(store, source, out)
+    leasing(store)
     removing(store)
     sharing(store)
     evicting(store := connect())

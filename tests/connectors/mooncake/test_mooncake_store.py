@@ -1,15 +1,18 @@
 """What `mooncake.store` does that Mooncake's own cannot be asked about."""
 
-import os
+import random
 import signal
 
 import pytest
 from support import keepers
+from support.mooncake_stores import Client
 from support.processes import run_script, stop, wait_until
+
+from softub.memory import Pool
 
 pytestmark = pytest.mark.slow
 
-VALUE = os.urandom(100_000)
+VALUE = random.Random(1).randbytes(100_000)
 KEYS = [f"key {number}" for number in range(20)]
 
 
@@ -65,6 +68,20 @@ def test_a_client_sees_at_once_what_a_newcomer_has_put(client):
     first, second = client(), client()
     assert second.put_batch(KEYS, [VALUE] * len(KEYS)) == 0
     assert first.batch_is_exist(KEYS) == [1] * len(KEYS)
+
+
+def test_clients_that_start_together_can_all_put_at_once(pool_apart, spawn):
+    with Pool(name="mooncake-localhost-50051") as pool:
+        pool.lend("1GiB")
+    processes = [spawn() for _ in range(6)]
+    for process, key in zip(processes, KEYS, strict=False):
+        process.start(join_and_put, key)
+    assert [process.result() for process in processes] == [(0, VALUE)] * 6
+
+
+def join_and_put(key):
+    store = Client(global_segment_size=0)
+    return store.put(key, VALUE), store.get(key)
 
 
 def test_a_bad_key_fails_alone(client):

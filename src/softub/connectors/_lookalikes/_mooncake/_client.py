@@ -49,11 +49,12 @@ class Client:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # The garbage collector may release a buffer inside it.
+        self._lock = threading.RLock()
         self._member: Member | None = None
         self._finalizer: weakref.finalize[[], Client] | None = None
         self._hostname = ""
-        self._has_local_buffer = True
+        self.local_buffer_size = _DEFAULT_SIZE
         # The registered buffers' starts and ends, in order. Transfers need none.
         self._buffers: list[tuple[int, int]] = []
 
@@ -312,7 +313,7 @@ class Client:
                 self._finalizer.atexit = False
         except (Error, ValueError, OSError) as error:
             return report("set up", error)
-        self._has_local_buffer = local_buffer_size > 0
+        self.local_buffer_size = local_buffer_size
         self._hostname = local_hostname
         if host_of(local_hostname) == local_hostname:
             self._hostname += f":{(member.device.address or '').rpartition(':')[2]}"
@@ -374,7 +375,7 @@ class Client:
         """Each value is a list of parts. It returns the first failure's code."""
 
         def put(_: Store, keys: Keys, values: Sequence[Sequence[Any]]) -> list[int]:
-            if not self._has_local_buffer:
+            if not self.local_buffer_size:
                 raise InvalidSetting("with a local_buffer_size of 0, put only from pointers")
             _check_filled(any(memoryview(part).nbytes for part in parts) for parts in values)
             return self._put(keys, list(map(list, values)), config, replace)

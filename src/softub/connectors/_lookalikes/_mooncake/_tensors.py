@@ -108,7 +108,8 @@ class MooncakeDistributedStore(Client):
         return self._each(put, keys, tensors)
 
 
-def _parts_of(tensor: Any) -> list[Any]:
+def serialize(tensor: Any) -> tuple[bytes, int, int, Any]:
+    """The header, the address and size of the bytes, and the flat tensor that has them."""
     import torch
 
     dtype = str(tensor.dtype).removeprefix("torch.") if isinstance(tensor, torch.Tensor) else None
@@ -117,7 +118,21 @@ def _parts_of(tensor: Any) -> list[Any]:
     shape = [*tensor.shape, *[-1] * (_MAX_DIMS - tensor.dim())]
     fields = _DTYPES.index(dtype), tensor.dim(), _HEADER.size, tensor.nbytes
     header = _HEADER.pack(_MAGIC, _VERSION, _HEADER.size, *fields, *shape, *shape)
-    return [header, tensor.detach().contiguous().view(-1)] if tensor.numel() else [header]
+    flat = tensor.detach().contiguous().view(-1)
+    return header, flat.data_ptr(), flat.nbytes, flat
+
+
+def deserialize(data: bytes) -> Any:
+    return _tensor_in(bytearray(data))
+
+
+def header_size() -> int:
+    return _HEADER.size
+
+
+def _parts_of(tensor: Any) -> list[Any]:
+    header, _, nbytes, flat = serialize(tensor)
+    return [header, flat] if nbytes else [header]
 
 
 def _tensor_in(buffer: Any) -> Any:

@@ -64,7 +64,7 @@ class ReplicaDescriptor:
 
 class BufferHandle(bytearray):
     def ptr(self) -> int:
-        return _address_of(self)
+        return address_of(self)
 
     def size(self) -> int:
         return len(self)
@@ -81,7 +81,7 @@ class MooncakeHostMemAllocator:
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             return 0
-        _allocations[address := _address_of(memory)] = memory
+        _allocations[address := address_of(memory)] = memory
         return address
 
     def free(self, address: int) -> int:
@@ -95,5 +95,5 @@ def bind_to_numa_node(node: int) -> None:
     os.sched_setaffinity(0, [n for n in range(cpus.bit_length()) if cpus >> n & 1])
 
 
-def _address_of(memory: bytearray | mmap.mmap) -> int:
+def address_of(memory: bytearray | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
