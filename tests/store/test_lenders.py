@@ -232,6 +232,15 @@ def test_a_request_that_fails_at_this_end_leaves_no_object(store, step):
     assert by_lender(store, "used")["only"] < 2000
 
 
+@pytest.mark.slow
+def test_a_put_whose_commit_is_answered_too_late_has_still_stored(store):
+    # After the lookup, the reservation and the write.
+    store.pool.device.inject("after=3,late=60s")
+    assert store.put("a", b"x", timeout=60)
+    assert store.get("a") == b"x"
+    assert by_lender(store, "stored") == {"only": 1}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_shard_that_is_written_over_does_its_lender_no_harm(pool, store, seed):
     put(store, NAMES)

@@ -61,6 +61,8 @@ struct StoreBatch {
   // Every copy of each key has to be found.
   const bool must_reach_all;
   std::uint8_t copies = 1;
+  // The lower half of the versions that it puts, in every try. 0 until the first.
+  std::uint32_t mark = 0;
   std::vector<Key> keys;
   // Each is padded to whole units.
   std::vector<std::byte> texts;

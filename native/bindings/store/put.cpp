@@ -56,6 +56,7 @@ class PutRounds {
 };
 
 void PutRounds::look(const StoreExtent& whole) {
+  if (batch_.mark == 0) batch_.mark = Random(call_.number()).next() | 1;
   const std::uint8_t pins = batch_.flags & store::pin;
   found_ = call_.locate_briefly(batch_, keys_, store::use | (replaces_ ? 0 : pins));
   epoch_ = call_.epoch();
@@ -64,8 +65,11 @@ void PutRounds::look(const StoreExtent& whole) {
   writes_.reserve(keys_.size());
   for_each_key(keys_, found_, [&](std::uint32_t place, StoreCall::Pieces old) {
     StoreBatch::Key& key = batch_.keys[place];
-    if (!replaces_ && !call_.choose(old).empty()) {
-      key.outcome = Outcome::exists;
+    if (const std::vector<Piece*> whole_old = call_.choose(old); !replaces_ && !whole_old.empty()) {
+      // An earlier try may have committed it, and got no answer.
+      const bool is_own =
+          static_cast<std::uint32_t>(whole_old.front()->entry.version) == batch_.mark;
+      key.outcome = is_own ? Outcome::done : Outcome::exists;
     } else if (store::cost_of(key.text_size, key.buffer_size) > whole.capacity &&
                whole.capacity != 0) {
       key.outcome = Outcome::too_large;
@@ -73,7 +77,7 @@ void PutRounds::look(const StoreExtent& whole) {
       // The upper half counts replacements, and the lower decides between writers that race.
       const std::uint64_t before = old.empty() ? 0 : old.front().entry.version >> 32;
       const bool was_pinned = !old.empty() && old.front().entry.is_pinned != 0;
-      writes_.push_back({place, old, (before + 1) << 32 | Random(call_.number()).next() >> 32,
+      writes_.push_back({place, old, (before + 1) << 32 | batch_.mark,
                          std::uint8_t(pins | (replaces_ && was_pinned ? store::pin : 0) |
                                       (replaces_ || !old.empty() ? store::replace : 0))});
     }
