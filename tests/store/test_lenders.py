@@ -99,6 +99,18 @@ def test_room_is_kept_for_a_second_lender_that_comes_late_or_again(pool, make_st
 
 
 @pytest.mark.slow
+def test_a_drain_keeps_the_copies_apart(pool, make_store):
+    for name in "ab":
+        pool.lend("64MiB", name)
+    store = make_store("8MiB", copies=2)
+    put(store, NAMES)
+    pool.lend("4MiB", "small")
+    pool.drain("b")
+    kill(pool, "a")
+    assert held(store, NAMES, timeout=60) == NAMES
+
+
+@pytest.mark.slow
 def test_a_timeout_waits_for_a_silent_lender_if_the_answer_depends_on_it(pool, spread):
     store = spread()
     put(store, NAMES)

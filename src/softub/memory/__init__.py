@@ -43,6 +43,6 @@ if TYPE_CHECKING:
         RegionNotFound,
         Silent,
     )
-    from softub.memory._pool._records._state import State
+    from softub.memory._pool._records._state import SHARD_PREFIX, State
 else:
     __getattr__, __dir__ = lazy_exports(__name__)

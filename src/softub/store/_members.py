@@ -11,6 +11,7 @@ from zlib import crc32
 from softub._base import Closed, Error, InvalidSetting, PeerLost
 from softub._core import RemoteSegment, StoreSession, StoreShard, take_error
 from softub.memory import (
+    SHARD_PREFIX,
     Listed,
     Listing,
     PlacedRegion,
@@ -35,7 +36,7 @@ _DAMAGED = bytes(byte ^ 0xFF for byte in _MAGIC)
 
 
 def prefix_of(store: str) -> str:
-    return f"st.{store}@"
+    return f"{SHARD_PREFIX}{store}@"
 
 
 def number_of(region: Listed) -> int:

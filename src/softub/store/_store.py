@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from softub._base import Closed, InvalidSetting, LimitReached, Resource, Timeout, public
 from softub._core import Data, StoreBatch, checked_timeout, deadline_after
-from softub.memory import Pool
+from softub.memory import SHARD_PREFIX, Pool
 from softub.store._arguments import Buffers, Key, Keys, Verb, make_batch
 from softub.store._errors import ObjectTooLarge, StoreFull, StoreUnavailable
 from softub.store._members import number_of, prefix_of
@@ -253,8 +253,10 @@ class Store(Resource):
     @staticmethod
     def names(pool: Pool) -> list[str]:
         """Those of the pool's stores and KV caches."""
-        regions = filter(number_of, pool._list_family("st.").regions)
-        return sorted({each.name.removeprefix("st.").rpartition("@")[0] for each in regions} - {""})
+        regions = filter(number_of, pool._list_family(SHARD_PREFIX).regions)
+        return sorted(
+            {each.name.removeprefix(SHARD_PREFIX).rpartition("@")[0] for each in regions} - {""}
+        )
 
     def _puts(
         self, keys: Keys, datas: Buffers, pin: bool, replace: bool, copies: int | None

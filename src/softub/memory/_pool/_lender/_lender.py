@@ -198,7 +198,7 @@ class Lender:
             elif not other.lost:
                 raise InvalidSetting(
                     f"lend as {self._name!r}: a lender on {other.peer.hostname} has that name; "
-                    "choose another"
+                    "choose another, as with --name"
                 )
             state.mark_lost(key)
             if is_transient(key) or not state.depends_on(key):

@@ -450,7 +450,9 @@ class Mover:
             if stripe is None or stripe.move or job.source not in stripe.copies:
                 continue
             if self._is_due(state, state.regions[key], stripe) and (
-                target := destination(state, stripe, self._me, self._site.distance, used, last)
+                target := destination(
+                    state, stripe, self._me, self._site.distance, used, last, state.regions[key]
+                )
             ):
                 used[target] += stripe.footprint
                 moves[job] = Move(job.source, Replica(new_id(), target))

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from softub._core import HOST
 from softub.memory._pool._records._state import (
     PAGE,
+    SHARD_PREFIX,
     Peer,
     RegionRecord,
     Replica,
@@ -151,11 +152,13 @@ def destination(
     distance: Distance,
     used: Counter[str] | None = None,
     silent: Collection[str] = (),
+    region: RegionRecord | None = None,
 ) -> str | None:
     """The lender for a new copy: apart from one that stays, and else near the old one."""
     taken = {replica.lender for replica in stripe.copies}
     offers = candidates(state, stripe.kind, source, distance, taken, used, silent)
-    others = (state.lenders[p.lender] for p in state.live_copies(stripe))
+    stripes = [stripe, *(_other_shards(state, region) if region else ())]
+    others = (state.lenders[p.lender] for each in stripes for p in state.live_copies(each))
     staying = {name for each in others if not each.draining for name in failure_domains(each.peer)}
 
     def rank(key: str) -> tuple[bool, int]:
@@ -163,6 +166,14 @@ def destination(
         return key in silent, shared
 
     return min((key for key, free in offers if free >= stripe.footprint), key=rank, default=None)
+
+
+def _other_shards(state: State, region: RegionRecord) -> list[Stripe]:
+    """A store keeps its objects' second copies in those."""
+    if not region.label.startswith(SHARD_PREFIX):
+        return []
+    family = region.label.rpartition("@")[0] + "@"
+    return [s for each, _, s in state.stripes() if each.label.startswith(family) and each != region]
 
 
 def is_exposed(state: State, stripe: Stripe, lender: str) -> bool:
@@ -185,7 +196,7 @@ def plan_moves(
     used = Counter(state.used()) if order else Counter[str]()
     for region, index, stripe in order:
         source = state.lenders[lender].peer
-        if target := destination(state, stripe, source, distance, used):
+        if target := destination(state, stripe, source, distance, used, region=region):
             used[target] += stripe.footprint
         yield region, index, stripe, target is not None
 

@@ -18,6 +18,8 @@ PAGE = 1 << 20
 MAX_LENDERS = 1024
 MAX_REGIONS = 131_072
 MAX_QUOTAS = 4096
+# What the names of a store's regions start with.
+SHARD_PREFIX = "st."
 
 # A lender's pages, the regions that start on it, and a tenant's bytes.
 Measure: TypeAlias = Literal["used", "count", "charged"]
