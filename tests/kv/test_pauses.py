@@ -97,6 +97,19 @@ def test_a_user_that_is_stopped_while_it_makes_a_shard_holds_up_no_other(pool, m
     assert all(maker.get(NEAR + FAR))
 
 
+def test_opening_waits_for_the_first_shard_that_another_is_making(pool, make_cache, spawn):
+    pool.lend("16MiB")
+    maker = spawn().make(User, SIZE)
+    maker.stop_when_reserved()
+    maker.start("put", ["a"])
+    wait_until(lambda: is_stopped(maker.process.pid))
+    with ThreadPoolExecutor(1) as thread:
+        putting = thread.submit(lambda: put(make_cache(SIZE), ["b"]))
+        time.sleep(1.5)
+        maker.process.resume()
+        assert putting.result() == maker.process.result() == [True]
+
+
 def test_a_handle_leaves_a_cache_that_was_deleted_while_its_lender_is_stopped(pool, filled):
     cache = filled(path="direct")
     with paused(pool, "near"), paused(pool, "far"):

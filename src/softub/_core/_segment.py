@@ -103,10 +103,10 @@ class Segment(Resource):
         with self._device.import_segment(self._own_ticket) as remote:
             return remote.map(offset, nbytes, **options)
 
-    def _populate(self) -> None:
+    def _populate(self, start: int, end: int) -> None:
         """Take the page faults now that the first use of each page would, until it is closed."""
         with suppress(Closed):
-            for offset in range(0, self._size, _POPULATE_STEP):
+            for offset in range(start, min(end, self._size), _POPULATE_STEP):
                 self._memory().populate(offset, _POPULATE_STEP)
 
     def rotate(self, ticket: Ticket | str) -> Ticket:

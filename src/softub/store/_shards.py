@@ -197,7 +197,14 @@ class Shards:
     def _open(self, sizing: Sizing | None) -> None:
         if not self._watcher.update(create=True, max_wait=self._pool.device.timeout + DEFAULT_WAIT):
             raise self._watcher.problem or Timeout("the pool's directory does not answer")
-        view, pool = self._members.view, self._pool
+        view, pool, waited = self._members.view, self._pool, Stopwatch(2 * MAX_WAIT)
+        # Another process may take seconds to make a large first shard.
+        while not view.shards and waited.read() < DEFAULT_WAIT:
+            if all(each.is_ready for each in view.absent):
+                break
+            time.sleep(_POLL_INTERVAL)
+            self._watcher.update(create=True)
+            view = self._members.view
         if view.shards or not view.is_complete or (sizing and sizing.takes_all):
             return
         if sizing is None:

@@ -60,6 +60,8 @@ _RECLAIM_BATCH = 32
 _BRIEF_WAIT = 0.05
 # The most seconds that a transient lender has to clear a false `lost` mark.
 _LAST_CHANCE = 10.0
+# The bytes of a new shard that are faulted in before it is given out.
+_USED_FIRST = 16 << 20
 
 _log = logging.getLogger("softub.pool")
 
@@ -440,7 +442,8 @@ class Lender:
                     self._replicas.grant(replica.id, who, access)
                 tickets[replica.id] = str(local.tickets[who])
                 if populate:
-                    in_background(local.segment._populate)
+                    local.segment._populate(0, _USED_FIRST)
+                    in_background(local.segment._populate, _USED_FIRST, stripe.nbytes)
             seat = self._intents.seat(state.regions[region], who, access, list(tickets))
         return {"tickets": list(tickets.values()), **seat}
 
