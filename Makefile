@@ -12,7 +12,7 @@ FUZZ_SECONDS ?= 60
 WAYS ?= wheel,sdist,git
 NATIVE := $(shell find native -type f)
 CXX_FILES := $(filter %.c %.h %.cpp %.hpp,$(NATIVE)) $(wildcard tests/support/libcuda/*)
-SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture \
+SANITIZED ?= $(addprefix tests/,native/protocol core abi/urma obmm capture store \
   system/security/test_wire.py hostdev/test_packets.py nic/test_frames.py sim/test_packet_mode.py \
   $(foreach subject,links switching failover transports trunks,fabric/test_$(subject).py))
 EMULATED ?= tests/native/protocol
@@ -84,6 +84,7 @@ build/nixl/ready: | $(VENV)/ready
 # Real `vllm serve` on the CPU, in network namespaces, which need root. It downloads
 # distilbert/distilgpt2. SOFTUB_TEST_VLLM may name a Python that has vLLM. ARGS go to pytest.
 test-vllm: setup $(NEEDS_VLLM)
+	scripts/install-etcd
 	$(WITH_VLLM) $(BIN)/pytest -q tests/connectors/vllm $(ARGS)
 
 # SGLang's own classes, with no server. They take what else they import from vLLM's environment.
