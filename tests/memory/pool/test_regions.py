@@ -23,6 +23,7 @@ from softub.memory import (
     RegionExists,
     RegionNotFound,
 )
+from softub.memory._pool._borrower import _reservation
 
 
 def test_a_region_is_striped_only_when_it_must_be(pool, make_pool):
@@ -158,6 +159,20 @@ def test_concurrent_allocators_pass_neither_a_quota_nor_a_lenders_size(pool, spa
         {"name": "large", "used": 30 * MIB, "quota": None},
         {"name": "small", "used": 10 * MIB, "quota": 11 * MIB},
     ]
+
+
+def test_a_creator_that_is_overtaken_between_two_reads_is_not_told_of_no_room(pool, monkeypatch):
+    pool.lend("4MiB")
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(_reservation, "pages", real)
+        pool.alloc("4MiB", "shared").write(b"first")
+        return real(*arguments)
+
+    with Pool() as late:
+        real = _reservation.pages
+        monkeypatch.setattr(_reservation, "pages", overtaken)
+        assert late.alloc("4MiB", "shared", exist_ok=True).read(5) == b"first"
 
 
 def test_racing_creators_get_one_region_and_its_counts_show_the_hot_pages(pool, spawn):

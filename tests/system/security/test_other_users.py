@@ -411,7 +411,7 @@ def test_a_rendezvous_store_holds_no_ticket_and_leads_to_none(spawn, stranger, t
     for entry in entries:
         assert "softub-1-" not in entry
         eid, identity = json.loads(entry)["eid"], json.loads(entry)["identities"][0]
-        label = f"softub-collectives/{identity:x}/segment"
+        label = f"softub-collectives/{identity:x}/0"
         with pytest.raises(softub.AccessDenied):
             asker.call("fetch", eid, label)
         with softub.open() as own:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from softub._base import Stopwatch, Timeout
+from softub._base import Error, Stopwatch, Timeout
 from softub._coord import (
     REVISION,
     Expected,
@@ -41,11 +41,17 @@ _MIN_BACKOFF, _MAX_BACKOFF = 0.002, 2.0
 _RETRY_INTERVAL, _WARN_AFTER = 0.05, 5.0
 # More than a call to a silent store takes, even to a cluster.
 _LONGEST_TRY = 30.0
+# A refusal that has come this often from a changing store is believed.
+_MAX_REREADS = 3
 
 _T = TypeVar("_T")
 _log = logging.getLogger("softub.pool")
 # Not the module's generator, which is the program's to seed.
 _random = random.SystemRandom()
+
+
+class _ReadAgain(Exception):
+    """An edit has raised, and the store has changed since it began to read."""
 
 
 class _NeedsWhole(Exception):
@@ -105,14 +111,17 @@ class Directory:
         One that goes through all regions or notes has read everything.
         """
         waited, backoff = Stopwatch(_LONGEST_TRY), _MIN_BACKOFF
-        needs_whole, is_first = False, True
+        needs_whole, is_first, rereads = False, True, _MAX_REREADS
         while True:
             began = time.monotonic()
-            attempt = partial(self._try, edit, needs_whole, is_first)
+            attempt = partial(self._try, edit, needs_whole, is_first, rereads > 0)
             try:
                 result, draft, outcome = self._once_answered(attempt, max_silence, waited)
             except _NeedsWhole:
                 needs_whole = True
+                continue
+            except _ReadAgain:
+                rereads -= 1
                 continue
             if isinstance(outcome, StoreSilent):
                 outcome = self._find_outcome(draft, outcome, max_silence, waited)
@@ -204,7 +213,7 @@ class Directory:
         return state.cache if isinstance(state, Excerpt) and state.revision == revision else None
 
     def _try(
-        self, edit: Callable[[State], _T], needs_whole: bool, is_first: bool
+        self, edit: Callable[[State], _T], needs_whole: bool, is_first: bool, may_reread: bool
     ) -> tuple[_T, Draft, bool | StoreSilent]:
         """The last is whether it was applied, or else why that is not known."""
         with self._lock:
@@ -212,7 +221,14 @@ class Directory:
                 base: Snapshot | Excerpt = self._catch_up()
             else:
                 base = self._at(self._metadata.get(REVISION), _start_again, lambda read: read())
-            result = edit(draft := Draft(base))
+            try:
+                result = edit(draft := Draft(base))
+            except Error as error:
+                # Its entries were read one by one, so it may have refused a state that never was.
+                is_torn = isinstance(base, Excerpt) and not isinstance(error, StoreError)
+                if is_torn and may_reread and self._metadata.get(REVISION) != base.revision:
+                    raise _ReadAgain from None
+                raise
             draft.finish()
             if not (draft.is_changed() or self._in_doubt):
                 return result, draft, True
