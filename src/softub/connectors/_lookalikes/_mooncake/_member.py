@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 import threading
-import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -15,7 +14,6 @@ from softub.memory import Pool
 from softub.store import Store
 
 _STORE = "mooncake"
-_SETTLE_TIMEOUT, _POLL_INTERVAL = 5.0, 0.05
 
 _log = logging.getLogger("softub.store")
 
@@ -36,7 +34,7 @@ class Member:
                 pool.lend(size, name, until_exit=True)
                 stack.callback(_withdraw, pool, name)
             self.store = stack.enter_context(Store(_STORE, pool, size="all", copies=self.copies))
-            self._check_company(pool, self._settle(pool))
+            self._check_company(pool, pool.describe())
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -54,19 +52,6 @@ class Member:
 
         with suppress(RuntimeError):
             threading.Thread(target=close, daemon=True).start()
-
-    def _settle(self, pool: Pool) -> dict[str, Any]:
-        """Wait for a first shard that another client is making. Return the pool's description."""
-        deadline = time.monotonic() + _SETTLE_TIMEOUT
-        while True:
-            found = pool.describe()
-            is_due = any(each["state"] == "lending" for each in found["lenders"])
-            if not is_due or time.monotonic() > deadline:
-                return found
-            if any(each["state"] == "ready" for each in self.store.describe()["shards"]):
-                return found
-            time.sleep(_POLL_INTERVAL)
-            self.store.refresh()
 
     def _check_company(self, pool: Pool, found: dict[str, Any]) -> None:
         lenders = [each for each in found["lenders"] if each["state"] != "lost"]
