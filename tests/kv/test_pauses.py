@@ -62,6 +62,22 @@ def test_a_put_goes_around_a_silent_lender(pool, filled):
     all_hit_again(cache, new + FAR)
 
 
+def test_nothing_is_evicted_for_room_that_is_only_silent(pool, make_cache):
+    pool.lend("4MiB", "near")
+    cache = make_cache(SIZE, path="wire")
+    assert all(put(cache, NEAR))
+    pool.lend("16MiB", "far")
+    # Perhaps before the lender has a shard, and then with room left in one.
+    for stored in FAR[:8], FAR:
+        with paused(pool, "far"):
+            time.sleep(0.1)  # for which a put may overlook a new lender
+            assert put(cache, ["new"]) == put(make_cache(SIZE), ["new"]) == [False]
+            assert all(get(cache, NEAR))
+        wait_until(lambda: all(put(cache, stored)))  # noqa: B023
+    assert all(get(cache, NEAR + FAR))
+    assert (cache.counters()["evicted"], used(pool)) == (0, {"near": 4, "far": 8})
+
+
 def test_a_cache_is_made_once_its_only_lender_answers(pool, make_cache):
     pool.lend("8MiB", "only")
     with paused(pool, "only"):

@@ -183,6 +183,8 @@ def test_a_drain_under_load_loses_nothing(pool, spread, path):
 
 @pytest.mark.slow
 def test_a_store_that_takes_all_leaves_a_newcomer_to_a_lender_that_is_stopping(pool, make_store):
+    # With no lender that stays, it would not wait at all.
+    pool.lend("1MiB", "full")
     pool.lend("4MiB", "old")
     store = make_store("all")
     put(store, NAMES)
@@ -191,7 +193,7 @@ def test_a_store_that_takes_all_leaves_a_newcomer_to_a_lender_that_is_stopping(p
     with paused(pool, "old"):
         pool.lend("4MiB", "new")
         store.refresh()
-    wait_until(lambda: list(by_lender(store)) == ["new"])
+    wait_until(lambda: set(by_lender(store)) == {"full", "new"})
     assert held(store, NAMES, timeout=60) == NAMES
 
 

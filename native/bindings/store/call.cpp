@@ -35,7 +35,7 @@ StoreCall::StoreCall(StoreSession& session, const std::vector<const StoreShard*>
       executor_(true, max_silence, with_gil) {
   shards.reserve(listed.size());
   for (const StoreShard* each : listed) {
-    shards.push_back({*each, nb::cast<const Remote&>(each->import)});
+    shards.push_back({*each, nb::cast<const Remote&>(each->import), false, {.free = each->free}});
   }
   ask_ = {
       .newest_shard = session.newest_shard, .epoch = session.epoch, .call = ++session.last_call};
@@ -48,6 +48,7 @@ StoreCall::StoreCall(StoreSession& session, const std::vector<const StoreShard*>
 StoreCall::~StoreCall() {
   executor_.finish();
   session_.calls.erase(ask_.call);
+  for (const Shard& shard : shards) shard.listed.free = shard.answer.free;
   if (ask_.newest_shard > first_newest_shard_) {
     session_.newest_shard = std::max(session_.newest_shard, ask_.newest_shard);
   }

@@ -52,6 +52,8 @@ struct StoreShard {
   std::uint32_t distance = 0;
   // Equal for shards that fail together, widest first. The last is the lender.
   std::array<std::uint32_t, 4> domains{};
+  // What it last answered. The GIL guards it.
+  mutable std::uint64_t free = 0;
 };
 
 // What a put needs to know of the shards that it was not given.
@@ -59,6 +61,8 @@ struct StoreExtent {
   // Of all shards, the silent too.
   std::uint64_t capacity = 0;
   bool is_all_given = false;
+  // The room that the others were last known to have.
+  std::uint64_t free_elsewhere = 0;
 };
 
 class StoreCall {
@@ -68,6 +72,7 @@ class StoreCall {
     // A copy, since another thread may close the import.
     Remote remote;
     bool has_failed = false;
+    // Until the first, only its `free` is known.
     store::Answer answer;
     // This round's, with the caller's number for each.
     std::vector<store::Item> items;

@@ -9,7 +9,7 @@ constexpr std::size_t same_lender = std::tuple_size_v<decltype(StoreShard::domai
 
 }  // namespace
 
-StorePlacement::StorePlacement(const std::vector<StoreCall::Shard>& shards)
+StorePlacement::StorePlacement(const std::vector<StoreCall::Shard>& shards, bool may_evict)
     : shards_(shards), rooms_(shards.size()) {
   std::uint64_t longest_idle = 0;
   for (const StoreCall::Shard& shard : shards) {
@@ -19,7 +19,7 @@ StorePlacement::StorePlacement(const std::vector<StoreCall::Shard>& shards)
     const store::Answer& answer = shards[s].answer;
     if (shards[s].has_failed) continue;
     // With no margin, every writer would turn to the same shard.
-    rooms_[s] = {answer.free, answer.free + answer.evictable,
+    rooms_[s] = {answer.free, answer.free + (may_evict ? answer.evictable : 0),
                  answer.idle >= longest_idle - longest_idle / 8};
   }
 }

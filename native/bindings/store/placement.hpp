@@ -12,7 +12,7 @@ class StorePlacement {
     Span bytes;
   };
 
-  explicit StorePlacement(const std::vector<StoreCall::Shard>& shards);
+  StorePlacement(const std::vector<StoreCall::Shard>& shards, bool may_evict);
 
   // One copy of an object, on other lenders than the shares of its `other` copy. It lies on several
   // shards if no one has the room. Empty if they all have too little. It stays where its `old`

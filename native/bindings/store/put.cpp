@@ -53,6 +53,7 @@ class PutRounds {
   // Reservations of copies that could not be completed.
   std::vector<Piece> unused_;
   std::uint64_t epoch_ = 0;
+  bool may_evict_ = true;
 };
 
 void PutRounds::look(const StoreExtent& whole) {
@@ -60,6 +61,11 @@ void PutRounds::look(const StoreExtent& whole) {
   const std::uint8_t pins = batch_.flags & store::pin;
   found_ = call_.locate_briefly(batch_, keys_, store::use | (replaces_ ? 0 : pins));
   epoch_ = call_.epoch();
+  // A pause is to cost no object of a store that has room for them all.
+  std::uint64_t silent_room = whole.free_elsewhere;
+  for (const StoreCall::Shard& shard : call_.shards)
+    silent_room += shard.has_failed ? shard.answer.free : 0;
+  may_evict_ = silent_room <= whole.capacity / 16;
   // A shard that it has not heard from might have the key.
   if (!call_.knows_every_shard() || (replaces_ && !call_.failures.empty())) return;
   writes_.reserve(keys_.size());
@@ -95,7 +101,7 @@ void PutRounds::remove_remains() {
 
 // A shard may refuse, since others write too, and then the object is placed again.
 void PutRounds::reserve() {
-  StorePlacement placement(call_.shards);
+  StorePlacement placement(call_.shards, may_evict_);
   while (!std::ranges::all_of(writes_, &Write::is_placed)) reserve_copies(placement);
 }
 
@@ -118,9 +124,11 @@ void PutRounds::reserve_copies(StorePlacement& placement) {
       other = placement.place(key, other, write.old);
       if (other.empty()) break;
       for (const auto& [shard, bytes] : other) {
-        call_.ask(shard, wanted.size(),
-                  {key.digest, store::Op::reserve, write.flags, key.text_size, 0, write.version,
-                   key.buffer_size, bytes.address, bytes.size, key.tag});
+        call_.ask(
+            shard, wanted.size(),
+            {key.digest, store::Op::reserve,
+             std::uint8_t(write.flags | (may_evict_ ? 0 : store::evict_nothing)), key.text_size, 0,
+             write.version, key.buffer_size, bytes.address, bytes.size, key.tag});
         wanted.push_back({write, {write.key, shard}});
       }
       copies.emplace_back(&write, other.size());

@@ -24,7 +24,8 @@ constexpr int max_tries = 16;
 // None if the time has run out.
 std::optional<StoreFailures> run_batch(StoreSession& session, StoreBatch& batch,
                                        const StoreShards& shards, std::uint64_t capacity,
-                                       bool is_all_given, double seconds, double max_silence) {
+                                       bool is_all_given, std::uint64_t free_elsewhere,
+                                       double seconds, double max_silence) {
   std::vector<std::uint32_t> unsettled;
   unsettled.reserve(batch.keys.size());
   for (std::uint32_t place = 0; place < batch.keys.size(); ++place) {
@@ -43,7 +44,7 @@ std::optional<StoreFailures> run_batch(StoreSession& session, StoreBatch& batch,
   }
   const auto attempt = [&](std::span<const std::uint32_t> keys) {
     return batch.verb == StoreBatch::Verb::put
-               ? put_objects(call, batch, keys, {capacity, is_all_given})
+               ? put_objects(call, batch, keys, {capacity, is_all_given, free_elsewhere})
                : get_objects(call, batch, keys);
   };
   try {
@@ -250,14 +251,15 @@ void bind_store(nb::module_& m) {
   nb::class_<StoreShard>(m, "StoreShard")
       .def(nb::init<nb::object, std::uint32_t, std::uint32_t, std::array<std::uint32_t, 4>>(),
            "remote"_a, "number"_a, "distance"_a, "domains"_a)
+      .def_rw("free", &StoreShard::free)
       .def_static("room_in", store::room_in, "size"_a)
       .def_static("cost_of", store::cost_of, "key_size"_a, "length"_a);
   nb::class_<StoreSession>(m, "StoreSession")
       .def(nb::init<>())
       .def_rw("newest_shard", &StoreSession::newest_shard)
       .def_rw("epoch", &StoreSession::epoch)
-      .def("run", run_batch, "batch"_a, "shards"_a, "capacity"_a, "is_all_given"_a, "seconds"_a,
-           "max_silence"_a)
+      .def("run", run_batch, "batch"_a, "shards"_a, "capacity"_a, "is_all_given"_a,
+           "free_elsewhere"_a, "seconds"_a, "max_silence"_a)
       .def("describe", describe_shards, "shards"_a, "capacity"_a, "settings"_a, "seconds"_a,
            "max_silence"_a)
       .def("list_keys", list_keys, "shard"_a, "cursors"_a, "max_silence"_a)

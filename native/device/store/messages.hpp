@@ -78,7 +78,14 @@ enum class Op : std::uint8_t {
   describe,
 };
 
-enum Flag : std::uint8_t { use = 1, lease = 2, pin = 4, unpin = 8, replace = 16 };
+enum Flag : std::uint8_t {
+  use = 1,
+  lease = 2,
+  pin = 4,
+  unpin = 8,
+  replace = 16,
+  evict_nothing = 32
+};
 
 struct Item {
   KeyDigest digest;

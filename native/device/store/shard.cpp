@@ -81,7 +81,7 @@ class Shard {
   List& list_of(const Object& each);
   void move(Ref ref, Object::Place place);
   void drop(Ref ref);
-  bool make_room();
+  bool make_room(bool may_evict);
 
   ShardHeader& header_;
   std::span<Ref> buckets_;
@@ -266,11 +266,11 @@ ExtentList Shard::extents(const Item& item) {
 }
 
 // A call does not evict what it has used itself, so a prompt's end never pushes out its start.
-bool Shard::make_room() {
+bool Shard::make_room(bool may_evict) {
   Ref ref = header_.cleared.first;
   if (ref == 0) {
     ref = header_.objects[Object::evictable].first;
-    if (ref == 0 || object(ref).call == ask_.call) return false;
+    if (!may_evict || ref == 0 || object(ref).call == ask_.call) return false;
     ++evicted_;
     ++header_.description.evicted;
   }
@@ -286,7 +286,8 @@ Entry Shard::reserve(const Item& item) {
   if (ref == 0) {
     // Nothing is evicted for an object that would not fit even so.
     if (const Answer room = answer(); cost > room.free + room.evictable) return {Verdict::full};
-    while (ref == 0 && make_room()) ref = heap_.allocate(cost - node_size);
+    while (ref == 0 && make_room((item.flags & evict_nothing) == 0))
+      ref = heap_.allocate(cost - node_size);
     if (ref == 0) return {Verdict::full};
   }
   if (++header_.last_serial == 0) ++header_.last_serial;

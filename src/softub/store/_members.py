@@ -63,9 +63,15 @@ class Shard:
         if remote is not self._remote:
             place = self.listed.place
             domains = [crc32(domain.encode()) for domain in place.domains]
-            self._native = StoreShard(remote, number_of(self.listed), place.distance or 0, domains)
-            self._remote = remote
+            native = StoreShard(remote, number_of(self.listed), place.distance or 0, domains)
+            native.free = self.free
+            self._native, self._remote = native, remote
         return self._native
+
+    @property
+    def free(self) -> int:
+        """As it last answered."""
+        return self._native.free if self._native else 0
 
     def follow(self, listed: Listed) -> None:
         if listed != self.listed:
@@ -84,6 +90,8 @@ class View(NamedTuple):
     is_complete: bool = False
     # The store has less than its size.
     is_short: bool = False
+    # The room that the absent shards may have, and that silent lenders could give.
+    free_elsewhere: int = 0
 
 
 class Members:
@@ -178,9 +186,13 @@ class Members:
         newest = max([heard_of, *(number_of(shard.listed) for shard in shards)])
         capacity = sum(shard.capacity for shard in shards)
         capacity += sum(StoreShard.room_in(each.size) for each in absent)
-        is_short = bool(self._sizing and self._sizing.missing(listing.regions))
+        missing = self._sizing.missing(listing.regions) if self._sizing else 0
+        free = sum(
+            each.size for each in absent if each.is_ready and each.place.distance is not None
+        )
+        free += min(missing, listing.silent_room)
         is_complete = not (absent or listing.is_partial)
-        view = View(shards, tuple(absent), newest, capacity, is_complete, is_short)
+        view = View(shards, tuple(absent), newest, capacity, is_complete, missing > 0, free)
         if view != self.view:
             self.view = view
         self._session.newest_shard = max(self._session.newest_shard, newest)
@@ -193,6 +205,8 @@ class Members:
         except PeerLost:
             # A lender that is listed as lost may have been blamed for a fault of this device.
             self._pool.device.ping(self._pool.device.eid)
+            if listed not in self._list().regions:
+                raise RegionNotFound(listed.name) from None  # it may just have been drained
             if time.monotonic() > suspected_at + _LAST_CHANCE or self._pool._has_died(
                 listed.place.id, MAX_SILENCE
             ):

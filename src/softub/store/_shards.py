@@ -228,7 +228,12 @@ class Shards:
     ) -> _Failures | None:
         view = self._members.view
         has_all = view.is_complete and len(shards) == len(view.shards)
-        return self.session.run(batch, shards, view.capacity, has_all, seconds, MAX_SILENCE)
+        free = view.free_elsewhere
+        if not has_all:
+            free += sum(each.free for each in view.shards) - sum(each.free for each in shards)
+        return self.session.run(
+            batch, shards, view.capacity, has_all, max(0, free), seconds, MAX_SILENCE
+        )
 
     def _probe(
         self, shards: list[StoreShard], seconds: float, figures: dict[int, list[int]] | None = None

@@ -98,8 +98,8 @@ class Store(Resource):
             raise ObjectTooLarge(f"{action}: that is more than it holds; make a larger store")
         if outcome is Outcome.FULL:
             raise StoreFull(
-                f"{action}: too much of what is in reach is pinned, leased or being written; "
-                "unpin or remove something"
+                f"{action}: too much is pinned, leased or being written, or its free room is on a "
+                "silent lender; unpin or remove something"
             )
         raise StoreUnavailable(
             f"{action}: its lenders are silent or gone, or it was deleted; see `softub pool list`"

@@ -40,6 +40,8 @@ class Listing(NamedTuple):
     offers: dict[Place, int]
     # Lenders have yet to tell a directory that was lost what they hold.
     is_partial: bool
+    # What those that are silent would add to the offers.
+    silent_room: int
 
 
 def list_family(health: HealthCheck, state: State, prefix: str, tenant: str) -> Listing:
@@ -65,8 +67,9 @@ def list_family(health: HealthCheck, state: State, prefix: str, tenant: str) -> 
         if each.kind == HOST
         and remembers(key)
         and places[key].distance is not None
-        and not (each.lost or each.draining or key in health.silent)
+        and not (each.lost or each.draining)
     }
+    silent_room = sum(offers.pop(place) for place in [*offers] if place.id in health.silent)
     # What is leaving a lender has the first claim, or a newcomer's room would never reach it.
     for key in (key for key, each in state.lenders.items() if each.draining and each.kind == HOST):
         if not state.is_lost(key) and offers:
@@ -76,7 +79,7 @@ def list_family(health: HealthCheck, state: State, prefix: str, tenant: str) -> 
         left = max(0, quota - state.charged(tenant)[tenant]) // PAGE * PAGE
         offers = {place: min(free, left) for place, free in offers.items()}
     is_partial = not all(each.lost for each in health.reports.pending(state).values())
-    return Listing(regions, offers, is_partial)
+    return Listing(regions, offers, is_partial, silent_room)
 
 
 class PlacedRegion:
