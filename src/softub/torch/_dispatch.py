@@ -1,7 +1,6 @@
 """The operators of torch's dispatcher, and their way to the backend."""
 
 import threading
-import warnings
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ class Operation(NamedTuple):
 
 
 _c10d = torch._C._distributed_c10d
+_Key = torch._C.DispatchKey
 _GATHER, _SCATTER = _c10d.AllgatherOptions, _c10d.ReduceScatterOptions
 
 # By the name of Backend's method.
@@ -72,32 +72,35 @@ _libraries: dict[str, torch.library.Library] = {}
 def connect(*names: str) -> None:
     """Have the operators of these methods find Backend, where torch's own kernels cannot.
 
-    Each then costs gloo's groups a call of Python, so none is connected before it is needed.
+    Each then costs other groups a call of Python, so none is connected before it is needed.
     """
     if IS_NATIVE:
         return
-    with _lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    with _lock:
         for name in names:
             operator = OPERATIONS[name].operator
             if name not in _libraries:
                 library = _libraries[name] = torch.library.Library("c10d", "IMPL")
-                for key in ("CPU", "SparseCPU") if name == "allreduce" else ("CPU",):
-                    library.impl(operator, _kernel(name, key), key, with_keyset=True)
+                library.impl(operator, _kernel(name), "BackendSelect", with_keyset=True)
 
 
-def _kernel(name: str, key: str) -> Any:
+def _kernel(name: str) -> Any:
+    """It runs just before the device's own, which only a redispatch calls without the GIL.
+
+    With the GIL, gloo would deadlock: its threads take that while they hold its queue's lock.
+    """
     operation = OPERATIONS[name]
     operator = getattr(torch.ops.c10d, operation.operator).default
-    original = torch.library.get_kernel(operator, key)
+    ours = (_Key.CPU, _Key.SparseCPU) if name == "allreduce" else (_Key.CPU,)
     parameters = operator._schema.arguments
     at = [each.name for each in parameters].index("process_group")
     returns_outputs = len(operator._schema.returns) == 2
 
     def kernel(keys: Any, *values: Any) -> Any:
         backend = getattr(dist.ProcessGroup.unbox(values[at]), "_ub", None)
-        if backend is None:
-            return original.call_boxed(keys, *values)
+        keys = keys.remove(_Key.BackendSelect)
+        if backend is None or keys.highestPriorityTypeId() not in ours:
+            return operator.redispatch(keys, *values)
         arguments, options = list(values[: operation.tensors]), {"timeout": -1}
         for index, parameter in enumerate(parameters[at + 1 :], at + 1):
             value = values[index] if index < len(values) else parameter.default_value
