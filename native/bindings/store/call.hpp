@@ -90,7 +90,7 @@ class StoreCall {
   };
   using Pieces = std::span<Piece>;
   using Failure = std::pair<std::uint32_t, CompletionObject>;
-  struct TimedOut {};
+  struct TimedOut : std::exception {};
 
   StoreCall(StoreSession& session, const std::vector<const StoreShard*>& listed, double seconds,
             double max_silence);

@@ -2,6 +2,8 @@
 // a ticket can write to. So every reference is checked, and every walk has a limit.
 #pragma once
 
+#include <exception>
+
 #include "device/store/messages.hpp"
 #include "protocol/base/bytes.hpp"
 
@@ -11,7 +13,7 @@ namespace softub::store {
 using Ref = std::uint32_t;
 
 // Thrown where a shard makes no sense.
-struct Damaged {};
+struct Damaged : std::exception {};
 
 // What the first extent of an object says about it.
 struct Object {
