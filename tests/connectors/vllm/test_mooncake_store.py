@@ -26,6 +26,10 @@ class Observer(pools.Borrower):
         with Store("mooncake", self.pool) as store:
             return sum(shard["objects"] for shard in store.describe()["shards"])
 
+    def holders(self):
+        with Store("mooncake", self.pool) as store:
+            return [it["lender"] for it in store.describe()["shards"] if it["state"] == "ready"]
+
 
 class Deployment:
     def __init__(self, servers, observer, plain):
@@ -115,3 +119,5 @@ def test_it_does_after_either_lender_is_killed(deployment, victim):
 
     deployment.observer.on_pool("lend", "256MiB", f"spare-{victim}", until_exit=True)
     wait_until(lambda: address not in deployment.lenders())
+    # Until a server has taken up its room, a new block has one copy.
+    wait_until(lambda: f"spare-{victim}" in deployment.observer.holders())
