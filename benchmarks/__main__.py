@@ -13,7 +13,6 @@ softub is the one that this Python has. Of its settings, only SOFTUB_TCP is pass
 import argparse
 import sys
 from itertools import groupby
-from pathlib import Path
 
 from benchmarks import collective_rows, command, growth_rows, namespace, peers, report
 from benchmarks.compare import compare
@@ -42,13 +41,7 @@ def _parse_arguments() -> argparse.Namespace:
         help="instead, compare softub at ten times the usual size with itself; needs 11 GiB",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every sample")
-    parser.add_argument(
-        "--peers",
-        type=Path,
-        default=peers.DEFAULT_DIRECTORY,
-        metavar="DIR",
-        help="where the peers are installed (default: build/peers)",
-    )
+    peers.add_option(parser)
     return parser.parse_args()
 
 

@@ -135,13 +135,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--one-host", action="store_true", help="put the stores' memory on the servers' host"
     )
-    parser.add_argument(
-        "--peers",
-        type=Path,
-        default=peers.DEFAULT_DIRECTORY,
-        metavar="DIR",
-        help="where the peers are installed (default: build/peers)",
-    )
+    peers.add_option(parser)
     return parser.parse_args()
 
 

@@ -1,5 +1,6 @@
 """The peers' own environment: installing it, and saying what it holds."""
 
+import argparse
 import shutil
 import sys
 from pathlib import Path
@@ -60,3 +61,13 @@ def install_missing(directory: Path) -> None:
 def _install(installer: processes.Command, specs: list[str], directory: Path) -> None:
     print(f"installing {', '.join(specs)} in {directory}", file=sys.stderr)
     processes.run([*installer, *specs], timeout=_INSTALL_TIMEOUT)
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=DEFAULT_DIRECTORY,
+        metavar="DIR",
+        help="where the peers are installed (default: build/peers)",
+    )

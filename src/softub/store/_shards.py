@@ -199,9 +199,11 @@ class Shards:
             raise self._watcher.problem or Timeout("the pool's directory does not answer")
         view, pool, waited = self._members.view, self._pool, Stopwatch(2 * MAX_WAIT)
         # Another process may take seconds to make a large first shard.
-        while not view.shards and waited.read() < DEFAULT_WAIT:
-            if all(each.is_ready for each in view.absent):
-                break
+        while (
+            not view.shards
+            and not all(each.is_ready for each in view.absent)
+            and waited.read() < DEFAULT_WAIT
+        ):
             time.sleep(_POLL_INTERVAL)
             self._watcher.update(create=True)
             view = self._members.view
@@ -302,9 +304,7 @@ class Shards:
             has_all = view.is_complete and len(held) == len(view.shards)
             if together and not (has_all and self.session.newest_shard <= view.newest):
                 return False
-            failures = work(
-                natives, deadline if deadline == math.inf else time_left(deadline) or 0.0
-            )
+            failures = work(natives, max(0.0, deadline - time.monotonic()))
         finally:
             for shard in held:
                 shard.placed.leave()
